@@ -1,0 +1,1 @@
+//! Collectives over threads, MPI, NCCL and GPU peer memory for shardstep.

@@ -1,0 +1,1 @@
+//! The Tree derive of shardstep.

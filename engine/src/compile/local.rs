@@ -1,0 +1,96 @@
+//! The rank graph: what one rank computes, with its coordinates as variables in the shapes.
+
+use shardstep_sharding::{Expr, Role, Var};
+
+use crate::graph::{Attention, Contraction, Graph, MapOp, ReduceOp, Scalar};
+
+pub(crate) type LocalGraph = Graph<LocalOp>;
+
+/// The part of an indexed dimension that this rank holds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Window {
+    /// The global position of the first local element.
+    pub start: Expr,
+    /// How many elements are local. An index outside them reads 0 and writes nothing.
+    pub len: Expr,
+    /// The global size. An index outside `0..total` is a fault.
+    pub total: Expr,
+}
+
+/// What a collective does with pieces. `n` is the size of its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pattern {
+    /// `[piece]` to `[piece]`.
+    AllReduce(ReduceOp),
+    /// `[piece]` to `[n, piece]`, by sender.
+    AllGather,
+    /// `[n, piece]`, by receiver, to `[piece]`.
+    ReduceScatter(ReduceOp),
+    /// `[n, piece]`, by receiver, to `[n, piece]`, by sender.
+    AllToAll,
+}
+
+/// A collective. The piece dimensions of its input and its output have equal bounds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Exchange {
+    pub pattern: Pattern,
+    /// The mesh axes along which the group extends, in rising order. Its members are in rank order.
+    pub axes: Vec<usize>,
+    /// The live extents of the piece that goes from `Role::Sender` to `Role::Receiver`. They do not use
+    /// the coordinates on `axes`. What lies beyond them in the output is padding.
+    pub piece: Vec<Expr>,
+}
+
+/// What a node of the rank graph does. Ops that share a name with a traced op mean the same.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum LocalOp {
+    Input(usize),
+    Const(Scalar),
+    /// An `I64` that is a function of the element's [`position`].
+    Index(Expr),
+    Map(MapOp),
+    /// For each dimension of the input, the index to read, as a function of the element's [`position`].
+    View(Vec<Expr>),
+    Concat {
+        dim: usize,
+    },
+    Update {
+        dim: usize,
+        start: Expr,
+    },
+    Reduce {
+        op: ReduceOp,
+        dims: Vec<usize>,
+    },
+    Contract(Contraction),
+    Take {
+        dim: usize,
+        window: Window,
+    },
+    ScatterAdd {
+        dim: usize,
+        window: Window,
+    },
+    Cumsum {
+        dim: usize,
+    },
+    Attention(Attention),
+    Exchange(Exchange),
+}
+
+/// The position of an element in a tensor of `shape`: variable `d` of role `Index` along dimension `d`.
+pub(crate) fn position(shape: &[Expr]) -> Vec<Expr> {
+    shape.iter().enumerate().map(|(d, extent)| Var::below(Role::Index, d, extent.bound()).into()).collect()
+}
+
+/// How every buffer and every array's shard is laid out: row-major, with room for each extent's bound
+/// over all ranks and sizes. Gives the strides and the number of elements.
+pub(crate) fn storage(shape: &[Expr]) -> (Vec<usize>, usize) {
+    let mut strides = vec![0; shape.len()];
+    let mut len = 1usize;
+    for (stride, extent) in strides.iter_mut().zip(shape).rev() {
+        *stride = len;
+        len = len.saturating_mul(extent.bound());
+    }
+    (strides, len)
+}

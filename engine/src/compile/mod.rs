@@ -1,0 +1,5 @@
+//! From a traced graph to a checked program, one pass at a time.
+
+pub(crate) mod local;
+pub(crate) mod nest;
+pub(crate) mod program;

@@ -1,0 +1,89 @@
+//! Fused kernels: loop nests over scalar expressions. The CPU interprets them; CUDA compiles them.
+
+use shardstep_sharding::{Expr, Var};
+
+use super::{local::Window, program::BufferId};
+use crate::{
+    DType,
+    graph::{MapOp, ReduceOp, Scalar},
+};
+
+/// A position in a nest's list of values.
+pub(crate) type ValueId = usize;
+
+/// A loop of `var`, of role `Index`, from 0 to below `extent`. Extents never use loop variables, and no
+/// two loops of a nest share a variable.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Axis {
+    pub var: Var,
+    pub extent: Expr,
+}
+
+/// One element of a buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Access {
+    pub buffer: BufferId,
+    /// Counted in elements.
+    pub at: Expr,
+}
+
+/// How a value is computed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Def {
+    Const(Scalar),
+    Index(Expr),
+    Load(Access),
+    /// The element `(index - window.start) * stride` past `table`. `fault` is reported for a bad index.
+    Lookup {
+        table: Access,
+        stride: usize,
+        index: ValueId,
+        window: Window,
+        fault: usize,
+    },
+    Map(MapOp, Vec<ValueId>),
+    /// `body`, combined over `axes`. Besides those, it varies only with the nest's outer axes.
+    Reduce {
+        op: ReduceOp,
+        axes: Vec<Axis>,
+        body: ValueId,
+    },
+    /// The sum over `axes` of `matrix * vector`, accumulated in the widened type. Both addresses have a
+    /// constant stride along each of `axes`, and both buffers have the value's type.
+    Dot {
+        axes: Vec<Axis>,
+        matrix: Access,
+        vector: Access,
+    },
+}
+
+/// A scalar, rounded to its type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Value {
+    pub dtype: DType,
+    pub def: Def,
+}
+
+/// For each point of `outer`: do the reductions; then, for each point of `inner`, do the stores.
+///
+/// Points are independent. A store may replace an element that is read only at its own point, and only
+/// outside reductions, so a point does all its loads before its stores. A nest that has a `Dot` has no
+/// `Reduce` and no inner axes; one with neither has only outer axes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Nest {
+    pub outer: Vec<Axis>,
+    pub inner: Vec<Axis>,
+    /// Each value follows those that it uses.
+    pub values: Vec<Value>,
+    pub stores: Vec<(Access, ValueId)>,
+}
+
+/// One launch.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    /// Makes the vector of the products in `nests`, in a buffer that nothing else reads. A GPU repeats it
+    /// in each block and keeps the vector in shared memory; the CPU runs it first.
+    pub prologue: Option<Nest>,
+    /// Independent of each other.
+    pub nests: Vec<Nest>,
+}

@@ -1,0 +1,145 @@
+//! The program that both executors run: instructions over buffers with fixed places.
+
+use shardstep_sharding::Expr;
+
+use super::{
+    local::{Pattern, Window},
+    nest::Kernel,
+};
+use crate::{
+    DType,
+    graph::{Attention, Source, Symbol},
+};
+
+/// A position in a program's list of buffers.
+pub(crate) type BufferId = usize;
+
+/// Every place starts at a multiple of this many bytes.
+pub(crate) const ALIGNMENT: usize = 256;
+
+/// Where a buffer lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// In the caller's block for this input.
+    Input(usize),
+    /// In the caller's block for this result. Results are the outputs that update no input, in order.
+    Result(usize),
+    /// At this byte offset in the pool's arena.
+    Scratch(usize),
+}
+
+/// One tensor, written once. Buffers whose lives do not overlap may share a place.
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer {
+    pub dtype: DType,
+    /// In elements, padding included.
+    pub len: usize,
+    pub place: Place,
+    /// The buffer that this one starts as. Both have one place, and its writers change only some elements.
+    pub base: Option<BufferId>,
+}
+
+/// A tensor inside a buffer. All counts are in elements; a stride of 0 repeats.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Strided {
+    pub buffer: BufferId,
+    pub offset: Expr,
+    pub strides: Vec<usize>,
+}
+
+/// `out = lhs * rhs`, summed over the last `summed` dimensions of `shape`; zeros if those are empty.
+/// Each operand has a stride for every dimension of `shape`, which is 0 where it lacks that dimension.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matmul {
+    pub shape: Vec<Expr>,
+    pub summed: usize,
+    pub lhs: Strided,
+    pub rhs: Strided,
+    /// A whole buffer, so a library may write the padding between an extent and its bound.
+    pub out: Strided,
+}
+
+/// [`Attention`]. Each operand has a stride for each of its own dimensions.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attend {
+    pub options: Attention,
+    pub batch: Vec<Expr>,
+    pub queries: Expr,
+    pub keys: Expr,
+    pub key_width: usize,
+    pub value_width: usize,
+    pub q: Strided,
+    pub k: Strided,
+    pub v: Strided,
+    pub first_key: Option<Strided>,
+    pub out: Strided,
+}
+
+/// A pass along `dim` of `input`, in order, for each position in the other dimensions of `shape`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Sweep {
+    pub shape: Vec<Expr>,
+    pub dim: usize,
+    pub input: Strided,
+    pub out: Strided,
+    /// With a scatter, element `j` is added to `out` at `index[j]`. Without, `out` gets the running sum.
+    pub scatter: Option<Scatter>,
+}
+
+/// Where a [`Sweep`] adds its elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scatter {
+    pub index: Strided,
+    pub window: Window,
+    pub fault: usize,
+}
+
+/// A collective between two buffers that do not overlap. Where a buffer holds a piece per member,
+/// piece `i` starts at element `i * pitch`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Collective {
+    pub pattern: Pattern,
+    pub axes: Vec<usize>,
+    pub input: BufferId,
+    pub output: BufferId,
+    pub pitch: usize,
+    /// The elements that must go from `Role::Sender` to `Role::Receiver`. More may go, up to `pitch`.
+    pub count: Expr,
+}
+
+/// What an instruction does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Action {
+    Kernel(Kernel),
+    Matmul(Matmul),
+    Attend(Box<Attend>),
+    Sweep(Sweep),
+    Collective(Collective),
+}
+
+/// One step of a program.
+#[derive(Clone, Debug)]
+pub(crate) struct Instruction {
+    pub action: Action,
+    /// Instructions on one stream run in order.
+    pub stream: usize,
+    /// Earlier instructions, on other streams, that must end before this one starts.
+    pub after: Vec<usize>,
+    pub source: Source,
+}
+
+/// What every rank of a mesh runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
+#[derive(Clone, Debug)]
+pub(crate) struct Program {
+    pub buffers: Vec<Buffer>,
+    /// Running them one by one, in this order, respects all streams and edges.
+    pub instructions: Vec<Instruction>,
+    /// The buffer that each input starts as.
+    pub inputs: Vec<BufferId>,
+    /// The buffer of each output, and the place where the caller finds it.
+    pub outputs: Vec<(BufferId, Place)>,
+    pub scratch_bytes: usize,
+    pub symbols: Vec<Symbol>,
+    /// The message for each fault that an instruction can report.
+    pub faults: Vec<String>,
+}

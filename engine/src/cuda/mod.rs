@@ -1,0 +1,3 @@
+//! The CUDA executor.
+
+mod codegen;

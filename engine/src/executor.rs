@@ -1,0 +1,65 @@
+//! What the run layer needs from a device. The CPU and CUDA executors implement it.
+
+use std::{any::Any, rc::Rc};
+
+use crate::{Result, compile::program::Program};
+
+/// Memory on a rank's device, aligned as places are. Only the executor that made it can use it.
+pub(crate) trait Memory: Any {
+    fn bytes(&self) -> usize;
+}
+
+pub(crate) type Block = Rc<dyn Memory>;
+
+/// `rows` runs of `bytes` bytes each, copied between two blocks. Each pair is an offset and a row pitch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    pub from: (usize, usize),
+    pub to: (usize, usize),
+    pub bytes: usize,
+    pub rows: usize,
+}
+
+/// The arguments of one run of a program.
+pub(crate) struct Call<'a> {
+    pub inputs: &'a [Block],
+    pub results: &'a [Block],
+    /// The value of each unbacked size, within its range and the graph's guards.
+    pub sizes: &'a [i64],
+}
+
+/// Counts that show what a job has cost so far on one rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    pub captures: usize,
+    /// The most memory held at once in blocks, the arena and workspaces.
+    pub peak_bytes: usize,
+}
+
+/// A pool: one queue of work on a rank's device, and the arena that its programs share.
+/// Work happens in the order of the calls, but may still be under way when they return.
+pub(crate) trait Executor {
+    /// A block with unspecified contents.
+    fn alloc(&self, bytes: usize) -> Result<Block>;
+    /// `data` may be reused as soon as this returns.
+    fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result;
+    /// Waits only for the work that last wrote `from`, so later work keeps the device busy.
+    /// Fails if any work up to there reported a fault.
+    fn read(&self, from: &Block, offset: usize, data: &mut [u8]) -> Result;
+    fn copy(&self, from: &Block, to: &Block, rows: &[Rows]) -> Result;
+    /// Makes a program, already bound to this rank, ready to run. All ranks call this together.
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>>;
+    /// Waits for all work, and reports any fault.
+    fn finish(&self) -> Result;
+    fn usage(&self) -> Usage;
+}
+
+/// A loaded program.
+pub(crate) trait Executable {
+    /// Whether `call` needs [`Executable::prepare`] first: a block has moved, or a size is in a new bucket.
+    fn is_stale(&self, call: &Call) -> bool;
+    /// Warms up and captures, leaving the blocks untouched. All ranks call this if any one is stale.
+    fn prepare(&mut self, call: &Call) -> Result;
+    /// Starts the work. All ranks call this together, with equal sizes.
+    fn launch(&mut self, call: &Call) -> Result;
+}

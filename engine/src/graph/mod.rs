@@ -1,0 +1,75 @@
+//! The traced graph: a pure function of tensors with global shapes.
+
+mod op;
+
+use std::{panic::Location, sync::Arc};
+
+pub(crate) use op::{Attention, Contraction, MapOp, Op, ReduceOp, Scalar};
+use shardstep_sharding::Expr;
+
+use crate::DType;
+
+/// A position in a graph's list of nodes.
+pub(crate) type NodeId = usize;
+
+/// Where the user asked for an op.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Source {
+    pub line: &'static Location<'static>,
+    /// The names of the enclosing scopes, joined by dots.
+    pub scope: Arc<str>,
+}
+
+/// One op and the tensor that it makes.
+#[derive(Clone, Debug)]
+pub(crate) struct Node<O = Op> {
+    pub op: O,
+    pub inputs: Vec<NodeId>,
+    pub shape: Vec<Expr>,
+    pub dtype: DType,
+    pub source: Source,
+}
+
+/// A tensor that leaves the graph.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Output {
+    pub node: NodeId,
+    /// The input whose new value this is, with the same shape, type and layout. `None` for a result.
+    pub updates: Option<usize>,
+}
+
+/// An unbacked size. Expressions name it by its position, as a variable of role `Size`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Symbol {
+    pub name: String,
+    pub min: usize,
+    /// Without a bound, the variable's range ends at [`Symbol::UNBOUNDED`], and no buffer may depend on it.
+    pub max: Option<usize>,
+    pub hint: Option<usize>,
+}
+
+impl Symbol {
+    pub const UNBOUNDED: usize = i32::MAX as usize;
+}
+
+/// A condition on the unbacked sizes that tracing could not prove, and that each call must meet.
+#[derive(Clone, Debug)]
+pub(crate) struct Guard {
+    pub value: Expr,
+    /// `value` is at most this.
+    pub limit: Expr,
+    /// What `value` is, such as "the end of a slice".
+    pub what: &'static str,
+    pub source: Source,
+}
+
+/// Nodes in an order in which each follows its inputs.
+#[derive(Clone, Debug)]
+pub(crate) struct Graph<O = Op> {
+    pub nodes: Vec<Node<O>>,
+    /// The node and the path of each input, used or not.
+    pub inputs: Vec<(NodeId, String)>,
+    pub outputs: Vec<Output>,
+    pub symbols: Vec<Symbol>,
+    pub guards: Vec<Guard>,
+}

@@ -1,0 +1,157 @@
+//! The primitive ops. Everything else that a tensor can do is written in these.
+
+use shardstep_sharding::Expr;
+
+/// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
+/// It is already rounded to the type of its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scalar {
+    Int(i64),
+    Float(u64),
+}
+
+impl Scalar {
+    pub fn float(value: f64) -> Self {
+        Scalar::Float(value.to_bits())
+    }
+
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Scalar::Int(value) => value as f64,
+            Scalar::Float(bits) => f64::from_bits(bits),
+        }
+    }
+}
+
+/// An elementwise function. Operands have one type, which is also the result's unless stated.
+/// Half floats are computed in `f32` and rounded after each op. Integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum MapOp {
+    Neg,
+    Abs,
+    // Floats only, up to `Pow`.
+    Exp,
+    Log,
+    Sqrt,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Floor,
+    Pow,
+    /// To the node's type. Floats round to nearest even; a float becomes an integer as by Rust's `as`;
+    /// anything but zero is true.
+    Cast,
+    /// The same bits as the node's type: between `f32` and `i32`, or `f64` and `i64`.
+    Bitcast,
+    Add,
+    Sub,
+    Mul,
+    /// Integers round down, and give 0 for a divisor of 0.
+    Div,
+    /// NaN if either operand is.
+    Max,
+    /// NaN if either operand is.
+    Min,
+    // Comparisons give `Bool`.
+    Eq,
+    Lt,
+    Le,
+    // Bitwise, on integers and bools.
+    And,
+    Or,
+    Xor,
+    /// Integers only; the count is taken modulo the width.
+    Shl,
+    /// As `Shl`, filling with zeros.
+    Shr,
+    /// A `Bool`, the value where it is true, and the value where it is false.
+    Select,
+}
+
+/// How a reduction combines elements. `Max` and `Min` keep NaN; over nothing they give an infinity,
+/// or the end of the integer type's range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ReduceOp {
+    Sum,
+    Max,
+    Min,
+}
+
+/// A label for each dimension of a product's operands and result, as in an einsum.
+/// No list repeats a label, and each label is in at least two lists. One that `out` lacks is summed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Contraction {
+    pub lhs: Vec<usize>,
+    pub rhs: Vec<usize>,
+    pub out: Vec<usize>,
+}
+
+/// `softmax(scale * q kᵀ) v` for `q [.., queries, d]`, `k [.., keys, d]` and `v [.., keys, dv]`, whose
+/// leading dimensions are equal. A fourth input, of `I64` and only those dimensions, hides the keys
+/// before that position. A query that sees no key gives zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attention {
+    /// Query `i` sees only the keys `j <= i + keys - queries`.
+    pub causal: bool,
+    pub scale: Scalar,
+}
+
+/// What a node of the traced graph does. The node holds the result's shape and type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Input(usize),
+    /// The same value at every position.
+    Const(Scalar),
+    /// A size as a 0-d `I64`.
+    Size(Expr),
+    /// `0, 1, 2, ..` as a 1-d `I64`.
+    Iota,
+    /// All operands have the node's shape.
+    Map(MapOp),
+    /// For each dimension of the result, the input's dimension, or `None` where the input is repeated.
+    /// Input dimensions that are left out have size 1. This transposes, broadcasts and squeezes.
+    Arrange(Vec<Option<usize>>),
+    /// The same elements in row-major order.
+    Reshape,
+    /// Position `i` of `dim` is the input's `start + i * step`.
+    Slice {
+        dim: usize,
+        start: Expr,
+        step: usize,
+    },
+    Concat {
+        dim: usize,
+    },
+    /// The first input, with the second in its place from `start` along `dim`.
+    Update {
+        dim: usize,
+        start: Expr,
+    },
+    /// Removes `dims`, which are sorted. The type is `F32`, `F64`, `I32` or `I64`.
+    Reduce {
+        op: ReduceOp,
+        dims: Vec<usize>,
+    },
+    /// Operands and result have one type, not `Bool`. Half floats accumulate in `f32`.
+    Contract(Contraction),
+    /// A table, with `dim` replaced by the dimensions of an `I64` index. One out of range is a fault.
+    Take {
+        dim: usize,
+    },
+    /// A target, to which slice `j` of the third input is added at `index[j]` along `dim`, in order.
+    /// The index is the second input, 1-d `I64`. The types are those of `Reduce`.
+    ScatterAdd {
+        dim: usize,
+    },
+    /// Running sums along `dim`. The types are those of `Reduce`.
+    Cumsum {
+        dim: usize,
+    },
+    Attention(Attention),
+    /// The input, split along `dim` over the named mesh axis, or whole on that axis for `None`.
+    Place {
+        axis: String,
+        dim: Option<usize>,
+    },
+}

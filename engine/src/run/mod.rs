@@ -1,0 +1,1 @@
+//! Jobs, arrays and steps: what a user runs.

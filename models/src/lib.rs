@@ -1,0 +1,1 @@
+//! Language models and Hugging Face files for shardstep.

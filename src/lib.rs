@@ -1,0 +1,1 @@
+//! Sharded tensors, placed by cost and replayed from CUDA graphs in lockstep.

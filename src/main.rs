@@ -1,0 +1,3 @@
+//! The `shardstep` command line.
+
+fn main() {}
