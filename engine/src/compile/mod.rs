@@ -2,4 +2,5 @@
 
 pub(crate) mod local;
 pub(crate) mod nest;
+pub(crate) mod partition;
 pub(crate) mod program;

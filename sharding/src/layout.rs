@@ -1,0 +1,168 @@
+//! How a tensor lies on a mesh.
+
+use std::ops::Range;
+
+use crate::{Expr, Mesh};
+
+/// How the parts of a pending reduction combine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// The greatest.
+    Max,
+    /// The least.
+    Min,
+}
+
+/// How a tensor lies along one mesh axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Placement {
+    /// Every rank has the same values.
+    Replicate,
+    /// Each rank has a chunk of this dimension.
+    Shard(usize),
+    /// The value is the reduction of what the ranks have.
+    Partial(Reduction),
+}
+
+/// One rank's part of an extent that is cut into equal chunks, of which the last may be short or empty.
+#[derive(Clone, Debug)]
+pub struct Cut {
+    /// The length of a full chunk.
+    pub chunk: Expr,
+    /// Where this rank's part starts.
+    pub start: Expr,
+    /// The length of this rank's part.
+    pub len: Expr,
+    /// Whether every chunk is full, whatever the unbacked sizes are.
+    pub even: bool,
+}
+
+impl Cut {
+    /// Cuts `extent` among the ranks along `axis`.
+    pub fn new(extent: &Expr, mesh: &Mesh, axis: usize) -> Cut {
+        let ranks = mesh.sizes()[axis];
+        let chunk = extent.div_ceil(ranks);
+        let start = mesh.coord(axis) * &chunk;
+        if &chunk * ranks == *extent {
+            return Cut { len: chunk.clone(), chunk, start, even: true };
+        }
+        let len = (extent - &start).at_least(0).at_most(&chunk);
+        Cut { chunk, start: start.at_most(extent), len, even: false }
+    }
+}
+
+/// A placement for each mesh axis, and the order in which the axes that share a dimension cut it.
+/// The default is replicated, for any shape and mesh. Its pending reductions must be of one kind.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Layout {
+    /// The axes that do not replicate, sorted by placement. Those of one dimension are outermost first.
+    entries: Vec<(Placement, usize)>,
+}
+
+impl Layout {
+    /// The layout with one placement per mesh axis, in which earlier axes cut first.
+    pub fn new(placements: &[Placement]) -> Layout {
+        placements.iter().enumerate().fold(Layout::default(), |layout, (axis, &to)| layout.with(axis, to))
+    }
+
+    /// This layout with another placement on `axis`. A new shard cuts within those of its dimension.
+    #[must_use]
+    pub fn with(mut self, axis: usize, placement: Placement) -> Layout {
+        self.entries.retain(|entry| entry.1 != axis);
+        let at = match placement {
+            Placement::Replicate => return self,
+            Placement::Shard(_) => self.entries.partition_point(|entry| entry.0 <= placement),
+            Placement::Partial(_) => self.entries.partition_point(|&entry| entry < (placement, axis)),
+        };
+        self.entries.insert(at, (placement, axis));
+        self
+    }
+
+    /// This layout, replicated on the axes that fail `keep`.
+    #[must_use]
+    pub fn only(&self, keep: impl Fn(usize) -> bool) -> Layout {
+        Layout { entries: self.entries.iter().copied().filter(|entry| keep(entry.1)).collect() }
+    }
+
+    /// The placement on `axis`.
+    pub fn placement(&self, axis: usize) -> Placement {
+        self.entries.iter().find(|entry| entry.1 == axis).map_or(Placement::Replicate, |entry| entry.0)
+    }
+
+    /// Each placement other than `Replicate`, with its axis. Calling [`Layout::with`] on them in this
+    /// order builds the layout again.
+    pub fn placements(&self) -> &[(Placement, usize)] {
+        &self.entries
+    }
+
+    /// The axes that cut `dim`, outermost first.
+    pub fn axes(&self, dim: usize) -> impl Iterator<Item = usize> {
+        self.entries.iter().filter(move |entry| entry.0 == Placement::Shard(dim)).map(|entry| entry.1)
+    }
+
+    /// The reduction that is pending, if any.
+    pub fn pending(&self) -> Option<Reduction> {
+        match self.entries.last() {
+            Some(&(Placement::Partial(op), _)) => Some(op),
+            _ => None,
+        }
+    }
+
+    /// Whether every rank of `mesh` has the whole tensor.
+    pub fn is_replicated(&self, mesh: &Mesh) -> bool {
+        self.entries.iter().all(|entry| mesh.sizes()[entry.1] == 1)
+    }
+
+    /// The shape of a rank's shard, as a function of its coordinates.
+    pub fn local_shape(&self, shape: &[Expr], mesh: &Mesh) -> Vec<Expr> {
+        (0..shape.len()).map(|dim| self.span(dim, &shape[dim], mesh).1).collect()
+    }
+
+    /// Where a rank's shard starts, as a function of its coordinates. An empty shard starts anywhere up
+    /// to the end of its dimension.
+    pub fn offsets(&self, shape: &[Expr], mesh: &Mesh) -> Vec<Expr> {
+        (0..shape.len()).map(|dim| self.span(dim, &shape[dim], mesh).0).collect()
+    }
+
+    /// The shape of the first rank's shard, which no other exceeds.
+    pub fn largest_shape(&self, shape: &[Expr], mesh: &Mesh) -> Vec<Expr> {
+        let chunk = |extent: Expr, axis: usize| extent.div_ceil(mesh.sizes()[axis]);
+        (0..shape.len()).map(|dim| self.axes(dim).fold(shape[dim].clone(), chunk)).collect()
+    }
+
+    /// The positions that `rank` holds along each dimension. An empty range lies at the dimension's end.
+    pub fn region(&self, shape: &[usize], mesh: &Mesh, rank: usize) -> Vec<Range<usize>> {
+        let coords = mesh.coords(rank);
+        let value = |expr: Expr| expr.bind(crate::Role::Coord, &coords).bound();
+        let range = |(dim, &size): (usize, &usize)| {
+            let (start, len) = self.span(dim, &size.into(), mesh);
+            let (start, len) = (value(start), value(len));
+            if len == 0 { size..size } else { start..start + len }
+        };
+        shape.iter().enumerate().map(range).collect()
+    }
+
+    /// The layout as text, such as `dim 0 over dp, pending sum over tp`.
+    pub fn describe(&self, mesh: &Mesh) -> String {
+        let describe = |run: &[(Placement, usize)]| {
+            let axes = mesh.describe(&run.iter().map(|entry| entry.1).collect::<Vec<_>>());
+            match run[0].0 {
+                Placement::Replicate => format!("replicated over {axes}"),
+                Placement::Shard(dim) => format!("dim {dim} over {axes}"),
+                Placement::Partial(op) => format!("pending {} over {axes}", format!("{op:?}").to_lowercase()),
+            }
+        };
+        let parts: Vec<_> = self.entries.chunk_by(|a, b| a.0 == b.0).map(describe).collect();
+        if parts.is_empty() { "replicated".into() } else { parts.join(", ") }
+    }
+
+    /// The start and the length of a rank's part of `dim`.
+    fn span(&self, dim: usize, extent: &Expr, mesh: &Mesh) -> (Expr, Expr) {
+        self.axes(dim).fold((Expr::default(), extent.clone()), |(start, len), axis| {
+            let cut = Cut::new(&len, mesh, axis);
+            (start + cut.start, cut.len)
+        })
+    }
+}
