@@ -1,1 +1,26 @@
-//! Owning wrappers over CUDA for shardstep.
+//! Owning wrappers over CUDA. The libraries are found at run time, and a missing one is an error.
+//!
+//! Every object binds its GPU to the calling thread before it uses the driver. Nothing here waits for
+//! the GPU without a deadline, except that the driver may wait for running kernels when it frees plain
+//! memory or loads or unloads a module.
+
+mod blas;
+mod cache;
+mod error;
+mod gpu;
+mod graph;
+mod library;
+mod memory;
+mod module;
+mod nvrtc;
+mod stream;
+
+pub use blas::{Element, Gemm, GemmPlan, Matrix};
+pub use error::{Error, Result};
+pub use gpu::{Gpu, Properties, driver_version, gpu_count};
+pub use graph::Graph;
+pub use library::Library;
+pub use memory::{Address, Arena, DeviceMemory, Heap, HeapMemory, HostMemory};
+pub use module::{Function, Grid};
+pub use nvrtc::{Compiler, Cubin};
+pub use stream::{Event, Stream};

@@ -1,0 +1,106 @@
+//! Loaded kernels and their launches.
+
+use std::{ffi::CString, ptr, sync::Arc};
+
+use cudarc::driver::sys;
+
+use crate::{Cubin, Error, Gpu, Result, Stream, error::driver, gpu::Handle};
+
+/// How a kernel is launched.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// The number of blocks.
+    pub blocks: u32,
+    /// The threads in each block.
+    pub threads: u32,
+    /// Whether it may start before the kernel ahead of it has ended (compute capability 9.0). It must then
+    /// run `griddepcontrol.wait` before it touches anything that earlier kernels use.
+    pub overlap: bool,
+}
+
+impl Grid {
+    /// A launch that starts when earlier work has ended.
+    pub fn new(blocks: u32, threads: u32) -> Grid {
+        Grid { blocks, threads, overlap: false }
+    }
+}
+
+struct Module {
+    gpu: Gpu,
+    handle: Handle<sys::CUmod_st>,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        let handle = self.handle.alias();
+        // SAFETY: whoever launched a function of this module vouched that it outlives the work.
+        self.gpu.release(move || unsafe { driver!(cuModuleUnload(handle.raw())) });
+    }
+}
+
+/// A kernel that is wholly on its GPU, so that no launch has to load anything.
+pub struct Function {
+    module: Arc<Module>,
+    handle: Handle<sys::CUfunc_st>,
+}
+
+impl Function {
+    /// Loads the `extern "C"` kernel called `name`. This may wait for all running kernels.
+    pub fn load(gpu: &Gpu, cubin: &Cubin, name: &str) -> Result<Function> {
+        gpu.bind()?;
+        // SAFETY: a `Cubin` is a whole image from NVRTC.
+        let handle =
+            Handle::new(|out| unsafe { driver!(cuModuleLoadData(out, cubin.bytes().as_ptr().cast())) })?;
+        Function::find(Arc::new(Module { gpu: *gpu, handle }), name)
+    }
+
+    /// Loads another kernel of the same source.
+    pub fn sibling(&self, name: &str) -> Result<Function> {
+        self.module.gpu.bind()?;
+        Function::find(self.module.clone(), name)
+    }
+
+    fn find(module: Arc<Module>, name: &str) -> Result<Function> {
+        let missing =
+            |reason: String| Error::Missing(format!("there is no kernel called {name:?}: {reason}"));
+        let text = CString::new(name).map_err(|error| missing(error.to_string()))?;
+        // SAFETY: the module is alive, and the name ends in a NUL.
+        let find = |out| unsafe { driver!(cuModuleGetFunction(out, module.handle.raw(), text.as_ptr())) };
+        let handle = Handle::new(find).map_err(|error| missing(error.to_string()))?;
+        // SAFETY: the function is alive.
+        unsafe { driver!(cuFuncLoad(handle.raw())) }?;
+        Ok(Function { module, handle })
+    }
+
+    /// Enqueues the kernel. Each parameter takes one of `arguments`, or its low bytes if it is narrower.
+    ///
+    /// # Safety
+    /// The kernel must have exactly these parameters and be sound for them. It and the memory that it uses
+    /// must outlive the work, and every replay of a graph that captures it.
+    pub unsafe fn launch(&self, stream: &Stream, grid: Grid, arguments: &[u64]) -> Result {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.bind()?,
+            attrs: &mut overlap,
+            numAttrs: grid.overlap.into(),
+        };
+        let mut pointers: Vec<_> =
+            arguments.iter().map(|value| ptr::from_ref(value).cast_mut().cast()).collect();
+        // SAFETY: the driver copies the arguments before it returns, and the caller vouches for the rest.
+        unsafe {
+            driver!(cuLaunchKernelEx(&config, self.handle.raw(), pointers.as_mut_ptr(), ptr::null_mut()))
+        }
+    }
+}

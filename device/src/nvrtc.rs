@@ -1,0 +1,178 @@
+//! Compiling CUDA source to machine code, which needs no GPU.
+
+use std::{
+    collections::HashMap,
+    ffi::{CStr, CString, c_char, c_int},
+    num::NonZero,
+    path::{Path, PathBuf},
+    ptr,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+};
+
+use cudarc::nvrtc::sys::nvrtcProgram;
+
+use crate::{Error, Library, Result, cache, gpu::lock, library::toolkit_names};
+
+/// NVRTC recurses deeply on long expressions.
+const STACK_BYTES: usize = 16 << 20;
+
+crate::functions! {
+    struct Api {
+        fn nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+        fn nvrtcGetErrorString(c_int) -> *const c_char;
+        fn nvrtcCreateProgram(
+            *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char,
+        ) -> c_int;
+        fn nvrtcDestroyProgram(*mut nvrtcProgram) -> c_int;
+        fn nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char) -> c_int;
+        fn nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> c_int;
+        fn nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> c_int;
+        fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> c_int;
+        fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> c_int;
+    }
+}
+
+/// Machine code for one compute capability. Cloning is cheap.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cubin(Arc<[u8]>);
+
+impl Cubin {
+    /// The ELF image.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// NVRTC behind two caches: one in memory, so that threads compile a source once, and one on disk.
+pub struct Compiler {
+    api: Api,
+    version: String,
+    folder: Option<PathBuf>,
+    results: Mutex<HashMap<String, Arc<OnceLock<Result<Cubin>>>>>,
+    compiled: AtomicUsize,
+}
+
+impl Compiler {
+    /// The process's compiler. It caches in `SHARDSTEP_CACHE`, or else in the user's cache folder.
+    pub fn shared() -> Result<&'static Compiler> {
+        static SHARED: OnceLock<Result<Compiler>> = OnceLock::new();
+        SHARED.get_or_init(|| Compiler::new(cache::default_folder())).as_ref().map_err(Error::clone)
+    }
+
+    /// A compiler that caches in `folder`, as far as that can be written.
+    pub fn new(folder: Option<PathBuf>) -> Result<Compiler> {
+        let library = Library::open("NVRTC", &toolkit_names("libnvrtc"))?;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the signatures are those of nvrtc.h, and the pointers are to locals.
+        let api = unsafe {
+            let api = Api::load(&library)?;
+            api.check("nvrtcVersion", (api.nvrtcVersion)(&mut major, &mut minor))?;
+            api
+        };
+        let version = format!("{major}.{minor}");
+        if library.path().parent() != Some(Path::new("")) {
+            // NVRTC looks for this only on the loader's path, but takes one that is already loaded.
+            Library::open("NVRTC's built-ins", &[format!("libnvrtc-builtins.so.{version}")])?;
+        }
+        Ok(Compiler { api, version, folder, results: Mutex::default(), compiled: AtomicUsize::new(0) })
+    }
+
+    /// How many sources were in neither cache.
+    pub fn compiled(&self) -> usize {
+        self.compiled.load(Ordering::Relaxed)
+    }
+
+    /// Compiles header-free `source` for a compute capability such as 90.
+    pub fn compile(&self, source: &str, capability: u32) -> Result<Cubin> {
+        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17"];
+        let key = cache::key(&[&self.version, &options.join(" "), source]);
+        let result = lock(&self.results).entry(key.clone()).or_default().clone();
+        let build = || {
+            if let Some(image) = self.folder.as_ref().and_then(|folder| cache::read(folder, &key)) {
+                return Ok(image);
+            }
+            self.compiled.fetch_add(1, Ordering::Relaxed);
+            let image = self.api.compile(source, &options)?;
+            if let Some(Err(error)) = self.folder.as_ref().map(|folder| cache::write(folder, &key, &image)) {
+                tracing::debug!(%error, "a compiled kernel was not cached");
+            }
+            Ok(image)
+        };
+        result.get_or_init(|| build().map(|image| Cubin(image.into()))).clone()
+    }
+
+    /// Compiles `sources` on all cores, and gives the results in order.
+    pub fn compile_all(&self, sources: &[&str], capability: u32) -> Result<Vec<Cubin>> {
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some(source) = sources.get(next.fetch_add(1, Ordering::Relaxed))
+                && self.compile(source, capability).is_ok()
+            {}
+        };
+        thread::scope(|scope| {
+            for _ in 0..thread::available_parallelism().map_or(1, NonZero::get).min(sources.len()) {
+                // What no worker does is done below.
+                drop(thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work));
+            }
+        });
+        sources.iter().map(|source| self.compile(source, capability)).collect()
+    }
+}
+
+impl Api {
+    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        let _span = tracing::debug_span!("nvrtc", bytes = source.len()).entered();
+        let text = |text: &str| CString::new(text).map_err(|error| Error::Compile(error.to_string()));
+        let (source, options) = (text(source)?, options.iter().map(|o| text(o)).collect::<Result<Vec<_>>>()?);
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let (name, none, mut program) = (c"kernel.cu".as_ptr(), ptr::null(), ptr::null_mut());
+        // SAFETY: the strings end in NULs and outlive the program, which is destroyed after its last use.
+        unsafe {
+            let status = (self.nvrtcCreateProgram)(&mut program, source.as_ptr(), name, 0, none, none);
+            self.check("nvrtcCreateProgram", status)?;
+            let status = (self.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+            let result = match self.check("nvrtcCompileProgram", status) {
+                Ok(()) => self.fetch(program, self.nvrtcGetCUBINSize, self.nvrtcGetCUBIN),
+                Err(error) => self
+                    .fetch(program, self.nvrtcGetProgramLogSize, self.nvrtcGetProgramLog)
+                    .and_then(|log| {
+                        let log = String::from_utf8_lossy(&log);
+                        Err(Error::Compile(format!("{}{error}", log.trim_end_matches('\0'))))
+                    }),
+            };
+            (self.nvrtcDestroyProgram)(&mut program);
+            result
+        }
+    }
+
+    /// # Safety
+    /// `program` must be alive, and `size` must give the number of bytes that `get` writes.
+    unsafe fn fetch(
+        &self,
+        program: nvrtcProgram,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> c_int,
+        get: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> c_int,
+    ) -> Result<Vec<u8>> {
+        let mut len = 0;
+        // SAFETY: the caller vouches for the program and the size.
+        unsafe {
+            self.check("sizing NVRTC's output", size(program, &mut len))?;
+            let mut bytes = vec![0u8; len];
+            self.check("reading NVRTC's output", get(program, bytes.as_mut_ptr().cast()))?;
+            Ok(bytes)
+        }
+    }
+
+    fn check(&self, call: &'static str, status: c_int) -> Result {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: NVRTC has a static string for every number.
+        let reason = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
+        Err(Error::Call { call, reason: reason.to_string_lossy().into_owned() })
+    }
+}
