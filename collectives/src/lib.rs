@@ -1,1 +1,24 @@
-//! Collectives over threads, MPI, NCCL and GPU peer memory for shardstep.
+//! Collectives over any group of ranks: threads, MPI, NCCL and GPU peer memory.
+//!
+//! A [`Collective`] says what moves. A [`HostGroup`] runs it on host memory, by way of the rank's
+//! [`Endpoint`], which also keeps the deadline and tells the other ranks when this one fails.
+
+mod collective;
+mod element;
+mod ending;
+mod endpoint;
+mod error;
+mod group;
+mod host;
+mod mailbox;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+pub mod threads;
+
+pub use collective::{Collective, Piece};
+pub use element::{Element, Reduce};
+pub use ending::{Ending, Failure};
+pub use endpoint::{Endpoint, Patience};
+pub use error::{Error, Result};
+pub use host::HostGroup;
+pub use mailbox::Mailbox;

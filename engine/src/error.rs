@@ -36,3 +36,9 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<shardstep_launch::Error> for Error {
+    fn from(error: shardstep_launch::Error) -> Self {
+        Error::new(error)
+    }
+}

@@ -1,1 +1,40 @@
-//! Starting and ending a shardstep job.
+//! Starting and ending a job: as threads of one process, or as one rank per process under a launcher.
+
+mod cores;
+mod discovery;
+mod job;
+mod options;
+mod processes;
+mod rank;
+mod threads;
+
+use std::{fmt::Display, rc::Rc};
+
+pub use options::{Device, Options};
+pub use rank::Rank;
+pub use shardstep_collectives::{Error, Result};
+
+use discovery::Launch;
+
+/// The number of ranks that a launcher such as `mpirun` or `srun` started, if it started several.
+///
+/// Every process prints an error that arises outside [`run`]. To show it once, return it from inside.
+pub fn launched_ranks() -> Result<Option<usize>> {
+    Ok(Launch::of_this_process()?.map(|launch| launch.size))
+}
+
+/// Runs `work` on every rank, and returns the value of this process's lowest rank.
+///
+/// When a rank returns an error, panics or leaves while others need it, all ranks end, and the result is
+/// the first error. Under a launcher one process returns that error, and the others wait to see what comes
+/// of it. If it exits, they exit with status 1, in silence. If it runs another job, they return the error too.
+pub fn run<T, E>(options: &Options, work: impl Fn(Rc<Rank>) -> Result<T, E> + Sync) -> Result<T, E>
+where
+    T: Send,
+    E: From<Error> + Display + Send,
+{
+    match Launch::of_this_process()? {
+        Some(launch) => processes::run(&launch, options, &work),
+        None => threads::run(options, &work),
+    }
+}

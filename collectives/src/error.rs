@@ -1,0 +1,31 @@
+//! What can go wrong between ranks.
+
+use std::time::Duration;
+
+/// The result of anything that involves other ranks.
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+/// A failure to start a job or to communicate within it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages explain the fields")]
+pub enum Error {
+    /// Another rank failed first. The job reports that rank's error, not this one.
+    #[error("the job was aborted, because another rank failed")]
+    Aborted,
+    /// A deadline passed.
+    #[error("rank {rank} timed out after {timeout:?}, waiting for {awaited}")]
+    Timeout { rank: usize, timeout: Duration, awaited: String },
+    /// A rank ended while another still needed it.
+    #[error("rank {absent} left the job while rank {rank} waited for it in {call}")]
+    Left { rank: usize, absent: usize, call: String },
+    /// Two ranks are at different points of the program.
+    #[error("the ranks are out of step: rank {rank} is in {call}, but rank {other} is in {other_call}")]
+    OutOfStep { rank: usize, call: String, other: usize, other_call: String },
+    /// The arguments of a call make no sense.
+    #[error("invalid collective: {0}")]
+    Invalid(String),
+    /// Anything else, in words.
+    #[error("{0}")]
+    Other(String),
+}

@@ -1,0 +1,34 @@
+//! What the caller chooses about a job.
+
+use std::time::Duration;
+
+/// Where ranks compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// On GPUs if every rank has one, else on the CPU.
+    #[default]
+    Auto,
+    /// On the CPU.
+    Cpu,
+    /// On GPUs.
+    Cuda,
+}
+
+/// The settings of a job.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The number of ranks to run as threads; one if `None`. Under a launcher it must be the launcher's.
+    pub threads: Option<usize>,
+    /// Where ranks compute.
+    pub device: Device,
+    /// How long a rank waits for another, or for its GPU.
+    pub timeout: Duration,
+    /// Whether GPU work is captured in graphs.
+    pub capture: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { threads: None, device: Device::Auto, timeout: Duration::from_secs(300), capture: true }
+    }
+}

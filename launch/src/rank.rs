@@ -1,0 +1,128 @@
+//! What a running rank knows about itself, and how it reaches the others.
+
+use std::{any::Any, cell::RefCell, rc::Rc, time::Duration};
+
+use shardstep_collectives::{Endpoint, HostGroup, Patience};
+
+use crate::{Options, Result, cores, job::Seat};
+
+/// One rank of a running job.
+///
+/// Calls that involve all ranks take a `call`: words for what the ranks are doing, such as `"a save"`.
+/// Ranks whose words differ get an error. After any such error the job is over, and all later calls fail.
+pub struct Rank {
+    endpoint: Rc<Endpoint>,
+    options: Options,
+    local_index: usize,
+    local_size: usize,
+    cores: usize,
+    kept: RefCell<Vec<Box<dyn Any>>>,
+}
+
+impl Rank {
+    /// Meets the other ranks, and shares out the hosts' cores and GPUs.
+    pub(crate) fn join(endpoint: &Rc<Endpoint>, seat: &Seat, options: &Options) -> Result<Self> {
+        const CALL: &str = concat!("the start of a job (shardstep ", env!("CARGO_PKG_VERSION"), ")");
+        let index = endpoint.rank();
+        let hosts = endpoint.all_gather(CALL, seat.host.as_bytes())?;
+        let allowed = endpoint.all_gather(CALL, cores::allowed().as_bytes())?;
+        let neighbours: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[index]).collect();
+        let cores = cores::share(neighbours.iter().filter(|&&rank| allowed[rank] == allowed[index]).count());
+        let local_index = seat.local_rank.unwrap_or_else(|| neighbours.partition_point(|&rank| rank < index));
+        endpoint.patience().set(Patience { timeout: Some(options.timeout), may_spin: cores > 0 });
+        Ok(Rank {
+            endpoint: Rc::clone(endpoint),
+            options: options.clone(),
+            local_index,
+            local_size: neighbours.len(),
+            cores: cores.max(1),
+            kept: RefCell::default(),
+        })
+    }
+
+    /// This rank's position in the job.
+    pub fn index(&self) -> usize {
+        self.endpoint.rank()
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.endpoint.size()
+    }
+
+    /// This rank's position among those on its host.
+    pub fn local_index(&self) -> usize {
+        self.local_index
+    }
+
+    /// The number of ranks on this rank's host.
+    pub fn local_size(&self) -> usize {
+        self.local_size
+    }
+
+    /// How many threads this rank should compute with: its share of the cores, and at least one.
+    pub fn cores(&self) -> usize {
+        self.cores
+    }
+
+    /// The job's settings.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// How long a wait may last. `None` inside [`Rank::patiently`].
+    pub fn timeout(&self) -> Option<Duration> {
+        self.endpoint.patience().get().timeout
+    }
+
+    /// The group of `ranks`, which include this one, for host memory. Making it costs no communication.
+    pub fn host_group(&self, ranks: &[usize]) -> Result<HostGroup> {
+        HostGroup::new(&self.endpoint, ranks)
+    }
+
+    /// Every rank's `bytes`, in rank order. Their lengths may differ.
+    pub fn all_gather(&self, call: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.endpoint.all_gather(call, bytes)
+    }
+
+    /// Waits until all ranks are here.
+    pub fn barrier(&self, call: &str) -> Result {
+        self.all_gather(call, &[]).map(drop)
+    }
+
+    /// Rank 0's `bytes`. Those of the other ranks are ignored.
+    pub fn broadcast(&self, call: &str, bytes: &[u8]) -> Result<Vec<u8>> {
+        Ok(self.all_gather(call, if self.index() == 0 { bytes } else { &[] })?.swap_remove(0))
+    }
+
+    /// Runs `wait` without a deadline, for when another rank may be downloading, loading or compiling.
+    /// Its waits still end when any rank fails or leaves.
+    pub fn patiently<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let patience = self.endpoint.patience();
+        let usual = patience.replace(Patience { timeout: None, ..patience.get() });
+        let value = wait();
+        patience.set(usual);
+        value
+    }
+
+    /// Fails if any rank has failed. Long loops call this, so that the job ends promptly.
+    pub fn check(&self) -> Result {
+        self.endpoint.check()
+    }
+
+    /// Polls until `is_ready`, a failure on any rank, or the deadline. `awaited` words the timeout.
+    pub fn wait(&self, awaited: &str, mut is_ready: impl FnMut() -> Result<bool>) -> Result {
+        self.endpoint.wait(|| awaited.into(), || Ok(is_ready()?.then_some(())))
+    }
+
+    /// Holds `value` until all ranks have ended or been told of a failure. Before that, freeing GPU memory
+    /// can block behind a kernel that waits for this rank.
+    pub fn keep_until_end(&self, value: impl Any) {
+        self.kept.borrow_mut().push(Box::new(value));
+    }
+
+    /// Drops what was kept, which may itself hold this rank.
+    pub(crate) fn release(&self) {
+        drop(self.kept.take());
+    }
+}
