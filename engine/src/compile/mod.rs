@@ -1,5 +1,6 @@
 //! From a traced graph to a checked program, one pass at a time.
 
+pub(crate) mod gemm;
 pub(crate) mod local;
 pub(crate) mod nest;
 pub(crate) mod partition;
