@@ -12,3 +12,4 @@ mod run;
 
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use graph::{AttentionOptions, Dim, Keep, Operand, ReduceDims, Shape, Size, Tensor, scope};

@@ -1,11 +1,21 @@
 //! The traced graph: a pure function of tensors with global shapes.
 
+mod dim;
 mod op;
+mod prune;
+mod size;
+mod tensor;
+mod trace;
 
 use std::{panic::Location, sync::Arc};
 
+pub use dim::{Dim, Shape};
 pub(crate) use op::{Attention, Contraction, MapOp, Op, ReduceOp, Scalar};
 use shardstep_sharding::Expr;
+pub use size::Size;
+pub use tensor::{AttentionOptions, Keep, Operand, ReduceDims, Tensor};
+pub use trace::scope;
+pub(crate) use trace::{Inputs, Traced, trace};
 
 use crate::DType;
 

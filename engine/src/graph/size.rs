@@ -1,0 +1,64 @@
+//! Declaring a size that changes from call to call.
+
+use std::ops::{Bound, RangeBounds};
+
+use shardstep_sharding::{Expr, Role, Var};
+
+use super::Symbol;
+use crate::{Error, Result};
+
+/// A named size that may change from call to call without a new compilation.
+///
+/// Buffers have room for the end of its range, and the work done follows its value. A size that any
+/// buffer depends on therefore needs a range with an end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Size(pub(crate) Symbol);
+
+impl Size {
+    /// A size with values in `range`, such as `0..=4096` or `1..`. It can be at most `i32::MAX`.
+    pub fn new(name: impl Into<String>, range: impl RangeBounds<usize>) -> Self {
+        let min = match range.start_bound() {
+            Bound::Included(&min) => min,
+            Bound::Excluded(below) => below.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let (min, max) = match range.end_bound() {
+            Bound::Included(&max) => (min, Some(max)),
+            Bound::Excluded(0) => (min.max(1), Some(0)),
+            Bound::Excluded(above) => (min, Some(above - 1)),
+            Bound::Unbounded => (min, None),
+        };
+        Size(Symbol { name: name.into(), min, max, hint: None })
+    }
+
+    /// The usual value, which plans are chosen for. It never changes a result.
+    #[must_use]
+    pub fn hint(mut self, value: usize) -> Self {
+        self.0.hint = Some(value);
+        self
+    }
+}
+
+impl Symbol {
+    /// The expression for this symbol, if it is a graph's symbol number `id`.
+    pub fn expr(&self, id: usize) -> Expr {
+        Var { role: Role::Size, id, min: self.min as i64, max: self.greatest() as i64 }.into()
+    }
+
+    fn greatest(&self) -> usize {
+        self.max.unwrap_or(Symbol::UNBOUNDED)
+    }
+
+    pub(super) fn check(&self) -> Result {
+        let problem = if self.min.max(self.greatest()) > Symbol::UNBOUNDED {
+            format!("goes beyond the limit of {}", Symbol::UNBOUNDED)
+        } else if self.min > self.greatest() {
+            "is empty".into()
+        } else if let Some(hint) = self.hint.filter(|hint| !(self.min..=self.greatest()).contains(hint)) {
+            format!("does not hold its hint, {hint}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(format!("the range of the size `{}` {problem}", self.name)))
+    }
+}

@@ -1,0 +1,125 @@
+//! Activations, norms and losses, written in primitives.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use super::{Keep, Tensor, composite, operand::floating, show_shape};
+use crate::{Result, graph::Dim};
+
+impl Tensor {
+    /// One over the square root.
+    #[track_caller]
+    pub fn rsqrt(self) -> Tensor {
+        composite("rsqrt", &[self], || self.in_full_precision(|x| 1.0 / x.sqrt()))
+    }
+
+    /// `1 / (1 + exp(-x))`.
+    #[track_caller]
+    pub fn sigmoid(self) -> Tensor {
+        composite("sigmoid", &[self], || self.in_full_precision(|x| 1.0 / (1.0 + (-x).exp())))
+    }
+
+    /// Zero in the place of negative elements.
+    #[track_caller]
+    pub fn relu(self) -> Tensor {
+        composite("relu", &[self], || Ok(self.maximum(0)))
+    }
+
+    /// `x * sigmoid(x)`.
+    #[track_caller]
+    pub fn silu(self) -> Tensor {
+        composite("silu", &[self], || self.in_full_precision(|x| x / (1.0 + (-x).exp())))
+    }
+
+    /// `x` times the standard normal distribution function of `x`.
+    #[track_caller]
+    pub fn gelu(self) -> Tensor {
+        composite("gelu", &[self], || self.in_full_precision(|x| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf())))
+    }
+
+    /// The approximation of [`gelu`](Tensor::gelu) by a hyperbolic tangent, as in GPT-2.
+    #[track_caller]
+    pub fn gelu_tanh(self) -> Tensor {
+        let gelu = |x: Tensor| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * (x * x * x))).tanh());
+        composite("gelu_tanh", &[self], || self.in_full_precision(gelu))
+    }
+
+    /// The exponentials, scaled to add up to 1 along `dim`. A row of only minus infinity gives NaN.
+    #[track_caller]
+    pub fn softmax(self, dim: isize) -> Tensor {
+        let softmax = |x: Tensor| {
+            let weights = (x - x.max(Keep(dim))).exp();
+            weights / weights.sum(Keep(dim))
+        };
+        composite("softmax", &[self], || self.in_full_precision(softmax))
+    }
+
+    /// The logarithm of [`softmax`](Tensor::softmax), without its underflow.
+    #[track_caller]
+    pub fn log_softmax(self, dim: isize) -> Tensor {
+        let log_softmax = |x: Tensor| {
+            let shifted = x - x.max(Keep(dim));
+            shifted - shifted.exp().sum(Keep(dim)).log()
+        };
+        composite("log_softmax", &[self], || self.in_full_precision(log_softmax))
+    }
+
+    /// `x / sqrt(mean(x²) + eps) * weight` along the last dimension, in this tensor's type.
+    #[track_caller]
+    pub fn rms_norm(self, weight: Tensor, eps: f64) -> Tensor {
+        composite("rms_norm", &[self, weight], || {
+            self.check_row(weight)?;
+            self.in_full_precision(|x| x.normalized(eps) * weight.cast(x.dtype()))
+        })
+    }
+
+    /// `(x - mean) / sqrt(variance + eps) * weight + bias` along the last dimension, with the biased
+    /// variance, in this tensor's type.
+    #[track_caller]
+    pub fn layer_norm(self, weight: Tensor, bias: Tensor, eps: f64) -> Tensor {
+        composite("layer_norm", &[self, weight, bias], || {
+            self.check_row(weight)?;
+            self.check_row(bias)?;
+            self.in_full_precision(|x| {
+                (x - x.mean(Keep(-1))).normalized(eps) * weight.cast(x.dtype()) + bias.cast(x.dtype())
+            })
+        })
+    }
+
+    /// The loss of each row of these logits `[.., classes]` for its class in `targets [..]`, in at least
+    /// `f32`. A target equal to `ignore` gives 0; any other that is no class fails the call.
+    ///
+    /// The mean over the rows that count is `losses.sum(..) / targets.ne(ignore).sum(..)`.
+    #[track_caller]
+    pub fn cross_entropy(self, targets: Tensor, ignore: Option<i64>) -> Tensor {
+        composite("cross_entropy", &[self, targets], || {
+            let (last, classes) = self.locate(-1)?;
+            let rows = self.extents_with(last, [])?;
+            ensure!(targets.extents()? == rows, "the targets must have the shape {}", show_shape(&rows));
+            let targets = targets.indices()?;
+            let unless_ignored = |x: Tensor| ignore.map_or(x, |ignore| targets.eq(ignore).select(0, x));
+            // Looking the targets up in the list of classes is what reports one out of range.
+            let checked = Tensor::arange(Dim::new(classes)?).take(0, unless_ignored(targets));
+            let logits = self.cast(floating(self.element()?).widened());
+            let shifted = logits - logits.max(Keep(-1));
+            // A mask leaves each rank with its own classes, where a lookup would gather them.
+            let chosen = self.positions(last)?.eq(checked.unsqueeze(-1)).select(shifted, 0).sum(-1);
+            Ok(unless_ignored(shifted.exp().sum(-1).log() - chosen))
+        })
+    }
+
+    /// Applies `f` in at least `f32`, and rounds only its result.
+    fn in_full_precision(self, f: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
+        let dtype = floating(self.element()?);
+        Ok(f(self.cast(dtype.widened())).cast(dtype))
+    }
+
+    fn normalized(self, eps: f64) -> Tensor {
+        self * (self.square().mean(Keep(-1)) + eps).rsqrt()
+    }
+
+    fn check_row(self, parameter: Tensor) -> Result {
+        let row = [self.locate(-1)?.1];
+        ensure!(parameter.extents()? == row, "the parameters must have the shape {}", show_shape(&row));
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! Random numbers as a hash of a key and a global position, so that no layout changes them.
+
+use std::f64::consts::TAU;
+
+use shardstep_sharding::Expr;
+
+use super::{Tensor, composite, is_one, positions};
+use crate::{
+    DType, Result,
+    graph::{Dim, MapOp, Shape, trace::with},
+};
+
+/// The step between the states of SplitMix64.
+const GAMMA: i64 = 0x9e37_79b9_7f4a_7c15_u64 as i64;
+/// The bits that an `f32` holds exactly.
+const PRECISION: i64 = f32::MANTISSA_DIGITS as i64;
+
+impl Tensor {
+    /// `f32` numbers from 0 to below 1, evenly spread. Each draw in a function gives other numbers, which
+    /// depend on the seed but not on the mesh.
+    #[track_caller]
+    pub fn uniform(shape: impl Into<Shape>) -> Tensor {
+        let shape = shape.into();
+        composite("uniform", &[], || fraction(random_bits(next_key()?, &shape.exprs()?)?))
+    }
+
+    /// `f32` numbers from the standard normal distribution, drawn as by [`uniform`](Tensor::uniform).
+    #[track_caller]
+    pub fn randn(shape: impl Into<Shape>) -> Tensor {
+        let shape = shape.into();
+        composite("randn", &[], || {
+            // The Box-Muller transform, with the radius from the bits that the angle leaves.
+            let bits = random_bits(next_key()?, &shape.exprs()?)?;
+            let count = 1i64 << (64 - PRECISION);
+            let above_zero = ((bits & (count - 1)) + 1).cast(DType::F32) * (count as f64).recip();
+            Ok((-2.0 * above_zero.log()).sqrt() * (TAU * fraction(bits)?).cos())
+        })
+    }
+
+    /// As [`uniform`](Tensor::uniform), but a function of the integers in `key` alone, which broadcast to
+    /// `shape`. Each key fills the dimensions along which it is repeated, so with keys `[rows, 1]` a row's
+    /// numbers do not depend on the other rows, or on its place among them.
+    #[track_caller]
+    pub fn uniform_keyed(shape: impl Into<Shape>, key: Tensor) -> Tensor {
+        let shape = shape.into();
+        composite("uniform_keyed", &[key], || {
+            ensure!(matches!(key.element()?, DType::I32 | DType::I64), "the key must be an integer");
+            fraction(random_bits(key.cast(DType::I64), &shape.exprs()?)?)
+        })
+    }
+}
+
+fn next_key() -> Result<Tensor> {
+    let (seed, draw) = with(|tracer| tracer.draw())?;
+    Ok(mix(seed)? + draw)
+}
+
+/// 64 random bits for each position of `shape`: the SplitMix64 sequence that starts from the mixed key.
+fn random_bits(key: Tensor, shape: &[Expr]) -> Result<Tensor> {
+    let mut state = mix(key)?.expand(shape)?;
+    let own = key.extents()?;
+    let mut stride = Expr::from(1);
+    for (dim, extent) in shape.iter().enumerate().rev() {
+        let repeated = (dim + own.len()).checked_sub(shape.len()).is_none_or(|d| is_one(&own[d]));
+        if repeated && !is_one(extent) {
+            state +=
+                positions(shape, dim)? * (Tensor::full((), Dim::new(stride.clone())?, DType::I64) * GAMMA);
+            stride = stride * extent;
+        }
+    }
+    mix(state)
+}
+
+/// The output of SplitMix64 for a state.
+fn mix(state: Tensor) -> Result<Tensor> {
+    let fold = |x: Tensor, count| Ok::<_, crate::Error>(x ^ x.shift_bits(MapOp::Shr, count)?);
+    let x = fold(state + GAMMA, 30)? * 0xbf58_476d_1ce4_e5b9_u64 as i64;
+    let x = fold(x, 27)? * 0x94d0_49bb_1331_11eb_u64 as i64;
+    fold(x, 31)
+}
+
+/// The leading bits, as a number from 0 to below 1.
+fn fraction(bits: Tensor) -> Result<Tensor> {
+    Ok(bits.shift_bits(MapOp::Shr, 64 - PRECISION)?.cast(DType::F32) * ((1 << PRECISION) as f64).recip())
+}

@@ -1,0 +1,336 @@
+//! Recording what a function does to its tensors as a graph.
+
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    marker::PhantomData,
+    panic::{self, AssertUnwindSafe, Location},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use shardstep_sharding::Expr;
+
+use super::{Dim, Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor};
+use crate::{DType, Error, Result};
+
+const MAX_DIMS: usize = 8;
+/// Far beyond any memory, yet small enough that sums of sizes in bytes do not overflow.
+const MAX_ELEMENTS: usize = 1 << 48;
+
+thread_local! {
+    static TRACER: RefCell<Option<Tracer>> = const { RefCell::new(None) };
+}
+
+/// What a trace gives.
+#[derive(Clone, Debug)]
+pub(crate) struct Traced {
+    pub graph: Graph,
+    /// If the function draws random numbers, the position of their seed: a last input, a 0-d `I64`.
+    pub seed: Option<usize>,
+}
+
+/// Traces `body`, which declares the inputs, calls the user's function and lists the outputs, each with
+/// the position of the input that it updates. The first mistake made in it is the error.
+pub(crate) fn trace(
+    body: impl FnOnce(&mut Inputs) -> Result<Vec<(Tensor, Option<usize>)>>,
+) -> Result<Traced> {
+    let outer = TRACER.replace(Some(Tracer::new()));
+    let outputs = panic::catch_unwind(AssertUnwindSafe(|| body(&mut Inputs(()))));
+    let tracer = TRACER.replace(outer).ok_or_else(|| Error::internal("a trace ended twice"))?;
+    // A panic that follows a mistake is most likely its consequence, such as indexing an empty shape.
+    if let Some(mistake) = tracer.mistake {
+        return Err(mistake);
+    }
+    tracer.finish(&outputs.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
+}
+
+/// Declares what a traced function is given. Symbols and inputs are numbered in the order of the calls.
+pub(crate) struct Inputs(());
+
+impl Inputs {
+    /// The next unbacked size. Its expression is [`Symbol::expr`] of its position.
+    pub fn symbol(&mut self, symbol: Symbol) -> Result<Dim> {
+        symbol.check()?;
+        Dim::new(with(|tracer| {
+            let expr = symbol.expr(tracer.graph.symbols.len());
+            tracer.graph.symbols.push(symbol);
+            Ok(expr)
+        })?)
+    }
+
+    /// The next input.
+    pub fn tensor(&mut self, path: &str, shape: Vec<Expr>, dtype: DType) -> Result<Tensor> {
+        let line = Location::caller();
+        with(|tracer| {
+            tracer.check_shape(&shape).map_err(|cause| Error::new(format!("`{path}`: {cause}")))?;
+            let (op, source) = (Op::Input(tracer.graph.inputs.len()), tracer.source(line));
+            let node = tracer.push(Node { op, inputs: Vec::new(), shape, dtype, source });
+            tracer.graph.inputs.push((node, path.to_owned()));
+            Ok(Tensor(tracer.handle(node)))
+        })
+    }
+}
+
+/// Runs `body`, and labels the ops in it with `name` in plans and errors. Scopes nest.
+pub fn scope<T>(name: impl AsRef<str>, body: impl FnOnce() -> T) -> T {
+    let outer = with(|tracer| {
+        let dot = if tracer.scope.is_empty() { "" } else { "." };
+        let inner = format!("{}{dot}{}", tracer.scope, name.as_ref());
+        Ok(std::mem::replace(&mut tracer.scope, inner.into()))
+    });
+    let result = body();
+    if let Ok(outer) = outer {
+        change(|tracer| tracer.scope = outer);
+    }
+    result
+}
+
+/// Runs a public op. If it fails, the trace keeps the mistake and the op has no result.
+/// Ops that `body` calls are part of this one, and take its name and its line.
+#[track_caller]
+pub(super) fn record<T>(
+    name: &'static str,
+    operands: &[Tensor],
+    body: impl FnOnce() -> Result<T>,
+) -> Option<T> {
+    let line = Location::caller();
+    let outermost = with(|tracer| {
+        let outermost = tracer.call.is_none();
+        tracer.call.get_or_insert_with(|| Call {
+            name,
+            operands: operands.to_vec(),
+            source: Source { line, scope: tracer.scope.clone() },
+        });
+        Ok(outermost)
+    });
+    let result = body().map_err(|cause| change(|tracer| tracer.fail(&cause))).ok();
+    if outermost == Ok(true) {
+        change(|tracer| tracer.call = None);
+    }
+    result
+}
+
+/// Lends this thread's tracer to `f`, which must not call back into this function.
+pub(super) fn with<T>(f: impl FnOnce(&mut Tracer) -> Result<T>) -> Result<T> {
+    TRACER
+        .with_borrow_mut(|tracer| f(tracer.as_mut().ok_or_else(|| Error::new("nothing is being traced"))?))
+}
+
+fn change(f: impl FnOnce(&mut Tracer)) {
+    TRACER.with_borrow_mut(|tracer| tracer.as_mut().map(f));
+}
+
+/// A position in one of the tables of one trace.
+#[derive(Clone, Copy)]
+pub(super) struct Handle {
+    trace: u64,
+    index: usize,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Handle {
+    /// The result of a mistake. It belongs to no trace, so whatever uses it fails too.
+    pub const FAILED: Handle = Handle { trace: 0, index: 0, on_this_thread: PhantomData };
+}
+
+/// The op that the user called.
+struct Call {
+    name: &'static str,
+    operands: Vec<Tensor>,
+    source: Source,
+}
+
+/// The state of a trace.
+pub(super) struct Tracer {
+    id: u64,
+    graph: Graph,
+    nodes_seen: HashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
+    guards_seen: HashSet<Expr>,
+    sizes: Vec<Expr>,
+    scope: Arc<str>,
+    call: Option<Call>,
+    mistake: Option<Error>,
+    seed: Option<NodeId>,
+    draws: i64,
+}
+
+impl Tracer {
+    fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Tracer {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            graph: Graph { nodes: vec![], inputs: vec![], outputs: vec![], symbols: vec![], guards: vec![] },
+            nodes_seen: HashMap::new(),
+            guards_seen: HashSet::new(),
+            sizes: Vec::new(),
+            scope: "".into(),
+            call: None,
+            mistake: None,
+            seed: None,
+            draws: 0,
+        }
+    }
+
+    pub fn node(&self, tensor: Tensor) -> Result<&Node> {
+        Ok(&self.graph.nodes[self.index(tensor.0, "tensor")?])
+    }
+
+    /// The op that made `tensor` and its first operand, if it has any.
+    pub fn origin(&self, tensor: Tensor) -> Result<(Op, Option<Tensor>)> {
+        let node = self.node(tensor)?;
+        Ok((node.op.clone(), node.inputs.first().map(|&input| Tensor(self.handle(input)))))
+    }
+
+    /// Adds a node, unless an equal one is there.
+    pub fn add(&mut self, op: Op, inputs: &[Tensor], shape: Vec<Expr>, dtype: DType) -> Result<Tensor> {
+        let inputs = inputs.iter().map(|input| self.index(input.0, "tensor")).collect::<Result<Vec<_>>>()?;
+        let key = (op, inputs, shape, dtype);
+        if let Some(&node) = self.nodes_seen.get(&key) {
+            return Ok(Tensor(self.handle(node)));
+        }
+        let (op, inputs, shape, dtype) = key.clone();
+        self.check_shape(&shape)?;
+        let node = self.push(Node { op, inputs, shape, dtype, source: self.call_source()? });
+        self.nodes_seen.insert(key, node);
+        Ok(Tensor(self.handle(node)))
+    }
+
+    pub fn size(&self, handle: Handle) -> Result<Expr> {
+        Ok(self.sizes[self.index(handle, "size")?].clone())
+    }
+
+    pub fn add_size(&mut self, size: Expr) -> Handle {
+        self.sizes.push(size);
+        self.handle(self.sizes.len() - 1)
+    }
+
+    /// Requires `value <= limit`: at once if the ranges decide it, and otherwise at each call.
+    pub fn require(&mut self, what: &'static str, value: Expr, limit: Expr) -> Result {
+        let slack = &limit - &value;
+        let (least, most) = slack.range();
+        if most < 0 {
+            let (value, limit) = (self.show_size(&value), self.show_size(&limit));
+            return Err(Error::new(format!("{what}, {value}, exceeds {limit}")));
+        }
+        if least < 0 && self.guards_seen.insert(slack) {
+            self.graph.guards.push(Guard { value, limit, what, source: self.call_source()? });
+        }
+        Ok(())
+    }
+
+    /// The seed, and a number that no other draw of this trace gets.
+    pub fn draw(&mut self) -> Result<(Tensor, i64)> {
+        // `finish` gives the seed its position, behind all declared inputs.
+        let seed = self.add(Op::Input(usize::MAX), &[], Vec::new(), DType::I64)?;
+        self.seed = Some(seed.0.index);
+        self.draws += 1;
+        Ok((seed, self.draws))
+    }
+
+    pub fn show_size(&self, size: &Expr) -> String {
+        size.render(&|var| self.graph.symbols.get(var.id).map_or_else(|| var.to_string(), |s| s.name.clone()))
+    }
+
+    pub fn show_shape(&self, shape: &[Expr]) -> String {
+        format!("[{}]", shape.iter().map(|size| self.show_size(size)).collect::<Vec<_>>().join(", "))
+    }
+
+    pub fn show(&self, tensor: Tensor) -> String {
+        let show = |node: &Node| format!("{}{}", node.dtype, self.show_shape(&node.shape));
+        self.node(tensor).map_or_else(|_| "an invalid tensor".into(), show)
+    }
+
+    fn handle(&self, index: usize) -> Handle {
+        Handle { trace: self.id, index, on_this_thread: PhantomData }
+    }
+
+    fn index(&self, handle: Handle, kind: &str) -> Result<usize> {
+        if handle.trace != self.id {
+            return Err(Error::new(format!("a {kind} was made outside this run of the traced function")));
+        }
+        Ok(handle.index)
+    }
+
+    fn push(&mut self, node: Node) -> NodeId {
+        self.graph.nodes.push(node);
+        self.graph.nodes.len() - 1
+    }
+
+    fn source(&self, line: &'static Location<'static>) -> Source {
+        Source { line, scope: self.scope.clone() }
+    }
+
+    fn call_source(&self) -> Result<Source> {
+        let call = self.call.as_ref().ok_or_else(|| Error::internal("a node was made outside any op"))?;
+        Ok(self.source(call.source.line))
+    }
+
+    fn check_shape(&mut self, shape: &[Expr]) -> Result {
+        if shape.len() > MAX_DIMS {
+            return Err(Error::new(format!(
+                "{} dimensions are more than the limit of {MAX_DIMS}",
+                shape.len()
+            )));
+        }
+        let mut elements = 1usize;
+        for extent in shape {
+            self.require("the least size of a dimension", 0.into(), extent.clone())?;
+            // No buffer depends on a size without a bound, so such a size counts at its least.
+            let unbounded = |id: usize| self.graph.symbols.get(id).filter(|symbol| symbol.max.is_none());
+            let bounded = extent.substitute(&|var| unbounded(var.id).map(|symbol| symbol.min.into()));
+            elements = elements.saturating_mul(bounded.bound().max(1));
+        }
+        if elements > MAX_ELEMENTS {
+            let (shape, limit) = (self.show_shape(shape), MAX_ELEMENTS.ilog2());
+            return Err(Error::new(format!(
+                "the shape {shape} is too large: the limit is 2^{limit} elements"
+            )));
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, cause: &Error) {
+        let (None, Some(Call { name, operands, source })) = (&self.mistake, &self.call) else { return };
+        let operands: Vec<_> = operands.iter().map(|&operand| self.show(operand)).collect();
+        let of = if operands.is_empty() { String::new() } else { format!(" of {}", operands.join(" and ")) };
+        let scope = if source.scope.is_empty() { String::new() } else { format!(" in {}", source.scope) };
+        self.mistake = Some(Error::new(format!("`{name}`{of}{scope} at {}: {cause}", source.line)));
+    }
+
+    fn finish(mut self, outputs: &[(Tensor, Option<usize>)]) -> Result<Traced> {
+        for &(tensor, updates) in outputs {
+            let node = self.index(tensor.0, "returned tensor")?;
+            if let Some(input) = updates {
+                self.check_update(input, tensor)?;
+            }
+            self.graph.outputs.push(Output { node, updates });
+        }
+        let mut needed = self.graph.needed();
+        let seed = self.seed.filter(|&node| needed[node]).map(|node| {
+            let position = self.graph.inputs.len();
+            self.graph.nodes[node].op = Op::Input(position);
+            self.graph.inputs.push((node, "seed".into()));
+            position
+        });
+        self.graph.inputs.iter().for_each(|&(node, _)| needed[node] = true);
+        self.graph.keep(&needed);
+        Ok(Traced { graph: self.graph, seed })
+    }
+
+    fn check_update(&self, input: usize, value: Tensor) -> Result {
+        let (old, path) =
+            self.graph.inputs.get(input).ok_or_else(|| Error::internal("no input to update"))?;
+        let old = Tensor(self.handle(*old));
+        let (before, after) = (self.node(old)?, self.node(value)?);
+        if (&before.shape, before.dtype) != (&after.shape, after.dtype) {
+            let (old, new, line) = (self.show(old), self.show(value), after.source.line);
+            return Err(Error::new(format!(
+                "`{path}` is updated in place, so it must stay {old}, but becomes {new} at {line}"
+            )));
+        }
+        Ok(())
+    }
+}
