@@ -5,6 +5,8 @@ mod op;
 mod prune;
 mod size;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod trace;
 
 use std::{panic::Location, sync::Arc};
