@@ -88,7 +88,8 @@ impl Mesh {
         for (axis, coord) in self.coords(rank).into_iter().enumerate() {
             let size = self.sizes[axis];
             let coords = if axes.contains(&axis) { 0..size } else { coord..coord + 1 };
-            members = members.iter().flat_map(|outer| coords.clone().map(move |c| outer * size + c)).collect();
+            members =
+                members.iter().flat_map(|outer| coords.clone().map(move |c| outer * size + c)).collect();
         }
         members
     }

@@ -4,4 +4,5 @@ pub(crate) mod gemm;
 pub(crate) mod local;
 pub(crate) mod nest;
 pub(crate) mod partition;
+mod plan;
 pub(crate) mod program;

@@ -1,0 +1,44 @@
+//! Appends nodes to the rank graph.
+
+use shardstep_sharding::{Expr, Mesh};
+
+use crate::{
+    DType,
+    compile::local::{LocalOp, position},
+    graph::{MapOp, Node, NodeId, Scalar, Source},
+};
+
+/// Adds the nodes that stand for one traced node.
+pub(super) struct Builder<'a> {
+    pub nodes: &'a mut Vec<Node<LocalOp>>,
+    pub mesh: &'a Mesh,
+    pub source: &'a Source,
+}
+
+impl Builder<'_> {
+    pub fn push(&mut self, op: LocalOp, inputs: &[NodeId], shape: Vec<Expr>, dtype: DType) -> NodeId {
+        self.nodes.push(Node { op, inputs: inputs.to_vec(), shape, dtype, source: self.source.clone() });
+        self.nodes.len() - 1
+    }
+
+    /// A tensor of `shape`, whose element at a position is that of `input` at `index(position)`.
+    pub fn view(
+        &mut self,
+        input: NodeId,
+        shape: Vec<Expr>,
+        index: impl FnOnce(Vec<Expr>) -> Vec<Expr>,
+    ) -> NodeId {
+        self.push(LocalOp::View(index(position(&shape))), &[input], shape, self.nodes[input].dtype)
+    }
+
+    pub fn map(&mut self, op: MapOp, inputs: &[NodeId], dtype: DType) -> NodeId {
+        self.push(LocalOp::Map(op), inputs, self.nodes[inputs[0]].shape.clone(), dtype)
+    }
+
+    /// `value` in the shape and the type of `like`.
+    pub fn constant(&mut self, value: i64, like: NodeId) -> NodeId {
+        let Node { shape, dtype, .. } = &self.nodes[like];
+        let value = if dtype.is_float() { Scalar::float(value as f64) } else { Scalar::Int(value) };
+        self.push(LocalOp::Const(value), &[], shape.clone(), *dtype)
+    }
+}

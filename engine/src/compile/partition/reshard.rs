@@ -1,0 +1,159 @@
+//! What each step of a reshard does on one rank: an exchange, with views that cut and join its pieces.
+
+use shardstep_sharding::{Cut, Expr, Move, Reduction, Role, Step, Var};
+
+use super::Builder;
+use crate::{
+    DType,
+    compile::local::{Exchange, LocalOp, Pattern},
+    graph::{MapOp, NodeId, ReduceOp},
+};
+
+impl Builder<'_> {
+    /// Takes `input`, a shard of a tensor of `shape`, through `step`.
+    pub fn reshard(&mut self, input: NodeId, shape: &[Expr], step: &Step) -> NodeId {
+        let after = step.to.local_shape(shape, self.mesh);
+        let mut exchange =
+            |pattern, join, cut| self.exchange(input, pattern, &step.axes, (join, cut), &after);
+        match step.action {
+            Move::AllGather(dim) => exchange(Pattern::AllGather, Some(dim), None),
+            Move::AllToAll { join, cut } => exchange(Pattern::AllToAll, Some(join), Some(cut)),
+            Move::AllReduce(op) => self.reduce(input, op, &step.axes, None, &after),
+            Move::ReduceScatter(op, dim) => self.reduce(input, op, &step.axes, Some(dim), &after),
+            Move::Slice(dim) => {
+                let start = Cut::new(&self.nodes[input].shape[dim], self.mesh, step.axes[0]).start;
+                self.view(input, after, |mut index| {
+                    index[dim] = start + &index[dim];
+                    index
+                })
+            }
+            Move::Unreduce(Reduction::Sum) => self.zero_on_later_ranks(input, step.axes[0]),
+            Move::Unreduce(Reduction::Max | Reduction::Min) => input,
+        }
+    }
+
+    fn reduce(
+        &mut self,
+        input: NodeId,
+        op: Reduction,
+        axes: &[usize],
+        cut: Option<usize>,
+        after: &[Expr],
+    ) -> NodeId {
+        let op = match op {
+            Reduction::Sum => ReduceOp::Sum,
+            Reduction::Max => ReduceOp::Max,
+            Reduction::Min => ReduceOp::Min,
+        };
+        let pattern = if cut.is_some() { Pattern::ReduceScatter(op) } else { Pattern::AllReduce(op) };
+        let dtype = self.nodes[input].dtype;
+        if op == ReduceOp::Sum || !dtype.is_float() {
+            return self.exchange(input, pattern, axes, (None, cut), after);
+        }
+        let keys = self.ordered_keys(input, op);
+        let winners = self.exchange(keys, pattern, axes, (None, cut), after);
+        let bits = self.flip_negatives(winners);
+        let values = self.map(MapOp::Bitcast, &[bits], dtype.widened());
+        self.cast(values, dtype)
+    }
+
+    /// A collective that joins the chunks of one dimension, cuts another, does both, or neither.
+    fn exchange(
+        &mut self,
+        input: NodeId,
+        pattern: Pattern,
+        axes: &[usize],
+        (join, cut): (Option<usize>, Option<usize>),
+        after: &[Expr],
+    ) -> NodeId {
+        let (axis, dtype) = (axes[0], self.nodes[input].dtype);
+        let mut piece = self.nodes[input].shape.clone();
+        let mut sent = input;
+        if let Some(dim) = cut {
+            piece[dim] = self.for_member(&after[dim], axis, Role::Receiver);
+            sent = self.cut_into_pieces(input, dim, axis);
+        }
+        let mut received = after.to_vec();
+        if let Some(dim) = join {
+            piece[dim] = self.for_member(&piece[dim], axis, Role::Sender);
+            received = self.pieces_shape(after, dim, axis);
+        }
+        let exchange = LocalOp::Exchange(Exchange { pattern, axes: axes.to_vec(), piece });
+        let received = self.push(exchange, &[sent], received, dtype);
+        join.map_or(received, |dim| self.join_pieces(received, dim, after))
+    }
+
+    /// `extent` as it is on the sending or the receiving member of the group along `axis`.
+    fn for_member(&self, extent: &Expr, axis: usize, role: Role) -> Expr {
+        extent.substitute(&|var| {
+            ((var.role, var.id) == (Role::Coord, axis)).then(|| Var { role, id: 0, ..*var }.into())
+        })
+    }
+
+    /// The shape `[n, piece]` that holds a tensor of `shape` as full chunks of `dim`.
+    fn pieces_shape(&self, shape: &[Expr], dim: usize, axis: usize) -> Vec<Expr> {
+        let mut pieces = shape.to_vec();
+        pieces[dim] = Cut::new(&shape[dim], self.mesh, axis).chunk;
+        pieces.insert(0, self.mesh.sizes()[axis].into());
+        pieces
+    }
+
+    fn cut_into_pieces(&mut self, input: NodeId, dim: usize, axis: usize) -> NodeId {
+        let shape = self.nodes[input].shape.clone();
+        let cut = Cut::new(&shape[dim], self.mesh, axis);
+        self.view(input, self.pieces_shape(&shape, dim, axis), |mut index| {
+            let at = index.remove(0) * cut.chunk + &index[dim];
+            // The padding of a short piece repeats the last element, so that it reads nothing outside.
+            index[dim] = if cut.even { at } else { at.at_most((&shape[dim] - 1).at_least(0)) };
+            index
+        })
+    }
+
+    fn join_pieces(&mut self, pieces: NodeId, dim: usize, shape: &[Expr]) -> NodeId {
+        let (last, chunk) = (&self.nodes[pieces].shape[0] - 1, self.nodes[pieces].shape[dim + 1].clone());
+        self.view(pieces, shape.to_vec(), |mut index| {
+            let sender = index[dim].div_floor(&chunk).at_most(last);
+            index[dim] = index[dim].modulo(chunk);
+            index.insert(0, sender);
+            index
+        })
+    }
+
+    fn zero_on_later_ranks(&mut self, input: NodeId, axis: usize) -> NodeId {
+        let (shape, dtype) = (self.nodes[input].shape.clone(), self.nodes[input].dtype);
+        let coord = self.push(LocalOp::Index(self.mesh.coord(axis)), &[], shape, DType::I64);
+        let is_later = self.map(MapOp::Cast, &[coord], DType::Bool);
+        let zero = self.constant(0, input);
+        self.map(MapOp::Select, &[is_later, zero, input], dtype)
+    }
+
+    /// Integers in the order of the floats of `input`, in which NaN wins under `op`. NCCL and MPI would
+    /// lose a NaN if they compared the floats themselves.
+    fn ordered_keys(&mut self, input: NodeId, op: ReduceOp) -> NodeId {
+        let values = self.cast(input, self.nodes[input].dtype.widened());
+        let dtype = if self.nodes[values].dtype == DType::F64 { DType::I64 } else { DType::I32 };
+        let bits = self.map(MapOp::Bitcast, &[values], dtype);
+        let keys = self.flip_negatives(bits);
+        let is_number = self.map(MapOp::Eq, &[values, values], DType::Bool);
+        // Both ends of the integers' range are the keys of NaNs.
+        let nan = self.constant(if op == ReduceOp::Max { greatest(dtype) } else { !greatest(dtype) }, keys);
+        self.map(MapOp::Select, &[is_number, keys, nan], dtype)
+    }
+
+    /// Reverses the order of the negative integers, which turns a float's bits into its key and back.
+    fn flip_negatives(&mut self, bits: NodeId) -> NodeId {
+        let dtype = self.nodes[bits].dtype;
+        let (zero, magnitude) = (self.constant(0, bits), self.constant(greatest(dtype), bits));
+        let is_negative = self.map(MapOp::Lt, &[bits, zero], DType::Bool);
+        let flipped = self.map(MapOp::Xor, &[bits, magnitude], dtype);
+        self.map(MapOp::Select, &[is_negative, flipped, bits], dtype)
+    }
+
+    fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
+        if self.nodes[input].dtype == dtype { input } else { self.map(MapOp::Cast, &[input], dtype) }
+    }
+}
+
+fn greatest(dtype: DType) -> i64 {
+    if dtype == DType::I32 { i32::MAX.into() } else { i64::MAX }
+}

@@ -1,0 +1,149 @@
+//! The factor rule of each op.
+
+use shardstep_sharding::{Expr, Factor, Linear, Mesh, Pin, Reduction, Rule};
+
+use super::reshape::aligned_dims;
+use crate::{
+    DType, Error, Result,
+    graph::{Contraction, Graph, MapOp, Node, Op, ReduceOp},
+};
+
+const SUM: &[Reduction] = &[Reduction::Sum];
+const MAX: &[Reduction] = &[Reduction::Max];
+const MIN: &[Reduction] = &[Reduction::Min];
+/// An op that only moves elements commutes with every reduction.
+const ANY: &[Reduction] = &[Reduction::Sum, Reduction::Max, Reduction::Min];
+
+pub(super) fn rule(graph: &Graph, node: &Node, mesh: &Mesh) -> Result<Rule> {
+    let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
+    let dims = node.shape.len();
+    let rule = match &node.op {
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Map(_) => {
+            Rule::elementwise(shapes.len(), dims)
+        }
+        Op::Arrange(sources) => arrange(sources, shapes[0].len()),
+        Op::Reshape => reshape(shapes[0], &node.shape),
+        Op::Slice { dim, .. } | Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
+            let kept: Vec<_> = (0..dims).filter(|other| other != dim).collect();
+            sharing(&kept, &shapes, dims)
+        }
+        Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
+        Op::Contract(labels) => contract(labels),
+        Op::Take { dim } => take(*dim, shapes[1].len(), dims),
+        Op::ScatterAdd { dim } => scatter_add(*dim, dims),
+        Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
+        Op::Place { axis, dim } => {
+            let unknown =
+                |error| Error::new(format!("cannot place a tensor at {}: {error}", node.source.line));
+            let pin = Pin { axis: mesh.axis(axis).map_err(unknown)?, factor: *dim };
+            Rule { pin: Some(pin), ..Rule::elementwise(1, dims) }
+        }
+    };
+    Ok(Rule { linear: linearity(node), work: work(node, &shapes), ..rule })
+}
+
+/// The rule in which all operands and the result share the dimensions `kept`, and keep the others whole.
+fn sharing(kept: &[usize], shapes: &[&[Expr]], dims: usize) -> Rule {
+    let factors = |dims: usize| (0..dims).map(|dim| kept.iter().position(|&other| other == dim)).collect();
+    let operands = shapes.iter().map(|shape| factors(shape.len())).collect();
+    Rule { factors: vec![Factor::Free; kept.len()], operands, result: factors(dims), ..Rule::default() }
+}
+
+fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
+    let input = (0..input_dims).map(|dim| sources.iter().position(|&source| source == Some(dim)));
+    Rule { operands: vec![input.collect()], ..Rule::elementwise(0, sources.len()) }
+}
+
+fn reshape(from: &[Expr], to: &[Expr]) -> Rule {
+    let mut rule =
+        Rule { operands: vec![vec![None; from.len()]], result: vec![None; to.len()], ..Rule::default() };
+    for (factor, (before, after)) in aligned_dims(from, to).into_iter().enumerate() {
+        rule.factors.push(if from[before] == to[after] { Factor::Free } else { Factor::Regrouped });
+        rule.operands[0][before] = Some(factor);
+        rule.result[after] = Some(factor);
+    }
+    rule
+}
+
+fn reduce(op: ReduceOp, reduced: &[usize], dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(1, dims);
+    for &dim in reduced {
+        rule.operands[0].insert(dim, Some(rule.factors.len()));
+        rule.factors.push(Factor::Reduced(reductions(op)[0]));
+    }
+    rule
+}
+
+fn contract(labels: &Contraction) -> Rule {
+    let summed = labels.lhs.iter().filter(|label| !labels.out.contains(label));
+    let order: Vec<_> = labels.out.iter().chain(summed).collect();
+    let factors =
+        |dims: &[usize]| dims.iter().map(|label| order.iter().position(|&other| other == label)).collect();
+    let mut rule = Rule::elementwise(0, labels.out.len());
+    rule.factors.resize(order.len(), Factor::Reduced(Reduction::Sum));
+    rule.operands = vec![factors(&labels.lhs), factors(&labels.rhs)];
+    rule
+}
+
+/// A rank reads zeros for the rows that it lacks, so splitting the rows leaves a sum pending.
+fn take(dim: usize, index_dims: usize, dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(1, dims);
+    let index = rule.operands[0].splice(dim..dim + index_dims, [Some(dims)]).collect();
+    rule.operands.push(index);
+    rule.factors.push(Factor::Reduced(Reduction::Sum));
+    rule
+}
+
+/// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too.
+fn scatter_add(dim: usize, dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(3, dims);
+    rule.factors.push(Factor::Reduced(Reduction::Sum));
+    rule.operands[1] = vec![Some(dims)];
+    rule.operands[2][dim] = Some(dims);
+    Rule { accumulator: Some(0), ..rule }
+}
+
+fn linearity(node: &Node) -> Vec<Linear> {
+    let linear = |operands: &[usize], over| Linear { operands: operands.to_vec(), over };
+    let jointly = |over| vec![Linear { operands: (0..node.inputs.len()).collect(), over }];
+    match node.op {
+        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => jointly(ANY),
+        Op::Concat { .. } | Op::Update { .. } => jointly(ANY),
+        Op::Map(MapOp::Select) => vec![linear(&[1, 2], ANY)],
+        // Bools are summed as bytes, which is right only while at most one rank has `true`.
+        Op::Map(_) if node.dtype == DType::Bool => Vec::new(),
+        Op::Map(MapOp::Neg | MapOp::Add | MapOp::Sub) | Op::Cumsum { .. } => jointly(SUM),
+        Op::Map(MapOp::Max) => jointly(MAX),
+        Op::Map(MapOp::Min) => jointly(MIN),
+        Op::Map(MapOp::Mul) | Op::Contract(_) => vec![linear(&[0], SUM), linear(&[1], SUM)],
+        Op::Map(MapOp::Div) if node.dtype.is_float() => vec![linear(&[0], SUM)],
+        Op::Reduce { op, .. } => jointly(reductions(op)),
+        Op::Take { .. } => vec![linear(&[0], SUM)],
+        Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
+        Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
+    }
+}
+
+fn reductions(op: ReduceOp) -> &'static [Reduction] {
+    match op {
+        ReduceOp::Sum => SUM,
+        ReduceOp::Max => MAX,
+        ReduceOp::Min => MIN,
+    }
+}
+
+/// The arithmetic that an op does. Fusion makes views and constants free.
+fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
+    let elements = |shape: &[Expr]| shape.iter().product::<Expr>();
+    match &node.op {
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
+        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
+        Op::Map(_) | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => elements(&node.shape),
+        Op::Reduce { .. } | Op::Update { .. } | Op::ScatterAdd { .. } => elements(shapes[shapes.len() - 1]),
+        Op::Contract(labels) => {
+            let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
+            elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()
+        }
+        Op::Attention(_) => (elements(shapes[0]) + elements(&node.shape)) * &shapes[1][node.shape.len() - 2],
+    }
+}
