@@ -2,7 +2,9 @@
 
 use std::{
     cell::{Cell, RefCell},
-    hint, thread,
+    hint,
+    rc::Rc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -20,11 +22,19 @@ pub struct Patience {
     pub may_spin: bool,
 }
 
+/// Communication that goes on without the host, and so must be asked how it is doing and told to stop.
+pub(crate) trait Watch {
+    fn check(&self) -> Result;
+    /// Ends all its waits. This does not block, and may be called again.
+    fn abort(&self);
+}
+
 /// A rank in a running job. Its first error is final: the others are told, and all later calls fail.
 pub struct Endpoint {
     pub(crate) mailbox: Mailbox,
     patience: Cell<Patience>,
     error: RefCell<Option<Error>>,
+    watched: RefCell<Vec<Rc<dyn Watch>>>,
     /// How this rank told the others that it had ended.
     pub(crate) farewell: RefCell<Option<Message>>,
 }
@@ -36,6 +46,7 @@ impl Endpoint {
             mailbox,
             patience: Cell::new(patience),
             error: RefCell::default(),
+            watched: RefCell::default(),
             farewell: RefCell::default(),
         }
     }
@@ -55,23 +66,30 @@ impl Endpoint {
         &self.patience
     }
 
+    pub(crate) fn watch(&self, watched: Rc<dyn Watch>) {
+        self.watched.borrow_mut().push(watched);
+    }
+
     /// Fails if this rank or any other has failed.
     pub fn check(&self) -> Result {
         if let Some(error) = &*self.error.borrow() {
             return Err(error.clone());
         }
-        let aborted = self.mailbox.collect().has_failure();
-        if aborted { Err(self.fail(Error::Aborted)) } else { Ok(()) }
+        if self.mailbox.collect().has_failure() {
+            return Err(self.fail(Error::Aborted));
+        }
+        self.watched.borrow().iter().try_for_each(|watched| watched.check()).map_err(|error| self.fail(error))
     }
 
     /// Ends the job for all ranks, and returns this rank's first error.
     pub fn fail(&self, error: Error) -> Error {
         let error = self.error.borrow_mut().get_or_insert(error).clone();
-        if self.mailbox.collect().has_failure() {
+        if error == Error::Aborted || self.mailbox.collect().has_failure() {
             self.say_farewell(Kind::Aborted, "");
         } else {
             self.say_farewell(Kind::Failed, &error.to_string());
         }
+        self.watched.borrow().iter().for_each(|watched| watched.abort());
         error
     }
 

@@ -29,3 +29,9 @@ pub enum Error {
     #[error("{0}")]
     Other(String),
 }
+
+impl From<shardstep_device::Error> for Error {
+    fn from(error: shardstep_device::Error) -> Self {
+        Error::Other(error.to_string())
+    }
+}

@@ -1,9 +1,10 @@
 //! Collectives over any group of ranks: threads, MPI, NCCL and GPU peer memory.
 //!
-//! A [`Collective`] says what moves. A [`HostGroup`] runs it on host memory, by way of the rank's
-//! [`Endpoint`], which also keeps the deadline and tells the other ranks when this one fails.
+//! A [`Collective`] says what moves. A [`HostGroup`] runs it on host memory, and a [`DeviceGroup`] on GPU
+//! memory. Both rest on the rank's [`Endpoint`], which keeps the deadline and tells the others when it fails.
 
 mod collective;
+mod device;
 mod element;
 mod ending;
 mod endpoint;
@@ -16,6 +17,7 @@ pub mod mpi;
 pub mod threads;
 
 pub use collective::{Collective, Piece};
+pub use device::{DeviceEndpoint, DeviceGroup, DeviceSlice, PeerBoard};
 pub use element::{Element, Reduce};
 pub use ending::{Ending, Failure};
 pub use endpoint::{Endpoint, Patience};

@@ -1,15 +1,10 @@
 //! One rank's life, from joining a job to its end. It is the same for threads and processes.
 
-use std::{
-    any::Any,
-    fmt::Display,
-    panic::{AssertUnwindSafe, catch_unwind},
-    rc::Rc,
-};
+use std::{fmt::Display, rc::Rc};
 
 use shardstep_collectives::{Ending, Endpoint, Mailbox, Patience};
 
-use crate::{Error, Options, Rank, Result};
+use crate::{Error, Options, Rank, Result, gpus::SharedBoard, panics};
 
 /// What a rank is given before it meets the others.
 pub(crate) struct Seat {
@@ -17,6 +12,8 @@ pub(crate) struct Seat {
     pub host: String,
     /// The rank's position on its host, if its launcher said.
     pub local_rank: Option<usize>,
+    /// Present if the ranks are threads.
+    pub board: Option<SharedBoard>,
 }
 
 /// How one rank's part in a job went.
@@ -39,9 +36,8 @@ where
     let index = endpoint.rank();
     let mut rank = None;
     let attempt = || work(Rc::clone(rank.insert(Rc::new(Rank::join(&endpoint, &seat, options)?))));
-    let result = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|panic| {
-        Err(Error::Other(format!("rank {index} panicked: {}", words(&*panic))).into())
-    });
+    let result = panics::catch(attempt)
+        .unwrap_or_else(|panic| Err(Error::Other(format!("rank {index} {panic}")).into()));
     if let Err(error) = &result {
         endpoint.fail(Error::Other(error.to_string()));
     }
@@ -56,9 +52,4 @@ where
         _ => result,
     };
     Outcome { result, ending }
-}
-
-fn words(panic: &(dyn Any + Send)) -> &str {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -2,8 +2,10 @@
 
 mod cores;
 mod discovery;
+mod gpus;
 mod job;
 mod options;
+mod panics;
 mod processes;
 mod rank;
 mod threads;
@@ -33,6 +35,7 @@ where
     T: Send,
     E: From<Error> + Display + Send,
 {
+    gpus::prepare(options);
     match Launch::of_this_process()? {
         Some(launch) => processes::run(&launch, options, &work),
         None => threads::run(options, &work),

@@ -2,9 +2,10 @@
 
 use std::{any::Any, cell::RefCell, rc::Rc, time::Duration};
 
-use shardstep_collectives::{Endpoint, HostGroup, Patience};
+use shardstep_collectives::{DeviceEndpoint, DeviceGroup, Endpoint, HostGroup, Patience};
+use shardstep_device::Gpu;
 
-use crate::{Options, Result, cores, job::Seat};
+use crate::{Error, Options, Result, cores, gpus, job::Seat};
 
 /// One rank of a running job.
 ///
@@ -16,6 +17,7 @@ pub struct Rank {
     local_index: usize,
     local_size: usize,
     cores: usize,
+    device: Option<DeviceEndpoint>,
     kept: RefCell<Vec<Box<dyn Any>>>,
 }
 
@@ -29,6 +31,7 @@ impl Rank {
         let neighbours: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[index]).collect();
         let cores = cores::share(neighbours.iter().filter(|&&rank| allowed[rank] == allowed[index]).count());
         let local_index = seat.local_rank.unwrap_or_else(|| neighbours.partition_point(|&rank| rank < index));
+        let device = gpus::choose(endpoint, seat, options, local_index, neighbours.len())?;
         endpoint.patience().set(Patience { timeout: Some(options.timeout), may_spin: cores > 0 });
         Ok(Rank {
             endpoint: Rc::clone(endpoint),
@@ -36,6 +39,7 @@ impl Rank {
             local_index,
             local_size: neighbours.len(),
             cores: cores.max(1),
+            device,
             kept: RefCell::default(),
         })
     }
@@ -65,6 +69,17 @@ impl Rank {
         self.cores
     }
 
+    /// This rank's GPU. Either all ranks have one, or none has.
+    pub fn gpu(&self) -> Option<Gpu> {
+        self.device.as_ref().map(DeviceEndpoint::gpu)
+    }
+
+    /// Whether the other ranks are threads on the same GPU. Then freeing memory, loading a module or
+    /// synchronising the context blocks while any rank's collective is waiting for this one.
+    pub fn shares_context(&self) -> bool {
+        self.device.as_ref().is_some_and(DeviceEndpoint::shares_context)
+    }
+
     /// The job's settings.
     pub fn options(&self) -> &Options {
         &self.options
@@ -78,6 +93,12 @@ impl Rank {
     /// The group of `ranks`, which include this one, for host memory. Making it costs no communication.
     pub fn host_group(&self, ranks: &[usize]) -> Result<HostGroup> {
         HostGroup::new(&self.endpoint, ranks)
+    }
+
+    /// The group of `ranks`, which include this one, for GPU memory. Its members call this together, outside
+    /// any capture. The first call for a list may take seconds to connect them; later ones cost nothing.
+    pub fn device_group(&self, ranks: &[usize]) -> Result<DeviceGroup> {
+        self.device.as_ref().ok_or_else(|| Error::Other("this job does not run on GPUs".into()))?.group(ranks)
     }
 
     /// Every rank's `bytes`, in rank order. Their lengths may differ.
@@ -105,7 +126,8 @@ impl Rank {
         value
     }
 
-    /// Fails if any rank has failed. Long loops call this, so that the job ends promptly.
+    /// Fails if any rank, or a collective on the GPU, has failed.
+    /// Long loops call this, so that the job ends promptly.
     pub fn check(&self) -> Result {
         self.endpoint.check()
     }

@@ -6,6 +6,7 @@ use shardstep_collectives::threads::connect;
 
 use crate::{
     Error, Options, Rank, Result,
+    gpus::SharedBoard,
     job::{Seat, run_rank},
 };
 
@@ -25,11 +26,13 @@ where
             Error::Other(format!("cannot run {size} ranks as threads: choose 1 to {MOST_THREADS}")).into()
         );
     }
+    let board = SharedBoard::default();
     let mut outcomes = thread::scope(|scope| {
         let mut threads = Vec::new();
         // If a thread cannot start, dropping the remaining mailboxes ends the ranks that did.
         for (index, mailbox) in connect(size).into_iter().enumerate() {
-            let seat = Seat { mailbox, host: String::new(), local_rank: Some(index) };
+            let seat =
+                Seat { mailbox, host: String::new(), local_rank: Some(index), board: Some(board.clone()) };
             let builder = thread::Builder::new().name(format!("rank {index}")).stack_size(STACK_BYTES);
             let thread = builder.spawn_scoped(scope, move || run_rank(seat, options, work));
             threads

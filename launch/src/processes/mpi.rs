@@ -43,7 +43,12 @@ where
         Some(world) => world,
         None => world.insert(start(launch)?),
     };
-    let seat = Seat { mailbox: world.mailbox().clone(), host: world.host(), local_rank: launch.local_rank };
+    let seat = Seat {
+        mailbox: world.mailbox().clone(),
+        host: world.host(),
+        local_rank: launch.local_rank,
+        board: None,
+    };
     let Outcome { result, ending } = run_rank(seat, options, |rank| {
         check_threads(launch, options)?;
         work(rank)
