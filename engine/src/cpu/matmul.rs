@@ -1,0 +1,169 @@
+//! General products. The result is cut into tiles by its shape alone, and one thread computes each, so
+//! the number of threads does not change a bit.
+
+use std::ops::Range;
+
+use super::{
+    element::{Element, with_element},
+    frame::Frame,
+    gemm::{self, Panel},
+    grid::Grid,
+    product::{Column, Matrix, Multiply},
+};
+use crate::{
+    Error, Result,
+    compile::{
+        gemm::{Product, Run},
+        program::{Matmul, Strided},
+    },
+};
+
+/// Up to this many rows, reading the other operand as it lies beats repacking it.
+const FEW_ROWS: usize = 8;
+
+/// How much of the summed dimension is taken at once, so that widened copies stay in the cache.
+const DEPTH: usize = 768;
+
+pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
+    with_element!(frame.span(matmul.out.buffer)?.dtype(), E => run_as::<E>(matmul, frame))
+}
+
+/// The product, and the summed dimensions that did not merge into its own.
+fn arrange(matmul: &Matmul, mut extents: Vec<usize>) -> Result<(Product, Vec<Run>)> {
+    let mut repeats = Vec::new();
+    let mut summed = extents.len() - matmul.summed..extents.len();
+    loop {
+        if let Some(product) = Product::of(matmul, &extents) {
+            return Ok((product, repeats));
+        }
+        let dim = summed.next().ok_or_else(|| Error::internal("a product has no arrangement"))?;
+        let extent = std::mem::replace(&mut extents[dim], 1);
+        repeats.push(Run { extent, lhs: matmul.lhs.strides[dim], rhs: matmul.rhs.strides[dim], out: 0 });
+    }
+}
+
+fn grid(start: i64, runs: &[Run], stride: fn(&Run) -> usize) -> Grid {
+    Grid::new(start, runs.iter().map(|run| (run.extent, stride(run) as i64)))
+}
+
+/// One input: a matrix for each member of the batch and each repeat.
+struct Operand<'a, E> {
+    first: Matrix<'a, E>,
+    batch: Grid,
+    repeats: Grid,
+    /// The stride of its rows in the result.
+    out_stride: i64,
+    /// The rows in a whole tile.
+    tile: usize,
+}
+
+impl<'a, E: Element> Operand<'a, E> {
+    fn rows(&self) -> usize {
+        self.first.rows.0
+    }
+
+    fn tiles(&self) -> usize {
+        self.rows().div_ceil(self.tile)
+    }
+
+    fn rows_of(&self, tile: usize) -> Range<usize> {
+        tile * self.tile..self.rows().min((tile + 1) * self.tile)
+    }
+
+    fn part(&self, member: usize, repeat: usize, rows: &Range<usize>, depth: &Range<usize>) -> Matrix<'a, E> {
+        let start =
+            self.first.start.wrapping_add(self.batch.at(member)).wrapping_add(self.repeats.at(repeat));
+        Matrix { start, ..self.first }.part(rows, depth)
+    }
+}
+
+/// Short enough to share out small products, and long enough to pay for packing in large ones.
+fn tile_length(rows: usize) -> usize {
+    let tiles = rows.div_ceil((rows / 4).clamp(128, 384));
+    rows.div_ceil(tiles).next_multiple_of(16)
+}
+
+fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
+    let extents = frame.shape(&matmul.shape)?;
+    if extents[..extents.len() - matmul.summed].contains(&0) {
+        return Ok(());
+    }
+    let work = extents.iter().copied().fold(1, usize::saturating_mul);
+    let (Product { batch, m, n, k }, repeats) = arrange(matmul, extents)?;
+    let operand = |tensor: &Strided, own: Run, stride: fn(&Run) -> usize| {
+        let (elements, start) = (frame.elements::<E>(tensor.buffer)?, frame.eval(&tensor.offset)?);
+        let [rows, depth] = [own, k].map(|run| (run.extent, stride(&run) as i64));
+        Ok::<_, Error>(Operand {
+            first: Matrix { elements, start, rows, depth },
+            batch: grid(0, &batch, stride),
+            repeats: grid(0, &repeats, stride),
+            out_stride: own.out as i64,
+            tile: tile_length(own.extent),
+        })
+    };
+    let mut operands = [operand(&matmul.lhs, m, |run| run.lhs)?, operand(&matmul.rhs, n, |run| run.rhs)?];
+    operands.sort_by_key(Operand::rows);
+    let [short, long] = &operands;
+    let out = frame.elements::<E>(matmul.out.buffer)?;
+    let members = grid(frame.eval(&matmul.out.offset)?, &batch, |run| run.out);
+
+    // Neighbouring tasks share a part of the larger operand.
+    let per_part = members.len() * short.tiles();
+    frame.cores.share(per_part * long.tiles(), work, &|tasks| {
+        let mut tile = Tile::<E>::default();
+        for task in tasks {
+            let member = task % per_part / short.tiles();
+            let rows = [short.rows_of(task % short.tiles()), long.rows_of(task / per_part)];
+            tile.compute(&operands, member, &rows)?;
+            let sides = [0, 1].map(|side| (rows[side].len(), operands[side].out_stride));
+            let corner = [0, 1].map(|side| operands[side].out_stride.wrapping_mul(rows[side].start as i64));
+            let start = corner.into_iter().fold(members.at(member), i64::wrapping_add);
+            out.store(&Grid::new(start, sides), &tile.sums)?;
+        }
+        Ok(())
+    })
+}
+
+/// One thread's sums, and its room for widened operands.
+struct Tile<E: Element> {
+    /// A row for each row of the shorter operand.
+    sums: Vec<E::Lane>,
+    copies: [Vec<E::Lane>; 2],
+}
+
+impl<E: Element> Default for Tile<E> {
+    fn default() -> Self {
+        Tile { sums: Vec::new(), copies: Default::default() }
+    }
+}
+
+impl<E: Multiply> Tile<E> {
+    fn compute(&mut self, operands: &[Operand<E>; 2], member: usize, rows: &[Range<usize>; 2]) -> Result {
+        self.sums.clear();
+        self.sums.resize(rows[0].len() * rows[1].len(), Default::default());
+        let direct = operands[0].rows() <= FEW_ROWS || !E::DTYPE.is_float();
+        let depth = operands[0].first.depth.0;
+        let step = if direct { depth.max(1) } else { DEPTH };
+        for repeat in 0..operands[0].repeats.len() {
+            for first in (0..depth).step_by(step) {
+                let depths = first..depth.min(first + step);
+                let [short, long] =
+                    [0, 1].map(|side| operands[side].part(member, repeat, &rows[side], &depths));
+                if direct { self.add_directly(short, long) } else { self.add_packed(short, long) }?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_directly(&mut self, short: Matrix<E>, long: Matrix<E>) -> Result {
+        let vectors = short.widen(&mut self.copies[0])?.chunks(short.depth.0);
+        let columns =
+            vectors.zip(self.sums.chunks_mut(long.rows.0)).map(|(vector, sums)| Column { vector, sums });
+        E::multiply(long, &mut columns.collect::<Vec<_>>())
+    }
+
+    fn add_packed(&mut self, short: Matrix<E>, long: Matrix<E>) -> Result {
+        let [first, second] = &mut self.copies;
+        gemm::add_product(&mut self.sums, Panel::of(short, first)?, Panel::of(long, second)?)
+    }
+}
