@@ -1,1 +1,46 @@
 //! Sharded tensors, placed by cost and replayed from CUDA graphs in lockstep.
+//!
+//! Write a model once, as if for one device, and say how a few arrays are split over a mesh of ranks.
+//! shardstep places everything else, and compiles each rank's share with the collectives inside. The same
+//! `main` runs as threads of one process, or as one rank per process under `mpirun`.
+//!
+//! ```
+//! use shardstep::{Tensor, Tree, launch, ndarray::Array2};
+//!
+//! #[derive(Tree)]
+//! struct Mlp<T = Tensor> {
+//!     up: T,
+//!     down: T,
+//! }
+//!
+//! let y = launch("tp=2", |job| {
+//!     let new = || Mlp { up: Tensor::randn([8, 32]), down: Tensor::randn([32, 8]) };
+//!     let mlp = job.create(new).shard("up", 1, "tp").shard("down", 0, "tp").init(42)?;
+//!     let mut forward = job.step(|mlp: &Mlp, x: Tensor| x.matmul(mlp.up).gelu().matmul(mlp.down));
+//!     Ok(forward.run(&mlp, &Array2::<f32>::ones((4, 8)))?.gather::<f32>()?)
+//! })?;
+//! assert_eq!(y.shape(), [4, 8]);
+//! # Ok::<(), shardstep::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | start ranks | [`launch`], [`Launch`], [`Job`] |
+//! | write a model | [`Tensor`], [`Dim`], [`Tree`](trait@Tree), [`scope`] |
+//! | make, load and save its data | [`Job::create`], [`Array`], [`Checkpoint`], [`Job::save`] |
+//! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`] |
+
+#[doc(hidden)]
+pub use shardstep_engine::__private;
+pub use shardstep_engine::{
+    Array, AttentionOptions, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed, Job, Keep,
+    Launch, Operand, Output, Param, Params, ReduceDims, Result, Shape, Size, Step, Tensor, Traceable, Tree,
+    Usage, bf16, f16, launch, ndarray, scope,
+};
+
+#[cfg(doctest)]
+mod refused;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/api.md")]
+mod manual {}

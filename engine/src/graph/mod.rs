@@ -17,7 +17,7 @@ use shardstep_sharding::Expr;
 pub use size::Size;
 pub use tensor::{AttentionOptions, Keep, Operand, ReduceDims, Tensor};
 pub use trace::scope;
-pub(crate) use trace::{Inputs, Traced, trace};
+pub(crate) use trace::{Traced, trace};
 
 use crate::DType;
 

@@ -49,7 +49,7 @@ impl Symbol {
         self.max.unwrap_or(Symbol::UNBOUNDED)
     }
 
-    pub(super) fn check(&self) -> Result {
+    pub fn check(&self) -> Result {
         let problem = if self.min.max(self.greatest()) > Symbol::UNBOUNDED {
             format!("goes beyond the limit of {}", Symbol::UNBOUNDED)
         } else if self.min > self.greatest() {

@@ -1,1 +1,37 @@
-//! Jobs, arrays and steps: what a user runs.
+//! Jobs, arrays and steps: everything between a user's `main` and the executors.
+
+mod argument;
+mod array;
+mod boxes;
+mod call;
+mod create;
+mod element;
+mod files;
+mod form;
+mod job;
+mod launch;
+mod lockstep;
+mod pattern;
+mod pool;
+mod signature;
+mod step;
+mod trace;
+mod tree;
+mod variant;
+
+pub use array::Array;
+pub use create::Create;
+pub use element::Element;
+pub use files::Checkpoint;
+pub use job::{Job, Usage};
+pub use launch::{Device, Launch, launch};
+pub use step::{Params, Step, Traceable};
+pub use tree::{Data, Feed, Output, Param, Tree};
+
+/// What the code of `#[derive(Tree)]` refers to. It may change in any release.
+pub mod private {
+    pub use super::{
+        argument::Argument,
+        tree::{Arrays, Held, Inputs, Walker},
+    };
+}

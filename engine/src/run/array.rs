@@ -1,0 +1,180 @@
+//! Real data, sharded over a job's ranks.
+
+use std::{fmt, rc::Rc};
+
+use ndarray::{ArrayD, ArrayViewD, Slice};
+use shardstep_sharding::Layout;
+
+use super::{
+    Element,
+    argument::Host,
+    boxes::{self, Position, dense_strides},
+    element,
+    form::{self, Form, Region},
+    lockstep::digest,
+    pool::Pool,
+};
+use crate::{DType, Error, Result, executor::Block};
+
+const GATHER: &str = "a gather";
+
+/// Real data, of which each rank of a job holds a shard on its device.
+///
+/// An array has one owner, so a step that takes it by `&mut` can update it where it lies.
+pub struct Array {
+    pub(super) form: Rc<Form>,
+    /// `None` if the array stands only for its shape.
+    block: Option<Block>,
+    pub(super) pool: Rc<Pool>,
+}
+
+impl Array {
+    /// The shape of the whole array.
+    pub fn shape(&self) -> &[usize] {
+        &self.form.shape
+    }
+
+    /// The shape of this rank's shard.
+    pub fn local_shape(&self) -> &[usize] {
+        &self.form.region.extents
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.form.dtype
+    }
+
+    /// How the array lies on the mesh, for people to read: `replicated`, or such as `dim 0 over tp`.
+    pub fn placement(&self) -> String {
+        self.form.layout.describe(&self.pool.mesh)
+    }
+
+    /// The whole array on the host. `T` is its element type, or a wider one of the same kind.
+    ///
+    /// If the array is split, all ranks call this together. If it is replicated, any may do so alone.
+    pub fn gather<T: Element>(&self) -> Result<ArrayD<T>> {
+        let dtype = self.dtype();
+        if !element::widens(dtype, T::DTYPE) {
+            return Err(Error::new(format!("an array of {dtype} cannot be read as {}", T::DTYPE)));
+        }
+        let mut bytes = self.gather_bytes()?;
+        if dtype != T::DTYPE {
+            let mut wide = vec![0; bytes.len() / dtype.bytes() * T::DTYPE.bytes()];
+            element::convert(dtype, &bytes, T::DTYPE, &mut wide);
+            bytes = wide;
+        }
+        ArrayD::from_shape_vec(self.shape(), T::from_bytes(&bytes)).map_err(Error::internal)
+    }
+
+    /// The only element of the array, read as by [`Array::gather`].
+    pub fn item<T: Element>(&self) -> Result<T> {
+        if self.shape().iter().any(|&extent| extent != 1) {
+            return Err(Error::new(format!("`item` needs one element, but the shape is {:?}", self.shape())));
+        }
+        self.gather()?.first().copied().ok_or_else(|| Error::internal("an item is missing"))
+    }
+
+    /// A new array with the same values and placement.
+    pub fn copy(&self) -> Result<Array> {
+        Array::copied(&self.pool, self.form.clone(), self.block()?, &self.form.storage.strides)
+    }
+
+    pub(super) fn new(pool: &Rc<Pool>, form: Rc<Form>, block: Option<Block>) -> Array {
+        Array { form, block, pool: pool.clone() }
+    }
+
+    /// An array with unspecified contents.
+    pub(super) fn allocate(pool: &Rc<Pool>, form: Rc<Form>) -> Result<Array> {
+        let block =
+            pool.allocate(form.storage.bytes, || format!("an array of {}", form.describe(&pool.mesh)))?;
+        Ok(Array::new(pool, form, Some(block)))
+    }
+
+    /// A copy of the shard that lies in `from` with `strides`.
+    pub(super) fn copied(pool: &Rc<Pool>, form: Rc<Form>, from: &Block, strides: &[usize]) -> Result<Array> {
+        let array = Array::allocate(pool, form)?;
+        pool.executor.copy(from, array.block()?, &array.form.moves(strides, &array.form.storage.strides))?;
+        Ok(array)
+    }
+
+    pub(super) fn from_global<T: Element>(
+        pool: &Rc<Pool>,
+        whole: ArrayViewD<T>,
+        splits: &[(usize, &str)],
+    ) -> Result<Array> {
+        let form = placed(pool, T::DTYPE, whole.shape(), splits)?;
+        let Region { starts, extents } = &form.region;
+        let part = |dim: usize| Slice::from(starts[dim]..starts[dim] + extents[dim]);
+        let shard = whole.slice_each_axis(|dim| part(dim.axis.index()));
+        Array::upload(pool, form, shard)
+    }
+
+    pub(super) fn from_shard<T: Element>(
+        pool: &Rc<Pool>,
+        shard: ArrayViewD<T>,
+        shape: &[usize],
+        splits: &[(usize, &str)],
+    ) -> Result<Array> {
+        let form = placed(pool, T::DTYPE, shape, splits)?;
+        if shard.shape() != form.region.extents {
+            let (rank, whole, held) = (pool.rank(), form.describe(&pool.mesh), &form.region.extents);
+            let given = shard.shape();
+            return Err(Error::new(format!(
+                "rank {rank}'s shard of {whole} has shape {held:?}, not {given:?}"
+            )));
+        }
+        Array::upload(pool, form, shard)
+    }
+
+    fn upload<T: Element>(pool: &Rc<Pool>, form: Form, shard: ArrayViewD<T>) -> Result<Array> {
+        let array = Array::allocate(pool, Rc::new(form))?;
+        Host::new(&shard).write(pool, array.block()?, &array.form.storage.strides)?;
+        Ok(array)
+    }
+
+    pub(super) fn block(&self) -> Result<&Block> {
+        let why = "an array that was made by `shapes` holds no data, and can only be given to `plan`";
+        self.block.as_ref().ok_or_else(|| Error::new(why))
+    }
+
+    /// The whole array, row-major.
+    pub(super) fn gather_bytes(&self) -> Result<Vec<u8>> {
+        let (pool, form) = (&self.pool, &self.form);
+        let _span = tracing::debug_span!("gather", rank = pool.rank()).entered();
+        let mut shard = vec![0; form.storage.bytes];
+        pool.executor.read(self.block()?, 0, &mut shard)?;
+        let dense = dense_strides(&form.shape);
+        let mut whole = vec![0; form.global_bytes()];
+        let mut place = |region: &Region, shard: &[u8]| {
+            let (from, to) = (Position::origin(&form.storage.strides), Position::at(&region.starts, &dense));
+            boxes::copy(&boxes::runs(&region.extents, form.dtype.bytes(), from, to), shard, &mut whole);
+        };
+        if form.layout.is_replicated(&pool.mesh) {
+            place(&form.region, &shard);
+            return Ok(whole);
+        }
+        let signature = digest(&(form.dtype, &form.shape, &form.layout));
+        pool.agree(GATHER, signature, &|| vec![form.describe(&pool.mesh)])?;
+        let cutting: Vec<_> = form.layout.placements().iter().map(|entry| entry.1).collect();
+        let senders = pool.mesh.group(0, &cutting);
+        let shards =
+            pool.ranks.all_gather(GATHER, if senders.contains(&pool.rank()) { &shard } else { &[] })?;
+        for rank in senders {
+            place(&Region::new(&form.shape, &form.layout, &pool.mesh, rank), &shards[rank]);
+        }
+        Ok(whole)
+    }
+}
+
+fn placed(pool: &Pool, dtype: DType, shape: &[usize], splits: &[(usize, &str)]) -> Result<Form> {
+    let split =
+        |layout, &(dim, axis): &(usize, &str)| form::split(&layout, "an array", shape, dim, axis, &pool.mesh);
+    Ok(Form::new(dtype, shape.to_vec(), splits.iter().try_fold(Layout::default(), split)?, pool))
+}
+
+/// Shows the type, shape and placement, since the values may lie on other ranks.
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.form.describe(&self.pool.mesh))
+    }
+}

@@ -1,0 +1,169 @@
+//! Making a tree of arrays from its traced constructor: initialised, loaded, or as shapes only.
+
+use std::{path::Path, rc::Rc};
+
+use shardstep_sharding::{Expr, Layout};
+
+use super::{
+    Array, Checkpoint, Data,
+    files::{self, Wanted},
+    form::{self, Form},
+    lockstep::digest,
+    pattern,
+    pool::Pool,
+    trace::graph_digest,
+    tree::{self, Tree, Walker},
+};
+use crate::{
+    Error, Result,
+    executor::Call,
+    graph::{self, Traced},
+};
+
+/// A tree whose shapes are known, but which has no data yet. [`Job::create`](super::Job::create) makes one.
+///
+/// All ranks finish it together. Each makes or reads only its own shards, and any mistake shows then.
+#[must_use = "nothing is made until `init`, `load` or `shapes`"]
+pub struct Create<'a, D: Data> {
+    pool: Rc<Pool>,
+    draft: Result<Draft<D::Traced>>,
+    rename: Box<dyn Fn(&str) -> String + 'a>,
+    progress: Box<dyn FnMut(u64, u64) + 'a>,
+}
+
+/// A traced constructor, and the path and layout of each of its tensors.
+struct Draft<T> {
+    tree: T,
+    traced: Traced,
+    paths: Vec<String>,
+    layouts: Vec<Layout>,
+}
+
+impl<'a, D: Data> Create<'a, D> {
+    pub(super) fn new(pool: Rc<Pool>, constructor: impl FnOnce() -> Result<D::Traced>) -> Self {
+        Create {
+            pool,
+            draft: Draft::new(constructor),
+            rename: Box::new(str::to_owned),
+            progress: Box::new(|_, _| {}),
+        }
+    }
+
+    /// Splits dimension `dim` of the tensors whose paths match `pattern` over the mesh axis `axis`.
+    ///
+    /// `*` matches any text, and the pattern must match something. A later split of a dimension cuts within
+    /// the earlier ones. A tensor is replicated over the axes that do not split it.
+    pub fn shard(mut self, pattern: &str, dim: usize, axis: &str) -> Self {
+        self.draft = self.draft.and_then(|draft| draft.shard(pattern, dim, axis, &self.pool));
+        self
+    }
+
+    /// For [`Create::load`], gives the stored name of the tensor at each path. By default it is the path.
+    pub fn rename(mut self, stored_name: impl Fn(&str) -> String + 'a) -> Self {
+        self.rename = Box::new(stored_name);
+        self
+    }
+
+    /// For [`Create::load`], is told now and then how many bytes this rank has loaded, and of how many.
+    pub fn progress(mut self, report: impl FnMut(u64, u64) + 'a) -> Self {
+        self.progress = Box::new(report);
+        self
+    }
+
+    /// Runs the constructor. Its random numbers depend on `seed`, and are the same on every mesh.
+    pub fn init(self, seed: u64) -> Result<D> {
+        let draft = self.draft?;
+        Ok(tree::fill(&draft.tree, draft.init(&self.pool, seed)?))
+    }
+
+    /// Reads the tensors from anything that [`Checkpoint::open`] takes.
+    ///
+    /// Floats are converted to the constructor's type. A stored shape may merge consecutive dimensions of
+    /// the constructor's. Stored tensors that the tree does not have are ignored.
+    pub fn load(mut self, path: impl AsRef<Path>) -> Result<D> {
+        let (draft, pool) = (self.draft?, &self.pool);
+        let _span = tracing::info_span!("load", rank = pool.rank()).entered();
+        let forms = draft.forms(pool);
+        let details = draft.details(&forms, pool);
+        pool.agree("a load", digest(&details), &|| details.clone())?;
+        let named =
+            draft.paths.iter().zip(forms).map(|(path, form)| Wanted { name: (self.rename)(path), form });
+        let wanted: Vec<_> = named.collect();
+        let read = || files::load(pool, &Checkpoint::open(path)?, &wanted, &mut self.progress);
+        Ok(tree::fill(&draft.tree, pool.slowly("loading", read)?))
+    }
+
+    /// Arrays that hold no memory. A step can be planned for them, but not run.
+    pub fn shapes(self) -> Result<D> {
+        let draft = self.draft?;
+        let arrays = draft.forms(&self.pool).into_iter().map(|form| Array::new(&self.pool, form, None));
+        Ok(tree::fill(&draft.tree, arrays.collect()))
+    }
+}
+
+impl<T: Tree> Draft<T> {
+    fn new(constructor: impl FnOnce() -> Result<T>) -> Result<Self> {
+        let (mut tree, mut walker) = (None, Walker::with_paths());
+        let traced = graph::trace(|_| {
+            tree.insert(constructor()?).tensors(&mut walker);
+            Ok(walker.leaves.iter().map(|&tensor| (tensor, None)).collect())
+        })?;
+        let tree = tree.ok_or_else(|| Error::internal("a constructor did not run"))?;
+        Ok(Draft { tree, traced, layouts: vec![Layout::default(); walker.paths.len()], paths: walker.paths })
+    }
+
+    fn node(&self, leaf: usize) -> &graph::Node {
+        &self.traced.graph.nodes[self.traced.graph.outputs[leaf].node]
+    }
+
+    /// A constructor has no unbacked sizes, so each extent is its own bound.
+    fn shape(&self, leaf: usize) -> Vec<usize> {
+        self.node(leaf).shape.iter().map(Expr::bound).collect()
+    }
+
+    fn shard(mut self, pattern: &str, dim: usize, axis: &str, pool: &Pool) -> Result<Self> {
+        for leaf in pattern::select(pattern, &self.paths)? {
+            let what = format!("`{}`", self.paths[leaf]);
+            self.layouts[leaf] =
+                form::split(&self.layouts[leaf], &what, &self.shape(leaf), dim, axis, &pool.mesh)?;
+        }
+        Ok(self)
+    }
+
+    fn forms(&self, pool: &Pool) -> Vec<Rc<Form>> {
+        let form =
+            |leaf| Form::new(self.node(leaf).dtype, self.shape(leaf), self.layouts[leaf].clone(), pool);
+        (0..self.paths.len()).map(form).map(Rc::new).collect()
+    }
+
+    fn details(&self, forms: &[Rc<Form>], pool: &Pool) -> Vec<String> {
+        self.paths
+            .iter()
+            .zip(forms)
+            .map(|(path, form)| format!("`{path}`: {}", form.describe(&pool.mesh)))
+            .collect()
+    }
+
+    fn init(&self, pool: &Rc<Pool>, seed: u64) -> Result<Vec<Array>> {
+        let _span = tracing::info_span!("init", rank = pool.rank()).entered();
+        let forms = self.forms(pool);
+        let mut details = self.details(&forms, pool);
+        details.push(format!("the seed {seed}"));
+        details.push(format!("the constructor {:016x}", graph_digest(&self.traced.graph)));
+        pool.agree("an init", digest(&details), &|| details.clone())?;
+
+        let arrays = forms.into_iter().map(|form| Array::allocate(pool, form)).collect::<Result<Vec<_>>>()?;
+        let results = arrays.iter().map(|array| array.block().cloned()).collect::<Result<Vec<_>>>()?;
+        let mut inputs = Vec::new();
+        if self.traced.seed.is_some() {
+            inputs.push(pool.allocate(size_of_val(&seed), || "a seed".into())?);
+            pool.executor.write(&inputs[0], 0, &seed.to_ne_bytes())?;
+        }
+        let outputs: Vec<_> = self.layouts.iter().cloned().map(Some).collect();
+        let (mut executable, _) =
+            pool.compile(&self.traced.graph, &vec![Layout::default(); inputs.len()], &outputs)?;
+        executable.launch(&Call { inputs: &inputs, results: &results, sizes: &[] })?;
+        pool.slowly("initialising", || pool.executor.finish())?;
+        Ok(arrays)
+    }
+}

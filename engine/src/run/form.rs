@@ -1,0 +1,95 @@
+//! What an array is apart from its data, and where this rank's part of it lies.
+
+use std::fmt;
+
+use shardstep_sharding::{Expr, Layout, Mesh, Placement};
+
+use super::{
+    boxes::{self, Position},
+    pool::Pool,
+};
+use crate::{DType, Error, Result, compile::local::storage, executor::Rows};
+
+/// How a shard lies in its block. It is the same on all ranks.
+pub(super) struct Storage {
+    pub strides: Vec<usize>,
+    pub bytes: usize,
+}
+
+impl Storage {
+    pub fn new(dtype: DType, shape: &[Expr], layout: &Layout, mesh: &Mesh) -> Self {
+        let (strides, len) = storage(&layout.local_shape(shape, mesh));
+        Storage { strides, bytes: len.saturating_mul(dtype.bytes()) }
+    }
+}
+
+/// The part of an array that one rank holds.
+pub(super) struct Region {
+    pub starts: Vec<usize>,
+    pub extents: Vec<usize>,
+}
+
+impl Region {
+    pub fn new(shape: &[usize], layout: &Layout, mesh: &Mesh, rank: usize) -> Self {
+        let (starts, extents) =
+            layout.region(shape, mesh, rank).iter().map(|part| (part.start, part.len())).unzip();
+        Region { starts, extents }
+    }
+}
+
+/// The type, shape and layout of an array, with what follows from them on this rank.
+pub(super) struct Form {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub layout: Layout,
+    pub region: Region,
+    pub storage: Storage,
+}
+
+impl Form {
+    pub fn new(dtype: DType, shape: Vec<usize>, layout: Layout, pool: &Pool) -> Self {
+        let extents: Vec<_> = shape.iter().map(|&extent| Expr::from(extent)).collect();
+        let storage = Storage::new(dtype, &extents, &layout, &pool.mesh);
+        let region = Region::new(&shape, &layout, &pool.mesh, pool.rank());
+        Form { dtype, shape, layout, region, storage }
+    }
+
+    /// The runs that move this rank's shard from a buffer with one set of strides to one with another.
+    pub fn moves(&self, from: &[usize], to: &[usize]) -> Vec<Rows> {
+        boxes::runs(&self.region.extents, self.dtype.bytes(), Position::origin(from), Position::origin(to))
+    }
+
+    /// The size of the whole array in bytes.
+    pub fn global_bytes(&self) -> usize {
+        self.shape.iter().fold(self.dtype.bytes(), |bytes, &extent| bytes.saturating_mul(extent))
+    }
+
+    pub fn describe(&self, mesh: &Mesh) -> String {
+        describe(self.dtype, &self.shape, &self.layout, mesh)
+    }
+}
+
+/// Text such as `f32[4, 8] (dim 0 over tp)`.
+pub(super) fn describe(dtype: DType, shape: &[impl fmt::Debug], layout: &Layout, mesh: &Mesh) -> String {
+    format!("{dtype}{shape:?} ({})", layout.describe(mesh))
+}
+
+/// `layout`, with dimension `dim` of `what` also split over the named axis.
+pub(super) fn split(
+    layout: &Layout,
+    what: &str,
+    shape: &[usize],
+    dim: usize,
+    axis: &str,
+    mesh: &Mesh,
+) -> Result<Layout> {
+    let refuse =
+        |why: String| Error::new(format!("cannot split dimension {dim} of {what} over `{axis}`: {why}"));
+    let axis = mesh.axis(axis).map_err(|error| refuse(error.to_string()))?;
+    match layout.placement(axis) {
+        _ if dim >= shape.len() => Err(refuse(format!("its shape is {shape:?}"))),
+        Placement::Shard(other) if other == dim => Ok(layout.clone()),
+        Placement::Shard(other) => Err(refuse(format!("that axis already splits dimension {other}"))),
+        _ => Ok(layout.clone().with(axis, Placement::Shard(dim))),
+    }
+}

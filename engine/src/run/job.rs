@@ -1,0 +1,141 @@
+//! One rank's handle on a running job.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    panic::Location,
+    path::Path,
+    rc::Rc,
+};
+
+use ndarray::{ArrayRef, Dimension};
+
+use super::{
+    Array, Create, Data, Device, Element, Output, Params, Step, Traceable,
+    argument::{Argument, Value},
+    files,
+    pool::Pool,
+    tree::Walker,
+};
+use crate::Result;
+
+/// One rank's handle on a running job, as [`launch`](super::launch) gives it.
+///
+/// Every rank runs the same code. Ranks that create, call, gather or save different things get an error.
+pub struct Job {
+    pool: Rc<Pool>,
+}
+
+/// What a job has cost so far on one rank.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Usage {
+    /// How many programs were compiled: one per variant of a step, and one per [`Create::init`].
+    pub compiles: usize,
+    /// How many CUDA graphs were captured.
+    pub captures: usize,
+    /// The most device memory held at once in arrays, scratch space and workspaces.
+    pub peak_bytes: usize,
+}
+
+impl Job {
+    pub(super) fn new(pool: Pool) -> Self {
+        Job { pool: Rc::new(pool) }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.pool.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.pool.mesh.ranks()
+    }
+
+    /// The name and the size of each mesh axis.
+    pub fn axes(&self) -> Vec<(String, usize)> {
+        self.pool.mesh.names().iter().cloned().zip(self.pool.mesh.sizes().iter().copied()).collect()
+    }
+
+    /// The size of the named axis, if the mesh has it.
+    pub fn axis_size(&self, name: &str) -> Option<usize> {
+        self.pool.mesh.axis(name).ok().map(|axis| self.pool.mesh.sizes()[axis])
+    }
+
+    /// Where the ranks compute.
+    pub fn device(&self) -> Device {
+        self.pool.device
+    }
+
+    /// Prints a line to standard output, on rank 0 only.
+    pub fn print(&self, line: impl Display) {
+        if self.rank() == 0 {
+            // A reader that has gone away is no reason to stop the job.
+            let _ = writeln!(io::stdout(), "{line}");
+        }
+    }
+
+    /// Does `work` on rank 0 alone, and gives every rank its text or its error. All ranks call this
+    /// together, and the others wait without a deadline, so it suits a download or reading standard input.
+    pub fn on_first_rank<E: Display>(&self, work: impl FnOnce() -> Result<String, E>) -> Result<String> {
+        self.pool.on_first_rank(work)
+    }
+
+    /// Traces `constructor`, to learn the shapes of a tree that is then initialised or loaded.
+    pub fn create<'a, R: Output>(&self, constructor: impl FnOnce() -> R) -> Create<'a, R::Data> {
+        Create::new(self.pool.clone(), || constructor().into_tree())
+    }
+
+    /// Makes `function` a step. It is traced and compiled at the first call.
+    #[track_caller]
+    pub fn step<P: Params, R: Output>(&self, function: impl Traceable<P, R>) -> Step<P, R> {
+        Step::new(self.pool.clone(), function, Location::caller())
+    }
+
+    /// An array with the values of `whole`, which is the same on all ranks. Each of `splits` is a dimension
+    /// and the mesh axis that cuts it; the array is replicated over the other axes.
+    pub fn array<T: Element, D: Dimension>(
+        &self,
+        whole: &ArrayRef<T, D>,
+        splits: &[(usize, &str)],
+    ) -> Result<Array> {
+        Array::from_global(&self.pool, whole.view().into_dyn(), splits)
+    }
+
+    /// An array of `shape`, split as for [`Job::array`], of which each rank gives its own `shard`.
+    ///
+    /// An axis of `n` ranks cuts a dimension into chunks of `size.div_ceil(n)`; the last may be short or empty.
+    pub fn array_from_shard<T: Element, D: Dimension>(
+        &self,
+        shard: &ArrayRef<T, D>,
+        shape: &[usize],
+        splits: &[(usize, &str)],
+    ) -> Result<Array> {
+        Array::from_shard(&self.pool, shard.view().into_dyn(), shape, splits)
+    }
+
+    /// Writes the arrays of `data` to one safetensors file, under their paths. All ranks call this together.
+    ///
+    /// The file appears whole or not at all, and replaces any that was there. Plain values are not saved.
+    pub fn save(&self, path: impl AsRef<Path>, data: &impl Data) -> Result {
+        let mut walker = Walker::with_paths();
+        data.arguments(&mut walker);
+        let arrays = walker.paths.into_iter().zip(walker.leaves).filter_map(|(path, leaf)| match leaf {
+            Argument::Tensor(_, Value::Array(array)) => Some((path, array)),
+            _ => None,
+        });
+        files::save(&self.pool, path.as_ref(), arrays.collect())
+    }
+
+    /// Waits for all the work that this rank has started, and reports any fault in it.
+    pub fn wait(&self) -> Result {
+        self.pool.executor.finish()
+    }
+
+    /// What the job has cost so far on this rank.
+    pub fn usage(&self) -> Usage {
+        let crate::executor::Usage { captures, peak_bytes } = self.pool.executor.usage();
+        Usage { compiles: self.pool.compiles.get(), captures, peak_bytes }
+    }
+}

@@ -1,0 +1,104 @@
+//! Starting a job.
+
+use std::{fmt, rc::Rc, time::Duration};
+
+use shardstep_launch::{Options, Rank};
+use shardstep_sharding::Mesh;
+
+use super::{Job, lockstep::digest, pool::Pool};
+use crate::{Error, Result};
+
+/// Whatever a rank's work fails with.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// The kind of processor that a job's ranks compute on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's cores.
+    Cpu,
+    /// NVIDIA GPUs.
+    Cuda,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Runs `work` on every rank of `mesh`, and returns the value of this process's lowest rank.
+///
+/// The ranks are threads, or, under `mpirun` or `srun`, one in each process. A mesh is text such as
+/// `fsdp=*,tp=8`, where `*` takes the remaining ranks. An error or a panic on any rank ends all of them.
+/// [`Launch`] has more settings.
+pub fn launch<T: Send>(mesh: &str, work: impl Fn(&Job) -> Result<T, Failure> + Sync) -> Result<T> {
+    Launch::new(mesh).run(work)
+}
+
+/// The settings of a job. See [`launch`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Launch {
+    mesh: String,
+    options: Options,
+}
+
+impl Launch {
+    /// A job on `mesh`, with the default settings.
+    pub fn new(mesh: &str) -> Self {
+        Launch { mesh: mesh.into(), options: Options::default() }
+    }
+
+    /// How many ranks there must be. By default, as many as the launcher started or the mesh needs.
+    pub fn ranks(mut self, ranks: usize) -> Self {
+        self.options.threads = Some(ranks);
+        self
+    }
+
+    /// Where the ranks compute. By default on GPUs if every rank has one, and otherwise on the CPU.
+    pub fn device(mut self, device: Device) -> Self {
+        self.options.device = match device {
+            Device::Cpu => shardstep_launch::Device::Cpu,
+            Device::Cuda => shardstep_launch::Device::Cuda,
+        };
+        self
+    }
+
+    /// How long a rank waits for another, unless that one is compiling or loading. By default five minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = timeout;
+        self
+    }
+
+    /// Whether GPU work is replayed from CUDA graphs, as by default, or launched kernel by kernel.
+    /// The results have the same bits.
+    pub fn capture(mut self, capture: bool) -> Self {
+        self.options.capture = capture;
+        self
+    }
+
+    /// Runs `work` on every rank, and returns the value of this process's lowest rank.
+    pub fn run<T: Send>(&self, work: impl Fn(&Job) -> Result<T, Failure> + Sync) -> Result<T> {
+        let mut options = self.options.clone();
+        if options.threads.is_none() && shardstep_launch::launched_ranks()?.is_none() {
+            options.threads = Some(Mesh::parse(&self.mesh, None).map_err(Error::new)?.ranks());
+        }
+        shardstep_launch::run(&options, |rank| {
+            let job = self.join(rank)?;
+            let _span = tracing::info_span!("job", rank = job.rank()).entered();
+            let value = work(&job).map_err(Error::new)?;
+            job.wait()?;
+            Ok(value)
+        })
+    }
+
+    fn join(&self, rank: Rc<Rank>) -> Result<Job> {
+        let mesh = Mesh::parse(&self.mesh, Some(rank.size())).map_err(Error::new)?;
+        let pool = Pool::new(rank, mesh)?;
+        let settings =
+            [format!("the mesh `{}`", pool.mesh), format!("capture set to {}", self.options.capture)];
+        pool.agree("the start of a job", digest(&settings), &|| settings.to_vec())?;
+        Ok(Job::new(pool))
+    }
+}

@@ -1,0 +1,67 @@
+//! Takes a tree apart into its leaves, its structure and, on request, its paths.
+
+use std::{
+    fmt::{Display, Write},
+    hash::{Hash, Hasher},
+};
+
+/// The path of a tree that is just one leaf.
+const ROOT: &str = "value";
+
+/// What a walk has seen so far.
+pub struct Walker<L> {
+    pub(in crate::run) leaves: Vec<L>,
+    /// Lengths, variants and plain values. Trees of one type differ only in their leaves if these are equal.
+    pub(in crate::run) structure: Structure,
+    /// The path of each leaf; empty unless made by [`Walker::with_paths`].
+    pub(in crate::run) paths: Vec<String>,
+    /// Where the walk is, if paths are wanted. They cost too much to build on every call.
+    path: Option<String>,
+}
+
+impl<L> Walker<L> {
+    pub(in crate::run) fn new() -> Self {
+        Walker { leaves: Vec::new(), structure: Structure::default(), paths: Vec::new(), path: None }
+    }
+
+    pub(in crate::run) fn with_paths() -> Self {
+        Walker { path: Some(String::new()), ..Walker::new() }
+    }
+
+    /// Walks a part of the tree that has a name or a position.
+    pub fn field(&mut self, name: impl Display, walk: impl FnOnce(&mut Self)) {
+        let Some(path) = &mut self.path else { return walk(self) };
+        let outer = path.len();
+        let _ = write!(path, "{}{name}", if outer == 0 { "" } else { "." });
+        walk(self);
+        if let Some(path) = &mut self.path {
+            path.truncate(outer);
+        }
+    }
+
+    /// Records a value that tracing may branch on.
+    pub fn plain(&mut self, value: impl Hash) {
+        value.hash(&mut self.structure);
+    }
+
+    pub(in crate::run) fn leaf(&mut self, leaf: L) {
+        self.leaves.push(leaf);
+        if let Some(path) = &self.path {
+            self.paths.push(if path.is_empty() { ROOT.into() } else { path.clone() });
+        }
+    }
+}
+
+/// The very bytes that values feed to a hasher, so that comparing them cannot collide.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(in crate::run) struct Structure(Vec<u8>);
+
+impl Hasher for Structure {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        crate::run::lockstep::digest(&self.0)
+    }
+}
