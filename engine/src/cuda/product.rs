@@ -1,0 +1,176 @@
+//! Which products go to cuBLASLt, and as what calls.
+
+use shardstep_device::{Address, Element, Gemm, GemmPlan, Gpu, Matrix, Stream};
+use shardstep_sharding::Expr;
+
+use super::bucket::Bucket;
+use crate::{
+    DType, Result,
+    compile::{
+        gemm::{Product, Run},
+        program::{ALIGNMENT, Buffer, BufferId, Matmul},
+    },
+};
+
+/// What NVIDIA recommends for Hopper. Only what a chosen kernel needs is allocated.
+const MOST_WORKSPACE_BYTES: usize = 32 << 20;
+/// A call has one batch dimension, and the others repeat it. Beyond this many calls our own kernel is better.
+const MOST_CALLS: usize = 256;
+/// Up to this many multiplications take no longer than a launch, so buckets would gain nothing.
+const SMALL_VOLUME: usize = 1 << 24;
+
+/// The extents of `matmul` that are worth a capture for each bucket.
+pub(super) fn bucketed_extents<'a>(matmul: &'a Matmul, buffers: &[Buffer]) -> &'a [Expr] {
+    let volume = matmul.shape.iter().map(Expr::bound).fold(1, usize::saturating_mul);
+    if volume > SMALL_VOLUME && element(matmul, buffers).is_some() { &matmul.shape } else { &[] }
+}
+
+/// The type of a product that a library can run at frozen extents and addresses. Padding along a summed
+/// dimension would reach the result, so those must be fixed.
+fn element(matmul: &Matmul, buffers: &[Buffer]) -> Option<Element> {
+    let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
+    let summed = matmul.shape.iter().rev().take(matmul.summed);
+    let is_fixed = summed.chain(operands.map(|operand| &operand.offset)).all(|expr| expr.known().is_some());
+    let dtype = buffers[matmul.out.buffer].dtype;
+    match dtype {
+        _ if !is_fixed || operands.iter().any(|operand| buffers[operand.buffer].dtype != dtype) => None,
+        DType::F16 => Some(Element::F16),
+        DType::BF16 => Some(Element::BF16),
+        DType::F32 => Some(Element::F32),
+        DType::F64 => Some(Element::F64),
+        DType::Bool | DType::I32 | DType::I64 => None,
+    }
+}
+
+/// `matmul` as a batched product, and the byte offsets of the three operands in each call of it.
+fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gemm, Vec<[usize; 3]>)> {
+    let (element, size) = (element(matmul, buffers)?, buffers[matmul.out.buffer].dtype.bytes());
+    let extents: Vec<_> = matmul.shape.iter().map(|extent| bucket.bound(extent)).collect();
+    let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
+    // A view's padding can lie past the end of its buffer.
+    for operand in operands {
+        let steps = extents
+            .iter()
+            .zip(&operand.strides)
+            .map(|(n, stride)| n.saturating_sub(1).saturating_mul(*stride));
+        if steps.fold(operand.offset.bound(), usize::saturating_add) >= buffers[operand.buffer].len {
+            return None;
+        }
+    }
+    let Product { batch: mut outer, m, n, k } = Product::of(matmul, &extents)?;
+    outer.sort_by_key(|run| run.extent);
+    let batch = outer.pop().unwrap_or(Run::UNIT);
+    if !(1..=MOST_CALLS).contains(&outer.iter().map(|run| run.extent).fold(1, usize::saturating_mul)) {
+        return None;
+    }
+    let repeat = |calls: Vec<[usize; 3]>, run: &Run| {
+        let step = [run.lhs, run.rhs, run.out].map(|stride| stride * size);
+        let along =
+            |start: [usize; 3]| (0..run.extent).map(move |i| [0, 1, 2].map(|j| start[j] + i * step[j]));
+        calls.into_iter().flat_map(along).collect()
+    };
+    let calls = outer.iter().fold(vec![operands.map(|operand| operand.offset.bound() * size)], repeat);
+    let matrix = |operand: usize, row_stride, column_stride, batch_stride| {
+        let offsets = calls.iter().fold(ALIGNMENT, |all, call| all | call[operand]);
+        Matrix { row_stride, column_stride, batch_stride, alignment: 1 << offsets.trailing_zeros() }
+    };
+    let gemm = Gemm {
+        element,
+        batch: batch.extent,
+        m: m.extent,
+        n: n.extent,
+        k: k.extent,
+        lhs: matrix(0, m.lhs, k.lhs, batch.lhs),
+        rhs: matrix(1, k.rhs, n.rhs, batch.rhs),
+        out: matrix(2, m.out, n.out, batch.out),
+    };
+    gemm.is_expressible().then_some((gemm, calls))
+}
+
+/// A product that cuBLASLt runs.
+pub(super) struct LibraryProduct {
+    plan: GemmPlan,
+    calls: Vec<[usize; 3]>,
+    /// The left and right inputs, and the output.
+    pub buffers: [BufferId; 3],
+}
+
+impl LibraryProduct {
+    /// `None` if the product needs a generated kernel.
+    pub fn plan(gpu: &Gpu, matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Result<Option<Self>> {
+        let Some((gemm, calls)) = describe(matmul, buffers, bucket) else { return Ok(None) };
+        let buffers = [matmul.lhs.buffer, matmul.rhs.buffer, matmul.out.buffer];
+        Ok(gemm.plan(gpu, MOST_WORKSPACE_BYTES)?.map(|plan| LibraryProduct { plan, calls, buffers }))
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.plan.workspace_bytes()
+    }
+
+    /// # Safety
+    /// `starts` must be aligned places for `self.buffers`, and `workspace` one of the needed size. All must
+    /// outlive the work.
+    pub unsafe fn enqueue(&self, stream: &Stream, starts: [Address; 3], workspace: Address) -> Result {
+        for offsets in &self.calls {
+            let operands = [0, 1, 2].map(|i| starts[i] + offsets[i] as Address);
+            // SAFETY: `describe` saw that every call stays inside the buffers.
+            unsafe { self.plan.launch(stream, operands, workspace) }?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardstep_sharding::{Role, Var};
+
+    use super::*;
+    use crate::compile::program::{Place, Strided};
+
+    fn size() -> Expr {
+        Var { role: Role::Size, id: 0, min: 0, max: 1000 }.into()
+    }
+
+    /// `[rows, 512]` by `[256, 512]`, for up to 1,000 rows.
+    fn projection() -> (Matmul, Vec<Buffer>) {
+        let operand =
+            |buffer, strides: [usize; 3]| Strided { buffer, offset: 0.into(), strides: strides.into() };
+        let (lhs, rhs, out) = (operand(0, [512, 0, 1]), operand(1, [0, 512, 1]), operand(2, [256, 1, 0]));
+        let buffer = |len| Buffer { dtype: DType::BF16, len, place: Place::Scratch(0), base: None };
+        let matmul = Matmul { shape: vec![size(), 256.into(), 512.into()], summed: 1, lhs, rhs, out };
+        (matmul, [1000 * 512, 256 * 512, 1000 * 256].map(buffer).into())
+    }
+
+    fn rows(matmul: &Matmul, buffers: &[Buffer], size: i64) -> Option<usize> {
+        describe(matmul, buffers, &Bucket::around(&[size], &[0])).map(|(gemm, _)| gemm.m)
+    }
+
+    #[test]
+    fn rows_run_at_the_top_of_their_bucket() {
+        let (matmul, buffers) = projection();
+        assert_eq!(bucketed_extents(&matmul, &buffers), matmul.shape);
+        assert_eq!([33, 64, 700].map(|size| rows(&matmul, &buffers, size)), [64, 64, 1000].map(Some));
+    }
+
+    #[test]
+    fn padding_is_never_summed_nor_read_past_a_buffer() {
+        let (mut matmul, buffers) = projection();
+        matmul.lhs.offset = 512.into();
+        assert_eq!([64, 700].map(|size| rows(&matmul, &buffers, size)), [Some(64), None]);
+        matmul.shape[2] = size().at_most(Expr::from(512));
+        assert_eq!(rows(&matmul, &buffers, 64), None);
+        assert!(bucketed_extents(&matmul, &buffers).is_empty());
+    }
+
+    #[test]
+    fn a_second_batch_dimension_repeats_the_call() {
+        let (mut matmul, buffers) = projection();
+        matmul.shape = [2, 3, 4, 4, 8].map(Expr::from).into();
+        matmul.lhs.strides = vec![100, 32, 8, 0, 1];
+        matmul.rhs.strides = vec![128, 32, 0, 8, 1];
+        matmul.out.strides = vec![48, 16, 4, 1, 0];
+        let (gemm, calls) = describe(&matmul, &buffers, &Bucket::default()).unwrap();
+        assert_eq!((gemm.batch, gemm.lhs.alignment, gemm.rhs.alignment), (3, 8, 256));
+        assert_eq!(calls, [[0, 0, 0], [200, 256, 96]]);
+    }
+}
