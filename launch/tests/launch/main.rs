@@ -1,0 +1,8 @@
+//! Tests of whole jobs: their collectives on every backend, and how they start, wait and fail.
+
+mod failures;
+mod gpu_failures;
+mod starting;
+mod suite;
+mod support;
+mod waiting;

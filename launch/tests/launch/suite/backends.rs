@@ -1,0 +1,104 @@
+//! Running the cases on host memory, and on GPU memory both from a graph and directly.
+
+use std::{rc::Rc, slice};
+
+use shardstep_device::{DeviceMemory, Gpu, Graph, HostMemory, Stream};
+use shardstep_launch::{Rank, Result};
+
+use super::{
+    cases::{Case, cases},
+    reference::Trial,
+};
+
+pub fn check_host_group(rank: &Rank, ranks: &[usize]) -> Result {
+    let group = rank.host_group(ranks)?;
+    for case in &cases(ranks.len(), true) {
+        let trial = Trial { case, ranks, member: group.member(), round: 0 };
+        let mut output = trial.blank_output();
+        if let Some(collective) = &case.parts[group.member()] {
+            group.run(collective, case.element, &trial.input(), &mut output)?;
+        }
+        trial.check(&output);
+    }
+    Ok(())
+}
+
+/// All cases run back to back, with no wait on the host between them.
+pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
+    let (gpu, group) = (rank.gpu().unwrap(), Rc::new(rank.device_group(ranks)?));
+    let (member, stream) = (group.member(), Stream::new(&gpu)?);
+    let cases = cases(ranks.len(), rank.shares_context());
+    let buffers = cases.iter().map(|case| Ok([Buffer::new(&gpu, case)?, Buffer::new(&gpu, case)?]));
+    let buffers = Rc::new(buffers.collect::<Result<Vec<_>>>()?);
+    rank.keep_until_end((Rc::clone(&buffers), Rc::clone(&group)));
+    for case in &cases {
+        case.parts[member]
+            .iter()
+            .try_for_each(|collective| group.warm_up(&stream, collective, case.element))?;
+    }
+    // SAFETY: the rank keeps the buffers and the group, and each copy is between equal sizes.
+    let enqueue_all = || unsafe {
+        for (case, [input, output]) in cases.iter().zip(buffers.iter()) {
+            for buffer in [input, output] {
+                stream.copy(buffer.host.address(), buffer.device.address(), buffer.host.bytes())?;
+            }
+            if let Some(collective) = &case.parts[member] {
+                group.enqueue(
+                    &stream,
+                    collective,
+                    case.element,
+                    (&input.device).into(),
+                    (&output.device).into(),
+                )?;
+            }
+            // No other rank may still be reading the input.
+            stream.fill(input.device.address(), 0xff, input.device.bytes())?;
+            stream.copy(output.device.address(), output.host.address(), output.host.bytes())?;
+        }
+        Result::<()>::Ok(())
+    };
+    let graph = Rc::new(Graph::capture(&stream, enqueue_all)?);
+    graph.upload(&stream)?;
+    rank.keep_until_end(Rc::clone(&graph));
+    for (round, is_replay) in [true, false, true].into_iter().enumerate() {
+        let trials: Vec<_> = cases.iter().map(|case| Trial { case, ranks, member, round }).collect();
+        for (trial, [input, output]) in trials.iter().zip(buffers.iter()) {
+            input.write(&trial.input());
+            output.write(&trial.blank_output());
+        }
+        rank.barrier("the start of a round")?;
+        // SAFETY: the rank keeps all that the graph uses.
+        if is_replay {
+            unsafe { graph.launch(&stream) }?
+        } else {
+            enqueue_all()?
+        }
+        rank.wait("the GPU", || Ok(stream.is_idle()?))?;
+        rank.barrier("the end of a round")?;
+        trials.iter().zip(buffers.iter()).for_each(|(trial, [_, output])| trial.check(&output.read()));
+    }
+    Ok(())
+}
+
+/// GPU memory with a copy on the host, which the test touches only while its stream is idle.
+struct Buffer {
+    host: HostMemory,
+    device: DeviceMemory,
+}
+
+impl Buffer {
+    fn new(gpu: &Gpu, case: &Case) -> Result<Self> {
+        let bytes = case.length * case.element.bytes();
+        Ok(Buffer { host: HostMemory::new(gpu, bytes)?, device: DeviceMemory::new(gpu, bytes)? })
+    }
+
+    fn write(&self, bytes: &[u8]) {
+        // SAFETY: the slice is the whole allocation, and nothing else uses it now.
+        unsafe { slice::from_raw_parts_mut(self.host.as_ptr(), self.host.bytes()) }.copy_from_slice(bytes);
+    }
+
+    fn read(&self) -> Vec<u8> {
+        // SAFETY: as above.
+        unsafe { slice::from_raw_parts(self.host.as_ptr(), self.host.bytes()) }.to_vec()
+    }
+}
