@@ -1,3 +1,7 @@
-//! The `shardstep` command line.
+//! The `shardstep` command.
 
-fn main() {}
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,197 @@
+//! Continuing prompts, a token at a time.
+
+mod request;
+mod sampling;
+mod state;
+
+use std::time::{Duration, Instant};
+
+use request::Batch;
+pub use request::{Request, Stop};
+pub use sampling::Sampling;
+use shardstep::{
+    Array, Dim, Job, Size, Step, Tensor,
+    ndarray::{Array1, Array2},
+};
+use state::{Rows, State};
+
+use crate::{Model, Result, placement};
+
+/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
+const CHUNK_TOKENS: usize = 512;
+
+/// News of one prompt's continuation.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    /// The prompt's position in the request.
+    pub prompt: usize,
+    /// Its next token. There is none only if the request asks for none.
+    pub token: Option<u32>,
+    /// Why this is its last event, if it is.
+    pub stop: Option<Stop>,
+}
+
+/// Where the time of a request went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    /// Reading the prompts, with the compilation of that step.
+    pub prefill: Duration,
+    /// The first decode step, with its compilation.
+    pub first_step: Option<Duration>,
+    /// All later decode steps.
+    pub later_steps: Duration,
+    /// The tokens that those gave.
+    pub later_tokens: usize,
+}
+
+type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
+type Decode = Step<(&'static Model, &'static mut State, Dim), Tensor>;
+
+/// A cache that is sized for one request, and the two steps that serve all its lengths.
+pub struct Generator<'a> {
+    model: &'a Model<Array>,
+    request: &'a Request,
+    batches: Vec<Batch>,
+    rows: usize,
+    chunk: usize,
+    state: State<Array>,
+    prefill: Prefill,
+    decode: Decode,
+    timing: Timing,
+}
+
+impl<'a> Generator<'a> {
+    /// Checks the request and makes its cache. All ranks call this together.
+    pub fn new(job: &Job, model: &'a Model<Array>, request: &'a Request) -> Result<Self> {
+        let (config, sampling) = (&model.config, request.sampling);
+        let batches = request.batches(config)?;
+        let most = |measure: fn(&Batch) -> usize| batches.iter().map(measure).max().unwrap_or(1);
+        let (rows, longest) = (most(|batch| batch.prompts.len()), most(|batch| batch.length));
+        // No step reads the last token.
+        let capacity = most(|batch| batch.length + batch.steps.saturating_sub(1));
+        let chunk = longest.min(CHUNK_TOKENS / rows);
+
+        let state = job.create(|| State::new(config, rows, capacity, model.dtype));
+        let state = placement::state(job, config, state).init(0)?;
+        let prefill = job
+            .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
+                state.prefill(model, sampling, ids, rows, past)
+            })
+            .names(["model", "state", "ids", "rows", "past"])
+            .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
+            .size("past", &Size::new("past", 0..longest));
+        let decode = job
+            .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, sampling, past))
+            .names(["model", "state", "past"])
+            .size("past", &Size::new("past", 0..capacity));
+        Ok(Generator {
+            model,
+            request,
+            batches,
+            rows,
+            chunk,
+            state,
+            prefill,
+            decode,
+            timing: Timing::default(),
+        })
+    }
+
+    /// The size of this rank's part of the cache.
+    pub fn cache_bytes(&self) -> usize {
+        let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
+        self.state.cache.iter().map(|layer| bytes(&layer.keys) + bytes(&layer.values)).sum()
+    }
+
+    /// The plan of the decode step, as text. The model need hold no data.
+    pub fn decode_plan(&mut self) -> Result<String> {
+        Ok(self.decode.plan(self.model, &mut self.state, 0)?)
+    }
+
+    /// Continues every prompt, and passes on each token as it arrives. All ranks call this together.
+    pub fn run(mut self, mut emit: impl FnMut(Event) -> Result) -> Result<Timing> {
+        for batch in std::mem::take(&mut self.batches) {
+            if batch.steps == 0 {
+                let mut prompts = batch.prompts;
+                prompts
+                    .try_for_each(|prompt| emit(Event { prompt, token: None, stop: Some(Stop::Length) }))?;
+            } else {
+                self.run_batch(&batch, &mut emit)?;
+            }
+        }
+        Ok(self.timing)
+    }
+
+    fn run_batch(&mut self, batch: &Batch, emit: &mut dyn FnMut(Event) -> Result) -> Result {
+        let mut clock = Instant::now();
+        let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed();
+        let mut unfinished: Vec<_> = batch.prompts.clone().collect();
+        let mut started = Some(self.read_prompts(batch)?);
+        for count in 1..=batch.steps {
+            let tokens = started.take().map_or_else(|| self.start_token(batch, count), Ok)?;
+            // The next step starts before this one's tokens are read, so the device never waits for the host.
+            let compiled = self.timing.first_step.is_some();
+            if compiled && 1 < count && count < batch.steps {
+                started = Some(self.start_token(batch, count + 1)?);
+            }
+            let tokens = tokens.gather::<i64>()?;
+            match count {
+                1 => self.timing.prefill += lap(),
+                _ if !compiled => self.timing.first_step = Some(lap()),
+                _ => {
+                    self.timing.later_steps += lap();
+                    self.timing.later_tokens += unfinished.len();
+                }
+            }
+            for prompt in std::mem::take(&mut unfinished) {
+                let event = self.event(prompt, tokens[[prompt - batch.prompts.start]], count)?;
+                unfinished.extend(event.stop.is_none().then_some(prompt));
+                emit(event)?;
+            }
+            if unfinished.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the cache from the prompts, and gives the first new tokens.
+    fn read_prompts(&mut self, batch: &Batch) -> Result<Array> {
+        // The rows that a short batch leaves over repeat its last prompt.
+        let prompt = |row: usize| (batch.prompts.start + row).min(batch.prompts.end - 1);
+        let ids = |row: usize| &self.request.prompts[prompt(row)];
+        let padding = Array1::from_shape_fn(self.rows, |row| (batch.length - ids(row).len()) as i64);
+        let key = Array1::from_shape_fn(self.rows, |row| self.request.sampling.first_key(prompt(row)));
+        let mut past = 0;
+        loop {
+            let count = self.chunk.min(batch.length - past);
+            let chunk = Array2::from_shape_fn((self.rows, count), |(row, offset)| {
+                let position = (past + offset).checked_sub(padding[row] as usize);
+                position.map_or(0, |position| i64::from(ids(row)[position]))
+            });
+            let rows = Rows { padding: &padding, key: &key };
+            let tokens = self.prefill.run(self.model, &mut self.state, &chunk, rows, past)?;
+            past += count;
+            if past == batch.length {
+                return Ok(tokens);
+            }
+        }
+    }
+
+    /// Starts the decode step that gives new token number `count`, which is at least 2.
+    fn start_token(&mut self, batch: &Batch, count: usize) -> Result<Array> {
+        Ok(self.decode.run(self.model, &mut self.state, batch.length + count - 2)?)
+    }
+
+    fn event(&self, prompt: usize, token: i64, count: usize) -> Result<Event> {
+        let token = u32::try_from(token).map_err(|_| {
+            let (number, dtype) = (prompt + 1, self.model.dtype);
+            format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}")
+        })?;
+        Ok(Event {
+            prompt,
+            token: Some(token),
+            stop: self.request.stop(&self.model.config, prompt, token, count),
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! Downloading the files that a model needs, and no others.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    sync::mpsc::{self, Sender},
+    thread,
+    time::Duration,
+};
+
+use hf_hub::{
+    HFClient, HFClientSync, HFError,
+    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+};
+
+use super::{Repository, WEIGHT_INDEX, WEIGHTS, variable, weight_files};
+use crate::{Config, Result, progress};
+
+const OPTIONAL_FILES: [&str; 4] =
+    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Repository {
+    /// Downloads what the cache lacks of `commit`, or else of the latest one, and returns that commit.
+    pub(super) fn update(&self, commit: Option<&str>) -> Result<String> {
+        if let Some(commit) = commit.and_then(|commit| self.cached(Some(commit))) {
+            return Ok(commit);
+        }
+        let known = self.cached(commit);
+        Downloader::new(self).and_then(|downloader| downloader.model(commit)).or_else(|error| {
+            let commit = known.ok_or_else(|| error.to_string())?;
+            eprintln!("note: using the cached {}, as it could not be updated: {error}", self.name);
+            Ok(commit)
+        })
+    }
+
+    /// Makes the ranks and jobs that share this cache take turns, so that each file is downloaded once.
+    /// The wait ends, as a download that stalls gives up.
+    fn lock(&self) -> Result<File> {
+        let folder = self.cache.join(".locks").join(self.folder().file_name().unwrap_or_default());
+        let lock = fs::create_dir_all(&folder)
+            .and_then(|()| File::create(folder.join("shardstep.lock")))
+            .and_then(|file| file.lock().map(|()| file));
+        Ok(lock.map_err(|error| format!("cannot write to the cache {}: {error}", self.cache.display()))?)
+    }
+}
+
+struct Downloader<'a> {
+    repository: &'a Repository,
+    client: HFClientSync,
+    /// How long the hub may stay silent.
+    patience: Duration,
+    _lock: File,
+}
+
+impl<'a> Downloader<'a> {
+    fn new(repository: &'a Repository) -> Result<Self> {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let client =
+            HFClient::builder().endpoint(&endpoint).cache_dir(&repository.cache).retry_max_attempts(3);
+        let client =
+            client.build_sync().map_err(|error| format!("cannot use the hub at {endpoint}: {error}"))?;
+        let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT")
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds.parse().ok()?).ok())
+            .unwrap_or(DEFAULT_PATIENCE);
+        Ok(Downloader { repository, client, patience, _lock: repository.lock()? })
+    }
+
+    fn model(&self, commit: Option<&str>) -> Result<String> {
+        let name = &self.repository.name;
+        let mut snapshot = self
+            .file(commit.unwrap_or("main"), "config.json")
+            .map_err(|error| format!("there is no folder {name:?}, and {error}"))?
+            .ok_or_else(|| format!("there is no folder {name:?}, and the hub has no model of that name"))?;
+        snapshot.pop();
+        // An unsupported model is refused before gigabytes of it arrive.
+        Config::read(&snapshot)?;
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        for file in OPTIONAL_FILES {
+            self.file(&commit, file)?;
+        }
+        if self.file(&commit, WEIGHTS)?.is_none() {
+            self.file(&commit, WEIGHT_INDEX)?;
+        }
+        for file in weight_files(&snapshot)? {
+            self.file(&commit, &file)?.ok_or_else(|| format!("{name} on the hub lacks its file {file}"))?;
+        }
+        Ok(commit)
+    }
+
+    /// The path of a file in the cache, or `None` if the model has no such file.
+    fn file(&self, revision: &str, file: &str) -> Result<Option<PathBuf>> {
+        if self.repository.folder().join(".no_exist").join(revision).join(file).exists() {
+            return Ok(None);
+        }
+        let failed = |reason: &str| format!("cannot download {file} of {}: {reason}", self.repository.name);
+        let outcome = self.transfer(revision, file);
+        match outcome.ok_or_else(|| failed(&format!("the hub was silent for {:?}", self.patience)))? {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => Err(failed(
+                "the hub denies access; check the name, or set HF_TOKEN if the model is private or gated",
+            )
+            .into()),
+            Err(error) => Err(failed(&error.to_string()).into()),
+        }
+    }
+
+    /// The client has no timeouts, so it runs on a thread that is left behind if it reports no progress.
+    fn transfer(&self, revision: &str, file: &str) -> Option<Result<PathBuf, HFError>> {
+        let (sender, events) = mpsc::channel();
+        let (owner, name) = hf_hub::split_id(&self.repository.name);
+        let (model, revision, filename) =
+            (self.client.model(owner, name), revision.to_owned(), file.to_owned());
+        thread::spawn(move || {
+            let request = model.download_file().filename(filename).revision(revision);
+            let outcome = request.progress(Reporter(sender.clone())).send();
+            sender.send(Event::Done(outcome)).ok();
+        });
+        let mut bar = None;
+        loop {
+            match events.recv_timeout(self.patience).ok()? {
+                Event::Done(outcome) => return Some(outcome),
+                Event::Progress { done, total } => {
+                    bar.get_or_insert_with(|| progress::bytes(file, total)).set_position(done);
+                }
+            }
+        }
+    }
+}
+
+enum Event {
+    Progress { done: u64, total: u64 },
+    Done(Result<PathBuf, HFError>),
+}
+
+struct Reporter(Sender<Event>);
+
+impl ProgressHandler for Reporter {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let (done, total) = match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) if !files.is_empty() => {
+                (files[0].bytes_completed, files[0].total_bytes)
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress {
+                bytes_completed,
+                total_bytes,
+                ..
+            }) => (*bytes_completed, *total_bytes),
+            _ => return,
+        };
+        self.0.send(Event::Progress { done, total }).ok();
+    }
+}

@@ -1,0 +1,122 @@
+//! Finding a model's files: in a folder, in the Hugging Face cache, or on the hub.
+
+#[cfg(feature = "hub")]
+mod download;
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use crate::{Result, config::Fields};
+
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+
+/// Where a model's files are.
+#[derive(Clone, Debug)]
+pub struct Located {
+    /// The folder that holds them.
+    pub folder: PathBuf,
+    /// For a model from the hub, the commit that they belong to.
+    pub commit: Option<String>,
+}
+
+/// Finds `model`, which is a folder or else a name on the hub, and downloads what the cache lacks.
+///
+/// With the `commit` that another rank found, this gives the very same files, and asks the hub only if this
+/// host does not have them.
+pub fn locate(model: &str, commit: Option<&str>) -> Result<Located> {
+    let path = Path::new(model);
+    if commit.is_none() && path.is_dir() {
+        return Ok(Located { folder: path.to_owned(), commit: None });
+    }
+    if commit.is_none() && path.exists() {
+        return Err(format!("{model} is a file; a model is the folder that holds config.json").into());
+    }
+    if model.split('/').count() > 2 || !model.split('/').all(is_plain_name) {
+        return Err(format!("there is no folder {model:?}").into());
+    }
+    let repository = Repository { name: model.to_owned(), cache: cache_folder()? };
+    let commit = repository.fetch(commit)?;
+    Ok(Located { folder: repository.snapshot(&commit), commit: Some(commit) })
+}
+
+/// The files that hold the weights of the checkpoint in a folder.
+pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(WEIGHTS).exists() {
+        return Ok([WEIGHTS.to_owned()].into());
+    }
+    let index = Fields::read(&folder.join(WEIGHT_INDEX))?.ok_or_else(|| {
+        format!(
+            "{} has no {WEIGHTS} or {WEIGHT_INDEX}; only safetensors weights are supported",
+            folder.display()
+        )
+    })?;
+    index.read_as("weight_map", None, "a map from tensors to files in the same folder", |map| {
+        let files = map.as_object()?.values();
+        files.map(|file| file.as_str().filter(|file| is_plain_name(file)).map(str::to_owned)).collect()
+    })
+}
+
+fn is_plain_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The cache that the Python clients use too.
+fn cache_folder() -> Result<PathBuf> {
+    let under = |name, rest| variable(name).map(|folder| Path::new(&folder).join(rest));
+    under("HF_HUB_CACHE", "")
+        .or_else(|| under("HUGGINGFACE_HUB_CACHE", ""))
+        .or_else(|| under("HF_HOME", "hub"))
+        .or_else(|| under("XDG_CACHE_HOME", "huggingface/hub"))
+        .or_else(|| Some(env::home_dir()?.join(".cache/huggingface/hub")))
+        .ok_or_else(|| "there is no home folder to keep downloads in; set HF_HOME".into())
+}
+
+/// A model on the hub, and the cache that holds its copies.
+struct Repository {
+    name: String,
+    cache: PathBuf,
+}
+
+impl Repository {
+    fn folder(&self) -> PathBuf {
+        self.cache.join(format!("models--{}", self.name.replace('/', "--")))
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder().join("snapshots").join(commit)
+    }
+
+    /// `commit`, or else the latest one seen, if the cache has its config and weights.
+    fn cached(&self, commit: Option<&str>) -> Option<String> {
+        let latest = || Some(fs::read_to_string(self.folder().join("refs/main")).ok()?.trim().to_owned());
+        let commit = commit.map(str::to_owned).or_else(latest)?;
+        let snapshot = self.snapshot(&commit);
+        let has = |file: &str| snapshot.join(file).exists();
+        (has("config.json") && weight_files(&snapshot).ok()?.iter().all(|file| has(file))).then_some(commit)
+    }
+
+    /// Brings `commit`, or else the latest one, into the cache, and returns it.
+    fn fetch(&self, commit: Option<&str>) -> Result<String> {
+        let offline = variable("HF_HUB_OFFLINE")
+            .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+        #[cfg(feature = "hub")]
+        if !offline {
+            return self.update(commit);
+        }
+        self.cached(commit).ok_or_else(|| {
+            let reason = if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the `hub` feature" };
+            let (name, cache) = (&self.name, self.cache.display());
+            format!("there is no folder {name:?}, no such model is cached in {cache}, and it cannot be downloaded: {reason}")
+                .into()
+        })
+    }
+}

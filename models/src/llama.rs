@@ -1,0 +1,121 @@
+//! The Llama family: Llama, Qwen2 and Qwen3.
+//!
+//! In equations, `b` is the batch, `t` the token, `w` the width, `k` the key-value head, `g` the query head
+//! within its group, `d` the element of a head, and `h` the MLP's hidden dimension.
+
+use shardstep::{DType, Tensor, Tree};
+
+use crate::{
+    Config,
+    config::{Activation, LlamaOptions, Rope},
+    history::History,
+    layers::{Embedding, Linear, RmsNorm},
+    rotary::Rotary,
+};
+
+#[derive(Tree)]
+pub(crate) struct Llama<T = Tensor> {
+    pub embed_tokens: Embedding<T>,
+    layers: Vec<Layer<T>>,
+    norm: RmsNorm<T>,
+    rope: Rope,
+    head_dim: usize,
+}
+
+#[derive(Tree)]
+struct Layer<T = Tensor> {
+    input_layernorm: RmsNorm<T>,
+    self_attn: Attention<T>,
+    post_attention_layernorm: RmsNorm<T>,
+    mlp: Mlp<T>,
+}
+
+#[derive(Tree)]
+struct Attention<T = Tensor> {
+    q_proj: Linear<T>,
+    k_proj: Linear<T>,
+    v_proj: Linear<T>,
+    o_proj: Linear<T>,
+    q_norm: Option<RmsNorm<T>>,
+    k_norm: Option<RmsNorm<T>>,
+    scale: f64,
+}
+
+#[derive(Tree)]
+struct Mlp<T = Tensor> {
+    gate_proj: Linear<T>,
+    up_proj: Linear<T>,
+    down_proj: Linear<T>,
+    activation: Activation,
+}
+
+impl Llama {
+    pub fn new(config: &Config, options: LlamaOptions, dtype: DType) -> Self {
+        let norm = || RmsNorm::new(config.width, config.epsilon, dtype);
+        let layer = |_| Layer {
+            input_layernorm: norm(),
+            self_attn: Attention::new(config, options, dtype),
+            post_attention_layernorm: norm(),
+            mlp: Mlp::new(config, options.mlp_bias, dtype),
+        };
+        Llama {
+            embed_tokens: Embedding::new(config.vocab, config.width, dtype),
+            layers: (0..config.layers).map(layer).collect(),
+            norm: norm(),
+            rope: options.rope,
+            head_dim: config.head_dim,
+        }
+    }
+
+    /// The last hidden state `[batch, t, width]` of `ids [batch, t]`.
+    pub fn forward(&self, ids: Tensor, positions: Tensor, history: &mut History) -> Tensor {
+        let mut x = self.embed_tokens.forward(ids);
+        let rotary = Rotary::new(self.rope, self.head_dim, positions, x.dtype());
+        for (index, layer) in self.layers.iter().enumerate() {
+            x += layer.self_attn.forward(layer.input_layernorm.forward(x), &rotary, history, index);
+            x += layer.mlp.forward(layer.post_attention_layernorm.forward(x));
+        }
+        self.norm.forward(x)
+    }
+}
+
+impl Attention {
+    fn new(config: &Config, options: LlamaOptions, dtype: DType) -> Self {
+        let &Config { width, kv_heads, group, head_dim, epsilon, .. } = config;
+        let (queries, keys) = ([kv_heads, group, head_dim], [kv_heads, head_dim]);
+        let norm = || options.qk_norm.then(|| RmsNorm::new(head_dim, epsilon, dtype));
+        Attention {
+            q_proj: Linear::new(&queries, &[width], options.qkv_bias, dtype),
+            k_proj: Linear::new(&keys, &[width], options.qkv_bias, dtype),
+            v_proj: Linear::new(&keys, &[width], options.qkv_bias, dtype),
+            o_proj: Linear::new(&[width], &queries, options.output_bias, dtype),
+            q_norm: norm(),
+            k_norm: norm(),
+            scale: (head_dim as f64).powf(-0.5),
+        }
+    }
+
+    fn forward(&self, x: Tensor, rotary: &Rotary, history: &mut History, layer: usize) -> Tensor {
+        let normed = |x, norm: &Option<RmsNorm>| norm.as_ref().map_or(x, |norm| norm.forward(x));
+        let q = rotary.forward(normed(self.q_proj.forward("btw,kgdw->btkgd", x), &self.q_norm));
+        let k = rotary.forward(normed(self.k_proj.forward("btw,kdw->btkd", x), &self.k_norm));
+        let v = self.v_proj.forward("btw,kdw->btkd", x);
+        self.o_proj.forward("btkgd,wkgd->btw", history.attend(layer, [q, k, v], self.scale))
+    }
+}
+
+impl Mlp {
+    fn new(&Config { width, hidden, activation, .. }: &Config, bias: bool, dtype: DType) -> Self {
+        Mlp {
+            gate_proj: Linear::new(&[hidden], &[width], bias, dtype),
+            up_proj: Linear::new(&[hidden], &[width], bias, dtype),
+            down_proj: Linear::new(&[width], &[hidden], bias, dtype),
+            activation,
+        }
+    }
+
+    fn forward(&self, x: Tensor) -> Tensor {
+        let gate = self.activation.forward(self.gate_proj.forward("btw,hw->bth", x));
+        self.down_proj.forward("bth,wh->btw", gate * self.up_proj.forward("btw,hw->bth", x))
+    }
+}

@@ -1,0 +1,71 @@
+//! Loading a model's weights from a checkpoint.
+
+use std::{cell::RefCell, collections::BTreeSet, path::Path};
+
+use shardstep::{Array, Checkpoint, Create, DType, Job};
+
+use crate::{Config, Model, Result, hub, placement, progress};
+
+/// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
+const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
+
+/// A model with its weights, split over a job's mesh.
+pub struct Loaded {
+    /// What steps take.
+    pub model: Model<Array>,
+    /// The size of this rank's shards.
+    pub bytes: u64,
+}
+
+impl Model {
+    /// Loads the checkpoint in `folder` as `dtype`, or else in the type of its largest tensor.
+    pub fn load(job: &Job, config: Config, folder: &Path, dtype: Option<DType>) -> Result<Loaded> {
+        hub::weight_files(folder)?;
+        let checkpoint = Checkpoint::open(folder)?;
+        let stored: BTreeSet<_> = checkpoint.names().collect();
+        let unused = RefCell::new(stored.clone());
+        let rename = |path: &str| {
+            let name = stored_name(path, &stored);
+            unused.borrow_mut().remove(name);
+            name.to_owned()
+        };
+        let (mut bar, mut bytes) = (None, 0);
+        let report = |done, total| {
+            bytes = total;
+            if job.rank() == 0 {
+                bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
+            }
+        };
+        let dtype = dtype.or_else(|| main_dtype(&checkpoint)).unwrap_or(DType::F32);
+        let model = Model::create(job, config, dtype).rename(rename).progress(report).load(folder)?;
+        match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
+            Some(name) => {
+                let folder = folder.display();
+                Err(format!(
+                    "the weights in {folder} do not match its config.json, which has no place for `{name}`"
+                )
+                .into())
+            }
+            None => Ok(Loaded { model, bytes }),
+        }
+    }
+
+    /// A model that is split over the job's mesh, and has no data yet.
+    pub fn create<'a>(job: &Job, config: Config, dtype: DType) -> Create<'a, Model<Array>> {
+        placement::weights(job, &config, job.create(|| Model::new(config, dtype)))
+    }
+}
+
+/// A checkpoint that was saved without its head lacks the first part of each name.
+fn stored_name<'a>(path: &'a str, stored: &BTreeSet<&str>) -> &'a str {
+    let full = path.strip_prefix("decoder.").unwrap_or(path);
+    let short = full.strip_prefix("transformer.").or_else(|| full.strip_prefix("model."));
+    short.filter(|short| !stored.contains(full) && stored.contains(short)).unwrap_or(full)
+}
+
+fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
+    let weights = checkpoint.names().filter(|name| name.ends_with(".weight"));
+    let largest =
+        weights.max_by_key(|name| checkpoint.shape(name).map(|shape| shape.iter().product::<usize>()))?;
+    checkpoint.dtype(largest).filter(|dtype| dtype.is_float())
+}

@@ -1,0 +1,77 @@
+//! From the prompts as the user gave them to token ids that the model accepts.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use shardstep_models::{ChatTemplate, Config, Result, Tokenizer};
+
+use super::lines;
+
+/// No real text has longer tokens on average, so a longer one is refused without the wait for its tokens.
+const MAX_BYTES_PER_TOKEN: usize = 64;
+
+/// One flag's worth of prompts.
+pub enum Source {
+    Text(String),
+    Ids(Vec<u32>),
+    File(PathBuf),
+}
+
+/// What turns a model's prompts into ids.
+pub struct Encoder<'a> {
+    pub config: &'a Config,
+    pub tokenizer: Option<&'a Tokenizer>,
+    pub chat: Option<ChatTemplate>,
+}
+
+impl Encoder<'_> {
+    /// The ids of every prompt, in order. Without sources, they come from standard input.
+    pub fn encode(&self, sources: &[Source]) -> Result<Vec<Vec<u32>>> {
+        if sources.is_empty() {
+            if io::stdin().is_terminal() {
+                return Err("there is no prompt; give --prompt, --prompt-ids or --prompt-file".into());
+            }
+            return self.encode(&[Source::File("-".into())]);
+        }
+        let mut prompts = Vec::new();
+        for source in sources {
+            let place = format!("prompt {}", prompts.len() + 1);
+            match source {
+                Source::Text(text) => prompts.push(self.text(&place, text)?),
+                Source::Ids(ids) => prompts.push(self.checked(&place, ids.clone())?),
+                Source::File(path) => {
+                    for (place, text) in lines::read(path)? {
+                        prompts.push(self.text(&place, &text)?);
+                    }
+                }
+            }
+        }
+        Ok(prompts)
+    }
+
+    fn text(&self, place: &str, text: &str) -> Result<Vec<u32>> {
+        let (bytes, context) = (text.len(), self.config.context);
+        if bytes == 0 {
+            return Err(format!("{place} is empty").into());
+        }
+        if bytes > context * MAX_BYTES_PER_TOKEN {
+            return Err(format!(
+                "{place} has {bytes} bytes, too many for the model's context of {context} tokens"
+            )
+            .into());
+        }
+        let tokenizer = self.tokenizer.ok_or("the model has no tokenizer.json, so it needs --prompt-ids")?;
+        let ids = match &self.chat {
+            Some(chat) => tokenizer.encode_verbatim(&chat.render(text)?),
+            None => tokenizer.encode(text),
+        };
+        self.checked(place, ids.map_err(|error| format!("cannot tokenize {place}: {error}"))?)
+    }
+
+    fn checked(&self, place: &str, ids: Vec<u32>) -> Result<Vec<u32>> {
+        self.config.check_prompt(place, &ids)?;
+        Ok(ids)
+    }
+}
