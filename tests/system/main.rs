@@ -3,4 +3,6 @@
 //! They run from the repository root. Those that need a GPU have `gpu` in their names and are ignored by default.
 
 mod api;
+mod cli;
+mod models;
 mod support;

@@ -1,0 +1,124 @@
+//! Downloading by name, from a hub of the test's own.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    path::Path,
+    process::Command,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use super::{assert_refused, generate, launchers, list, new_ids};
+use crate::models::{greedy_cases, tiny};
+
+const MODEL: &str = "owner/tiny";
+const TOKEN: &str = "a-made-up-token";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// Serves the oracle's `llama_bf16`, which has several files, to clients that have the token.
+struct Hub {
+    endpoint: String,
+    /// The method and the file of each request so far.
+    requests: Arc<Mutex<Vec<(String, String)>>>,
+}
+
+impl Hub {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub =
+            Hub { endpoint: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+        let requests = hub.requests.clone();
+        thread::spawn(move || listener.incoming().for_each(|stream| answer(&stream.unwrap(), &requests)));
+        hub
+    }
+
+    /// Points `command` at this hub, and at the cache in `home`.
+    fn serve<'a>(&self, command: &'a mut Command, home: &Path) -> &'a mut Command {
+        for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"] {
+            command.env_remove(name);
+        }
+        command.env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", home).env("HF_TOKEN", TOKEN);
+        command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1")
+    }
+
+    fn take_requests(&self) -> Vec<(String, String)> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+
+    fn take_downloads(&self) -> Vec<String> {
+        self.take_requests().into_iter().filter(|(method, _)| method == "GET").map(|(_, file)| file).collect()
+    }
+}
+
+fn answer(mut stream: &TcpStream, requests: &Mutex<Vec<(String, String)>>) {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("not HTTP: {head:?}") };
+    let file = path.rsplit('/').next().unwrap();
+    requests.lock().unwrap().push((method.into(), file.into()));
+    let (status, body) = match fs::read(tiny("llama_bf16").join(file)) {
+        _ if !head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}"))) => {
+            ("401 Unauthorized", Vec::new())
+        }
+        Ok(body) if path.starts_with(&format!("/{MODEL}/resolve/")) => ("200 OK", body),
+        _ => ("404 Not Found", Vec::new()),
+    };
+    let length = body.len();
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nETag: \"{file}\"\r\n\
+         X-Repo-Commit: {COMMIT}\r\nConnection: close\r\n\r\n"
+    );
+    stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat()).unwrap();
+}
+
+#[test]
+fn oracle_a_job_downloads_each_file_once_and_then_works_offline() {
+    let (hub, (prompts, answers)) = (Hub::start(), greedy_cases(&tiny("llama_bf16")));
+    for launcher in launchers() {
+        let home = tempfile::tempdir().unwrap();
+        let run = |offline: &str| {
+            let mut command = launcher();
+            command.args(["--model", MODEL, "--device", "cpu", "--dtype", "f32", "--max-new-tokens", "3"]);
+            hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline);
+            assert_eq!(new_ids(command.args(["--prompt-ids", &list(&prompts[0])])), [&answers[0][..3]]);
+        };
+        run("0");
+        let mut downloads = hub.take_downloads();
+        downloads.sort();
+        assert!(downloads.windows(2).all(|pair| pair[0] != pair[1]), "{downloads:?}");
+        assert!(!downloads.iter().any(|file| file.starts_with("expected")), "{downloads:?}");
+        assert!(
+            home.path().join("hub/models--owner--tiny/snapshots").join(COMMIT).join("config.json").exists()
+        );
+        run("0");
+        assert_eq!(hub.take_downloads(), [""; 0]);
+        run("1");
+        assert_eq!(hub.take_requests(), []);
+    }
+}
+
+#[test]
+fn oracle_a_model_that_cannot_be_downloaded_is_refused() {
+    let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+    let check = |model: &str, (name, value): (&str, &str), cause: &str| {
+        assert_refused(
+            hub.serve(generate(model).args(["--prompt-ids", "1"]), home.path()).env(name, value),
+            cause,
+        );
+    };
+    check(MODEL, ("HF_HUB_OFFLINE", "1"), "HF_HUB_OFFLINE is set");
+    assert_eq!(hub.take_requests(), []);
+    check(MODEL, ("HF_TOKEN", ""), "set HF_TOKEN");
+    check("owner/other", ("HF_TOKEN", TOKEN), "the hub has no model of that name");
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut command = generate(MODEL);
+    hub.serve(&mut command, home.path())
+        .env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
+    assert_refused(
+        command.env("HF_HUB_DOWNLOAD_TIMEOUT", "0.2").args(["--prompt-ids", "1"]),
+        "the hub was silent",
+    );
+}
