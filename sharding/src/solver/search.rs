@@ -93,11 +93,14 @@ impl Solver<'_> {
         let operands = &self.values[id].operands;
         let places: Vec<_> = operands.iter().map(|&operand| beam.open(operand)).collect();
         let candidates = self.candidates(id, earlier, beam, &places);
+        let must_move =
+            |state| !candidates.iter().any(|candidate| self.is_at_hand(candidate, state, &places));
+        let moving: Vec<_> = beam.states.iter().map(must_move).collect();
         let mut next = Vec::new();
         for (position, candidate) in candidates.iter().enumerate() {
             let made = self.holdings.only(candidate.result);
             for (before, state) in beam.states.iter().enumerate() {
-                if !self.is_worth_trying(id, candidate, state, &places) {
+                if !self.is_pinned(id) && !self.has_reason(candidate, state, &places, moving[before]) {
                     continue;
                 }
                 let (mut held, mut cost) = ([&state.held[..], &[made]].concat(), state.cost + candidate.work);
@@ -134,20 +137,28 @@ impl Solver<'_> {
         strategies.into_iter().map(|strategy| self.candidate(id, strategy)).collect()
     }
 
+    /// Whether `candidate` needs no collective along the axis being decided.
+    fn is_at_hand(&self, candidate: &Candidate, state: &State, places: &[usize]) -> bool {
+        places.iter().zip(&candidate.operands).all(|(&at, &wanted)| {
+            let wanted = self.holdings.layout(wanted).placement(self.last_axis);
+            self.placements(state.held[at]).any(|held| held == wanted || held == Placement::Replicate)
+        })
+    }
+
     /// Whether an operand gives a reason for `candidate`: it already lies as the candidate needs it, or it
-    /// is split and may have to move anyway. Splitting without a reason would fill the beam with states that
-    /// have saved a little arithmetic and not yet paid for a gather.
-    fn is_worth_trying(&self, id: usize, candidate: &Candidate, state: &State, places: &[usize]) -> bool {
+    /// is split and something is `moving` whatever is chosen. Splitting without a reason would fill the beam
+    /// with states that have not yet paid for a gather, and would trade the user's kind of parallelism for
+    /// one that gathers the weights as soon as a batch outweighs them.
+    fn has_reason(&self, candidate: &Candidate, state: &State, places: &[usize], moving: bool) -> bool {
         let Some(&(_, used)) = candidate.strategy.iter().find(|entry| entry.0 == self.last_axis) else {
             return true;
         };
-        let gives_reason = |(&at, &wanted): (&usize, _)| {
+        places.iter().zip(&candidate.operands).any(|(&at, &wanted)| {
             let (held, wanted) = (state.held[at], self.holdings.layout(wanted).placement(self.last_axis));
             let fits = wanted != Placement::Replicate && self.placements(held).any(|p| p == wanted);
             let is_split = self.placements(held).all(|p| matches!(p, Placement::Shard(_)));
-            fits || is_split && matches!(used, Use::Split(_))
-        };
-        self.is_pinned(id) || places.iter().zip(&candidate.operands).any(gives_reason)
+            fits || moving && is_split && matches!(used, Use::Split(_))
+        })
     }
 
     fn is_pinned(&self, id: usize) -> bool {

@@ -27,7 +27,7 @@ pub(super) struct Task {
     pub choice: Choice,
 }
 
-/// The tasks for all inputs and outputs, and for the nodes that the outputs need.
+/// A task for each node and each output.
 pub(super) struct Plan<'a> {
     pub graph: &'a Graph,
     pub mesh: &'a Mesh,
@@ -98,23 +98,13 @@ impl Target {
     }
 }
 
-/// The live nodes, each followed at once by the outputs that it is. If outputs came last, the search
+/// The nodes, each followed at once by the outputs that it is. If outputs came last, the search
 /// would carry the unpaid reshards of every layer's cache to the end.
 fn targets(graph: &Graph) -> Vec<Target> {
-    let mut live = vec![false; graph.nodes.len()];
-    let mut outputs = vec![Vec::new(); graph.nodes.len()];
-    graph.inputs.iter().for_each(|&(node, _)| live[node] = true);
-    for (position, output) in graph.outputs.iter().enumerate() {
-        live[output.node] = true;
-        outputs[output.node].push(Target::Output(position));
-    }
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
-        if live[id] {
-            node.inputs.iter().for_each(|&input| live[input] = true);
-        }
-    }
-    let live = outputs.into_iter().enumerate().filter(|&(id, _)| live[id]);
-    live.flat_map(|(id, outputs)| [Target::Node(id)].into_iter().chain(outputs)).collect()
+    let mut targets: Vec<_> = (0..graph.nodes.len()).map(Target::Node).collect();
+    targets.extend((0..graph.outputs.len()).map(Target::Output));
+    targets.sort_by_key(|target| target.node(graph));
+    targets
 }
 
 fn priced_size(symbol: &Symbol) -> usize {

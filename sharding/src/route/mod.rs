@@ -1,5 +1,8 @@
 //! The steps that take a tensor from one layout to another.
 
+#[cfg(test)]
+mod tests;
+
 use crate::{Expr, Layout, Mesh, Placement, Reduction};
 
 /// What a step does. A dimension gains or loses its innermost cut.

@@ -1,0 +1,82 @@
+use super::{Move, Step, route};
+use crate::{
+    Layout, Mesh,
+    Placement::{self, Partial, Replicate, Shard},
+    Reduction::{Max, Sum},
+};
+
+/// Every layout of a matrix on `axes` axes, with every order of the axes that share a dimension.
+fn layouts(axes: usize) -> Vec<Layout> {
+    let mut all = vec![Layout::default()];
+    for _ in 0..axes {
+        let changes = |layout: Layout| {
+            let placements = [Replicate, Shard(0), Shard(1), Partial(Sum), Partial(Max)].into_iter();
+            let allowed =
+                |&to: &Placement| !matches!((to, layout.pending()), (Partial(a), Some(b)) if a != b);
+            let on_each_axis = |to| (0..axes).map(move |axis| (axis, to));
+            let pairs = placements.filter(allowed).flat_map(on_each_axis);
+            pairs.map(|(axis, to)| layout.clone().with(axis, to)).collect::<Vec<_>>()
+        };
+        all = all.into_iter().flat_map(changes).collect();
+        all.sort();
+        all.dedup();
+    }
+    all
+}
+
+/// Whether the step's move can be made from its layout.
+fn is_legal(Step { action, axes, from, .. }: &Step) -> bool {
+    axes.iter().all(|&axis| match *action {
+        Move::Slice(_) => from.placement(axis) == Replicate,
+        Move::Unreduce(op) => from.placement(axis) == Replicate && from.pending().is_none_or(|p| p == op),
+        Move::AllReduce(op) | Move::ReduceScatter(op, _) => from.placement(axis) == Partial(op),
+        Move::AllGather(dim) => from.axes(dim).last() == Some(axis),
+        Move::AllToAll { join, cut } => from.axes(join).last() == Some(axis) && join != cut,
+    })
+}
+
+fn moves(mesh: &str, from: &[Placement], to: &[Placement]) -> Vec<(Move, Vec<usize>)> {
+    let steps = route(&Layout::new(from), &Layout::new(to), &Mesh::parse(mesh, None).unwrap());
+    steps.into_iter().map(|step| (step.action, step.axes)).collect()
+}
+
+#[test]
+fn legal_steps_lead_from_any_layout_to_any_other() {
+    let (mesh, layouts) = (Mesh::parse("a=2,b=3,c=2", None).unwrap(), layouts(3));
+    for (from, to) in layouts.iter().flat_map(|from| layouts.iter().map(move |to| (from, to))) {
+        let steps = route(from, to, &mesh);
+        let mut now = from;
+        for step in &steps {
+            assert!(step.from == *now && is_legal(step), "{step:?}, on the way to {to:?}");
+            now = &step.to;
+        }
+        assert_eq!(now, to, "from {from:?}");
+        assert!(steps.len() <= 2 * mesh.sizes().len(), "{steps:?}");
+    }
+}
+
+#[test]
+fn one_axis_takes_the_named_collective() {
+    for (from, to, want) in [
+        (Replicate, Shard(1), Move::Slice(1)),
+        (Shard(1), Replicate, Move::AllGather(1)),
+        (Shard(0), Shard(1), Move::AllToAll { join: 0, cut: 1 }),
+        (Partial(Max), Replicate, Move::AllReduce(Max)),
+        (Partial(Sum), Shard(0), Move::ReduceScatter(Sum, 0)),
+    ] {
+        assert_eq!(moves("a=4", &[from], &[to]), [(want, vec![0])]);
+        assert_eq!(moves("a=1", &[from], &[to]), []);
+    }
+}
+
+#[test]
+fn the_shard_shrinks_before_it_travels() {
+    let found = moves("a=2,b=2,c=2", &[Shard(0), Partial(Sum), Replicate], &[Replicate, Replicate, Shard(1)]);
+    let want = [(Move::Slice(1), vec![2]), (Move::AllReduce(Sum), vec![1]), (Move::AllGather(0), vec![0])];
+    assert_eq!(found, want);
+}
+
+#[test]
+fn one_all_reduce_spans_all_its_axes() {
+    assert_eq!(moves("a=2,b=2", &[Partial(Sum); 2], &[]), [(Move::AllReduce(Sum), vec![0, 1])]);
+}
