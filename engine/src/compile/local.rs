@@ -78,9 +78,21 @@ pub(crate) enum LocalOp {
     Exchange(Exchange),
 }
 
-/// The position of an element in a tensor of `shape`: variable `d` of role `Index` along dimension `d`.
+/// Variable `id` of role `Index`, running along `extent`. Unless the extent is constant, the variable never
+/// folds to 0, so what reads through it stays inside a loop that may turn out empty.
+pub(crate) fn index_along(id: usize, extent: &Expr) -> Var {
+    let least = if extent.known().is_some() { 0 } else { 2 };
+    Var::below(Role::Index, id, extent.bound().max(least))
+}
+
+/// The position of an element in a tensor of `shape`: variable `d` along dimension `d`.
 pub(crate) fn position(shape: &[Expr]) -> Vec<Expr> {
-    shape.iter().enumerate().map(|(d, extent)| Var::below(Role::Index, d, extent.bound()).into()).collect()
+    shape.iter().enumerate().map(|(d, extent)| index_along(d, extent).into()).collect()
+}
+
+/// The most elements that these extents can span.
+pub(crate) fn volume<'a>(extents: impl IntoIterator<Item = &'a Expr>) -> usize {
+    extents.into_iter().map(Expr::bound).fold(1, usize::saturating_mul)
 }
 
 /// How every buffer and every array's shard is laid out: row-major, with room for each extent's bound

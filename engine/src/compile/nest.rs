@@ -2,11 +2,18 @@
 
 use shardstep_sharding::{Expr, Var};
 
-use super::{local::Window, program::BufferId};
+use super::{
+    local::{Window, volume},
+    program::BufferId,
+};
 use crate::{
     DType,
     graph::{MapOp, ReduceOp, Scalar},
 };
+
+/// A row longer than this is too much for one group of threads, unless there are [`MANY_ROWS`].
+pub(crate) const LONG_ROW: usize = 16 * 1024;
+pub(crate) const MANY_ROWS: usize = 64;
 
 /// A position in a nest's list of values.
 pub(crate) type ValueId = usize;
@@ -17,6 +24,18 @@ pub(crate) type ValueId = usize;
 pub(crate) struct Axis {
     pub var: Var,
     pub extent: Expr,
+}
+
+impl Axis {
+    /// The most points that loops over `axes` can have.
+    pub fn points(axes: &[Axis]) -> usize {
+        volume(axes.iter().map(|axis| &axis.extent))
+    }
+
+    /// Whether any of `exprs` changes along this axis.
+    pub fn moves(&self, exprs: &[Expr]) -> bool {
+        exprs.iter().any(|expr| expr.uses(|var| *var == self.var))
+    }
 }
 
 /// One element of a buffer.

@@ -128,6 +128,13 @@ pub(crate) struct Instruction {
     pub source: Source,
 }
 
+impl Instruction {
+    /// An instruction on the first stream.
+    pub fn new(action: Action, source: Source) -> Self {
+        Instruction { action, stream: 0, after: Vec::new(), source }
+    }
+}
+
 /// What every rank of a mesh runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
 #[derive(Clone, Debug)]
 pub(crate) struct Program {

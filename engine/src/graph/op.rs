@@ -69,6 +69,14 @@ pub(crate) enum MapOp {
     Select,
 }
 
+impl MapOp {
+    /// Whether this takes many instructions, and so is worth storing rather than repeating.
+    pub fn is_transcendental(self) -> bool {
+        use MapOp::{Cos, Erf, Exp, Log, Pow, Sin, Tanh};
+        matches!(self, Exp | Log | Sin | Cos | Tanh | Erf | Pow)
+    }
+}
+
 /// How a reduction combines elements. `Max` and `Min` keep NaN; over nothing they give an infinity,
 /// or the end of the integer type's range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

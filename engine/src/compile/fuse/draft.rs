@@ -1,0 +1,136 @@
+//! A nest under construction. It grows backwards from its stores, so its values start as promises.
+
+use std::collections::HashMap;
+
+use shardstep_sharding::Expr;
+
+use crate::{
+    compile::{
+        local::{index_along, volume},
+        nest::{Access, Axis, Def, Nest, Value, ValueId},
+    },
+    graph::NodeId,
+};
+
+/// What all the products of one nest have in common.
+#[derive(PartialEq)]
+pub(super) struct DotShape {
+    /// The extent, matrix stride and vector stride of each summed axis.
+    pub summed: Vec<(Expr, usize, usize)>,
+    /// The vector's first element.
+    pub vector: Access,
+    /// The matrix's stride along each of the nest's axes.
+    pub rows: Vec<Option<i64>>,
+}
+
+pub(super) struct Draft {
+    /// The node that this nest stores.
+    pub root: NodeId,
+    pub axes: Vec<Axis>,
+    pub stores: Vec<(Access, ValueId)>,
+    /// Which of `axes` the reductions vary with, once there is one.
+    pub outer: Option<Vec<bool>>,
+    pub dot: Option<DotShape>,
+    pub dots: usize,
+    values: Vec<Option<Value>>,
+    promised: HashMap<(NodeId, Vec<Expr>), ValueId>,
+    loops: usize,
+}
+
+impl Draft {
+    /// A nest over `shape`, and the index of its point.
+    pub fn over(root: NodeId, shape: &[Expr]) -> (Self, Vec<Expr>) {
+        let (values, promised) = Default::default();
+        let (axes, stores) = Default::default();
+        let mut draft =
+            Draft { root, axes, stores, outer: None, dot: None, dots: 0, values, promised, loops: 0 };
+        let (axes, index) = draft.open(shape);
+        draft.axes = axes;
+        (draft, index)
+    }
+
+    /// New loops over `extents`, and the index along each extent. An extent of 1 needs no loop.
+    pub fn open(&mut self, extents: &[Expr]) -> (Vec<Axis>, Vec<Expr>) {
+        let mut axes = Vec::new();
+        let index = extents.iter().map(|extent| {
+            let var = index_along(self.loops, extent);
+            if extent.known() != Some(1) {
+                self.loops += 1;
+                axes.push(Axis { var, extent: extent.clone() });
+            }
+            Expr::from(var)
+        });
+        let index = index.collect();
+        (axes, index)
+    }
+
+    /// The value that stands for an element of `node`, and whether it is asked for the first time.
+    pub fn promise(&mut self, node: NodeId, index: &[Expr]) -> (ValueId, bool) {
+        let next = self.values.len();
+        let value = *self.promised.entry((node, index.to_vec())).or_insert(next);
+        if value == next {
+            self.values.push(None);
+        }
+        (value, value == next)
+    }
+
+    pub fn fulfil(&mut self, id: ValueId, value: Value) {
+        self.values[id] = Some(value);
+    }
+
+    pub fn size(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Which of the nest's axes `index` varies with.
+    pub fn axes_in(&self, index: &[Expr]) -> Vec<bool> {
+        self.axes.iter().map(|axis| axis.moves(index)).collect()
+    }
+
+    /// The number of points along the axes whose flag in `chosen` is `wanted`.
+    pub fn points(&self, chosen: &[bool], wanted: bool) -> usize {
+        let axes = self.axes.iter().zip(chosen).filter(|(_, flag)| **flag == wanted);
+        volume(axes.map(|(axis, _)| &axis.extent))
+    }
+
+    /// The nest, with each value after those that it uses and equal values merged.
+    pub fn finish(mut self) -> Nest {
+        let mut sorted = Sorter { old: self.values, placed: HashMap::new(), new: Vec::new() };
+        self.stores.iter_mut().for_each(|(_, value)| *value = sorted.place(*value));
+        let flags = self.outer.unwrap_or_else(|| vec![true; self.axes.len()]);
+        let pick = |wanted| {
+            self.axes
+                .iter()
+                .zip(&flags)
+                .filter(|(_, flag)| **flag == wanted)
+                .map(|(a, _)| a.clone())
+                .collect()
+        };
+        Nest { outer: pick(true), inner: pick(false), values: sorted.new, stores: self.stores }
+    }
+}
+
+struct Sorter {
+    old: Vec<Option<Value>>,
+    placed: HashMap<ValueId, ValueId>,
+    new: Vec<Value>,
+}
+
+impl Sorter {
+    fn place(&mut self, id: ValueId) -> ValueId {
+        let Some(mut value) = self.old[id].take() else { return self.placed[&id] };
+        match &mut value.def {
+            Def::Map(_, operands) => operands.iter_mut().for_each(|operand| *operand = self.place(*operand)),
+            Def::Lookup { index: operand, .. } | Def::Reduce { body: operand, .. } => {
+                *operand = self.place(*operand);
+            }
+            _ => {}
+        }
+        let position = self.new.iter().position(|other| *other == value).unwrap_or_else(|| {
+            self.new.push(value);
+            self.new.len() - 1
+        });
+        self.placed.insert(id, position);
+        position
+    }
+}

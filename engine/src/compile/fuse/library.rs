@@ -1,0 +1,114 @@
+//! The ops that are instructions of their own, and never part of a nest.
+
+use shardstep_sharding::Expr;
+
+use super::{
+    Fuser,
+    operand::Operand,
+    product::{Product, stride_of},
+};
+use crate::{
+    Error, Result,
+    compile::{
+        local::{Exchange, LocalOp, Pattern, storage},
+        program::{Action, Attend, Collective, Matmul, Scatter, Strided, Sweep},
+    },
+    graph::{Attention, Contraction, NodeId},
+};
+
+impl Fuser<'_> {
+    /// The instruction for node `id`, unless it is a kind that nests compute.
+    pub(super) fn instruction(&mut self, id: NodeId) -> Result<Option<Action>> {
+        let node = &self.nodes[id];
+        Ok(Some(match &node.op {
+            LocalOp::Contract(labels) if self.traits[id].origin.is_none() => self.matmul(id, labels)?,
+            LocalOp::Attention(options) => self.attend(id, *options)?,
+            LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
+            LocalOp::Cumsum { dim } => self.sweep(id, *dim, node.inputs[0], None)?,
+            LocalOp::ScatterAdd { dim, window } => {
+                self.start_from_input(id);
+                let (index, fault) = (self.strided(node.inputs[1])?, self.fault(id, window));
+                self.sweep(id, *dim, node.inputs[2], Some(Scatter { index, window: window.clone(), fault }))?
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn strided(&mut self, id: NodeId) -> Result<Strided> {
+        let Operand { node, offset, strides } = self.operand(id)?;
+        Ok(Strided { buffer: self.buffer(node), offset, strides })
+    }
+
+    fn matmul(&mut self, id: NodeId, labels: &Contraction) -> Result<Action> {
+        let nodes = self.nodes;
+        let (lhs, rhs) = (nodes[id].inputs[0], nodes[id].inputs[1]);
+        let mut product = Product::new(labels, &nodes[lhs], &nodes[rhs]);
+        let left = self.strided(lhs)?;
+        product.summed.sort_by_key(|&label| std::cmp::Reverse(stride_of(&labels.lhs, &left.strides, label)));
+        let all = [&labels.out[..], &product.summed].concat();
+        let spread = |tensor: Strided, own: &[usize]| {
+            let strides = all.iter().map(|&label| stride_of(own, &tensor.strides, label)).collect();
+            Strided { strides, ..tensor }
+        };
+        Ok(Action::Matmul(Matmul {
+            shape: product.extents(&all),
+            summed: product.summed.len(),
+            lhs: spread(left, &labels.lhs),
+            rhs: spread(self.strided(rhs)?, &labels.rhs),
+            out: spread(self.strided(id)?, &labels.out),
+        }))
+    }
+
+    fn attend(&mut self, id: NodeId, options: Attention) -> Result<Action> {
+        let nodes = self.nodes;
+        let inputs = &nodes[id].inputs;
+        let ([batch @ .., queries, key_width], [.., keys, value_width]) =
+            (&nodes[inputs[0]].shape[..], &nodes[inputs[2]].shape[..])
+        else {
+            return Err(Error::internal("attention on fewer than two dimensions"));
+        };
+        let fixed = |width: &Expr| {
+            let line = nodes[id].source.line;
+            width.known().map(|_| width.bound()).ok_or_else(|| {
+                Error::new(format!("attention at {line}: the width of a head must be a fixed size"))
+            })
+        };
+        Ok(Action::Attend(Box::new(Attend {
+            options,
+            batch: batch.to_vec(),
+            queries: queries.clone(),
+            keys: keys.clone(),
+            key_width: fixed(key_width)?,
+            value_width: fixed(value_width)?,
+            q: self.strided(inputs[0])?,
+            k: self.strided(inputs[1])?,
+            v: self.strided(inputs[2])?,
+            first_key: inputs.get(3).map(|&first| self.strided(first)).transpose()?,
+            out: self.strided(id)?,
+        })))
+    }
+
+    fn sweep(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Scatter>) -> Result<Action> {
+        let shape = self.nodes[input].shape.clone();
+        Ok(Action::Sweep(Sweep { shape, dim, input: self.strided(input)?, out: self.strided(id)?, scatter }))
+    }
+
+    fn collective(&mut self, id: NodeId, exchange: &Exchange) -> Result<Action> {
+        let node = &self.nodes[id];
+        let stacked = matches!(exchange.pattern, Pattern::AllGather | Pattern::AllToAll);
+        let (strides, pitch) = storage(&node.shape[usize::from(stacked)..]);
+        // From the first element to the last live one, or nothing if an extent is 0.
+        let last: Expr =
+            exchange.piece.iter().zip(strides).map(|(extent, stride)| (extent - 1) * stride).sum();
+        let any = exchange.piece.iter().fold(Expr::from(1), |any, extent| any.at_most(extent));
+        let input = self.strided(node.inputs[0])?.buffer;
+        Ok(Action::Collective(Collective {
+            pattern: exchange.pattern,
+            axes: exchange.axes.clone(),
+            input,
+            output: self.buffer(id),
+            pitch,
+            count: (last + 1).at_most(any * pitch).at_least(0),
+        }))
+    }
+}

@@ -1,0 +1,184 @@
+//! Fusion: from a rank graph to loop nests and library calls.
+//!
+//! Nodes are visited last to first. By the time a node is reached, every nest that reads it has said which
+//! elements it wants, so [`policy`] can count what computing it in those nests would repeat. A node that is
+//! not computed there gets a buffer and a nest of its own, which in turn makes demands on earlier nodes.
+
+mod draft;
+mod library;
+mod lower;
+mod operand;
+mod policy;
+mod prepare;
+mod product;
+
+use shardstep_sharding::{Expr, Role, Var};
+
+use self::{
+    draft::Draft,
+    operand::{LocalNode, Operand},
+    policy::Traits,
+};
+use super::{
+    local::{LocalGraph, LocalOp, Window, volume},
+    nest::{Axis, Kernel, ValueId},
+    program::{Action, Buffer, BufferId, Instruction, Place, Program},
+};
+use crate::{
+    Error, Result,
+    graph::{NodeId, Symbol},
+};
+
+/// A nest's need for one element of a node at each point of its loops.
+struct Demand {
+    draft: usize,
+    value: ValueId,
+    index: Vec<Expr>,
+    /// The loops of the reduction that first asked for it, if one did.
+    within: Vec<Axis>,
+    /// Whether any reduction asks for it.
+    nested: bool,
+}
+
+struct Fuser<'a> {
+    nodes: &'a [LocalNode],
+    symbols: &'a [Symbol],
+    readers: Vec<usize>,
+    traits: Vec<Traits>,
+    demands: Vec<Vec<Demand>>,
+    drafts: Vec<Draft>,
+    /// A node that has a buffer by the time it is visited must be stored.
+    stored: Vec<Option<BufferId>>,
+    buffers: Vec<Buffer>,
+    faults: Vec<String>,
+}
+
+/// A program with one nest in each kernel, whose buffers have no places yet.
+pub(super) fn fuse(graph: LocalGraph) -> Result<Program> {
+    let graph = prepare::prepare(graph);
+    let nodes = &graph.nodes[..];
+    let readers = count_readers(&graph);
+    let mut fuser = Fuser {
+        nodes,
+        symbols: &graph.symbols,
+        traits: policy::traits(nodes, &readers),
+        readers,
+        demands: nodes.iter().map(|_| Vec::new()).collect(),
+        drafts: Vec::new(),
+        stored: vec![None; nodes.len()],
+        buffers: Vec::new(),
+        faults: Vec::new(),
+    };
+    let inputs = graph.inputs.iter().map(|(node, _)| fuser.buffer(*node)).collect();
+    let mut results = 0..;
+    let outputs = graph.outputs.iter().map(|output| {
+        let place = output.updates.map_or_else(|| Place::Result(results.next().unwrap_or(0)), Place::Input);
+        (fuser.buffer(output.node), place)
+    });
+    let outputs = outputs.collect();
+
+    let mut actions = Vec::new();
+    for id in (0..nodes.len()).rev() {
+        actions.extend(fuser.visit(id)?.map(|action| (id, action)));
+    }
+    let kernel = |draft: Draft| Action::Kernel(Kernel { prologue: None, nests: vec![draft.finish()] });
+    actions.extend(fuser.drafts.into_iter().map(|draft| (draft.root, kernel(draft))));
+    actions.sort_by_key(|(id, _)| *id);
+    let instruction = |(id, action): (NodeId, Action)| Instruction::new(action, nodes[id].source.clone());
+    Ok(Program {
+        instructions: actions.into_iter().map(instruction).collect(),
+        buffers: fuser.buffers,
+        faults: fuser.faults,
+        inputs,
+        outputs,
+        scratch_bytes: 0,
+        symbols: graph.symbols,
+    })
+}
+
+/// How many nodes and outputs read each node, leaving out nodes that no output needs.
+fn count_readers(graph: &LocalGraph) -> Vec<usize> {
+    let mut readers = vec![0; graph.nodes.len()];
+    graph.outputs.iter().for_each(|output| readers[output.node] += 1);
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if readers[id] > 0 {
+            node.inputs.iter().for_each(|&input| readers[input] += 1);
+        }
+    }
+    readers
+}
+
+impl Fuser<'_> {
+    /// Meets the demands on a node. Gives its instruction, if it is not computed by nests.
+    fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
+        let mut demands = std::mem::take(&mut self.demands[id]);
+        if self.stored[id].is_none() && self.can_inline(id, &demands) {
+            demands = self.inline(id, demands)?;
+        }
+        demands.iter().for_each(|demand| self.load(id, demand));
+        if self.stored[id].is_none() || matches!(self.nodes[id].op, LocalOp::Input(_)) {
+            return Ok(None);
+        }
+        self.require_bounds(id)?;
+        let action = self.instruction(id)?;
+        if action.is_none() {
+            self.store(id)?;
+        }
+        Ok(action)
+    }
+
+    fn can_inline(&self, id: NodeId, demands: &[Demand]) -> bool {
+        let (node, traits) = (&self.nodes[id], self.traits[id]);
+        match node.op {
+            LocalOp::Const(_) | LocalOp::Index(_) => true,
+            LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
+            // A lookup is always stored: in another nest it might meet padding, and report a false fault.
+            _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),
+        }
+    }
+
+    fn require_bounds(&self, id: NodeId) -> Result {
+        let node = &self.nodes[id];
+        let unbounded = self.symbols.iter().enumerate().filter(|(_, symbol)| symbol.max.is_none());
+        for (number, symbol) in unbounded {
+            let narrowed = |extent: &Expr| {
+                let is_it = |var: &Var| var.role == Role::Size && var.id == number;
+                let half = |var: &Var| Var { max: var.min.max(var.max / 2), ..*var };
+                extent.substitute(&|var| is_it(var).then(|| half(var).into())).bound()
+            };
+            if node.shape.iter().any(|extent| narrowed(extent) < extent.bound()) {
+                let (name, line) = (&symbol.name, node.source.line);
+                return Err(Error::new(format!(
+                    "the size `{name}` needs an upper bound, because the tensor made at {line} grows with it"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The node's buffer. Asking for it decides that the node is stored.
+    fn buffer(&mut self, id: NodeId) -> BufferId {
+        *self.stored[id].get_or_insert_with(|| {
+            let (dtype, len) = (self.nodes[id].dtype, volume(&self.nodes[id].shape));
+            self.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
+            self.buffers.len() - 1
+        })
+    }
+
+    /// Makes the node's buffer start as that of its first input.
+    fn start_from_input(&mut self, id: NodeId) {
+        let (buffer, base) = (self.buffer(id), self.buffer(self.nodes[id].inputs[0]));
+        self.buffers[buffer].base = Some(base);
+    }
+
+    fn operand(&self, id: NodeId) -> Result<Operand> {
+        Operand::find(self.nodes, id).ok_or_else(|| Error::internal("an operand has no constant strides"))
+    }
+
+    fn fault(&mut self, id: NodeId, window: &Window) -> usize {
+        let size = window.total.render(&|var| self.symbols[var.id].name.clone());
+        let line = self.nodes[id].source.line;
+        self.faults.push(format!("an index is out of range for a dimension of size {size}, at {line}"));
+        self.faults.len() - 1
+    }
+}

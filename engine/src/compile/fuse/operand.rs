@@ -1,0 +1,63 @@
+//! Seeing through views to the stored tensor beneath them.
+
+use shardstep_sharding::{Expr, Role};
+
+use crate::{
+    compile::local::{LocalOp, index_along, position, storage},
+    graph::{Node, NodeId},
+};
+
+pub(super) type LocalNode = Node<LocalOp>;
+
+/// A tensor that lies at constant strides in the buffer of `node`.
+#[derive(Clone, Debug)]
+pub(super) struct Operand {
+    pub node: NodeId,
+    pub offset: Expr,
+    pub strides: Vec<usize>,
+}
+
+impl Operand {
+    /// All of a node's own buffer.
+    pub fn whole(nodes: &[LocalNode], node: NodeId) -> Self {
+        Operand { node, offset: Expr::default(), strides: storage(&nodes[node].shape).0 }
+    }
+
+    /// `None` if the views above the stored node are more than an offset and strides.
+    pub fn find(nodes: &[LocalNode], id: NodeId) -> Option<Self> {
+        let shape = &nodes[id].shape;
+        let (node, index) = beneath_views(nodes, id, position(shape));
+        let at = Operand::whole(nodes, node).address(&index);
+        let stride = |(d, extent)| usize::try_from(at.stride(&index_along(d, extent))?).ok();
+        let strides = shape.iter().enumerate().map(stride).collect::<Option<_>>()?;
+        Some(Operand { node, offset: at.bind(Role::Index, &vec![0; shape.len()]), strides })
+    }
+
+    pub fn address(&self, index: &[Expr]) -> Expr {
+        let steps = index.iter().zip(&self.strides).map(|(i, &stride)| i * stride);
+        (steps.sum::<Expr>() + &self.offset).join_digits()
+    }
+}
+
+/// The first node below `id` that is not a view, and the element of it that `index` names.
+pub(super) fn beneath_views(
+    nodes: &[LocalNode],
+    mut id: NodeId,
+    mut index: Vec<Expr>,
+) -> (NodeId, Vec<Expr>) {
+    while let LocalOp::View(map) = &nodes[id].op {
+        index = map.iter().map(|expr| expr.bind(Role::Index, &index).join_digits()).collect();
+        id = nodes[id].inputs[0];
+    }
+    (id, index)
+}
+
+/// The node whose buffer is, byte for byte, what the buffer of `id` would be.
+pub(super) fn same_storage(nodes: &[LocalNode], id: NodeId) -> Option<NodeId> {
+    let found = Operand::find(nodes, id)?;
+    let shape = &nodes[id].shape;
+    let (strides, len) = storage(shape);
+    let in_step = (0..shape.len()).all(|d| shape[d].bound() <= 1 || strides[d] == found.strides[d]);
+    let same_span = found.offset.known() == Some(0) && len == storage(&nodes[found.node].shape).1;
+    (in_step && same_span).then_some(found.node)
+}

@@ -1,0 +1,122 @@
+//! Whether a node is computed inside the nests that read it, or stored.
+
+use shardstep_sharding::Expr;
+
+use super::{Demand, draft::Draft, operand::LocalNode, product::Product};
+use crate::{
+    compile::{
+        local::{LocalOp, volume},
+        nest::{LONG_ROW, MANY_ROWS},
+    },
+    graph::{MapOp, Node, NodeId},
+};
+
+/// Nests stop growing here, which bounds compile time and a kernel's number of parameters.
+const MOST_VALUES: usize = 200;
+/// Work, in simple operations, that is cheaper to repeat than to store, however often.
+const FREE_WORK: usize = 4;
+/// Work that is cheaper to repeat than to store, up to `FEW_REPEATS` times.
+const LIGHT_WORK: usize = 24;
+const FEW_REPEATS: usize = 3;
+
+/// The loop that a value comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Product,
+    Reduction,
+    /// A few long rows, each of which should be spread over the whole device.
+    LongReduction,
+}
+
+/// What is known of a node from its inputs alone.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Traits {
+    /// Set for a reduction or product, and for elementwise work that is best done as its last step.
+    pub origin: Option<Origin>,
+    /// The operations that repeating this node repeats. `None` if it would repeat memory traffic too.
+    work: Option<usize>,
+    /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
+    slim: bool,
+}
+
+pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
+    let mut all: Vec<Traits> = Vec::with_capacity(nodes.len());
+    for Node { op, inputs, shape, .. } in nodes {
+        let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
+        let handed_on = |input: &NodeId| {
+            let shared = full.iter().all(|&other| all[other].origin == Some(Origin::Reduction));
+            all[*input].origin.filter(|_| shared || readers[*input] == 1)
+        };
+        let origin = full.iter().find_map(handed_on);
+        let inherited = |input: &NodeId| all[*input].work.filter(|_| all[*input].origin.is_none());
+        let work = inputs.iter().filter_map(inherited).fold(0, usize::saturating_add);
+        let source = |origin| Traits { origin, ..Traits::default() };
+        all.push(match op {
+            LocalOp::Const(_) | LocalOp::Index(_) => Traits { origin: None, work: Some(0), slim: true },
+            LocalOp::View(_) if volume(shape) > volume(&nodes[inputs[0]].shape) => {
+                Traits { origin: None, work: Some(work), slim: true }
+            }
+            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty() },
+            LocalOp::Map(op) => {
+                let one_stream = full.iter().all(|input| *input == full[0]);
+                let work = one_stream.then(|| work.saturating_add(cost(*op)));
+                Traits { origin, work, slim: full.is_empty() }
+            }
+            LocalOp::Reduce { dims, .. } => {
+                let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
+                let long = row > LONG_ROW && volume(shape) < MANY_ROWS;
+                source(Some(if long { Origin::LongReduction } else { Origin::Reduction }))
+            }
+            LocalOp::Contract(labels) => {
+                let product = Product::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
+                source(product.is_matrix_vector().then_some(Origin::Product))
+            }
+            _ => source(None),
+        });
+    }
+    all
+}
+
+fn cost(op: MapOp) -> usize {
+    if op.is_transcendental() { 8 } else { 1 }
+}
+
+/// Whether the nests that demand a node of `shape` should compute it themselves.
+pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
+    if demands.iter().any(|demand| drafts[demand.draft].size() > MOST_VALUES) {
+        return false;
+    }
+    if let Some(origin) = traits.origin {
+        return joins_once(origin, shape, demands, drafts);
+    }
+    let loops = |demand: &Demand| {
+        volume(drafts[demand.draft].axes.iter().chain(&demand.within).map(|axis| &axis.extent))
+    };
+    let evaluations = demands.iter().map(loops).fold(0, usize::saturating_add);
+    let repeats = evaluations.div_ceil(volume(shape).max(1));
+    repeats <= 1
+        || traits.work.is_some_and(|work| work <= FREE_WORK || (work <= LIGHT_WORK && repeats <= FEW_REPEATS))
+}
+
+/// Whether one nest can run the loop behind a node, no more than once for each element.
+fn joins_once(origin: Origin, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
+    let Some(first) = demands.first() else { return true };
+    let draft = &drafts[first.draft];
+    let outer = draft.axes_in(&first.index);
+    let at_one_level = demands.iter().all(|demand| {
+        demand.draft == first.draft
+            && draft.axes_in(&demand.index) == outer
+            && !demand.within.iter().any(|axis| axis.moves(&demand.index))
+            && (origin == Origin::Reduction || !demand.nested)
+    });
+    let (rows, row) = (draft.points(&outer, true), draft.points(&outer, false));
+    let suits = match origin {
+        Origin::Product => !outer.contains(&false) && (draft.outer.is_none() || draft.dot.is_some()),
+        Origin::LongReduction => !outer.contains(&false) && draft.dot.is_none(),
+        Origin::Reduction => (row <= LONG_ROW || rows >= MANY_ROWS) && draft.dot.is_none(),
+    };
+    at_one_level
+        && suits
+        && draft.outer.as_ref().is_none_or(|fixed| *fixed == outer)
+        && rows.saturating_mul(demands.len()) <= volume(shape)
+}

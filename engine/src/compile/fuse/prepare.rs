@@ -1,0 +1,186 @@
+//! Rewrites a rank graph so that every op finds its operands in a form that it can read.
+//!
+//! Afterwards an operand that must lie in memory is an [`Operand`], a product for the library is made of
+//! plain matrices, and each output has a buffer of its own. Concatenations have moved past the cheap ops
+//! that followed them, so that their parts can be computed straight into their final place.
+
+use std::cmp::Reverse;
+
+use shardstep_sharding::{Expr, Role};
+
+use super::{
+    operand::{LocalNode, Operand, same_storage},
+    product::{Product, stride_of},
+};
+use crate::{
+    compile::local::{LocalGraph, LocalOp, index_along, position, storage, volume},
+    graph::{Contraction, MapOp, Node, NodeId},
+};
+
+/// Moving a concatenation repeats the following ops for each part.
+const MOST_PARTS: usize = 4;
+
+pub(super) fn prepare(mut graph: LocalGraph) -> LocalGraph {
+    let readers = super::count_readers(&graph);
+    let mut new = Rewriter { nodes: Vec::new() };
+    let mut moved = Vec::new();
+    for mut node in std::mem::take(&mut graph.nodes) {
+        let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
+        node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
+        moved.push(new.past_concat(&node, &only_reader).unwrap_or_else(|| new.with_operands(node)));
+    }
+    graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
+    let mut taken = Vec::new();
+    for output in &mut graph.outputs {
+        let node = new.dense(moved[output.node]);
+        let foreign = matches!(new.nodes[node].op, LocalOp::Input(input) if output.updates != Some(input));
+        output.node = if foreign || taken.contains(&node) { new.copy(node) } else { node };
+        taken.push(output.node);
+    }
+    LocalGraph { nodes: new.nodes, ..graph }
+}
+
+struct Rewriter {
+    nodes: Vec<LocalNode>,
+}
+
+impl Rewriter {
+    fn push(&mut self, node: LocalNode) -> NodeId {
+        self.nodes.push(node);
+        self.nodes.len() - 1
+    }
+
+    fn derive(&mut self, from: NodeId, op: LocalOp, shape: Vec<Expr>) -> NodeId {
+        let Node { dtype, source, .. } = &self.nodes[from];
+        self.push(Node { op, inputs: vec![from], shape, dtype: *dtype, source: source.clone() })
+    }
+
+    fn copy(&mut self, id: NodeId) -> NodeId {
+        self.derive(id, LocalOp::Map(MapOp::Cast), self.nodes[id].shape.clone())
+    }
+
+    fn strided(&mut self, id: NodeId) -> NodeId {
+        if Operand::find(&self.nodes, id).is_some() { id } else { self.copy(id) }
+    }
+
+    /// A node that is not a view, with the bytes of `id`. Its shape may differ.
+    fn dense(&mut self, id: NodeId) -> NodeId {
+        same_storage(&self.nodes, id).unwrap_or_else(|| self.copy(id))
+    }
+
+    fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
+        let (dense, strided) = match node.op {
+            LocalOp::Exchange(_) | LocalOp::Update { .. } => (true, 0..0),
+            LocalOp::ScatterAdd { .. } => (true, 1..3),
+            LocalOp::Take { .. } | LocalOp::Cumsum { .. } => (false, 0..1),
+            LocalOp::Contract(_) | LocalOp::Attention(_) => (false, 0..node.inputs.len()),
+            _ => (false, 0..0),
+        };
+        if dense {
+            node.inputs[0] = self.dense(node.inputs[0]);
+        }
+        node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));
+        match node.op.clone() {
+            LocalOp::Contract(labels) => self.product(node, &labels),
+            _ => self.push(node),
+        }
+    }
+
+    /// Reorders the tensors of a large product whose dimensions do not merge into batch, rows and columns.
+    fn product(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
+        let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
+        let mut product = Product::new(labels, &operands[0], &operands[1]);
+        if product.is_matrix_vector() {
+            return self.push(node);
+        }
+        let strides = [0, 1].map(|side| Operand::find(&self.nodes, node.inputs[side]).map(|o| o.strides));
+        let strides = strides.map(Option::unwrap_or_default);
+        let sides = [&labels.lhs, &labels.rhs];
+        let sort = |group: &mut Vec<usize>, side: usize| {
+            group.sort_by_key(|&label| Reverse(stride_of(sides[side], &strides[side], label)));
+        };
+        let larger = product.larger_side();
+        sort(&mut product.summed, larger);
+        sort(&mut product.batch, larger);
+        (0..2).for_each(|side| sort(&mut product.free[side], side));
+
+        let mut orders = sides.map(Vec::clone);
+        for side in 0..2 {
+            let groups = [&product.batch[..], &product.free[side], &product.summed];
+            if !is_matrix(&product, sides[side], &strides[side], groups) {
+                orders[side] = groups.concat();
+                let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
+                node.inputs[side] = self.copy(reordered);
+            }
+        }
+        let groups = [&product.batch[..], &product.free[0], &product.free[1]];
+        let fits = is_matrix(&product, &labels.out, &storage(&node.shape).0, groups);
+        let out = if fits { labels.out.clone() } else { groups.concat() };
+        let [lhs, rhs] = orders;
+        node.shape = product.extents(&out);
+        node.op = LocalOp::Contract(Contraction { lhs, rhs, out: out.clone() });
+        let id = self.push(node);
+        if fits { id } else { self.reorder(id, &out, &labels.out) }
+    }
+
+    /// A view of `id`, whose dimensions are labelled `from`, with its dimensions in the order `to`.
+    fn reorder(&mut self, id: NodeId, from: &[usize], to: &[usize]) -> NodeId {
+        let find = |labels: &[usize], label: &usize| labels.iter().position(|other| other == label);
+        let old = &self.nodes[id].shape;
+        let shape: Vec<_> = to.iter().filter_map(|label| find(from, label)).map(|d| old[d].clone()).collect();
+        let at = position(&shape);
+        let map = from.iter().filter_map(|label| find(to, label)).map(|d| at[d].clone()).collect();
+        self.derive(id, LocalOp::View(map), shape)
+    }
+
+    /// `node` as a concatenation of its own results on the parts of a concatenation that only it reads.
+    fn past_concat(&mut self, node: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+        let (slot, from, parts) = node.inputs.iter().enumerate().find_map(|(slot, &input)| {
+            let Node { op: LocalOp::Concat { dim }, inputs, .. } = &self.nodes[input] else { return None };
+            (only_reader[slot] && inputs.len() <= MOST_PARTS).then(|| (slot, *dim, inputs.clone()))
+        })?;
+        let dim = match &node.op {
+            LocalOp::Map(_) => from,
+            LocalOp::View(map) => kept_dimension(map, &self.nodes[node.inputs[0]].shape, &node.shape, from)?,
+            _ => return None,
+        };
+        let mut start = Expr::default();
+        let mut results = Vec::new();
+        for part in parts {
+            let mut piece = node.clone();
+            piece.shape[dim] = self.nodes[part].shape[from].clone();
+            let mut at = position(&piece.shape);
+            if let LocalOp::View(map) = &mut piece.op {
+                map.iter_mut().for_each(|expr| *expr = expr.bind(Role::Index, &at));
+            }
+            at[dim] = &at[dim] + &start;
+            for (i, input) in piece.inputs.iter_mut().enumerate() {
+                let slice = LocalOp::View(at.clone());
+                *input = if i == slot { part } else { self.derive(*input, slice, piece.shape.clone()) };
+            }
+            start = start + &piece.shape[dim];
+            results.push(self.push(piece));
+        }
+        Some(self.push(Node { op: LocalOp::Concat { dim }, inputs: results, ..node.clone() }))
+    }
+}
+
+/// Where a view that repeats nothing puts dimension `from` of its input, if it keeps it whole.
+fn kept_dimension(map: &[Expr], input: &[Expr], output: &[Expr], from: usize) -> Option<usize> {
+    let dim = position(output).iter().position(|at| *at == map[from] && at.known().is_none())?;
+    let var = index_along(dim, &output[dim]);
+    let alone = map.iter().filter(|expr| expr.uses(|other| *other == var)).count() == 1;
+    (alone && output[dim] == input[from] && volume(output) <= volume(input)).then_some(dim)
+}
+
+/// Whether each group (batch, then the two sides of a matrix) is one run of memory, and a side is dense.
+fn is_matrix(product: &Product, labels: &[usize], strides: &[usize], groups: [&[usize]; 3]) -> bool {
+    let [batch, rows, columns] = groups.map(|group| {
+        let dims =
+            group.iter().map(|&label| (product.extent(label).bound(), stride_of(labels, strides, label)));
+        let dims: Vec<_> = dims.filter(|(bound, _)| *bound > 1).collect();
+        let one_run = dims.windows(2).all(|pair| pair[0].1 == pair[1].0.saturating_mul(pair[1].1));
+        one_run.then(|| dims.last().map_or(1, |(_, stride)| *stride))
+    });
+    batch.is_some() && rows.zip(columns).is_some_and(|(a, b)| a.min(b) == 1)
+}

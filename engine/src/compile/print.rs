@@ -1,0 +1,74 @@
+//! Programs as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{
+    nest::{Access, Axis, Def, Nest},
+    program::{Action, BufferId, Program},
+};
+
+fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+impl Display for Axis {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} < {}", self.var, self.extent)
+    }
+}
+
+impl Display for Access {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "b{}[{}]", self.buffer, self.at)
+    }
+}
+
+impl Display for Def {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Def::Const(scalar) => write!(f, "{}", scalar.to_f64()),
+            Def::Index(expr) => write!(f, "{expr}"),
+            Def::Load(access) => write!(f, "{access}"),
+            Def::Lookup { table, index, .. } => write!(f, "row v{index} of {table}"),
+            Def::Map(op, operands) => write!(f, "{op:?}({})", list(operands.iter().map(|v| format!("v{v}")))),
+            Def::Reduce { op, axes, body } => write!(f, "{op:?} of v{body} over {}", list(axes)),
+            Def::Dot { axes, matrix, vector } => write!(f, "{matrix} . {vector} over {}", list(axes)),
+        }
+    }
+}
+
+impl Display for Nest {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "  for [{}] [{}]", list(&self.outer), list(&self.inner))?;
+        for (id, value) in self.values.iter().enumerate() {
+            writeln!(f, "    v{id}: {} = {}", value.dtype, value.def)?;
+        }
+        self.stores.iter().try_for_each(|(access, value)| writeln!(f, "    {access} = v{value}"))
+    }
+}
+
+impl Display for Program {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let buffers = |mut ids: Vec<BufferId>| {
+            ids.sort_unstable();
+            ids.dedup();
+            list(ids.into_iter().map(|id| format!("b{id} in {:?}", self.buffers[id].place)))
+        };
+        for instruction in &self.instructions {
+            let action = &instruction.action;
+            let name = match action {
+                Action::Kernel(_) => "kernel".into(),
+                Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
+                Action::Attend(attend) => format!("attention of {} on {} keys", attend.queries, attend.keys),
+                Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
+                Action::Collective(c) => format!("{:?} of {} on axes {:?}", c.pattern, c.count, c.axes),
+            };
+            let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
+            writeln!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
+            if let Action::Kernel(kernel) = action {
+                kernel.all_nests().try_for_each(|nest| nest.fmt(f))?;
+            }
+        }
+        writeln!(f, "scratch: {} bytes", self.scratch_bytes)
+    }
+}

@@ -1,0 +1,155 @@
+//! Walks over instructions: the buffers that they touch, and the expressions in them.
+
+use shardstep_sharding::{Expr, Role};
+
+use super::{
+    local::Window,
+    nest::{Axis, Def, Kernel, Nest},
+    program::{Action, BufferId, Program, Strided},
+};
+
+impl Nest {
+    pub fn reads(&self) -> impl Iterator<Item = BufferId> {
+        let read = self.values.iter().flat_map(|value| match &value.def {
+            Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
+            Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
+            _ => [None, None],
+        });
+        read.flatten().map(|access| access.buffer)
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = BufferId> {
+        self.stores.iter().map(|(access, _)| access.buffer)
+    }
+
+    /// The buffer of the vector that this nest's products share, if it has products.
+    pub fn vector(&self) -> Option<BufferId> {
+        self.values.iter().find_map(|value| match &value.def {
+            Def::Dot { vector, .. } => Some(vector.buffer),
+            _ => None,
+        })
+    }
+
+    /// The loops of each reduction.
+    pub fn reductions(&self) -> impl Iterator<Item = &[Axis]> {
+        self.values.iter().filter_map(|value| match &value.def {
+            Def::Reduce { axes, .. } => Some(&axes[..]),
+            _ => None,
+        })
+    }
+
+    fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        fn extents(axes: &mut [Axis]) -> impl Iterator<Item = &mut Expr> {
+            axes.iter_mut().map(|axis| &mut axis.extent)
+        }
+        let mut all: Vec<_> = extents(&mut self.outer).chain(extents(&mut self.inner)).collect();
+        all.extend(self.stores.iter_mut().map(|(access, _)| &mut access.at));
+        for value in &mut self.values {
+            match &mut value.def {
+                Def::Const(_) | Def::Map(..) => {}
+                Def::Index(expr) => all.push(expr),
+                Def::Load(access) => all.push(&mut access.at),
+                Def::Lookup { table, window, .. } => all.extend(window.exprs_mut().chain([&mut table.at])),
+                Def::Reduce { axes, .. } => all.extend(extents(axes)),
+                Def::Dot { axes, matrix, vector } => {
+                    all.extend(extents(axes).chain([&mut matrix.at, &mut vector.at]));
+                }
+            }
+        }
+        all
+    }
+}
+
+impl Window {
+    fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        [&mut self.start, &mut self.len, &mut self.total].into_iter()
+    }
+}
+
+impl Kernel {
+    /// The prologue, if any, and then the other nests.
+    pub fn all_nests(&self) -> impl Iterator<Item = &Nest> {
+        self.prologue.iter().chain(&self.nests)
+    }
+
+    /// Whether `new` may take the place of `old`: each element of `old` is read only by the point that
+    /// stores the same element of `new`.
+    pub fn can_replace(&self, old: BufferId, new: BufferId) -> bool {
+        let mut involved =
+            self.all_nests().filter(|n| n.reads().any(|b| b == old) || n.writes().any(|b| b == new));
+        let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
+        let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
+        let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
+        let own_element =
+            |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && load.at == store.at);
+        let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
+        harmless == nest.reads().filter(|&buffer| buffer == old).count()
+    }
+}
+
+impl Action {
+    /// The buffers that must be complete before this starts, perhaps repeated.
+    pub fn reads(&self) -> Vec<BufferId> {
+        let of =
+            |tensors: &[Option<&Strided>]| tensors.iter().flatten().map(|tensor| tensor.buffer).collect();
+        match self {
+            Action::Kernel(kernel) => {
+                let own = kernel.prologue.as_ref().and_then(|nest| nest.writes().next());
+                kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
+            }
+            Action::Matmul(matmul) => of(&[Some(&matmul.lhs), Some(&matmul.rhs)]),
+            Action::Attend(a) => of(&[Some(&a.q), Some(&a.k), Some(&a.v), a.first_key.as_ref()]),
+            Action::Sweep(sweep) => of(&[Some(&sweep.input), sweep.scatter.as_ref().map(|s| &s.index)]),
+            Action::Collective(collective) => vec![collective.input],
+        }
+    }
+
+    /// The buffers that this writes, perhaps repeated.
+    pub fn writes(&self) -> Vec<BufferId> {
+        match self {
+            Action::Kernel(kernel) => kernel.all_nests().flat_map(Nest::writes).collect(),
+            Action::Matmul(matmul) => vec![matmul.out.buffer],
+            Action::Attend(attend) => vec![attend.out.buffer],
+            Action::Sweep(sweep) => vec![sweep.out.buffer],
+            Action::Collective(collective) => vec![collective.output],
+        }
+    }
+
+    fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        let (mut all, tensors): (Vec<&mut Expr>, Vec<&mut Strided>) = match self {
+            Action::Kernel(Kernel { prologue, nests }) => {
+                (prologue.iter_mut().chain(nests).flat_map(Nest::exprs_mut).collect(), Vec::new())
+            }
+            Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
+            Action::Attend(attend) => {
+                let a = &mut **attend;
+                let tensors = [&mut a.q, &mut a.k, &mut a.v, &mut a.out].into_iter().chain(&mut a.first_key);
+                (a.batch.iter_mut().chain([&mut a.queries, &mut a.keys]).collect(), tensors.collect())
+            }
+            Action::Sweep(sweep) => {
+                let mut parts = (Vec::from_iter(&mut sweep.shape), vec![&mut sweep.input, &mut sweep.out]);
+                if let Some(scatter) = &mut sweep.scatter {
+                    parts.0.extend(scatter.window.exprs_mut());
+                    parts.1.push(&mut scatter.index);
+                }
+                parts
+            }
+            Action::Collective(collective) => (vec![&mut collective.count], Vec::new()),
+        };
+        all.extend(tensors.into_iter().map(|tensor| &mut tensor.offset));
+        all
+    }
+}
+
+impl Program {
+    /// The program of the rank at these mesh coordinates.
+    pub fn for_rank(&self, coords: &[usize]) -> Program {
+        let mut program = self.clone();
+        for expr in program.instructions.iter_mut().flat_map(|instruction| instruction.action.exprs_mut()) {
+            if expr.uses(|var| var.role == Role::Coord) {
+                *expr = expr.bind(Role::Coord, coords);
+            }
+        }
+        program
+    }
+}
