@@ -8,6 +8,7 @@ use shardstep_sharding::{Layout, Mesh};
 use super::Device;
 use crate::{
     Error, Result,
+    compile::compile,
     executor::{Block, Executable, Executor},
     graph::Graph,
 };
@@ -27,7 +28,7 @@ impl Pool {
         let device = if ranks.gpu().is_some() { Device::Cuda } else { Device::Cpu };
         let executor = match device {
             Device::Cpu => crate::cpu::executor(&ranks, &mesh)?,
-            Device::Cuda => unavailable("CUDA executor")?,
+            Device::Cuda => crate::cuda::executor(&ranks, &mesh)?,
         };
         Ok(Pool { executor, ranks, mesh, device, compiles: Cell::new(0), steps: Cell::new(0) })
     }
@@ -55,11 +56,10 @@ impl Pool {
         outputs: &[Option<Layout>],
     ) -> Result<(Box<dyn Executable>, Vec<Layout>)> {
         let _span = tracing::info_span!("compile", rank = self.rank()).entered();
-        let _ = (graph, inputs, outputs);
-        unavailable("compiler")
+        let compiled = self.slowly("compiling", || compile(graph, &self.mesh, inputs, outputs))?;
+        let program = compiled.program.for_rank(&self.mesh.coords(self.rank()));
+        let executable = self.slowly("loading a program", || self.executor.load(program))?;
+        self.compiles.update(|compiles| compiles + 1);
+        Ok((executable, compiled.layouts))
     }
-}
-
-fn unavailable<T>(part: &str) -> Result<T> {
-    Err(Error::new(format!("this build has no {part}")))
 }

@@ -6,7 +6,7 @@ use shardstep::{
 };
 
 use super::{Mlp, counting, matrix, sharded_mlp};
-use crate::support::{Outcome, assert_fails, on};
+use crate::support::{self, Outcome, assert_fails, on};
 
 pub fn arrays_round_trip(job: &Job) -> Outcome {
     let whole = counting(5, 2);
@@ -195,4 +195,14 @@ fn mistakes_in_calls_are_explained_and_leave_the_step_usable() {
         assert_fails(job.step(|| Err::<Tensor, _>("no such layer")).run(), &["no such layer"]);
         Ok(())
     });
+}
+
+#[test]
+fn a_fault_ends_the_job_even_if_no_result_is_read() {
+    let result = support::job(Device::Cpu, "tp=2").run(|job| {
+        let table = job.array(&counting(4, 2), &[(0, "tp")])?;
+        job.step(|table: &Tensor, row: Tensor| table.take(0, row)).run(&table, &arr1(&[4i64]))?;
+        Ok(())
+    });
+    assert_fails(result, &["out of range", "steps.rs"]);
 }
