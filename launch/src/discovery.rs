@@ -55,7 +55,9 @@ impl Launch {
 mod tests {
     use super::*;
 
-    fn discover(variables: &str) -> Result<Option<(&'static str, usize, usize, Option<usize>)>> {
+    type Fields = (&'static str, usize, usize, Option<usize>);
+
+    fn discover(variables: &str) -> Result<Option<Fields>> {
         let value =
             |name: &str| variables.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
         let launch = Launch::discover(|name| value(name).map(String::from))?;

@@ -67,8 +67,8 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
             output.write(&trial.blank_output());
         }
         rank.barrier("the start of a round")?;
-        // SAFETY: the rank keeps all that the graph uses.
         if is_replay {
+            // SAFETY: the rank keeps all that the graph uses.
             unsafe { graph.launch(&stream) }?
         } else {
             enqueue_all()?
