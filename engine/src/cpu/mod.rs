@@ -15,6 +15,8 @@ mod nest;
 mod product;
 mod simd;
 mod sweep;
+#[cfg(test)]
+mod tests;
 
 use std::{
     any::Any,
