@@ -10,7 +10,11 @@ pub(crate) mod partition;
 mod plan;
 mod print;
 pub(crate) mod program;
+#[cfg(test)]
+pub(crate) mod samples;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod visit;
 
 use shardstep_sharding::{Layout, Mesh};

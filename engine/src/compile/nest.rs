@@ -3,7 +3,7 @@
 use shardstep_sharding::{Expr, Var};
 
 use super::{
-    local::{Window, volume},
+    local::{Window, index_along, volume},
     program::BufferId,
 };
 use crate::{
@@ -14,6 +14,11 @@ use crate::{
 /// A row longer than this is too much for one group of threads, unless there are [`MANY_ROWS`].
 pub(crate) const LONG_ROW: usize = 16 * 1024;
 pub(crate) const MANY_ROWS: usize = 64;
+/// Up to this many vectors, a product is bound by reading its matrix once, and is better fused than handed
+/// to a library.
+pub(crate) const MOST_VECTORS: usize = 4;
+/// Every block of a GPU kernel keeps vectors of up to this size in shared memory.
+pub(crate) const MOST_SHARED_BYTES: usize = 16 * 1024;
 
 /// A position in a nest's list of values.
 pub(crate) type ValueId = usize;
@@ -27,6 +32,12 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
+    /// A loop for each dimension of `shape`.
+    pub fn over(shape: &[Expr]) -> Vec<Axis> {
+        let axis = |(d, extent): (usize, &Expr)| Axis { var: index_along(d, extent), extent: extent.clone() };
+        shape.iter().enumerate().map(axis).collect()
+    }
+
     /// The most points that loops over `axes` can have.
     pub fn points(axes: &[Axis]) -> usize {
         volume(axes.iter().map(|axis| &axis.extent))

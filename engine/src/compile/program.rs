@@ -4,7 +4,7 @@ use shardstep_sharding::Expr;
 
 use super::{
     local::{Pattern, Window},
-    nest::Kernel,
+    nest::{Access, Axis, Kernel},
 };
 use crate::{
     DType,
@@ -45,6 +45,14 @@ pub(crate) struct Strided {
     pub buffer: BufferId,
     pub offset: Expr,
     pub strides: Vec<usize>,
+}
+
+impl Strided {
+    /// The element at the variables of `axes`, which run along the first dimensions.
+    pub fn at(&self, axes: &[Axis]) -> Access {
+        let steps = axes.iter().zip(&self.strides).map(|(axis, &stride)| Expr::from(axis.var) * stride);
+        Access { buffer: self.buffer, at: steps.sum::<Expr>() + &self.offset }
+    }
 }
 
 /// `out = lhs * rhs`, summed over the last `summed` dimensions of `shape`; zeros if those are empty.

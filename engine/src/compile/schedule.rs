@@ -4,7 +4,7 @@
 //! nest that only makes such a vector becomes that kernel's prologue.
 
 use super::{
-    nest::{Axis, Def, Kernel, LONG_ROW, Nest},
+    nest::{Axis, Def, Kernel, LONG_ROW, MOST_SHARED_BYTES, Nest},
     program::{Action, BufferId, Instruction, Place, Program},
 };
 
@@ -13,8 +13,6 @@ const REACH: usize = 8;
 const MOST_NESTS: usize = 6;
 /// A kernel's parameters are limited to 4 KB, and it has an address for each buffer.
 const MOST_ACCESSES: usize = 400;
-/// Every block of a GPU kernel keeps the prologue's result in shared memory.
-const MOST_PROLOGUE_BYTES: usize = 16 * 1024;
 
 pub(super) fn schedule(mut program: Program) -> Program {
     let prologues = prologue_candidates(&program);
@@ -69,7 +67,7 @@ fn prologue_candidates(program: &Program) -> Vec<bool> {
     let mut writers = vec![0; program.buffers.len()];
     let mut fit: Vec<_> = (program.buffers.iter())
         .map(|b| {
-            b.base.is_none() && (1..=MOST_PROLOGUE_BYTES).contains(&b.len.saturating_mul(b.dtype.bytes()))
+            b.base.is_none() && (1..=MOST_SHARED_BYTES).contains(&b.len.saturating_mul(b.dtype.bytes()))
         })
         .collect();
     let mut unfit: Vec<_> = program.outputs.iter().map(|(buffer, _)| *buffer).collect();

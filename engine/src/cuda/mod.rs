@@ -16,6 +16,8 @@ mod product;
 mod queue;
 mod sequence;
 mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::rc::Rc;
 

@@ -59,7 +59,7 @@ impl Queue {
         unsafe {
             match rows.bytes.saturating_mul(rows.rows) {
                 0 => Ok(()),
-                ..=MOST_COPIED_BYTES => self.moves.borrow_mut().push(&self.stream, rows, data, blocks),
+                1..=MOST_COPIED_BYTES => self.moves.borrow_mut().push(&self.stream, rows, data, blocks),
                 _ => Ok(self.stream()?.copy_rows(rows.from, rows.to, rows.bytes, rows.rows)?),
             }
         }

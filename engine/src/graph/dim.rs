@@ -126,7 +126,7 @@ operators! {
 pub struct Shape(Vec<Dim>);
 
 impl Shape {
-    pub(super) fn exprs(&self) -> Result<Vec<Expr>> {
+    pub(crate) fn exprs(&self) -> Result<Vec<Expr>> {
         self.0.iter().map(|dim| dim.expr()).collect()
     }
 }

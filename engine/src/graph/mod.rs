@@ -17,6 +17,8 @@ use shardstep_sharding::Expr;
 pub use size::Size;
 pub use tensor::{AttentionOptions, Keep, Operand, ReduceDims, Tensor};
 pub use trace::scope;
+#[cfg(test)]
+pub(crate) use trace::Inputs;
 pub(crate) use trace::{Traced, trace};
 
 use crate::DType;

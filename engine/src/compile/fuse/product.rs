@@ -3,11 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::operand::LocalNode;
-use crate::{compile::local::volume, graph::Contraction};
-
-/// Up to this many vectors, a product is bound by reading its matrix once, and is better fused than handed
-/// to a library.
-const MOST_VECTORS: usize = 4;
+use crate::{compile::{local::volume, nest::MOST_VECTORS}, graph::Contraction};
 
 /// A contraction's labels, by which of its three tensors have them.
 pub(super) struct Product<'a> {

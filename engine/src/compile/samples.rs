@@ -1,0 +1,67 @@
+//! Programs for the tests of passes and generators.
+
+use std::cell::RefCell;
+
+use shardstep_sharding::{Layout, Mesh};
+
+use super::{compile, program::Program};
+use crate::{
+    AttentionOptions, DType, Dim, Shape, Size, Tensor,
+    graph::{Inputs, trace},
+};
+
+/// Declares the inputs of a sample.
+pub(crate) struct Tracing<'a> {
+    /// A size from 1 to 1,000.
+    pub n: Dim,
+    inputs: RefCell<&'a mut Inputs>,
+}
+
+impl Tracing<'_> {
+    pub fn input(&self, shape: impl Into<Shape>, dtype: DType) -> Tensor {
+        self.inputs.borrow_mut().tensor("x", shape.into().exprs().unwrap(), dtype).unwrap()
+    }
+}
+
+/// The program of one rank. `body` gives the results.
+pub(crate) fn program(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
+    updating(0, body)
+}
+
+/// As [`program`], but the first `updates` outputs are the new values of the first inputs.
+pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
+    let traced = trace(|inputs| {
+        let n = inputs.symbol(Size::new("n", 1..=1000).0)?;
+        let outputs = body(&Tracing { n, inputs: RefCell::new(inputs) }).into_iter().enumerate();
+        Ok(outputs.map(|(i, output)| (output, (i < updates).then_some(i))).collect())
+    });
+    let graph = traced.unwrap().graph;
+    let (inputs, outputs) = (vec![Layout::default(); graph.inputs.len()], vec![None; graph.outputs.len()]);
+    compile(&graph, &Mesh::parse("tp=1", None).unwrap(), &inputs, &outputs).unwrap().program.for_rank(&[0])
+}
+
+/// One new token through a transformer layer with rotary positions, a cache and a gated MLP.
+pub(crate) fn decode_layer(dtype: DType, batch: usize) -> Program {
+    let (width, hidden, heads, group, head) = (2048, 8192, 8, 4, 64);
+    updating(2, |t| {
+        let input = |shape: &[usize]| t.input(shape, dtype);
+        let [keys, values] = [0, 1].map(|_| input(&[batch, heads, 1, 1001, head]));
+        let (x, cos, sin) = (input(&[batch, width]), input(&[head / 2]), input(&[head / 2]));
+        let turn = |x: Tensor| {
+            let (a, b) = (x.narrow(-1, 0, head / 2), x.narrow(-1, head / 2, head / 2));
+            Tensor::cat([a * cos - b * sin, b * cos + a * sin], -1)
+        };
+        let normed = x.rms_norm(input(&[width]), 1e-5);
+        let project = |group| Tensor::einsum("bw,kgdw->bkgd", normed, input(&[heads, group, head, width]));
+        let q = turn(project(group)).unsqueeze(3);
+        let keys = keys.update(3, t.n, turn(project(1)).unsqueeze(3));
+        let values = values.update(3, t.n, project(1).unsqueeze(3));
+        let [k, v] = [keys, values].map(|cache| cache.narrow(3, 0, t.n + 1));
+        let mixed = q.attention(k, v, AttentionOptions::new().causal()).squeeze(3);
+        let x = x + Tensor::einsum("bkgd,wkgd->bw", mixed, input(&[width, heads, group, head]));
+
+        let normed = x.rms_norm(input(&[width]), 1e-5);
+        let [gate, up] = [0, 1].map(|_| Tensor::einsum("bw,hw->bh", normed, input(&[hidden, width])));
+        vec![keys, values, x + Tensor::einsum("bh,wh->bw", gate.silu() * up, input(&[width, hidden]))]
+    })
+}

@@ -1,0 +1,82 @@
+//! CUDA source for the instructions of a program.
+//!
+//! The algorithms are templates in the `.cuh` files. The Rust beside each picks its parameters, and writes
+//! the addresses and scalar code that differ from one instruction to the next.
+
+mod attention;
+mod kernel;
+mod nest;
+mod point;
+mod product;
+mod scalar;
+mod source;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use self::source::Source;
+use crate::{
+    Error, Result,
+    compile::program::{Action, BufferId, Program},
+};
+
+/// The name of the function in every generated source.
+pub(crate) const ENTRY: &str = "run";
+
+/// The threads in every block.
+const THREADS: usize = 256;
+const WARP: usize = 32;
+/// The most bytes that one instruction loads.
+const PACK_BYTES: usize = 16;
+
+/// What the generator needs to know of a GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub multiprocessors: usize,
+    /// Whether a kernel may start before the one ahead of it has ended (compute capability 9.0).
+    pub overlap: bool,
+}
+
+impl Target {
+    /// How many blocks fill the device.
+    fn blocks(self) -> usize {
+        self.multiprocessors * 8
+    }
+}
+
+/// A kernel's source and how to launch it. Equal instructions on other buffers have equal sources.
+///
+/// Its parameters are the address of each of `buffers`; of the sizes (`i64`s in device memory); of the
+/// status word (an `i32`, which a fault sets to its number plus 1); and of the workspace.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    pub source: String,
+    pub buffers: Vec<BufferId>,
+    pub blocks: u32,
+    pub threads: u32,
+    /// Zeroed once, and then shared by all kernels of a stream.
+    pub workspace_bytes: usize,
+}
+
+/// The kernel for instruction `index` of a program bound to a rank; `None` if it never has work to do.
+///
+/// With `Target::overlap`, it may be launched as a programmatic dependent of a generated kernel of the same
+/// run. It reads the sizes, and the inputs that the program never writes, without waiting for that one.
+pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Result<Option<Launch>> {
+    let instruction = &program.instructions[index];
+    let mut source = Source::new(program, target);
+    let blocks = match &instruction.action {
+        Action::Kernel(kernel) => kernel::write(&mut source, kernel),
+        Action::Matmul(matmul) => kernel::write(&mut source, &kernel::of_matmul(program, matmul)),
+        Action::Attend(attend) => attention::write(&mut source, attend)
+            .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
+        Action::Sweep(sweep) => sweep::write(&mut source, sweep),
+        Action::Collective(_) => return Err(Error::internal("a collective has no generated kernel")),
+    };
+    Ok((blocks > 0).then(|| source.finish(blocks)))
+}
+
+/// TEMPORARY
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+}

@@ -1,0 +1,149 @@
+// What every generated kernel uses. It follows the definitions of THREADS, OVERLAP and the index types.
+
+typedef long long i64;
+typedef unsigned long long u64;
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+
+// Elements that one instruction loads or stores. They are set in order.
+template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    T elements[N];
+    __device__ T operator[](int e) const { return elements[e]; }
+    __device__ void set(int e, T x) { elements[e] = x; }
+};
+
+// Half floats stay two to a register until they are used, so nothing has to wait for their load.
+template <class T, int N> struct alignas(2 * N) Pack<T, N, true> {
+    unsigned pairs[N / 2];
+    __device__ T operator[](int e) const { return {(unsigned short)(pairs[e / 2] >> e % 2 * 16)}; }
+    __device__ void set(int e, T x) { pairs[e / 2] = e % 2 ? pairs[e / 2] | (unsigned)x.bits << 16 : x.bits; }
+};
+
+template <int N, class T> __device__ Pack<T, N> load(const T* from) {
+    Pack<T, N> pack;
+    if constexpr (sizeof(pack) == 16) *(uint4*)&pack = *(const uint4*)from;
+    else pack = *(const Pack<T, N>*)from;
+    return pack;
+}
+
+template <int N, class T> __device__ Pack<T, N> load_strided(const T* from, ix stride) {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int e = 0; e < N; e++) pack.set(e, from[e * stride]);
+    return pack;
+}
+
+template <int N, class T> __device__ void store(T* to, Pack<T, N> pack) {
+    if constexpr (sizeof(pack) == 16) *(uint4*)to = *(const uint4*)&pack;
+    else *(Pack<T, N>*)to = pack;
+}
+
+// Half floats are held in registers as `float`s.
+template <class T> __device__ T widen(T x) { return x; }
+__device__ inline float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+__device__ inline float widen(f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+template <class T, class Wide> __device__ T narrow(Wide x) { return x; }
+template <> __device__ inline bf16 narrow<bf16>(float x) {
+    bf16 half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+    return half;
+}
+template <> __device__ inline f16 narrow<f16>(float x) {
+    f16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+    return half;
+}
+
+template <class T> __device__ float rounded(float x) { return widen(narrow<T>(x)); }
+
+// Rounds to odd, so that rounding again to a half float gives what one rounding would.
+__device__ inline float sticky(double x) {
+    const float low = __double2float_rz(x);
+    return low == x ? low : __uint_as_float(__float_as_uint(low) | 1);
+}
+
+template <class To, class From> __device__ To saturate(From x) { return x == x ? (To)x : 0; }
+
+// Integers wrap, and a product of floats is rounded before anything is added to it.
+template <class T> __device__ T add(T a, T b) { return a + b; }
+template <class T> __device__ T sub(T a, T b) { return a - b; }
+__device__ inline int add(int a, int b) { return (unsigned)a + b; }
+__device__ inline int sub(int a, int b) { return (unsigned)a - b; }
+__device__ inline int mul(int a, int b) { return (unsigned)a * b; }
+__device__ inline i64 add(i64 a, i64 b) { return (u64)a + b; }
+__device__ inline i64 sub(i64 a, i64 b) { return (u64)a - b; }
+__device__ inline i64 mul(i64 a, i64 b) { return (u64)a * b; }
+__device__ inline bool mul(bool a, bool b) { return a && b; }
+__device__ inline float mul(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double mul(double a, double b) { return __dmul_rn(a, b); }
+template <class T> __device__ T mul_add(T a, T b, T sum) { return add(mul(a, b), sum); }
+__device__ inline float mul_add(float a, float b, float sum) { return fmaf(a, b, sum); }
+__device__ inline double mul_add(double a, double b, double sum) { return fma(a, b, sum); }
+template <class T> __device__ T greater(T a, T b) { return a != a || a > b ? a : b; }
+template <class T> __device__ T lesser(T a, T b) { return a != a || a < b ? a : b; }
+
+template <class T> __device__ T floor_div(T a, T b) {
+    if (b == 0 || b == -1) return mul(a, b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// Sizes and addresses.
+__device__ inline ix least(ix a, ix b) { return a < b ? a : b; }
+__device__ inline ix most(ix a, ix b) { return a > b ? a : b; }
+__device__ inline ix quotient(ix a, ix b) { return b > 0 ? a / b - (a % b < 0) : 0; }
+__device__ inline ix modulo(ix a, ix b) { return b > 0 ? a % b + (a % b < 0 ? b : 0) : 0; }
+__device__ inline ix pieces(ix count, ix size) { return (count + size - 1) / size; }
+
+// Where `index` lies in the local `len` elements from `start`, or -1. Outside `total`, it is a fault.
+__device__ inline ix locate(i64 index, ix start, ix len, ix total, volatile int* status, int fault) {
+    if (index < 0 || index >= total) {
+        if (*status == 0) *status = fault + 1;
+        return -1;
+    }
+    return index >= start && index - start < len ? index - start : -1;
+}
+
+// A kernel lets the next one start at once. That one may read constants, and then waits for all before it.
+__device__ inline void admit_next_kernel() {
+    if constexpr (OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
+}
+__device__ inline void await_earlier_kernels() {
+    if constexpr (OVERLAP) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Brings a line into the L2 cache. That is coherent, so this is safe while others still write the line.
+__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Combines the values of each team of LANES neighbouring threads, and gives every member the result.
+// All threads of a warp call this together, and all of a block if teams span warps.
+template <int LANES, class T, class Op> __device__ T combine(T value, Op op, char* stage) {
+#pragma unroll
+    for (int gap = (LANES < 32 ? LANES : 32) / 2; gap > 0; gap /= 2)
+        value = op(value, __shfl_xor_sync(~0u, value, gap));
+    if constexpr (LANES > 32) {
+        T* warps = (T*)stage;
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+        __syncthreads();
+        warps += threadIdx.x / LANES * (LANES / 32);
+        value = warps[0];
+#pragma unroll
+        for (int warp = 1; warp < LANES / 32; warp++) value = op(value, warps[warp]);
+    }
+    return value;
+}
+
+// Whether this is the last of `blocks` to get here. It sees what the others wrote, and resets the counter.
+__device__ inline bool arrives_last(unsigned* counter, unsigned blocks) {
+    __threadfence();
+    __syncthreads();
+    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1);
+    __threadfence();
+    return last;
+}

@@ -1,0 +1,130 @@
+//! Every kind of kernel must compile for each supported GPU. The system tests run them.
+
+use std::collections::BTreeSet;
+
+use shardstep_device::Compiler;
+
+use super::{Target, generate};
+use crate::{
+    AttentionOptions,
+    DType::{self, BF16, Bool, F16, F32, F64, I32, I64},
+    Tensor,
+    compile::{
+        program::Program,
+        samples::{decode_layer, program},
+    },
+};
+
+fn sources(program: &Program, overlap: bool) -> Vec<String> {
+    let target = Target { multiprocessors: 132, overlap };
+    let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
+    launches.flatten().map(|launch| launch.source).collect()
+}
+
+/// Compiles the kernels of `programs`, which together must contain each of `expected`.
+fn compile(programs: &[Program], expected: &[&str]) {
+    let compiler = Compiler::new(None).expect("these tests need NVRTC; scripts/test installs it");
+    for (capability, overlap) in [(80, false), (90, true)] {
+        let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, overlap)).collect();
+        for text in expected {
+            let has_it = |source: &String| source.split("__global__").last().unwrap().contains(text);
+            assert!(all.iter().any(has_it), "no kernel has `{text}`");
+        }
+        for source in &all {
+            let result = compiler.compile(source, capability);
+            assert!(result.is_ok(), "{}\n{source}", result.unwrap_err());
+        }
+    }
+}
+
+#[test]
+fn a_decode_layer_compiles() {
+    let program = decode_layer(BF16, 1);
+    if let Ok(folder) = std::env::var("K_DUMP") {
+        std::fs::write(format!("{folder}/program.txt"), program.to_string()).unwrap();
+        for (i, source) in sources(&program, true).iter().enumerate() {
+            std::fs::write(format!("{folder}/{i}.cu"), source).unwrap();
+        }
+    }
+    compile(&[program, decode_layer(F32, 3)], &["stream<8>", "copy_all", "prefetch_all", "attend<"]);
+}
+
+#[test]
+fn every_elementwise_op_compiles_in_every_type() {
+    let of_type = |dtype: DType| {
+        program(|t| {
+            let (a, b) = (t.input([t.n, 512.into()], dtype), t.input([512], dtype));
+            let mut all = vec![a.lt(b).select(a, b), a.le(b), a.eq(b), a.maximum(b), a.minimum(b)];
+            if dtype != Bool {
+                all.extend([a + b, a - b, a * b, a / b, -a, a.abs(), a.argmax(1).unsqueeze(1)]);
+            }
+            match dtype.is_float() {
+                true => all.extend([a.exp().log().sqrt().sin().cos().tanh().erf().floor().pow(b)]),
+                false => all.extend([(a & b) | (a ^ !b)]),
+            }
+            let casts = [Bool, I32, I64, F16, BF16, F32, F64].map(|to| a.cast(to).cast(dtype));
+            vec![all.into_iter().chain(casts).map(|x| x.cast(dtype)).reduce(Tensor::maximum).unwrap()]
+        })
+    };
+    let random = program(|_| vec![Tensor::randn([1 << 16, 1 << 16]).cast(BF16)]);
+    let programs: Vec<_> = [Bool, I32, I64, F16, BF16, F32, F64].map(of_type).into_iter().chain([random]).collect();
+    compile(&programs, &["sticky(", "saturate<", "__float_as_int(", "pow(", ">> (", "store("]);
+}
+
+#[test]
+fn reductions_of_every_shape_compile() {
+    let programs = [
+        program(|t| vec![t.input([t.n, 768.into()], BF16).softmax(-1)]),
+        program(|t| vec![t.input([5, 3], I32).min(1), t.input([0, 3], F32).sum(0)]),
+        program(|t| vec![t.input([64, 1 << 20], F64).sum(0)]),
+        program(|t| vec![t.input([2, 128_256], BF16).argmax(-1)]),
+    ];
+    compile(&programs, &["combine<1>", "combine<2>", "combine<256>", "arrives_last"]);
+}
+
+#[test]
+fn products_of_every_orientation_compile() {
+    let programs = [
+        program(|t| vec![t.input([2, 768], F16).matmul(t.input([768, 3072], F16)).gelu()]),
+        program(|t| vec![t.input([7], F64).matmul(t.input([7, 9], F64))]),
+        program(|t| vec![Tensor::einsum("kb,nk->bn", t.input([64, 2], BF16), t.input([32, 64], BF16))]),
+        program(|t| vec![t.input([t.n, 5.into()], I64).matmul(t.input([5, 40], I64))]),
+    ];
+    compile(&programs, &["product<float", "product<double", "product<i64", "load_strided<8>"]);
+}
+
+#[test]
+fn attention_lookups_and_sweeps_compile() {
+    let attention = |dtype, queries: usize, width: usize| {
+        program(move |t| {
+            let (q, k) = (t.input([3, queries, width], dtype), t.input([3, 5000, width], dtype));
+            vec![q.attention(k, k, AttentionOptions::new().causal().first_key(t.input([3], I64)))]
+        })
+    };
+    let indexed = program(|t| {
+        let (table, index) = (t.input([9, 4], F32), t.input([t.n], I64));
+        vec![table.index_add(0, index, table.take(0, index).cumsum(1))]
+    });
+    let programs = [attention(F16, 1, 128), attention(F64, 4000, 5), indexed];
+    compile(&programs, &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "locate(*", "sum = add"]);
+}
+
+#[test]
+fn equal_instructions_on_other_buffers_have_equal_sources() {
+    let program = program(|t| {
+        let (x, first, second) = (t.input([64], F32), t.input([64, 64], F32), t.input([64, 64], F32));
+        vec![x.cumsum(0).matmul(first).matmul(second)]
+    });
+    let sources = sources(&program, true);
+    assert_eq!((sources.len(), &sources[1]), (3, &sources[2]));
+}
+
+#[test]
+fn a_head_that_is_too_wide_is_refused() {
+    let program = program(|t| {
+        let x = t.input([2, 1025], F32);
+        vec![x.attention(x, x, AttentionOptions::new())]
+    });
+    let error = generate(&program, 0, Target { multiprocessors: 1, overlap: false }).unwrap_err();
+    assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
+}
