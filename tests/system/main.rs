@@ -5,4 +5,7 @@
 mod api;
 mod cli;
 mod models;
+mod replay;
+mod ops;
+mod sharding;
 mod support;

@@ -1,0 +1,163 @@
+//! The forward cases of the oracle's `ops` folder, and what each means in tensors.
+
+use std::fs;
+
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde::Deserialize;
+use shardstep::{AttentionOptions, DType, Keep, ReduceDims, Tensor, bf16, f16, ndarray::ArrayD};
+
+use crate::{sharding::values::Values, support::oracle};
+
+/// Their results have sizes that depend on the data, which tensors cannot have yet.
+const UNSUPPORTED: [&str; 2] = ["masked_select", "nonzero"];
+
+#[derive(Deserialize)]
+pub struct Case<T = Values> {
+    pub name: String,
+    op: String,
+    note: String,
+    attrs: Attributes,
+    pub inputs: Vec<T>,
+    pub outputs: Vec<T>,
+    pub tol: f64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Attributes {
+    dim: isize,
+    dim0: isize,
+    dim1: isize,
+    dims: Vec<isize>,
+    keepdim: bool,
+    eps: f64,
+    reduction: String,
+    ignore_index: Option<i64>,
+    causal: bool,
+    scale: f64,
+    shape: Vec<isize>,
+    start: usize,
+    end: usize,
+    step: usize,
+    k: usize,
+    dtype: String,
+}
+
+pub fn load() -> Vec<Case> {
+    let bytes = fs::read(oracle().join("ops/cases.safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let read = |names: Vec<String>| names.iter().map(|name| values(&file.tensor(name).unwrap())).collect();
+    let case = |line| {
+        let Case { name, op, note, attrs, inputs, outputs, tol } = serde_json::from_str(line).unwrap();
+        Case { name, op, note, attrs, inputs: read(inputs), outputs: read(outputs), tol }
+    };
+    let mut cases: Vec<Case> =
+        fs::read_to_string(oracle().join("ops/cases.jsonl")).unwrap().lines().map(case).collect();
+    cases.retain(|case| !UNSUPPORTED.contains(&&*case.op));
+    assert!(!cases.is_empty());
+    cases
+}
+
+fn values(view: &TensorView) -> Values {
+    fn each<const N: usize>(view: &TensorView, read: impl Fn([u8; N]) -> f64) -> Vec<f64> {
+        view.data().as_chunks().0.iter().copied().map(read).collect()
+    }
+    let (dtype, numbers) = match view.dtype() {
+        Dtype::BOOL => (DType::Bool, each(view, |[byte]| byte.into())),
+        Dtype::I64 => (DType::I64, each(view, |bytes| i64::from_le_bytes(bytes) as f64)),
+        Dtype::F16 => (DType::F16, each(view, |bytes| f16::from_le_bytes(bytes).into())),
+        Dtype::BF16 => (DType::BF16, each(view, |bytes| bf16::from_le_bytes(bytes).into())),
+        Dtype::F32 => (DType::F32, each(view, |bytes| f32::from_le_bytes(bytes).into())),
+        other => panic!("the oracle has a tensor of {other}"),
+    };
+    Values { dtype, numbers: ArrayD::from_shape_vec(view.shape(), numbers).unwrap() }
+}
+
+impl Case {
+    /// Whether the op can be traced without knowing dimension `dim` of its inputs.
+    pub fn may_vary(&self, dim: usize) -> bool {
+        let is_heads_or_width = self.op == "attention" && matches!(dim, 1 | 3);
+        self.op != "reshape" && !is_heads_or_width
+    }
+
+    /// The tensors that should equal `outputs`, or their first ones where the oracle leaves the rest open.
+    pub fn apply(&self, inputs: &[Tensor]) -> Vec<Tensor> {
+        let (x, &Attributes { dim, keepdim, k, .. }) = (inputs[0], &self.attrs);
+        let kept = |y: Tensor| if keepdim { y.unsqueeze(dim) } else { y };
+        match &*self.op {
+            "max" => vec![kept(x.max(dim)), kept(x.argmax(dim))],
+            "min" => vec![kept(x.min(dim)), kept(x.argmin(dim))],
+            "argmax" => vec![kept(x.argmax(dim))],
+            "topk" if self.note.contains("values only") => vec![x.topk(k, dim).0],
+            "topk" => <[_; 2]>::from(x.topk(k, dim)).into(),
+            _ => vec![self.only_output(inputs)],
+        }
+    }
+
+    fn only_output(&self, inputs: &[Tensor]) -> Tensor {
+        let attrs = &self.attrs;
+        match (&*self.op, inputs) {
+            ("matmul" | "bmm", &[a, b]) => a.matmul(b),
+            ("add", &[a, b]) => a + b,
+            ("sub", &[a, b]) => a - b,
+            ("mul", &[a, b]) => a * b,
+            ("div", &[a, b]) => a / b,
+            ("exp", [x]) => x.exp(),
+            ("log", [x]) => x.log(),
+            ("tanh", [x]) => x.tanh(),
+            ("sigmoid", [x]) => x.sigmoid(),
+            ("rsqrt", [x]) => x.rsqrt(),
+            ("relu", [x]) => x.relu(),
+            ("gelu_erf", [x]) => x.gelu(),
+            ("gelu_tanh", [x]) => x.gelu_tanh(),
+            ("silu", [x]) => x.silu(),
+            ("sum", [x]) => x.sum(attrs.reduced()),
+            ("mean", [x]) => x.mean(attrs.reduced()),
+            ("amax", [x]) => x.max(attrs.reduced()),
+            ("amin", [x]) => x.min(attrs.reduced()),
+            ("softmax", [x]) => x.softmax(attrs.dim),
+            ("log_softmax", [x]) => x.log_softmax(attrs.dim),
+            ("cumsum", [x]) => x.cumsum(attrs.dim),
+            ("layer_norm", &[x, weight, bias]) => x.layer_norm(weight, bias, attrs.eps),
+            ("rms_norm", &[x, weight]) => x.rms_norm(weight, attrs.eps),
+            ("embedding", &[table, ids]) => table.take(0, ids),
+            ("cross_entropy", &[logits, targets]) => attrs.cross_entropy(logits, targets),
+            ("attention", &[q, k, v]) => {
+                let options = AttentionOptions::new().scale(attrs.scale);
+                q.attention(k, v, if attrs.causal { options.causal() } else { options })
+            }
+            ("reshape", [x]) => x.reshape(attrs.full_shape(self.inputs[0].numbers.len())),
+            ("transpose", [x]) => x.transpose(attrs.dim0, attrs.dim1),
+            ("slice", [x]) => x.slice(attrs.dim, attrs.start, attrs.end, attrs.step),
+            ("cat", parts) => Tensor::cat(parts, attrs.dim),
+            ("where", &[condition, a, b]) => condition.select(a, b),
+            ("index_select", &[x, index]) => x.take(attrs.dim, index),
+            ("index_add", &[x, index, values]) => x.index_add(attrs.dim, index, values),
+            ("cast", [x]) if attrs.dtype == "bf16" => x.cast(DType::BF16),
+            ("cast", [x]) if attrs.dtype == "f16" => x.cast(DType::F16),
+            _ => panic!("{} is a case of an unknown op", self.name),
+        }
+    }
+}
+
+impl Attributes {
+    fn reduced(&self) -> ReduceDims {
+        if self.keepdim { Keep(&self.dims[..]).into() } else { self.dims[..].into() }
+    }
+
+    /// `shape`, with its -1 worked out.
+    fn full_shape(&self, elements: usize) -> Vec<usize> {
+        let stated = self.shape.iter().product::<isize>().unsigned_abs();
+        self.shape.iter().map(|&size| size.try_into().unwrap_or_else(|_| elements / stated)).collect()
+    }
+
+    fn cross_entropy(&self, logits: Tensor, targets: Tensor) -> Tensor {
+        let losses = logits.cross_entropy(targets, self.ignore_index);
+        match (&*self.reduction, self.ignore_index) {
+            ("none", _) => losses,
+            ("sum", _) => losses.sum(..),
+            (_, Some(ignored)) => losses.sum(..) / targets.ne(ignored).sum(..),
+            (_, None) => losses.mean(..),
+        }
+    }
+}
