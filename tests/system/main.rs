@@ -5,7 +5,7 @@
 mod api;
 mod cli;
 mod models;
-mod replay;
 mod ops;
+mod replay;
 mod sharding;
 mod support;

@@ -5,7 +5,10 @@ use super::{
     program::{Action, Place, Program},
     samples::{decode_layer, program, updating},
 };
-use crate::{DType::{BF16, F32}, Tensor};
+use crate::{
+    DType::{BF16, F32},
+    Tensor,
+};
 
 #[track_caller]
 fn assert_launches(program: &Program, count: usize) {

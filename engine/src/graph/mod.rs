@@ -16,9 +16,9 @@ pub(crate) use op::{Attention, Contraction, MapOp, Op, ReduceOp, Scalar};
 use shardstep_sharding::Expr;
 pub use size::Size;
 pub use tensor::{AttentionOptions, Keep, Operand, ReduceDims, Tensor};
-pub use trace::scope;
 #[cfg(test)]
 pub(crate) use trace::Inputs;
+pub use trace::scope;
 pub(crate) use trace::{Traced, trace};
 
 use crate::DType;

@@ -107,7 +107,9 @@ impl Config {
             "gpt2" => gpt2(fields)?,
             "llama" | "qwen2" | "qwen3" => llama(fields, model_type)?,
             _ => {
-                return Err(fields.refuse("model_type", "but only gpt2, llama, qwen2 and qwen3 are supported"));
+                return Err(
+                    fields.refuse("model_type", "but only gpt2, llama, qwen2 and qwen3 are supported")
+                );
             }
         };
         check_architectures(fields, model_type)?;

@@ -3,7 +3,10 @@
 use shardstep_sharding::Expr;
 
 use super::operand::LocalNode;
-use crate::{compile::{local::volume, nest::MOST_VECTORS}, graph::Contraction};
+use crate::{
+    compile::{local::volume, nest::MOST_VECTORS},
+    graph::Contraction,
+};
 
 /// A contraction's labels, by which of its three tensors have them.
 pub(super) struct Product<'a> {

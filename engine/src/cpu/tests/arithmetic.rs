@@ -24,7 +24,9 @@ fn half_floats_convert_as_in_their_crate() {
     let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
     assert!((0..=u16::MAX).map(f16::from_bits).all(|half| same(half.widen(), half.to_f32())));
     let ties = (0..=u32::from(u16::MAX)).map(|high| f32::from_bits(high << 16 | 0x8000));
-    assert!(floats().chain(ties).all(|value| same(bf16::narrow(value).widen(), bf16::from_f32(value).to_f32())));
+    assert!(
+        floats().chain(ties).all(|value| same(bf16::narrow(value).widen(), bf16::from_f32(value).to_f32()))
+    );
 }
 
 #[test]

@@ -32,7 +32,8 @@ const PADDING: usize = 5;
 fn numbers(shape: &[usize]) -> Values {
     let seed = shape.iter().fold(1u64, |seed, &extent| seed * 31 + extent as u64);
     let next = |state: &u64| Some(state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1));
-    let values = std::iter::successors(Some(seed), next).skip(1).map(|state| ((state >> 40) % 17) as f64 - 8.0);
+    let values =
+        std::iter::successors(Some(seed), next).skip(1).map(|state| ((state >> 40) % 17) as f64 - 8.0);
     Values::from_shape_vec(shape, values.take(shape.iter().product()).collect()).unwrap()
 }
 
@@ -97,7 +98,11 @@ impl Machine {
         Mesh::parse("x=*", Some(self.ranks)).unwrap()
     }
 
-    fn run<const N: usize>(self, inputs: [Input; N], f: impl FnOnce([Tensor; N]) -> Tensor) -> Result<Values> {
+    fn run<const N: usize>(
+        self,
+        inputs: [Input; N],
+        f: impl FnOnce([Tensor; N]) -> Tensor,
+    ) -> Result<Values> {
         self.call(&self.compile(inputs, f))
     }
 
@@ -127,7 +132,8 @@ impl Machine {
             let (mesh, rank, sizes) = (&cpu.mesh, cpu.rank.index(), [*size as i64]);
             let upload = |(input, (node, _)): (&Input, &(usize, String))| {
                 let region = input.layout.region(input.values.shape(), mesh, rank);
-                let shard = input.values.slice_each_axis(|axis| Slice::from(region[axis.axis.index()].clone()));
+                let shard =
+                    input.values.slice_each_axis(|axis| Slice::from(region[axis.axis.index()].clone()));
                 let shape = input.layout.local_shape(&graph.nodes[*node].shape, mesh);
                 let stored = Stored::new(cpu, input.dtype, &shape)?;
                 stored.write(&shard)?;
@@ -142,7 +148,10 @@ impl Machine {
             let shape: Vec<_> = node.shape.iter().map(|extent| extent.eval(&|_| sizes[0]) as usize).collect();
             let values = result.read(&shape)?;
             let bits: Vec<_> = values.iter().flat_map(|value| value.to_ne_bytes()).collect();
-            assert!(cpu.rank.all_gather("comparing", &bits)?.iter().all(|other| *other == bits), "ranks differ");
+            assert!(
+                cpu.rank.all_gather("comparing", &bits)?.iter().all(|other| *other == bits),
+                "ranks differ"
+            );
             Ok(values)
         })
     }
@@ -223,11 +232,15 @@ fn rounded(dtype: DType, values: &Values) -> Values {
 fn einsum(equation: &str, a: &Values, b: &Values) -> Values {
     let lists: Vec<&str> = equation.split([',', '-', '>']).filter(|list| !list.is_empty()).collect();
     let labelled = lists[0].chars().zip(a.shape()).chain(lists[1].chars().zip(b.shape()));
-    let extents: std::collections::BTreeMap<_, _> = labelled.map(|(label, &extent)| (label, extent)).collect();
+    let extents: std::collections::BTreeMap<_, _> =
+        labelled.map(|(label, &extent)| (label, extent)).collect();
     let out = lists.get(2).copied().unwrap_or("");
     let mut result = Values::zeros(out.chars().map(|label| extents[&label]).collect::<Vec<_>>());
     let strides = |list: &str, values: &Values| -> Vec<usize> {
-        extents.keys().map(|&label| list.find(label).map_or(0, |dim| values.strides()[dim] as usize)).collect()
+        extents
+            .keys()
+            .map(|&label| list.find(label).map_or(0, |dim| values.strides()[dim] as usize))
+            .collect()
     };
     let strides = [strides(lists[0], a), strides(lists[1], b), strides(out, &result)];
     let (a, b, sums) = (a.as_slice().unwrap(), b.as_slice().unwrap(), result.as_slice_mut().unwrap());

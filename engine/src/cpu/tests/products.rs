@@ -77,9 +77,11 @@ fn attention(q: &Values, k: &Values, v: &Values, causal: bool, first: &[f64]) ->
     Values::from_shape_fn(vec![q.shape()[0], q.shape()[1], queries, v.shape()[3]], |at| {
         let (b, query) = (at[0], q.slice(s![at[0], at[1], at[2], ..]));
         let seen = (first[b] as usize..keys).filter(|key| !causal || key + queries <= at[2] + keys);
-        let score = |key: usize| -> f64 { query.iter().zip(k.slice(s![b, 0, key, ..])).map(|(q, k)| q * k).sum() };
+        let score =
+            |key: usize| -> f64 { query.iter().zip(k.slice(s![b, 0, key, ..])).map(|(q, k)| q * k).sum() };
         let weigh = |key: usize| ((score(key) / 64.0).exp(), v[[b, 0, key, at[3]]]);
-        let (total, sum) = seen.map(weigh).fold((0.0, 0.0), |(t, s), (weight, v)| (t + weight, s + weight * v));
+        let (total, sum) =
+            seen.map(weigh).fold((0.0, 0.0), |(t, s), (weight, v)| (t + weight, s + weight * v));
         if total == 0.0 { 0.0 } else { sum / total }
     })
 }
@@ -88,13 +90,17 @@ fn attention(q: &Values, k: &Values, v: &Values, causal: bool, first: &[f64]) ->
 fn attention_sees_only_its_keys() {
     let first = [0.0, 4.0];
     for (dtype, tolerance) in [(F64, 1e-12), (F32, 1e-5), (F16, 1e-3), (BF16, 8e-3)] {
-        for (queries, keys, causal) in [(1, 41, true), (35, 35, true), (9, 6, true), (3, 20, false), (2, 0, false)] {
-            let [q, k, v] = [[2, 3, queries, 24], [2, 1, keys, 24], [2, 1, keys, 19]].map(|shape| numbers(&shape));
+        for (queries, keys, causal) in
+            [(1, 41, true), (35, 35, true), (9, 6, true), (3, 20, false), (2, 0, false)]
+        {
+            let [q, k, v] =
+                [[2, 3, queries, 24], [2, 1, keys, 24], [2, 1, keys, 19]].map(|shape| numbers(&shape));
             let [keys, values] = [&k, &v].map(|values| input(dtype, values).unbacked(2));
-            let actual = run([input(dtype, &q), keys, values, input(I64, &list(&first))], |[q, k, v, first]| {
-                let options = AttentionOptions::new().scale(1.0 / 64.0).first_key(first);
-                q.attention(k, v, if causal { options.causal() } else { options })
-            });
+            let actual =
+                run([input(dtype, &q), keys, values, input(I64, &list(&first))], |[q, k, v, first]| {
+                    let options = AttentionOptions::new().scale(1.0 / 64.0).first_key(first);
+                    q.attention(k, v, if causal { options.causal() } else { options })
+                });
             assert_close(&actual, &attention(&q, &k, &v, causal, &first), tolerance);
         }
     }

@@ -28,7 +28,8 @@ fn shards_move_between_dimensions() {
     for machine in machines() {
         for rows in [0, 1, 7] {
             let x = numbers(&[rows, 5]);
-            let moved = machine.run([input(F32, &x).unbacked(0).split(0)], |[x]| (x + 1.0).shard(1, "x") * 2.0);
+            let moved =
+                machine.run([input(F32, &x).unbacked(0).split(0)], |[x]| (x + 1.0).shard(1, "x") * 2.0);
             assert_eq!(moved.unwrap(), (&x + 1.0) * 2.0);
         }
     }

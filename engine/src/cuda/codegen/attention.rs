@@ -68,8 +68,10 @@ fn pack(attend: &Attend, dtype: DType) -> usize {
         let [outer @ .., 1] = &tensor.strides[..] else { return false };
         is_multiple(&tensor.offset, n) && outer.iter().chain([&width]).all(|count| count.is_multiple_of(n))
     };
-    let tensors = [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
-    let fits_all = |n: usize| n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| fits(n, tensor, width));
+    let tensors =
+        [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
+    let fits_all =
+        |n: usize| n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| fits(n, tensor, width));
     (1..=PACK_BYTES / dtype.bytes()).rfind(|&n| fits_all(n)).unwrap_or(1)
 }
 

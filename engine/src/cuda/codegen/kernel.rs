@@ -72,6 +72,7 @@ pub(super) fn of_matmul(program: &Program, matmul: &Matmul) -> Kernel {
     let mut outer = Axis::over(&matmul.shape);
     let [matrix, vector, out] = [&matmul.rhs, &matmul.lhs, &matmul.out].map(|tensor| tensor.at(&outer));
     let axes = outer.split_off(outer.len() - matmul.summed);
-    let values = vec![Value { dtype: program.buffers[out.buffer].dtype, def: Def::Dot { axes, matrix, vector } }];
+    let values =
+        vec![Value { dtype: program.buffers[out.buffer].dtype, def: Def::Dot { axes, matrix, vector } }];
     Kernel { prologue: None, nests: vec![Nest { outer, inner: Vec::new(), values, stores: vec![(out, 0)] }] }
 }

@@ -42,7 +42,14 @@ fn reductions(nest: &Nest) -> Vec<Reduction<'_>> {
     let all = nest.values.iter().enumerate().filter_map(|(id, value)| {
         let Def::Reduce { op, ref axes, body } = value.def else { return None };
         let point = Point::new(nest, Task::Fold { into: id, body, function: combiner(op) });
-        Some(Reduction { id, op, axes, dtype: held_type(value.dtype), start: identity(op, value.dtype), point })
+        Some(Reduction {
+            id,
+            op,
+            axes,
+            dtype: held_type(value.dtype),
+            start: identity(op, value.dtype),
+            point,
+        })
     });
     all.collect()
 }
@@ -74,7 +81,8 @@ impl Rows<'_> {
     /// The threads in a team: enough to fill the blocks, and to read a row in runs.
     fn lanes(&self, most_blocks: usize) -> usize {
         let rows = Axis::points(&self.nest.outer).max(1);
-        let longest = self.nest.reductions().chain([&self.nest.inner[..]]).map(Axis::points).max().unwrap_or(1);
+        let longest =
+            self.nest.reductions().chain([&self.nest.inner[..]]).map(Axis::points).max().unwrap_or(1);
         let to_fill = (most_blocks * THREADS / rows).clamp(1, THREADS);
         let runs_along = |reduction: &Reduction, axes: &[Axis]| {
             let mut loads = reduction.point.loads();

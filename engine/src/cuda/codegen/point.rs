@@ -39,7 +39,9 @@ impl<'a> Point<'a> {
         }
         for (id, value) in nest.values.iter().enumerate().rev() {
             match &value.def {
-                Def::Map(_, operands) if needed[id] => operands.iter().for_each(|&operand| needed[operand] = true),
+                Def::Map(_, operands) if needed[id] => {
+                    operands.iter().for_each(|&operand| needed[operand] = true)
+                }
                 Def::Lookup { index, .. } if needed[id] => needed[*index] = true,
                 _ => {}
             }
@@ -86,7 +88,8 @@ impl<'a> Point<'a> {
     /// The number of points in a pack.
     pub fn width(&self, source: &Source, axes: &[Axis], busy: usize) -> usize {
         let Some(axis) = axes.last().filter(|_| self.values.len() <= MOST_PACKED_VALUES) else { return 1 };
-        let accesses = self.loads().map(|(_, access)| access).chain(self.stores().iter().map(|(access, _)| access));
+        let accesses =
+            self.loads().map(|(_, access)| access).chain(self.stores().iter().map(|(access, _)| access));
         let widest = |access: &Access| {
             let most = (PACK_BYTES / source.dtype(access.buffer).bytes()).min(Axis::points(axes) / busy);
             (1..=most.min(MOST_IN_PACK)).rfind(|&n| n.is_power_of_two() && is_packed(&access.at, axis, n))
@@ -119,7 +122,8 @@ impl<'a> Point<'a> {
         if let Task::Fold { into, body, function } = self.task {
             emit!(source, "v{into} = {function}(v{into}, v{body});");
         }
-        let narrowed = |value: ValueId| format!("narrow<{}>(v{value})", stored_type(self.nest.values[value].dtype));
+        let narrowed =
+            |value: ValueId| format!("narrow<{}>(v{value})", stored_type(self.nest.values[value].dtype));
         for (_, (access, value)) in single {
             emit!(source, "*{} = {};", source.address(access), narrowed(*value));
         }

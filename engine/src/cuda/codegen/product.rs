@@ -100,7 +100,8 @@ impl<'a> Products<'a> {
             let fits_all = |n: usize| n.is_power_of_two() && self.dots.iter().all(|dot| fits(dot, n));
             (1..=most.min(PACK_BYTES / bytes)).rfind(|&n| fits_all(n))
         };
-        let along_depth = |dot: &Dot, n| dot.axes.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n));
+        let along_depth =
+            |dot: &Dot, n| dot.axes.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n));
         let along_rows = |dot: &Dot, n| {
             let alone = |axis: &Axis| n == 1 || !axis.moves(std::slice::from_ref(&dot.vector.at));
             self.rows.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n) && alone(axis))

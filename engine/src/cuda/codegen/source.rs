@@ -200,8 +200,10 @@ impl<'a> Source<'a> {
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
         source += &format!("constexpr int THREADS = {THREADS};\n{}\n", self.constants);
         source += &self.templates.join("\n");
-        let least_blocks = if self.templates.len() > 1 && self.shared.is_some() { super::knob("K_MINB", 1) } else { 1 };
-        source += &format!("\nextern \"C\" __global__ void __launch_bounds__(THREADS, {least_blocks}) {ENTRY}(\n");
+        let least_blocks =
+            if self.templates.len() > 1 && self.shared.is_some() { super::knob("K_MINB", 1) } else { 1 };
+        source +=
+            &format!("\nextern \"C\" __global__ void __launch_bounds__(THREADS, {least_blocks}) {ENTRY}(\n");
         for (number, &buffer) in self.buffers.iter().enumerate() {
             let element = stored_type(self.dtype(buffer));
             source += &match self.is_constant(buffer) {
@@ -230,5 +232,7 @@ pub(super) fn is_multiple(expr: &Expr, count: usize) -> bool {
 
 /// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one aligned pack.
 pub(super) fn is_packed(at: &Expr, axis: &Axis, count: usize) -> bool {
-    at.stride(&axis.var) == Some(1) && is_multiple(&axis.extent, count) && is_multiple(&(at - axis.var), count)
+    at.stride(&axis.var) == Some(1)
+        && is_multiple(&axis.extent, count)
+        && is_multiple(&(at - axis.var), count)
 }

@@ -67,7 +67,8 @@ fn every_elementwise_op_compiles_in_every_type() {
         })
     };
     let random = program(|_| vec![Tensor::randn([1 << 16, 1 << 16]).cast(BF16)]);
-    let programs: Vec<_> = [Bool, I32, I64, F16, BF16, F32, F64].map(of_type).into_iter().chain([random]).collect();
+    let programs: Vec<_> =
+        [Bool, I32, I64, F16, BF16, F32, F64].map(of_type).into_iter().chain([random]).collect();
     compile(&programs, &["sticky(", "saturate<", "__float_as_int(", "pow(", ">> (", "store("]);
 }
 
@@ -106,7 +107,10 @@ fn attention_lookups_and_sweeps_compile() {
         vec![table.index_add(0, index, table.take(0, index).cumsum(1))]
     });
     let programs = [attention(F16, 1, 128), attention(F64, 4000, 5), indexed];
-    compile(&programs, &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "locate(*", "sum = add"]);
+    compile(
+        &programs,
+        &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "locate(*", "sum = add"],
+    );
 }
 
 #[test]

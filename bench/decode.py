@@ -1,0 +1,94 @@
+"""Llama 3.2 1B decode on one GPU: shardstep and its peers in one run, as a line of JSON for each."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from peers.shapes import Llama
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS = {
+    "jax": ["jax_steps.py", "decode"],
+    "torch-eager": ["torch_decode.py", "eager"],
+    "torch-graph": ["torch_decode.py", "graph"],
+    "torch-compile": ["torch_decode.py", "compile"],
+}
+RUNS = 5
+# The prompt gives one token, and the step that compiles gives another. Neither is timed.
+UNTIMED_TOKENS = 2
+
+Result = dict[str, Any]
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT, check=False)
+    except OSError as error:
+        sys.exit(f"cannot start {words[0]}: {error}")
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return done
+
+
+def run_peer_script(script: str, *arguments: object) -> str:
+    return run(sys.executable, ROOT / "bench/peers" / script, *arguments).stdout
+
+
+def build() -> Path:
+    run("cargo", "build", "--release", "--no-default-features")
+    metadata = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1").stdout)
+    return Path(metadata["target_directory"]) / "release/shardstep"
+
+
+def ours(program: Path, checkpoint: Path, ranks: int) -> Result:
+    prompt = json.loads((checkpoint / "expected.json").read_text())[0]["prompt_ids"]
+    flags = ["--device=cuda", "--dtype=bf16", f"--ranks={ranks}", "--ignore-eos", "--stats"]
+    flags += [f"--prompt-ids={','.join(map(str, prompt))}"]
+    flags += [f"--max-new-tokens={Llama.new_tokens + UNTIMED_TOKENS}"]
+    outputs = [run(program, "generate", "--model", checkpoint, *flags).stderr for _ in range(RUNS)]
+    stats = [json.loads(output.splitlines()[-1]) for output in outputs]
+    speeds = [one["decode_tokens_per_second"] for one in stats]
+    needed = stats[0]["weight_bytes"] + stats[0]["cache_bytes"]
+    return {
+        "work": "decode",
+        "peer": "shardstep",
+        "ranks": ranks,
+        "tokens_per_s": round(statistics.median(speeds), 1),
+        "range": [round(min(speeds), 1), round(max(speeds), 1)],
+        "memory_over_weights_and_cache": round(stats[0]["peak_bytes"] / needed, 3),
+    }
+
+
+def compare(program: Path, checkpoint: Path, ranks: list[int], peers: list[str]) -> Iterator[Result]:
+    """Our results, and then each peer's, with the speed of our first result as a multiple of it."""
+    own = [ours(program, checkpoint, count) for count in ranks]
+    yield from own
+    for name in peers:
+        peer = json.loads(run_peer_script(*PEERS[name]).splitlines()[-1])
+        yield peer | {"shardstep_speedup": round(own[0]["tokens_per_s"] / peer["tokens_per_s"], 3)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--program", type=Path, help="a shardstep binary (default: build one with cargo)")
+    parser.add_argument("--checkpoint", type=Path, default=ROOT / "dist/checkpoints/llama-1b")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="thread counts to time")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    options = parser.parse_args()
+
+    program = (options.program or build()).resolve()
+    checkpoint = options.checkpoint.resolve()
+    if not (checkpoint / "expected.safetensors").exists():
+        run_peer_script("make_checkpoint.py", "llama-1b", checkpoint)
+    for result in compare(program, checkpoint, options.ranks, options.peers):
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
