@@ -6,7 +6,7 @@ use super::{Demand, draft::Draft, operand::LocalNode, product::Product};
 use crate::{
     compile::{
         local::{LocalOp, volume},
-        nest::{LONG_ROW, MANY_ROWS},
+        nest::{Axis, LONG_ROW, MANY_ROWS},
     },
     graph::{MapOp, Node, NodeId},
 };
@@ -90,7 +90,11 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
         return joins_once(origin, shape, demands, drafts);
     }
     let loops = |demand: &Demand| {
-        volume(drafts[demand.draft].axes.iter().chain(&demand.within).map(|axis| &axis.extent))
+        let draft = &drafts[demand.draft];
+        match draft.outer.as_ref().filter(|_| !demand.within.is_empty()) {
+            Some(outer) => draft.points(outer, true).saturating_mul(Axis::points(&demand.within)),
+            None => Axis::points(&draft.axes),
+        }
     };
     let evaluations = demands.iter().map(loops).fold(0, usize::saturating_add);
     let repeats = evaluations.div_ceil(volume(shape).max(1));
