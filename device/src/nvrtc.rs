@@ -88,7 +88,7 @@ impl Compiler {
 
     /// Compiles header-free `source` for a compute capability such as 90.
     pub fn compile(&self, source: &str, capability: u32) -> Result<Cubin> {
-        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17"];
+        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--disable-warnings"];
         let key = cache::key(&[&self.version, &options.join(" "), source]);
         let result = lock(&self.results).entry(key.clone()).or_default().clone();
         let build = || {

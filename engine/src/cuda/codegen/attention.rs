@@ -1,7 +1,7 @@
 //! How threads share the queries and keys of attention, and the call of `attention.cuh`.
 
 use super::{
-    PACK_BYTES, THREADS, WARP, knob,
+    PACK_BYTES, THREADS, WARP,
     scalar::{constant, held_type, stored_type},
     source::{Source, emit, is_multiple},
 };
@@ -16,6 +16,8 @@ use crate::{
 
 /// Each warp of a block keeps a result in shared memory.
 const MOST_RESULT_BYTES: usize = 4096;
+/// The packs of keys that a thread loads, with as many of values, before it uses any.
+const LOADS_IN_FLIGHT: usize = 6;
 /// Merging a query's splits takes a pass over them.
 const MOST_SPLITS: usize = 16;
 
@@ -35,7 +37,7 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     let pack = pack(attend, dtype);
     let packs = key_width.max(value_width) / pack;
     let lanes = packs.next_power_of_two().min(WARP);
-    let loads = (knob("K_KEYS", 6) / packs.div_ceil(lanes)).max(1);
+    let loads = (LOADS_IN_FLIGHT / packs.div_ceil(lanes)).max(1);
     // A query gets a whole block, and then several, only while there are too few to fill the device.
     let room = source.target.blocks() / 2;
     let team = if rows > room { WARP } else { THREADS };

@@ -1,7 +1,7 @@
 //! A kernel of several nests, each with its own range of blocks.
 
 use super::{
-    knob, nest,
+    nest,
     product::Products,
     scalar::stored_type,
     source::{Source, emit},
@@ -10,6 +10,9 @@ use crate::compile::{
     nest::{Axis, Def, Kernel, MOST_SHARED_BYTES, Nest, Value},
     program::{BufferId, Matmul, Program},
 };
+
+/// Blocks of products for each multiprocessor. They leave room for the next kernel to start its own loads.
+const PRODUCT_BLOCKS: usize = 2;
 
 /// Gives the number of blocks.
 pub(super) fn write(source: &mut Source, kernel: &Kernel) -> usize {
@@ -21,8 +24,7 @@ pub(super) fn write(source: &mut Source, kernel: &Kernel) -> usize {
     }
     let bytes = |products: &Option<Products>| products.as_ref().map_or(0, |p| p.bytes(source)).max(1) as f64;
     let shares: Vec<_> = nests.iter().map(|(_, products)| bytes(products)).collect();
-    // Products leave room beside them, in which the next kernel starts to load its own matrices.
-    let per_share = (source.target.multiprocessors * knob("K_BLOCKS", 2)) as f64 / shares.iter().sum::<f64>();
+    let per_share = (source.target.multiprocessors * PRODUCT_BLOCKS) as f64 / shares.iter().sum::<f64>();
 
     source.line("ix block = blockIdx.x;");
     let mut total = 0;

@@ -75,8 +75,3 @@ pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Resul
     };
     Ok((blocks > 0).then(|| source.finish(blocks)))
 }
-
-/// TEMPORARY
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

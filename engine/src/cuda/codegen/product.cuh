@@ -1,18 +1,16 @@
 // Products of matrices with a few vectors. They are bound by memory, so each thread keeps a batch of loads
 // in flight, and the first batch starts before the kernel ahead has ended.
 
-// Loads constants that are read once, and so should not push anything out of the caches.
+// Loads constants that are read once, and so should not push anything out of the L1 cache.
 template <int N, class T> __device__ Pack<T, N> stream(const T* from) {
     if constexpr (sizeof(Pack<T, N>) != 16) {
         return load<N>(from);
     } else {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
         Pack<T, N> pack;
         uint4& words = *(uint4*)&pack;
-        asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+        asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                     : "l"(from), "l"(policy));
+                     : "l"(from));
         return pack;
     }
 }
@@ -36,6 +34,9 @@ template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
 // `depth` of a row, with LOADS packs each in flight. A pack is DEEP elements of one row, or one element each
 // of WIDE rows. With ACROSS, neighbouring threads take neighbouring rows. EARLY matrices are constants.
 //
+// Blocks that start beside an earlier kernel land unevenly on the multiprocessors, and so run at different
+// speeds. With a `counter`, they take each tile after their first from it. It wraps to 0 at the last claim.
+//
 //   matrix(dot, row, k)   loads a pack of a matrix
 //   vector(row, which, k) loads DEEP elements of a vector
 //   prepare()             makes the vector, once for the block
@@ -43,7 +44,8 @@ template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
 template <class Sum, int DOTS, int VECTORS, int LANES, int LOADS, int DEEP, int WIDE, bool ACROSS, bool EARLY,
           class Matrix, class Vector, class Prepare, class Point>
 __device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors, ix depth, char* stage,
-                                        Matrix matrix, Vector vector, Prepare prepare, Point point) {
+                                        unsigned* counter, Matrix matrix, Vector vector, Prepare prepare,
+                                        Point point) {
     constexpr int SLOTS = THREADS / LANES, TILE = SLOTS * WIDE, STEP = LANES * DEEP;
     // A warp's lanes for one row are from NEAR to below FAR apart. PARTS warps share the row.
     constexpr int NEAR = ACROSS ? SLOTS : 1, FAR = ACROSS || LANES > 32 ? 32 : LANES, PARTS = LANES * NEAR / FAR;
@@ -69,7 +71,11 @@ __device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors
     if constexpr (!EARLY) fetch(block, 0);
     prepare();
 
-    for (ix tile = block; tile < tiles; tile += blocks) {
+    __shared__ ix claimed;
+    for (ix tile = block, next; tile < tiles; tile = next) {
+        if (thread == 0) claimed = blocks + (counter ? atomicInc(counter, tiles - 1) : tile);
+        __syncthreads();
+        next = claimed;
         const ix row = tile * TILE + thread % TILE, which = thread / TILE;
         const auto finish = point(least(row, rows - 1), least(which, vectors - 1));
         Sum sums[DOTS][VECTORS][WIDE] = {};
@@ -91,11 +97,10 @@ __device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors
                 }
             }
             const bool more = start + LOADS * STEP < depth;
-            fetch(more ? tile : tile + blocks, more ? start + LOADS * STEP : 0);
+            fetch(more ? tile : next, more ? start + LOADS * STEP : 0);
         }
 
         auto parts = (Sum(*)[DOTS][VECTORS * TILE])stage;
-        __syncthreads();
 #pragma unroll
         for (int i = 0; i < DOTS * VECTORS * WIDE; i++) {
             const int d = i / (VECTORS * WIDE), v = i / WIDE % VECTORS, w = i % WIDE;

@@ -3,13 +3,17 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    PACK_BYTES, THREADS, WARP, knob,
+    PACK_BYTES, THREADS, WARP,
     point::{Point, Task},
     scalar::{held_type, rounded},
     source::{Source, emit, is_packed},
 };
 use crate::compile::nest::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId};
 
+/// The packs that a thread loads before it uses any.
+const LOADS_IN_FLIGHT: usize = 8;
+/// With up to this many tiles for each block, claiming them costs more than it evens out.
+const FEW_TILES: usize = 2;
 /// The most sums that a thread keeps in registers.
 const MOST_SUMS: usize = 32;
 /// Memory is read in sectors of this size, so neighbouring threads should cover at least one.
@@ -86,9 +90,11 @@ impl<'a> Products<'a> {
         self.write_vector(source, deep);
         self.write_point(source);
         let live = [&self.rows, &self.vectors, self.dots[0].axes].map(|axes| source.points(axes)).join(", ");
+        let claims = tiles > FEW_TILES * blocks && u32::try_from(tiles).is_ok();
+        let counter = claims.then(|| source.reserve_counters(1)).flatten().unwrap_or("nullptr".into());
         let shape = format!("{dots}, {vectors}, {lanes}, {loads}, {deep}, {wide}, {across}, {early}");
         emit!(source, "product<{}, {shape}>(", held_type(sum));
-        emit!(source, "    block, {blocks}, {live}, stage, matrix, factor, prepare, point);");
+        emit!(source, "    block, {blocks}, {live}, stage, {counter}, matrix, factor, prepare, point);");
         blocks
     }
 
@@ -106,7 +112,7 @@ impl<'a> Products<'a> {
             let alone = |axis: &Axis| n == 1 || !axis.moves(std::slice::from_ref(&dot.vector.at));
             self.rows.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n) && alone(axis))
         };
-        let in_flight = (knob("K_LOADS", 8) / self.dots.len()).max(1);
+        let in_flight = (LOADS_IN_FLIGHT / self.dots.len()).max(1);
         let loads = |lanes: usize, deep: usize| depth.div_ceil(lanes * deep).min(in_flight);
         let most_wide = MOST_SUMS / (self.dots.len() * vectors);
         match (widest(PACK_BYTES, &along_depth), widest(most_wide, &along_rows)) {
@@ -114,7 +120,7 @@ impl<'a> Products<'a> {
                 // The longest runs of rows that still give most multiprocessors a tile.
                 let least = (SECTOR_BYTES / (wide * bytes)).max(1);
                 let most = (THREADS / MOST_VECTORS / wide).min(WARP);
-                let spread = rows / wide / most_blocks.div_ceil(knob("K_SPREAD", 3));
+                let spread = rows / wide / most_blocks.div_ceil(3);
                 let lanes = THREADS >> spread.max(least).min(most).ilog2();
                 Tiling { lanes, loads: loads(lanes, 1), deep: 1, wide, across: true }
             }
@@ -132,7 +138,7 @@ impl<'a> Products<'a> {
     fn write_matrix(&self, source: &mut Source, pack: usize, constant: bool) {
         let first = &self.dots[0];
         let is_read_once = self.rows.iter().all(|axis| axis.moves(std::slice::from_ref(&first.matrix.at)));
-        let load = if constant && is_read_once && knob("K_STREAM", 1) == 1 { "stream" } else { "load" };
+        let load = if constant && is_read_once { "stream" } else { "load" };
         source.line("const auto matrix = [&](int dot, ix row, ix k) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(first.axes, "k");

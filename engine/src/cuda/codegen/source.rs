@@ -185,6 +185,7 @@ impl<'a> Source<'a> {
     pub fn reserve_counters(&mut self, count: usize) -> Option<String> {
         let start = self.counters;
         self.counters = Some(start + count).filter(|&end| end <= COUNTERS)?;
+        self.reserve_workspace(0);
         Some(format!("((unsigned*)workspace + {start})"))
     }
 
@@ -200,10 +201,7 @@ impl<'a> Source<'a> {
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
         source += &format!("constexpr int THREADS = {THREADS};\n{}\n", self.constants);
         source += &self.templates.join("\n");
-        let least_blocks =
-            if self.templates.len() > 1 && self.shared.is_some() { super::knob("K_MINB", 1) } else { 1 };
-        source +=
-            &format!("\nextern \"C\" __global__ void __launch_bounds__(THREADS, {least_blocks}) {ENTRY}(\n");
+        source += &format!("\nextern \"C\" __global__ void __launch_bounds__(THREADS, 1) {ENTRY}(\n");
         for (number, &buffer) in self.buffers.iter().enumerate() {
             let element = stored_type(self.dtype(buffer));
             source += &match self.is_constant(buffer) {

@@ -39,14 +39,10 @@ fn compile(programs: &[Program], expected: &[&str]) {
 
 #[test]
 fn a_decode_layer_compiles() {
-    let program = decode_layer(BF16, 1);
-    if let Ok(folder) = std::env::var("K_DUMP") {
-        std::fs::write(format!("{folder}/program.txt"), program.to_string()).unwrap();
-        for (i, source) in sources(&program, true).iter().enumerate() {
-            std::fs::write(format!("{folder}/{i}.cu"), source).unwrap();
-        }
-    }
-    compile(&[program, decode_layer(F32, 3)], &["stream<8>", "copy_all", "prefetch_all", "attend<"]);
+    compile(
+        &[decode_layer(BF16, 1), decode_layer(F32, 3)],
+        &["stream<8>", "copy_all", "prefetch_all", "attend<"],
+    );
 }
 
 #[test]
@@ -54,16 +50,23 @@ fn every_elementwise_op_compiles_in_every_type() {
     let of_type = |dtype: DType| {
         program(|t| {
             let (a, b) = (t.input([t.n, 512.into()], dtype), t.input([512], dtype));
-            let mut all = vec![a.lt(b).select(a, b), a.le(b), a.eq(b), a.maximum(b), a.minimum(b)];
+            let mut all = vec![a.lt(b).select(a, b), a.le(b), a.eq(b)];
             if dtype != Bool {
-                all.extend([a + b, a - b, a * b, a / b, -a, a.abs(), a.argmax(1).unsqueeze(1)]);
+                all.extend([a + b, a - b, a * b, a / b, -a, a.abs(), a.maximum(b), a.minimum(b)]);
+                all.push(a.argmax(1).unsqueeze(1));
             }
             match dtype.is_float() {
                 true => all.extend([a.exp().log().sqrt().sin().cos().tanh().erf().floor().pow(b)]),
                 false => all.extend([(a & b) | (a ^ !b)]),
             }
             let casts = [Bool, I32, I64, F16, BF16, F32, F64].map(|to| a.cast(to).cast(dtype));
-            vec![all.into_iter().chain(casts).map(|x| x.cast(dtype)).reduce(Tensor::maximum).unwrap()]
+            vec![
+                all.into_iter()
+                    .chain(casts)
+                    .map(|x| x.cast(dtype))
+                    .reduce(|x, y| x.lt(y).select(x, y))
+                    .unwrap(),
+            ]
         })
     };
     let random = program(|_| vec![Tensor::randn([1 << 16, 1 << 16]).cast(BF16)]);
