@@ -1,5 +1,4 @@
 //! The tracer, compiler and executors of shardstep.
-#![allow(dead_code)]
 
 mod compile;
 mod cpu;

@@ -27,8 +27,6 @@ pub(crate) struct Compiled {
     pub program: Program,
     /// The layout of each output.
     pub layouts: Vec<Layout>,
-    /// The printed plan.
-    pub plan: String,
 }
 
 /// The program of every rank of `mesh`, given the layouts of the graph's inputs and of some of its outputs.
@@ -40,7 +38,7 @@ pub(crate) fn compile(
 ) -> Result<Compiled> {
     let partition::Partitioned { graph, layouts, plan } = partition::partition(graph, mesh, inputs, outputs)?;
     let program = memory::plan_memory(schedule::schedule(fuse::fuse(graph)?))?;
-    tracing::trace!(%program, "compiled");
+    tracing::trace!(%plan, %program, "compiled");
     check::check(&program)?;
-    Ok(Compiled { program, layouts, plan })
+    Ok(Compiled { program, layouts })
 }

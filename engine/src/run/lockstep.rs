@@ -54,7 +54,7 @@ impl Pool {
 
     /// The error of the lowest rank that has one, or else rank 0's text.
     fn share(&self, action: &str, result: Result<&str, String>) -> Result<String> {
-        let text = result.as_ref().map_or_else(String::as_str, |text| text);
+        let text = result.as_deref().unwrap_or_else(String::as_str);
         let message = [&[result.is_err().into()], text.as_bytes()].concat();
         let all = self.ranks.patiently(|| self.ranks.all_gather(action, &message))?;
         let text = |message: &[u8]| String::from_utf8_lossy(&message[1..]).into_owned();

@@ -59,7 +59,7 @@ pub fn updates_happen_in_place(job: &Job) -> Outcome {
 pub fn sizes_vary_without_compiling(job: &Job) -> Outcome {
     let compiles = job.usage().compiles;
     let grow = |x: &mut Tensor, skip: Dim| {
-        *x = *x + 1.0;
+        *x += 1.0;
         (x.sum(..), x.narrow(1, skip, x.dim(1) - skip))
     };
     let mut grow = job.step(grow).names(["x", "skip"]).vary("x", 1, &Size::new("columns", 0..=9));

@@ -38,7 +38,7 @@ fn check_long_context(device: Device) {
     let run = |steps: usize| {
         on(device, "tp=2", |job| {
             let model = load(job, &folder, DType::F32)?.model;
-            let answer = generate(job, &model, &greedy(&[prompt.clone()], steps))?.concat();
+            let answer = generate(job, &model, &greedy(std::slice::from_ref(&prompt), steps))?.concat();
             let usage = job.usage();
             let (&last, earlier) = answer.split_last().unwrap();
             let logits = next_logits(job, &model, &[[&prompt, earlier].concat()])?;

@@ -26,7 +26,7 @@ fn check_distribution(device: Device) {
     let prompt = greedy_cases(&folder).0.remove(0);
     on(device, "tp=2", |job| {
         let model = load(job, &folder, DType::F32)?.model;
-        let logits: Vec<_> = next_logits(job, &model, &[prompt.clone()])?.into_iter().collect();
+        let logits: Vec<_> = next_logits(job, &model, std::slice::from_ref(&prompt))?.into_iter().collect();
         for (temperature, top_p) in [(0.7, None), (1.5, Some(0.5)), (1.0, Some(1e-6))] {
             let sampling = Sampling { temperature, top_p, seed: 1 };
             let request = Request { sampling, ..greedy(&vec![prompt.clone(); DRAWS], 1) };
