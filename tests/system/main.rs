@@ -4,6 +4,7 @@
 
 mod api;
 mod cli;
+mod kernels;
 mod models;
 mod ops;
 mod replay;

@@ -1,0 +1,100 @@
+//! Shapes large enough for tiles, splits and partial results, against the same work in `f64` on the CPU.
+
+use shardstep::{AttentionOptions, DType, Device, Dim, Job, Keep, Size, Tensor, ndarray::ArrayD};
+
+use crate::support::{Outcome, on};
+
+const BOUND: usize = 3000;
+/// Falling as well as rising, so that what one call leaves behind is the padding of the next.
+const LIVE: [usize; 4] = [BOUND, 1, 777, 200];
+
+/// A name, the shapes of the inputs, and a function of them and of a live size up to `BOUND`.
+type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor], Dim) -> Tensor);
+
+fn by_rows(x: Tensor, weight: Tensor) -> Tensor {
+    Tensor::einsum("bk,nk->bn", x, weight)
+}
+
+fn attend(x: &[Tensor], live: Dim) -> Tensor {
+    let [keys, values] = [x[1], x[2]].map(|all| all.narrow(-2, 0, live));
+    (x[0] * 8.0).attention(keys, values, AttentionOptions::new().causal())
+}
+
+const PRODUCTS: &[Case] = &[
+    ("many tiles", &[&[1, 1024], &[BOUND * 4, 1024]], |x, _| by_rows(x[0], x[1])),
+    ("live rows", &[&[3, 2048], &[BOUND, 2048]], |x, n| by_rows(x[0], x[1].narrow(0, 0, n))),
+    ("live depth", &[&[2, BOUND], &[70, BOUND]], |x, n| by_rows(x[0].narrow(1, 0, n), x[1].narrow(1, 0, n))),
+    ("odd sizes", &[&[1, 1001], &[333, 1001]], |x, _| by_rows(x[0], x[1])),
+    ("a long vector", &[&[1, 40_000], &[33, 40_000]], |x, _| by_rows(x[0], x[1])),
+    ("columns", &[&[2, 96], &[96, 48_000]], |x, _| x[0].matmul(x[1])),
+    ("long columns", &[&[4, 4100], &[4100, 520]], |x, _| x[0].matmul(x[1])),
+    ("odd columns", &[&[1, 300], &[300, 1001]], |x, _| x[0].matmul(x[1])),
+    ("live columns", &[&[1, BOUND], &[BOUND, BOUND]], |x, n| {
+        x[0].narrow(1, 0, n).matmul(x[1].narrow(0, 0, n).narrow(1, 0, n))
+    }),
+    ("a batch", &[&[5, 1, 700], &[5, 700, 264]], |x, _| x[0].matmul(x[1])),
+    ("a gated layer", &[&[2, 768], &[768], &[768, 2048], &[768, 2048], &[2048, 768]], |x, _| {
+        let normed = x[0].layer_norm(x[1], x[1], 1e-5);
+        x[0] + (normed.matmul(x[2]).gelu() * normed.matmul(x[3])).matmul(x[4])
+    }),
+    ("the library", &[&[BOUND, 72], &[72, 136]], |x, n| x[0].narrow(0, 0, n).matmul(x[1])),
+];
+
+const REDUCTIONS: &[Case] = &[
+    ("softmax", &[&[BOUND, 300]], |x, n| (x[0].narrow(0, 0, n) * 4.0).softmax(-1)),
+    ("long rows", &[&[3, 100_001]], |x, _| x[0].square().mean(-1)),
+    ("a long softmax", &[&[2, 50_000]], |x, _| (x[0] * 4.0).softmax(-1)),
+    ("everything", &[&[BOUND, 129]], |x, n| x[0].narrow(0, 0, n).abs().mean(..)),
+    ("down columns", &[&[BOUND, 136]], |x, n| x[0] - x[0].narrow(0, 0, n).max(Keep(0))),
+    ("a running sum", &[&[300, BOUND]], |x, n| x[0].narrow(1, 0, n).cumsum(1)),
+];
+
+const ATTENTION: &[Case] = &[
+    ("one query", &[&[8, 1, 64], &[2, BOUND, 64], &[2, BOUND, 64]], attend),
+    ("odd heads", &[&[3, 2, 10], &[3, BOUND, 10], &[3, BOUND, 7]], attend),
+    ("wide heads", &[&[1, 1, 384], &[1, BOUND, 384], &[1, BOUND, 384]], attend),
+    ("many queries", &[&[2, 300, 32], &[2, BOUND, 32], &[2, BOUND, 32]], attend),
+];
+
+/// The result of each case at each live size, from inputs that are rounded to `stored`.
+fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) -> Outcome<Vec<ArrayD<f64>>> {
+    let input = |shape: &&[usize]| (Tensor::uniform(*shape) - 0.5).cast(stored).cast(computed);
+    let inputs =
+        || Vec::from_iter(cases.iter().map(|(_, shapes, _)| Vec::from_iter(shapes.iter().map(input))));
+    let inputs = job.create(inputs).init(1)?;
+    let all = move |inputs: &Vec<Vec<Tensor>>, live: Dim| {
+        Vec::from_iter(cases.iter().zip(inputs).map(|((.., function), inputs)| function(inputs, live)))
+    };
+    let mut step = job.step(all).names(["inputs", "live"]).size("live", &Size::new("live", 1..=BOUND));
+    let mut results = Vec::new();
+    for live in LIVE {
+        for array in step.run(&inputs, live)? {
+            results.push(array.gather()?);
+        }
+    }
+    Ok(results)
+}
+
+fn check(device: Device, cases: &'static [Case]) {
+    let norm = |values: &ArrayD<f64>| values.abs().into_iter().max_by(f64::total_cmp).unwrap();
+    for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::BF16, 2e-2)] {
+        let found = on(device, "tp=1", |job| results(job, cases, dtype, dtype));
+        let exact = on(Device::Cpu, "tp=1", |job| results(job, cases, dtype, DType::F64));
+        let labels = LIVE.iter().flat_map(|live| cases.iter().map(move |(name, ..)| (name, live)));
+        for ((found, exact), (name, live)) in found.iter().zip(&exact).zip(labels) {
+            let error = norm(&(found - exact)) / norm(exact);
+            assert!(error <= tolerance, "{name} in {dtype}, at {live}: the relative error is {error}");
+        }
+    }
+}
+
+#[test]
+fn large_shapes_on_the_cpu() {
+    [PRODUCTS, REDUCTIONS, ATTENTION].into_iter().for_each(|cases| check(Device::Cpu, cases));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_large_shapes_on_one_rank() {
+    [PRODUCTS, REDUCTIONS, ATTENTION].into_iter().for_each(|cases| check(Device::Cuda, cases));
+}
