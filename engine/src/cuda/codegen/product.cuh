@@ -1,14 +1,15 @@
 // Products of matrices with a few vectors. They are bound by memory, so each thread keeps a batch of loads
 // in flight, and the first batch starts before the kernel ahead has ended.
 
-// Loads constants that are read once, and so should not push anything out of the L1 cache.
+// Loads constants that are read once, and so should not push anything out of the L1 cache. It is no
+// `.nc` load, which the assembler would move behind the wait for earlier kernels.
 template <int N, class T> __device__ Pack<T, N> stream(const T* from) {
     if constexpr (sizeof(Pack<T, N>) != 16) {
         return load<N>(from);
     } else {
         Pack<T, N> pack;
         uint4& words = *(uint4*)&pack;
-        asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                      : "l"(from));
         return pack;
@@ -73,11 +74,12 @@ __device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors
 
     __shared__ ix claimed;
     for (ix tile = block, next; tile < tiles; tile = next) {
+        const ix row = tile * TILE + thread % TILE, which = thread / TILE;
+        // The point's loads precede the barrier, so that using them never waits for the next batch.
+        const auto finish = point(least(row, rows - 1), least(which, vectors - 1));
         if (thread == 0) claimed = blocks + (counter ? atomicInc(counter, tiles - 1) : tile);
         __syncthreads();
         next = claimed;
-        const ix row = tile * TILE + thread % TILE, which = thread / TILE;
-        const auto finish = point(least(row, rows - 1), least(which, vectors - 1));
         Sum sums[DOTS][VECTORS][WIDE] = {};
         for (ix start = 0; start < depth; start += LOADS * STEP) {
 #pragma unroll

@@ -113,7 +113,6 @@ impl<'a> Products<'a> {
             self.rows.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n) && alone(axis))
         };
         let in_flight = (LOADS_IN_FLIGHT / self.dots.len()).max(1);
-        let loads = |lanes: usize, deep: usize| depth.div_ceil(lanes * deep).min(in_flight);
         let most_wide = MOST_SUMS / (self.dots.len() * vectors);
         match (widest(PACK_BYTES, &along_depth), widest(most_wide, &along_rows)) {
             (None, Some(wide)) => {
@@ -122,7 +121,8 @@ impl<'a> Products<'a> {
                 let most = (THREADS / MOST_VECTORS / wide).min(WARP);
                 let spread = rows / wide / most_blocks.div_ceil(3);
                 let lanes = THREADS >> spread.max(least).min(most).ilog2();
-                Tiling { lanes, loads: loads(lanes, 1), deep: 1, wide, across: true }
+                // Such tiles are too few for a second block on each, so one block loads for two.
+                Tiling { lanes, loads: depth.div_ceil(lanes).min(2 * in_flight), deep: 1, wide, across: true }
             }
             (deep, _) => {
                 // Enough lanes for one batch of loads to cover a row, and for each multiprocessor to have a tile.
@@ -130,7 +130,13 @@ impl<'a> Products<'a> {
                 let to_fill = (most_blocks * THREADS / 2 / rows).min(depth / deep);
                 let lanes = depth.div_ceil(deep * in_flight).max(to_fill).clamp(MOST_VECTORS, THREADS);
                 let lanes = lanes.next_power_of_two();
-                Tiling { lanes, loads: loads(lanes, deep), deep, wide: 1, across: false }
+                Tiling {
+                    lanes,
+                    loads: depth.div_ceil(lanes * deep).min(in_flight),
+                    deep,
+                    wide: 1,
+                    across: false,
+                }
             }
         }
     }
