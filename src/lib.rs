@@ -42,5 +42,9 @@ pub use shardstep_engine::{
 mod refused;
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/api.md")]
 mod manual {}
