@@ -2,7 +2,7 @@
 
 use shardstep::{
     DType, Device, Job, Tensor,
-    ndarray::{ArrayD, arr1, arr2},
+    ndarray::{Array2, ArrayD, arr1, arr2},
 };
 
 use super::values::Values;
@@ -90,4 +90,22 @@ fn an_index_out_of_range_fails_although_each_rank_lacks_most_rows() {
         });
         assert_fails(result, &["index"]);
     }
+}
+
+#[test]
+fn a_long_chain_of_shuffles_compiles_and_is_right() {
+    const SHUFFLES: usize = 45;
+    let start = Array2::from_shape_fn((5, 6), |(row, column)| (row * 6 + column) as f32);
+    let shuffle = |x: Array2<f32>, _| x.to_shape((6, 5)).unwrap().t().to_owned();
+    let shuffled = (0..SHUFFLES).fold(start.clone(), shuffle).into_dyn();
+    on(Device::Cpu, "a=2", |job| {
+        let mut step = job.step(|x: Tensor| {
+            let shuffle = |x: Tensor| x.reshape([6, 5]).transpose(0, 1);
+            (0..SHUFFLES).fold((x, x), |(views, sums), _| (shuffle(views), shuffle(sums) + 1.0))
+        });
+        let (views, sums) = step.run(&job.array(&start, &[(0, "a")])?)?;
+        assert_eq!(views.gather::<f32>()?, shuffled);
+        assert_eq!(sums.gather::<f32>()?, &shuffled + SHUFFLES as f32);
+        Ok(())
+    });
 }

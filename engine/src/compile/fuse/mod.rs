@@ -16,7 +16,7 @@ use shardstep_sharding::{Expr, Role, Var};
 
 use self::{
     draft::Draft,
-    operand::{LocalNode, Operand},
+    operand::{LocalNode, Operand, is_tangled},
     policy::Traits,
 };
 use super::{
@@ -131,6 +131,7 @@ impl Fuser<'_> {
         let (node, traits) = (&self.nodes[id], self.traits[id]);
         match node.op {
             LocalOp::Const(_) | LocalOp::Index(_) => true,
+            _ if demands.iter().any(|demand| is_tangled(&demand.index)) => false,
             LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
             // A lookup is always stored: in another nest it might meet padding, and report a false fault.
             _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),

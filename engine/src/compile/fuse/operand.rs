@@ -7,6 +7,9 @@ use crate::{
     graph::{Node, NodeId},
 };
 
+/// How often loop variables may occur in the index along one dimension.
+const MOST_INDEX_USES: usize = 16;
+
 pub(super) type LocalNode = Node<LocalOp>;
 
 /// A tensor that lies at constant strides in the buffer of `node`.
@@ -50,6 +53,16 @@ pub(super) fn beneath_views(
         id = nodes[id].inputs[0];
     }
     (id, index)
+}
+
+/// Whether an index has passed through so many reshapes that its tensor is better stored. Each further
+/// one could multiply its length.
+pub(super) fn is_tangled(index: &[Expr]) -> bool {
+    index.iter().any(|expr| {
+        let mut uses = 0;
+        expr.for_each_var(&mut |var| uses += usize::from(var.role == Role::Index));
+        uses > MOST_INDEX_USES
+    })
 }
 
 /// The node whose buffer is, byte for byte, what the buffer of `id` would be.

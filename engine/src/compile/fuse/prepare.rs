@@ -6,10 +6,10 @@
 
 use std::cmp::Reverse;
 
-use shardstep_sharding::{Expr, Role};
+use shardstep_sharding::{Atom, Expr, Role};
 
 use super::{
-    operand::{LocalNode, Operand, same_storage},
+    operand::{LocalNode, Operand, beneath_views, is_tangled, same_storage},
     product::{Product, stride_of},
 };
 use crate::{
@@ -63,6 +63,11 @@ impl Rewriter {
         if Operand::find(&self.nodes, id).is_some() { id } else { self.copy(id) }
     }
 
+    fn untangled(&mut self, id: NodeId) -> NodeId {
+        let (_, index) = beneath_views(&self.nodes, id, position(&self.nodes[id].shape));
+        if is_tangled(&index) { self.copy(id) } else { id }
+    }
+
     /// A node that is not a view, with the bytes of `id`. Its shape may differ.
     fn dense(&mut self, id: NodeId) -> NodeId {
         same_storage(&self.nodes, id).unwrap_or_else(|| self.copy(id))
@@ -76,6 +81,9 @@ impl Rewriter {
             LocalOp::Contract(_) | LocalOp::Attention(_) => (false, 0..node.inputs.len()),
             _ => (false, 0..0),
         };
+        if matches!(&node.op, LocalOp::View(map) if !is_affine(map)) {
+            node.inputs[0] = self.untangled(node.inputs[0]);
+        }
         if dense {
             node.inputs[0] = self.dense(node.inputs[0]);
         }
@@ -163,6 +171,10 @@ impl Rewriter {
         }
         Some(self.push(Node { op: LocalOp::Concat { dim }, inputs: results, ..node.clone() }))
     }
+}
+
+fn is_affine(map: &[Expr]) -> bool {
+    map.iter().flat_map(Expr::terms).flat_map(|term| &term.atoms).all(|atom| matches!(atom, Atom::Var(_)))
 }
 
 /// Where a view that repeats nothing puts dimension `from` of its input, if it keeps it whole.
