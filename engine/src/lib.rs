@@ -8,6 +8,7 @@ mod error;
 mod executor;
 mod graph;
 mod run;
+mod wire;
 
 pub use dtype::DType;
 pub use error::{Error, Result};

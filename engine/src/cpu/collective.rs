@@ -1,14 +1,14 @@
 //! Runs a program's collectives on host memory.
 
-use shardstep_collectives::{self as host, Element, HostGroup, Piece, Reduce};
+use shardstep_collectives::{self as host, HostGroup, Piece};
 use shardstep_launch::Rank;
 use shardstep_sharding::{Mesh, Role};
 
 use super::frame::Frame;
 use crate::{
-    DType, Error, Result,
+    Error, Result,
     compile::{local::Pattern, program::Collective},
-    graph::ReduceOp,
+    wire::{element, reduction},
 };
 
 /// A collective, and the ranks that take part.
@@ -43,30 +43,14 @@ impl Exchange {
         };
         let (send, receive) = (|| pieces(&|to| count(own, to)), || pieces(&|from| count(from, own)));
         Ok(match self.collective.pattern {
-            Pattern::AllReduce(op) => host::Collective::AllReduce { op: reduce(op), count: count(own, own)? },
+            Pattern::AllReduce(op) => {
+                host::Collective::AllReduce { op: reduction(op), count: count(own, own)? }
+            }
             Pattern::AllGather => host::Collective::AllGather { pieces: receive()? },
-            Pattern::ReduceScatter(op) => host::Collective::ReduceScatter { op: reduce(op), pieces: send()? },
+            Pattern::ReduceScatter(op) => {
+                host::Collective::ReduceScatter { op: reduction(op), pieces: send()? }
+            }
             Pattern::AllToAll => host::Collective::AllToAll { send: send()?, receive: receive()? },
         })
-    }
-}
-
-fn reduce(op: ReduceOp) -> Reduce {
-    match op {
-        ReduceOp::Sum => Reduce::Sum,
-        ReduceOp::Max => Reduce::Max,
-        ReduceOp::Min => Reduce::Min,
-    }
-}
-
-fn element(dtype: DType) -> Element {
-    match dtype {
-        DType::Bool => Element::U8,
-        DType::I32 => Element::I32,
-        DType::I64 => Element::I64,
-        DType::F16 => Element::F16,
-        DType::BF16 => Element::BF16,
-        DType::F32 => Element::F32,
-        DType::F64 => Element::F64,
     }
 }

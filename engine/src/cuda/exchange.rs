@@ -1,13 +1,13 @@
 //! A program's collectives, as the GPU's communicators take them.
 
-use shardstep_collectives::{Collective as Operation, Element, Piece, Reduce};
+use shardstep_collectives::{Collective as Operation, Piece};
 use shardstep_sharding::{Expr, Role};
 
 use super::bucket::Bucket;
 use crate::{
     DType,
     compile::{local::Pattern, program::Collective},
-    graph::ReduceOp,
+    wire::reduction,
 };
 
 /// A piece up to this size takes no longer than an empty one, so buckets would gain nothing.
@@ -45,26 +45,6 @@ pub(super) fn operation(
             send: pieces(&|receiver| between(member, receiver)),
             receive: pieces(&|sender| between(sender, member)),
         },
-    }
-}
-
-fn reduction(op: ReduceOp) -> Reduce {
-    match op {
-        ReduceOp::Sum => Reduce::Sum,
-        ReduceOp::Max => Reduce::Max,
-        ReduceOp::Min => Reduce::Min,
-    }
-}
-
-pub(super) fn element(dtype: DType) -> Element {
-    match dtype {
-        DType::Bool => Element::U8,
-        DType::I32 => Element::I32,
-        DType::I64 => Element::I64,
-        DType::F16 => Element::F16,
-        DType::BF16 => Element::BF16,
-        DType::F32 => Element::F32,
-        DType::F64 => Element::F64,
     }
 }
 

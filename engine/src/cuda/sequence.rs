@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Result,
     compile::program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+    wire,
 };
 
 /// Where everything lies in one run of a program.
@@ -167,7 +168,7 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
     if let Action::Collective(collective) = action {
         let group = pool.group(&collective.axes)?;
         let operation = exchange::operation(collective, bucket, group.member(), group.size());
-        let element = exchange::element(program.buffers[collective.input].dtype);
+        let element = wire::element(program.buffers[collective.input].dtype);
         return Ok(Some(Step::Exchange(Exchange {
             collective: collective.clone(),
             group,
