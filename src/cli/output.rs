@@ -1,9 +1,15 @@
 //! Printing results in the order of their prompts, as early as that order allows.
 
-use std::{collections::BTreeMap, io::Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, ErrorKind, Write},
+};
 
 use serde::Serialize;
 use shardstep_models::{Event, Result, Stop, TextStream, Tokenizer};
+
+/// The error when the reader has left, as `head` does. It ends the job, but needs no report.
+pub const READER_LEFT: &str = "standard output was closed";
 
 /// A line of `--json`.
 #[derive(Serialize)]
@@ -65,7 +71,11 @@ impl<'a, W: Write> Printer<'a, W> {
             stop: None,
         });
         answer.record(event)?;
-        while self.print_current()? {
+        let explain = |error: io::Error| match error.kind() {
+            ErrorKind::BrokenPipe => READER_LEFT.to_owned(),
+            _ => format!("cannot write to standard output: {error}"),
+        };
+        while self.print_current().map_err(explain)? {
             self.answers.remove(&self.current);
             (self.current, self.begun) = (self.current + 1, false);
         }
@@ -73,7 +83,7 @@ impl<'a, W: Write> Printer<'a, W> {
     }
 
     /// Prints what can be printed of the current answer, and tells whether it is finished.
-    fn print_current(&mut self) -> Result<bool> {
+    fn print_current(&mut self) -> io::Result<bool> {
         let Some(answer) = self.answers.get_mut(&self.current) else { return Ok(false) };
         let (number, prompt_ids) = (self.current + 1, &self.prompts[self.current]);
         if !self.json {

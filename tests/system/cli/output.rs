@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Scratch, generate, launchers, list, new_ids, records, words};
+use super::{Scratch, assert_refused, generate, launchers, list, new_ids, records, with, words};
 use crate::{
     models::{greedy_cases, json, made_checkpoint, tiny},
     support::{command_line, output_of},
@@ -43,6 +43,15 @@ fn oracle_plain_output_is_text_or_else_ids() {
         &list(&prompts[0]),
     ]));
     assert_eq!(text, list(&answers[0][..3]) + "\n");
+}
+
+#[test]
+fn oracle_a_full_disk_is_reported_and_a_reader_that_left_is_not() {
+    let command = || with(generate(tiny("llama")), ["--ranks", "2", "--prompt-ids", "1"]);
+    assert_refused(command().stdout(File::create("/dev/full").unwrap()), "cannot write to standard output");
+    let closed = std::io::pipe().unwrap().1;
+    let output = command().stdout(closed).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(1), &b""[..]));
 }
 
 #[test]
