@@ -28,14 +28,16 @@
 //! | start ranks | [`launch`], [`Launch`], [`Job`] |
 //! | write a model | [`Tensor`], [`Dim`], [`Tree`](trait@Tree), [`scope`] |
 //! | make, load and save its data | [`Job::create`], [`Array`], [`Checkpoint`], [`Job::save`] |
+//! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`] |
+//! | add ops and collectives | [`Operation`], [`Tensor::local`] |
 //! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`] |
 
 #[doc(hidden)]
 pub use shardstep_engine::__private;
 pub use shardstep_engine::{
     Array, AttentionOptions, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed, Job, Keep,
-    Launch, Operand, Output, Param, Params, ReduceDims, Result, Shape, Size, Step, Tensor, Traceable, Tree,
-    Usage, bf16, f16, launch, ndarray, scope,
+    Launch, Links, Operand, Operation, Output, Param, Params, Part, Placement, Plan, Reduce, ReduceDims,
+    Result, Shape, Size, Step, Tensor, Traceable, Tree, Usage, bf16, f16, launch, ndarray, scope,
 };
 
 #[cfg(doctest)]
@@ -48,3 +50,8 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/api.md")]
 mod manual {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/sharding.md")]
+#[doc = include_str!("../docs/planning.md")]
+mod placements {}

@@ -34,6 +34,7 @@ pub(crate) struct Usage {
     pub captures: usize,
     /// The most memory held at once in blocks, the arena and workspaces.
     pub peak_bytes: usize,
+    pub sent_bytes: u64,
 }
 
 /// A pool: one queue of work on a rank's device, and the arena that its programs share.

@@ -6,19 +6,23 @@ mod cuda;
 mod dtype;
 mod error;
 mod executor;
+mod explain;
 mod graph;
 mod run;
 mod wire;
 
 pub use dtype::DType;
 pub use error::{Error, Result};
-pub use graph::{AttentionOptions, Dim, Keep, Operand, ReduceDims, Shape, Size, Tensor, scope};
+pub use graph::{
+    AttentionOptions, Dim, Keep, Operand, Operation, Part, Placement, Reduce, ReduceDims, Shape, Size,
+    Tensor, scope,
+};
 pub use half::{bf16, f16};
 pub use ndarray;
 #[doc(hidden)]
 pub use run::private as __private;
 pub use run::{
-    Array, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Output, Param, Params, Step,
-    Traceable, Tree, Usage, launch,
+    Array, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, Output, Param, Params, Plan,
+    Step, Traceable, Tree, Usage, launch,
 };
 pub use shardstep_derive::Tree;

@@ -41,3 +41,13 @@ where
         None => threads::run(options, &work),
     }
 }
+
+/// As [`run`], but always as threads of this process, whatever started it.
+pub fn run_threads<T, E>(options: &Options, work: impl Fn(Rc<Rank>) -> Result<T, E> + Sync) -> Result<T, E>
+where
+    T: Send,
+    E: From<Error> + Display + Send,
+{
+    gpus::prepare(options);
+    threads::run(options, &work)
+}

@@ -1,6 +1,6 @@
 //! What a running rank knows about itself, and how it reaches the others.
 
-use std::{any::Any, cell::RefCell, rc::Rc, time::Duration};
+use std::{any::Any, cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
 
 use shardstep_collectives::{DeviceEndpoint, DeviceGroup, Endpoint, HostGroup, Patience};
 use shardstep_device::Gpu;
@@ -16,6 +16,8 @@ pub struct Rank {
     options: Options,
     local_index: usize,
     local_size: usize,
+    /// The lowest rank on each rank's host.
+    hosts: Vec<usize>,
     cores: usize,
     device: Option<DeviceEndpoint>,
     kept: RefCell<Vec<Box<dyn Any>>>,
@@ -33,11 +35,13 @@ impl Rank {
         let local_index = seat.local_rank.unwrap_or_else(|| neighbours.partition_point(|&rank| rank < index));
         let device = gpus::choose(endpoint, seat, options, local_index, neighbours.len())?;
         endpoint.patience().set(Patience { timeout: Some(options.timeout), may_spin: cores > 0 });
+        let mut firsts = HashMap::new();
         Ok(Rank {
             endpoint: Rc::clone(endpoint),
             options: options.clone(),
             local_index,
             local_size: neighbours.len(),
+            hosts: hosts.iter().enumerate().map(|(rank, host)| *firsts.entry(host).or_insert(rank)).collect(),
             cores: cores.max(1),
             device,
             kept: RefCell::default(),
@@ -62,6 +66,11 @@ impl Rank {
     /// The number of ranks on this rank's host.
     pub fn local_size(&self) -> usize {
         self.local_size
+    }
+
+    /// Whether two ranks run on one host.
+    pub fn share_a_host(&self, a: usize, b: usize) -> bool {
+        self.hosts[a] == self.hosts[b]
     }
 
     /// How many threads this rank should compute with: its share of the cores, and at least one.

@@ -18,9 +18,9 @@ mod rotary;
 mod tokenizer;
 
 pub use chat::ChatTemplate;
-pub use config::{Config, end_ids};
-pub use generate::{Event, Generator, Request, Sampling, Stop, Timing};
-pub use hub::{Located, locate};
+pub use config::{Config, end_ids, stored_dtype};
+pub use generate::{Event, Generator, Request, Sampling, Stop, Timing, Workload};
+pub use hub::{Located, locate, locate_config};
 pub use load::Loaded;
 pub use model::Model;
 pub use placement::check_mesh;

@@ -2,9 +2,9 @@
 
 use std::{cell::RefCell, collections::BTreeSet, path::Path};
 
-use shardstep::{Array, Checkpoint, Create, DType, Job};
+use shardstep::{Array, Checkpoint, DType, Job, Plan};
 
-use crate::{Config, Model, Result, hub, placement, progress};
+use crate::{Config, Model, Result, Workload, hub, placement, progress};
 
 /// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
 const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
@@ -15,11 +15,20 @@ pub struct Loaded {
     pub model: Model<Array>,
     /// The size of this rank's shards.
     pub bytes: u64,
+    /// The plan that placed the weights, if one did.
+    pub plan: Option<Plan>,
 }
 
 impl Model {
     /// Loads the checkpoint in `folder` as `dtype`, or else in the type of its largest tensor.
-    pub fn load(job: &Job, config: Config, folder: &Path, dtype: Option<DType>) -> Result<Loaded> {
+    /// The weights lie as the plan for `work` says, or else as the names of the mesh axes do.
+    pub fn load(
+        job: &Job,
+        config: Config,
+        folder: &Path,
+        dtype: Option<DType>,
+        work: Option<Workload>,
+    ) -> Result<Loaded> {
         hub::weight_files(folder)?;
         let checkpoint = Checkpoint::open(folder)?;
         let stored: BTreeSet<_> = checkpoint.names().collect();
@@ -37,7 +46,13 @@ impl Model {
             }
         };
         let dtype = dtype.or_else(|| main_dtype(&checkpoint)).unwrap_or(DType::F32);
-        let model = Model::create(job, config, dtype).rename(rename).progress(report).load(folder)?;
+        let plan = work.map(|work| work.plan(job, config, dtype)).transpose()?;
+        let model = job.create(|| Model::new(config, dtype));
+        let model = match &plan {
+            Some(plan) => model.follow(plan, "model"),
+            None => placement::weights(job, &config, model),
+        };
+        let model = model.rename(rename).progress(report).load(folder)?;
         match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
             Some(name) => {
                 let folder = folder.display();
@@ -46,13 +61,8 @@ impl Model {
                 )
                 .into())
             }
-            None => Ok(Loaded { model, bytes }),
+            None => Ok(Loaded { model, bytes, plan }),
         }
-    }
-
-    /// A model that is split over the job's mesh, and has no data yet.
-    pub fn create<'a>(job: &Job, config: Config, dtype: DType) -> Create<'a, Model<Array>> {
-        placement::weights(job, &config, job.create(|| Model::new(config, dtype)))
     }
 }
 

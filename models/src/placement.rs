@@ -5,7 +5,9 @@ use shardstep::{Create, Data, Job};
 use crate::{Config, Result, config::Family};
 
 /// The axis that splits the prompts.
-pub(crate) const DATA_AXIS: &str = "dp";
+const DATA_AXIS: &str = "dp";
+/// The axis that splits the prompts, and the weights along their width.
+const FULL_AXIS: &str = "fsdp";
 /// The axis that splits the weights.
 const TENSOR_AXIS: &str = "tp";
 
@@ -26,12 +28,29 @@ const LLAMA: &[Split] =
 const BY_KV_HEAD: &[Split] =
     &[("*.q_proj.*", 0), ("*.k_proj.*", 0), ("*.v_proj.*", 0), ("*.o_proj.weight", 1)];
 const WITHIN_GROUPS: &[Split] = &[("*.q_proj.*", 1), ("*.o_proj.weight", 2)];
+const GPT2_WIDTHS: &[Split] = &[
+    ("*.wte.weight", 1),
+    ("*.c_attn.weight", 0),
+    ("*.attn.c_proj.weight", 2),
+    ("*.c_fc.weight", 0),
+    ("*.mlp.c_proj.weight", 1),
+];
+const LLAMA_WIDTHS: &[Split] = &[
+    ("*.embed_tokens.weight", 1),
+    ("*.q_proj.weight", 3),
+    ("*.k_proj.weight", 2),
+    ("*.v_proj.weight", 2),
+    ("*.o_proj.weight", 0),
+    ("*.gate_proj.weight", 1),
+    ("*.up_proj.weight", 1),
+    ("*.down_proj.weight", 0),
+];
 
 /// Refuses a mesh with an axis that splits nothing, as its ranks would only repeat each other's work.
 pub fn check_mesh(job: &Job) -> Result {
-    match job.axes().into_iter().find(|(name, _)| name != DATA_AXIS && name != TENSOR_AXIS) {
+    match job.axes().into_iter().find(|(name, _)| ![DATA_AXIS, FULL_AXIS, TENSOR_AXIS].contains(&&**name)) {
         Some((name, _)) => Err(format!(
-            "the mesh has the axis `{name}`, but generating uses only {DATA_AXIS} and {TENSOR_AXIS}"
+            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS} and {TENSOR_AXIS} have a meaning; with --memory-limit, the planner uses any"
         )
         .into()),
         None => Ok(()),
@@ -46,12 +65,14 @@ pub(crate) fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a,
         Family::Llama(_) => [LLAMA, WITHIN_GROUPS].concat(),
     };
     splits.extend((!config.tied).then_some(("lm_head.weight", 0)));
-    split(job, TENSOR_AXIS, splits, model)
+    let widths = if matches!(config.family, Family::Gpt2(_)) { GPT2_WIDTHS } else { LLAMA_WIDTHS };
+    let widths = widths.iter().copied().chain((!config.tied).then_some(("lm_head.weight", 1)));
+    split(job, FULL_AXIS, widths, split(job, TENSOR_AXIS, splits, model))
 }
 
 /// Splits a tree that has a `cache`, and whose tensors all begin with the batch.
 pub(crate) fn state<'a, D: Data>(job: &Job, config: &Config, state: Create<'a, D>) -> Create<'a, D> {
-    let by_prompt = split(job, DATA_AXIS, [("*", 0)], state);
+    let by_prompt = split(job, FULL_AXIS, [("*", 0)], split(job, DATA_AXIS, [("*", 0)], state));
     split(job, TENSOR_AXIS, splits_kv_heads(job, config).then_some(("cache.*", 1)), by_prompt)
 }
 

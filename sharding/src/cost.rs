@@ -1,15 +1,15 @@
 //! What communication and arithmetic cost.
 
-use crate::{Expr, Mesh, Move, Step};
+use crate::{Mesh, Move, Number, Placement, Step, Traffic, Transfer};
 
 /// A time in femtoseconds. It is an integer so that all ranks make the same choices.
 pub type Cost = u128;
 
-/// An unbacked size without a hint is priced at this value, or at the nearest one in its range.
-pub const DEFAULT_SIZE: usize = 1024;
+/// The [`Cost`] of one second.
+pub const SECOND: Cost = 1_000_000_000_000_000;
 
 /// The connection between the ranks along one mesh axis.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
     /// The cost of any collective.
     pub latency: Cost,
@@ -17,42 +17,112 @@ pub struct Link {
     pub byte: Cost,
 }
 
+impl Link {
+    /// 10 µs and 100 GB/s.
+    pub const WITHIN_HOST: Link = Link { latency: SECOND / 100_000, byte: 10_000 };
+    /// 25 µs and 25 GB/s.
+    pub const ACROSS_HOSTS: Link = Link { latency: SECOND / 40_000, byte: 40_000 };
+}
+
 /// The prices by which plans are compared.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Costs {
     /// One for each mesh axis.
     pub links: Vec<Link>,
     /// The cost of one arithmetic operation.
     pub operation: Cost,
-    /// The value at which each unbacked size is priced.
-    pub sizes: Vec<usize>,
+    /// The cost of each byte that an op streams from memory.
+    pub streamed_byte: Cost,
+    /// A charge on each byte that a rank holds, which steers the search and is no part of a plan's cost.
+    pub held_byte: Cost,
 }
 
 impl Costs {
-    /// Prices for GPUs in one host: 10 µs a collective, 100 GB/s, and 20 trillion operations a second.
-    pub fn new(mesh: &Mesh, sizes: Vec<usize>) -> Costs {
-        let link = Link { latency: 10_000_000_000, byte: 10_000 };
-        Costs { links: vec![link; mesh.sizes().len()], operation: 50, sizes }
+    /// Prices for GPUs in one host, which do 20 trillion operations and read 3 TB in a second.
+    pub fn new(mesh: &Mesh) -> Costs {
+        Costs {
+            links: vec![Link::WITHIN_HOST; mesh.sizes().len()],
+            operation: 50,
+            streamed_byte: 333,
+            held_byte: 0,
+        }
     }
 
-    /// What `step` costs the rank with the largest shard. Reductions and gathers go round a ring.
-    pub fn step(&self, step: &Step, shape: &[Expr], element_bytes: usize, mesh: &Mesh) -> Cost {
-        let elements = self.count(&step.elements(shape, mesh));
-        let (bytes, ranks) = (elements * element_bytes as u128, mesh.group_size(&step.axes) as u128);
-        let sent = match step.action {
-            Move::Slice(_) => return 0,
-            Move::Unreduce(_) => return elements * self.operation,
-            Move::AllGather(_) => (ranks - 1) * bytes,
-            Move::AllReduce(_) => (2 * (ranks - 1) * bytes).div_ceil(ranks),
-            Move::ReduceScatter(..) | Move::AllToAll { .. } => ((ranks - 1) * bytes).div_ceil(ranks),
+    /// Prices that count nothing but the bytes sent.
+    pub fn bytes_only(mesh: &Mesh) -> Costs {
+        let links = vec![Link { latency: 0, ..Link::WITHIN_HOST }; mesh.sizes().len()];
+        Costs { links, operation: 0, streamed_byte: 0, held_byte: 0 }
+    }
+
+    /// A collective over `axes` in which the busiest rank moves `bytes`. The slowest axis sets its pace.
+    pub(crate) fn collective(&self, axes: &[usize], bytes: u128) -> Cost {
+        axes.iter().map(|&axis| self.links[axis].latency + self.links[axis].byte * bytes).max().unwrap_or(0)
+    }
+
+    /// Packing and unpacking an exchange's boxes add a quarter to the latency of a named collective.
+    pub fn exchange(&self, axes: &[usize], bytes: u128) -> Cost {
+        self.collective(axes, bytes) + self.collective(axes, 0) / 4
+    }
+}
+
+/// A tensor at given sizes, for pricing its moves.
+#[derive(Clone, Copy)]
+pub struct Cargo<'a> {
+    /// The global shape.
+    pub shape: &'a [i128],
+    /// The size of one element.
+    pub element_bytes: usize,
+    /// Where it moves.
+    pub mesh: &'a Mesh,
+    /// What that costs.
+    pub costs: &'a Costs,
+}
+
+impl Cargo<'_> {
+    /// The bytes that the busiest rank moves in `step`.
+    pub fn bytes(&self, step: &Step) -> u128 {
+        match step.action {
+            Move::Exchange => self.transfer_bytes(&Transfer::between(&step.from, &step.to, self.shape)),
+            _ => self.sent(step, step.elements(self.shape, self.mesh)),
+        }
+    }
+
+    /// The bytes that a rank sends if it passes `elements` to a named collective. Reductions and gathers go
+    /// round a ring.
+    fn sent(&self, step: &Step, elements: i128) -> u128 {
+        let ranks = self.mesh.group_size(&step.axes);
+        let to_all = elements * (self.element_bytes * (ranks - 1)) as i128;
+        (match step.action {
+            Move::Slice(_) | Move::Unreduce(_) | Move::Exchange => 0,
+            Move::AllGather(_) => to_all,
+            Move::AllReduce(_) => (2 * to_all).chunk(ranks),
+            Move::ReduceScatter(..) | Move::AllToAll { .. } => to_all.chunk(ranks),
+        }) as u128
+    }
+
+    /// The bytes that the busiest rank sends or receives in `transfer`.
+    pub fn transfer_bytes(&self, transfer: &Transfer<i128>) -> u128 {
+        if transfer.axes.is_empty() {
+            return 0;
+        }
+        let Traffic { sent, received, .. } = transfer.traffic(self.mesh);
+        sent.max(received) * self.element_bytes as u128
+    }
+
+    /// What a named collective sends from the average rank. At a femtosecond a byte, it only breaks ties.
+    fn mean_bytes(&self, step: &Step) -> u128 {
+        let cuts = step.from.placements().iter().filter(|entry| matches!(entry.0, Placement::Shard(_)));
+        let parts = cuts.map(|entry| self.mesh.sizes()[entry.1]).product();
+        self.sent(step, self.shape.iter().product::<i128>().chunk(parts))
+    }
+
+    /// What `steps` cost the busiest ranks.
+    pub fn cost(&self, steps: &[Step]) -> Cost {
+        let cost = |step: &Step| match step.action {
+            Move::Slice(_) | Move::Unreduce(_) => 0,
+            Move::Exchange => self.costs.exchange(&step.axes, self.bytes(step)),
+            _ => self.costs.collective(&step.axes, self.bytes(step)) + self.mean_bytes(step),
         };
-        let on_link = |&axis: &usize| self.links[axis].latency + self.links[axis].byte * sent;
-        step.axes.iter().map(on_link).max().unwrap_or(0)
-    }
-
-    /// The value at which a count is priced.
-    pub(crate) fn count(&self, count: &Expr) -> u128 {
-        let size = |id: usize| i64::try_from(self.sizes[id]).unwrap_or(i64::MAX);
-        u128::try_from(count.eval(&|var| size(var.id))).unwrap_or(0)
+        steps.iter().map(cost).sum()
     }
 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Expr, Mesh};
+use smallvec::SmallVec;
+
+use crate::{Expr, Mesh, Number};
 
 /// How the parts of a pending reduction combine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +24,8 @@ pub enum Placement {
     Replicate,
     /// Each rank has a chunk of this dimension.
     Shard(usize),
+    /// Only the ranks at this coordinate have values: the tensor lies on a sub-mesh.
+    Only(usize),
     /// The value is the reduction of what the ranks have.
     Partial(Reduction),
 }
@@ -55,10 +59,17 @@ impl Cut {
 
 /// A placement for each mesh axis, and the order in which the axes that share a dimension cut it.
 /// The default is replicated, for any shape and mesh. Its pending reductions must be of one kind.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Layout {
     /// The axes that do not replicate, sorted by placement. Those of one dimension are outermost first.
-    entries: Vec<(Placement, usize)>,
+    entries: SmallVec<[(Placement, usize); 3]>,
+}
+
+/// One copy, where the derived form would push each entry.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        Layout { entries: SmallVec::from_slice(&self.entries) }
+    }
 }
 
 impl Layout {
@@ -70,11 +81,15 @@ impl Layout {
     /// This layout with another placement on `axis`. A new shard cuts within those of its dimension.
     #[must_use]
     pub fn with(mut self, axis: usize, placement: Placement) -> Layout {
-        self.entries.retain(|entry| entry.1 != axis);
+        if let Some(at) = self.entries.iter().position(|entry| entry.1 == axis) {
+            self.entries.remove(at);
+        }
         let at = match placement {
             Placement::Replicate => return self,
             Placement::Shard(_) => self.entries.partition_point(|entry| entry.0 <= placement),
-            Placement::Partial(_) => self.entries.partition_point(|&entry| entry < (placement, axis)),
+            Placement::Only(_) | Placement::Partial(_) => {
+                self.entries.partition_point(|&entry| entry < (placement, axis))
+            }
         };
         self.entries.insert(at, (placement, axis));
         self
@@ -83,7 +98,9 @@ impl Layout {
     /// This layout, replicated on the axes that fail `keep`.
     #[must_use]
     pub fn only(&self, keep: impl Fn(usize) -> bool) -> Layout {
-        Layout { entries: self.entries.iter().copied().filter(|entry| keep(entry.1)).collect() }
+        let mut layout = self.clone();
+        layout.entries.retain(|entry| keep(entry.1));
+        layout
     }
 
     /// The placement on `axis`.
@@ -110,6 +127,17 @@ impl Layout {
         }
     }
 
+    /// This layout once its reductions are complete on every rank.
+    #[must_use]
+    pub fn completed(&self) -> Layout {
+        self.only(|axis| !matches!(self.placement(axis), Placement::Partial(_)))
+    }
+
+    /// Whether the rank at `coords` is in the tensor's sub-mesh.
+    pub fn is_held_at(&self, coords: &[usize]) -> bool {
+        self.entries.iter().all(|entry| !matches!(*entry, (Placement::Only(at), axis) if at != coords[axis]))
+    }
+
     /// Whether every rank of `mesh` has the whole tensor.
     pub fn is_replicated(&self, mesh: &Mesh) -> bool {
         self.entries.iter().all(|entry| mesh.sizes()[entry.1] == 1)
@@ -127,8 +155,8 @@ impl Layout {
     }
 
     /// The shape of the first rank's shard, which no other exceeds.
-    pub fn largest_shape(&self, shape: &[Expr], mesh: &Mesh) -> Vec<Expr> {
-        let chunk = |extent: Expr, axis: usize| extent.div_ceil(mesh.sizes()[axis]);
+    pub fn largest_shape<N: Number>(&self, shape: &[N], mesh: &Mesh) -> Vec<N> {
+        let chunk = |extent: N, axis: usize| extent.chunk(mesh.sizes()[axis]);
         (0..shape.len()).map(|dim| self.axes(dim).fold(shape[dim].clone(), chunk)).collect()
     }
 
@@ -151,6 +179,7 @@ impl Layout {
             match run[0].0 {
                 Placement::Replicate => format!("replicated over {axes}"),
                 Placement::Shard(dim) => format!("dim {dim} over {axes}"),
+                Placement::Only(at) => format!("only at {at} of {axes}"),
                 Placement::Partial(op) => format!("pending {} over {axes}", format!("{op:?}").to_lowercase()),
             }
         };

@@ -7,11 +7,13 @@ mod route;
 mod rule;
 mod size;
 mod solver;
+mod transfer;
 
-pub use cost::{Cost, Costs, DEFAULT_SIZE, Link};
+pub use cost::{Cargo, Cost, Costs, Link, SECOND};
 pub use layout::{Cut, Layout, Placement, Reduction};
 pub use mesh::{Mesh, MeshError};
-pub use route::{Move, Step, route};
-pub use rule::{Factor, Linear, Pin, Rule};
+pub use route::{Move, Route, Step, route};
+pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
-pub use solver::{Choice, Origin, Plan, Reshard, Value, solve};
+pub use solver::{Choice, DEFAULT_MAX, Life, Origin, Plan, Reshard, RunnerUp, SizeRange, Value, solve};
+pub use transfer::{Number, Run, Runs, Side, Span, Traffic, Transfer};

@@ -82,6 +82,11 @@ impl Mesh {
         (0..self.sizes.len()).map(|axis| rank / self.stride(axis) % self.sizes[axis]).collect()
     }
 
+    /// The rank at `coords`.
+    pub fn rank(&self, coords: &[usize]) -> usize {
+        coords.iter().zip(&self.sizes).fold(0, |rank, (coord, size)| rank * size + coord)
+    }
+
     /// The ranks whose coordinates differ from those of `rank` only on `axes`, in rising order.
     pub fn group(&self, rank: usize, axes: &[usize]) -> Vec<usize> {
         let mut members = vec![0];
@@ -109,7 +114,8 @@ impl Mesh {
         axes.iter().map(|&axis| &*self.names[axis]).collect::<Vec<_>>().join(",")
     }
 
-    fn stride(&self, axis: usize) -> usize {
+    /// How far apart the ranks along `axis` are numbered.
+    pub fn stride(&self, axis: usize) -> usize {
         self.sizes[axis + 1..].iter().product()
     }
 }

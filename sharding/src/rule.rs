@@ -1,22 +1,19 @@
 //! Factor rules: what an op declares about itself, and the ways of running it on a mesh that follow.
 
-use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction};
+use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction, Side, Span, Transfer};
 
 /// What splitting a factor over a mesh axis means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Factor {
-    /// Its dimensions have one size, and its positions are independent.
+    /// Its positions are independent.
     Free,
     /// The result lacks it, so a split leaves this reduction pending.
     Reduced(Reduction),
-    /// It joins a dimension of the only operand with one of the result, at which the same row-major
-    /// blocks begin. It can be split only where the chunks of both hold the same elements.
-    Regrouped,
 }
 
 /// Operands in which an op is jointly linear: if they all have a reduction pending and the others are
 /// replicated, the result has it pending.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Linear {
     /// Their positions.
     pub operands: Vec<usize>,
@@ -25,7 +22,7 @@ pub struct Linear {
 }
 
 /// A user's demand on one mesh axis.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pin {
     /// The axis.
     pub axis: usize,
@@ -33,8 +30,17 @@ pub struct Pin {
     pub factor: Option<usize>,
 }
 
+/// A dimension in which an op's only operand and its result can be compared, element by element.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shared {
+    /// The factor whose split cuts it on both sides.
+    pub factor: usize,
+    /// How the operand lies along it, and how the result does.
+    pub spans: [Span; 2],
+}
+
 /// Which dimensions of an op's operands and result go together, as in an einsum.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rule {
     /// The factors, which the dimensions name by position.
     pub factors: Vec<Factor>,
@@ -46,14 +52,19 @@ pub struct Rule {
     pub linear: Vec<Linear>,
     /// An operand from which the reductions start, and which must therefore count only once.
     pub accumulator: Option<usize>,
-    /// A demand that leaves no choice on its axis.
-    pub pin: Option<Pin>,
+    /// Demands that leave no choice on their axes. Those on one factor are outermost first.
+    pub pins: Vec<Pin>,
+    /// For an op that only moves elements, all of their dimensions. Where a split gives a rank other
+    /// elements of the result than of the operand, the ranks exchange the difference.
+    pub shared: Vec<Shared>,
+    /// Whether the op reads its operands from memory, so that their size counts besides its work.
+    pub streams: bool,
     /// The arithmetic operations of the unsplit op.
     pub work: Expr,
 }
 
 /// What an op does with one mesh axis, other than repeat its work along it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Use {
     /// Splits this factor.
     Split(usize),
@@ -76,11 +87,11 @@ impl Rule {
         }
     }
 
-    /// Every way to add `axis` to `strategy`, valid or not, beginning with the one that replicates.
+    /// Every way to add `axis` to `strategy`, beginning with the one that replicates.
     pub(crate) fn extend(&self, strategy: &Strategy, axis: usize) -> Vec<Strategy> {
-        let uses: Vec<_> = match self.pin {
-            Some(pin) if pin.axis == axis => vec![pin.factor.map(Use::Split)],
-            _ => {
+        let uses: Vec<_> = match self.pins.iter().find(|pin| pin.axis == axis) {
+            Some(pin) => vec![pin.factor.map(Use::Split)],
+            None => {
                 let groups = self.linear.iter().enumerate();
                 let defers =
                     groups.flat_map(|(i, linear)| linear.over.iter().map(move |&op| Use::Defer(i, op)));
@@ -93,36 +104,36 @@ impl Rule {
             let entry = used.map(|used| (axis, used));
             let is_rival = |&at: &usize| matches!(used, Some(Use::Split(_))) && used == Some(strategy[at].1);
             for at in [strategy.len()].into_iter().chain((0..strategy.len()).filter(is_rival)) {
-                extended.push([&strategy[..at], entry.as_slice(), &strategy[at..]].concat());
+                let mut new = [&strategy[..at], entry.as_slice(), &strategy[at..]].concat();
+                new.sort_by_key(|&(axis, used)| (used, if let Use::Defer(..) = used { axis } else { 0 }));
+                extended.push(new);
             }
         }
+        extended.retain(|strategy| self.allows(strategy));
         extended
     }
 
-    /// Whether `strategy` gives the right result. `shapes` are those of the operands and then the result.
-    pub(crate) fn allows(&self, strategy: &Strategy, shapes: &[&[Expr]], mesh: &Mesh) -> bool {
+    fn allows(&self, strategy: &Strategy) -> bool {
         // Reductions of different kinds do not commute, so they cannot be pending together.
         let mut pending = strategy.iter().filter_map(|&(_, used)| self.leaves_pending(used));
         let one_kind = pending.next().is_none_or(|first| pending.all(|op| op == first));
-        let mut regrouped = (0..self.factors.len()).filter(|&f| self.factors[f] == Factor::Regrouped);
-        one_kind && regrouped.all(|factor| self.chunks_agree(factor, strategy, shapes, mesh))
+        let pinned = |axis: usize| self.pins.iter().position(|pin| pin.axis == axis);
+        let in_order = |factor: usize| splitters(strategy, factor).filter_map(pinned).is_sorted();
+        one_kind && self.pins.iter().filter_map(|pin| pin.factor).all(in_order)
     }
 
-    fn chunks_agree(&self, factor: usize, strategy: &Strategy, shapes: &[&[Expr]], mesh: &Mesh) -> bool {
-        let side = |dims: &[Option<usize>], shape: &[Expr]| {
-            let dim = dim_of(dims, factor)?;
-            Some((shape[dim].clone(), shape[dim + 1..].iter().product::<Expr>()))
-        };
-        let (Some((mut from, from_block)), Some((mut to, to_block))) =
-            (side(&self.operands[0], shapes[0]), side(&self.result, shapes[1]))
-        else {
-            return false;
-        };
-        splitters(strategy, factor).all(|axis| {
-            let (before, after) = (Cut::new(&from, mesh, axis), Cut::new(&to, mesh, axis));
-            (from, to) = (before.len, after.len);
-            before.chunk * &from_block == after.chunk * &to_block
-        })
+    /// The exchange that `strategy` needs within the op, over the dimensions of [`Rule::shared`].
+    pub(crate) fn transfer(&self, strategy: &Strategy, mesh: &Mesh) -> Option<Transfer> {
+        let aligned: Vec<_> = self.shared.iter().map(|shared| shared.is_aligned(strategy, mesh)).collect();
+        if !aligned.contains(&false) {
+            return None;
+        }
+        let dims: Vec<_> = self.shared.iter().map(|shared| Some(shared.factor)).collect();
+        let [from, to] = [0, 1].map(|side| Side {
+            layout: layout(&dims, strategy, |_| None),
+            spans: self.shared.iter().map(|shared| shared.spans[side].clone()).collect(),
+        });
+        Some(Transfer::new(from, to, |dim| aligned[dim]))
     }
 
     /// The layout that `strategy` needs for an operand.
@@ -141,20 +152,28 @@ impl Rule {
         layout(&self.result, strategy, |used| self.leaves_pending(used))
     }
 
-    /// The size of `factor`, from the shapes of the operands and then the result.
-    pub(crate) fn size<'a>(&self, factor: usize, shapes: &[&'a [Expr]]) -> Option<&'a Expr> {
-        let mut tensors = self.operands.iter().chain([&self.result]).zip(shapes);
-        tensors.find_map(|(dims, shape)| Some(&shape[dim_of(dims, factor)?]))
-    }
-
     fn leaves_pending(&self, used: Use) -> Option<Reduction> {
         match used {
             Use::Defer(_, op) => Some(op),
             Use::Split(factor) => match self.factors[factor] {
                 Factor::Reduced(op) => Some(op),
-                Factor::Free | Factor::Regrouped => None,
+                Factor::Free => None,
             },
         }
+    }
+}
+
+impl Shared {
+    /// Whether each rank's part of the result starts where its part of the operand does, and needs no other.
+    fn is_aligned(&self, strategy: &Strategy, mesh: &Mesh) -> bool {
+        let [from, to] = &self.spans;
+        let mut lens = (from.extent.clone(), to.extent.clone());
+        from == to
+            || splitters(strategy, self.factor).all(|axis| {
+                let (before, after) = (Cut::new(&lens.0, mesh, axis), Cut::new(&lens.1, mesh, axis));
+                lens = (before.len, after.len);
+                from.origin == to.origin && before.chunk * &from.unit == after.chunk * &to.unit
+            })
     }
 }
 

@@ -4,7 +4,9 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use super::prompts::Source;
+use shardstep::{Launch, Links};
+
+use super::{explain::Explain, links::MeasureLinks, prompts::Source};
 
 /// Runs language models sharded over threads, processes and GPUs.
 #[derive(Parser)]
@@ -12,43 +14,94 @@ use super::prompts::Source;
 pub enum Command {
     /// Continue prompts with a Hugging Face model
     Generate(Generate),
+    /// Show a model's plan on any mesh, from its config alone and without a GPU
+    Explain(Explain),
+    /// Measure the connections along each mesh axis
+    Links(MeasureLinks),
 }
 
-/// The flags that say which model runs, and where.
+/// The flags that say which model is meant, and what its plan must respect.
 #[derive(Args)]
 pub struct Common {
     /// A folder with config.json and safetensors weights, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_NAME")]
     pub model: String,
-    /// Run this many ranks as threads; under mpirun, each process is a rank
-    #[arg(long, value_name = "N")]
-    pub ranks: Option<NonZeroUsize>,
-    /// How the ranks divide the work: dp splits the prompts, and tp the weights
-    #[arg(long, value_name = "dp=2,tp=2", default_value = "tp=*")]
-    pub mesh: String,
-    /// Where to compute
-    #[arg(long, value_enum, default_value_t = Device::Auto)]
-    pub device: Device,
     /// The type of the weights and the cache [default: the checkpoint's]
     #[arg(long, value_enum)]
-    pub dtype: Option<DType>,
-    /// How long a rank waits for another
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
-    pub timeout: Option<Duration>,
+    dtype: Option<DType>,
+    /// The most that a rank may hold, such as 40GiB. The planner then places the weights and the cache
+    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
+    pub memory_limit: Option<usize>,
+    /// Price plans by the figures that `shardstep links` saved
+    #[arg(long, value_name = "FILE")]
+    links: Option<PathBuf>,
     /// Print each result as a line of JSON
     #[arg(long)]
     pub json: bool,
 }
 
+impl Common {
+    pub fn dtype(&self) -> Option<shardstep::DType> {
+        self.dtype.map(|dtype| match dtype {
+            DType::F32 => shardstep::DType::F32,
+            DType::Bf16 => shardstep::DType::BF16,
+            DType::F16 => shardstep::DType::F16,
+        })
+    }
+
+    pub fn links(&self) -> shardstep::Result<Links> {
+        self.links.as_ref().map_or(Ok(Links::new()), Links::load)
+    }
+}
+
+/// The flags that say which ranks there are.
+#[derive(Args)]
+pub struct Ranks {
+    /// How many ranks there are; they run as threads, unless mpirun started a process for each
+    #[arg(long, value_name = "N")]
+    ranks: Option<NonZeroUsize>,
+    /// How the ranks divide the work: dp splits the prompts, tp the weights, and fsdp both
+    #[arg(long, value_name = "dp=2,tp=2", default_value = "tp=*")]
+    mesh: String,
+}
+
+impl Ranks {
+    pub fn launch(&self) -> Launch {
+        self.ranks.into_iter().fold(Launch::new(&self.mesh), |launch, ranks| launch.ranks(ranks.get()))
+    }
+}
+
+/// The flags that say how the ranks run.
+#[derive(Args)]
+pub struct Running {
+    /// Where to compute
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    device: Device,
+    /// How long a rank waits for another
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+impl Running {
+    pub fn apply(&self, launch: Launch) -> Launch {
+        let launch = self.timeout.into_iter().fold(launch, Launch::timeout);
+        match self.device {
+            Device::Auto => launch,
+            Device::Cpu => launch.device(shardstep::Device::Cpu),
+            Device::Cuda => launch.device(shardstep::Device::Cuda),
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Device {
+enum Device {
     Auto,
     Cpu,
     Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum DType {
+enum DType {
     F32,
     Bf16,
     F16,
@@ -59,6 +112,10 @@ pub enum DType {
 pub struct Generate {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub ranks: Ranks,
+    #[command(flatten)]
+    pub running: Running,
     /// A text to continue; repeatable. With no prompt, each line of standard input is one
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Vec<String>,
@@ -101,11 +158,11 @@ impl Command {
     /// The command that this process was given.
     pub fn read() -> Result<Self, clap::Error> {
         let matches = Self::command().try_get_matches()?;
-        let Command::Generate(mut generate) = Self::from_arg_matches(&matches)?;
-        if let Some((_, matches)) = matches.subcommand() {
+        let mut command = Self::from_arg_matches(&matches)?;
+        if let (Command::Generate(generate), Some((_, matches))) = (&mut command, matches.subcommand()) {
             generate.order_prompts(matches);
         }
-        Ok(Command::Generate(generate))
+        Ok(command)
     }
 }
 
@@ -133,6 +190,22 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 10000000")
 }
 
+/// A number of bytes, perhaps with a unit: `GB` counts in thousands, and `GiB` or a bare `G` in 1,024s.
+fn byte_count(text: &str) -> Result<usize, &'static str> {
+    const EXPECTED: &str = "expected a number of bytes, or a size such as 512MiB or 1.5GB";
+    let text = text.trim().to_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let unit = unit.trim_start();
+    let power = unit.chars().next().and_then(|prefix| "kmgt".find(prefix)).map_or(0, |at| at as i32 + 1);
+    let base: f64 = match (power, &unit[usize::from(power > 0)..]) {
+        (0, "") | (_, "b") => 1000.0,
+        (1.., "" | "ib") => 1024.0,
+        _ => return Err(EXPECTED),
+    };
+    Ok((number.parse::<f64>().map_err(|_| EXPECTED)? * base.powi(power)) as usize)
+}
+
 fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse()
         .ok()
@@ -145,4 +218,21 @@ fn probability(text: &str) -> Result<f32, &'static str> {
         .ok()
         .filter(|&value| value > 0.0 && value <= 1.0)
         .ok_or("expected a number above 0, at most 1")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::byte_count;
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        for (text, bytes) in
+            [("123", 123), ("7 B", 7), ("1.5GB", 1_500_000_000), ("2MiB", 2 << 20), ("40g", 40 << 30)]
+        {
+            assert_eq!(byte_count(text), Ok(bytes));
+        }
+        for text in ["", "GB", "-1", "1,5GB", "1e9", "3 apples", "1.2.3", "5é", "1ib"] {
+            assert!(byte_count(text).is_err(), "{text}");
+        }
+    }
 }

@@ -9,8 +9,8 @@ use std::{
 use serde::Serialize;
 use shardstep::Job;
 use shardstep_models::{
-    ChatTemplate, Config, Generator, Loaded, Model, Request, Result, Sampling, Timing, Tokenizer, check_mesh,
-    end_ids, locate,
+    ChatTemplate, Config, Generator, Loaded, Model, Request, Result, Sampling, Timing, Tokenizer, Workload,
+    check_mesh, end_ids, locate,
 };
 
 use super::{arguments::Generate, output::Printer, prompts::Encoder};
@@ -33,19 +33,35 @@ struct Stats {
 }
 
 impl Generate {
-    pub fn run(&self, job: &Job) -> Result {
-        check_mesh(job)?;
+    pub fn launch(&self) -> Result {
+        let links = self.common.links();
+        let launch = self.running.apply(self.ranks.launch()).links(links.clone().unwrap_or_default());
+        // An error from within the job is reported once, however many processes there are.
+        Ok(launch.run(|job| links.clone().map_err(Into::into).and_then(|_| self.run(job)))?)
+    }
+
+    fn run(&self, job: &Job) -> Result {
+        let memory_limit = self.common.memory_limit;
+        if memory_limit.is_none() {
+            check_mesh(job)?;
+        }
         let folder = find_model(job, &self.common.model)?;
         let config = Config::read(&folder)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
-        let request =
-            Request { prompts, max_new_tokens: self.max_new_tokens, end_ids, sampling: self.sampling() };
+        let request = Request {
+            prompts,
+            max_new_tokens: self.max_new_tokens,
+            end_ids,
+            sampling: self.sampling(),
+            memory_limit,
+        };
+        let work = memory_limit.map(|_| Workload::of(&request, &config)).transpose()?;
 
         let start = Instant::now();
-        let Loaded { model, bytes } = Model::load(job, config, &folder, self.common.dtype())?;
+        let Loaded { model, bytes, plan } = Model::load(job, config, &folder, self.common.dtype(), work)?;
         let loading = start.elapsed();
-        let generator = Generator::new(job, &model, &request)?;
+        let generator = Generator::new(job, &model, &request, plan.as_ref())?;
         let cache_bytes = generator.cache_bytes();
         if job.rank() != 0 {
             return generator.run(|_| Ok(())).map(drop);

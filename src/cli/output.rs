@@ -11,6 +11,18 @@ use shardstep_models::{Event, Result, Stop, TextStream, Tokenizer};
 /// The error when the reader has left, as `head` does. It ends the job, but needs no report.
 pub const READER_LEFT: &str = "standard output was closed";
 
+fn explain(error: io::Error) -> String {
+    match error.kind() {
+        ErrorKind::BrokenPipe => READER_LEFT.to_owned(),
+        _ => format!("cannot write to standard output: {error}"),
+    }
+}
+
+/// Prints a whole result.
+pub fn print(text: &str) -> Result {
+    Ok(io::stdout().write_all(text.as_bytes()).map_err(explain)?)
+}
+
 /// A line of `--json`.
 #[derive(Serialize)]
 struct Record<'a> {
@@ -71,10 +83,6 @@ impl<'a, W: Write> Printer<'a, W> {
             stop: None,
         });
         answer.record(event)?;
-        let explain = |error: io::Error| match error.kind() {
-            ErrorKind::BrokenPipe => READER_LEFT.to_owned(),
-            _ => format!("cannot write to standard output: {error}"),
-        };
         while self.print_current().map_err(explain)? {
             self.answers.remove(&self.current);
             (self.current, self.begun) = (self.current + 1, false);

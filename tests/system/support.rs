@@ -37,6 +37,12 @@ pub fn assert_fails<T>(result: shardstep::Result<T>, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks some of {words:?}");
 }
 
+/// The lines of a printed plan that stand for collectives, without their source lines.
+pub fn collectives(plan: &str) -> Vec<&str> {
+    let lines = plan.lines().filter(|line| line.split(' ').nth(1) == Some("over"));
+    lines.filter_map(|line| line.split(" at ").next()).collect()
+}
+
 /// The folder of reference data.
 pub fn oracle() -> PathBuf {
     env::var_os("SHARDSTEP_ORACLE").map_or_else(|| "tests/oracle".into(), PathBuf::from)

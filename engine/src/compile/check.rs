@@ -3,9 +3,12 @@
 
 use std::collections::HashMap;
 
-use shardstep_sharding::Role;
+use shardstep_sharding::{Role, Var};
 
-use super::program::{ALIGNMENT, Action, BufferId, Collective, Place, Program};
+use super::{
+    local::{Parcel, Pieces},
+    program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+};
 use crate::{Error, Result};
 
 type Checked = Result<(), String>;
@@ -163,18 +166,26 @@ impl<'a> State<'a> {
         }
     }
 
-    /// All ranks run this one program, so they match if the order is total and a piece's size does not
-    /// depend on which member works it out.
+    /// Ranks lower one plan, so they match if the order is total and a piece's size does not depend on which
+    /// member works it out.
     fn collective(&mut self, at: usize, collective: &Collective) -> Checked {
         if self.last_collective.replace(at).is_some_and(|earlier| !self.has_ended(earlier, at)) {
             return Err("may overtake the collective before it".into());
         }
-        if collective.count.uses(|var| var.role == Role::Coord && collective.axes.contains(&var.id)) {
+        let is_own = |var: &Var| var.role == Role::Coord && collective.axes.contains(&var.id);
+        if collective.pieces.counts().iter().any(|(count, _)| count.uses(is_own)) {
             return Err("has a count on which its members disagree".into());
         }
         let [input, output] = [collective.input, collective.output].map(|id| &self.program.buffers[id]);
-        let holds_pieces = |len: usize| len.checked_rem(collective.pitch).unwrap_or(len) == 0;
-        if input.dtype != output.dtype || !holds_pieces(input.len) || !holds_pieces(output.len) {
+        let holds =
+            |len: usize, parcels: &[Parcel]| parcels.iter().all(|parcel| parcel.offset + parcel.room <= len);
+        let holds_pieces = match &collective.pieces {
+            Pieces::Pitched { pitch, .. } => {
+                [input.len, output.len].iter().all(|len| len.is_multiple_of(*pitch))
+            }
+            Pieces::Listed { send, receive } => holds(input.len, send) && holds(output.len, receive),
+        };
+        if input.dtype != output.dtype || !holds_pieces {
             return Err("has buffers that do not hold whole pieces".into());
         }
         Ok(())

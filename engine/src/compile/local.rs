@@ -30,15 +30,52 @@ pub(crate) enum Pattern {
     AllToAll,
 }
 
-/// A collective. The piece dimensions of its input and its output have equal bounds.
+/// The part of a buffer that goes to one member of a group, or comes from it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Parcel {
+    pub member: usize,
+    pub offset: usize,
+    /// The elements that must travel. More may, up to `room`.
+    pub count: Expr,
+    pub room: usize,
+}
+
+/// Where the pieces of a collective lie in its buffers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pieces {
+    /// Where a buffer holds a piece per member, piece `i` starts at element `i * pitch`. `count` elements
+    /// must go from `Role::Sender` to `Role::Receiver`, and up to `pitch` may.
+    Pitched { pitch: usize, count: Expr },
+    /// One rank's own pieces of an all-to-all. The other members get nothing.
+    Listed { send: Vec<Parcel>, receive: Vec<Parcel> },
+}
+
+impl Pieces {
+    /// Each count, and the most that it can be.
+    pub fn counts(&self) -> Vec<(&Expr, usize)> {
+        match self {
+            Pieces::Pitched { pitch, count } => vec![(count, *pitch)],
+            Pieces::Listed { send, receive } => {
+                send.iter().chain(receive).map(|p| (&p.count, p.room)).collect()
+            }
+        }
+    }
+}
+
+/// A collective.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Exchange {
     pub pattern: Pattern,
     /// The mesh axes along which the group extends, in rising order. Its members are in rank order.
     pub axes: Vec<usize>,
-    /// The live extents of the piece that goes from `Role::Sender` to `Role::Receiver`. They do not use
-    /// the coordinates on `axes`. What lies beyond them in the output is padding.
-    pub piece: Vec<Expr>,
+    pub pieces: Pieces,
+}
+
+/// Where a tensor is stored within another's buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Spot {
+    pub offset: Expr,
+    pub strides: Vec<usize>,
 }
 
 /// What a node of the rank graph does. Ops that share a name with a traced op mean the same.
@@ -76,6 +113,8 @@ pub(crate) enum LocalOp {
     },
     Attention(Attention),
     Exchange(Exchange),
+    /// Each input at its spot. The other elements are unspecified.
+    Assemble(Vec<Spot>),
 }
 
 /// Variable `id` of role `Index`, running along `extent`. Unless the extent is constant, the variable never
@@ -105,4 +144,13 @@ pub(crate) fn storage(shape: &[Expr]) -> (Vec<usize>, usize) {
         len = len.saturating_mul(extent.bound());
     }
     (strides, len)
+}
+
+/// The elements from the first to the last live one, where the `live` extents are stored as a tensor of
+/// `shape`; none if an extent is 0.
+pub(crate) fn live_span(live: &[Expr], shape: &[Expr]) -> Expr {
+    let (strides, len) = storage(shape);
+    let last: Expr = live.iter().zip(strides).map(|(extent, stride)| (extent - 1) * stride).sum();
+    let any = live.iter().fold(Expr::from(1), |any, extent| any.at_most(extent));
+    (last + 1).at_most(any * len).at_least(0)
 }

@@ -1,12 +1,13 @@
 //! From a traced graph to a checked program, one pass at a time.
 
+mod budget;
 mod check;
 mod fuse;
 pub(crate) mod gemm;
 pub(crate) mod local;
 mod memory;
 pub(crate) mod nest;
-pub(crate) mod partition;
+mod partition;
 mod plan;
 mod print;
 pub(crate) mod program;
@@ -17,28 +18,117 @@ mod schedule;
 mod tests;
 mod visit;
 
-use shardstep_sharding::{Layout, Mesh};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
 
-use self::program::Program;
-use crate::{Result, graph::Graph};
+use shardstep_sharding::{Costs, Layout, Mesh, Role};
 
-/// A program, and the choices behind it.
+use self::{plan::Plan, program::Program};
+use crate::{
+    Result,
+    explain::Report,
+    graph::{Graph, Guard, Operation},
+};
+
+/// What a user has asked of a step's plan.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub memory_limit: Option<usize>,
+    /// Whether results may have a reduction pending.
+    pub keep_pending: bool,
+    /// Further ways to run the ops that have their names.
+    pub rules: Vec<Operation>,
+    /// A plan to follow, instead of searching for one.
+    pub solution: Option<Arc<Solution>>,
+}
+
+/// The choices of a plan, apart from the graph that they were made for.
+#[derive(Debug)]
+pub(crate) struct Solution {
+    /// Of the request.
+    digest: u64,
+    pub mesh: Mesh,
+    pub inputs: Vec<Layout>,
+    solved: shardstep_sharding::Plan,
+}
+
+impl Solution {
+    pub fn cost(&self) -> shardstep_sharding::Cost {
+        self.solved.cost
+    }
+}
+
+/// A graph, and all else that its plan depends on.
+pub(crate) struct Request<'a> {
+    pub graph: &'a Graph,
+    pub mesh: &'a Mesh,
+    pub costs: &'a Costs,
+    pub inputs: Vec<Layout>,
+    /// The inputs that the planner may split further.
+    pub open: Vec<usize>,
+    /// The layouts that the first outputs must have.
+    pub results: Vec<Layout>,
+    pub options: Options,
+    /// Whether the collectives lose a NaN in a maximum or minimum, as those of NCCL do.
+    pub loses_nan: bool,
+}
+
+impl<'a> Request<'a> {
+    /// A request with replicated inputs, and results that may lie anyhow.
+    pub fn new(graph: &'a Graph, mesh: &'a Mesh, costs: &'a Costs) -> Self {
+        let inputs = vec![Layout::default(); graph.inputs.len()];
+        Request {
+            graph,
+            mesh,
+            costs,
+            inputs,
+            open: Vec::new(),
+            results: Vec::new(),
+            options: Options::default(),
+            loses_nan: true,
+        }
+    }
+
+    /// Tells apart requests for which one's plan is not valid for the other, given equal inputs.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.graph.digest(), self.mesh, format!("{:?}", self.options.rules), self.options.keep_pending)
+            .hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// One rank's program.
 pub(crate) struct Compiled {
     pub program: Program,
     /// The layout of each output.
     pub layouts: Vec<Layout>,
+    /// What each call's sizes must meet.
+    pub guards: Vec<Guard>,
 }
 
-/// The program of every rank of `mesh`, given the layouts of the graph's inputs and of some of its outputs.
-pub(crate) fn compile(
-    graph: &Graph,
-    mesh: &Mesh,
-    inputs: &[Layout],
-    outputs: &[Option<Layout>],
-) -> Result<Compiled> {
-    let partition::Partitioned { graph, layouts, plan } = partition::partition(graph, mesh, inputs, outputs)?;
-    let program = memory::plan_memory(schedule::schedule(fuse::fuse(graph)?))?;
-    tracing::trace!(%plan, %program, "compiled");
+/// The program of `rank`.
+pub(crate) fn compile(request: &Request, rank: usize) -> Result<Compiled> {
+    let (plan, coords) = (budget::plan(request)?, request.mesh.coords(rank));
+    let (program, mut guards) = lower(&plan, rank)?;
+    tracing::trace!(%program, "compiled");
     check::check(&program)?;
-    Ok(Compiled { program, layouts })
+    for size in guards.iter_mut().flat_map(|guard| [&mut guard.value, &mut guard.limit]) {
+        *size = size.bind(Role::Coord, &coords);
+    }
+    Ok(Compiled { program: program.for_rank(&coords), layouts: plan.outputs, guards })
+}
+
+/// The plan that [`compile`] follows.
+pub(crate) fn explain(request: &Request) -> Result<(Report, Solution)> {
+    let plan = budget::plan(request)?;
+    Ok((plan.report(budget::measure(&plan)?), plan.into_solution()))
+}
+
+fn lower(plan: &Plan, rank: usize) -> Result<(Program, Vec<Guard>)> {
+    let mut graph = partition::partition(plan, rank)?;
+    let guards = std::mem::take(&mut graph.guards);
+    Ok((memory::plan_memory(schedule::schedule(fuse::fuse(graph)?))?, guards))
 }

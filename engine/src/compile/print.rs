@@ -61,7 +61,9 @@ impl Display for Program {
                 Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
                 Action::Attend(attend) => format!("attention of {} on {} keys", attend.queries, attend.keys),
                 Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
-                Action::Collective(c) => format!("{:?} of {} on axes {:?}", c.pattern, c.count, c.axes),
+                Action::Collective(c) => {
+                    format!("{:?} of {:?} on axes {:?}", c.pattern, c.pieces.counts(), c.axes)
+                }
             };
             let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
             writeln!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;

@@ -3,7 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    local::{Pattern, Window},
+    local::{Pattern, Pieces, Window},
     nest::{Access, Axis, Kernel},
 };
 use crate::{
@@ -102,17 +102,14 @@ pub(crate) struct Scatter {
     pub fault: usize,
 }
 
-/// A collective between two buffers that do not overlap. Where a buffer holds a piece per member,
-/// piece `i` starts at element `i * pitch`.
+/// A collective between two buffers that do not overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Collective {
     pub pattern: Pattern,
     pub axes: Vec<usize>,
     pub input: BufferId,
     pub output: BufferId,
-    pub pitch: usize,
-    /// The elements that must go from `Role::Sender` to `Role::Receiver`. More may go, up to `pitch`.
-    pub count: Expr,
+    pub pieces: Pieces,
 }
 
 /// What an instruction does.
@@ -143,7 +140,7 @@ impl Instruction {
     }
 }
 
-/// What every rank of a mesh runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
+/// What a rank runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     pub buffers: Vec<Buffer>,

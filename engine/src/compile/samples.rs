@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use shardstep_sharding::{Layout, Mesh};
+use shardstep_sharding::{Costs, Mesh};
 
-use super::{compile, program::Program};
+use super::{Request, compile, program::Program};
 use crate::{
     AttentionOptions, DType, Dim, Shape, Size, Tensor,
     graph::{Inputs, trace},
@@ -36,8 +36,8 @@ pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor
         Ok(outputs.map(|(i, output)| (output, (i < updates).then_some(i))).collect())
     });
     let graph = traced.unwrap().graph;
-    let (inputs, outputs) = (vec![Layout::default(); graph.inputs.len()], vec![None; graph.outputs.len()]);
-    compile(&graph, &Mesh::parse("tp=1", None).unwrap(), &inputs, &outputs).unwrap().program.for_rank(&[0])
+    let mesh = Mesh::parse("tp=1", None).unwrap();
+    compile(&Request::new(&graph, &mesh, &Costs::new(&mesh)), 0).unwrap().program
 }
 
 /// One new token through a transformer layer with rotary positions, a cache and a gated MLP.

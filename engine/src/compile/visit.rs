@@ -3,7 +3,7 @@
 use shardstep_sharding::{Expr, Role};
 
 use super::{
-    local::Window,
+    local::{Pieces, Window},
     nest::{Axis, Def, Kernel, Nest},
     program::{Action, BufferId, Program, Strided},
 };
@@ -134,7 +134,12 @@ impl Action {
                 }
                 parts
             }
-            Action::Collective(collective) => (vec![&mut collective.count], Vec::new()),
+            Action::Collective(collective) => match &mut collective.pieces {
+                Pieces::Pitched { count, .. } => (vec![count], Vec::new()),
+                Pieces::Listed { send, receive } => {
+                    (send.iter_mut().chain(receive).map(|p| &mut p.count).collect(), Vec::new())
+                }
+            },
         };
         all.extend(tensors.into_iter().map(|tensor| &mut tensor.offset));
         all

@@ -82,7 +82,8 @@ impl Loaded {
         for Stretch { tasks, exchange } in &self.stretches {
             frame.cores.enter(work, || tasks.iter().try_for_each(|task| task.run(frame)))?;
             if let Some(exchange) = exchange {
-                exchange.run(frame)?;
+                let sent = exchange.run(frame)?;
+                self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ mod tests;
 
 use std::{
     any::Any,
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     rc::Rc,
 };
 
@@ -49,6 +49,7 @@ struct Pool {
     cores: Cores,
     tally: Rc<Tally>,
     arena: RefCell<Bytes>,
+    sent_bytes: Cell<u64>,
     /// The first fault. All that was computed since may depend on it, so it is never cleared.
     fault: OnceCell<Error>,
 }
@@ -57,7 +58,7 @@ impl Pool {
     fn new(cores: usize) -> Result<Self> {
         let tally = Rc::default();
         let arena = RefCell::new(Bytes::new(0, &tally)?);
-        Ok(Pool { cores: Cores::new(cores)?, tally, arena, fault: OnceCell::new() })
+        Ok(Pool { cores: Cores::new(cores)?, tally, arena, sent_bytes: Cell::new(0), fault: OnceCell::new() })
     }
 
     /// Makes the arena at least `bytes` long, without keeping its contents.
@@ -119,6 +120,6 @@ impl Executor for Cpu {
     }
 
     fn usage(&self) -> Usage {
-        Usage { peak_bytes: self.pool.tally.peak.get(), ..Usage::default() }
+        Usage { peak_bytes: self.pool.tally.peak.get(), sent_bytes: self.pool.sent_bytes.get(), captures: 0 }
     }
 }

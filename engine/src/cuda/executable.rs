@@ -153,6 +153,7 @@ impl Executable for CudaExecutable {
         for &(_, place) in &self.program.outputs {
             block(call, place)?.written.set(self.pool.queue.now());
         }
+        self.pool.sent_bytes.update(|bytes| bytes + self.variants[position].sequence.sent_bytes());
         let enqueue = || self.enqueue(&self.variants[position], call);
         if self.waits_for_threads { self.pool.in_step(enqueue) } else { enqueue() }
     }
@@ -186,9 +187,7 @@ fn library_sizes(program: &Program) -> Vec<u8> {
     for instruction in &program.instructions {
         let extents: Vec<&Expr> = match &instruction.action {
             Action::Matmul(matmul) => product::bucketed_extents(matmul, &program.buffers).iter().collect(),
-            Action::Collective(c) => {
-                Vec::from_iter(exchange::bucketed_count(c, program.buffers[c.input].dtype))
-            }
+            Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
             Action::Kernel(_) | Action::Attend(_) | Action::Sweep(_) => continue,
         };
         for extent in extents {

@@ -29,6 +29,7 @@ pub(super) struct Pool {
     pub kernels: Kernels,
     pub faults: Faults,
     pub captures: Cell<usize>,
+    pub sent_bytes: Cell<u64>,
     staging: Staging,
     mesh: Mesh,
     pub rank: Rc<Rank>,
@@ -106,6 +107,7 @@ impl SharedPool {
             kernels: Kernels::new(gpu),
             faults: Faults::new(gpu),
             captures: Cell::new(0),
+            sent_bytes: Cell::new(0),
             staging: Staging::new(&gpu)?,
             mesh: mesh.clone(),
             rank: rank.clone(),
@@ -176,6 +178,10 @@ impl Executor for SharedPool {
     }
 
     fn usage(&self) -> Usage {
-        Usage { captures: self.captures.get(), peak_bytes: self.memory.peak_bytes() }
+        Usage {
+            captures: self.captures.get(),
+            peak_bytes: self.memory.peak_bytes(),
+            sent_bytes: self.sent_bytes.get(),
+        }
     }
 }

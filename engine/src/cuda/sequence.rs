@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     Result,
-    compile::program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+    compile::{
+        local::Pieces,
+        program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+    },
     wire,
 };
 
@@ -44,6 +47,7 @@ struct Exchange {
     group: DeviceGroup,
     operation: Operation,
     element: Element,
+    sent_bytes: usize,
 }
 
 pub(super) struct Sequence {
@@ -117,13 +121,19 @@ impl Sequence {
         pool.queue.finish_other(&stream)
     }
 
+    /// The bytes that this rank sends in one run.
+    pub fn sent_bytes(&self) -> u64 {
+        self.steps.iter().map(|step| if let Step::Exchange(e) = step { e.sent_bytes as u64 } else { 0 }).sum()
+    }
+
     /// Makes the connections that the collectives need. All ranks call this together, with idle pools.
     pub fn warm_up_exchanges(&self, pool: &Pool) -> Result {
         let (stream, mut seen) = (Stream::new(&pool.gpu)?, HashSet::new());
         for step in &self.steps {
-            // All members of a group have this key alike, so they skip the same ones.
-            if let Step::Exchange(Exchange { collective: c, group, operation, element }) = step
-                && seen.insert((&c.axes, c.pattern, c.pitch, &c.count, element))
+            // Members must skip the same ones, and only pitched pieces look alike to all.
+            if let Step::Exchange(Exchange { collective: c, group, operation, element, .. }) = step
+                && (matches!(c.pieces, Pieces::Listed { .. })
+                    || seen.insert((&c.axes, c.pattern, &c.pieces, element)))
             {
                 group.warm_up(&stream, operation, *element)?;
             }
@@ -151,7 +161,7 @@ impl Sequence {
                             self.library_workspace,
                         )?;
                     }
-                    Step::Exchange(Exchange { collective, group, operation, element }) => {
+                    Step::Exchange(Exchange { collective, group, operation, element, .. }) => {
                         let (input, output) = (at.buffers[collective.input], at.buffers[collective.output]);
                         group.enqueue(stream, operation, *element, input, output)?;
                     }
@@ -167,13 +177,15 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
     let action = &program.instructions[index].action;
     if let Action::Collective(collective) = action {
         let group = pool.group(&collective.axes)?;
-        let operation = exchange::operation(collective, bucket, group.member(), group.size());
-        let element = wire::element(program.buffers[collective.input].dtype);
+        let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
+        let operation = exchange::operation(collective, bucket, seat)?;
+        let (element, sent_bytes) = (wire::element(dtype), wire::sent_bytes(&operation, seat, dtype));
         return Ok(Some(Step::Exchange(Exchange {
             collective: collective.clone(),
             group,
             operation,
             element,
+            sent_bytes,
         })));
     }
     if let Action::Matmul(matmul) = action

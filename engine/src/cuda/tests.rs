@@ -8,7 +8,7 @@ use shardstep_sharding::{Expr, Mesh, Role, Var};
 use crate::{
     DType, Error, Result,
     compile::{
-        local::Pattern,
+        local::{Pattern, Pieces},
         program::{Action, Buffer, Collective, Instruction, Matmul, Place, Program, Strided},
     },
     executor::{Block, Call, Executable, Executor, Rows},
@@ -63,8 +63,13 @@ fn program() -> Program {
         })
     };
     let (pattern, count) = (Pattern::AllReduce(ReduceOp::Sum), &rows * WIDTH);
-    let sum =
-        Action::Collective(Collective { pattern, axes: vec![0], input: 3, output: 4, pitch: len, count });
+    let sum = Action::Collective(Collective {
+        pattern,
+        axes: vec![0],
+        input: 3,
+        output: 4,
+        pieces: Pieces::Pitched { pitch: len, count },
+    });
     let source = Source { line: Location::caller(), scope: "".into() };
     Program {
         buffers: vec![

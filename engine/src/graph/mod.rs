@@ -2,6 +2,7 @@
 
 mod dim;
 mod op;
+mod placement;
 mod prune;
 mod size;
 mod tensor;
@@ -9,13 +10,19 @@ mod tensor;
 mod tests;
 mod trace;
 
-use std::{panic::Location, sync::Arc};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    panic::Location,
+    sync::Arc,
+};
 
 pub use dim::{Dim, Shape};
 pub(crate) use op::{Attention, Contraction, MapOp, Op, ReduceOp, Scalar};
-use shardstep_sharding::Expr;
+pub use placement::{Placement, Reduce};
+use shardstep_sharding::{Expr, Role};
 pub use size::Size;
-pub use tensor::{AttentionOptions, Keep, Operand, ReduceDims, Tensor};
+pub use tensor::{AttentionOptions, Keep, Operand, Operation, Part, ReduceDims, Tensor};
+pub(crate) use tensor::{Custom, Relabel};
 #[cfg(test)]
 pub(crate) use trace::Inputs;
 pub use trace::scope;
@@ -86,4 +93,29 @@ pub(crate) struct Graph<O = Op> {
     pub outputs: Vec<Output>,
     pub symbols: Vec<Symbol>,
     pub guards: Vec<Guard>,
+}
+
+impl Graph {
+    /// Tells apart functions that compute different things, as when they capture different values.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.nodes
+            .iter()
+            .for_each(|node| (&node.op, &node.inputs, &node.shape, node.dtype).hash(&mut hasher));
+        self.outputs.iter().for_each(|output| (output.node, output.updates).hash(&mut hasher));
+        hasher.finish()
+    }
+
+    pub fn show(&self, size: &Expr) -> String {
+        show(size, &self.symbols)
+    }
+}
+
+/// A size as text, with the names of `symbols`.
+pub(crate) fn show(size: &Expr, symbols: &[Symbol]) -> String {
+    size.render(&|var| match (var.role, symbols.get(var.id)) {
+        (Role::Size, Some(symbol)) => symbol.name.clone(),
+        (Role::Coord, _) => format!("coordinate{}", var.id),
+        _ => var.to_string(),
+    })
 }

@@ -1,6 +1,10 @@
 //! The primitive ops. Everything else that a tensor can do is written in these.
 
-use shardstep_sharding::Expr;
+use std::sync::Arc;
+
+use shardstep_sharding::{Expr, Layout};
+
+use super::{Custom, Relabel};
 
 /// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
 /// It is already rounded to the type of its node.
@@ -128,6 +132,11 @@ pub(crate) enum Op {
         start: Expr,
         step: usize,
     },
+    /// Position `i` of `dim` is the input's `i - before`, or zero where that lies outside the input.
+    Pad {
+        dim: usize,
+        before: Expr,
+    },
     Concat {
         dim: usize,
     },
@@ -162,4 +171,12 @@ pub(crate) enum Op {
         axis: String,
         dim: Option<usize>,
     },
+    /// Each rank's shard of the input in the layout `from`, as its shard of the result in the layout `to`.
+    /// A local tensor passes for a replicated one.
+    Relabel {
+        from: Layout,
+        to: Layout,
+        kind: Relabel,
+    },
+    Custom(Arc<Custom>),
 }

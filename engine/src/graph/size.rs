@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use shardstep_sharding::{Expr, Role, Var};
+use shardstep_sharding::{Expr, Role, SizeRange, Var};
 
 use super::Symbol;
 use crate::{Error, Result};
@@ -43,6 +43,10 @@ impl Symbol {
     /// The expression for this symbol, if it is a graph's symbol number `id`.
     pub fn expr(&self, id: usize) -> Expr {
         Var { role: Role::Size, id, min: self.min as i64, max: self.greatest() as i64 }.into()
+    }
+
+    pub fn range(&self) -> SizeRange {
+        SizeRange { min: self.min, max: self.max, hint: self.hint }
     }
 
     fn greatest(&self) -> usize {

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use shardstep_sharding::Expr;
+use shardstep_sharding::{Expr, Mesh, Role, Var};
 
 use super::{Dim, Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor};
 use crate::{DType, Error, Result};
@@ -51,6 +51,11 @@ pub(crate) fn trace(
 pub(crate) struct Inputs(());
 
 impl Inputs {
+    /// Gives the mesh whose axes the function may name.
+    pub fn mesh(&mut self, mesh: &Mesh) {
+        change(|tracer| tracer.mesh = mesh.clone());
+    }
+
     /// The next unbacked size. Its expression is [`Symbol::expr`] of its position.
     pub fn symbol(&mut self, symbol: Symbol) -> Result<Dim> {
         symbol.check()?;
@@ -147,6 +152,9 @@ struct Call {
 pub(super) struct Tracer {
     id: u64,
     graph: Graph,
+    pub mesh: Mesh,
+    /// The extents that local tensors have chunks of.
+    pub cut_extents: Vec<Expr>,
     nodes_seen: HashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
     guards_seen: HashSet<Expr>,
     sizes: Vec<Expr>,
@@ -163,6 +171,8 @@ impl Tracer {
         Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             graph: Graph { nodes: vec![], inputs: vec![], outputs: vec![], symbols: vec![], guards: vec![] },
+            mesh: Mesh::default(),
+            cut_extents: Vec::new(),
             nodes_seen: HashMap::new(),
             guards_seen: HashSet::new(),
             sizes: Vec::new(),
@@ -230,8 +240,12 @@ impl Tracer {
         Ok((seed, self.draws))
     }
 
+    pub fn symbols(&self) -> &[Symbol] {
+        &self.graph.symbols
+    }
+
     pub fn show_size(&self, size: &Expr) -> String {
-        size.render(&|var| self.graph.symbols.get(var.id).map_or_else(|| var.to_string(), |s| s.name.clone()))
+        self.graph.show(size)
     }
 
     pub fn show_shape(&self, shape: &[Expr]) -> String {
@@ -279,8 +293,10 @@ impl Tracer {
         for extent in shape {
             self.require("the least size of a dimension", 0.into(), extent.clone())?;
             // No buffer depends on a size without a bound, so such a size counts at its least.
-            let unbounded = |id: usize| self.graph.symbols.get(id).filter(|symbol| symbol.max.is_none());
-            let bounded = extent.substitute(&|var| unbounded(var.id).map(|symbol| symbol.min.into()));
+            let unbounded = |var: &Var| {
+                self.graph.symbols.get(var.id).filter(|symbol| var.role == Role::Size && symbol.max.is_none())
+            };
+            let bounded = extent.substitute(&|var| unbounded(var).map(|symbol| symbol.min.into()));
             elements = elements.saturating_mul(bounded.bound().max(1));
         }
         if elements > MAX_ELEMENTS {

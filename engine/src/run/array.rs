@@ -3,18 +3,17 @@
 use std::{fmt, rc::Rc};
 
 use ndarray::{ArrayD, ArrayViewD, Slice};
-use shardstep_sharding::Layout;
 
 use super::{
     Element,
     argument::Host,
     boxes::{self, Position, dense_strides},
     element,
-    form::{self, Form, Region},
+    form::{Form, Region},
     lockstep::digest,
     pool::Pool,
 };
-use crate::{DType, Error, Result, executor::Block};
+use crate::{DType, Error, Placement, Result, compile::Request, executor::Block, graph};
 
 const GATHER: &str = "a gather";
 
@@ -25,6 +24,8 @@ pub struct Array {
     pub(super) form: Rc<Form>,
     /// `None` if the array stands only for its shape.
     block: Option<Block>,
+    /// Whether a plan may split it further.
+    pub(super) is_unplaced: bool,
     pub(super) pool: Rc<Pool>,
 }
 
@@ -80,7 +81,7 @@ impl Array {
     }
 
     pub(super) fn new(pool: &Rc<Pool>, form: Rc<Form>, block: Option<Block>) -> Array {
-        Array { form, block, pool: pool.clone() }
+        Array { form, block, is_unplaced: false, pool: pool.clone() }
     }
 
     /// An array with unspecified contents.
@@ -100,9 +101,14 @@ impl Array {
     pub(super) fn from_global<T: Element>(
         pool: &Rc<Pool>,
         whole: ArrayViewD<T>,
-        splits: &[(usize, &str)],
+        placement: &Placement,
     ) -> Result<Array> {
-        let form = placed(pool, T::DTYPE, whole.shape(), splits)?;
+        let form = placed(pool, T::DTYPE, whole.shape(), placement)?;
+        if form.layout.pending().is_some() {
+            return Err(Error::new(
+                "the parts of a pending reduction differ by rank: use `array_from_shard`",
+            ));
+        }
         let Region { starts, extents } = &form.region;
         let part = |dim: usize| Slice::from(starts[dim]..starts[dim] + extents[dim]);
         let shard = whole.slice_each_axis(|dim| part(dim.axis.index()));
@@ -113,9 +119,9 @@ impl Array {
         pool: &Rc<Pool>,
         shard: ArrayViewD<T>,
         shape: &[usize],
-        splits: &[(usize, &str)],
+        placement: &Placement,
     ) -> Result<Array> {
-        let form = placed(pool, T::DTYPE, shape, splits)?;
+        let form = placed(pool, T::DTYPE, shape, placement)?;
         if shard.shape() != form.region.extents {
             let (rank, whole, held) = (pool.rank(), form.describe(&pool.mesh), &form.region.extents);
             let given = shard.shape();
@@ -141,6 +147,9 @@ impl Array {
     pub(super) fn gather_bytes(&self) -> Result<Vec<u8>> {
         let (pool, form) = (&self.pool, &self.form);
         let _span = tracing::debug_span!("gather", rank = pool.rank()).entered();
+        if form.layout.pending().is_some() {
+            return self.completed()?.gather_bytes();
+        }
         let mut shard = vec![0; form.storage.bytes];
         pool.executor.read(self.block()?, 0, &mut shard)?;
         let dense = dense_strides(&form.shape);
@@ -153,10 +162,10 @@ impl Array {
             place(&form.region, &shard);
             return Ok(whole);
         }
-        let signature = digest(&(form.dtype, &form.shape, &form.layout));
-        pool.agree(GATHER, signature, &|| vec![form.describe(&pool.mesh)])?;
+        self.agree_on_gather()?;
         let cutting: Vec<_> = form.layout.placements().iter().map(|entry| entry.1).collect();
-        let senders = pool.mesh.group(0, &cutting);
+        let mut senders = pool.mesh.group(0, &cutting);
+        senders.retain(|&rank| form.layout.is_held_at(&pool.mesh.coords(rank)));
         let shards =
             pool.ranks.all_gather(GATHER, if senders.contains(&pool.rank()) { &shard } else { &[] })?;
         for rank in senders {
@@ -164,12 +173,37 @@ impl Array {
         }
         Ok(whole)
     }
+
+    fn agree_on_gather(&self) -> Result {
+        let (pool, form) = (&self.pool, &self.form);
+        pool.agree(GATHER, digest(&(form.dtype, &form.shape, &form.layout)), &|| {
+            vec![form.describe(&pool.mesh)]
+        })
+    }
+
+    /// The same values, with no reduction pending.
+    fn completed(&self) -> Result<Array> {
+        let (pool, Form { dtype, shape, layout, .. }) = (&self.pool, &*self.form);
+        let block = self.block()?.clone();
+        self.agree_on_gather()?;
+        let extents = shape.iter().map(|&extent| extent.into()).collect();
+        let graph = graph::trace(|inputs| Ok(vec![(inputs.tensor("array", extents, *dtype)?, None)]))?.graph;
+        let result =
+            Array::allocate(pool, Rc::new(Form::new(*dtype, shape.clone(), layout.completed(), pool)))?;
+        let request = Request {
+            inputs: vec![layout.clone()],
+            results: vec![layout.completed()],
+            ..pool.request(&graph)
+        };
+        pool.run_once(&request, &[block], &[result.block()?.clone()])?;
+        Ok(result)
+    }
 }
 
-fn placed(pool: &Pool, dtype: DType, shape: &[usize], splits: &[(usize, &str)]) -> Result<Form> {
-    let split =
-        |layout, &(dim, axis): &(usize, &str)| form::split(&layout, "an array", shape, dim, axis, &pool.mesh);
-    Ok(Form::new(dtype, shape.to_vec(), splits.iter().try_fold(Layout::default(), split)?, pool))
+fn placed(pool: &Pool, dtype: DType, shape: &[usize], placement: &Placement) -> Result<Form> {
+    let layout = placement.resolve(shape.len(), dtype, &pool.mesh);
+    let layout = layout.map_err(|cause| Error::new(format!("an array of {dtype}{shape:?}: {cause}")))?;
+    Ok(Form::new(dtype, shape.to_vec(), layout, pool))
 }
 
 /// Shows the type, shape and placement, since the values may lie on other ranks.

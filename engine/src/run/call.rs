@@ -3,7 +3,7 @@
 use std::{panic::Location, rc::Rc};
 
 use super::{
-    Array,
+    Array, Plan,
     argument::Argument,
     lockstep::digest,
     pool::Pool,
@@ -12,7 +12,7 @@ use super::{
     tree::{Inputs, Walker},
     variant::Variant,
 };
-use crate::{Error, Result, compile::partition::partition, graph::Traced};
+use crate::{Error, Result, compile::explain, graph::Traced};
 
 /// Walks a call's arguments, given the parameters' names.
 type Walk<'w, 'a> = &'w dyn Fn(&[String], &mut Walker<Argument<'a>>);
@@ -43,7 +43,7 @@ impl<T> Variants<T> {
     pub fn new(pool: Rc<Pool>, parameters: usize, line: &Location) -> Self {
         let number = pool.next_step();
         let names = (0..parameters).map(|position| position.to_string()).collect();
-        let declared = Declared { names, varied: Vec::new(), sized: Vec::new() };
+        let declared = Declared { names, ..Declared::default() };
         let label = format!("step {number} ({line})");
         Variants { pool, number, label, parameters, declared, compiled: Vec::new(), calls: 0 }
     }
@@ -90,11 +90,14 @@ impl<T> Variants<T> {
         Ok((tree, variant.results(pool, &sizes, delivery)?))
     }
 
-    pub fn plan(&self, walk: Walk, function: Function<T>) -> Result<String> {
+    pub fn plan(&self, walk: Walk, function: Function<T>) -> Result<Plan> {
         let _span = tracing::info_span!("plan", rank = self.pool.rank(), step = self.number).entered();
-        let (signature, traced, _) = self.trace(&self.arguments(walk, Walker::with_paths())?, function)?;
-        let (inputs, outputs) = trace::layouts(&signature, &traced);
-        Ok(partition(&traced.graph, &self.pool.mesh, &inputs, &outputs)?.plan)
+        let mut signature = self.signature(walk)?;
+        signature.assume_bounds();
+        let (traced, _) = self.trace(&signature, function)?;
+        let (report, solution) =
+            explain(&trace::request(&self.pool, &signature, &traced.graph, &self.declared.options))?;
+        Ok(Plan { report, solution: solution.into() })
     }
 
     fn arguments<'a>(&self, walk: Walk<'_, 'a>, mut walker: Walker<Argument<'a>>) -> Result<Arguments<'a>> {
@@ -108,19 +111,26 @@ impl<T> Variants<T> {
         Ok(walker.into())
     }
 
-    fn trace(&self, arguments: &Arguments, function: Function<T>) -> Result<(Signature, Traced, T)> {
+    fn signature(&self, walk: Walk) -> Result<Signature> {
+        let arguments = self.arguments(walk, Walker::with_paths())?;
+        let signature = Signature::new(&arguments, &self.declared).map_err(|error| self.blame(error))?;
+        signature.sizes(&arguments).map_err(|error| self.blame(error))?;
+        Ok(signature)
+    }
+
+    fn trace(&self, signature: &Signature, function: Function<T>) -> Result<(Traced, T)> {
         let _span = tracing::info_span!("trace", rank = self.pool.rank(), step = self.number).entered();
-        let signature = Signature::new(arguments, &self.declared).map_err(|error| self.blame(error))?;
-        signature.sizes(arguments).map_err(|error| self.blame(error))?;
-        let (traced, tree) = trace::trace(&signature, function)?;
-        Ok((signature, traced, tree))
+        trace::trace(&self.pool, signature, function)
     }
 
     /// Adds a variant, and gives its position. Ranks that have agreed on every call have the same variants,
     /// so all of them come here, or else the agreement fails.
     fn compile(&mut self, walk: Walk, function: Function<T>) -> Result<usize> {
-        let (signature, traced, tree) = self.trace(&self.arguments(walk, Walker::with_paths())?, function)?;
-        self.compiled.push((Variant::compile(&self.pool, &self.label, signature, traced)?, tree));
+        let signature = self.signature(walk)?;
+        signature.require_bounds().map_err(|error| self.blame(error))?;
+        let (traced, tree) = self.trace(&signature, function)?;
+        let variant = Variant::compile(&self.pool, &self.label, signature, traced, &self.declared.options)?;
+        self.compiled.push((variant, tree));
         Ok(self.compiled.len() - 1)
     }
 

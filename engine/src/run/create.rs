@@ -5,18 +5,17 @@ use std::{path::Path, rc::Rc};
 use shardstep_sharding::{Expr, Layout};
 
 use super::{
-    Array, Checkpoint, Data,
+    Array, Checkpoint, Data, Plan,
     files::{self, Wanted},
-    form::{self, Form},
+    form::Form,
     lockstep::digest,
     pattern,
     pool::Pool,
-    trace::graph_digest,
     tree::{self, Tree, Walker},
 };
 use crate::{
-    Error, Result,
-    executor::Call,
+    Error, Placement, Result,
+    compile::Request,
     graph::{self, Traced},
 };
 
@@ -41,12 +40,8 @@ struct Draft<T> {
 
 impl<'a, D: Data> Create<'a, D> {
     pub(super) fn new(pool: Rc<Pool>, constructor: impl FnOnce() -> Result<D::Traced>) -> Self {
-        Create {
-            pool,
-            draft: Draft::new(constructor),
-            rename: Box::new(str::to_owned),
-            progress: Box::new(|_, _| {}),
-        }
+        let draft = Draft::new(constructor, &pool);
+        Create { pool, draft, rename: Box::new(str::to_owned), progress: Box::new(|_, _| {}) }
     }
 
     /// Splits dimension `dim` of the tensors whose paths match `pattern` over the mesh axis `axis`.
@@ -55,6 +50,18 @@ impl<'a, D: Data> Create<'a, D> {
     /// the earlier ones. A tensor is replicated over the axes that do not split it.
     pub fn shard(mut self, pattern: &str, dim: usize, axis: &str) -> Self {
         self.draft = self.draft.and_then(|draft| draft.shard(pattern, dim, axis, &self.pool));
+        self
+    }
+
+    /// Places each tensor as `plan` placed it in the step's parameter named `parameter`.
+    pub fn follow(mut self, plan: &Plan, parameter: &str) -> Self {
+        self.draft = self.draft.and_then(|mut draft| {
+            for leaf in 0..draft.paths.len() {
+                let path = plan.path(parameter, &draft.paths[leaf]);
+                draft.layouts[leaf] = plan.layout(&path, &draft.shape(leaf), &self.pool.mesh)?;
+            }
+            Ok(draft)
+        });
         self
     }
 
@@ -95,16 +102,31 @@ impl<'a, D: Data> Create<'a, D> {
 
     /// Arrays that hold no memory. A step can be planned for them, but not run.
     pub fn shapes(self) -> Result<D> {
+        self.without_data(false)
+    }
+
+    /// As [`Create::shapes`], but a plan decides each mesh axis that no [`shard`](Create::shard) has used.
+    /// [`Create::follow`] then makes real arrays that lie as it decided.
+    pub fn unplaced(self) -> Result<D> {
+        self.without_data(true)
+    }
+
+    fn without_data(self, is_unplaced: bool) -> Result<D> {
         let draft = self.draft?;
-        let arrays = draft.forms(&self.pool).into_iter().map(|form| Array::new(&self.pool, form, None));
-        Ok(tree::fill(&draft.tree, arrays.collect()))
+        let array = |form| {
+            let mut array = Array::new(&self.pool, form, None);
+            array.is_unplaced = is_unplaced;
+            array
+        };
+        Ok(tree::fill(&draft.tree, draft.forms(&self.pool).into_iter().map(array).collect()))
     }
 }
 
 impl<T: Tree> Draft<T> {
-    fn new(constructor: impl FnOnce() -> Result<T>) -> Result<Self> {
+    fn new(constructor: impl FnOnce() -> Result<T>, pool: &Pool) -> Result<Self> {
         let (mut tree, mut walker) = (None, Walker::with_paths());
-        let traced = graph::trace(|_| {
+        let traced = graph::trace(|inputs| {
+            inputs.mesh(&pool.mesh);
             tree.insert(constructor()?).tensors(&mut walker);
             Ok(walker.leaves.iter().map(|&tensor| (tensor, None)).collect())
         })?;
@@ -124,8 +146,15 @@ impl<T: Tree> Draft<T> {
     fn shard(mut self, pattern: &str, dim: usize, axis: &str, pool: &Pool) -> Result<Self> {
         for leaf in pattern::select(pattern, &self.paths)? {
             let what = format!("`{}`", self.paths[leaf]);
+            let (shape, layout) = (self.shape(leaf), self.layouts[leaf].clone());
+            let layout = Placement::new().shard(dim, axis).refine(
+                layout,
+                shape.len(),
+                self.node(leaf).dtype,
+                &pool.mesh,
+            );
             self.layouts[leaf] =
-                form::split(&self.layouts[leaf], &what, &self.shape(leaf), dim, axis, &pool.mesh)?;
+                layout.map_err(|cause| Error::new(format!("{what}, of shape {shape:?}: {cause}")))?;
         }
         Ok(self)
     }
@@ -149,7 +178,7 @@ impl<T: Tree> Draft<T> {
         let forms = self.forms(pool);
         let mut details = self.details(&forms, pool);
         details.push(format!("the seed {seed}"));
-        details.push(format!("the constructor {:016x}", graph_digest(&self.traced.graph)));
+        details.push(format!("the constructor {:016x}", self.traced.graph.digest()));
         pool.agree("an init", digest(&details), &|| details.clone())?;
 
         let arrays = forms.into_iter().map(|form| Array::allocate(pool, form)).collect::<Result<Vec<_>>>()?;
@@ -159,11 +188,11 @@ impl<T: Tree> Draft<T> {
             inputs.push(pool.allocate(size_of_val(&seed), || "a seed".into())?);
             pool.executor.write(&inputs[0], 0, &seed.to_ne_bytes())?;
         }
-        let outputs: Vec<_> = self.layouts.iter().cloned().map(Some).collect();
-        let (mut executable, _) =
-            pool.compile(&self.traced.graph, &vec![Layout::default(); inputs.len()], &outputs)?;
-        executable.launch(&Call { inputs: &inputs, results: &results, sizes: &[] })?;
-        pool.slowly("initialising", || pool.executor.finish())?;
+        pool.run_once(
+            &Request { results: self.layouts.clone(), ..pool.request(&self.traced.graph) },
+            &inputs,
+            &results,
+        )?;
         Ok(arrays)
     }
 }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use shardstep_sharding::{Expr, Layout, Mesh, Placement};
+use shardstep_sharding::{Expr, Layout, Mesh};
 
 use super::{
     boxes::{self, Position},
     pool::Pool,
 };
-use crate::{DType, Error, Result, compile::local::storage, executor::Rows};
+use crate::{DType, compile::local::storage, executor::Rows};
 
 /// How a shard lies in its block. It is the same on all ranks.
 pub(super) struct Storage {
@@ -72,24 +72,4 @@ impl Form {
 /// Text such as `f32[4, 8] (dim 0 over tp)`.
 pub(super) fn describe(dtype: DType, shape: &[impl fmt::Debug], layout: &Layout, mesh: &Mesh) -> String {
     format!("{dtype}{shape:?} ({})", layout.describe(mesh))
-}
-
-/// `layout`, with dimension `dim` of `what` also split over the named axis.
-pub(super) fn split(
-    layout: &Layout,
-    what: &str,
-    shape: &[usize],
-    dim: usize,
-    axis: &str,
-    mesh: &Mesh,
-) -> Result<Layout> {
-    let refuse =
-        |why: String| Error::new(format!("cannot split dimension {dim} of {what} over `{axis}`: {why}"));
-    let axis = mesh.axis(axis).map_err(|error| refuse(error.to_string()))?;
-    match layout.placement(axis) {
-        _ if dim >= shape.len() => Err(refuse(format!("its shape is {shape:?}"))),
-        Placement::Shard(other) if other == dim => Ok(layout.clone()),
-        Placement::Shard(other) => Err(refuse(format!("that axis already splits dimension {other}"))),
-        _ => Ok(layout.clone().with(axis, Placement::Shard(dim))),
-    }
 }

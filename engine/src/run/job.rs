@@ -17,7 +17,7 @@ use super::{
     pool::Pool,
     tree::Walker,
 };
-use crate::Result;
+use crate::{Placement, Result};
 
 /// One rank's handle on a running job, as [`launch`](super::launch) gives it.
 ///
@@ -36,6 +36,8 @@ pub struct Usage {
     pub captures: usize,
     /// The most device memory held at once in arrays, scratch space and workspaces.
     pub peak_bytes: usize,
+    /// The bytes that its steps have sent to other ranks. An all-reduce counts as a ring.
+    pub sent_bytes: u64,
 }
 
 impl Job {
@@ -93,26 +95,26 @@ impl Job {
         Step::new(self.pool.clone(), function, Location::caller())
     }
 
-    /// An array with the values of `whole`, which is the same on all ranks. Each of `splits` is a dimension
-    /// and the mesh axis that cuts it; the array is replicated over the other axes.
+    /// An array with the values of `whole`, which is the same on all ranks. It lies as `placement` says,
+    /// such as `&[(0, "dp")]` for rows that are cut over `dp`.
     pub fn array<T: Element, D: Dimension>(
         &self,
         whole: &ArrayRef<T, D>,
-        splits: &[(usize, &str)],
+        placement: impl Into<Placement>,
     ) -> Result<Array> {
-        Array::from_global(&self.pool, whole.view().into_dyn(), splits)
+        Array::from_global(&self.pool, whole.view().into_dyn(), &placement.into())
     }
 
-    /// An array of `shape`, split as for [`Job::array`], of which each rank gives its own `shard`.
+    /// An array of `shape`, of which each rank gives its own `shard`, or its part of a pending reduction.
     ///
     /// An axis of `n` ranks cuts a dimension into chunks of `size.div_ceil(n)`; the last may be short or empty.
     pub fn array_from_shard<T: Element, D: Dimension>(
         &self,
         shard: &ArrayRef<T, D>,
         shape: &[usize],
-        splits: &[(usize, &str)],
+        placement: impl Into<Placement>,
     ) -> Result<Array> {
-        Array::from_shard(&self.pool, shard.view().into_dyn(), shape, splits)
+        Array::from_shard(&self.pool, shard.view().into_dyn(), shape, &placement.into())
     }
 
     /// Writes the arrays of `data` to one safetensors file, under their paths. All ranks call this together.
@@ -135,7 +137,7 @@ impl Job {
 
     /// What the job has cost so far on this rank.
     pub fn usage(&self) -> Usage {
-        let crate::executor::Usage { captures, peak_bytes } = self.pool.executor.usage();
-        Usage { compiles: self.pool.compiles.get(), captures, peak_bytes }
+        let crate::executor::Usage { captures, peak_bytes, sent_bytes } = self.pool.executor.usage();
+        Usage { compiles: self.pool.compiles.get(), captures, peak_bytes, sent_bytes }
     }
 }

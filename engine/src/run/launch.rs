@@ -5,7 +5,7 @@ use std::{fmt, rc::Rc, time::Duration};
 use shardstep_launch::{Options, Rank};
 use shardstep_sharding::Mesh;
 
-use super::{Job, lockstep::digest, pool::Pool};
+use super::{Job, Links, lockstep::digest, pool::Pool};
 use crate::{Error, Result};
 
 /// Whatever a rank's work fails with.
@@ -42,12 +42,14 @@ pub fn launch<T: Send>(mesh: &str, work: impl Fn(&Job) -> Result<T, Failure> + S
 pub struct Launch {
     mesh: String,
     options: Options,
+    links: Links,
+    ranks_per_host: usize,
 }
 
 impl Launch {
     /// A job on `mesh`, with the default settings.
     pub fn new(mesh: &str) -> Self {
-        Launch { mesh: mesh.into(), options: Options::default() }
+        Launch { mesh: mesh.into(), options: Options::default(), links: Links::new(), ranks_per_host: 8 }
     }
 
     /// How many ranks there must be. By default, as many as the launcher started or the mesh needs.
@@ -78,6 +80,36 @@ impl Launch {
         self
     }
 
+    /// The speeds by which plans are priced.
+    pub fn links(mut self, links: Links) -> Self {
+        self.links = links;
+        self
+    }
+
+    /// For [`Launch::plan`], how many neighbouring ranks share a host. By default 8.
+    pub fn ranks_per_host(mut self, ranks: usize) -> Self {
+        self.ranks_per_host = ranks;
+        self
+    }
+
+    /// Runs `work` once, as the first rank of a mesh of any size, with no other ranks and no GPU.
+    /// It can make [`shapes`](super::Create::shapes) and plans, but no data.
+    pub fn plan<T: Send>(&self, work: impl Fn(&Job) -> Result<T, Failure> + Sync) -> Result<T> {
+        let (mesh, per_host) =
+            (Mesh::parse(&self.mesh, self.options.threads).map_err(Error::new)?, self.ranks_per_host);
+        if per_host == 0 {
+            return Err(Error::new("a host needs at least one rank"));
+        }
+        let crosses =
+            |axis: usize| mesh.ranks() > per_host && per_host % (mesh.stride(axis) * mesh.sizes()[axis]) != 0;
+        let costs = self.links.costs(&mesh, crosses)?;
+        let options =
+            Options { threads: Some(1), device: shardstep_launch::Device::Cpu, ..Options::default() };
+        shardstep_launch::run_threads(&options, |rank| {
+            work(&Job::new(Pool::new(rank, mesh.clone(), costs.clone(), true)?)).map_err(Error::new)
+        })
+    }
+
     /// Runs `work` on every rank, and returns the value of this process's lowest rank.
     pub fn run<T: Send>(&self, work: impl Fn(&Job) -> Result<T, Failure> + Sync) -> Result<T> {
         let mut options = self.options.clone();
@@ -95,9 +127,15 @@ impl Launch {
 
     fn join(&self, rank: Rc<Rank>) -> Result<Job> {
         let mesh = Mesh::parse(&self.mesh, Some(rank.size())).map_err(Error::new)?;
-        let pool = Pool::new(rank, mesh)?;
+        let crosses = |axis: usize| {
+            let has_next = |&own: &usize| mesh.coords(own)[axis] + 1 < mesh.sizes()[axis];
+            (0..mesh.ranks()).filter(has_next).any(|own| !rank.share_a_host(own, own + mesh.stride(axis)))
+        };
+        let costs = self.links.costs(&mesh, crosses)?;
+        let pool = Pool::new(rank, mesh, costs, false)?;
+        let (mesh, capture, links) = (&pool.mesh, self.options.capture, self.links.to_json());
         let settings =
-            [format!("the mesh `{}`", pool.mesh), format!("capture set to {}", self.options.capture)];
+            [format!("the mesh `{mesh}`"), format!("capture set to {capture}"), format!("the links {links}")];
         pool.agree("the start of a job", digest(&settings), &|| settings.to_vec())?;
         Ok(Job::new(pool))
     }

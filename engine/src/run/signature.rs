@@ -9,15 +9,17 @@ use super::{
     pattern,
     tree::{Structure, Walker},
 };
-use crate::{DType, Error, Result, Size, graph::Symbol};
+use crate::{DType, Error, Result, Size, compile::Options, graph::Symbol};
 
 /// What the user has said about a step's parameters.
+#[derive(Clone, Default)]
 pub(super) struct Declared {
     pub names: Vec<String>,
     /// A pattern, a dimension and its size.
     pub varied: Vec<(String, usize, Size)>,
     /// A pattern over `Dim` parameters, and their size.
     pub sized: Vec<(String, Size)>,
+    pub options: Options,
 }
 
 /// A dimension of an input.
@@ -35,6 +37,8 @@ pub(super) struct Input {
     pub access: Access,
     pub dtype: DType,
     pub layout: Layout,
+    /// Whether the planner may split it further.
+    pub is_open: bool,
     extents: Vec<Extent>,
 }
 
@@ -109,6 +113,7 @@ impl Signature {
             access: *access,
             dtype: value.dtype(),
             layout: value.layout().cloned().unwrap_or_default(),
+            is_open: matches!(value, Value::Array(array) if array.is_unplaced),
             extents: value.shape().iter().map(|&size| Extent::Fixed(size)).collect(),
         };
         let inputs = arguments.tensors.iter().zip(&arguments.tensor_paths).map(input).collect();
@@ -140,7 +145,6 @@ impl Signature {
         let why = match extents.get(dim) {
             None => format!("it has {} dimensions", extents.len()),
             Some(extent @ Extent::Varied(_)) if *extent != varied => "it is given two sizes".into(),
-            Some(_) if size.0.max.is_none() => format!("the range of `{}` needs an end", size.0.name),
             Some(_) => {
                 extents[dim] = varied;
                 return Ok(());
@@ -159,6 +163,31 @@ impl Signature {
                 symbol.check()?;
                 self.symbols.push(symbol.clone());
                 Ok(self.symbols.len() - 1)
+            }
+        }
+    }
+
+    /// Fails unless each dimension that varies has a bound, as running needs.
+    pub fn require_bounds(&self) -> Result {
+        for Input { path, extents, .. } in &self.inputs {
+            for (dim, extent) in extents.iter().enumerate() {
+                if let Extent::Varied(id) = *extent
+                    && let Symbol { name, max: None, .. } = &self.symbols[id]
+                {
+                    return Err(Error::new(format!(
+                        "cannot vary dimension {dim} of `{path}`: the range of `{name}` needs an end"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each dimension that varies without a bound the one that planning assumes.
+    pub fn assume_bounds(&mut self) {
+        for extent in self.inputs.iter().flat_map(|input| &input.extents) {
+            if let Extent::Varied(id) = *extent {
+                self.symbols[id].max = Some(self.symbols[id].range().end());
             }
         }
     }

@@ -3,13 +3,14 @@
 use std::{panic::Location, rc::Rc};
 
 use super::{
+    Plan,
     argument::Argument,
     call::{Delivery, Variants},
     pool::Pool,
     trace::Outcome,
     tree::{self, Data, Feed, Held, Inputs, Output, Param, Tree, Walker},
 };
-use crate::{Result, Size, Tensor};
+use crate::{Operation, Result, Size, Tensor};
 
 /// The parameters of a traced function: a tuple of up to eight [`Param`]s.
 pub trait Params: 'static {
@@ -83,6 +84,36 @@ impl<P: Params, R: Output> Step<P, R> {
         self
     }
 
+    /// Takes only a plan in which a rank's arguments, results and scratch space fit in `bytes`.
+    /// If there is none, the error gives the smallest limit that would do.
+    #[must_use]
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.variants.declare().options.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Runs `plan` as it is, instead of searching again. It must be a plan of this function, for arguments
+    /// that lie as these do.
+    #[must_use]
+    pub fn follow(mut self, plan: &Plan) -> Self {
+        self.variants.declare().options.solution = Some(plan.solution.clone());
+        self
+    }
+
+    /// Lets results keep a pending reduction, for a later step or a gather to complete.
+    #[must_use]
+    pub fn keep_pending(mut self) -> Self {
+        self.variants.declare().options.keep_pending = true;
+        self
+    }
+
+    /// In this step only, lets the planner run `rule` in the place of the [`Operation`] that has its name.
+    #[must_use]
+    pub fn rule(mut self, rule: Operation) -> Self {
+        self.variants.declare().options.rules.push(rule);
+        self
+    }
+
     fn call(&mut self, arguments: &impl Arguments<P>, delivery: Delivery) -> Result<R::Data> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         let trace = |inputs| trace(&*self.function, arguments, inputs);
@@ -96,7 +127,7 @@ impl<P: Params, R: Output> Step<P, R> {
         Ok(self.viewed.insert(results))
     }
 
-    fn describe(&self, arguments: &impl Arguments<P>) -> Result<String> {
+    fn describe(&self, arguments: &impl Arguments<P>) -> Result<Plan> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         self.variants.plan(&walk, &|inputs| trace(&*self.function, arguments, inputs))
     }
@@ -175,8 +206,8 @@ macro_rules! arity {
                 self.lend(&($($name,)*))
             }
 
-            /// The plan for these arguments, as text. Nothing runs, so the arrays need hold no data.
-            pub fn plan(&self $(, $name: impl Feed<$param>)*) -> Result<String> {
+            /// The plan for these arguments. Nothing runs, so the arrays need hold no data.
+            pub fn plan(&self $(, $name: impl Feed<$param>)*) -> Result<Plan> {
                 self.describe(&($($name,)*))
             }
         }

@@ -1,15 +1,14 @@
 //! Tracing a step's function for one signature.
 
-use shardstep_sharding::Layout;
-
 use super::{
     argument::Access,
-    lockstep::digest,
+    pool::Pool,
     signature::Signature,
     tree::{Inputs, Walker},
 };
 use crate::{
     Error, Result, Tensor,
+    compile::{Options, Request},
     graph::{self, Graph, Traced},
 };
 
@@ -25,11 +24,13 @@ pub(super) struct Outcome<T> {
 
 /// The graph of `function`, whose outputs are its results and then its updates, and the tree that it returned.
 pub(super) fn trace<T>(
+    pool: &Pool,
     signature: &Signature,
     function: impl FnOnce(Inputs) -> Result<Outcome<T>>,
 ) -> Result<(Traced, T)> {
     let mut tree = None;
     let mut traced = graph::trace(|declare| {
+        declare.mesh(&pool.mesh);
         let symbols = signature.symbols.iter().map(|symbol| declare.symbol(symbol.clone()));
         let symbols = symbols.collect::<Result<Vec<_>>>()?;
         let tensors = signature
@@ -54,18 +55,17 @@ pub(super) fn trace<T>(
     Ok((traced, tree.ok_or_else(|| Error::internal("a step's function did not run"))?))
 }
 
-/// The layouts of the inputs, and those that the outputs must have.
-pub(super) fn layouts(signature: &Signature, traced: &Traced) -> (Vec<Layout>, Vec<Option<Layout>>) {
-    let seed = traced.seed.map(|_| Layout::default());
-    let inputs: Vec<_> = signature.inputs.iter().map(|input| input.layout.clone()).chain(seed).collect();
-    let outputs = traced.graph.outputs.iter().map(|output| Some(inputs[output.updates?].clone())).collect();
-    (inputs, outputs)
-}
-
-/// Tells apart ranks whose functions compute different things, as when they capture different values.
-pub(super) fn graph_digest(graph: &Graph) -> u64 {
-    let nodes: Vec<_> =
-        graph.nodes.iter().map(|node| (&node.op, &node.inputs, &node.shape, node.dtype)).collect();
-    let outputs: Vec<_> = graph.outputs.iter().map(|output| (output.node, output.updates)).collect();
-    digest(&(nodes, outputs))
+/// What the compiler needs to know of a step's graph. A seed, its last input, is replicated.
+pub(super) fn request<'a>(
+    pool: &'a Pool,
+    signature: &Signature,
+    graph: &'a Graph,
+    options: &Options,
+) -> Request<'a> {
+    let mut request = Request { options: options.clone(), ..pool.request(graph) };
+    for (position, input) in signature.inputs.iter().enumerate() {
+        request.inputs[position] = input.layout.clone();
+        request.open.extend(input.is_open.then_some(position));
+    }
+    request
 }

@@ -10,12 +10,13 @@ use super::{
     call::Delivery,
     form::{Form, Storage},
     lockstep::digest,
-    pool::Pool,
+    pool::{Loaded, Pool},
     signature::{Arguments, Input, Signature},
-    trace::{self, graph_digest},
+    trace,
 };
 use crate::{
     DType, Error, Result,
+    compile::Options,
     executor::{Block, Call, Executable},
     graph::{Guard, Node, Traced},
 };
@@ -61,13 +62,20 @@ struct Returned {
 
 impl Variant {
     /// All ranks call this together, in the step named `label`.
-    pub fn compile(pool: &Pool, label: &str, signature: Signature, traced: Traced) -> Result<Self> {
+    pub fn compile(
+        pool: &Pool,
+        label: &str,
+        signature: Signature,
+        traced: Traced,
+        options: &Options,
+    ) -> Result<Self> {
         let graph = &traced.graph;
-        let graph_digest = graph_digest(graph);
+        let request = trace::request(pool, &signature, graph, options);
+        let graph_digest =
+            digest(&(request.digest(), options.memory_limit, options.solution.as_ref().map(|s| s.cost())));
         let digest = digest(&(&signature, graph_digest));
         pool.agree(label, digest, &|| describe(&signature, graph_digest, &pool.mesh))?;
-        let (inputs, outputs) = trace::layouts(&signature, &traced);
-        let (executable, layouts) = pool.compile(graph, &inputs, &outputs)?;
+        let Loaded { executable, layouts, guards } = pool.compile(&request)?;
 
         let slot = |input: &Input| {
             let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, &pool.mesh);
@@ -87,7 +95,7 @@ impl Variant {
             |result: &Returned| pool.allocate(result.storage.bytes, || format!("a result of {label}"));
         let result_blocks = results.iter().map(block).collect::<Result<_>>()?;
         let seed = traced.seed.map(|_| pool.allocate(size_of::<u64>(), || "a seed".into())).transpose()?;
-        let (guards, inputs) = (traced.graph.guards, Vec::new());
+        let inputs = Vec::new();
         Ok(Variant {
             signature,
             digest,
@@ -175,7 +183,7 @@ impl Variant {
 
 fn describe(signature: &Signature, graph_digest: u64, mesh: &Mesh) -> Vec<String> {
     let mut lines = signature.describe(mesh);
-    lines.push(format!("a function whose graph has the digest {graph_digest:016x}"));
+    lines.push(format!("a function whose graph and settings have the digest {graph_digest:016x}"));
     lines
 }
 

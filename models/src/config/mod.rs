@@ -8,7 +8,7 @@ use std::path::Path;
 
 pub(crate) use fields::{Fields, read_text};
 use serde_json::{Map, Value};
-use shardstep::Tree;
+use shardstep::{DType, Tree};
 
 use crate::Result;
 
@@ -252,6 +252,18 @@ fn rope_scaling(rope: &Fields) -> Result<RopeScaling> {
             Ok(RopeScaling::Llama3 { factor: rope.positive("factor", None)?, low, high, original_context })
         }
         _ => Err(rope.refuse(name, "but only default, linear and llama3 are supported")),
+    }
+}
+
+/// The type in which `config.json` says that the weights are stored; `f32` if it does not say.
+pub fn stored_dtype(folder: &Path) -> Result<DType> {
+    let Some(fields) = Fields::read(&folder.join("config.json"))? else { return Ok(DType::F32) };
+    let name = if fields.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
+    match fields.text(name, Some("float32"))? {
+        "float32" => Ok(DType::F32),
+        "bfloat16" => Ok(DType::BF16),
+        "float16" => Ok(DType::F16),
+        _ => Err(fields.refuse(name, "which is not supported; give --dtype")),
     }
 }
 

@@ -1,16 +1,19 @@
 //! Continuing prompts, a token at a time.
 
+mod planning;
 mod request;
 mod sampling;
 mod state;
 
 use std::time::{Duration, Instant};
 
+use planning::Decode;
+pub use planning::Workload;
 use request::Batch;
 pub use request::{Request, Stop};
 pub use sampling::Sampling;
 use shardstep::{
-    Array, Dim, Job, Size, Step, Tensor,
+    Array, Dim, Job, Plan, Size, Step, Tensor,
     ndarray::{Array1, Array2},
 };
 use state::{Rows, State};
@@ -45,7 +48,6 @@ pub struct Timing {
 }
 
 type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
-type Decode = Step<(&'static Model, &'static mut State, Dim), Tensor>;
 
 /// A cache that is sized for one request, and the two steps that serve all its lengths.
 pub struct Generator<'a> {
@@ -61,51 +63,48 @@ pub struct Generator<'a> {
 }
 
 impl<'a> Generator<'a> {
-    /// Checks the request and makes its cache. All ranks call this together.
-    pub fn new(job: &Job, model: &'a Model<Array>, request: &'a Request) -> Result<Self> {
+    /// Checks the request and makes its cache, which lies as `plan` says if the model was loaded by one.
+    /// All ranks call this together.
+    pub fn new(
+        job: &Job,
+        model: &'a Model<Array>,
+        request: &'a Request,
+        plan: Option<&Plan>,
+    ) -> Result<Self> {
         let (config, sampling) = (&model.config, request.sampling);
-        let batches = request.batches(config)?;
-        let most = |measure: fn(&Batch) -> usize| batches.iter().map(measure).max().unwrap_or(1);
-        let (rows, longest) = (most(|batch| batch.prompts.len()), most(|batch| batch.length));
-        // No step reads the last token.
-        let capacity = most(|batch| batch.length + batch.steps.saturating_sub(1));
-        let chunk = longest.min(CHUNK_TOKENS / rows);
-
-        let state = job.create(|| State::new(config, rows, capacity, model.dtype));
-        let state = placement::state(job, config, state).init(0)?;
-        let prefill = job
-            .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
+        let (batches, work) = (request.batches(config)?, Workload::of(request, config)?);
+        let (rows, longest) = (work.rows, batches.iter().map(|batch| batch.length).max().unwrap_or(1));
+        let state = work.state(job, config, model.dtype);
+        let mut state = match plan {
+            Some(plan) => state.follow(plan, "state").init(0)?,
+            None => placement::state(job, config, state).init(0)?,
+        };
+        let reader = |chunk: usize| -> Prefill {
+            job.step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
                 state.prefill(model, sampling, ids, rows, past)
             })
             .names(["model", "state", "ids", "rows", "past"])
             .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
-            .size("past", &Size::new("past", 0..longest));
-        let decode = job
-            .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, sampling, past))
-            .names(["model", "state", "past"])
-            .size("past", &Size::new("past", 0..capacity));
-        Ok(Generator {
-            model,
-            request,
-            batches,
-            rows,
-            chunk,
-            state,
-            prefill,
-            decode,
-            timing: Timing::default(),
-        })
+            .size("past", &Size::new("past", 0..longest))
+        };
+        let mut chunk = longest.min(CHUNK_TOKENS / rows);
+        let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));
+        while let Some(limit) = work.memory_limit
+            && chunk > 1
+            && reader(chunk).plan(model, &mut state, &ids, Rows { padding: &row, key: &row }, 0)?.memory()
+                > limit
+        {
+            chunk /= 2;
+        }
+        let decode = plan.into_iter().fold(work.step(job), Step::follow);
+        let (prefill, timing) = (reader(chunk), Timing::default());
+        Ok(Generator { model, request, batches, rows, chunk, state, prefill, decode, timing })
     }
 
     /// The size of this rank's part of the cache.
     pub fn cache_bytes(&self) -> usize {
         let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
         self.state.cache.iter().map(|layer| bytes(&layer.keys) + bytes(&layer.values)).sum()
-    }
-
-    /// The plan of the decode step, as text. The model need hold no data.
-    pub fn decode_plan(&mut self) -> Result<String> {
-        Ok(self.decode.plan(self.model, &mut self.state, 0)?)
     }
 
     /// Continues every prompt, and passes on each token as it arrives. All ranks call this together.

@@ -19,6 +19,8 @@ pub struct Request {
     pub end_ids: Vec<u32>,
     /// How tokens are chosen.
     pub sampling: Sampling,
+    /// The most bytes that a rank may hold.
+    pub memory_limit: Option<usize>,
 }
 
 /// Why a text ends.

@@ -76,6 +76,9 @@ impl<'a> Downloader<'a> {
         // An unsupported model is refused before gigabytes of it arrive.
         Config::read(&snapshot)?;
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if !self.repository.with_weights {
+            return Ok(commit);
+        }
         for file in OPTIONAL_FILES {
             self.file(&commit, file)?;
         }

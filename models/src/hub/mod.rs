@@ -28,6 +28,15 @@ pub struct Located {
 /// With the `commit` that another rank found, this gives the very same files, and asks the hub only if this
 /// host does not have them.
 pub fn locate(model: &str, commit: Option<&str>) -> Result<Located> {
+    find(model, commit, true)
+}
+
+/// The folder with the `config.json` of `model`, which is all that this downloads.
+pub fn locate_config(model: &str) -> Result<PathBuf> {
+    Ok(find(model, None, false)?.folder)
+}
+
+fn find(model: &str, commit: Option<&str>, with_weights: bool) -> Result<Located> {
     let path = Path::new(model);
     if commit.is_none() && path.is_dir() {
         return Ok(Located { folder: path.to_owned(), commit: None });
@@ -38,7 +47,7 @@ pub fn locate(model: &str, commit: Option<&str>) -> Result<Located> {
     if model.split('/').count() > 2 || !model.split('/').all(is_plain_name) {
         return Err(format!("there is no folder {model:?}").into());
     }
-    let repository = Repository { name: model.to_owned(), cache: cache_folder()? };
+    let repository = Repository { name: model.to_owned(), cache: cache_folder()?, with_weights };
     let commit = repository.fetch(commit)?;
     Ok(Located { folder: repository.snapshot(&commit), commit: Some(commit) })
 }
@@ -84,6 +93,8 @@ fn cache_folder() -> Result<PathBuf> {
 struct Repository {
     name: String,
     cache: PathBuf,
+    /// Whether more than the config is wanted.
+    with_weights: bool,
 }
 
 impl Repository {
@@ -95,13 +106,15 @@ impl Repository {
         self.folder().join("snapshots").join(commit)
     }
 
-    /// `commit`, or else the latest one seen, if the cache has its config and weights.
+    /// `commit`, or else the latest one seen, if the cache has what is wanted.
     fn cached(&self, commit: Option<&str>) -> Option<String> {
         let latest = || Some(fs::read_to_string(self.folder().join("refs/main")).ok()?.trim().to_owned());
         let commit = commit.map(str::to_owned).or_else(latest)?;
         let snapshot = self.snapshot(&commit);
         let has = |file: &str| snapshot.join(file).exists();
-        (has("config.json") && weight_files(&snapshot).ok()?.iter().all(|file| has(file))).then_some(commit)
+        (has("config.json")
+            && (!self.with_weights || weight_files(&snapshot).ok()?.iter().all(|file| has(file))))
+        .then_some(commit)
     }
 
     /// Brings `commit`, or else the latest one, into the cache, and returns it.

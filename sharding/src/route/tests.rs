@@ -1,8 +1,9 @@
 use super::{Move, Step, route};
 use crate::{
-    Layout, Mesh,
-    Placement::{self, Partial, Replicate, Shard},
+    Cargo, Costs, Layout, Mesh,
+    Placement::{self, Only, Partial, Replicate, Shard},
     Reduction::{Max, Sum},
+    Transfer,
 };
 
 /// Every layout of a matrix on `axes` axes, with every order of the axes that share a dimension.
@@ -10,7 +11,7 @@ fn layouts(axes: usize) -> Vec<Layout> {
     let mut all = vec![Layout::default()];
     for _ in 0..axes {
         let changes = |layout: Layout| {
-            let placements = [Replicate, Shard(0), Shard(1), Partial(Sum), Partial(Max)].into_iter();
+            let placements = [Replicate, Shard(0), Shard(1), Only(1), Partial(Sum), Partial(Max)].into_iter();
             let allowed =
                 |&to: &Placement| !matches!((to, layout.pending()), (Partial(a), Some(b)) if a != b);
             let on_each_axis = |to| (0..axes).map(move |axis| (axis, to));
@@ -25,26 +26,31 @@ fn layouts(axes: usize) -> Vec<Layout> {
 }
 
 /// Whether the step's move can be made from its layout.
-fn is_legal(Step { action, axes, from, .. }: &Step) -> bool {
+fn is_legal(Step { action, axes, from, to }: &Step) -> bool {
     axes.iter().all(|&axis| match *action {
         Move::Slice(_) => from.placement(axis) == Replicate,
         Move::Unreduce(op) => from.placement(axis) == Replicate && from.pending().is_none_or(|p| p == op),
         Move::AllReduce(op) | Move::ReduceScatter(op, _) => from.placement(axis) == Partial(op),
         Move::AllGather(dim) => from.axes(dim).last() == Some(axis),
         Move::AllToAll { join, cut } => from.axes(join).last() == Some(axis) && join != cut,
+        Move::Exchange => from.pending() == to.pending() && !matches!(from.placement(axis), Partial(_)),
     })
 }
 
+fn steps(from: &Layout, to: &Layout, mesh: &Mesh) -> Vec<Step> {
+    route(from, to, Cargo { shape: &[1200, 2400], element_bytes: 4, mesh, costs: &Costs::new(mesh) }).steps
+}
+
 fn moves(mesh: &str, from: &[Placement], to: &[Placement]) -> Vec<(Move, Vec<usize>)> {
-    let steps = route(&Layout::new(from), &Layout::new(to), &Mesh::parse(mesh, None).unwrap());
-    steps.into_iter().map(|step| (step.action, step.axes)).collect()
+    let steps = steps(&Layout::new(from), &Layout::new(to), &Mesh::parse(mesh, None).unwrap());
+    steps.into_iter().map(|step| (step.action, step.axes.to_vec())).collect()
 }
 
 #[test]
 fn legal_steps_lead_from_any_layout_to_any_other() {
     let (mesh, layouts) = (Mesh::parse("a=2,b=3,c=2", None).unwrap(), layouts(3));
     for (from, to) in layouts.iter().flat_map(|from| layouts.iter().map(move |to| (from, to))) {
-        let steps = route(from, to, &mesh);
+        let steps = steps(from, to, &mesh);
         let mut now = from;
         for step in &steps {
             assert!(step.from == *now && is_legal(step), "{step:?}, on the way to {to:?}");
@@ -79,4 +85,39 @@ fn the_shard_shrinks_before_it_travels() {
 #[test]
 fn one_all_reduce_spans_all_its_axes() {
     assert_eq!(moves("a=2,b=2", &[Partial(Sum); 2], &[]), [(Move::AllReduce(Sum), vec![0, 1])]);
+}
+
+#[test]
+fn one_exchange_replaces_a_detour() {
+    assert_eq!(
+        moves("a=2,b=2", &[Shard(0), Shard(1)], &[Shard(1), Shard(0)]),
+        [(Move::Exchange, vec![0, 1])]
+    );
+    assert_eq!(moves("a=2,b=2", &[Only(0), Shard(0)], &[Only(1), Shard(0)]), [(Move::Exchange, vec![0])]);
+    assert_eq!(moves("a=2", &[Replicate], &[Only(1)]), [(Move::Exchange, vec![])]);
+}
+
+#[test]
+fn the_price_of_a_transfer_counts_its_pieces() {
+    let mesh = Mesh::parse("a=2,b=3,c=2", None).unwrap();
+    let layouts: Vec<_> = layouts(3).into_iter().filter(|layout| layout.pending().is_none()).collect();
+    for (from, to) in layouts.iter().flat_map(|from| layouts.iter().map(move |to| (from, to))).step_by(7) {
+        let transfer = Transfer::between(from, to, &[7i128, 5]);
+        let piece = |sender: usize, receiver: usize| {
+            let runs = transfer
+                .piece(&mesh.coords(sender), &mesh.coords(receiver), &mesh)
+                .filter(|_| sender != receiver);
+            runs.map_or(0, |runs| runs.iter().map(|run| run.len as u128).product())
+        };
+        let busiest = |load: &dyn Fn(usize, usize) -> u128| {
+            let of = |rank| mesh.group(rank, &transfer.axes).into_iter().map(|other| load(rank, other)).sum();
+            (0..mesh.ranks()).map(of).max().unwrap()
+        };
+        let traffic = transfer.traffic(&mesh);
+        assert_eq!(
+            (traffic.sent, traffic.received),
+            (busiest(&piece), busiest(&|a, b| piece(b, a))),
+            "{transfer:?}"
+        );
+    }
 }

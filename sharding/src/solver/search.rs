@@ -1,191 +1,321 @@
-//! Decides one mesh axis, by dynamic programming along the order of the values.
+//! Finds the cheapest ways at given sizes.
 //!
-//! A state says in which layouts each live value is at hand, so a reshard is paid for once. A state is
-//! dropped when a cheaper one could reshard its way to it and still cost no more, which leaves only a few.
+//! A small graph is solved over all mesh axes at once. A large one is solved for one axis after another, each
+//! time over the whole graph, and then once more for each axis now that the others are known.
 
-use super::{Candidate, Origin, Solver, holdings::Held};
-use crate::{Cost, Placement, rule::Use};
+use std::rc::Rc;
 
-/// The most states that are kept after each value.
-const BEAM: usize = 32;
+use rustc_hash::FxHashMap;
 
-/// How a state came about.
-#[derive(Clone, Copy)]
-struct Link {
-    /// The position of the state before it.
-    state: usize,
-    /// The position of the candidate that was chosen there.
-    candidate: usize,
+use super::{
+    Origin, Value,
+    eliminate::{Effort, Problem},
+    prices::{ANY, LayoutId, Prices, SETTLED, Way},
+};
+use crate::{
+    Cost, Layout, Placement, Rule,
+    rule::{Strategy, Use},
+};
+
+/// A graph is small if it has at most this many values, and this many pairs of ways along its edges.
+pub(super) const SMALL_VALUES: usize = 64;
+const SMALL_PAIRS: usize = 50_000;
+/// For a small graph, and for one axis of a large one.
+pub(super) const THOROUGH: Effort = Effort { entries: 1 << 20, neighbours: usize::MAX };
+const BRISK: Effort = Effort { entries: 1 << 15, neighbours: 12 };
+
+/// A way for each value, and the layout that its users share, if any.
+#[derive(Clone, Default)]
+pub(super) struct Assignment {
+    pub ways: Vec<Rc<Way>>,
+    pub shared: Vec<Option<LayoutId>>,
 }
 
-struct State {
-    /// One for each of the beam's open values.
-    held: Vec<Held>,
-    cost: Cost,
-    link: Link,
-}
+/// The ways among which each value may choose.
+pub(super) type Menus = Vec<Vec<Rc<Way>>>;
 
-/// The surviving states, cheapest first. What they agree on is stored once, so that the time for one
-/// value does not grow with the number of live values.
-struct Beam {
-    states: Vec<State>,
-    /// The values on which the states may differ.
-    open: Vec<usize>,
-    /// What is at hand of each value that is not open.
-    agreed: Vec<Option<Held>>,
-}
-
-impl Beam {
-    /// Lets the states differ on `value`, and gives its position in them.
-    fn open(&mut self, value: usize) -> usize {
-        if let Some(held) = self.agreed[value].take() {
-            self.open.push(value);
-            self.states.iter_mut().for_each(|state| state.held.push(held));
-        }
-        self.open.iter().position(|&other| other == value).expect("an operand is live")
-    }
-
-    /// Takes out of the states each open value that passes `test`, given its position.
-    fn close(&mut self, test: impl Fn(&Beam, usize) -> bool) {
-        for at in (0..self.open.len()).rev() {
-            if test(self, at) {
-                self.agreed[self.open.swap_remove(at)] = Some(self.states[0].held[at]);
-                for state in &mut self.states {
-                    state.held.swap_remove(at);
-                }
+impl Prices<'_> {
+    pub(super) fn search(&mut self) -> Assignment {
+        let mut axes = self.outline.axes();
+        // The user's axes go first, in their order. Of the others, the fastest gets the first pick.
+        let arguments = || self.outline.values.iter().filter_map(Value::argument);
+        let is_free = |axis: usize| arguments().all(|layout| layout.placement(axis) == Placement::Replicate);
+        axes.sort_by_key(|&axis| is_free(axis).then(|| self.costs.links[axis].byte));
+        let mut best = Assignment::default();
+        if let Some(menus) = self.full_menus() {
+            let exact;
+            (best, exact) = self.improve(&menus, None, THOROUGH);
+            if exact {
+                return best;
+            }
+        } else {
+            for count in 1..=axes.len() {
+                let menus = self.menus(&best, axes[count - 1], &axes[..count]);
+                best = self.improve(&menus, None, BRISK).0;
             }
         }
-    }
-}
-
-impl Solver<'_> {
-    /// Extends the strategies of `earlier` to the axis being decided.
-    pub(super) fn search(&mut self, earlier: &[Candidate]) -> Vec<Candidate> {
-        let mut last_use = vec![0; self.values.len()];
-        for (id, value) in self.values.iter().enumerate() {
-            value.operands.iter().for_each(|&operand| last_use[operand] = id);
-        }
-        let start = State { held: Vec::new(), cost: 0, link: Link { state: 0, candidate: 0 } };
-        let mut beam = Beam { states: vec![start], open: Vec::new(), agreed: vec![None; self.values.len()] };
-        let mut history = Vec::new();
-        for (id, earlier) in earlier.iter().enumerate() {
-            let candidates = self.advance(&mut beam, id, earlier);
-            beam.close(|beam, at| last_use[beam.open[at]] <= id);
-            self.prune(&mut beam);
-            beam.close(|beam, at| beam.states.iter().all(|state| state.held[at] == beam.states[0].held[at]));
-            let steps =
-                beam.states.iter().map(|state| (state.link.state, candidates[state.link.candidate].clone()));
-            history.push(steps.collect::<Vec<_>>());
-        }
-        let mut state = 0;
-        let trace_back = |mut steps: Vec<(usize, Candidate)>| {
-            let (before, candidate) = steps.swap_remove(state);
-            state = before;
-            candidate
-        };
-        let mut chosen: Vec<_> = history.into_iter().rev().map(trace_back).collect();
-        chosen.reverse();
-        chosen
-    }
-
-    /// Replaces the states by all that can follow once value `id` is made, and gives its candidates.
-    fn advance(&mut self, beam: &mut Beam, id: usize, earlier: &Candidate) -> Vec<Candidate> {
-        let operands = &self.values[id].operands;
-        let places: Vec<_> = operands.iter().map(|&operand| beam.open(operand)).collect();
-        let candidates = self.candidates(id, earlier, beam, &places);
-        let must_move =
-            |state| !candidates.iter().any(|candidate| self.is_at_hand(candidate, state, &places));
-        let moving: Vec<_> = beam.states.iter().map(must_move).collect();
-        let mut next = Vec::new();
-        for (position, candidate) in candidates.iter().enumerate() {
-            let made = self.holdings.only(candidate.result);
-            for (before, state) in beam.states.iter().enumerate() {
-                if !self.is_pinned(id) && !self.has_reason(candidate, state, &places, moving[before]) {
-                    continue;
-                }
-                let (mut held, mut cost) = ([&state.held[..], &[made]].concat(), state.cost + candidate.work);
-                for ((&operand, &at), &wanted) in operands.iter().zip(&places).zip(&candidate.operands) {
-                    let fetch = self.holdings.fetch(operand, held[at], wanted);
-                    held[at] = fetch.held;
-                    cost += fetch.cost;
-                }
-                next.push(State { held, cost, link: Link { state: before, candidate: position } });
+        let first = best.clone();
+        for (position, &axis) in axes.iter().enumerate() {
+            let is_unchanged =
+                || first.ways.iter().zip(&best.ways).all(|(a, b)| a.made == b.made && a.needs == b.needs);
+            if position + 1 < axes.len() || !is_unchanged() {
+                let menus = self.menus(&best, axis, &axes);
+                best = self.improve(&menus, Some(&best), BRISK).0;
             }
         }
-        beam.states = next;
-        beam.open.push(id);
-        candidates
+        best
     }
 
-    fn candidates(
-        &mut self,
+    /// Every way of every value, if the graph is small or the mesh has one rank.
+    pub(super) fn full_menus(&mut self) -> Option<Menus> {
+        let (values, axes) = (self.outline.values, self.outline.axes());
+        if values.len() > SMALL_VALUES && !axes.is_empty() {
+            return None;
+        }
+        let (mut menus, mut pairs) = (Menus::new(), 0);
+        for (id, value) in values.iter().enumerate() {
+            let mut menu = Vec::new();
+            for (number, rule) in self.rules(id).iter().enumerate() {
+                let mut strategies = vec![Strategy::new()];
+                for &axis in &axes {
+                    strategies = strategies.iter().flat_map(|strategy| rule.extend(strategy, axis)).collect();
+                    strategies.retain(|strategy| self.has_reason_to_defer(id, rule, strategy, axis, &menus));
+                    if strategies.len().pow(2) > SMALL_PAIRS * SMALL_VALUES {
+                        return None;
+                    }
+                }
+                menu.extend(strategies.into_iter().map(|strategy| self.way(id, number, rule, strategy)));
+            }
+            if menu.is_empty() {
+                menu.push(self.given_way(id, &axes));
+            }
+            let own = menus.get(self.outline.decider(id)).unwrap_or(&menu).len();
+            pairs += value.operands.iter().map(|&operand| menus[operand].len() * own - 1).sum::<usize>();
+            menus.push(menu);
+        }
+        (pairs <= SMALL_PAIRS).then_some(menus)
+    }
+
+    pub(super) fn rules<'r>(&self, id: usize) -> &'r [Rule]
+    where
+        Self: 'r,
+    {
+        if let Origin::Computed(rules) = &self.outline.values[id].origin { rules } else { &[] }
+    }
+
+    /// Whether an operand can have the reduction pending that `strategy` passes on along `axis`, if it does.
+    fn has_reason_to_defer(
+        &self,
         id: usize,
-        earlier: &Candidate,
-        beam: &Beam,
-        places: &[usize],
-    ) -> Vec<Candidate> {
-        let Origin::Computed(rule) = &self.values[id].origin else {
-            return vec![self.candidate(id, Vec::new())];
-        };
-        let mut held = beam.states.iter().flat_map(|state| places.iter().map(|&at| state.held[at]));
-        if !self.is_pinned(id) && held.all(|held| self.placements(held).all(|p| p == Placement::Replicate)) {
-            return vec![earlier.clone()];
-        }
-        let shapes = self.shapes(id);
-        let mut strategies = rule.extend(&earlier.strategy, self.last_axis);
-        strategies.retain(|strategy| rule.allows(strategy, &shapes, self.mesh));
-        strategies.into_iter().map(|strategy| self.candidate(id, strategy)).collect()
-    }
-
-    /// Whether `candidate` needs no collective along the axis being decided.
-    fn is_at_hand(&self, candidate: &Candidate, state: &State, places: &[usize]) -> bool {
-        places.iter().zip(&candidate.operands).all(|(&at, &wanted)| {
-            let wanted = self.holdings.layout(wanted).placement(self.last_axis);
-            self.placements(state.held[at]).any(|held| held == wanted || held == Placement::Replicate)
-        })
-    }
-
-    /// Whether an operand gives a reason for `candidate`: it already lies as the candidate needs it, or it
-    /// is split and something is `moving` whatever is chosen. Splitting without a reason would fill the beam
-    /// with states that have not yet paid for a gather, and would trade the user's kind of parallelism for
-    /// one that gathers the weights as soon as a batch outweighs them.
-    fn has_reason(&self, candidate: &Candidate, state: &State, places: &[usize], moving: bool) -> bool {
-        let Some(&(_, used)) = candidate.strategy.iter().find(|entry| entry.0 == self.last_axis) else {
+        rule: &Rule,
+        strategy: &Strategy,
+        axis: usize,
+        menus: &Menus,
+    ) -> bool {
+        let Some(&(_, Use::Defer(linear, op))) = strategy.iter().find(|entry| entry.0 == axis) else {
             return true;
         };
-        places.iter().zip(&candidate.operands).any(|(&at, &wanted)| {
-            let (held, wanted) = (state.held[at], self.holdings.layout(wanted).placement(self.last_axis));
-            let fits = wanted != Placement::Replicate && self.placements(held).any(|p| p == wanted);
-            let is_split = self.placements(held).all(|p| matches!(p, Placement::Shard(_)));
-            fits || moving && is_split && matches!(used, Use::Split(_))
+        let operands = rule.linear[linear].operands.iter().map(|&at| self.outline.values[id].operands[at]);
+        let mut ways = operands.flat_map(|operand| &menus[operand]);
+        ways.any(|way| self.layout(way.made).placement(axis) == Placement::Partial(op))
+    }
+
+    /// The ways that differ from `current` only on `axis`. Of the mesh, only the `known` axes count.
+    fn menus(&mut self, current: &Assignment, axis: usize, known: &[usize]) -> Menus {
+        let splits_ones = self.splits_a_dimension_of_one(axis);
+        let mut remembered = FxHashMap::default();
+        let mut menus = Menus::new();
+        for id in 0..self.outline.values.len() {
+            let (rules, current) = (self.rules(id), current.ways.get(id));
+            if rules.is_empty() {
+                menus.push(vec![self.given_way(id, known)]);
+                continue;
+            }
+            let key = (self.outline.twin[id], current.map(Rc::as_ptr));
+            let all = remembered.entry(key).or_insert_with(|| {
+                let mut all = self.variations(id, current.map(|way| &**way), axis);
+                let is_idle = |way: &Way| self.cuts_a_one(id, way, axis);
+                all.retain(|way| {
+                    splits_ones || !is_idle(way) || current.is_some_and(|now| Rc::ptr_eq(now, way))
+                });
+                all
+            });
+            let keeps = |way: &&Rc<Way>| {
+                current.is_some_and(|now| Rc::ptr_eq(now, way))
+                    || self.has_reason_to_defer(id, &rules[way.rule], &way.strategy, axis, &menus)
+            };
+            menus.push(all.iter().filter(keeps).cloned().collect());
+        }
+        menus
+    }
+
+    /// The ways of a computed value that are like `current` apart from `axis`. Another rule starts afresh.
+    pub(super) fn variations(&mut self, id: usize, current: Option<&Way>, axis: usize) -> Vec<Rc<Way>> {
+        let mut all = Vec::new();
+        for (number, rule) in self.rules(id).iter().enumerate() {
+            let kept = current.filter(|way| way.rule == number).map_or(&[][..], |way| &way.strategy);
+            let others = kept.iter().copied().filter(|entry| entry.0 != axis).collect();
+            all.extend(
+                rule.extend(&others, axis).into_iter().map(|strategy| self.way(id, number, rule, strategy)),
+            );
+        }
+        all
+    }
+
+    /// Splitting a dimension of size 1 leaves all to one rank, so it is tried only if the user does it.
+    fn splits_a_dimension_of_one(&self, axis: usize) -> bool {
+        self.outline.values.iter().enumerate().any(|(id, value)| match &value.origin {
+            Origin::Fixed { result, .. } => self.is_one(id, result, axis),
+            Origin::Computed(rules) => {
+                rules[0].pins.iter().filter(|pin| pin.axis == axis && pin.factor.is_some()).any(|pin| {
+                    let mut dims = rules[0].result.iter().zip(&value.shape);
+                    dims.any(|(&factor, extent)| factor == pin.factor && extent.known() == Some(1))
+                })
+            }
+            Origin::Like(_) | Origin::Result { .. } => false,
         })
     }
 
-    fn is_pinned(&self, id: usize) -> bool {
-        let Origin::Computed(rule) = &self.values[id].origin else { return false };
-        rule.pin.is_some_and(|pin| pin.axis == self.last_axis)
+    fn cuts_a_one(&self, id: usize, way: &Way, axis: usize) -> bool {
+        let operands = self.outline.values[id].operands.iter().zip(&way.needs);
+        operands
+            .chain([(&id, &way.made)])
+            .any(|(&value, &layout)| self.is_one(value, self.layout(layout), axis))
     }
 
-    fn placements(&self, held: Held) -> impl Iterator<Item = Placement> {
-        self.holdings.members(held).map(|layout| layout.placement(self.last_axis))
+    fn is_one(&self, id: usize, layout: &Layout, axis: usize) -> bool {
+        matches!(layout.placement(axis), Placement::Shard(dim) if self.outline.values[id].shape[dim].known() == Some(1))
     }
 
-    fn prune(&mut self, beam: &mut Beam) {
-        beam.states.sort_by_key(|state| state.cost);
-        let mut kept: Vec<State> = Vec::new();
-        for state in beam.states.drain(..) {
-            if kept.len() < BEAM && !kept.iter().any(|cheaper| self.dominates(cheaper, &state, &beam.open)) {
-                kept.push(state);
+    /// The distinct layouts in which `user` needs `value`, if its decider takes `way`.
+    pub(super) fn needs<'w>(
+        &self,
+        value: usize,
+        user: usize,
+        way: &'w Way,
+    ) -> impl Iterator<Item = LayoutId> + use<'w, '_> {
+        let operands = &self.outline.values[user].operands;
+        let needs =
+            if self.outline.decider(user) == user { &way.needs[..] } else { std::slice::from_ref(&way.made) };
+        let is_first = move |&at: &usize| !(0..at).any(|b| operands[b] == value && needs[b] == needs[at]);
+        (0..operands.len()).filter(move |&at| operands[at] == value).filter(is_first).map(move |at| needs[at])
+    }
+
+    /// The layouts that the users of `value` might share.
+    pub(super) fn shareable(&mut self, value: usize, menus: &Menus) -> Vec<Option<LayoutId>> {
+        let (outline, mut all) = (self.outline, vec![None]);
+        let whole = self.id(Layout::default());
+        for &user in outline.users[value].iter().filter(|_| outline.users[value].len() > 1) {
+            for need in menus[outline.decider(user)].iter().flat_map(|way| self.needs(value, user, way)) {
+                let need = Some(if need == SETTLED { whole } else { need });
+                if need != Some(ANY) && !all.contains(&need) {
+                    all.push(need);
+                }
             }
         }
-        beam.states = kept;
+        all
     }
 
-    fn dominates(&mut self, cheaper: &State, other: &State, open: &[usize]) -> bool {
-        let mut cost = cheaper.cost;
-        open.iter().enumerate().all(|(at, &value)| {
-            cost += self.holdings.catch_up(value, cheaper.held[at], other.held[at]);
-            cost <= other.cost
-        })
+    /// The best choice from `menus`, and whether that is certain. The search starts from `start`.
+    pub(super) fn improve(
+        &mut self,
+        menus: &Menus,
+        start: Option<&Assignment>,
+        effort: Effort,
+    ) -> (Assignment, bool) {
+        let count = menus.len();
+        let mut shareable: Vec<_> = (0..count).map(|value| self.shareable(value, menus)).collect();
+        let mut values = match start {
+            Some(start) => positions(start, menus, &mut shareable),
+            None => self.follow_operands(menus, &shareable),
+        };
+        let mut problem =
+            Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
+        for value in 0..count {
+            problem.add([value], |[way]| menus[value][way].cost);
+            self.add_moves(&mut problem, value, menus, &shareable[value]);
+        }
+        let exact = problem.minimise(&mut values, effort);
+        let ways = (0..count).map(|id| menus[id][values[id]].clone()).collect();
+        (Assignment { ways, shared: (0..count).map(|id| shareable[id][values[count + id]]).collect() }, exact)
     }
+
+    /// Adds the cost of taking `value` to its users. Its shared layout is the variable `menus.len() + value`.
+    fn add_moves(
+        &mut self,
+        problem: &mut Problem,
+        value: usize,
+        menus: &Menus,
+        shareable: &[Option<LayoutId>],
+    ) {
+        let (outline, menu, shared) = (self.outline, &menus[value], menus.len() + value);
+        problem.add([value, shared], |[way, to]| {
+            shareable[to].map_or(0, |to| self.fetch(value, menu[way].made, to))
+        });
+        let mut needs = Vec::new();
+        for &user in &outline.users[value] {
+            let decider = outline.decider(user);
+            let mut cost = |[way, from, wanted]: [usize; 3]| {
+                needs.clear();
+                needs.extend(self.needs(value, user, &menus[decider][wanted]));
+                needs.iter().map(|&need| self.take(value, menu[way].made, shareable[from], need).0).sum()
+            };
+            match decider == value {
+                true => problem.add([value, shared], |[way, from]| cost([way, from, way])),
+                false => problem.add([value, shared, decider], cost),
+            }
+        }
+    }
+
+    /// The cost of getting a value in the layout `need`, and the layout that it comes from.
+    pub(super) fn take(
+        &mut self,
+        value: usize,
+        made: LayoutId,
+        shared: Option<LayoutId>,
+        need: LayoutId,
+    ) -> (Cost, LayoutId) {
+        let direct = (self.fetch(value, made, need), made);
+        let other = shared.filter(|_| direct.0 > 0).map(|shared| (self.fetch(value, shared, need), shared));
+        other.filter(|other| other.0 < direct.0).unwrap_or(direct)
+    }
+
+    /// The variables of a first plan, in which each op moves its operands as little as it can.
+    fn follow_operands(&mut self, menus: &Menus, shareable: &[Vec<Option<LayoutId>>]) -> Vec<usize> {
+        let (mut ways, mut shared) = (Vec::<usize>::new(), Vec::new());
+        for (id, value) in self.outline.values.iter().enumerate() {
+            let moving = |&way: &usize| -> Cost {
+                let operands =
+                    value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
+                let moves: Cost =
+                    operands.map(|(&v, &need)| self.fetch(v, menus[v][ways[v]].made, need)).sum();
+                // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
+                let cuts = |way: &Rc<Way>| way.strategy.len() as Cost;
+                moves
+                    + moves.min(1)
+                        * cuts(&menus[id][way])
+                        * self.costs.links.iter().map(|link| link.latency).min().unwrap_or(0)
+                        / 2
+            };
+            let way = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
+            ways.push(way);
+            let made = Some(menus[id][way].made).filter(|&made| made != ANY).map(|made| self.layout(made));
+            let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
+            let complete = complete.map(|layout| self.id(layout));
+            shared.push(shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0));
+        }
+        [ways, shared].concat()
+    }
+}
+
+/// The variables that stand for `assignment`. Its shared layouts join those that are on offer.
+fn positions(assignment: &Assignment, menus: &Menus, shareable: &mut [Vec<Option<LayoutId>>]) -> Vec<usize> {
+    let way = |(menu, way): (&Vec<_>, _)| menu.iter().position(|other| Rc::ptr_eq(other, way)).unwrap_or(0);
+    let shared = shareable.iter_mut().zip(&assignment.shared).map(|(offered, shared)| {
+        offered.iter().position(|other| other == shared).unwrap_or_else(|| {
+            offered.push(*shared);
+            offered.len() - 1
+        })
+    });
+    menus.iter().zip(&assignment.ways).map(way).chain(shared).collect()
 }

@@ -124,9 +124,9 @@ fn a_plan_needs_only_shapes() {
         let mlp = job.create(new).shard("up", 1, "tp").shard("down", 0, "tp").shapes()?;
         let x = job.create(|| Tensor::zeros([1, WIDTH], DType::F32)).shapes()?;
         let mut forward = job.step(Mlp::forward).names(["mlp", "x"]);
-        let plan = forward.plan(&mlp, &x)?;
+        let plan = forward.plan(&mlp, &x)?.to_string();
         assert!(plan.contains("input mlp.down: f32[262144, 262144], dim 0 over tp"), "{plan}");
-        assert_eq!(plan.matches("all-reduce over tp").count(), 1, "{plan}");
+        assert!(plan.contains("reduce-scatter over tp") && plan.contains("in collectives (1)"), "{plan}");
         assert!(job.usage().peak_bytes < WIDTH);
         assert_fails(forward.run(&mlp, &x), &["holds no data"]);
         assert_fails(x.gather::<f32>(), &["holds no data"]);
@@ -150,7 +150,7 @@ fn mistakes_in_arrays_are_explained() {
     on(Device::Cpu, "tp=2", |job| {
         let mlp = || job.create(Mlp::new);
         assert_fails(mlp().shard("op", 0, "tp").init(0), &["`op` matches nothing", "`up`, `down`"]);
-        assert_fails(mlp().shard("up", 2, "tp").init(0), &["dimension 2 of `up`", "[6, 10]"]);
+        assert_fails(mlp().shard("up", 2, "tp").init(0), &["no dimension 2", "`up`", "[6, 10]"]);
         assert_fails(mlp().shard("up", 0, "dp").init(0), &["`dp`", "tp=2"]);
         assert_fails(mlp().shard("*", 0, "tp").shard("up", 1, "tp").init(0), &["already splits dimension 0"]);
         assert_fails(

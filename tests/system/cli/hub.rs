@@ -100,6 +100,18 @@ fn oracle_a_job_downloads_each_file_once_and_then_works_offline() {
 }
 
 #[test]
+fn oracle_explain_downloads_only_the_config() {
+    let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+    for offline in ["0", "1"] {
+        let mut command =
+            super::with(Command::new(crate::support::command_line()), ["explain", "--model", MODEL]);
+        hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline);
+        assert!(crate::support::output_of(&mut command).starts_with("mesh tp=1"));
+    }
+    assert_eq!(hub.take_downloads(), ["config.json"]);
+}
+
+#[test]
 fn oracle_a_model_that_cannot_be_downloaded_is_refused() {
     let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
     let check = |model: &str, (name, value): (&str, &str), cause: &str| {

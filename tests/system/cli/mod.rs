@@ -1,6 +1,7 @@
 //! `shardstep generate`, as a user runs it.
 
 mod bad_input;
+mod explain;
 #[cfg(feature = "hub")]
 mod hub;
 mod output;

@@ -65,7 +65,7 @@ fn expected(folder: &Path, name: &str) -> ArrayD<f32> {
 }
 
 fn load(job: &Job, folder: &Path, dtype: DType) -> Outcome<Loaded> {
-    Model::load(job, Config::read(folder)?, folder, Some(dtype))
+    Model::load(job, Config::read(folder)?, folder, Some(dtype), None)
 }
 
 /// The logits after each of `prompts`, from one pass without a cache.
@@ -87,7 +87,7 @@ fn greedy(prompts: &[Vec<u32>], max_new_tokens: usize) -> Request {
 /// The new tokens of each prompt.
 fn generate(job: &Job, model: &Model<Array>, request: &Request) -> Outcome<Vec<Vec<u32>>> {
     let mut answers = vec![Vec::new(); request.prompts.len()];
-    Generator::new(job, model, request)?.run(|event| {
+    Generator::new(job, model, request, None)?.run(|event| {
         answers[event.prompt].extend(event.token);
         Ok(())
     })?;

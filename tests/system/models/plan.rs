@@ -3,11 +3,10 @@
 use std::fs;
 
 use serde_json::json;
-use shardstep::{DType, Device};
-use shardstep_models::{Config, Generator, Model};
+use shardstep::{DType, Launch, Plan};
+use shardstep_models::{Config, Sampling, Workload};
 
-use super::greedy;
-use crate::support::on;
+use crate::support::collectives;
 
 const LAYERS: usize = 16;
 
@@ -22,17 +21,30 @@ fn llama_1b() -> Config {
     Config::read(folder.path()).unwrap()
 }
 
+fn decode_plan(mesh: &str, rows: usize, memory_limit: Option<usize>) -> Plan {
+    let work = Workload { rows, capacity: 160, sampling: Sampling::default(), memory_limit };
+    Launch::new(mesh).plan(|job| work.plan(job, llama_1b(), DType::BF16)).unwrap()
+}
+
+#[test]
+fn given_only_a_limit_the_planner_matches_tensor_parallelism() {
+    for (mesh, rows) in [("tp=2", 1), ("tp=8", 1), ("dp=2,tp=4", 8)] {
+        let by_hand = decode_plan(mesh, rows, None);
+        for limit in [by_hand.memory(), usize::MAX] {
+            let planned = decode_plan(mesh, rows, Some(limit));
+            assert!(
+                planned.memory() <= limit && planned.cost() <= by_hand.cost(),
+                "{planned}\nagainst\n{by_hand}"
+            );
+        }
+    }
+}
+
 #[test]
 fn a_layer_of_llama_1b_costs_two_all_reduces_and_no_weight_moves() {
-    let config = llama_1b();
     for (mesh, prompts) in [("tp=2", 1), ("tp=3", 1), ("tp=8", 1), ("dp=2,tp=2", 4)] {
-        let plan = on(Device::Cpu, mesh, |job| {
-            let model = Model::create(job, config, DType::BF16).shapes()?;
-            Generator::new(job, &model, &greedy(&vec![vec![0; 32]; prompts], 128))?.decode_plan()
-        });
-        let is_collective =
-            |line: &&str| !["mesh ", "input ", "output "].iter().any(|word| line.starts_with(word));
-        let collectives: Vec<_> = plan.lines().filter(is_collective).collect();
+        let plan = decode_plan(mesh, prompts, None).to_string();
+        let collectives = collectives(&plan);
         let listing = format!("on {mesh}:\n{}", collectives.join("\n"));
         assert!(collectives.iter().all(|line| line.starts_with("all-reduce over tp")), "{listing}");
         assert!(!plan.contains("moves input"), "{listing}");

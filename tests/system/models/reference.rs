@@ -27,7 +27,7 @@ fn check_all(device: Device, mesh: &str) {
 }
 
 fn check(job: &Job, folder: &Path) -> Outcome {
-    let Loaded { model, bytes } = load(job, folder, DType::F32)?;
+    let Loaded { model, bytes, .. } = load(job, folder, DType::F32)?;
     check_share(job, folder, bytes)?;
 
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
@@ -81,7 +81,7 @@ fn oracle_models_on_threads() {
 
 #[test]
 fn oracle_models_with_split_prompts() {
-    for mesh in ["dp=2,tp=2", "dp=4"] {
+    for mesh in ["dp=2,tp=2", "dp=4", "fsdp=2,tp=2"] {
         check_all(Device::Cpu, mesh);
     }
 }

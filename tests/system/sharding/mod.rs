@@ -1,7 +1,13 @@
 //! Sharding changes no result, and the plans are the expected ones.
 
+mod dtensor;
+mod edges;
+mod extending;
 mod graphs;
+mod limits;
 mod plans;
 mod reshards;
+mod spread;
 mod traps;
+mod validator;
 pub mod values;

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use shardstep::{AttentionOptions, DType, Device, Dim, Size, Tensor, Tree, ndarray::Array2, scope};
 
-use crate::support::{assert_fails, job, on};
+use crate::support::{assert_fails, collectives, job, on};
 
 const VOCABULARY: usize = 128_256;
 const WIDTH: usize = 2048;
@@ -82,7 +82,7 @@ fn transformer(mesh: &str, layers: usize, batch: usize, prompt: Option<&Size>) -
         let step = job.step(next_tokens).names(["embedding", "layers", "ids", "past"]);
         let step = prompt.into_iter().fold(step, |step, size| step.vary("ids", 1, size));
         let plan = step.size("past", &Size::new("past", 0..CONTEXT)).plan(&embedding, &mut model, &ids, 0)?;
-        plans.lock().unwrap().push(plan);
+        plans.lock().unwrap().push(plan.to_string());
         Ok(())
     });
     let mut plans = plans.into_inner().unwrap();
@@ -91,21 +91,14 @@ fn transformer(mesh: &str, layers: usize, batch: usize, prompt: Option<&Size>) -
     plans.remove(0)
 }
 
-/// The plan's lines for collectives, without their source lines.
-fn collectives(plan: &str) -> Vec<&str> {
-    let lines =
-        plan.lines().filter(|line| !["mesh ", "input ", "output "].iter().any(|w| line.starts_with(w)));
-    lines.filter_map(|line| line.split(" at ").next()).collect()
-}
-
 #[test]
 fn a_tensor_parallel_layer_costs_two_all_reduces() {
-    let prompt = Size::new("prompt", 1..=CONTEXT);
+    let prompt = Size::new("prompt", 1..=CONTEXT).hint(32);
     for (mesh, layers, batch, prompt) in [
         ("dp=1,tp=2", 16, 1, None),
         ("dp=1,tp=3", 2, 5, None),
         ("dp=1,tp=4", 16, 1, Some(&prompt)),
-        ("dp=1,tp=8", 2, 32, Some(&prompt)),
+        ("dp=1,tp=8", 2, 4, Some(&prompt)),
         ("dp=2,tp=2", 2, 6, None),
         ("tp=2,dp=2", 2, 6, Some(&prompt)),
     ] {
@@ -116,7 +109,8 @@ fn a_tensor_parallel_layer_costs_two_all_reduces() {
         want.extend((0..layers).flat_map(|_| [line("attention"), line("mlp")]));
         // The logits stay where they are: each rank passes on its best key and position.
         want.push(format!("all-reduce over tp: {} bytes, in choice.argmax", rows * 8));
-        assert_eq!(collectives(&transformer(mesh, layers, batch, prompt)), want, "on {mesh}");
+        let plan = transformer(mesh, layers, batch, prompt);
+        assert_eq!(collectives(&plan), want, "{plan}");
     }
 }
 
@@ -128,14 +122,19 @@ fn the_plan_lists_inputs_collectives_and_outputs() {
         let weight = job.create(|| Tensor::randn([7, 4])).shard("*", 0, "fsdp").shapes()?;
         let x = job.array(&Array2::<f32>::zeros((3, 7)), &[(0, "fsdp")])?;
         let step = job.step(product).names(["x", "weight"]).vary("x", 0, &Size::new("rows", 0..=4096));
-        Ok(step.plan(&x, &weight)?)
+        Ok(step.plan(&x, &weight)?.to_string())
     });
+    let rival = "(dim 1 over fsdp) (dim 0 over fsdp) -> (pending sum over fsdp)";
     let want = [
         "mesh fsdp=2",
+        "size rows: 0 to 4096, priced at 4096",
         "input x: f32[rows, 7], dim 0 over fsdp",
         "input weight: f32[7, 4], dim 0 over fsdp",
         &format!("all-gather over fsdp: 64 bytes, at {}:{line}:50, moves input weight", file!()),
+        &format!("  runner-up: {}:{line}:50 as {rival}, 8.5 µs more", file!()),
         "output 0: f32[rows, 4], dim 0 over fsdp",
+        "memory 88.3 KiB a rank: 56.1 KiB of arguments, 32.0 KiB of results, 256 B of scratch",
+        "cost 12.5 µs, of which 10.0 µs in collectives (1)",
     ];
     assert_eq!(plan.lines().collect::<Vec<_>>(), want);
 }

@@ -1,8 +1,8 @@
 //! Small inputs that sharded-tensor libraries have got wrong.
 
 use shardstep::{
-    DType, Device, Job, Tensor,
-    ndarray::{Array2, ArrayD, arr1, arr2},
+    DType, Device, Job, Placement, Reduce, Tensor,
+    ndarray::{Array2, ArrayD, arr0, arr1, arr2},
 };
 
 use super::values::Values;
@@ -106,6 +106,46 @@ fn a_long_chain_of_shuffles_compiles_and_is_right() {
         let (views, sums) = step.run(&job.array(&start, &[(0, "a")])?)?;
         assert_eq!(views.gather::<f32>()?, shuffled);
         assert_eq!(sums.gather::<f32>()?, &shuffled + SHUFFLES as f32);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_array_with_a_pending_sum_is_read_and_updated_as_its_value() {
+    let pending = |job: &Job, part: f32| {
+        job.array_from_shard(&arr0(part), &[], Placement::new().pending(Reduce::Sum, "a"))
+    };
+    on(Device::Cpu, "a=4", |job| {
+        assert_eq!(pending(job, job.rank() as f32)?.item::<f32>()?, 6.0);
+        Ok(())
+    });
+    on(Device::Cpu, "a=2", |job| {
+        let mut x = pending(job, [1.0, 3.0][job.rank()])?;
+        job.step(|x: &mut Tensor| *x = x.minimum(2)).run(&mut x)?;
+        assert_eq!((x.item::<f32>()?, &*x.placement()), (2.0, "pending sum over a"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_changed_constant_is_never_served_from_an_old_plan() {
+    on(Device::Cpu, "a=2", |job| {
+        let (y, mut scale) =
+            (job.array(&arr1(&[2f32]), &[(0, "a")])?, job.step(|y: &Tensor, by: f64| *y * by));
+        for by in [1.0, 2.0, 3.0] {
+            assert_eq!(scale.run(&y, by)?.item::<f64>()?, 2.0 * by);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_global_shape_is_stated_and_checked_not_guessed() {
+    on(Device::Cpu, "a=4", |job| {
+        let rows = Array2::<f32>::ones(([3, 3, 3, 1][job.rank()], 2));
+        let array = job.array_from_shard(&rows, &[10, 2], &[(0, "a")])?;
+        assert_eq!((array.shape(), array.gather::<f32>()?.sum()), (&[10, 2][..], 20.0));
+        assert_fails(job.array_from_shard(&rows, &[8, 2], &[(0, "a")]), &["has shape [2, 2]"]);
         Ok(())
     });
 }

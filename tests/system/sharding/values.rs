@@ -52,7 +52,7 @@ impl Values {
 
     fn place_as<T: Element>(&self, job: &Job, splits: &Splits, convert: fn(f64) -> T) -> Outcome<Array> {
         let splits: Vec<_> = splits.iter().map(|(dim, axis)| (*dim, axis.as_str())).collect();
-        Ok(job.array(&self.numbers.mapv(convert), &splits)?)
+        Ok(job.array(&self.numbers.mapv(convert), &splits[..])?)
     }
 
     /// Requires equal types, shapes, infinities and places of NaNs, and other numbers within

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Error, Result,
     compile::{
-        local::{Exchange, LocalOp, Pattern, storage},
+        local::{Exchange, LocalOp},
         program::{Action, Attend, Collective, Matmul, Scatter, Strided, Sweep},
     },
     graph::{Attention, Contraction, NodeId},
@@ -94,21 +94,8 @@ impl Fuser<'_> {
     }
 
     fn collective(&mut self, id: NodeId, exchange: &Exchange) -> Result<Action> {
-        let node = &self.nodes[id];
-        let stacked = matches!(exchange.pattern, Pattern::AllGather | Pattern::AllToAll);
-        let (strides, pitch) = storage(&node.shape[usize::from(stacked)..]);
-        // From the first element to the last live one, or nothing if an extent is 0.
-        let last: Expr =
-            exchange.piece.iter().zip(strides).map(|(extent, stride)| (extent - 1) * stride).sum();
-        let any = exchange.piece.iter().fold(Expr::from(1), |any, extent| any.at_most(extent));
-        let input = self.strided(node.inputs[0])?.buffer;
-        Ok(Action::Collective(Collective {
-            pattern: exchange.pattern,
-            axes: exchange.axes.clone(),
-            input,
-            output: self.buffer(id),
-            pitch,
-            count: (last + 1).at_most(any * pitch).at_least(0),
-        }))
+        let Exchange { pattern, axes, pieces } = exchange.clone();
+        let input = self.strided(self.nodes[id].inputs[0])?.buffer;
+        Ok(Action::Collective(Collective { pattern, axes, input, output: self.buffer(id), pieces }))
     }
 }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Error, Result,
     compile::{
-        local::{LocalOp, volume},
+        local::{LocalOp, Spot, volume},
         nest::{Access, Axis, Def, Value, ValueId},
     },
     graph::{Contraction, NodeId, Scalar},
@@ -75,6 +75,11 @@ impl Fuser<'_> {
         let mut parts = Vec::new();
         match &node.op {
             LocalOp::Concat { dim } => self.split_parts(id, *dim, whole, &mut parts),
+            LocalOp::Assemble(spots) => {
+                for (&part, Spot { offset, strides }) in node.inputs.iter().zip(spots.iter().cloned()) {
+                    self.add_part(part, Operand { node: id, offset, strides }, &mut parts);
+                }
+            }
             LocalOp::Update { dim, start } => {
                 self.start_from_input(id);
                 let offset = start * whole.strides[*dim];

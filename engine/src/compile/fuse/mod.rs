@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    graph::{NodeId, Symbol},
+    graph::{self, NodeId, Symbol},
 };
 
 /// A nest's need for one element of a node at each point of its loops.
@@ -112,6 +112,10 @@ impl Fuser<'_> {
     /// Meets the demands on a node. Gives its instruction, if it is not computed by nests.
     fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
         let mut demands = std::mem::take(&mut self.demands[id]);
+        // Other ranks may need a collective of which this one reads nothing.
+        if self.readers[id] > 0 && matches!(self.nodes[id].op, LocalOp::Exchange(_)) {
+            self.buffer(id);
+        }
         if self.stored[id].is_none() && self.can_inline(id, &demands) {
             demands = self.inline(id, demands)?;
         }
@@ -177,7 +181,7 @@ impl Fuser<'_> {
     }
 
     fn fault(&mut self, id: NodeId, window: &Window) -> usize {
-        let size = window.total.render(&|var| self.symbols[var.id].name.clone());
+        let size = graph::show(&window.total, self.symbols);
         let line = self.nodes[id].source.line;
         self.faults.push(format!("an index is out of range for a dimension of size {size}, at {line}"));
         self.faults.len() - 1

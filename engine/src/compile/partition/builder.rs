@@ -5,13 +5,21 @@ use shardstep_sharding::{Expr, Mesh};
 use crate::{
     DType,
     compile::local::{LocalOp, position},
-    graph::{MapOp, Node, NodeId, Scalar, Source},
+    graph::{Guard, MapOp, Node, NodeId, Operation, Scalar, Source, Symbol},
 };
 
 /// Adds the nodes that stand for one traced node.
 pub(super) struct Builder<'a> {
     pub nodes: &'a mut Vec<Node<LocalOp>>,
+    pub guards: &'a mut Vec<Guard>,
     pub mesh: &'a Mesh,
+    pub rank: usize,
+    pub loses_nan: bool,
+    pub symbols: &'a [Symbol],
+    /// The sizes at which the plan was priced.
+    pub sizes: &'a [usize],
+    /// The step's extra rules.
+    pub rules: &'a [Operation],
     pub source: &'a Source,
 }
 
@@ -37,8 +45,11 @@ impl Builder<'_> {
 
     /// `value` in the shape and the type of `like`.
     pub fn constant(&mut self, value: i64, like: NodeId) -> NodeId {
-        let Node { shape, dtype, .. } = &self.nodes[like];
+        self.full(value, self.nodes[like].shape.clone(), self.nodes[like].dtype)
+    }
+
+    pub fn full(&mut self, value: i64, shape: Vec<Expr>, dtype: DType) -> NodeId {
         let value = if dtype.is_float() { Scalar::float(value as f64) } else { Scalar::Int(value) };
-        self.push(LocalOp::Const(value), &[], shape.clone(), *dtype)
+        self.push(LocalOp::Const(value), &[], shape, dtype)
     }
 }

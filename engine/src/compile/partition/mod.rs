@@ -1,63 +1,54 @@
-//! Turns the traced graph into the graph that every rank runs on its shards.
+//! Turns the traced graph into the graph that a rank runs on its shards.
 
 mod builder;
+mod custom;
+mod moves;
 mod ops;
 mod reshard;
+mod transfer;
 
 use std::collections::HashMap;
 
 use builder::Builder;
-use shardstep_sharding::{Layout, Mesh};
 
 use super::{
     local::LocalGraph,
     plan::{Plan, Target},
 };
-use crate::{
-    Result,
-    graph::{Graph, Op},
-};
+use crate::{Result, graph::Op};
 
-/// The rank graph, and the choices behind it.
-pub(crate) struct Partitioned {
-    pub graph: LocalGraph,
-    /// The layout of each output.
-    pub layouts: Vec<Layout>,
-    /// The printed plan.
-    pub plan: String,
-}
-
-/// Places every tensor of `graph`, given the layouts of its inputs and of some of its outputs.
-pub(crate) fn partition(
-    graph: &Graph,
-    mesh: &Mesh,
-    inputs: &[Layout],
-    outputs: &[Option<Layout>],
-) -> Result<Partitioned> {
-    let plan = Plan::new(graph, mesh, inputs, outputs)?;
-    Ok(Partitioned { graph: lower(&plan), plan: plan.to_string(), layouts: plan.outputs })
-}
-
-fn lower(plan: &Plan) -> LocalGraph {
-    let graph = plan.graph;
+/// The graph of `rank`. Apart from its transfers, it serves every rank.
+pub(super) fn partition(plan: &Plan, rank: usize) -> Result<LocalGraph> {
+    let (graph, request) = (plan.request.graph, plan.request);
     let (mut nodes, mut inputs, mut outputs) = (Vec::new(), graph.inputs.clone(), graph.outputs.clone());
+    let mut guards = graph.guards.clone();
     // The local node that holds a task's tensor in a layout.
     let mut shards = HashMap::new();
     for (position, task) in plan.tasks.iter().enumerate() {
-        let node = &graph.nodes[task.target.node(graph)];
-        let mut builder = Builder { nodes: &mut nodes, mesh: plan.mesh, source: &node.source };
+        let node = plan.node(task);
+        let mut builder = Builder {
+            nodes: &mut nodes,
+            guards: &mut guards,
+            mesh: request.mesh,
+            rank,
+            loses_nan: request.loses_nan,
+            symbols: &graph.symbols,
+            sizes: &plan.sizes,
+            rules: &request.options.rules,
+            source: &node.source,
+        };
         let mut operands = Vec::new();
         for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
-            let shape = &graph.nodes[plan.tasks[operand].target.node(graph)].shape;
-            let layout = reshard.steps.last().map_or(&reshard.from, |step| &step.to);
-            let start = shards[&(operand, &reshard.from)];
-            let travel =
-                || reshard.steps.iter().fold(start, |local, step| builder.reshard(local, shape, step));
-            let local = *shards.entry((operand, layout)).or_insert_with(travel);
-            operands.push(ops::Shard { local, shape, layout });
+            let shape = &plan.node(&plan.tasks[operand]).shape;
+            let mut local = shards[&(operand, &reshard.from)];
+            for step in &reshard.steps {
+                local = builder.reshard(local, shape, step);
+                shards.entry((operand, &step.to)).or_insert(local);
+            }
+            operands.push(ops::Shard { local, shape, layout: reshard.to() });
         }
         let local = match task.target {
-            Target::Node(_) => builder.op(node, &task.choice.layout, &operands),
+            Target::Node(_) => builder.op(node, &task.choice, &operands)?,
             Target::Output(_) => operands[0].local,
         };
         match (task.target, &node.op) {
@@ -67,5 +58,5 @@ fn lower(plan: &Plan) -> LocalGraph {
         }
         shards.insert((position, &task.choice.layout), local);
     }
-    LocalGraph { nodes, inputs, outputs, symbols: graph.symbols.clone(), guards: graph.guards.clone() }
+    Ok(LocalGraph { nodes, inputs, outputs, symbols: graph.symbols.clone(), guards })
 }

@@ -1,13 +1,11 @@
 //! What each traced op does on one rank's shards.
 
-use shardstep_sharding::{Expr, Layout};
+use shardstep_sharding::{Choice, Expr, Layout};
 
 use super::Builder;
 use crate::{
-    compile::{
-        local::{LocalOp, Window, position},
-        plan::reshape::aligned_dims,
-    },
+    Result,
+    compile::local::{LocalOp, Window, position},
     graph::{Node, NodeId, Op},
 };
 
@@ -20,11 +18,16 @@ pub(super) struct Shard<'a> {
 }
 
 impl Builder<'_> {
-    /// This rank's part of `node`, which is to lie in `layout`.
-    pub fn op(&mut self, node: &Node, layout: &Layout, operands: &[Shard]) -> NodeId {
+    /// This rank's part of `node`, made as `choice` says.
+    pub fn op(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<NodeId> {
+        let layout = &choice.layout;
         let shape = layout.local_shape(&node.shape, self.mesh);
         let op = match node.op.clone() {
-            Op::Place { .. } => return operands[0].local,
+            Op::Place { .. } | Op::Relabel { .. } => return Ok(operands[0].local),
+            Op::Custom(custom) => {
+                let mut rules = custom.operations(self.rules);
+                return self.custom(node, rules.nth(choice.rule).unwrap_or(&custom.operation), operands);
+            }
             Op::Input(input) => LocalOp::Input(input),
             Op::Const(value) => LocalOp::Const(value),
             Op::Size(size) => LocalOp::Index(size),
@@ -33,12 +36,11 @@ impl Builder<'_> {
             Op::Arrange(sources) => {
                 LocalOp::View(arranged(&sources, operands[0].shape.len(), position(&shape)))
             }
-            Op::Reshape => LocalOp::View(reshaped(operands[0].shape, &node.shape, &position(&shape))),
+            Op::Reshape => return Ok(self.reshape(node, choice, &operands[0])),
             Op::Slice { dim, start, step } => {
-                let mut index = position(&shape);
-                index[dim] = start + &index[dim] * step;
-                LocalOp::View(index)
+                return Ok(self.slice(node, choice, &operands[0], (dim, &start, step)));
             }
+            Op::Pad { dim, before } => return Ok(self.pad(node, choice, &operands[0], dim, &before)),
             Op::Concat { dim } => LocalOp::Concat { dim },
             Op::Update { dim, start } => LocalOp::Update { dim, start },
             Op::Reduce { op, dims } => LocalOp::Reduce { op, dims },
@@ -49,7 +51,7 @@ impl Builder<'_> {
             Op::Attention(options) => LocalOp::Attention(options),
         };
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
-        self.push(op, &inputs, shape, node.dtype)
+        Ok(self.push(op, &inputs, shape, node.dtype))
     }
 
     fn window(&self, table: &Shard, dim: usize) -> Window {
@@ -67,24 +69,6 @@ fn arranged(sources: &[Option<usize>], input_dims: usize, position: Vec<Expr>) -
         if let Some(dim) = *source {
             index[dim] = at;
         }
-    }
-    index
-}
-
-/// The index that a reshape reads, worked out for each run of dimensions from one aligned pair to the
-/// next. Only the first dimension of a run can be split, and its size does not matter, so the global
-/// shapes serve for shards too.
-fn reshaped(from: &[Expr], to: &[Expr], position: &[Expr]) -> Vec<Expr> {
-    let mut index = vec![Expr::default(); from.len()];
-    let mut ends = (from.len(), to.len());
-    for (first_from, first_to) in aligned_dims(from, to).into_iter().rev() {
-        let mut flat = (first_to..ends.1).fold(Expr::default(), |flat, dim| flat * &to[dim] + &position[dim]);
-        for dim in (first_from + 1..ends.0).rev() {
-            index[dim] = flat.modulo(&from[dim]);
-            flat = flat.div_floor(&from[dim]);
-        }
-        index[first_from] = flat;
-        ends = (first_from, first_to);
     }
     index
 }

@@ -1,11 +1,11 @@
 //! What each step of a reshard does on one rank: an exchange, with views that cut and join its pieces.
 
-use shardstep_sharding::{Cut, Expr, Move, Reduction, Role, Step, Var};
+use shardstep_sharding::{Cut, Expr, Move, Reduction, Role, Step, Transfer, Var};
 
 use super::Builder;
 use crate::{
     DType,
-    compile::local::{Exchange, LocalOp, Pattern},
+    compile::local::{Exchange, LocalOp, Pattern, Pieces, live_span, volume},
     graph::{MapOp, NodeId, ReduceOp},
 };
 
@@ -27,6 +27,7 @@ impl Builder<'_> {
                     index
                 })
             }
+            Move::Exchange => self.transfer(input, &Transfer::between(&step.from, &step.to, shape), after),
             Move::Unreduce(Reduction::Sum) => self.zero_on_later_ranks(input, step.axes[0]),
             Move::Unreduce(Reduction::Max | Reduction::Min) => input,
         }
@@ -47,7 +48,8 @@ impl Builder<'_> {
         };
         let pattern = if cut.is_some() { Pattern::ReduceScatter(op) } else { Pattern::AllReduce(op) };
         let dtype = self.nodes[input].dtype;
-        if op == ReduceOp::Sum || !dtype.is_float() {
+        // The keys of half floats take twice their bytes, so they are used only where they are needed.
+        if op == ReduceOp::Sum || !dtype.is_float() || dtype != dtype.widened() && !self.loses_nan {
             return self.exchange(input, pattern, axes, (None, cut), after);
         }
         let keys = self.ordered_keys(input, op);
@@ -58,7 +60,53 @@ impl Builder<'_> {
     }
 
     /// A collective that joins the chunks of one dimension, cuts another, does both, or neither.
+    ///
+    /// Padding inside a piece travels with it. So where the pieces are copied anyway, a dimension whose
+    /// length varies goes first.
     fn exchange(
+        &mut self,
+        input: NodeId,
+        pattern: Pattern,
+        axes: &[usize],
+        dims: (Option<usize>, Option<usize>),
+        after: &[Expr],
+    ) -> NodeId {
+        let before = self.nodes[input].shape.clone();
+        let varying =
+            (0..after.len()).find(|&dim| before[dim].known().is_none() || after[dim].known().is_none());
+        let is_inner = |&lead: &usize| {
+            dims != (None, None) && after[..lead].iter().chain(&before[..lead]).any(|e| e.bound() > 1)
+        };
+        let Some(lead) = varying.filter(is_inner) else {
+            return self.exchange_in_order(input, pattern, axes, dims, after);
+        };
+        let swapped = |mut list: Vec<Expr>| {
+            list.swap(0, lead);
+            list
+        };
+        let moved = |dim: Option<usize>| {
+            dim.map(|dim| {
+                if dim == 0 {
+                    lead
+                } else if dim == lead {
+                    0
+                } else {
+                    dim
+                }
+            })
+        };
+        let input = self.view(input, swapped(before), swapped);
+        let output = self.exchange_in_order(
+            input,
+            pattern,
+            axes,
+            (moved(dims.0), moved(dims.1)),
+            &swapped(after.to_vec()),
+        );
+        self.view(output, after.to_vec(), swapped)
+    }
+
+    fn exchange_in_order(
         &mut self,
         input: NodeId,
         pattern: Pattern,
@@ -78,7 +126,9 @@ impl Builder<'_> {
             piece[dim] = self.for_member(&piece[dim], axis, Role::Sender);
             received = self.pieces_shape(after, dim, axis);
         }
-        let exchange = LocalOp::Exchange(Exchange { pattern, axes: axes.to_vec(), piece });
+        let stored = &received[usize::from(join.is_some())..];
+        let pieces = Pieces::Pitched { pitch: volume(stored), count: live_span(&piece, stored) };
+        let exchange = LocalOp::Exchange(Exchange { pattern, axes: axes.to_vec(), pieces });
         let received = self.push(exchange, &[sent], received, dtype);
         join.map_or(received, |dim| self.join_pieces(received, dim, after))
     }
@@ -127,7 +177,7 @@ impl Builder<'_> {
         self.map(MapOp::Select, &[is_later, zero, input], dtype)
     }
 
-    /// Integers in the order of the floats of `input`, in which NaN wins under `op`. NCCL and MPI would
+    /// Integers in the order of the floats of `input`, in which NaN wins under `op`. NCCL would
     /// lose a NaN if they compared the floats themselves.
     fn ordered_keys(&mut self, input: NodeId, op: ReduceOp) -> NodeId {
         let values = self.cast(input, self.nodes[input].dtype.widened());

@@ -1,14 +1,17 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
-mod print;
+mod inherit;
+mod locality;
+mod report;
 pub(super) mod reshape;
 mod rules;
 
-use shardstep_sharding::{Choice, Costs, DEFAULT_SIZE, Layout, Mesh, Origin, Rule, Value, solve};
+use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value, solve};
 
+use super::{Request, Solution};
 use crate::{
-    Error, Result,
-    graph::{Graph, NodeId, Op, Symbol},
+    Result,
+    graph::{Graph, Node, NodeId, Op, Relabel, Symbol},
 };
 
 /// What a task of a plan makes.
@@ -24,89 +27,152 @@ pub(super) struct Task {
     pub target: Target,
     /// The positions of earlier tasks.
     pub operands: Vec<usize>,
+    pub life: Life,
     pub choice: Choice,
 }
 
 /// A task for each node and each output.
 pub(super) struct Plan<'a> {
-    pub graph: &'a Graph,
-    pub mesh: &'a Mesh,
+    pub request: &'a Request<'a>,
     pub tasks: Vec<Task>,
-    pub inputs: &'a [Layout],
+    pub inputs: Vec<Layout>,
     pub outputs: Vec<Layout>,
+    /// The unbacked sizes at which `cost` holds.
+    pub sizes: Vec<usize>,
+    pub cost: Cost,
 }
 
-impl<'a> Plan<'a> {
-    /// An output without a layout gets its input's if it updates one, and else any without a pending reduction.
-    pub fn new(
-        graph: &'a Graph,
-        mesh: &'a Mesh,
-        inputs: &'a [Layout],
-        outputs: &[Option<Layout>],
-    ) -> Result<Self> {
-        if (inputs.len(), outputs.len()) != (graph.inputs.len(), graph.outputs.len()) {
-            return Err(Error::internal("the layouts do not match the graph's inputs and outputs"));
-        }
-        let fixed =
-            |output: usize| graph.outputs[output].updates.map(|i| &inputs[i]).or(outputs[output].as_ref());
-        let targets = targets(graph);
-        let mut positions = vec![0; graph.nodes.len()];
+/// A graph as the solver takes it.
+pub(super) struct Planner<'a> {
+    request: &'a Request<'a>,
+    targets: Vec<Target>,
+    values: Vec<Value>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(request: &'a Request<'a>) -> Result<Self> {
+        let graph = request.graph;
+        let is_local = locality::find(graph)?;
+        rules::check_extra_rules(request)?;
+        let nodes = graph.nodes.iter().enumerate();
         let mut values = Vec::new();
-        for &target in &targets {
-            let id = target.node(graph);
-            let node = &graph.nodes[id];
-            let (origin, operands) = match (target, &node.op) {
-                (Target::Node(_), Op::Input(input)) => (Origin::Fixed(inputs[*input].clone()), &[][..]),
-                (Target::Node(_), _) => (Origin::Computed(rules::rule(graph, node, mesh)?), &node.inputs[..]),
-                (Target::Output(output), _) => match fixed(output) {
-                    Some(layout) => (Origin::Fixed(layout.clone()), &[id][..]),
-                    None => (Origin::Computed(Rule::elementwise(1, node.shape.len())), &[id][..]),
-                },
+        for (id, node) in nodes {
+            let (origin, life) = match &node.op {
+                Op::Input(input) => (input_origin(request, *input, node), Life::Long),
+                Op::Relabel { from, to, .. } => {
+                    (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
+                }
+                _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
+                _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };
-            let operands = operands.iter().map(|&operand| positions[operand]).collect();
-            if let Target::Node(_) = target {
-                positions[id] = values.len();
-            }
-            values.push(Value {
-                origin,
-                operands,
-                shape: node.shape.clone(),
-                element_bytes: node.dtype.bytes(),
-            });
+            values.push(value(node, origin, node.inputs.clone(), life));
         }
-        let costs = Costs::new(mesh, graph.symbols.iter().map(priced_size).collect());
-        let choices = solve(&values, mesh, &costs).choices;
-        let mut plan =
-            Plan { graph, mesh, tasks: Vec::new(), inputs, outputs: vec![Layout::default(); outputs.len()] };
-        for ((target, value), choice) in targets.into_iter().zip(values).zip(choices) {
-            if let Target::Output(output) = target {
-                plan.outputs[output] = fixed(output).unwrap_or(&choice.layout).clone();
-            }
-            plan.tasks.push(Task { target, operands: value.operands, choice });
+        if request.costs.links.iter().any(|link| link.latency > 0) {
+            inherit::pin_splits(graph, &mut values);
         }
-        Ok(plan)
+        for (position, output) in graph.outputs.iter().enumerate() {
+            let origin = match (output.updates, given_output(request, position)) {
+                (_, Some(layout)) => Origin::at(layout.clone()),
+                (Some(input), None) => Origin::Like(graph.inputs[input].0),
+                (None, None) => Origin::Result { pending: request.options.keep_pending },
+            };
+            let life = if output.updates.is_some() { Life::None } else { Life::Long };
+            values.push(value(&graph.nodes[output.node], origin, vec![output.node], life));
+        }
+        let targets =
+            (0..graph.nodes.len()).map(Target::Node).chain((0..graph.outputs.len()).map(Target::Output));
+        Ok(Planner { request, targets: targets.collect(), values })
+    }
+
+    /// The best plan, if each byte that a rank holds is charged `held_byte`.
+    pub fn solve(&self, held_byte: Cost) -> Plan<'a> {
+        let (request, graph) = (self.request, self.request.graph);
+        let ranges = graph.symbols.iter().map(Symbol::range);
+        let costs = Costs { held_byte, ..request.costs.clone() };
+        self.adopt(solve(&self.values, request.mesh, &costs, &ranges.collect::<Vec<_>>()))
+    }
+
+    /// The plan that makes the choices of `solved`.
+    pub fn adopt(&self, solved: shardstep_sharding::Plan) -> Plan<'a> {
+        let (request, graph) = (self.request, self.request.graph);
+        let chosen = |task: usize| solved.choices[task].layout.clone();
+        let input = |(input, &(node, _)): (usize, &(NodeId, String))| match request.open.contains(&input) {
+            true => chosen(node),
+            false => request.inputs[input].clone(),
+        };
+        let output = |output| {
+            given_output(request, output).map_or_else(|| chosen(graph.nodes.len() + output), Layout::clone)
+        };
+        let (inputs, outputs) = (
+            graph.inputs.iter().enumerate().map(input).collect(),
+            (0..graph.outputs.len()).map(output).collect(),
+        );
+        let tasks = self.targets.iter().zip(&self.values).zip(solved.choices);
+        let tasks = tasks.map(|((&target, value), choice)| Task {
+            target,
+            operands: value.operands.clone(),
+            life: value.life,
+            choice,
+        });
+        Plan { request, tasks: tasks.collect(), inputs, outputs, sizes: solved.sizes, cost: solved.cost }
     }
 }
 
-impl Target {
-    /// The node whose value this is.
-    pub fn node(self, graph: &Graph) -> NodeId {
-        match self {
+impl Plan<'_> {
+    /// What a later compilation needs in order to follow this plan.
+    pub fn into_solution(self) -> Solution {
+        let choices = self.tasks.into_iter().map(|task| task.choice).collect();
+        let solved = shardstep_sharding::Plan { choices, sizes: self.sizes, cost: self.cost };
+        Solution {
+            digest: self.request.digest(),
+            mesh: self.request.mesh.clone(),
+            inputs: self.inputs,
+            solved,
+        }
+    }
+
+    /// The node whose value a task makes.
+    pub fn node(&self, task: &Task) -> &Node {
+        let graph: &Graph = self.request.graph;
+        &graph.nodes[match task.target {
             Target::Node(id) => id,
             Target::Output(output) => graph.outputs[output].node,
-        }
+        }]
     }
 }
 
-/// The nodes, each followed at once by the outputs that it is. If outputs came last, the search
-/// would carry the unpaid reshards of every layer's cache to the end.
-fn targets(graph: &Graph) -> Vec<Target> {
-    let mut targets: Vec<_> = (0..graph.nodes.len()).map(Target::Node).collect();
-    targets.extend((0..graph.outputs.len()).map(Target::Output));
-    targets.sort_by_key(|target| target.node(graph));
-    targets
+fn value(node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
+    Value { origin, operands, shape: node.shape.clone(), element_bytes: node.dtype.bytes(), life }
 }
 
-fn priced_size(symbol: &Symbol) -> usize {
-    symbol.hint.unwrap_or(DEFAULT_SIZE).min(symbol.max.unwrap_or(Symbol::UNBOUNDED)).max(symbol.min)
+fn life(op: &Op) -> Life {
+    match op {
+        Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
+        Op::Place { .. } | Op::Update { .. } => Life::None,
+        _ => Life::Short,
+    }
+}
+
+/// An open input keeps the splits that it has, and the planner decides its other axes.
+fn input_origin(request: &Request, input: usize, node: &Node) -> Origin {
+    let layout = &request.inputs[input];
+    if !request.open.contains(&input) {
+        return Origin::at(layout.clone());
+    }
+    let pins = layout.placements().iter().filter_map(|&(placement, axis)| match placement {
+        Placement::Shard(dim) => Some(Pin { axis, factor: Some(dim) }),
+        _ => None,
+    });
+    Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(0, node.shape.len()) }])
+}
+
+/// The layout that an output must have: the caller's, that of the input it updates, or that of a `place`.
+fn given_output<'a>(request: &'a Request, position: usize) -> Option<&'a Layout> {
+    let output = request.graph.outputs[position];
+    match (output.updates, &request.graph.nodes[output.node].op) {
+        (Some(input), _) => Some(&request.inputs[input]).filter(|_| !request.open.contains(&input)),
+        _ if position < request.results.len() => Some(&request.results[position]),
+        (None, Op::Relabel { to, kind: Relabel::Place, .. }) => Some(to),
+        _ => None,
+    }
 }

@@ -1,11 +1,12 @@
 //! The factor rule of each op.
 
-use shardstep_sharding::{Expr, Factor, Linear, Mesh, Pin, Reduction, Rule};
+use shardstep_sharding::{Expr, Factor, Linear, Pin, Reduction, Rule, Shared, Span};
 
-use super::reshape::aligned_dims;
+use super::reshape::runs;
 use crate::{
     DType, Error, Result,
-    graph::{Contraction, Graph, MapOp, Node, Op, ReduceOp},
+    compile::Request,
+    graph::{Contraction, MapOp, Node, Op, Operation, ReduceOp},
 };
 
 const SUM: &[Reduction] = &[Reduction::Sum];
@@ -14,16 +15,36 @@ const MIN: &[Reduction] = &[Reduction::Min];
 /// An op that only moves elements commutes with every reduction.
 const ANY: &[Reduction] = &[Reduction::Sum, Reduction::Max, Reduction::Min];
 
-pub(super) fn rule(graph: &Graph, node: &Node, mesh: &Mesh) -> Result<Rule> {
-    let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
+/// Fails if a step has an extra rule for an op that it never applies.
+pub(super) fn check_extra_rules(request: &Request) -> Result {
+    let is_applied = |rule: &&Operation| {
+        let mut ops = request.graph.nodes.iter().map(|node| &node.op);
+        ops.any(|op| matches!(op, Op::Custom(custom) if custom.operation.name() == rule.name()))
+    };
+    match request.options.rules.iter().find(|rule| !is_applied(rule)) {
+        Some(rule) => {
+            Err(Error::new(format!("the step has a rule for `{}`, but applies no such op", rule.name())))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
+    let shapes: Vec<_> = node.inputs.iter().map(|&input| &request.graph.nodes[input].shape[..]).collect();
     let dims = node.shape.len();
     let rule = match &node.op {
-        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Map(_) => {
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Map(_) | Op::Relabel { .. } => {
             Rule::elementwise(shapes.len(), dims)
         }
         Op::Arrange(sources) => arrange(sources, shapes[0].len()),
         Op::Reshape => reshape(shapes[0], &node.shape),
-        Op::Slice { dim, .. } | Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
+        Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
+        Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
+        Op::Custom(custom) => {
+            let rule = |operation: &Operation| Ok(operation.rule(&operation.fit(&shapes)?));
+            return custom.operations(&request.options.rules).map(rule).collect();
+        }
+        Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
             let kept: Vec<_> = (0..dims).filter(|other| other != dim).collect();
             sharing(&kept, &shapes, dims)
         }
@@ -32,14 +53,24 @@ pub(super) fn rule(graph: &Graph, node: &Node, mesh: &Mesh) -> Result<Rule> {
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
         Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
-        Op::Place { axis, dim } => {
-            let unknown =
-                |error| Error::new(format!("cannot place a tensor at {}: {error}", node.source.line));
-            let pin = Pin { axis: mesh.axis(axis).map_err(unknown)?, factor: *dim };
-            Rule { pin: Some(pin), ..Rule::elementwise(1, dims) }
-        }
+        Op::Place { .. } => Rule { pins: pins(request, node)?, ..Rule::elementwise(1, dims) },
     };
-    Ok(Rule { linear: linearity(node), work: work(node, &shapes), ..rule })
+    let streams = matches!(node.op, Op::Contract(_) | Op::Attention(_));
+    Ok(vec![Rule { linear: linearity(node), work: work(node, &shapes), streams, ..rule }])
+}
+
+/// The demands of a chain of placements that ends in `node`, earliest first. A later one on an axis wins.
+fn pins<'a>(request: &'a Request, mut node: &'a Node) -> Result<Vec<Pin>> {
+    let mut pins: Vec<Pin> = Vec::new();
+    while let Op::Place { axis, dim } = &node.op {
+        let unknown = |error| Error::new(format!("cannot place a tensor at {}: {error}", node.source.line));
+        let axis = request.mesh.axis(axis).map_err(unknown)?;
+        if pins.iter().all(|pin| pin.axis != axis) {
+            pins.insert(0, Pin { axis, factor: *dim });
+        }
+        node = &request.graph.nodes[node.inputs[0]];
+    }
+    Ok(pins)
 }
 
 /// The rule in which all operands and the result share the dimensions `kept`, and keep the others whole.
@@ -54,13 +85,26 @@ fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
     Rule { operands: vec![input.collect()], ..Rule::elementwise(0, sources.len()) }
 }
 
+/// The rule of an op whose position `i` along `dim` is its input's `origin + i * step`.
+fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) -> Rule {
+    let shared = |factor: usize| Shared {
+        factor,
+        spans: [input, &node.shape].map(|s| Span::plain(s[factor].clone())),
+    };
+    let mut shared: Vec<_> = (0..input.len()).map(shared).collect();
+    shared[dim].spans[1] = Span { extent: node.shape[dim].clone(), unit: step.into(), origin };
+    Rule { shared, ..Rule::elementwise(1, input.len()) }
+}
+
 fn reshape(from: &[Expr], to: &[Expr]) -> Rule {
     let mut rule =
         Rule { operands: vec![vec![None; from.len()]], result: vec![None; to.len()], ..Rule::default() };
-    for (factor, (before, after)) in aligned_dims(from, to).into_iter().enumerate() {
-        rule.factors.push(if from[before] == to[after] { Factor::Free } else { Factor::Regrouped });
-        rule.operands[0][before] = Some(factor);
-        rule.result[after] = Some(factor);
+    for (factor, run) in runs(from, to).into_iter().enumerate() {
+        rule.factors.push(Factor::Free);
+        rule.operands[0][run[0].start] = Some(factor);
+        rule.result[run[1].start] = Some(factor);
+        let span = |dims: &[Expr]| Span { unit: dims[1..].iter().product(), ..Span::plain(dims[0].clone()) };
+        rule.shared.push(Shared { factor, spans: [span(&from[run[0].clone()]), span(&to[run[1].clone()])] });
     }
     rule
 }
@@ -108,7 +152,7 @@ fn linearity(node: &Node) -> Vec<Linear> {
     let jointly = |over| vec![Linear { operands: (0..node.inputs.len()).collect(), over }];
     match node.op {
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => jointly(ANY),
-        Op::Concat { .. } | Op::Update { .. } => jointly(ANY),
+        Op::Pad { .. } | Op::Concat { .. } | Op::Update { .. } => jointly(ANY),
         Op::Map(MapOp::Select) => vec![linear(&[1, 2], ANY)],
         // Bools are summed as bytes, which is right only while at most one rank has `true`.
         Op::Map(_) if node.dtype == DType::Bool => Vec::new(),
@@ -121,6 +165,7 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
+        Op::Relabel { .. } | Op::Custom(_) => Vec::new(),
     }
 }
 
@@ -138,7 +183,10 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
-        Op::Map(_) | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => elements(&node.shape),
+        Op::Relabel { .. } | Op::Custom(_) => Expr::default(),
+        Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
+            elements(&node.shape)
+        }
         Op::Reduce { .. } | Op::Update { .. } | Op::ScatterAdd { .. } => elements(shapes[shapes.len() - 1]),
         Op::Contract(labels) => {
             let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));

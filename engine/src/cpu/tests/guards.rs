@@ -33,7 +33,8 @@ fn an_access_outside_a_buffer_is_an_error() {
     ];
     for f in functions {
         let mut function = ONE.compile([(); 2].map(|()| input(F32, &numbers(&[20, 20]))), f);
-        function.program.buffers[function.program.inputs[0]].len -= 1;
+        let program = &mut function.programs[0];
+        program.buffers[program.inputs[0]].len -= 1;
         let message = ONE.call(&function).unwrap_err().to_string();
         assert!(message.ends_with("outside a buffer of 399"), "{message}");
     }

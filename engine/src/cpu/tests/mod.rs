@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     DType, Result, Size, Tensor,
-    compile::{compile, local::storage, program::Program},
+    compile::{Request, compile, local::storage, program::Program},
     executor::{Block, Call, Executor},
     graph::{Graph, trace},
 };
@@ -88,7 +88,8 @@ fn run<const N: usize>(inputs: [Input; N], f: impl FnOnce([Tensor; N]) -> Tensor
 /// A compiled function of one result, which every rank gets whole.
 struct Function {
     graph: Graph,
-    program: Program,
+    /// One for each rank.
+    programs: Vec<Program>,
     inputs: Vec<Input>,
     size: usize,
 }
@@ -122,13 +123,16 @@ impl Machine {
             Ok(vec![(f(tensors), None)])
         });
         let (graph, layouts) = (traced.unwrap().graph, inputs.each_ref().map(|input| input.layout.clone()));
-        let program = compile(&graph, &self.mesh(), &layouts, &[Some(Layout::default())]).unwrap().program;
-        Function { graph, program, inputs: inputs.into(), size }
+        let (mesh, results) = (self.mesh(), vec![Layout::default()]);
+        let costs = shardstep_sharding::Costs::new(&mesh);
+        let request = Request { inputs: layouts.into(), results, ..Request::new(&graph, &mesh, &costs) };
+        let programs = (0..mesh.ranks()).map(|rank| compile(&request, rank).unwrap().program).collect();
+        Function { graph, programs, inputs: inputs.into(), size }
     }
 
     fn call(self, function: &Function) -> Result<Values> {
         self.on_each_rank(|cpu| {
-            let Function { graph, program, inputs, size } = function;
+            let Function { graph, programs, inputs, size } = function;
             let (mesh, rank, sizes) = (&cpu.mesh, cpu.rank.index(), [*size as i64]);
             let upload = |(input, (node, _)): (&Input, &(usize, String))| {
                 let region = input.layout.region(input.values.shape(), mesh, rank);
@@ -143,7 +147,7 @@ impl Machine {
             let node = &graph.nodes[graph.outputs[0].node];
             let result = Stored::new(cpu, node.dtype, &node.shape)?;
             let call = Call { inputs: &inputs, results: std::slice::from_ref(&result.block), sizes: &sizes };
-            cpu.load(program.for_rank(&mesh.coords(rank)))?.launch(&call)?;
+            cpu.load(programs[rank].clone())?.launch(&call)?;
             cpu.finish()?;
             let shape: Vec<_> = node.shape.iter().map(|extent| extent.eval(&|_| sizes[0]) as usize).collect();
             let values = result.read(&shape)?;

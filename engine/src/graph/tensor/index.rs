@@ -38,6 +38,29 @@ impl Tensor {
         })
     }
 
+    /// This tensor with zeros added before and after it along `dim`.
+    #[track_caller]
+    pub fn pad(self, dim: isize, before: impl Into<Dim>, after: impl Into<Dim>) -> Tensor {
+        let (before, after) = (before.into(), after.into());
+        op("pad", &[self], || {
+            let (dim, extent) = self.locate(dim)?;
+            let padded = (Dim::new(extent)? + before + after).expr()?;
+            require("the least padding", 0, before.expr()?.at_most(after.expr()?))?;
+            self.derive(Op::Pad { dim, before: before.expr()? }, self.extents_with(dim, [padded])?)
+        })
+    }
+
+    /// Moves the elements `by` positions towards the end of `dim`, or towards its start if that is negative.
+    /// Zeros come in from the edge.
+    #[track_caller]
+    pub fn shift(self, dim: isize, by: isize) -> Tensor {
+        op("shift", &[self], || {
+            let (dim, extent) = self.locate(dim)?;
+            let bound = extent.bound() as i64;
+            self.derive(Op::Pad { dim, before: (by as i64).clamp(-bound, bound).into() }, self.extents()?)
+        })
+    }
+
     /// Joins `parts` along `dim`. Their other dimensions must be equal.
     #[track_caller]
     pub fn cat(parts: impl AsRef<[Tensor]>, dim: isize) -> Tensor {

@@ -10,8 +10,10 @@ macro_rules! ensure {
 }
 
 mod attention;
+mod custom;
 mod elementwise;
 mod index;
+mod local;
 mod neural;
 mod operand;
 mod operators;
@@ -24,6 +26,9 @@ mod view;
 use std::fmt;
 
 pub use attention::AttentionOptions;
+pub(crate) use custom::Custom;
+pub use custom::{Operation, Part};
+pub(crate) use local::Relabel;
 pub use operand::Operand;
 pub use reduce::{Keep, ReduceDims};
 use shardstep_sharding::Expr;
@@ -114,22 +119,6 @@ impl Tensor {
     #[track_caller]
     pub fn dim(self, dim: isize) -> Dim {
         record("dim", &[self], || Dim::new(self.locate(dim)?.1)).unwrap_or(Dim::FAILED)
-    }
-
-    /// The same values, split along `dim` over the mesh axis named `axis`.
-    #[track_caller]
-    pub fn shard(self, dim: isize, axis: &str) -> Tensor {
-        op("shard", &[self], || self.place(axis, Some(self.locate(dim)?.0)))
-    }
-
-    /// The same values, whole on each rank along the mesh axis named `axis`.
-    #[track_caller]
-    pub fn replicate(self, axis: &str) -> Tensor {
-        op("replicate", &[self], || self.place(axis, None))
-    }
-
-    fn place(self, axis: &str, dim: Option<usize>) -> Result<Tensor> {
-        self.derive(Op::Place { axis: axis.into(), dim }, self.extents()?)
     }
 
     fn element(self) -> Result<DType> {

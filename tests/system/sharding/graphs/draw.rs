@@ -123,7 +123,7 @@ impl Draft<'_> {
         let (extent, has_next) = (shape[dim], dim + 1 < shape.len());
         let (magnitude, size) = (self.nodes[x].magnitude as i32, self.rng.usize(1..=3));
         let axis = self.rng.choice(self.axes)?.clone();
-        Some(match self.rng.u8(..18) {
+        Some(match self.rng.u8(..20) {
             0 => Op::Affine,
             1 => Op::Abs,
             2 => Op::AddPosition(dim),
@@ -144,6 +144,8 @@ impl Draft<'_> {
             14 => Op::Cumsum(dim),
             15 | 16 => Op::Shard(dim, axis),
             17 => Op::Replicate(axis),
+            18 => Op::Shift(dim, self.rng.isize(-3..=3)),
+            19 => Op::Pad(dim, size),
             _ => return None,
         })
     }

@@ -9,12 +9,12 @@ use std::{ops::Range, sync::Arc};
 
 use draw::{Extent, Graph, Node, SIZES, SMALL};
 use fastrand::Rng;
-use shardstep::{Device, Job, Size, Step, Tensor, ndarray::ArrayD};
+use shardstep::{Device, Job, Links, Size, Step, Tensor, ndarray::ArrayD};
 
 use super::values::{Splits, Values, all_splits};
 #[cfg(feature = "mpi")]
 use crate::support::under_mpirun;
-use crate::support::{Outcome, on};
+use crate::support::{Outcome, job};
 
 /// The unbacked sizes in each call. The greatest come first, so that later calls find old data in their padding.
 const CALLS: [[usize; 2]; 4] = [[5, 6], [3, 2], [0, 1], [1, 5]];
@@ -98,7 +98,14 @@ fn check_seed(job: &Job, seed: u64) -> Outcome {
 }
 
 fn check(device: Device, mesh: &str, seeds: Range<u64>) {
-    on(device, mesh, |job| seeds.clone().try_for_each(|seed| check_seed(job, seed)));
+    // Without latency, the planner takes far more roundabout routes.
+    for (links, parity) in [(Links::new(), 0), (Links::bytes_only(), 1)] {
+        let seeds = seeds.clone().filter(|seed| seed % 2 == parity);
+        let checked = job(device, mesh)
+            .links(links)
+            .run(|job| seeds.clone().try_for_each(|seed| check_seed(job, seed)));
+        checked.unwrap_or_else(|error| panic!("on {mesh}: {error}"));
+    }
 }
 
 #[test]

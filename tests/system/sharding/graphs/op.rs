@@ -30,6 +30,9 @@ pub enum Op {
     Regroup(usize),
     /// Inserts a dimension of this size.
     Repeat(usize, usize),
+    Shift(usize, isize),
+    /// Adds this many zeros before the dimension, and one after it.
+    Pad(usize, usize),
     /// Every `step`-th position from `start`.
     Slice {
         dim: usize,
@@ -89,6 +92,8 @@ impl Op {
                 x.unsqueeze(dim as isize).broadcast(spliced(&shape, dim, 0, &[size.into()]))
             }
             Op::Slice { dim, start, step } => x.slice(dim as isize, start, shape[dim], step),
+            Op::Shift(dim, by) => x.shift(dim as isize, by),
+            Op::Pad(dim, before) => x.pad(dim as isize, before, 1),
             Op::Prefix(dim) => x.narrow(dim as isize, 0, y.dim(0)),
             Op::Cat(dim) => Tensor::cat([x, y], dim as isize),
             Op::Update(dim, start) => x.update(dim as isize, start, y),
@@ -117,6 +122,7 @@ impl Op {
             Op::Regroup(dim) => swapped(x, dim, dim + 1),
             Op::Repeat(dim, size) => spliced(x, dim, 0, &[size]),
             Op::Slice { dim, start, step } => spliced(x, dim, 1, &[(x[dim] - start).div_ceil(step)]),
+            Op::Pad(dim, before) => spliced(x, dim, 1, &[before + x[dim] + 1]),
             Op::Prefix(dim) => spliced(x, dim, 1, &y[..1]),
             Op::Cat(dim) => spliced(x, dim, 1, &[x[dim] + y[dim]]),
             Op::Sum(dim) | Op::Max(dim, _) | Op::Min(dim, _) | Op::Argmax(dim) => spliced(x, dim, 1, &[]),
@@ -137,6 +143,7 @@ impl Op {
 
     fn element(&self, [x, y, z]: [&ArrayD<f64>; 3], at: &[usize]) -> f64 {
         let moved = |array: &ArrayD<f64>, dim, to| array[&*spliced(at, dim, 1, &[to])];
+        let or_zero = |dim: usize, from| if from < x.shape()[dim] { moved(x, dim, from) } else { 0.0 };
         let line = |dim: usize| (0..x.shape()[dim]).map(move |i| x[&*spliced(at, dim, 0, &[i])]);
         let index = |dim: usize, at: &[usize]| (y[at] as usize).min(x.shape()[dim] - 1);
         let other = || y.broadcast(x.shape()).unwrap()[at];
@@ -154,6 +161,8 @@ impl Op {
             Op::Transpose(a, b) => x[&*swapped(at, a, b)],
             Op::Repeat(dim, _) => x[&*spliced(at, dim, 1, &[])],
             Op::Slice { dim, start, step } => moved(x, dim, start + at[dim] * step),
+            Op::Shift(dim, by) => or_zero(dim, at[dim].wrapping_add_signed(-by)),
+            Op::Pad(dim, before) => or_zero(dim, at[dim].wrapping_sub(before)),
             Op::Cat(dim) if at[dim] >= x.shape()[dim] => moved(y, dim, at[dim] - x.shape()[dim]),
             Op::Update(dim, start) if (start..start + y.shape()[dim]).contains(&at[dim]) => {
                 moved(y, dim, at[dim] - start)

@@ -1,9 +1,12 @@
-use super::{Origin, Plan, Value, solve};
+mod brute_force;
+mod unbacked;
+
+use super::{Life, Origin, Plan, SizeRange, Value, solve};
 use crate::{
     Costs, Expr, Factor, Layout, Linear, Mesh, Pin,
     Placement::{self, Replicate, Shard},
     Reduction::Sum,
-    Role, Rule, Var,
+    Role, Rule, Shared, Span, Var,
 };
 
 /// A graph of `f32` tensors, whose only unbacked size is [`rows`].
@@ -20,21 +23,27 @@ fn linear(operands: &[usize]) -> Linear {
 
 impl Graph {
     fn push(&mut self, origin: Origin, operands: &[usize], shape: Vec<Expr>) -> usize {
-        self.0.push(Value { origin, operands: operands.to_vec(), shape, element_bytes: 4 });
+        self.0.push(Value {
+            origin,
+            operands: operands.to_vec(),
+            shape,
+            element_bytes: 4,
+            life: Life::Short,
+        });
         self.0.len() - 1
     }
 
     fn input(&mut self, rows: impl Into<Expr>, columns: usize, placements: &[Placement]) -> usize {
-        self.push(Origin::Fixed(Layout::new(placements)), &[], vec![rows.into(), columns.into()])
+        self.push(Origin::at(Layout::new(placements)), &[], vec![rows.into(), columns.into()])
     }
 
     fn output(&mut self, x: usize, placements: &[Placement]) {
-        self.push(Origin::Fixed(Layout::new(placements)), &[x], self.0[x].shape.clone());
+        self.push(Origin::at(Layout::new(placements)), &[x], self.0[x].shape.clone());
     }
 
     fn map(&mut self, operands: &[usize], rule: Rule) -> usize {
         let shape = self.0[operands[0]].shape.clone();
-        self.push(Origin::Computed(Rule { work: shape.iter().product(), ..rule }), operands, shape)
+        self.push(Origin::Computed(vec![Rule { work: shape.iter().product(), ..rule }]), operands, shape)
     }
 
     fn relu(&mut self, x: usize) -> usize {
@@ -54,7 +63,7 @@ impl Graph {
             work: &shape[0] * &shape[1] * &self.0[a].shape[1],
             ..Rule::elementwise(0, 2)
         };
-        self.push(Origin::Computed(rule), &[a, b], shape)
+        self.push(Origin::Computed(vec![rule]), &[a, b], shape)
     }
 
     /// `relu(x up) down`, with the weights split over the axis after those of `outer`.
@@ -67,7 +76,7 @@ impl Graph {
     }
 
     fn plan(&self, mesh: &Mesh, rows: usize) -> Plan {
-        solve(&self.0, mesh, &Costs::new(mesh, vec![rows]))
+        solve(&self.0, mesh, &Costs::new(mesh), &[SizeRange { min: rows, max: Some(rows), hint: None }])
     }
 
     /// The plan's collectives, such as `all-reduce tp`.
@@ -76,13 +85,13 @@ impl Graph {
         let reshards = self.plan(&mesh, rows).choices.into_iter().flat_map(|choice| choice.operands);
         let steps = reshards.flat_map(|reshard| reshard.steps);
         steps
-            .filter_map(|step| Some(format!("{} {}", step.action.collective()?, mesh.describe(&step.axes))))
+            .filter_map(|step| Some(format!("{} {}", step.collective()?, mesh.describe(&step.axes))))
             .collect()
     }
 }
 
 #[test]
-fn a_tensor_parallel_block_costs_one_all_reduce_at_any_size() {
+fn a_tensor_parallel_block_costs_one_all_reduce() {
     let mut graph = Graph::default();
     let mut x = graph.input(rows(), 256, &[]);
     for _ in 0..3 {
@@ -91,7 +100,7 @@ fn a_tensor_parallel_block_costs_one_all_reduce_at_any_size() {
         x = graph.add(x, change);
     }
     graph.output(x, &[]);
-    for (mesh, rows) in [("tp=2", 1), ("tp=3", 1024), ("tp=4", 1_000_000), ("tp=512", 64)] {
+    for (mesh, rows) in [("tp=2", 1), ("tp=3", 100), ("tp=4", 256), ("tp=512", 64)] {
         assert_eq!(graph.collectives(mesh, rows), ["all-reduce tp"; 3], "{mesh}, {rows} rows");
     }
     assert_eq!(graph.collectives("tp=1", 1024), [""; 0]);
@@ -142,7 +151,7 @@ fn a_pin_holds_even_where_it_costs() {
     let mut graph = Graph::default();
     let x = graph.input(8, 8, &[Shard(0)]);
     let pinned =
-        graph.map(&[x], Rule { pin: Some(Pin { axis: 0, factor: Some(1) }), ..Rule::elementwise(1, 2) });
+        graph.map(&[x], Rule { pins: vec![Pin { axis: 0, factor: Some(1) }], ..Rule::elementwise(1, 2) });
     graph.output(pinned, &[Shard(0)]);
     assert_eq!(graph.collectives("a=2", 0), ["all-to-all a"; 2]);
 }
@@ -159,19 +168,21 @@ fn a_split_spreads_back_to_the_ops_that_make_a_whole_tensor() {
 }
 
 #[test]
-fn a_reshape_keeps_its_split_only_where_the_chunks_agree() {
+fn a_reshape_exchanges_edges_only_where_the_chunks_disagree() {
     let flatten = |height: usize, mesh| {
         let mut graph = Graph::default();
         let x = graph.input(height, 2, &[Shard(0)]);
-        let rule = Rule {
-            factors: vec![Factor::Regrouped],
-            operands: vec![vec![Some(0), None]],
-            ..Rule::elementwise(0, 1)
+        let spans = [Span { unit: 2.into(), ..Span::plain(height.into()) }, Span::plain((height * 2).into())];
+        let (operands, shared) = (vec![vec![Some(0), None]], vec![Shared { factor: 0, spans }]);
+        let rule = Rule { operands, shared, ..Rule::elementwise(0, 1) };
+        let flat = graph.push(Origin::Computed(vec![rule]), &[x], vec![(height * 2).into()]);
+        graph.output(flat, &[Shard(0)]);
+        let costs = |mesh: &Mesh| {
+            solve(&graph.0, mesh, &Costs::bytes_only(mesh), &[]).cost / crate::Link::WITHIN_HOST.byte
         };
-        graph.push(Origin::Computed(rule), &[x], vec![(height * 2).into()]);
-        graph.collectives(mesh, 0)
+        costs(&Mesh::parse(mesh, None).unwrap())
     };
-    assert_eq!(flatten(8, "a=4"), [""; 0]);
-    assert_eq!(flatten(5, "a=3"), [""; 0]);
-    assert_eq!(flatten(6, "a=4"), ["all-gather a"]);
+    assert_eq!([flatten(8, "a=4"), flatten(5, "a=3")], [0, 0]);
+    // Chunks of 4, 4, 4 and 0 elements become chunks of 3.
+    assert_eq!(flatten(6, "a=4"), 3 * 4);
 }

@@ -1,0 +1,69 @@
+//! Times the planner, on the CPU and with nothing cached. It prints a line of JSON for each case.
+
+use std::{fs, time::Instant};
+
+use serde_json::json;
+use shardstep::{DType, Launch, Tensor};
+use shardstep_models::{Config, Result, Sampling, Workload};
+
+/// Each mesh axis replicates a matrix, or cuts one of its dimensions.
+const SPLITS: [Option<usize>; 3] = [None, Some(0), Some(1)];
+
+/// The times of `Step::plan` for a product, over every way to place its two operands on three axes.
+fn products() -> Result<Vec<f64>> {
+    Ok(Launch::new("a=2,b=2,c=2").plan(|job| {
+        let matrix = |way: usize| {
+            let splits = ["a", "b", "c"].into_iter().zip([way % 3, way / 3 % 3, way / 9]);
+            let splits = splits.filter_map(|(axis, split)| Some((SPLITS[split]?, axis)));
+            let zeros = job.create(|| Tensor::zeros([4096, 4096], DType::F32));
+            splits.fold(zeros, |matrix, (dim, axis)| matrix.shard("*", dim, axis)).shapes()
+        };
+        let matrices = (0..27).map(matrix).collect::<shardstep::Result<Vec<_>>>()?;
+        let mut times = Vec::new();
+        for (a, b) in matrices.iter().flat_map(|a| matrices.iter().map(move |b| (a, b))) {
+            let start = Instant::now();
+            job.step(Tensor::matmul).plan(a, b)?;
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+        times.sort_by(f64::total_cmp);
+        Ok(times)
+    })?)
+}
+
+/// The seconds from the config of a Llama with the widths of 70B to the report of its decode step.
+fn llama(layers: usize, memory_limit: Option<usize>) -> Result<f64> {
+    let config = json!({
+        "model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
+        "num_hidden_layers": layers, "num_attention_heads": 64, "num_key_value_heads": 8,
+    });
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join("config.json"), config.to_string())?;
+    let config = Config::read(folder.path())?;
+    let work = Workload { rows: 1024, capacity: 2048, sampling: Sampling::default(), memory_limit };
+    let start = Instant::now();
+    Launch::new("dp=16,fsdp=8,tp=8").plan(|job| work.plan(job, config, DType::BF16))?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn peak_megabytes() -> Result<u64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let line =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("no peak memory is known")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024 / 1_000_000)
+}
+
+fn main() -> Result {
+    let times = products()?;
+    println!(
+        "{}",
+        json!({"work": "matmul", "median_ms": times[times.len() / 2], "p99_ms": times[times.len() * 99 / 100]})
+    );
+    for (layers, limit) in [(80, None), (80, Some(4 << 30)), (800, None)] {
+        let seconds = llama(layers, limit)?;
+        println!(
+            "{}",
+            json!({"work": "llama", "layers": layers, "limit": limit, "seconds": seconds, "peak_mb": peak_megabytes()?})
+        );
+    }
+    Ok(())
+}

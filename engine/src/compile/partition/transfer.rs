@@ -1,0 +1,125 @@
+//! A [`Transfer`] on one rank: it packs the boxes that others lack, exchanges them, and assembles its own shard.
+//!
+//! Each rank has other neighbours, so this is the one part of a rank graph that is written for given coordinates.
+
+use shardstep_sharding::{Expr, Role, Run, Runs, Traffic, Transfer};
+
+use super::Builder;
+use crate::{
+    compile::local::{Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, live_span, storage, volume},
+    graph::NodeId,
+};
+
+/// Boxes that lie one after another in a buffer.
+#[derive(Default)]
+struct Packing {
+    parcels: Vec<Parcel>,
+    boxes: Vec<Runs>,
+    len: usize,
+}
+
+impl Packing {
+    fn add(&mut self, member: usize, runs: Runs) {
+        let extents = lens(&runs);
+        let room = volume(&extents);
+        if room > 0 {
+            self.parcels.push(Parcel {
+                member,
+                offset: self.len,
+                room,
+                count: live_span(&extents, &extents),
+            });
+            self.boxes.push(runs);
+            self.len += room;
+        }
+    }
+}
+
+fn lens(runs: &[Run]) -> Vec<Expr> {
+    runs.iter().map(|run| run.len.clone()).collect()
+}
+
+impl Builder<'_> {
+    /// Takes `input`, this rank's box of the source, to its box of the target, which has the extents `after`.
+    pub fn transfer(&mut self, input: NodeId, transfer: &Transfer, after: Vec<Expr>) -> NodeId {
+        let (mesh, own) = (self.mesh, self.mesh.coords(self.rank));
+        let (mut sends, mut receives) = (Packing::default(), Packing::default());
+        for (member, other) in transfer.partners(self.rank, mesh) {
+            transfer.piece(&own, &other, mesh).into_iter().for_each(|runs| sends.add(member, runs));
+            transfer.piece(&other, &own, mesh).into_iter().for_each(|runs| receives.add(member, runs));
+        }
+        let [has, needs] =
+            [&transfer.from, &transfer.to].map(|side| side.held(&own, mesh).unwrap_or_default());
+        let strides = storage(&after).0;
+        let spot = |runs: &[Run]| {
+            let steps = runs
+                .iter()
+                .zip(&needs)
+                .zip(&strides)
+                .map(|((run, own), &stride)| (&run.start - &own.start) * stride);
+            Spot { offset: steps.sum(), strides: strides.clone() }
+        };
+        let mut parts = vec![self.nothing_of(input)];
+        if let Some(kept) = transfer.piece(&own, &own, mesh) {
+            parts.push((self.box_of(input, &has, &kept), spot(&kept)));
+        }
+        if !transfer.axes.is_empty() {
+            let received = self.swap(input, &has, transfer, &sends, &receives);
+            parts.push(self.nothing_of(received));
+            for (parcel, runs) in receives.parcels.iter().zip(&receives.boxes) {
+                let strides = storage(&lens(runs)).0;
+                let flat =
+                    |index: Vec<Expr>| index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<Expr>();
+                parts.push((
+                    self.view(received, lens(runs), |index| vec![flat(index) + parcel.offset]),
+                    spot(runs),
+                ));
+            }
+        }
+        self.assemble(parts, after)
+    }
+
+    /// The buffer of received boxes. All ranks make their buffers as large as the busiest needs them.
+    fn swap(
+        &mut self,
+        input: NodeId,
+        has: &[Run],
+        transfer: &Transfer,
+        sends: &Packing,
+        receives: &Packing,
+    ) -> NodeId {
+        let size = |var: &shardstep_sharding::Var| {
+            if var.role == Role::Size { self.sizes[var.id] as i64 } else { 0 }
+        };
+        let Traffic { sent, received, .. } =
+            transfer.evaluate(&|expr| expr.eval(&size).into()).traffic(self.mesh);
+        let mut parts = vec![self.nothing_of(input)];
+        for (parcel, runs) in sends.parcels.iter().zip(&sends.boxes) {
+            let spot = Spot { offset: parcel.offset.into(), strides: storage(&lens(runs)).0 };
+            parts.push((self.box_of(input, has, runs), spot));
+        }
+        let packed = self.assemble(parts, vec![sends.len.max(sent as usize).into()]);
+        let pieces = Pieces::Listed { send: sends.parcels.clone(), receive: receives.parcels.clone() };
+        let exchange = Exchange { pattern: Pattern::AllToAll, axes: transfer.axes.clone(), pieces };
+        let shape = vec![receives.len.max(received as usize).into()];
+        self.push(LocalOp::Exchange(exchange), &[packed], shape, self.nodes[input].dtype)
+    }
+
+    /// The box `runs` of `input`, which holds the box `has`.
+    fn box_of(&mut self, input: NodeId, has: &[Run], runs: &[Run]) -> NodeId {
+        self.view(input, lens(runs), |index| {
+            index.iter().zip(runs).zip(has).map(|((i, run), own)| i + &run.start - &own.start).collect()
+        })
+    }
+
+    /// A part without elements. It keeps `input`, and the collectives behind it, alive on every rank.
+    fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
+        let origin = vec![Expr::default(); self.nodes[input].shape.len()];
+        (self.view(input, vec![0.into()], |_| origin), Spot { offset: 0.into(), strides: vec![1] })
+    }
+
+    fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
+        let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
+    }
+}

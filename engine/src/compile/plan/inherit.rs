@@ -1,0 +1,61 @@
+//! Keeps a user's split through the ops that can work along it.
+//!
+//! By cost alone, a small tensor would be gathered once instead of exchanging statistics or edges several
+//! times. But whoever splits a tensor expects it to stay split, so these ops are pinned to the split that
+//! reaches them from the arguments without any communication.
+
+use shardstep_sharding::{Factor, Layout, Origin, Pin, Placement, Rule, Value};
+
+use crate::{
+    compile::local::volume,
+    graph::{Graph, Node, Op},
+};
+
+/// Adds the pins to the rules of `values`, of which there is one for each node.
+pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
+    let mut inherited: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        inherited.push(match &mut value.origin {
+            Origin::Fixed { result, .. } => result.clone(),
+            Origin::Computed(rules) => {
+                let splits =
+                    splits(&rules[0], &node.inputs.iter().map(|&id| &inherited[id]).collect::<Vec<_>>());
+                let kept = splits.iter().filter(|&&(_, factor)| works_along(graph, node, &rules[0], factor));
+                let pins: Vec<_> = kept.map(|&(axis, factor)| Pin { axis, factor: Some(factor) }).collect();
+                rules[0].pins.extend(pins);
+                splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
+                    let dim = rules[0].result.iter().position(|&other| other == Some(factor));
+                    layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
+                })
+            }
+            Origin::Like(_) | Origin::Result { .. } => Layout::default(),
+        });
+    }
+}
+
+/// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.
+fn splits(rule: &Rule, operands: &[&Layout]) -> Vec<(usize, usize)> {
+    let of_operands = operands.iter().zip(&rule.operands).flat_map(|(layout, dims)| {
+        layout.placements().iter().filter_map(|&(placement, axis)| match placement {
+            Placement::Shard(dim) => Some((axis, dims[dim])),
+            _ => None,
+        })
+    });
+    let free = of_operands.filter(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
+    let all: Vec<_> = free.chain(rule.pins.iter().map(|pin| (pin.axis, pin.factor))).collect();
+    let agreed = all.iter().enumerate().filter(|&(at, claim)| {
+        !all[..at].contains(claim) && all.iter().all(|other| other.0 != claim.0 || other == claim)
+    });
+    agreed.filter_map(|(_, &(axis, factor))| Some((axis, factor?))).collect()
+}
+
+/// Whether the op acts along `factor`, and exchanges less than its input if that stays split.
+fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
+    let is_reduced = matches!(rule.factors[factor], Factor::Reduced(_));
+    match node.op {
+        Op::Reduce { .. } => is_reduced,
+        Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
+        Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
+        _ => false,
+    }
+}

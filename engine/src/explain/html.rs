@@ -1,0 +1,211 @@
+//! A plan as one page that needs no other file, and runs no script. `maud` escapes every name.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{Collective, Memory, Report, Tensor, bytes_text, seconds_text};
+
+const COLOURS: [&str; 6] = ["#2f7de1", "#e08a1e", "#2fa36b", "#b65ad1", "#d9534f", "#6c7a89"];
+/// The mesh is drawn up to this many rows and columns, and a tensor with up to this many cuts a side.
+const MOST_CELLS: usize = 16;
+const CELL: usize = 34;
+const SHARD_SIDE: [f64; 2] = [48.0, 96.0];
+
+fn colour(position: usize) -> &'static str {
+    COLOURS[position % COLOURS.len()]
+}
+
+/// The first of each kind of item, and how many there are of it.
+fn grouped<'a, T, K: PartialEq>(items: &'a [T], key: impl Fn(&'a T) -> K) -> Vec<(&'a T, usize)> {
+    let mut groups: Vec<(K, &T, usize)> = Vec::new();
+    for (item, key) in items.iter().map(|item| (item, key(item))) {
+        match groups.iter_mut().find(|group| group.0 == key) {
+            Some(group) => group.2 += 1,
+            None => groups.push((key, item, 1)),
+        }
+    }
+    groups.into_iter().map(|(_, item, count)| (item, count)).collect()
+}
+
+/// A path with `*` for each position in a list, so that layers look alike.
+fn pattern(path: &str) -> String {
+    let parts = path.split('.').enumerate();
+    parts
+        .map(|(at, part)| if at > 0 && part.parse::<usize>().is_ok() { "*" } else { part })
+        .collect::<Vec<_>>()
+        .join(".")
+}
+
+fn bar(parts: &[(f64, &str)], whole: f64) -> Markup {
+    html! { div.bar { @for (part, colour) in parts {
+        i style=(format!("width:{:.2}%;background:{colour}", 100.0 * part / whole.max(f64::MIN_POSITIVE))) {}
+    } } }
+}
+
+fn key(colour: &str) -> Markup {
+    html! { span.key style={ "background:" (colour) } {} }
+}
+
+impl Report {
+    pub fn to_html(&self) -> String {
+        let title = format!("Plan on {}", self.mesh_text());
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (title) }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { (title) }
+                    p.soft {
+                        "Estimated time: " (seconds_text(self.seconds)) ". Collectives: " (self.collectives.len()) "."
+                        @for size in &self.sizes { " Size " (size.text()) "." }
+                    }
+                    @for warning in &self.warnings { p.warning { "Warning: " (warning) } }
+                    h2 { "Mesh" } (self.mesh_section())
+                    h2 { "Memory of a rank" } (self.memory_section())
+                    h2 { "Costs" } (self.cost_section())
+                    h2 { "Inputs" } (self.tensor_table(self.inputs.iter().collect()))
+                    h2 { "Results" } (self.tensor_table(self.outputs.iter().filter(|o| o.updates.is_none()).collect()))
+                }
+            }
+        };
+        page.into_string()
+    }
+
+    /// The position and the size of a mesh axis.
+    fn axis(&self, name: &str) -> (usize, usize) {
+        let position = self.mesh.iter().position(|axis| axis.name == name).unwrap_or(0);
+        (position, self.mesh[position].size)
+    }
+
+    /// The last axis runs across, and the others down.
+    fn mesh_section(&self) -> Markup {
+        let Some((last, others)) = self.mesh.split_last() else { return html! {} };
+        let rows: usize = others.iter().map(|axis| axis.size).product();
+        let shown = [rows, last.size].map(|count| count.min(MOST_CELLS));
+        let starts_group = |row: usize| {
+            let inner = |axis: usize| others[axis + 1..].iter().map(|axis| axis.size).product::<usize>();
+            (0..others.len()).find(|&axis| row.is_multiple_of(inner(axis)))
+        };
+        html! {
+            svg width=(shown[1] * CELL + 2) height=(shown[0] * CELL + 2) role="img" aria-label="The ranks of the mesh" {
+                @for row in 0..shown[0] { @for column in 0..shown[1] {
+                    @let (x, y) = (column * CELL + 1, row * CELL + 1);
+                    rect.rank.first[row + column == 0] x=(x) y=(y) width=(CELL) height=(CELL) {}
+                    text x=(x + CELL / 2) y=(y + CELL / 2) { (row * last.size + column) }
+                    @if column > 0 { path d={ "M" (x) " " (y) "v" (CELL) } stroke=(colour(others.len())) stroke-width="2" {} }
+                    @if let Some(axis) = starts_group(row).filter(|_| row > 0) {
+                        path d={ "M" (x) " " (y) "h" (CELL) } stroke=(colour(axis)) stroke-width="2" {}
+                    }
+                } }
+            }
+            @if shown != [rows, last.size] { small { (shown[0] * shown[1]) " of " (rows * last.size) " ranks are drawn." } }
+            @for (position, axis) in self.mesh.iter().enumerate() {
+                div {
+                    (key(colour(position))) code { (axis.name) "=" (axis.size) }
+                    span.soft { " " (seconds_text(axis.latency_seconds)) ", " (format!("{:.1}", axis.bytes_per_second / 1e9)) " GB/s" }
+                }
+            }
+        }
+    }
+
+    fn memory_section(&self) -> Markup {
+        let Memory { arguments, results, scratch, total, limit } = self.memory;
+        let parts = [
+            ("arguments", arguments, "#56657a"),
+            ("results", results, "#8ea0b8"),
+            ("scratch", scratch, "#c2a878"),
+        ];
+        html! {
+            (bytes_text(total as u128)) @if let Some(limit) = limit { " of a limit of " (bytes_text(limit as u128)) }
+            (bar(&parts.map(|(_, bytes, colour)| (bytes as f64, colour)), limit.unwrap_or(total) as f64))
+            @for (name, bytes, colour) in parts { div { (key(colour)) (name) " " (bytes_text(bytes as u128)) } }
+        }
+    }
+
+    fn cost_section(&self) -> Markup {
+        let alike = |c: &Collective| {
+            (c.kind, c.axes.clone(), c.bytes.clone(), c.source.clone(), c.moves_input.as_deref().map(pattern))
+        };
+        let mut groups = grouped(&self.collectives, alike);
+        let time = |&(collective, count): &(&Collective, usize)| collective.seconds * count as f64;
+        groups.sort_by(|a, b| time(b).total_cmp(&time(a)));
+        let own = (self.seconds - groups.iter().map(time).sum::<f64>()).max(0.0);
+        html! { div.scroll { table {
+            tr { th { "Work" } th { "Times" } th { "Bytes" } th { "Time in all" } th { "Cause, and runner-up" } }
+            tr { td { "Each rank's own work" } td {} td {} td.figure { (seconds_text(own)) (bar(&[(own, "#56657a")], self.seconds)) } td {} }
+            @for group @ (collective, count) in &groups {
+                tr {
+                    td {
+                        (collective.kind) " over " (collective.axes.join(","))
+                        small { (collective.tensor) ": " (collective.from) " → " (collective.to) }
+                    }
+                    td.figure { (count) }
+                    td.figure[collective.bytes.len() < 20] { code { (collective.bytes) } }
+                    td.figure {
+                        (seconds_text(time(group)))
+                        (bar(&[(time(group), colour(self.axis(&collective.axes[0]).0))], self.seconds))
+                    }
+                    td {
+                        code { (collective.source) } @if !collective.scope.is_empty() { " in " (collective.scope) }
+                        @if let Some(path) = &collective.moves_input { ", moves " code { (pattern(path)) } }
+                        small { "Runner-up: " (collective.runner_up_text()) }
+                    }
+                }
+            }
+        } } }
+    }
+
+    fn tensor_table(&self, tensors: Vec<&Tensor>) -> Markup {
+        let groups = grouped(&tensors, |tensor| (pattern(&tensor.name), &tensor.shape, &tensor.placement));
+        html! { div.scroll { table {
+            tr { th { "Shards" } th { "Tensor" } th { "Count" } th { "Placement" } th { "A rank holds" } }
+            @for (tensor, count) in groups {
+                tr {
+                    td { (self.shards(tensor)) }
+                    td { code { @if count > 1 { (pattern(&tensor.name)) } @else { (tensor.name) } } small { (tensor.type_text()) } }
+                    td.figure { (count) }
+                    td { (tensor.placement) @if tensor.planned { small { "chosen by the planner" } } }
+                    td.figure { (bytes_text(tensor.shard_bytes as u128 * count as u128)) }
+                }
+            }
+        } } }
+    }
+
+    /// The first dimension runs down, and the others across. The first rank's part is filled.
+    fn shards(&self, tensor: &Tensor) -> Markup {
+        let (first, rest) = tensor.splits.split_at(tensor.splits.len().min(1));
+        let [height, width] = SHARD_SIDE;
+        let (mut lines, mut own) = (Vec::new(), SHARD_SIDE);
+        for (side, dims) in [first, rest].into_iter().enumerate() {
+            let mut parts = 1;
+            for (axis, size) in dims.iter().flatten().map(|name| self.axis(name)) {
+                let drawn =
+                    if parts * size > MOST_CELLS { (MOST_CELLS / parts).max(2).min(size) } else { size };
+                parts *= drawn;
+                own[side] = SHARD_SIDE[side] / parts as f64;
+                for at in (1..parts.min(2 * MOST_CELLS))
+                    .filter(|at| at % drawn != 0)
+                    .map(|at| at as f64 * own[side])
+                {
+                    let path = if side == 0 {
+                        format!("M0 {at:.1}h{width}")
+                    } else {
+                        format!("M{at:.1} 0v{height}")
+                    };
+                    lines.push((path, colour(axis)));
+                }
+            }
+        }
+        html! {
+            svg width=(width) height=(height) role="img" aria-label=(tensor.placement) {
+                rect.first width=(own[1]) height=(own[0]) {}
+                rect.rank width=(width) height=(height) {}
+                @for (path, colour) in lines { path d=(path) stroke=(colour) {} }
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A plan as people and programs read it: as text, as JSON and as a page.
+
+mod html;
+mod text;
+
+use serde::Serialize;
+
+/// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Report {
+    pub mesh: Vec<Axis>,
+    pub sizes: Vec<Size>,
+    pub inputs: Vec<Tensor>,
+    pub collectives: Vec<Collective>,
+    pub outputs: Vec<Tensor>,
+    pub seconds: f64,
+    pub memory: Memory,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Axis {
+    pub name: String,
+    pub size: usize,
+    pub latency_seconds: f64,
+    pub bytes_per_second: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Size {
+    pub name: String,
+    pub min: usize,
+    pub max: usize,
+    pub hint: Option<usize>,
+    pub priced_at: usize,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Tensor {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<String>,
+    pub placement: String,
+    /// The axes that cut each dimension, outermost first.
+    pub splits: Vec<Vec<String>>,
+    pub shard_bytes: usize,
+    pub planned: bool,
+    pub updates: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Collective {
+    pub kind: &'static str,
+    pub axes: Vec<String>,
+    pub tensor: String,
+    pub from: String,
+    pub to: String,
+    /// What the busiest rank passes in, as a function of the sizes.
+    pub bytes: String,
+    /// What it sends or receives at the priced sizes.
+    pub moved_bytes: u128,
+    pub seconds: f64,
+    pub source: String,
+    pub scope: String,
+    pub moves_input: Option<String>,
+    pub runner_up: Option<Rival>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Rival {
+    pub source: String,
+    pub operands: Vec<String>,
+    pub result: String,
+    pub extra_seconds: f64,
+}
+
+/// A rank's bytes, with every unbacked size at its bound.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Memory {
+    pub arguments: usize,
+    pub results: usize,
+    pub scratch: usize,
+    pub total: usize,
+    pub limit: Option<usize>,
+}
+
+/// A size such as `1.5 MiB`.
+pub(crate) fn bytes_text(bytes: u128) -> String {
+    match (bytes.max(1).ilog2() / 10).min(5) {
+        0 => format!("{bytes} B"),
+        power => {
+            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB"][power as usize - 1];
+            format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
+        }
+    }
+}
+
+fn seconds_text(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{:.1} µs", seconds * 1e6),
+        ..1.0 => format!("{:.2} ms", seconds * 1e3),
+        _ => format!("{seconds:.2} s"),
+    }
+}
+
+impl Tensor {
+    fn type_text(&self) -> String {
+        format!("{}[{}]", self.dtype, self.shape.join(", "))
+    }
+}
+
+impl Size {
+    fn text(&self) -> String {
+        let Size { name, min, max, priced_at, .. } = self;
+        format!("{name}: {min} to {max}, priced at {priced_at}")
+    }
+}
+
+impl Collective {
+    fn runner_up_text(&self) -> String {
+        let Some(Rival { source, operands, result, extra_seconds }) = &self.runner_up else {
+            return "none, as both ends are fixed".into();
+        };
+        let operands: String = operands.iter().map(|layout| format!("({layout}) ")).collect();
+        format!("{source} as {operands}-> ({result}), {} more", seconds_text(*extra_seconds))
+    }
+}

@@ -1,0 +1,64 @@
+//! A plan as lines of text.
+
+use std::fmt;
+
+use super::{Collective, Memory, Report, bytes_text, seconds_text};
+
+impl Report {
+    pub(super) fn mesh_text(&self) -> String {
+        self.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)).collect::<Vec<_>>().join(",")
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let mut lines = vec![format!("mesh {}", self.mesh_text())];
+        lines.extend(self.sizes.iter().map(|size| format!("size {}", size.text())));
+        for input in &self.inputs {
+            let planned = if input.planned { ", planned" } else { "" };
+            lines.push(format!("input {}: {}, {}{planned}", input.name, input.type_text(), input.placement));
+        }
+        for collective @ Collective { kind, axes, bytes, source, scope, moves_input, .. } in &self.collectives
+        {
+            let scope = if scope.is_empty() { String::new() } else { format!("in {scope} ") };
+            let moves = moves_input.as_ref().map(|path| format!(", moves input {path}")).unwrap_or_default();
+            lines.push(format!("{kind} over {}: {bytes} bytes, {scope}at {source}{moves}", axes.join(",")));
+            lines.push(format!("  runner-up: {}", collective.runner_up_text()));
+        }
+        for output in &self.outputs {
+            let updates = output.updates.as_ref().map(|path| format!(", updates {path}")).unwrap_or_default();
+            lines.push(format!(
+                "output {}: {}, {}{updates}",
+                output.name,
+                output.type_text(),
+                output.placement
+            ));
+        }
+        let Memory { arguments, results, scratch, total, .. } = self.memory;
+        let [arguments, results, scratch, total] =
+            [arguments, results, scratch, total].map(|b| bytes_text(b as u128));
+        lines.push(format!(
+            "memory {total} a rank: {arguments} of arguments, {results} of results, {scratch} of scratch"
+        ));
+        let talking = self.collectives.iter().fold(0.0, |sum, collective| sum + collective.seconds);
+        let (all, count) = (seconds_text(self.seconds), self.collectives.len());
+        lines.push(format!("cost {all}, of which {} in collectives ({count})", seconds_text(talking)));
+        lines.extend(self.warnings.iter().map(|warning| format!("warning: {warning}")));
+        lines
+    }
+}
+
+/// Control characters in names are escaped, so that no name can pass for a line of its own.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for line in self.lines() {
+            for letter in line.chars() {
+                if letter.is_control() {
+                    write!(f, "{}", letter.escape_default())
+                } else {
+                    write!(f, "{letter}")
+                }?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,222 @@
+//! Minimises a sum of tables over discrete variables, by eliminating one variable at a time.
+//!
+//! That is exact, and takes linear time on graphs that are long and narrow, as models are. Where a table
+//! would grow too large, a variable keeps the value that it has.
+
+use std::{borrow::Cow, cmp::Reverse, collections::BinaryHeap};
+
+use crate::Cost;
+
+/// How far around a variable that had to keep its value the second pass looks.
+const REACH: usize = 3;
+
+/// How much work a search may do before variables keep their values.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    /// The size of the largest table.
+    pub entries: usize,
+    /// A variable with more neighbours ties many layers together, and is fixed at once.
+    pub neighbours: usize,
+}
+
+/// A cost for each combination of some variables. The last variable runs fastest.
+#[derive(Clone)]
+struct Table {
+    variables: Vec<usize>,
+    costs: Vec<Cost>,
+}
+
+/// A sum of tables.
+pub(super) struct Problem {
+    /// How many values each variable has.
+    domains: Vec<usize>,
+    tables: Vec<Table>,
+}
+
+impl Problem {
+    pub fn new(domains: Vec<usize>) -> Self {
+        Problem { domains, tables: Vec::new() }
+    }
+
+    /// Adds a term, given its cost for each combination of `variables`, which must differ.
+    pub fn add<const N: usize>(&mut self, variables: [usize; N], mut cost: impl FnMut([usize; N]) -> Cost) {
+        let sizes = variables.map(|variable| self.domains[variable]);
+        let entry = |mut number: usize| {
+            let mut values = [0; N];
+            for at in (0..N).rev() {
+                (number, values[at]) = (number / sizes[at], number % sizes[at]);
+            }
+            cost(values)
+        };
+        let costs: Vec<_> = (0..sizes.iter().product()).map(entry).collect();
+        if costs.iter().any(|&cost| cost != costs[0]) {
+            let variables = variables.into_iter().filter(|&variable| self.domains[variable] > 1).collect();
+            self.tables.push(Table { variables, costs });
+        }
+    }
+
+    /// Improves `values` and tells whether they are now the best.
+    /// Among equals, a variable takes its first value.
+    pub fn minimise(self, values: &mut [usize], effort: Effort) -> bool {
+        let mut pass = Pass::new(&self, effort);
+        let is_crowded: Vec<_> = pass.neighbours.iter().map(|list| list.len() > effort.neighbours).collect();
+        let stuck = pass.run(&self, &is_crowded, values);
+        if !stuck.is_empty() {
+            // With all that lies further away fixed, these variables are likely to get their turn.
+            let (mut pass, mut is_far) = (Pass::new(&self, effort), vec![true; values.len()]);
+            let mut ring = stuck.clone();
+            for _ in 0..=REACH {
+                ring.retain(|&variable| !is_crowded[variable] && std::mem::take(&mut is_far[variable]));
+                ring = ring.iter().flat_map(|&variable| &pass.neighbours[variable]).copied().collect();
+            }
+            pass.run(&self, &is_far, values);
+        }
+        stuck.is_empty() && !is_crowded.contains(&true)
+    }
+}
+
+struct Pass {
+    effort: Effort,
+    /// The tables that each variable is in, with some that are used up.
+    tables_of: Vec<Vec<usize>>,
+    /// Sorted, and only those that remain.
+    neighbours: Vec<Vec<usize>>,
+    /// Whether a variable is eliminated or fixed.
+    gone: Vec<bool>,
+    queue: BinaryHeap<Reverse<(usize, usize)>>,
+}
+
+/// An eliminated variable, and its best value for each combination of its neighbours.
+struct Best {
+    variable: usize,
+    neighbours: Vec<usize>,
+    values: Vec<u32>,
+}
+
+impl Pass {
+    fn new(problem: &Problem, effort: Effort) -> Self {
+        let count = problem.domains.len();
+        let (mut tables_of, mut neighbours) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        for (id, table) in problem.tables.iter().enumerate() {
+            for &variable in &table.variables {
+                tables_of[variable].push(id);
+                neighbours[variable].extend(table.variables.iter().filter(|&&other| other != variable));
+            }
+        }
+        for list in &mut neighbours {
+            list.sort_unstable();
+            list.dedup();
+        }
+        Pass { effort, tables_of, neighbours, gone: vec![false; count], queue: BinaryHeap::new() }
+    }
+
+    /// Improves the variables that are not `fixed`, and gives those that had to keep their values too.
+    fn run(&mut self, problem: &Problem, fixed: &[bool], values: &mut [usize]) -> Vec<usize> {
+        let (domains, mut stuck, mut eliminated) = (&problem.domains[..], Vec::new(), Vec::new());
+        let mut tables: Vec<_> = problem.tables.iter().map(|table| Some(Cow::Borrowed(table))).collect();
+        self.gone.copy_from_slice(fixed);
+        self.neighbours.iter_mut().for_each(|list| list.retain(|&variable| !fixed[variable]));
+        (0..domains.len())
+            .filter(|&v| domains[v] > 1 && !fixed[v])
+            .for_each(|variable| self.enqueue(variable, domains));
+        while let Some(Reverse((entries, variable))) = self.queue.pop() {
+            if self.gone[variable] || entries != self.entries(variable, domains) {
+                continue;
+            }
+            let changed = if entries <= self.effort.entries || self.neighbours[variable].is_empty() {
+                let best = self.eliminate(variable, domains, &mut tables, values);
+                let changed = best.neighbours.clone();
+                eliminated.push(best);
+                changed
+            } else {
+                let busiest = self.neighbours[variable].iter().max_by_key(|&&v| self.neighbours[v].len());
+                let busiest = busiest.copied().unwrap_or(variable);
+                stuck.push(busiest);
+                self.remove(busiest)
+            };
+            changed.into_iter().for_each(|variable| self.enqueue(variable, domains));
+        }
+        for Best { variable, neighbours, values: best } in eliminated.iter().rev() {
+            values[*variable] =
+                best[neighbours.iter().fold(0, |at, &v| at * domains[v] + values[v])] as usize;
+        }
+        stuck
+    }
+
+    fn entries(&self, variable: usize, domains: &[usize]) -> usize {
+        self.neighbours[variable].iter().map(|&v| domains[v]).fold(domains[variable], usize::saturating_mul)
+    }
+
+    fn enqueue(&mut self, variable: usize, domains: &[usize]) {
+        self.queue.push(Reverse((self.entries(variable, domains), variable)));
+    }
+
+    /// Takes a variable out of the graph, and gives its neighbours.
+    fn remove(&mut self, variable: usize) -> Vec<usize> {
+        self.gone[variable] = true;
+        let neighbours = std::mem::take(&mut self.neighbours[variable]);
+        neighbours.iter().for_each(|&other| self.neighbours[other].retain(|&v| v != variable));
+        neighbours
+    }
+
+    /// Replaces a variable's tables by one over its neighbours.
+    fn eliminate(
+        &mut self,
+        variable: usize,
+        domains: &[usize],
+        tables: &mut Vec<Option<Cow<Table>>>,
+        values: &[usize],
+    ) -> Best {
+        let neighbours = self.remove(variable);
+        let scope = [&neighbours[..], &[variable]].concat();
+        let mut sums = vec![0; scope.iter().map(|&v| domains[v]).product()];
+        for id in std::mem::take(&mut self.tables_of[variable]) {
+            tables[id].take().iter().for_each(|table| table.add_to(&mut sums, &scope, domains, values));
+        }
+        let least = |row: &[Cost]| row.iter().copied().zip(0..).min().unwrap_or_default();
+        let (costs, best): (Vec<_>, Vec<u32>) = sums.chunks(domains[variable]).map(least).unzip();
+        for &other in &neighbours {
+            self.tables_of[other].push(tables.len());
+            let list = &mut self.neighbours[other];
+            list.extend(neighbours.iter().filter(|&&v| v != other));
+            list.sort_unstable();
+            list.dedup();
+        }
+        tables.push(Some(Cow::Owned(Table { variables: neighbours.clone(), costs })));
+        Best { variable, neighbours, values: best }
+    }
+}
+
+impl Table {
+    /// Adds this to a table over `scope`. Its variables outside that are fixed at their `values`.
+    fn add_to(&self, sums: &mut [Cost], scope: &[usize], domains: &[usize], values: &[usize]) {
+        let (mut steps, mut start, mut stride) =
+            (Vec::from_iter(scope.iter().map(|&v| (domains[v], 0))), 0, 1);
+        for &variable in self.variables.iter().rev() {
+            match scope.iter().position(|&other| other == variable) {
+                Some(at) => steps[at].1 = stride,
+                None => start += values[variable] * stride,
+            }
+            stride *= domains[variable];
+        }
+        add_strided(sums, &self.costs[start..], &steps);
+    }
+}
+
+/// Each of `steps` is the size of a dimension of `sums`, and its stride in `costs`.
+fn add_strided(sums: &mut [Cost], costs: &[Cost], steps: &[(usize, usize)]) {
+    match *steps {
+        [] => {}
+        [(_, stride)] => sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += costs[at * stride]),
+        [(_, outer), (size, stride)] => {
+            for (row, sums) in sums.chunks_mut(size).enumerate() {
+                sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += costs[row * outer + at * stride]);
+            }
+        }
+        [(size, stride), ref inner @ ..] => {
+            for (at, part) in sums.chunks_mut(sums.len() / size).enumerate() {
+                add_strided(part, &costs[at * stride..], inner);
+            }
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! The price of each way to make a value, and of each move, at given sizes. Layers repeat, so all is remembered.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Choice, Life, Origin, Value};
+use crate::{
+    Cargo, Cost, Costs, Expr, Layout, Mesh, Number, Placement, Role, Route, Rule, Step, route,
+    rule::{Strategy, splitters},
+};
+
+/// Short-lived tensors share their memory, so each is charged for this fraction of its bytes.
+const SHORT_LIVES: u128 = 16;
+
+/// Stands for a layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct LayoutId(u32);
+
+/// What a result needs: any layout without a pending reduction.
+pub(super) const SETTLED: LayoutId = LayoutId(u32::MAX);
+/// What a result needs if it may stay as it is.
+pub(super) const ANY: LayoutId = LayoutId(u32::MAX - 1);
+
+/// One way to make a value.
+#[derive(Debug)]
+pub(super) struct Way {
+    /// A position among the value's rules.
+    pub rule: usize,
+    pub strategy: Strategy,
+    /// The layout of each operand.
+    pub needs: Vec<LayoutId>,
+    pub made: LayoutId,
+    pub cost: Cost,
+}
+
+/// What follows from a graph's structure, whatever its sizes are.
+pub(super) struct Outline<'a> {
+    pub values: &'a [Value],
+    pub mesh: &'a Mesh,
+    /// The distinct users of each value.
+    pub users: Vec<Vec<usize>>,
+    /// For each value, the first one with the same shape and element size.
+    alike: Vec<usize>,
+    /// For each value, the first one that also has the same origin and alike operands.
+    pub twin: Vec<usize>,
+}
+
+impl<'a> Outline<'a> {
+    pub fn new(values: &'a [Value], mesh: &'a Mesh) -> Self {
+        let (mut shapes, mut ops) = (FxHashMap::default(), FxHashMap::default());
+        let (mut users, mut alike, mut twin) = (vec![Vec::new(); values.len()], Vec::new(), Vec::new());
+        for (id, value) in values.iter().enumerate() {
+            alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
+            let tensors: Vec<_> = value.operands.iter().chain([&id]).map(|&id| alike[id]).collect();
+            let arguments: Vec<_> = value.operands.iter().map(|&id| values[id].argument()).collect();
+            twin.push(*ops.entry((&value.origin, value.life, tensors, arguments)).or_insert(id));
+            for &operand in &value.operands {
+                if users[operand].last() != Some(&id) {
+                    users[operand].push(id);
+                }
+            }
+        }
+        Outline { values, mesh, users, alike, twin }
+    }
+
+    /// The value whose way decides the layouts of value `id`.
+    pub fn decider(&self, id: usize) -> usize {
+        if let Origin::Like(other) = self.values[id].origin { other } else { id }
+    }
+
+    /// The mesh axes that have several ranks.
+    pub fn axes(&self) -> Vec<usize> {
+        (0..self.mesh.sizes().len()).filter(|&axis| self.mesh.sizes()[axis] > 1).collect()
+    }
+}
+
+pub(super) struct Prices<'a> {
+    pub outline: &'a Outline<'a>,
+    pub costs: &'a Costs,
+    sizes: &'a [usize],
+    /// Only for values that are the first of their kind.
+    shapes: Vec<Vec<i128>>,
+    layouts: Vec<Layout>,
+    ids: FxHashMap<Layout, LayoutId>,
+    moves: FxHashMap<(usize, LayoutId, LayoutId), Cost>,
+    ways: FxHashMap<(usize, usize, Strategy), Rc<Way>>,
+}
+
+/// The value of `expr` on the first rank, which has the largest shards.
+pub(super) fn evaluate(expr: &Expr, sizes: &[usize]) -> i128 {
+    expr.eval(&|var| if var.role == Role::Size { sizes[var.id] as i64 } else { 0 }).into()
+}
+
+impl<'a> Prices<'a> {
+    pub fn new(outline: &'a Outline<'a>, costs: &'a Costs, sizes: &'a [usize]) -> Self {
+        let shape = |(id, value): (usize, &Value)| {
+            let extents = value.shape.iter().filter(|_| outline.alike[id] == id);
+            extents.map(|extent| evaluate(extent, sizes).clamp(0, 1 << 48)).collect()
+        };
+        let (layouts, ids, moves, ways) = Default::default();
+        let shapes = outline.values.iter().enumerate().map(shape).collect();
+        Prices { outline, costs, sizes, shapes, layouts, ids, moves, ways }
+    }
+
+    pub fn id(&mut self, layout: Layout) -> LayoutId {
+        *self.ids.entry(layout).or_insert_with_key(|layout| {
+            self.layouts.push(layout.clone());
+            LayoutId(self.layouts.len() as u32 - 1)
+        })
+    }
+
+    pub fn layout(&self, id: LayoutId) -> &Layout {
+        &self.layouts[id.0 as usize]
+    }
+
+    pub fn cargo(&self, value: usize) -> Cargo<'_> {
+        let (shape, element_bytes) =
+            (&self.shapes[self.outline.alike[value]], self.outline.values[value].element_bytes);
+        Cargo { shape, element_bytes, mesh: self.outline.mesh, costs: self.costs }
+    }
+
+    fn bytes(&self, value: usize, layout: &Layout) -> u128 {
+        let Cargo { shape, element_bytes, mesh, .. } = self.cargo(value);
+        layout.largest_shape(shape, mesh).into_iter().product::<i128>() as u128 * element_bytes as u128
+    }
+
+    fn rent(&self, value: usize, layout: &Layout, life: Life) -> Cost {
+        match life {
+            _ if self.costs.held_byte == 0 => 0,
+            Life::None => 0,
+            Life::Short => self.bytes(value, layout) * self.costs.held_byte / SHORT_LIVES,
+            Life::Long => self.bytes(value, layout) * self.costs.held_byte,
+        }
+    }
+
+    /// The charge on all the memory that `choices` hold.
+    pub fn rents(&self, choices: &[Choice]) -> Cost {
+        let values = self.outline.values.iter().zip(choices).enumerate();
+        let rents = values.map(|(id, (value, choice))| {
+            let moved = value
+                .operands
+                .iter()
+                .zip(&choice.operands)
+                .filter(|(_, way)| way.steps.iter().any(Step::travels));
+            let moved: Cost = moved.map(|(&operand, way)| self.rent(operand, way.to(), Life::Short)).sum();
+            moved + self.rent(id, &choice.layout, value.life)
+        });
+        rents.sum()
+    }
+
+    /// The way of a value that has no rule. `known` tells which mesh axes count.
+    pub fn given_way(&mut self, id: usize, known: &[usize]) -> Rc<Way> {
+        let value = &self.outline.values[id];
+        let mut id_of = |layout: &Layout| self.id(layout.only(|axis| known.contains(&axis)));
+        let (need, made) = match &value.origin {
+            Origin::Fixed { operand, result } => (id_of(operand), id_of(result)),
+            Origin::Result { pending: false } => (SETTLED, ANY),
+            _ => (ANY, ANY),
+        };
+        Rc::new(Way { rule: 0, strategy: Vec::new(), needs: vec![need; value.operands.len()], made, cost: 0 })
+    }
+
+    /// The way that runs `strategy` of the value's rule number `number`.
+    pub fn way(&mut self, id: usize, number: usize, rule: &Rule, strategy: Strategy) -> Rc<Way> {
+        let key = (self.outline.twin[id], number, strategy);
+        if let Some(way) = self.ways.get(&key) {
+            return way.clone();
+        }
+        let (value, strategy) = (&self.outline.values[id], key.2.clone());
+        let needs = (0..value.operands.len()).map(|at| self.id(rule.operand_layout(at, &strategy))).collect();
+        let made = rule.result_layout(&strategy);
+        // Other things being equal, complete a reduction early: rounding then matches one rank's best.
+        let steering = self.rent(id, &made, value.life) + Cost::from(made.pending().is_some());
+        // And split an argument, rather than slice it.
+        let unsplit =
+            if value.life == Life::Long { self.outline.mesh.sizes().len() - strategy.len() } else { 0 };
+        let cost = self.op(id, rule, &strategy) + steering + unsplit as Cost;
+        let way = Rc::new(Way { rule: number, strategy, needs, made: self.id(made), cost });
+        self.ways.insert(key, way.clone());
+        way
+    }
+
+    /// The cost of an op on the rank with the largest share of each factor.
+    pub fn op(&self, id: usize, rule: &Rule, strategy: &Strategy) -> Cost {
+        let (operands, mesh) = (&self.outline.values[id].operands, self.outline.mesh);
+        let share = |work: u128, factor: usize| {
+            let tensors = rule.operands.iter().chain([&rule.result]).zip(operands.iter().chain([&id]));
+            let sizes = tensors.filter_map(|(dims, &tensor)| {
+                Some(self.cargo(tensor).shape[dims.iter().position(|&other| other == Some(factor))?])
+            });
+            let size = sizes.last().unwrap_or(1).max(1) as u128;
+            let ranks = splitters(strategy, factor).map(|axis| mesh.sizes()[axis] as u128);
+            work * ranks.fold(size, u128::div_ceil) / size
+        };
+        let work = (0..rule.factors.len()).fold(evaluate(&rule.work, self.sizes).max(0) as u128, share);
+        let streamed = operands.iter().enumerate().filter(|_| rule.streams);
+        let streamed: u128 =
+            streamed.map(|(at, &v)| self.streamed(v, &rule.operand_layout(at, strategy))).sum();
+        let exchange = rule.transfer(strategy, mesh).map_or(0, |transfer| {
+            let transfer = transfer.evaluate(&|expr| evaluate(expr, self.sizes));
+            self.costs.exchange(&transfer.axes, self.cargo(id).transfer_bytes(&transfer))
+        });
+        work * self.costs.operation + streamed * self.costs.streamed_byte + exchange
+    }
+
+    /// The bytes that an op reads of `value` in `layout`. Slicing an argument that the user left replicated
+    /// gains nothing here, so that replicas which can work alone do not exchange data just to read less.
+    fn streamed(&self, value: usize, layout: &Layout) -> u128 {
+        let given = self.outline.values[value].argument();
+        self.bytes(
+            value,
+            &layout.only(|axis| given.is_none_or(|given| given.placement(axis) != Placement::Replicate)),
+        )
+    }
+
+    /// What it costs to get a value that lies in one layout in another.
+    pub fn fetch(&mut self, value: usize, from: LayoutId, to: LayoutId) -> Cost {
+        if from == to {
+            return 0;
+        }
+        let key = (self.outline.alike[value], from, to);
+        if let Some(&cost) = self.moves.get(&key) {
+            return cost;
+        }
+        let cost = self.find(value, from, to).0;
+        self.moves.insert(key, cost);
+        cost
+    }
+
+    /// The route behind [`Prices::fetch`].
+    pub fn route(&self, value: usize, from: LayoutId, to: LayoutId) -> Route {
+        self.find(value, from, to).1
+    }
+
+    fn find(&self, value: usize, from: LayoutId, to: LayoutId) -> (Cost, Route) {
+        let (from, cargo) = (self.layout(from), self.cargo(value));
+        let goals = match to {
+            ANY => return (0, Route::default()),
+            SETTLED => settlements(from, cargo),
+            _ => {
+                let route = route(from, self.layout(to), cargo);
+                let life = if route.travels() { Life::Short } else { Life::None };
+                return (route.cost + self.rent(value, self.layout(to), life), route);
+            }
+        };
+        let offers = goals.iter().map(|goal| {
+            let route = route(from, goal, cargo);
+            (route.cost + self.reading(goal) + self.rent(value, goal, Life::Long), route)
+        });
+        offers.min_by_key(|offer| offer.0).unwrap_or_default()
+    }
+
+    /// The charge on a result that is split, as reading it takes a collective. It is too little to pay for
+    /// a gather within the step.
+    pub fn reading(&self, layout: &Layout) -> Cost {
+        layout.placements().iter().map(|entry| self.costs.links[entry.1].latency / 4).sum()
+    }
+}
+
+/// The layouts in which the reductions of `layout` can end: each is completed everywhere, or scattered along
+/// the first dimension that it pads least.
+fn settlements(layout: &Layout, Cargo { shape, mesh, .. }: Cargo) -> Vec<Layout> {
+    let pending = layout.placements().iter().filter(|entry| matches!(entry.0, Placement::Partial(_)));
+    pending.fold(vec![layout.clone()], |all, &(_, axis)| {
+        let ends = |layout: Layout| {
+            let shard = layout.largest_shape(shape, mesh);
+            let left = |&dim: &usize| {
+                shard.iter().product::<i128>() / shard[dim].max(1) * shard[dim].chunk(mesh.sizes()[axis])
+            };
+            let ends = [Placement::Replicate]
+                .into_iter()
+                .chain((0..shard.len()).min_by_key(left).map(Placement::Shard));
+            ends.map(move |end| layout.clone().with(axis, end))
+        };
+        all.into_iter().flat_map(ends).collect()
+    })
+}

@@ -1,0 +1,40 @@
+//! `shardstep links`: measures the connections along each mesh axis.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use shardstep_models::Result;
+
+use super::{
+    arguments::{Ranks, Running},
+    output::print,
+};
+
+#[derive(Args)]
+pub struct MeasureLinks {
+    #[command(flatten)]
+    ranks: Ranks,
+    #[command(flatten)]
+    running: Running,
+    /// Also save the figures here, for --links
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+impl MeasureLinks {
+    pub fn run(&self) -> Result {
+        Ok(self.running.apply(self.ranks.launch()).run(|job| {
+            if job.ranks() == 1 {
+                return Err(
+                    "one rank has no links; give --mesh or --ranks, or start several under mpirun".into()
+                );
+            }
+            let links = job.measure_links()?;
+            if job.rank() == 0 {
+                print(&(links.to_json() + "\n"))?;
+                self.out.iter().try_for_each(|path| links.save(path))?;
+            }
+            Ok(())
+        })?)
+    }
+}
