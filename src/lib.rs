@@ -30,14 +30,17 @@
 //! | make, load and save its data | [`Job::create`], [`Array`], [`Checkpoint`], [`Job::save`] |
 //! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`] |
 //! | add ops and collectives | [`Operation`], [`Tensor::local`] |
-//! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`] |
+//! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`], [`Slice`] |
+//! | share memory and streams with other code | [`Job::wrap`], [`Array::pointer`], [`Pool`] |
+//! | look inside | [`Launch::debug`], [`Launch::trace`], [`Tensor::print`], [`Pool::audit`] |
 
 #[doc(hidden)]
 pub use shardstep_engine::__private;
 pub use shardstep_engine::{
-    Array, AttentionOptions, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed, Job, Keep,
-    Launch, Links, Operand, Operation, Output, Param, Params, Part, Placement, Plan, Reduce, ReduceDims,
-    Result, Shape, Size, Step, Tensor, Traceable, Tree, Usage, bf16, f16, launch, ndarray, scope,
+    Array, AttentionOptions, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed, Job,
+    Keep, Launch, Links, OpInfo, Operand, Operation, Output, Owner, Param, Params, Part, Placement, Plan,
+    Pool, Reduce, ReduceDims, Result, Shape, Size, Slice, Step, Tensor, Traceable, Tree, Usage, bf16, f16,
+    launch, ndarray, scope,
 };
 
 #[cfg(doctest)]

@@ -23,6 +23,9 @@ refused! {
     a_view_after_the_next_call:
         "let y = add.run(&mut a, &b)?; add.run(&mut a, &b)?; y.shape()",
         "let y = add.view(&mut a, &b)?; add.run(&mut a, &b)?; y.shape()";
+    a_cloned_view_after_the_next_call:
+        "let y = add.view(&mut a, &b)?.copy()?; add.run(&mut a, &b)?; y.shape()",
+        "let y = add.view(&mut a, &b)?.clone(); add.run(&mut a, &b)?; y.shape()";
     a_cloned_array: "b.copy()?", "Array::clone(&b)";
     one_array_updated_and_read: "add.run(&mut a, &b)?", "add.run(&mut a, &a)?";
     a_shared_array_updated: "add.run(&mut a, &b)?", "add.run(&a, &b)?";
@@ -36,6 +39,16 @@ refused! {
     a_missing_field:
         "job.step(|batch: Batch| batch.x).run(Batch { y: &b, x: &a })?",
         "job.step(|batch: Batch| batch.x).run(Batch { x: &a })?";
+    a_doubled_field:
+        "job.step(|batch: Batch| batch.x).run(Batch { x: &a, y: &a })?",
+        "job.step(|batch: Batch| batch.x).run(Batch { x: &a, y: &a, x: &b })?";
+    an_unknown_field:
+        "job.step(|batch: Batch| batch.x).run(Batch { x: &a, y: &b })?",
+        "job.step(|batch: Batch| batch.x).run(Batch { x: &a, y: &b, z: &b })?";
+    a_shared_slice_updated: "add.run(a.slice_mut(0, 0..2, 1)?, &b)?", "add.run(a.slice(0, 0..2, 1)?, &b)?";
+    an_array_read_while_its_slice_is_updated:
+        "add.run(a.slice_mut(0, 0..2, 1)?, b.slice(0, 2..4, 1)?)?",
+        "add.run(a.slice_mut(0, 0..2, 1)?, a.slice(0, 2..4, 1)?)?";
     an_array_entering_a_rank:
         "let ranks = b.shape().len(); launch(\"tp=2\", |_| Ok(ranks))?",
         "launch(\"tp=2\", |_| Ok(b.shape().len()))?";

@@ -18,12 +18,15 @@ use crate::{
 pub struct Patience {
     /// How long to wait, or `None` for as long as no rank fails.
     pub timeout: Option<Duration>,
+    /// How long a process may give no sign of life, whatever the wait.
+    pub silence: Duration,
     /// Whether the rank has a core to itself, so that spinning holds nobody up.
     pub may_spin: bool,
 }
 
-/// Communication that goes on without the host, and so must be asked how it is doing and told to stop.
-pub(crate) trait Watch {
+/// What goes on outside the rank's thread, and so must be asked how it is doing and told to stop.
+pub trait Watch {
+    /// Fails if the job must end.
     fn check(&self) -> Result;
     /// Ends all its waits. This does not block, and may be called again.
     fn abort(&self);
@@ -35,6 +38,8 @@ pub struct Endpoint {
     patience: Cell<Patience>,
     error: RefCell<Option<Error>>,
     watched: RefCell<Vec<Rc<dyn Watch>>>,
+    /// What the rank's waits are part of.
+    context: RefCell<Option<Rc<str>>>,
     /// How this rank told the others that it had ended.
     pub(crate) farewell: RefCell<Option<Message>>,
 }
@@ -47,6 +52,7 @@ impl Endpoint {
             patience: Cell::new(patience),
             error: RefCell::default(),
             watched: RefCell::default(),
+            context: RefCell::default(),
             farewell: RefCell::default(),
         }
     }
@@ -66,68 +72,118 @@ impl Endpoint {
         &self.patience
     }
 
-    pub(crate) fn watch(&self, watched: Rc<dyn Watch>) {
+    /// Adds `watched` to what every wait checks.
+    pub fn watch(&self, watched: Rc<dyn Watch>) {
         self.watched.borrow_mut().push(watched);
+    }
+
+    /// Runs `work`. Where a wait in it ends the job, the message says that it was part of `context`.
+    pub fn within<T>(&self, context: &Rc<str>, work: impl FnOnce() -> T) -> T {
+        let outer = self.context.replace(Some(Rc::clone(context)));
+        let value = work();
+        self.context.replace(outer);
+        value
+    }
+
+    /// The error that ended this rank's part in the job, if one has.
+    pub fn error(&self) -> Option<Error> {
+        self.error.borrow().clone()
     }
 
     /// Fails if this rank or any other has failed.
     pub fn check(&self) -> Result {
-        if let Some(error) = &*self.error.borrow() {
-            return Err(error.clone());
+        self.trouble().map_err(|error| self.fail(error))
+    }
+
+    fn trouble(&self) -> Result {
+        self.error().map_or(Ok(()), Err)?;
+        // A rank tells of its failure before it aborts its kernels, so this order finds the cause.
+        let watched = self.watched.borrow().iter().try_for_each(|watched| watched.check());
+        if let Some((rank, cause)) = self.mailbox.collect().failure() {
+            return Err(Error::Failed { rank, cause });
         }
-        if self.mailbox.collect().has_failure() {
-            return Err(self.fail(Error::Aborted));
-        }
-        self.watched.borrow().iter().try_for_each(|watched| watched.check()).map_err(|error| self.fail(error))
+        watched?;
+        self.silence().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn silence(&self) -> Option<Error> {
+        let timeout = self.patience.get().silence;
+        self.mailbox.lock().pulse.silent(timeout).map(|absent| Error::Silent {
+            rank: self.rank(),
+            absent,
+            timeout,
+        })
     }
 
     /// Ends the job for all ranks, and returns this rank's first error.
     pub fn fail(&self, error: Error) -> Error {
+        self.fail_in(error, "")
+    }
+
+    fn fail_in(&self, error: Error, awaited: &str) -> Error {
         let error = self.error.borrow_mut().get_or_insert(error).clone();
-        if error == Error::Aborted || self.mailbox.collect().has_failure() {
-            self.say_farewell(Kind::Aborted, "");
+        if error == Error::Aborted || self.mailbox.collect().failure().is_some() {
+            self.say_farewell(Kind::Aborted, "", awaited);
         } else {
-            self.say_farewell(Kind::Failed, &error.to_string());
+            self.say_farewell(Kind::Failed, &error.to_string(), awaited);
         }
         self.watched.borrow().iter().for_each(|watched| watched.abort());
         error
     }
 
-    pub(crate) fn say_farewell(&self, kind: Kind, text: &str) {
+    pub(crate) fn say_farewell(&self, kind: Kind, text: &str, awaited: &str) {
         self.farewell.borrow_mut().get_or_insert_with(|| {
-            let message = Message::new(kind, text, &[]);
+            let message = Message::new(kind, text, awaited.as_bytes());
             self.mailbox.send_to_others(&message);
             message
         });
     }
 
-    /// Polls until `poll` gives a value, the job fails or the deadline passes. `awaited` words the timeout.
+    fn in_context(&self, words: String) -> String {
+        self.context.borrow().iter().fold(words, |words, context| format!("{words}, for {context}"))
+    }
+
+    /// Polls until `poll` gives a value, the job fails or the deadline passes. `awaited` words the failure.
     pub fn wait<T>(
+        &self,
+        awaited: impl Fn() -> String,
+        poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let value = self.poll(&awaited, poll)?;
+        // Work that was cut short also looks finished.
+        self.trouble().map_err(|error| self.fail_in(error, &self.in_context(awaited())))?;
+        Ok(value)
+    }
+
+    /// As [`Endpoint::wait`], but a value counts even if the job has failed meanwhile. So ranks that are all
+    /// about to meet one error each get that far, and report it as their own.
+    fn poll<T>(
         &self,
         awaited: impl Fn() -> String,
         mut poll: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let Patience { timeout, may_spin } = self.patience.get();
-        let backoff = Backoff::new(may_spin);
+        let Patience { timeout, may_spin, .. } = self.patience.get();
+        let (backoff, awaited) = (Backoff::new(may_spin), || self.in_context(awaited()));
         loop {
             // The clock is read first, so that a rank that was itself descheduled looks once more.
             let expired = timeout.filter(|&timeout| backoff.waited() > timeout);
-            let polled = poll().map_err(|error| self.fail(error))?;
-            // Work that was cut short also looks finished, so the check comes after the poll.
-            self.check()?;
-            match (polled, expired) {
-                (Some(value), _) => return Ok(value),
-                (None, None) => backoff.pause(),
-                (None, Some(timeout)) => {
-                    return Err(self.fail(Error::Timeout { rank: self.rank(), timeout, awaited: awaited() }));
+            let trouble = self.trouble();
+            let error = match (poll(), trouble, expired) {
+                (Ok(Some(value)), ..) => return Ok(value),
+                (_, Err(error), _) | (Err(error), ..) => error,
+                (.., Some(timeout)) => Error::Timeout { rank: self.rank(), timeout, awaited: awaited() },
+                _ => {
+                    backoff.pause();
+                    continue;
                 }
-            }
+            };
+            return Err(self.fail_in(error, &awaited()));
         }
     }
 
     /// Every rank's `bytes`, in rank order. All ranks must be making the same `call`.
     pub fn all_gather(&self, call: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.check()?;
+        self.enter(call)?;
         self.mailbox.send_to_others(&Message::new(Kind::Data, call, bytes));
         let from = |rank| match rank == self.rank() {
             true => Ok(bytes.to_vec()),
@@ -136,6 +192,22 @@ impl Endpoint {
         let gathered = (0..self.size()).map(from).collect::<Result<_>>()?;
         self.flush(call)?;
         Ok(gathered)
+    }
+
+    /// As [`Endpoint::all_gather`], but only rank 0 gets them.
+    pub fn gather(&self, call: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.enter(call)?;
+        if self.rank() != 0 {
+            self.send(0, Message::new(Kind::Data, call, bytes));
+            return self.flush(call).map(|()| Vec::new());
+        }
+        let others = self.mailbox.others().map(|rank| Ok(self.receive(rank, call)?.payload().to_vec()));
+        [Ok(bytes.to_vec())].into_iter().chain(others).collect()
+    }
+
+    /// Fails, as a wait in `call` would, if the job has.
+    pub(crate) fn enter(&self, call: &str) -> Result {
+        self.trouble().map_err(|error| self.fail_in(error, &self.in_context(format!("the others in {call}"))))
     }
 
     pub(crate) fn send(&self, to: usize, message: Message) {
@@ -150,13 +222,13 @@ impl Endpoint {
             match queues.peek(sender) {
                 Some(Kind::Data) => Ok(queues.take(sender)),
                 Some(Kind::Done | Kind::Exited) => {
-                    Err(Error::Left { rank, absent: sender, call: call.into() })
+                    Err(Error::Left { rank, absent: sender, call: self.in_context(call.into()) })
                 }
                 // The failure itself ends the wait, once the news of it arrives.
-                Some(Kind::Failed | Kind::Aborted) | None => Ok(None),
+                Some(Kind::Failed | Kind::Aborted | Kind::Alive) | None => Ok(None),
             }
         };
-        let message = self.wait(|| format!("rank {sender} in {call}"), poll)?;
+        let message = self.poll(|| format!("rank {sender} in {call}"), poll)?;
         if message.label() != call.as_bytes() {
             let (call, other_call) = (call.into(), message.text());
             return Err(self.fail(Error::OutOfStep { rank, call, other: sender, other_call }));
@@ -168,7 +240,7 @@ impl Endpoint {
     pub(crate) fn flush(&self, call: &str) -> Result {
         let receiver = Cell::new(None);
         let awaited = || format!("rank {} in {call}", receiver.get().unwrap_or_default());
-        self.wait(awaited, || {
+        self.poll(awaited, || {
             receiver.set(self.mailbox.lock().transport.undelivered());
             Ok(receiver.get().is_none().then_some(()))
         })

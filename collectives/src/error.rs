@@ -10,9 +10,20 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the fields")]
 pub enum Error {
-    /// Another rank failed first. The job reports that rank's error, not this one.
+    /// Work was cut short, for a cause that has not reached this rank yet.
     #[error("the job was aborted, because another rank failed")]
     Aborted,
+    /// Another rank failed first. The job reports that rank's error, not this one.
+    #[error("rank {rank} failed: {cause}")]
+    Failed { rank: usize, cause: String },
+    /// A signal asked the process to end.
+    #[error("the job was interrupted by {0}")]
+    Interrupted(&'static str),
+    /// A process has given no sign of life.
+    #[error(
+        "rank {rank} has heard nothing of rank {absent} for {timeout:?}: it is frozen, or its link is down"
+    )]
+    Silent { rank: usize, absent: usize, timeout: Duration },
     /// A deadline passed.
     #[error("rank {rank} timed out after {timeout:?}, waiting for {awaited}")]
     Timeout { rank: usize, timeout: Duration, awaited: String },

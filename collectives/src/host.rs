@@ -79,7 +79,7 @@ impl HostGroup {
         input: &[u8],
         output: &mut [u8],
     ) -> Result {
-        self.endpoint.check()?;
+        self.endpoint.enter(call)?;
         let own = self.send(call, &routes.sends, input);
         let receive =
             |route: &Route| (route.member != self.member()).then(|| self.receive(call, route)).transpose();

@@ -14,13 +14,14 @@ mod host;
 mod mailbox;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+mod pulse;
 pub mod threads;
 
 pub use collective::{Collective, Piece};
-pub use device::{DeviceEndpoint, DeviceGroup, DeviceSlice, PeerBoard};
+pub use device::{DeviceEndpoint, DeviceGroup, DeviceSlice, PeerBoard, find_nccl};
 pub use element::{Element, Reduce};
 pub use ending::{Ending, Failure};
-pub use endpoint::{Endpoint, Patience};
+pub use endpoint::{Endpoint, Patience, Watch};
 pub use error::{Error, Result};
 pub use host::HostGroup;
 pub use mailbox::Mailbox;

@@ -5,7 +5,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-/// What a message means. A rank ends its part in a job with exactly one `Done`, `Failed` or `Aborted`.
+use crate::pulse::Pulse;
+
+/// What a message means. A rank ends its part in a job with exactly one `Done`, `Failed` or `Aborted`, whose
+/// payload is what it was waiting for then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// Part of the call that the label names.
@@ -17,6 +20,8 @@ pub(crate) enum Kind {
     Aborted,
     /// The sender is gone for good.
     Exited,
+    /// The sender's process runs. This is never queued.
+    Alive,
 }
 
 /// A payload, a label, the label's length and a kind, in one run of bytes that receivers can share.
@@ -24,7 +29,7 @@ pub(crate) enum Kind {
 pub(crate) struct Message(pub Arc<Vec<u8>>);
 
 impl Message {
-    const KINDS: [Kind; 5] = [Kind::Data, Kind::Done, Kind::Failed, Kind::Aborted, Kind::Exited];
+    const KINDS: [Kind; 6] = [Kind::Data, Kind::Done, Kind::Failed, Kind::Aborted, Kind::Exited, Kind::Alive];
     const TRAILER: usize = size_of::<u64>() + 1;
 
     pub fn new(kind: Kind, label: &str, payload: &[u8]) -> Self {
@@ -74,6 +79,7 @@ pub struct Mailbox {
 
 pub(crate) struct Queues {
     pub transport: Box<dyn Transport>,
+    pub pulse: Pulse,
     by_sender: Vec<VecDeque<Message>>,
     /// How many of the queued messages are [`Kind::Failed`].
     failures: usize,
@@ -81,7 +87,8 @@ pub(crate) struct Queues {
 
 impl Mailbox {
     pub(crate) fn new(rank: usize, size: usize, transport: Box<dyn Transport>) -> Self {
-        let queues = Queues { transport, by_sender: vec![VecDeque::new(); size], failures: 0 };
+        let pulse = Pulse::new(rank, size);
+        let queues = Queues { transport, pulse, by_sender: vec![VecDeque::new(); size], failures: 0 };
         Mailbox { rank, size, queues: Arc::new(Mutex::new(queues)) }
     }
 
@@ -111,17 +118,28 @@ impl Mailbox {
     /// The queues, with everything that has arrived.
     pub(crate) fn collect(&self) -> MutexGuard<'_, Queues> {
         let mut queues = self.lock();
-        while let Some((sender, message)) = queues.transport.receive() {
-            queues.failures += usize::from(message.kind() == Kind::Failed);
-            queues.by_sender[sender].push_back(message);
-        }
+        queues.collect();
         queues
     }
 }
 
 impl Queues {
-    pub fn has_failure(&self) -> bool {
-        self.failures > 0
+    pub fn collect(&mut self) {
+        while let Some((sender, message)) = self.transport.receive() {
+            self.pulse.hear(sender, message.kind());
+            self.failures += usize::from(message.kind() == Kind::Failed);
+            if message.kind() != Kind::Alive {
+                self.by_sender[sender].push_back(message);
+            }
+        }
+    }
+
+    /// The lowest rank whose failure is queued, and its error.
+    pub fn failure(&self) -> Option<(usize, String)> {
+        let queues = self.by_sender.iter().enumerate().take_while(|_| self.failures > 0);
+        queues.into_iter().find_map(|(rank, queue)| {
+            queue.iter().find(|message| message.kind() == Kind::Failed).map(|message| (rank, message.text()))
+        })
     }
 
     /// The kind of the next message from `sender`.

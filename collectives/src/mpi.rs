@@ -17,6 +17,7 @@ use crate::{
     Error, Mailbox, Result,
     endpoint::Backoff,
     mailbox::{Kind, Message, Transport},
+    pulse,
 };
 
 /// MPI counts in `int`, so a message travels in parts of at most this many bytes.
@@ -45,7 +46,21 @@ impl World {
         let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
         let transport =
             Requests { sends: Vec::new(), receives: VecDeque::new(), partial: vec![Vec::new(); size] };
-        Ok(World { mailbox: Mailbox::new(rank, size, Box::new(transport)), universe })
+        let mailbox = Mailbox::new(rank, size, Box::new(transport));
+        pulse::start(mailbox.clone())
+            .map_err(|error| Error::Other(format!("cannot start a thread: {error}")))?;
+        Ok(World { mailbox, universe })
+    }
+
+    /// The name and version of the MPI library. Asking does not start it.
+    pub fn library() -> String {
+        let text = mpi::environment::library_version().unwrap_or_default();
+        text.split([',', '\n', '\0'])
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// This process's mailbox.
@@ -71,23 +86,35 @@ impl World {
         false
     }
 
-    /// Waits until all processes are about to exit, and stops MPI. Any that starts a job instead fails.
-    pub fn finalize(self) {
+    /// Waits until all processes are about to exit. Any that starts a job instead fails.
+    /// The error is a rank that gave no sign of life for `silence`.
+    pub fn await_exits(&self, silence: Duration) -> Result {
+        self.mailbox.lock().pulse.is_mute = true;
         self.mailbox.send_to_others(&Message::new(Kind::Exited, "", &[]));
-        let backoff = Backoff::new(false);
-        for rank in self.mailbox.others() {
-            while self.mailbox.collect().take(rank).is_none_or(|message| message.kind() != Kind::Exited) {
-                backoff.pause();
+        let (backoff, mut awaited) = (Backoff::new(false), self.mailbox.others().collect::<Vec<_>>());
+        loop {
+            let mut queues = self.mailbox.collect();
+            awaited.retain(|&rank| queues.take(rank).is_none_or(|message| message.kind() != Kind::Exited));
+            if awaited.is_empty() && queues.transport.undelivered().is_none() {
+                return Ok(());
             }
-        }
-        while self.mailbox.lock().transport.undelivered().is_some() {
+            if let Some(absent) = queues.pulse.silent(silence) {
+                return Err(Error::Silent { rank: self.mailbox.rank(), absent, timeout: silence });
+            }
+            drop(queues);
             backoff.pause();
         }
+    }
+
+    /// Stops MPI, after [`World::await_exits`].
+    pub fn finalize(self) {
+        self.mailbox.lock().pulse.is_stopped = true;
         drop(mem::ManuallyDrop::into_inner(self.universe));
     }
 
     /// Kills all processes of the job, stalled ones too.
     pub fn abort(&self) -> ! {
+        self.mailbox.lock().pulse.is_stopped = true;
         self.universe.world().abort(1)
     }
 }

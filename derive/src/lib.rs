@@ -56,7 +56,7 @@ impl Form<'_> {
             let method = method(field);
             quote!(walker.field(#name, |walker| #method(#binding, walker));)
         });
-        quote!(#pattern => { walker.plain(#variant); #(#fields)* })
+        quote!(#pattern => { walker.variant(#variant); #(#fields)* })
     }
 
     /// A match arm that makes the same form from `method` of each field.

@@ -187,6 +187,14 @@ impl Gpu {
         Ok(free)
     }
 
+    /// Whether CUDA knows of memory at `address`.
+    pub fn is_mapped(&self, address: crate::Address) -> bool {
+        let (mut kind, attribute) = (0u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        // SAFETY: the attribute is an unsigned int, and the address is only looked up.
+        let ask = |()| unsafe { driver!(cuPointerGetAttribute((&raw mut kind).cast(), attribute, address)) };
+        self.bind().and_then(ask).is_ok()
+    }
+
     /// Runs a destructor now or, as it could spoil a capture, when the last capture on this GPU ends.
     pub(crate) fn release(&self, release: impl FnOnce() -> Result + Send + 'static) {
         let mut captures = lock(&self.0.captures);

@@ -21,7 +21,7 @@ impl Graph {
         stream: &Stream,
         enqueue: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph, E> {
-        let capture = Capture::begin(stream)?;
+        let capture = Capture::begin(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         enqueue()?;
         let recording = ManuallyDrop::new(capture).end()?;
         // SAFETY: the recording is alive.
@@ -29,6 +29,16 @@ impl Graph {
             driver!(cuGraphInstantiateWithFlags(out, recording.handle.raw(), 0))
         })?;
         Ok(Graph { gpu: *stream.gpu(), handle, unshared: PhantomData })
+    }
+
+    /// Calls `enqueue` and throws its work away, so that a library does its lazy set-up and writes nothing.
+    /// The calls that would spoil a capture, such as allocations, are allowed here.
+    pub fn rehearse<E: From<Error>>(
+        stream: &Stream,
+        enqueue: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let _capture = Capture::begin(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        enqueue()
     }
 
     /// Enqueues the set-up that the first launch would otherwise do.
@@ -59,8 +69,8 @@ impl Drop for Graph {
 struct Capture<'a>(&'a Stream);
 
 impl<'a> Capture<'a> {
-    fn begin(stream: &'a Stream) -> Result<Self> {
-        let (raw, mode) = (stream.bind()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    fn begin(stream: &'a Stream, mode: sys::CUstreamCaptureMode) -> Result<Self> {
+        let raw = stream.bind()?;
         stream.gpu().capture_begins();
         // SAFETY: the stream is alive.
         unsafe { driver!(cuStreamBeginCapture_v2(raw, mode)) }

@@ -13,14 +13,16 @@ mod library;
 mod memory;
 mod module;
 mod nvrtc;
+mod nvtx;
 mod stream;
 
 pub use blas::{Element, Gemm, GemmPlan, Matrix};
 pub use error::{Error, Result};
 pub use gpu::{Gpu, Properties, driver_version, gpu_count};
 pub use graph::Graph;
-pub use library::Library;
+pub use library::{Found, Library, find_cublas, find_cudnn};
 pub use memory::{Address, Arena, DeviceMemory, Heap, HeapMemory, HostMemory};
 pub use module::{Function, Grid};
 pub use nvrtc::{Compiler, Cubin};
+pub use nvtx::Range;
 pub use stream::{Event, Stream};

@@ -1,7 +1,10 @@
 //! Finding shared libraries at run time.
 
 use std::{
-    env, fs,
+    env,
+    ffi::{CStr, OsStr},
+    fs, mem,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +16,15 @@ pub struct Library {
     title: &'static str,
     path: PathBuf,
     handle: &'static libloading::Library,
+}
+
+/// Which copy of a library was loaded.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// Its file.
+    pub path: PathBuf,
+    /// Such as `2.28.3`.
+    pub version: String,
 }
 
 impl Library {
@@ -42,6 +54,19 @@ impl Library {
     /// The name under which the library was opened: a bare one if the loader found it.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The file that holds `function`, and a version whose last four decimal digits are the minor and the patch.
+    pub fn found(&self, function: &str, version: usize) -> Found {
+        // SAFETY: the address is never called, and the loader's name for a file lasts while that is loaded.
+        let file = unsafe {
+            let mut info: libc::Dl_info = mem::zeroed();
+            let is_known = self.function(function).is_ok_and(|address| libc::dladdr(address, &mut info) != 0);
+            (is_known && !info.dli_fname.is_null())
+                .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
+        };
+        let version = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
+        Found { path: file.map_or_else(|| self.path.clone(), PathBuf::from), version }
     }
 
     /// The function called `name`.
@@ -86,31 +111,49 @@ fn folders() -> Vec<PathBuf> {
     let variable = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(variable);
     let pythons = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
-    let pythons =
-        pythons.chain(variable("HOME").map(|home| home.join(".local"))).chain(["/usr/local".into()]);
+    let pythons = pythons
+        .chain(variable("HOME").map(|home| home.join(".local")))
+        .chain(["/usr/local".into(), "/usr".into()]);
     let mut folders = vec![PathBuf::new()];
     for root in toolkits.chain(["/usr/local/cuda".into()]) {
         folders.extend([root.join("lib64"), root.join("lib")]);
     }
-    folders.extend(pythons.flat_map(|prefix| wheel_folders(&prefix)));
+    let targets = env::var_os("PYTHONPATH").unwrap_or_default();
+    let sites =
+        env::split_paths(&targets).filter(|path| path.is_absolute()).chain(pythons.flat_map(site_folders));
+    folders.extend(sites.flat_map(|site| children(&site.join("nvidia"))).map(|wheel| wheel.join("lib")));
     folders
 }
 
-/// The library folders of NVIDIA's wheels in the Python installation at `prefix`.
-fn wheel_folders(prefix: &Path) -> Vec<PathBuf> {
-    let children = |folder: PathBuf| {
-        let mut paths: Vec<_> =
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
-        paths.sort();
-        paths
-    };
-    children(prefix.join("lib"))
+/// The folders of packages in the Python installation at `prefix`.
+fn site_folders(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
+    children(&prefix.join("lib"))
         .into_iter()
         .filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python")))
-        .flat_map(|python| [python.join("site-packages/nvidia"), python.join("dist-packages/nvidia")])
-        .flat_map(children)
-        .map(|wheel| wheel.join("lib"))
-        .collect()
+        .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
+}
+
+fn children(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The cuBLASLt that products would load.
+pub fn find_cublas() -> Result<Found> {
+    find("cuBLASLt", &toolkit_names("libcublasLt"), "cublasLtGetVersion")
+}
+
+/// The cuDNN that is installed.
+pub fn find_cudnn() -> Result<Found> {
+    find("cuDNN", &["libcudnn.so.9".into()], "cudnnGetVersion")
+}
+
+fn find(title: &'static str, names: &[String], function: &str) -> Result<Found> {
+    let library = Library::open(title, names)?;
+    // SAFETY: both libraries declare theirs as `size_t f(void)`.
+    let version = unsafe { library.function::<extern "C" fn() -> usize>(function) }?;
+    Ok(library.found(function, version()))
 }
 
 #[cfg(test)]
@@ -132,13 +175,5 @@ mod tests {
             unsafe { (library.function::<Unary>("sqrt"), library.function::<Unary>("nope")) };
         assert_eq!(root.unwrap()(9.0), 3.0);
         assert_eq!(absent.unwrap_err().to_string(), "libm is too old: libm.so.6 lacks nope");
-    }
-
-    #[test]
-    fn wheels_are_found_under_a_python_prefix() {
-        let prefix = tempfile::tempdir().unwrap();
-        let folder = prefix.path().join("lib/python3.12/site-packages/nvidia/cu13/lib");
-        fs::create_dir_all(&folder).unwrap();
-        assert_eq!(wheel_folders(prefix.path()), [folder]);
     }
 }

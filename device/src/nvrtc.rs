@@ -15,7 +15,7 @@ use std::{
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use crate::{Error, Library, Result, cache, gpu::lock, library::toolkit_names};
+use crate::{Error, Found, Library, Result, cache, gpu::lock, library::toolkit_names};
 
 /// NVRTC recurses deeply on long expressions.
 const STACK_BYTES: usize = 16 << 20;
@@ -50,7 +50,7 @@ impl Cubin {
 /// NVRTC behind two caches: one in memory, so that threads compile a source once, and one on disk.
 pub struct Compiler {
     api: Api,
-    version: String,
+    found: Found,
     folder: Option<PathBuf>,
     results: Mutex<HashMap<String, Arc<OnceLock<Result<Cubin>>>>>,
     compiled: AtomicUsize,
@@ -78,7 +78,13 @@ impl Compiler {
             // NVRTC looks for this only on the loader's path, but takes one that is already loaded.
             Library::open("NVRTC's built-ins", &[format!("libnvrtc-builtins.so.{version}")])?;
         }
-        Ok(Compiler { api, version, folder, results: Mutex::default(), compiled: AtomicUsize::new(0) })
+        let found = Found { version: version.clone(), ..library.found("nvrtcVersion", 0) };
+        Ok(Compiler { api, found, folder, results: Mutex::default(), compiled: AtomicUsize::new(0) })
+    }
+
+    /// Which NVRTC this is.
+    pub fn library(&self) -> &Found {
+        &self.found
     }
 
     /// How many sources were in neither cache.
@@ -89,7 +95,7 @@ impl Compiler {
     /// Compiles header-free `source` for a compute capability such as 90.
     pub fn compile(&self, source: &str, capability: u32) -> Result<Cubin> {
         let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--disable-warnings"];
-        let key = cache::key(&[&self.version, &options.join(" "), source]);
+        let key = cache::key(&[&self.found.version, &options.join(" "), source]);
         let result = lock(&self.results).entry(key.clone()).or_default().clone();
         let build = || {
             if let Some(image) = self.folder.as_ref().and_then(|folder| cache::read(folder, &key)) {

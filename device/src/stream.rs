@@ -1,7 +1,10 @@
 //! Streams, events and asynchronous copies.
 
 use std::{
-    ptr, thread,
+    ffi::c_void,
+    ptr,
+    sync::atomic::{AtomicPtr, Ordering},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -20,6 +23,8 @@ const MAX_PITCH: usize = i32::MAX as usize;
 pub struct Stream {
     gpu: Gpu,
     handle: Handle<sys::CUstream_st>,
+    /// Where its work goes: to `handle`, or to a stream of the user's.
+    target: AtomicPtr<sys::CUstream_st>,
 }
 
 impl Stream {
@@ -28,7 +33,17 @@ impl Stream {
         gpu.bind()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: a context is bound.
-        Ok(Stream { gpu: *gpu, handle: Handle::new(|out| unsafe { driver!(cuStreamCreate(out, flags)) })? })
+        let handle = Handle::new(|out| unsafe { driver!(cuStreamCreate(out, flags)) })?;
+        Ok(Stream { gpu: *gpu, target: handle.raw().into(), handle })
+    }
+
+    /// Sends all later work to the `CUstream` `target`, and gives the one that had it so far.
+    ///
+    /// # Safety
+    /// The target must be a stream of this GPU's primary context, and last until it is replaced.
+    /// Nothing orders later work after earlier work.
+    pub unsafe fn redirect(&self, target: *mut c_void) -> *mut c_void {
+        self.target.swap(target.cast(), Ordering::Relaxed).cast()
     }
 
     /// The GPU that it runs on.
@@ -38,7 +53,7 @@ impl Stream {
 
     /// Binds its GPU to this thread, and gives the handle for a call into a library.
     pub fn bind(&self) -> Result<sys::CUstream> {
-        self.gpu.bind().map(|()| self.handle.raw())
+        self.gpu.bind().map(|()| self.target.load(Ordering::Relaxed))
     }
 
     /// Whether all its work has ended.

@@ -1,5 +1,7 @@
 //! The tracer, compiler and executors of shardstep.
 
+mod boxes;
+mod callback;
 mod compile;
 mod cpu;
 mod cuda;
@@ -22,7 +24,7 @@ pub use ndarray;
 #[doc(hidden)]
 pub use run::private as __private;
 pub use run::{
-    Array, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, Output, Param, Params, Plan,
-    Step, Traceable, Tree, Usage, launch,
+    Array, Check, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, OpInfo, Output, Owner,
+    Param, Params, Plan, Pool, Slice, Step, Traceable, Tree, Usage, launch,
 };
 pub use shardstep_derive::Tree;

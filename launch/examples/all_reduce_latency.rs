@@ -25,7 +25,8 @@ fn measure(rank: Rc<Rank>) -> Result {
     let buffers = [DeviceMemory::new(&gpu, BYTES)?, DeviceMemory::new(&gpu, BYTES)?];
     let [input, output] = buffers.each_ref().map(Into::into);
     let (stream, sum) = (Stream::new(&gpu)?, Collective::AllReduce { op: Reduce::Sum, count: BYTES / 2 });
-    group.warm_up(&stream, &sum, Element::BF16)?;
+    // SAFETY: the buffers outlive the wait, and freeing them waits for aborted work.
+    unsafe { group.warm_up(&stream, &sum, Element::BF16, input, output) }?;
     // SAFETY: the rank keeps the buffers and the group until the job has ended.
     let enqueue = |_| unsafe { group.enqueue(&stream, &sum, Element::BF16, input, output) };
     let graph = Graph::capture(&stream, || (0..PER_GRAPH).try_for_each(enqueue))?;

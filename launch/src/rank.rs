@@ -1,6 +1,6 @@
 //! What a running rank knows about itself, and how it reaches the others.
 
-use std::{any::Any, cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
+use std::{any::Any, cell::RefCell, collections::HashMap, fmt::Display, rc::Rc, time::Duration};
 
 use shardstep_collectives::{DeviceEndpoint, DeviceGroup, Endpoint, HostGroup, Patience};
 use shardstep_device::Gpu;
@@ -26,15 +26,27 @@ pub struct Rank {
 impl Rank {
     /// Meets the other ranks, and shares out the hosts' cores and GPUs.
     pub(crate) fn join(endpoint: &Rc<Endpoint>, seat: &Seat, options: &Options) -> Result<Self> {
-        const CALL: &str = concat!("the start of a job (shardstep ", env!("CARGO_PKG_VERSION"), ")");
+        const CALL: &str = "the start of a job";
         let index = endpoint.rank();
+        // This comes first in every version, so that any two can tell each other apart.
+        let versions = endpoint.all_gather(CALL, seat.version.as_bytes())?;
+        if let Some(other) = versions.iter().position(|version| *version != versions[0]) {
+            let [ours, theirs] = [0, other].map(|rank| String::from_utf8_lossy(&versions[rank]));
+            return Err(Error::Other(format!(
+                "rank 0 runs shardstep {ours}, but rank {other} runs {theirs}"
+            )));
+        }
         let hosts = endpoint.all_gather(CALL, seat.host.as_bytes())?;
         let allowed = endpoint.all_gather(CALL, cores::allowed().as_bytes())?;
         let neighbours: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[index]).collect();
         let cores = cores::share(neighbours.iter().filter(|&&rank| allowed[rank] == allowed[index]).count());
         let local_index = seat.local_rank.unwrap_or_else(|| neighbours.partition_point(|&rank| rank < index));
         let device = gpus::choose(endpoint, seat, options, local_index, neighbours.len())?;
-        endpoint.patience().set(Patience { timeout: Some(options.timeout), may_spin: cores > 0 });
+        endpoint.patience().update(|usual| Patience {
+            timeout: Some(options.timeout),
+            may_spin: cores > 0,
+            ..usual
+        });
         let mut firsts = HashMap::new();
         Ok(Rank {
             endpoint: Rc::clone(endpoint),
@@ -115,6 +127,11 @@ impl Rank {
         self.endpoint.all_gather(call, bytes)
     }
 
+    /// As [`Rank::all_gather`], but only rank 0 gets them.
+    pub fn gather(&self, call: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.endpoint.gather(call, bytes)
+    }
+
     /// Waits until all ranks are here.
     pub fn barrier(&self, call: &str) -> Result {
         self.all_gather(call, &[]).map(drop)
@@ -141,9 +158,19 @@ impl Rank {
         self.endpoint.check()
     }
 
-    /// Polls until `is_ready`, a failure on any rank, or the deadline. `awaited` words the timeout.
-    pub fn wait(&self, awaited: &str, mut is_ready: impl FnMut() -> Result<bool>) -> Result {
-        self.endpoint.wait(|| awaited.into(), || Ok(is_ready()?.then_some(())))
+    /// Ends the job for all ranks, as when this one cannot do its part in what they have begun.
+    pub fn fail(&self, cause: impl Display) -> Error {
+        self.endpoint.fail(Error::Other(cause.to_string()))
+    }
+
+    /// Runs `work`. Where a wait in it ends the job, the message says that it was part of `context`.
+    pub fn within<T>(&self, context: &Rc<str>, work: impl FnOnce() -> T) -> T {
+        self.endpoint.within(context, work)
+    }
+
+    /// Polls until `is_ready`, a failure on any rank, or the deadline. `awaited` words the failure.
+    pub fn wait(&self, awaited: impl Display, mut is_ready: impl FnMut() -> Result<bool>) -> Result {
+        self.endpoint.wait(|| awaited.to_string(), || Ok(is_ready()?.then_some(())))
     }
 
     /// Holds `value` until all ranks have ended or been told of a failure. Before that, freeing GPU memory

@@ -138,6 +138,12 @@ impl Layout {
         self.entries.iter().all(|entry| !matches!(*entry, (Placement::Only(at), axis) if at != coords[axis]))
     }
 
+    /// The lowest rank that holds the same values as `rank`.
+    pub fn first_replica(&self, mesh: &Mesh, rank: usize) -> usize {
+        let coords = mesh.coords(rank);
+        self.entries.iter().map(|&(_, axis)| coords[axis] * mesh.stride(axis)).sum()
+    }
+
     /// Whether every rank of `mesh` has the whole tensor.
     pub fn is_replicated(&self, mesh: &Mesh) -> bool {
         self.entries.iter().all(|entry| mesh.sizes()[entry.1] == 1)

@@ -4,9 +4,9 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use shardstep::{Launch, Links};
+use shardstep::{Check, Launch, Links};
 
-use super::{explain::Explain, links::MeasureLinks, prompts::Source};
+use super::{doctor::Doctor, explain::Explain, links::MeasureLinks, prompts::Source};
 
 /// Runs language models sharded over threads, processes and GPUs.
 #[derive(Parser)]
@@ -18,6 +18,8 @@ pub enum Command {
     Explain(Explain),
     /// Measure the connections along each mesh axis
     Links(MeasureLinks),
+    /// Report the GPUs and libraries that are found, and test a collective
+    Doctor(Doctor),
 }
 
 /// The flags that say which model is meant, and what its plan must respect.
@@ -93,6 +95,33 @@ impl Running {
     }
 }
 
+/// The flags that look inside a job.
+#[derive(Args)]
+#[command(next_help_heading = "Looking inside")]
+pub struct Inspection {
+    /// Write all ranks' timeline, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Run op by op, and stop at the first NaN or difference between replicas; slow
+    #[arg(long)]
+    debug: bool,
+    /// As --debug, and write the hash of every op's result
+    #[arg(long, value_name = "FILE", conflicts_with = "compare_hashes")]
+    record_hashes: Option<PathBuf>,
+    /// As --debug, and also stop at the first op that differs from the recorded run
+    #[arg(long, value_name = "FILE")]
+    compare_hashes: Option<PathBuf>,
+}
+
+impl Inspection {
+    pub fn apply(&self, launch: Launch) -> Launch {
+        let check = (self.record_hashes.clone().map(Check::Record))
+            .or(self.compare_hashes.clone().map(Check::Compare))
+            .or(self.debug.then_some(Check::Values));
+        self.trace.iter().fold(check.into_iter().fold(launch, Launch::debug), Launch::trace)
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Device {
     Auto,
@@ -149,6 +178,8 @@ pub struct Generate {
     /// Print times and memory use as a line of JSON on standard error
     #[arg(long)]
     pub stats: bool,
+    #[command(flatten)]
+    pub inspection: Inspection,
 }
 
 /// Under this name clap takes a list for one value, not for the values of one occurrence.

@@ -36,6 +36,7 @@ impl Generate {
     pub fn launch(&self) -> Result {
         let links = self.common.links();
         let launch = self.running.apply(self.ranks.launch()).links(links.clone().unwrap_or_default());
+        let launch = self.inspection.apply(launch);
         // An error from within the job is reported once, however many processes there are.
         Ok(launch.run(|job| links.clone().map_err(Into::into).and_then(|_| self.run(job)))?)
     }
@@ -47,6 +48,7 @@ impl Generate {
         }
         let folder = find_model(job, &self.common.model)?;
         let config = Config::read(&folder)?;
+        job.agree("the model's config", &config)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
         let request = Request {
@@ -56,6 +58,7 @@ impl Generate {
             sampling: self.sampling(),
             memory_limit,
         };
+        job.agree("the request", &request)?;
         let work = memory_limit.map(|_| Workload::of(&request, &config)).transpose()?;
 
         let start = Instant::now();
@@ -100,7 +103,7 @@ impl Generate {
 /// The model's folder. Rank 0 downloads, and the others take the same commit from the cache.
 fn find_model(job: &Job, model: &str) -> Result<PathBuf> {
     let commit = job.on_first_rank(|| locate(model, None).map(|found| found.commit.unwrap_or_default()))?;
-    if commit.is_empty() { Ok(model.into()) } else { Ok(locate(model, Some(&commit))?.folder) }
+    if commit.is_empty() { Ok(model.into()) } else { Ok(job.slowly(|| locate(model, Some(&commit)))?.folder) }
 }
 
 impl Stats {

@@ -1,6 +1,7 @@
 //! The command line: results on standard output, from rank 0; all else on standard error.
 
 mod arguments;
+mod doctor;
 mod explain;
 mod generate;
 mod lines;
@@ -20,11 +21,12 @@ pub fn main() -> ExitCode {
         Ok(Command::Generate(generate)) => generate.launch(),
         Ok(Command::Explain(explain)) => explain.run(),
         Ok(Command::Links(links)) => links.run(),
+        Ok(Command::Doctor(doctor)) => doctor.run(),
         Err(usage) => return report_usage(&usage),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.to_string() == output::READER_LEFT => ExitCode::FAILURE,
+        Err(error) if error.to_string().starts_with(output::READER_LEFT) => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE

@@ -2,11 +2,17 @@
 //!
 //! They run from the repository root. Those that need a GPU have `gpu` in their names and are ignored by default.
 
+#[macro_use]
+mod support;
+
 mod api;
+mod calls;
 mod cli;
+mod inside;
 mod kernels;
+mod lockstep;
 mod models;
 mod ops;
+mod program;
 mod replay;
 mod sharding;
-mod support;

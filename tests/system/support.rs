@@ -29,6 +29,56 @@ pub fn on<T: Send>(device: Device, mesh: &str, work: impl Fn(&Job) -> Outcome<T>
     }
 }
 
+/// Makes two tests of each function of a [`Device`], in a module of its name.
+macro_rules! on_each_device {
+    ($($check:ident),* $(,)?) => {$(
+        mod $check {
+            #[test]
+            fn cpu() {
+                super::$check(shardstep::Device::Cpu);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu() {
+                super::$check(shardstep::Device::Cuda);
+            }
+        }
+    )*};
+}
+
+#[cfg(feature = "mpi")]
+pub type Behaviour = fn(&Job) -> Outcome;
+
+/// The same for functions of a [`Job`] on `tp=2`, which it also lists in `BEHAVIOURS`.
+macro_rules! behaviours {
+    ($($check:ident),* $(,)?) => {
+        #[cfg(feature = "mpi")]
+        pub const BEHAVIOURS: &[crate::support::Behaviour] = &[$($check),*];
+
+        $(mod $check {
+            #[test]
+            fn cpu() {
+                crate::support::on(shardstep::Device::Cpu, "tp=2", super::$check);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu() {
+                crate::support::on(shardstep::Device::Cuda, "tp=2", super::$check);
+            }
+        })*
+    };
+}
+
+/// Compiles C `source` to the shared library `path`.
+pub fn compile_library(source: &str, path: &Path) {
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    let file = path.with_extension("c");
+    std::fs::write(&file, source).unwrap();
+    output_of(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([path, &file]));
+}
+
 /// Checks that `result` is an error whose message has all of `words`.
 #[track_caller]
 pub fn assert_fails<T>(result: shardstep::Result<T>, words: &[&str]) {

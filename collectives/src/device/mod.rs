@@ -6,6 +6,7 @@ mod peer;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc};
 
+pub use nccl_library::find_nccl;
 pub use peer::PeerBoard;
 use shardstep_device::{Address, DeviceMemory, Gpu, Stream};
 
@@ -106,17 +107,29 @@ impl DeviceGroup {
         self.group.ranks.len()
     }
 
-    /// Makes the connections that `collective` needs, which must exist before it is captured. The members
-    /// call this together, outside any capture. It may wait for `stream`, and uses only memory of its own.
-    pub fn warm_up(&self, stream: &Stream, collective: &Collective, element: Element) -> Result {
-        let Backend::Nccl(_) = self.backend else { return Ok(()) };
-        let routes = collective.routes(&self.group, element, usize::MAX, usize::MAX)?;
-        let buffer = |routes: &[Route]| {
-            DeviceMemory::new(stream.gpu(), routes.iter().map(|route| route.bytes.end).max().unwrap_or(0))
-        };
-        let (input, output) = (buffer(&routes.sends)?, buffer(&routes.receives)?);
-        // SAFETY: the buffers are freed after the wait or, if that fails, once NCCL's kernels have aborted.
-        unsafe { self.enqueue(stream, collective, element, (&input).into(), (&output).into()) }?;
+    /// Whether a collective needs [`DeviceGroup::warm_up`] before it is captured.
+    pub fn needs_warm_up(&self) -> bool {
+        matches!(self.backend, Backend::Nccl(_))
+    }
+
+    /// Makes the connections that `collective` needs, by running it and waiting for `stream`. The members
+    /// call this together, outside any capture. It leaves garbage in `output`.
+    ///
+    /// # Safety
+    /// As for [`DeviceGroup::enqueue`]. If this fails, the work is aborted but may not have ended yet.
+    pub unsafe fn warm_up(
+        &self,
+        stream: &Stream,
+        collective: &Collective,
+        element: Element,
+        input: DeviceSlice,
+        output: DeviceSlice,
+    ) -> Result {
+        if !self.needs_warm_up() {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the slices.
+        unsafe { self.enqueue(stream, collective, element, input, output) }?;
         let awaited = || format!("{} among ranks {:?}", collective.name(), self.group.ranks);
         self.endpoint.wait(awaited, || Ok(stream.is_idle()?.then_some(())))
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use cudarc::driver::sys::CUstream;
-use shardstep_device::{Address, Library};
+use shardstep_device::{Address, Found, Library};
 
 use crate::{Element, Error, Reduce, Result};
 
@@ -70,20 +70,20 @@ impl Nccl {
     /// The process's copy of the library.
     pub fn shared() -> Result<&'static Nccl> {
         static SHARED: OnceLock<Result<Nccl>> = OnceLock::new();
-        SHARED.get_or_init(Nccl::open).as_ref().map_err(Error::clone)
+        SHARED.get_or_init(|| Ok(Nccl::open()?.0)).as_ref().map_err(Error::clone)
     }
 
-    fn open() -> Result<Nccl> {
+    fn open() -> Result<(Nccl, Found)> {
         let library = Library::open("NCCL", &["libnccl.so.2"])?;
         // SAFETY: the signatures are those of nccl.h, where pointers have the size of an `Address`.
         let nccl = unsafe { Nccl::load(&library) }?;
-        let mut version = 0;
+        let mut number = 0;
         // SAFETY: the pointer is to a local.
-        nccl.is_done(unsafe { (nccl.ncclGetVersion)(&mut version) })?;
-        if version < OLDEST_VERSION {
-            return Err(Error::Other(format!("NCCL 2.17 or later is needed, but this is version {version}")));
+        nccl.is_done(unsafe { (nccl.ncclGetVersion)(&mut number) })?;
+        if number < OLDEST_VERSION {
+            return Err(Error::Other(format!("NCCL 2.17 or later is needed, but this is version {number}")));
         }
-        Ok(nccl)
+        Ok((nccl, library.found("ncclGetVersion", number.unsigned_abs() as usize)))
     }
 
     /// Whether `status` means that a call has ended, and not that it is still under way.
@@ -98,6 +98,11 @@ impl Nccl {
         };
         Err(Error::Other(format!("NCCL failed: {reason}. {detail}").trim().into()))
     }
+}
+
+/// The NCCL that jobs would load.
+pub fn find_nccl() -> Result<Found> {
+    Ok(Nccl::open()?.1)
 }
 
 pub(super) fn data_type(element: Element) -> c_int {

@@ -98,7 +98,7 @@ pub(super) fn measure(plan: &Plan) -> Result<Memory> {
     let results = graph.outputs.iter().zip(&plan.outputs).filter(|(output, _)| output.updates.is_none());
     let arguments = arguments.fold(0, usize::saturating_add);
     let results = results.map(|(output, layout)| bytes(output.node, layout)).fold(0, usize::saturating_add);
-    let scratch = lower(plan, 0)?.0.scratch_bytes;
+    let scratch = lower(plan, 0, None)?.0.scratch_bytes;
     let total = arguments.saturating_add(results).saturating_add(scratch);
     Ok(Memory { arguments, results, scratch, total, limit: plan.request.options.memory_limit })
 }

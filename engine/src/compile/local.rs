@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role, Var};
 
-use crate::graph::{Attention, Contraction, Graph, MapOp, ReduceOp, Scalar};
+use crate::graph::{Attention, Callback, Contraction, Graph, MapOp, ReduceOp, Scalar};
 
 pub(crate) type LocalGraph = Graph<LocalOp>;
 
@@ -28,6 +28,17 @@ pub(crate) enum Pattern {
     ReduceScatter(ReduceOp),
     /// `[n, piece]`, by receiver, to `[n, piece]`, by sender.
     AllToAll,
+}
+
+impl Pattern {
+    pub fn name(self) -> &'static str {
+        match self {
+            Pattern::AllReduce(_) => "all-reduce",
+            Pattern::AllGather => "all-gather",
+            Pattern::ReduceScatter(_) => "reduce-scatter",
+            Pattern::AllToAll => "all-to-all",
+        }
+    }
 }
 
 /// The part of a buffer that goes to one member of a group, or comes from it.
@@ -113,6 +124,7 @@ pub(crate) enum LocalOp {
     },
     Attention(Attention),
     Exchange(Exchange),
+    Host(Callback),
     /// Each input at its spot. The other elements are unspecified.
     Assemble(Vec<Spot>),
 }

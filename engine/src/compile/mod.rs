@@ -11,6 +11,7 @@ mod partition;
 mod plan;
 mod print;
 pub(crate) mod program;
+pub(crate) mod regions;
 #[cfg(test)]
 pub(crate) mod samples;
 mod schedule;
@@ -19,12 +20,14 @@ mod tests;
 mod visit;
 
 use std::{
+    collections::BTreeSet,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
 use shardstep_sharding::{Costs, Layout, Mesh, Role};
 
+pub(crate) use self::partition::{Sighting, Sightings};
 use self::{plan::Plan, program::Program};
 use crate::{
     Result,
@@ -73,6 +76,10 @@ pub(crate) struct Request<'a> {
     pub options: Options,
     /// Whether the collectives lose a NaN in a maximum or minimum, as those of NCCL do.
     pub loses_nan: bool,
+    /// The `call` of each op that must not be captured.
+    pub uncaptured: BTreeSet<usize>,
+    /// Where to report each op's result, in the debug mode.
+    pub sightings: Option<Sightings>,
 }
 
 impl<'a> Request<'a> {
@@ -88,6 +95,8 @@ impl<'a> Request<'a> {
             results: Vec::new(),
             options: Options::default(),
             loses_nan: true,
+            uncaptured: BTreeSet::new(),
+            sightings: None,
         }
     }
 
@@ -111,8 +120,10 @@ pub(crate) struct Compiled {
 
 /// The program of `rank`.
 pub(crate) fn compile(request: &Request, rank: usize) -> Result<Compiled> {
-    let (plan, coords) = (budget::plan(request)?, request.mesh.coords(rank));
-    let (program, mut guards) = lower(&plan, rank)?;
+    let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(request))?;
+    let (coords, (mut program, mut guards)) =
+        (request.mesh.coords(rank), lower(&plan, rank, request.sightings.as_ref())?);
+    regions::exclude(&mut program, &request.uncaptured);
     tracing::trace!(%program, "compiled");
     check::check(&program)?;
     for size in guards.iter_mut().flat_map(|guard| [&mut guard.value, &mut guard.limit]) {
@@ -127,8 +138,8 @@ pub(crate) fn explain(request: &Request) -> Result<(Report, Solution)> {
     Ok((plan.report(budget::measure(&plan)?), plan.into_solution()))
 }
 
-fn lower(plan: &Plan, rank: usize) -> Result<(Program, Vec<Guard>)> {
-    let mut graph = partition::partition(plan, rank)?;
+fn lower(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<(Program, Vec<Guard>)> {
+    let mut graph = partition::partition(plan, rank, sightings)?;
     let guards = std::mem::take(&mut graph.guards);
     Ok((memory::plan_memory(schedule::schedule(fuse::fuse(graph)?))?, guards))
 }

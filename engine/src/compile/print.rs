@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{
     nest::{Access, Axis, Def, Nest},
-    program::{Action, BufferId, Program},
+    program::{Action, BufferId, Instruction, Program},
 };
 
 fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
@@ -47,6 +47,19 @@ impl Display for Nest {
     }
 }
 
+/// Its ops and its line, such as ``matmul, gelu at main.rs:3:9``.
+impl Display for Instruction {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if let Action::Collective(collective) = &self.action {
+            return write!(f, "the {} of {}", collective.pattern.name(), self.source);
+        }
+        let mut sources: Vec<_> = self.sources().collect();
+        sources.sort_by_key(|source| source.call);
+        sources.dedup_by_key(|source| source.call);
+        write!(f, "{} at {}", list(sources.iter().map(|source| source.op)), self.source.line)
+    }
+}
+
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let buffers = |mut ids: Vec<BufferId>| {
@@ -61,6 +74,7 @@ impl Display for Program {
                 Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
                 Action::Attend(attend) => format!("attention of {} on {} keys", attend.queries, attend.keys),
                 Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
+                Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
                 Action::Collective(c) => {
                     format!("{:?} of {:?} on axes {:?}", c.pattern, c.pieces.counts(), c.axes)
                 }

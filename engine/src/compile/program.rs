@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Attention, Source, Symbol},
+    graph::{Attention, Callback, Source, Symbol},
 };
 
 /// A position in a program's list of buffers.
@@ -112,6 +112,17 @@ pub(crate) struct Collective {
     pub pieces: Pieces,
 }
 
+/// Fills `output` with what `callback` makes of `input`. Both hold a tensor of `shape`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HostCall {
+    pub callback: Callback,
+    pub shape: Vec<Expr>,
+    /// Those of both buffers.
+    pub strides: Vec<usize>,
+    pub input: BufferId,
+    pub output: BufferId,
+}
+
 /// What an instruction does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Action {
@@ -120,6 +131,7 @@ pub(crate) enum Action {
     Attend(Box<Attend>),
     Sweep(Sweep),
     Collective(Collective),
+    Host(HostCall),
 }
 
 /// One step of a program.
@@ -131,18 +143,33 @@ pub(crate) struct Instruction {
     /// Earlier instructions, on other streams, that must end before this one starts.
     pub after: Vec<usize>,
     pub source: Source,
+    /// The other ops that it computes, perhaps repeated.
+    pub fused: Vec<Source>,
+    /// Whether it may be replayed from a graph.
+    pub is_captured: bool,
 }
 
 impl Instruction {
     /// An instruction on the first stream.
     pub fn new(action: Action, source: Source) -> Self {
-        Instruction { action, stream: 0, after: Vec::new(), source }
+        Instruction { action, stream: 0, after: Vec::new(), source, fused: Vec::new(), is_captured: true }
+    }
+
+    /// Makes this stand for the ops of `other` too.
+    pub fn absorb(&mut self, other: &Instruction) {
+        self.fused.extend(other.sources().cloned());
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.fused.iter().chain([&self.source])
     }
 }
 
 /// What a rank runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
+    /// What it is, for errors: a step, or such as `an init`.
+    pub name: String,
     pub buffers: Vec<Buffer>,
     /// Running them one by one, in this order, respects all streams and edges.
     pub instructions: Vec<Instruction>,

@@ -29,11 +29,16 @@ pub(super) fn schedule(mut program: Program) -> Program {
         let host =
             reach.into_iter().find(|&at| can_join(&launches[at].action, &instruction.action, &prologues));
         let at = host.unwrap_or(launches.len());
-        match (launches.get_mut(at).map(|launch| &mut launch.action), instruction) {
-            (Some(Action::Kernel(host)), Instruction { action: Action::Kernel(guest), .. }) => {
-                host.nests.extend(guest.nests);
+        match launches.get_mut(at) {
+            Some(launch) => {
+                launch.absorb(&instruction);
+                if let (Action::Kernel(host), Action::Kernel(guest)) =
+                    (&mut launch.action, instruction.action)
+                {
+                    host.nests.extend(guest.nests);
+                }
             }
-            (_, instruction) => launches.push(instruction),
+            None => launches.push(instruction),
         }
         reads.iter().for_each(|&buffer| read[buffer] = read[buffer].max(at + 1));
         writes.iter().for_each(|&buffer| written[buffer] = written[buffer].max(at + 1));
@@ -110,9 +115,10 @@ fn attach_prologues(mut launches: Vec<Instruction>, candidates: &[bool]) -> Vec<
         readers[vector].dedup();
         if let (true, &[reader]) = (candidates[vector], &readers[vector][..])
             && let Ok([maker, user]) = launches.get_disjoint_mut([at, reader])
-            && let (Action::Kernel(maker), Action::Kernel(user)) = (&mut maker.action, &mut user.action)
+            && let (Action::Kernel(made), Action::Kernel(kernel)) = (&mut maker.action, &mut user.action)
         {
-            user.prologue = maker.nests.pop();
+            kernel.prologue = made.nests.pop();
+            user.absorb(maker);
             absorbed[at] = true;
         }
     }

@@ -101,6 +101,7 @@ impl Action {
             Action::Attend(a) => of(&[Some(&a.q), Some(&a.k), Some(&a.v), a.first_key.as_ref()]),
             Action::Sweep(sweep) => of(&[Some(&sweep.input), sweep.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
+            Action::Host(call) => vec![call.input],
         }
     }
 
@@ -112,6 +113,7 @@ impl Action {
             Action::Attend(attend) => vec![attend.out.buffer],
             Action::Sweep(sweep) => vec![sweep.out.buffer],
             Action::Collective(collective) => vec![collective.output],
+            Action::Host(call) => vec![call.output],
         }
     }
 
@@ -134,6 +136,7 @@ impl Action {
                 }
                 parts
             }
+            Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),
             Action::Collective(collective) => match &mut collective.pieces {
                 Pieces::Pitched { count, .. } => (vec![count], Vec::new()),
                 Pieces::Listed { send, receive } => {

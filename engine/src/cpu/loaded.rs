@@ -2,6 +2,9 @@
 
 use std::{rc::Rc, sync::OnceLock};
 
+use shardstep_device::Range;
+use shardstep_launch::Rank;
+
 use super::{
     Cpu, Pool, attend, bytes_of,
     collective::Exchange,
@@ -13,8 +16,9 @@ use super::{
 };
 use crate::{
     Error, Result,
-    compile::program::{Action, Attend, Buffer, Matmul, Place, Program, Sweep},
+    compile::program::{Action, Attend, Buffer, HostCall, Matmul, Place, Program, Sweep},
     executor::{Block, Call, Executable},
+    graph::Source,
 };
 
 /// Work that involves no other rank.
@@ -36,15 +40,23 @@ impl Task {
     }
 }
 
-/// Tasks that can all run among the worker threads, and then a collective, which needs the rank's own.
+/// Work that needs the rank's own thread.
+enum Stop {
+    Exchange(Exchange),
+    Host(HostCall, Source),
+}
+
+/// Tasks that can all run among the worker threads, and then a stop. Each comes with its name.
 #[derive(Default)]
 struct Stretch {
-    tasks: Vec<Task>,
-    exchange: Option<Exchange>,
+    tasks: Vec<(Task, String)>,
+    stop: Option<(Stop, Rc<str>)>,
 }
 
 pub(super) struct Loaded {
+    name: String,
     pool: Rc<Pool>,
+    rank: Rc<Rank>,
     stretches: Vec<Stretch>,
     buffers: Vec<Buffer>,
     scratch_bytes: usize,
@@ -53,40 +65,78 @@ pub(super) struct Loaded {
 
 impl Loaded {
     pub fn new(cpu: &Cpu, program: Program) -> Result<Self> {
-        let Program { buffers, instructions, scratch_bytes, faults, .. } = program;
+        let Program { name: step, buffers, instructions, scratch_bytes, faults, .. } = program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
-        for action in instructions.into_iter().map(|instruction| instruction.action) {
-            match action {
+        for instruction in instructions {
+            let name = instruction.to_string();
+            let stop = |stop| Some((stop, format!("{name} in {step}").into()));
+            match instruction.action {
                 Action::Kernel(kernel) => {
-                    for nest in kernel.prologue.iter().chain(&kernel.nests) {
-                        open.tasks.push(Task::Nest(Plan::new(nest)?));
+                    for nest in kernel.all_nests() {
+                        open.tasks.push((Task::Nest(Plan::new(nest)?), name.clone()));
                     }
                 }
-                Action::Matmul(matmul) => open.tasks.push(Task::Matmul(matmul)),
-                Action::Attend(attend) => open.tasks.push(Task::Attend(attend)),
-                Action::Sweep(sweep) => open.tasks.push(Task::Sweep(sweep)),
-                Action::Collective(collective) => {
-                    open.exchange = Some(Exchange::new(collective, &cpu.rank, &cpu.mesh)?);
-                    stretches.push(std::mem::take(&mut open));
+                Action::Matmul(matmul) => open.tasks.push((Task::Matmul(matmul), name)),
+                Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
+                Action::Sweep(sweep) => open.tasks.push((Task::Sweep(sweep), name)),
+                Action::Collective(c) => {
+                    open.stop = stop(Stop::Exchange(Exchange::new(c, &cpu.rank, &cpu.mesh)?))
                 }
+                Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
+            }
+            if open.stop.is_some() {
+                stretches.push(std::mem::take(&mut open));
             }
         }
         stretches.push(open);
-        cpu.pool.reserve(scratch_bytes)?;
-        Ok(Loaded { pool: Rc::clone(&cpu.pool), stretches, buffers, scratch_bytes, faults })
+        cpu.pool.reserve(scratch_bytes, &step)?;
+        Ok(Loaded {
+            name: step,
+            pool: Rc::clone(&cpu.pool),
+            rank: Rc::clone(&cpu.rank),
+            stretches,
+            buffers,
+            scratch_bytes,
+            faults,
+        })
     }
 
     fn run(&self, frame: &Frame) -> Result {
         let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
         let work = elements / self.stretches.len();
-        for Stretch { tasks, exchange } in &self.stretches {
-            frame.cores.enter(work, || tasks.iter().try_for_each(|task| task.run(frame)))?;
-            if let Some(exchange) = exchange {
-                let sent = exchange.run(frame)?;
-                self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
+        for Stretch { tasks, stop } in &self.stretches {
+            let run = |(task, name): &(Task, String)| {
+                let _range = Range::new(name);
+                task.run(frame)
+            };
+            frame.cores.enter(work, || tasks.iter().try_for_each(run))?;
+            if let Some(&fault) = frame.fault.get() {
+                let unknown = || Error::internal(format!("fault {fault} has no message"));
+                self.pool.fault.get_or_init(|| self.faults.get(fault).map_or_else(unknown, Error::new));
+            }
+            let Some((stop, name)) = stop else { continue };
+            let _range = Range::new(name);
+            match stop {
+                Stop::Exchange(exchange) => {
+                    let _span =
+                        tracing::debug_span!("collective", rank = self.rank.index(), op = %name).entered();
+                    let sent = self.rank.within(name, || exchange.run(frame))?;
+                    self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
+                }
+                // The other ranks go on to collectives that this one will never join.
+                Stop::Host(call, source) => {
+                    self.call_host(call, source, frame).map_err(|e| self.rank.fail(e))?
+                }
             }
         }
         Ok(())
+    }
+
+    fn call_host(&self, call: &HostCall, source: &Source, frame: &Frame) -> Result {
+        self.pool.fault.get().cloned().map_or(Ok(()), Err)?;
+        let (input, output) = (frame.span(call.input)?, frame.span(call.output)?);
+        output.copy_from(input);
+        output.write(|bytes| call.run(source, self.rank.index(), frame.sizes, output.dtype(), bytes))
     }
 }
 
@@ -116,17 +166,12 @@ impl Executable for Loaded {
 
     fn launch(&mut self, call: &Call) -> Result {
         // A later program that ran out of memory has taken the arena with it.
-        self.pool.reserve(self.scratch_bytes)?;
+        self.pool.reserve(self.scratch_bytes, &self.name)?;
         let arena = self.pool.arena.borrow();
         arena.range(0, self.scratch_bytes)?.poison();
         let buffers =
             self.buffers.iter().map(|buffer| locate(buffer, call, &arena)).collect::<Result<_>>()?;
         let frame = Frame { buffers, sizes: call.sizes, cores: &self.pool.cores, fault: OnceLock::new() };
-        self.run(&frame)?;
-        if let Some(&fault) = frame.fault.get() {
-            let unknown = || Error::internal(format!("fault {fault} has no message"));
-            self.pool.fault.get_or_init(|| self.faults.get(fault).map_or_else(unknown, Error::new));
-        }
-        Ok(())
+        self.run(&frame)
     }
 }

@@ -7,6 +7,7 @@
 use std::{
     alloc::{self, Layout},
     cell::Cell,
+    ffi::c_void,
     marker::PhantomData,
     ptr::{self, NonNull},
     rc::Rc,
@@ -19,30 +20,47 @@ use crate::{DType, Error, Result, compile::program::ALIGNMENT, executor::Memory}
 /// The bytes that an executor holds.
 #[derive(Default)]
 pub(super) struct Tally {
-    held: Cell<usize>,
+    pub held: Cell<usize>,
     pub peak: Cell<usize>,
 }
 
-/// An allocation, aligned as places are.
+/// A block.
 pub(super) struct Bytes {
-    allocation: NonNull<u8>,
+    start: *mut u8,
+    len: usize,
+    /// `None` if the memory is the user's.
+    _allocation: Option<Allocation>,
+}
+
+/// Memory of our own, of which `len` bytes are counted.
+struct Allocation {
+    start: NonNull<u8>,
     layout: Layout,
     len: usize,
     tally: Rc<Tally>,
 }
 
 impl Bytes {
+    /// A block that is aligned as places are.
     pub fn new(len: usize, tally: &Rc<Tally>) -> Result<Self> {
         let failure = || Error::new(format!("out of memory: cannot allocate {len} bytes on the CPU"));
         // Aligning by hand lets the allocator hand out fresh pages without touching them.
         let layout = Layout::array::<u8>(len.saturating_add(ALIGNMENT)).map_err(|_| failure())?;
         // SAFETY: the layout is not empty.
-        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(failure)?;
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(failure)?;
         tally.held.set(tally.held.get() + len);
         tally.peak.set(tally.peak.get().max(tally.held.get()));
-        let bytes = Bytes { allocation, layout, len, tally: tally.clone() };
+        let padding = start.addr().get().wrapping_neg() % ALIGNMENT;
+        let allocation = Allocation { start, layout, len, tally: tally.clone() };
+        let bytes = Bytes { start: start.as_ptr().wrapping_add(padding), len, _allocation: Some(allocation) };
         bytes.range(0, len)?.poison();
         Ok(bytes)
+    }
+
+    /// # Safety
+    /// The range must be initialised, aligned for the elements that it is used as, and outlive the block.
+    pub unsafe fn wrap(start: *mut u8, len: usize) -> Self {
+        Bytes { start, len, _allocation: None }
     }
 
     /// The `len` elements from byte `offset`.
@@ -52,9 +70,7 @@ impl Bytes {
             let what = format!("{len} elements of {dtype} at byte {offset}");
             return Err(Error::internal(format!("{what} do not fit a block of {} bytes", self.len)));
         }
-        let padding = self.allocation.addr().get().wrapping_neg() % ALIGNMENT;
-        let start = self.allocation.as_ptr().wrapping_add(padding + offset);
-        Ok(Span { start, len, dtype, block: PhantomData })
+        Ok(Span { start: self.start.wrapping_add(offset), len, dtype, block: PhantomData })
     }
 
     /// The `len` bytes from `offset`.
@@ -67,13 +83,25 @@ impl Memory for Bytes {
     fn bytes(&self) -> usize {
         self.len
     }
+
+    fn pointer(&self) -> *mut c_void {
+        self.start.cast()
+    }
+
+    fn is_aligned(&self) -> bool {
+        true
+    }
+
+    fn is_mapped(&self) -> bool {
+        true
+    }
 }
 
-impl Drop for Bytes {
+impl Drop for Allocation {
     fn drop(&mut self) {
         self.tally.held.set(self.tally.held.get() - self.len);
         // SAFETY: this was allocated with this layout, and no span outlives its block.
-        unsafe { alloc::dealloc(self.allocation.as_ptr(), self.layout) };
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
     }
 }
 

@@ -21,6 +21,7 @@ mod tests;
 use std::{
     any::Any,
     cell::{Cell, OnceCell, RefCell},
+    ffi::c_void,
     rc::Rc,
 };
 
@@ -35,7 +36,7 @@ use self::{
 use crate::{
     Error, Result,
     compile::program::Program,
-    executor::{Block, Executable, Executor, Memory, Rows, Usage},
+    executor::{Block, Executable, Executor, Memory, Rows, Usage, no_scratch},
 };
 
 /// An executor that computes on `rank`'s share of the cores.
@@ -62,11 +63,11 @@ impl Pool {
     }
 
     /// Makes the arena at least `bytes` long, without keeping its contents.
-    fn reserve(&self, bytes: usize) -> Result {
+    fn reserve(&self, bytes: usize, program: &str) -> Result {
         if self.arena.borrow().bytes() < bytes {
             // Freeing first keeps the peak at the larger size, not the sum.
             self.arena.replace(Bytes::new(0, &self.tally)?);
-            self.arena.replace(Bytes::new(bytes, &self.tally)?);
+            self.arena.replace(Bytes::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?);
         }
         Ok(())
     }
@@ -86,6 +87,15 @@ fn bytes_of(block: &Block) -> Result<&Bytes> {
 impl Executor for Cpu {
     fn alloc(&self, bytes: usize) -> Result<Block> {
         Ok(Rc::new(Bytes::new(bytes, &self.pool.tally)?))
+    }
+
+    unsafe fn wrap(&self, pointer: *mut c_void, bytes: usize) -> Result<Block> {
+        // SAFETY: the caller vouches for the range.
+        Ok(Rc::new(unsafe { Bytes::wrap(pointer.cast(), bytes) }))
+    }
+
+    unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
+        stream.map_or(Ok(None), |_| Err(Error::new("a job on the CPU cannot use a CUDA stream")))
     }
 
     fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result {
@@ -120,6 +130,13 @@ impl Executor for Cpu {
     }
 
     fn usage(&self) -> Usage {
-        Usage { peak_bytes: self.pool.tally.peak.get(), sent_bytes: self.pool.sent_bytes.get(), captures: 0 }
+        let Pool { tally, arena, sent_bytes, .. } = &*self.pool;
+        Usage {
+            captures: 0,
+            held_bytes: tally.held.get(),
+            peak_bytes: tally.peak.get(),
+            scratch_bytes: arena.borrow().bytes(),
+            sent_bytes: sent_bytes.get(),
+        }
     }
 }

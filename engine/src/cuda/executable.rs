@@ -1,5 +1,7 @@
 //! A loaded program: its sequence for each bucket of sizes, and the graphs that replay them.
 
+use std::{ops::Range, rc::Rc};
+
 use shardstep_collectives::DeviceSlice;
 use shardstep_device::{Address, Graph, Stream};
 use shardstep_sharding::{Expr, Role};
@@ -14,7 +16,10 @@ use super::{
 };
 use crate::{
     Error, Result,
-    compile::program::{Action, Buffer, Place, Program},
+    compile::{
+        program::{Action, Buffer, Place, Program},
+        regions::{Mode, Region},
+    },
     executor::{Block, Call, Executable, Memory},
 };
 
@@ -23,8 +28,8 @@ pub(super) struct CudaExecutable {
     program: Program,
     /// The sizes that choose a bucket, which are the same on all ranks.
     bucketed: Vec<usize>,
-    /// Whether its kernels wait for those of other threads on the same GPU.
-    waits_for_threads: bool,
+    regions: Vec<Region>,
+    legs: Vec<Leg>,
     sizes: Block,
     /// What `sizes` holds.
     uploaded: Vec<i64>,
@@ -39,28 +44,63 @@ struct Variant {
     sequence: Sequence,
 }
 
-/// A graph, which serves any call whose blocks lie where those of its capture did.
+/// The graph of each region that has one. They serve any call whose blocks lie where those of the capture did.
 struct Capture {
-    graph: Graph,
+    graphs: Vec<Option<Graph>>,
     blocks: Vec<(Address, usize)>,
+}
+
+/// Regions that are enqueued in one go, and the call on the host that follows them. All ranks have the same
+/// legs, though perhaps not the same regions.
+struct Leg {
+    regions: Range<usize>,
+    /// The instruction of that call.
+    host: Option<usize>,
+    has_collectives: bool,
+    /// For errors.
+    name: Rc<str>,
+}
+
+impl Leg {
+    fn all(program: &Program, regions: &[Region]) -> Vec<Leg> {
+        let mut start = 0;
+        let leg = |own: &[Region]| {
+            let host = own.last().filter(|last| last.mode == Mode::Host).map(|last| last.instructions.start);
+            let regions = start..start + own.len() - usize::from(host.is_some());
+            start += own.len();
+            let instructions =
+                own.iter().flat_map(|region| &program.instructions[region.instructions.clone()]);
+            let collectives: Vec<_> =
+                instructions.filter(|i| matches!(i.action, Action::Collective(_))).collect();
+            let name = match &collectives[..] {
+                [] => program.name.clone(),
+                [only] => format!("{only} in {}", program.name),
+                [first, rest @ ..] => {
+                    format!("{first} or one of the next {} collectives in {}", rest.len(), program.name)
+                }
+            };
+            Leg { regions, host, has_collectives: !collectives.is_empty(), name: name.into() }
+        };
+        regions.split_inclusive(|region| region.mode == Mode::Host).map(leg).collect()
+    }
 }
 
 impl CudaExecutable {
     /// All ranks call this together.
     pub fn load(pool: &SharedPool, program: Program) -> Result<Self> {
-        let mut has_collectives = false;
         for instruction in &program.instructions {
             if let Action::Collective(collective) = &instruction.action {
                 pool.group(&collective.axes)?;
-                has_collectives = true;
             }
         }
         let votes = pool.rank.all_gather("loading a program", &library_sizes(&program))?;
         let is_bucketed = |&id: &usize| votes.iter().any(|vote| vote.get(id) == Some(&1));
+        let regions = program.regions(pool.rank.options().capture);
         Ok(CudaExecutable {
             variants: Vec::new(),
             bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
-            waits_for_threads: has_collectives && pool.rank.shares_context(),
+            legs: Leg::all(&program, &regions),
+            regions,
             sizes: pool.alloc(program.symbols.len() * size_of::<i64>())?,
             uploaded: Vec::new(),
             status: pool.faults.register(&program.faults)?,
@@ -82,12 +122,13 @@ impl CudaExecutable {
         let _span = tracing::info_span!("warm_up", rank = pool.rank.index(), ?bucket).entered();
         let sequence = pool.together("a warm-up", || {
             let at = self.addresses(call)?;
-            let sequence = Sequence::new(pool, &self.program, &bucket)?;
+            let sequence = Sequence::new(pool, &self.program, &self.regions, &bucket)?;
             // SAFETY: these are the program's places, and the work ends before this returns.
             unsafe { sequence.warm_up_products(pool, &self.program, &at) }?;
             Ok(sequence)
         })?;
-        sequence.warm_up_exchanges(pool)?;
+        // SAFETY: as above.
+        unsafe { sequence.warm_up_exchanges(pool, &self.program, &self.addresses(call)?) }?;
         self.variants.push(Variant { bucket, capture: None, sequence });
         Ok(self.variants.len() - 1)
     }
@@ -105,29 +146,54 @@ impl CudaExecutable {
         Ok(Addresses { buffers, sizes: GpuBlock::of(&self.sizes)?.address(), status: self.status })
     }
 
-    /// Replays the variant's graph or, without one that fits, launches its steps one by one.
-    fn enqueue(&self, variant: &Variant, call: &Call) -> Result {
-        let stream = self.pool.queue.stream()?;
-        // SAFETY: blocks are freed in the order of this stream, and the pool keeps the rest until it is idle.
-        unsafe {
-            match variant.graph(call) {
-                Some(graph) => Ok(graph.launch(stream)?),
-                None => variant.sequence.enqueue(stream, &self.addresses(call)?),
+    /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.
+    fn enqueue(&self, leg: &Leg, variant: &Variant, call: &Call) -> Result {
+        let (stream, capture) = (self.pool.queue.stream()?, variant.capture_for(call));
+        self.pool.queue.name(&leg.name);
+        for region in leg.regions.clone() {
+            let instructions = self.regions[region].instructions.clone();
+            // SAFETY: blocks are freed in the order of this stream, and the pool keeps the rest until it is idle.
+            unsafe {
+                match capture.and_then(|capture| capture.graphs[region].as_ref()) {
+                    Some(graph) => graph.launch(stream)?,
+                    None => variant.sequence.enqueue(
+                        stream,
+                        &self.program,
+                        instructions,
+                        &self.addresses(call)?,
+                    )?,
+                }
             }
         }
+        Ok(())
+    }
+
+    fn call_host(&self, leg: &Leg, call: &Call) -> Result {
+        let Some(instruction) = leg.host.map(|at| &self.program.instructions[at]) else { return Ok(()) };
+        let Action::Host(host) = &instruction.action else {
+            return Err(Error::internal("no call on the host"));
+        };
+        let (_range, at) = (shardstep_device::Range::new(instruction), self.addresses(call)?);
+        let (rank, dtype) = (self.pool.rank.index(), self.program.buffers[host.output].dtype);
+        let run = |bytes: &mut [u8]| host.run(&instruction.source, rank, call.sizes, dtype, bytes);
+        // SAFETY: these are its buffers.
+        unsafe { self.pool.call_host(&leg.name, at.buffers[host.input], at.buffers[host.output], run) }
+    }
+
+    fn has_graphs(&self) -> bool {
+        self.regions.iter().any(|region| region.mode == Mode::Captured)
     }
 }
 
 impl Executable for CudaExecutable {
     fn is_stale(&self, call: &Call) -> bool {
-        let lacks_graph =
-            |at: usize| self.pool.rank.options().capture && self.variants[at].graph(call).is_none();
-        self.position(call).is_none_or(lacks_graph)
+        self.position(call)
+            .is_none_or(|at| self.has_graphs() && self.variants[at].capture_for(call).is_none())
     }
 
     fn prepare(&mut self, call: &Call) -> Result {
         let position = self.variant(call)?;
-        if !self.pool.rank.options().capture {
+        if !self.has_graphs() {
             return Ok(());
         }
         let _span = tracing::info_span!("capture", rank = self.pool.rank.index()).entered();
@@ -135,34 +201,53 @@ impl Executable for CudaExecutable {
         variant.capture = None;
         // The pool's own stream orders the frees of blocks, which a capture would swallow.
         let stream = Stream::new(&self.pool.gpu)?;
-        // SAFETY: the graph is launched only while the call's blocks lie at these addresses.
-        let graph = Graph::capture(&stream, || unsafe { variant.sequence.enqueue(&stream, &at) })?;
-        graph.upload(self.pool.queue.stream()?)?;
-        variant.capture = Some(Capture { graph, blocks: extents(call).collect() });
-        self.pool.captures.update(|captures| captures + 1);
+        let capture = |region: &Region| {
+            // SAFETY: the graph is launched only while the call's blocks lie at these addresses.
+            let enqueue = || unsafe {
+                variant.sequence.enqueue(&stream, &self.program, region.instructions.clone(), &at)
+            };
+            let graph = Graph::capture(&stream, enqueue)?;
+            graph.upload(self.pool.queue.stream()?)?;
+            self.pool.captures.update(|captures| captures + 1);
+            Ok(graph)
+        };
+        let graphs = self
+            .regions
+            .iter()
+            .map(|region| (region.mode == Mode::Captured).then(|| capture(region)).transpose());
+        variant.capture =
+            Some(Capture { graphs: graphs.collect::<Result<_>>()?, blocks: extents(call).collect() });
         Ok(())
     }
 
     fn launch(&mut self, call: &Call) -> Result {
         let position = self.variant(call)?;
+        let (pool, variant) = (&self.pool, &self.variants[position]);
         if self.uploaded != call.sizes {
-            self.pool.write(&self.sizes, 0, bytemuck::cast_slice(call.sizes))?;
+            pool.write(&self.sizes, 0, bytemuck::cast_slice(call.sizes))?;
             call.sizes.clone_into(&mut self.uploaded);
         }
-        self.pool.queue.mark()?;
-        for &(_, place) in &self.program.outputs {
-            block(call, place)?.written.set(self.pool.queue.now());
+        pool.queue.mark()?;
+        for leg in &self.legs {
+            let enqueue = || self.enqueue(leg, variant, call);
+            let waits_for_threads = leg.has_collectives && pool.rank.shares_context();
+            let enqueued = pool
+                .rank
+                .within(&leg.name, || if waits_for_threads { pool.in_step(enqueue) } else { enqueue() });
+            // The other ranks go on to collectives that this one will never join.
+            enqueued.and_then(|()| self.call_host(leg, call)).map_err(|e| pool.rank.fail(e))?;
         }
-        self.pool.sent_bytes.update(|bytes| bytes + self.variants[position].sequence.sent_bytes());
-        let enqueue = || self.enqueue(&self.variants[position], call);
-        if self.waits_for_threads { self.pool.in_step(enqueue) } else { enqueue() }
+        for &(_, place) in &self.program.outputs {
+            block(call, place)?.written.set(pool.queue.now());
+        }
+        pool.sent_bytes.update(|bytes| bytes + variant.sequence.sent_bytes());
+        Ok(())
     }
 }
 
 impl Variant {
-    fn graph(&self, call: &Call) -> Option<&Graph> {
-        let Capture { graph, blocks } = self.capture.as_ref()?;
-        extents(call).eq(blocks.iter().copied()).then_some(graph)
+    fn capture_for(&self, call: &Call) -> Option<&Capture> {
+        self.capture.as_ref().filter(|capture| extents(call).eq(capture.blocks.iter().copied()))
     }
 }
 
@@ -188,7 +273,7 @@ fn library_sizes(program: &Program) -> Vec<u8> {
         let extents: Vec<&Expr> = match &instruction.action {
             Action::Matmul(matmul) => product::bucketed_extents(matmul, &program.buffers).iter().collect(),
             Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
-            Action::Kernel(_) | Action::Attend(_) | Action::Sweep(_) => continue,
+            Action::Kernel(_) | Action::Attend(_) | Action::Sweep(_) | Action::Host(_) => continue,
         };
         for extent in extents {
             extent.for_each_var(&mut |var| {

@@ -3,16 +3,18 @@
 use std::{
     any::Any,
     cell::{Cell, RefCell},
+    ffi::c_void,
     rc::Rc,
     sync::Arc,
 };
 
-use shardstep_device::{Address, Arena, Heap, HeapMemory, Stream};
+use shardstep_device::{Address, Arena, Gpu, Heap, HeapMemory, Stream};
 
 use super::queue::{Queue, Ticket};
 use crate::{
     Error, Result,
-    executor::{Block, Memory},
+    compile::program::ALIGNMENT,
+    executor::{Block, Memory, Usage, no_scratch},
 };
 
 /// How many bytes a pool holds, and the most that it has held.
@@ -29,10 +31,14 @@ impl Meter {
     }
 }
 
-/// A block. Its memory is reused only by work that follows all that was enqueued before its drop.
+/// A block.
 pub(super) struct GpuBlock {
-    memory: HeapMemory,
-    meter: Rc<Meter>,
+    gpu: Gpu,
+    address: Address,
+    bytes: usize,
+    /// `None` if the memory is the user's. Ours is reused only by work that follows all that was enqueued
+    /// before the drop.
+    owned: Option<(HeapMemory, Rc<Meter>)>,
     /// Covers the work that last wrote it.
     pub written: Cell<Ticket>,
 }
@@ -44,7 +50,7 @@ impl GpuBlock {
     }
 
     pub fn address(&self) -> Address {
-        self.memory.address()
+        self.address
     }
 
     /// The address of `bytes` bytes at `offset`, which must lie inside the block.
@@ -59,18 +65,34 @@ impl GpuBlock {
 
 impl Memory for GpuBlock {
     fn bytes(&self) -> usize {
-        self.memory.bytes()
+        self.bytes
+    }
+
+    fn pointer(&self) -> *mut c_void {
+        self.address as *mut c_void
+    }
+
+    fn is_aligned(&self) -> bool {
+        self.address.is_multiple_of(ALIGNMENT as Address)
+    }
+
+    fn is_mapped(&self) -> bool {
+        self.bytes == 0
+            || [0, self.bytes - 1].iter().all(|&at| self.gpu.is_mapped(self.address + at as Address))
     }
 }
 
 impl Drop for GpuBlock {
     fn drop(&mut self) {
-        self.meter.held.update(|held| held - self.memory.bytes());
+        if let Some((_, meter)) = &self.owned {
+            meter.held.update(|held| held - self.bytes);
+        }
     }
 }
 
 /// All of a pool's memory on the GPU.
 pub(super) struct Allocator {
+    gpu: Gpu,
     heap: Arc<Heap>,
     meter: Rc<Meter>,
     /// Holds nothing between programs.
@@ -83,6 +105,7 @@ impl Allocator {
     pub fn new(stream: &Arc<Stream>) -> Result<Self> {
         let arena = || Arena::new(stream.gpu()).map(RefCell::new);
         Ok(Allocator {
+            gpu: *stream.gpu(),
             heap: Heap::new(stream)?,
             meter: Rc::default(),
             scratch: arena()?,
@@ -94,7 +117,17 @@ impl Allocator {
     pub fn alloc(&self, bytes: usize, now: Ticket) -> Result<Block> {
         let memory = self.heap.alloc(bytes)?;
         self.meter.add(bytes);
-        Ok(Rc::new(GpuBlock { memory, meter: self.meter.clone(), written: Cell::new(now) }))
+        let (address, owned) = (memory.address(), Some((memory, self.meter.clone())));
+        Ok(Rc::new(GpuBlock { gpu: self.gpu, address, bytes, owned, written: Cell::new(now) }))
+    }
+
+    /// A block of the user's memory.
+    pub fn wrap(&self, address: Address, bytes: usize, now: Ticket) -> Result<Block> {
+        let block = GpuBlock { gpu: self.gpu, address, bytes, owned: None, written: Cell::new(now) };
+        if !block.is_mapped() {
+            return Err(Error::new(format!("the {bytes} bytes at {address:#x} are not memory of a GPU")));
+        }
+        Ok(Rc::new(block))
     }
 
     pub fn scratch(&self) -> Address {
@@ -106,27 +139,32 @@ impl Allocator {
     }
 
     /// Grows both arenas to at least these sizes, after returning freed blocks to the driver.
-    pub fn reserve(&self, queue: &Queue, scratch: usize, workspace: usize) -> Result {
+    pub fn reserve(&self, queue: &Queue, program: &str, scratch: usize, workspace: usize) -> Result {
         queue.finish()?;
         self.heap.trim()?;
-        self.grow(&self.scratch, scratch)?;
-        let (start, bytes) = self.grow(&self.workspace, workspace)?;
+        self.grow(&self.scratch, scratch, program)?;
+        let (start, bytes) = self.grow(&self.workspace, workspace, program)?;
         // SAFETY: the range was just mapped, and a pool outlives its work.
         Ok(unsafe { queue.stream()?.fill(start, 0, bytes) }?)
     }
 
     /// Gives the start and the size of the new part.
-    fn grow(&self, arena: &RefCell<Arena>, bytes: usize) -> Result<(Address, usize)> {
+    fn grow(&self, arena: &RefCell<Arena>, bytes: usize, program: &str) -> Result<(Address, usize)> {
         let mut arena = arena.borrow_mut();
         let old = arena.bytes();
-        arena
-            .grow(bytes)
-            .map_err(|error| Error::new(format!("no room for a step's scratch space: {error}")))?;
+        arena.grow(bytes).map_err(|cause| no_scratch(program, cause))?;
         self.meter.add(arena.bytes() - old);
         Ok((arena.address() + old as Address, arena.bytes() - old))
     }
 
-    pub fn peak_bytes(&self) -> usize {
-        self.meter.peak.get()
+    /// The counts of memory.
+    pub fn usage(&self) -> Usage {
+        let Meter { held, peak } = &*self.meter;
+        Usage {
+            held_bytes: held.get(),
+            peak_bytes: peak.get(),
+            scratch_bytes: self.scratch.borrow().bytes(),
+            ..Usage::default()
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! What the programs of one rank share on its GPU.
 
-use std::{cell::Cell, mem, ops::Deref, rc::Rc, sync::Arc};
+use std::{cell::Cell, ffi::c_void, mem, ops::Deref, rc::Rc, sync::Arc};
 
-use shardstep_collectives::DeviceGroup;
-use shardstep_device::{Gpu, Stream};
+use shardstep_collectives::{DeviceGroup, DeviceSlice};
+use shardstep_device::{Address, Gpu, Stream};
 use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
@@ -60,6 +60,29 @@ impl Pool {
         Ok(())
     }
 
+    /// Runs `call` on the host, once all earlier work has ended, and enqueues writing its result. `name` is
+    /// that of the earlier work.
+    ///
+    /// # Safety
+    /// The slices must be the call's buffers.
+    pub unsafe fn call_host(
+        &self,
+        name: &Rc<str>,
+        input: DeviceSlice,
+        output: DeviceSlice,
+        call: impl FnOnce(&mut [u8]) -> Result,
+    ) -> Result {
+        self.queue.finish()?;
+        self.faults.check()?;
+        let mut bytes = vec![0; input.bytes.min(output.bytes)];
+        // SAFETY: the range lies in the input, and no work is pending.
+        let download = || unsafe { self.staging.download(&self.queue, input.address, &mut bytes) };
+        self.rank.within(name, download)?;
+        call(&mut bytes)?;
+        // SAFETY: the range lies in the output.
+        unsafe { self.staging.upload(&self.queue, &bytes, output.address) }
+    }
+
     /// This rank's group along mesh `axes`. Its members make their first call for it together.
     pub fn group(&self, axes: &[usize]) -> Result<DeviceGroup> {
         Ok(self.rank.device_group(&self.mesh.group(self.rank.index(), axes))?)
@@ -85,9 +108,8 @@ impl Pool {
     /// Outside that span every waiting kernel has its partners enqueued, and anything is safe.
     pub fn in_step(&self, enqueue: impl FnOnce() -> Result) -> Result {
         self.rank.barrier("the start of a launch")?;
-        let failure = enqueue().map_err(|error| shardstep_launch::Error::Other(error.to_string()));
-        // A wait that fails ends the job, and with it the kernels that wait for this rank.
-        self.rank.wait("a launch", || failure.clone().map(|()| true))?;
+        // This ends the kernels that wait for this rank.
+        enqueue().map_err(|error| self.rank.fail(error))?;
         Ok(self.rank.barrier("the end of a launch")?)
     }
 }
@@ -137,6 +159,15 @@ impl Executor for SharedPool {
         self.0.alloc(bytes)
     }
 
+    unsafe fn wrap(&self, pointer: *mut c_void, bytes: usize) -> Result<Block> {
+        self.memory.wrap(pointer as Address, bytes, self.queue.now())
+    }
+
+    unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.queue.redirect(stream) }
+    }
+
     fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result {
         self.0.write(to, offset, data)
     }
@@ -145,7 +176,7 @@ impl Executor for SharedPool {
         let _span = tracing::debug_span!("read", rank = self.rank.index(), bytes = data.len()).entered();
         let block = GpuBlock::of(from)?;
         let address = block.range(offset, data.len())?;
-        self.queue.wait(block.written.get())?;
+        self.queue.wait(if self.queue.is_shared() { self.queue.now() } else { block.written.get() })?;
         self.faults.check()?;
         // SAFETY: the range lies in the block, whose last writer has ended.
         unsafe { self.staging.download(&self.queue, address, data) }
@@ -178,10 +209,6 @@ impl Executor for SharedPool {
     }
 
     fn usage(&self) -> Usage {
-        Usage {
-            captures: self.captures.get(),
-            peak_bytes: self.memory.peak_bytes(),
-            sent_bytes: self.sent_bytes.get(),
-        }
+        Usage { captures: self.captures.get(), sent_bytes: self.sent_bytes.get(), ..self.memory.usage() }
     }
 }

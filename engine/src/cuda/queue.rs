@@ -2,6 +2,9 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::VecDeque,
+    ffi::c_void,
+    fmt,
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -30,13 +33,26 @@ pub(super) struct Queue {
     open: Cell<Ticket>,
     /// The latest stretch that is known to have ended.
     ended: Cell<Ticket>,
+    /// What the latest stretches are part of, for errors.
+    names: RefCell<VecDeque<(Ticket, Rc<str>)>>,
+    /// While the work goes to a stream of the user's, the queue's own.
+    own: Cell<Option<*mut c_void>>,
 }
 
 impl Queue {
     pub fn new(rank: &Rc<Rank>, stream: Arc<Stream>) -> Result<Self> {
         let events = (0..DEPTH).map(|_| Event::new(stream.gpu())).collect::<Result<_, _>>()?;
         let moves = RefCell::new(Moves::new(stream.gpu())?);
-        Ok(Queue { rank: rank.clone(), stream, moves, events, open: Cell::new(1), ended: Cell::new(0) })
+        Ok(Queue {
+            rank: rank.clone(),
+            stream,
+            moves,
+            events,
+            open: Cell::new(1),
+            ended: Cell::new(0),
+            names: RefCell::default(),
+            own: Cell::new(None),
+        })
     }
 
     /// The ticket that covers the work enqueued so far.
@@ -50,6 +66,36 @@ impl Queue {
         Ok(&self.stream)
     }
 
+    /// Says what the open stretch is part of.
+    pub fn name(&self, name: &Rc<str>) {
+        let mut names = self.names.borrow_mut();
+        names.retain(|(ticket, _)| *ticket > self.ended.get());
+        names.push_back((self.now(), Rc::clone(name)));
+    }
+
+    /// As `Executor::redirect`.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
+        if stream.is_some() {
+            self.finish()?;
+        } else {
+            self.drain();
+        }
+        let own = self.own.get();
+        let Some(target) = stream.or(own) else { return Ok(None) };
+        // SAFETY: the caller vouches for the user's stream, and the earlier work has ended.
+        let replaced = unsafe { self.stream.redirect(target) };
+        self.own.set(stream.map(|_| own.unwrap_or(replaced)));
+        Ok(own.map(|_| replaced))
+    }
+
+    /// Whether the user may have put work of their own on the stream.
+    pub fn is_shared(&self) -> bool {
+        self.own.get().is_some()
+    }
+
     /// Enqueues a copy or, if the source address is 0, a small write of `data`.
     ///
     /// # Safety
@@ -58,11 +104,13 @@ impl Queue {
         // SAFETY: the caller vouches for the rows, and blocks are freed in the order of this stream.
         unsafe {
             match rows.bytes.saturating_mul(rows.rows) {
-                0 => Ok(()),
-                1..=MOST_COPIED_BYTES => self.moves.borrow_mut().push(&self.stream, rows, data, blocks),
-                _ => Ok(self.stream()?.copy_rows(rows.from, rows.to, rows.bytes, rows.rows)?),
+                0 => {}
+                1..=MOST_COPIED_BYTES => self.moves.borrow_mut().push(&self.stream, rows, data, blocks)?,
+                _ => self.stream()?.copy_rows(rows.from, rows.to, rows.bytes, rows.rows)?,
             }
         }
+        // The user's next work must find this on the stream.
+        if self.is_shared() { self.stream().map(drop) } else { Ok(()) }
     }
 
     /// Ends the open stretch, so that waiting for it does not mean waiting for what comes next.
@@ -80,10 +128,24 @@ impl Queue {
             self.mark()?;
         }
         if ticket > self.ended.get() {
-            self.rank.wait("its GPU", || Ok(self.event(ticket).is_done()?))?;
+            let awaited = fmt::from_fn(|f| match self.unfinished() {
+                Some(name) => write!(f, "its GPU, for {name}"),
+                None => f.write_str("its GPU"),
+            });
+            self.rank.wait(awaited, || Ok(self.event(ticket).is_done()?))?;
             self.ended.set(ticket);
         }
         Ok(())
+    }
+
+    /// The name of the first stretch that has not ended or, if kernels have given up, of the first that was
+    /// not known to have.
+    fn unfinished(&self) -> Option<Rc<str>> {
+        let names = self.names.borrow();
+        let mut pending =
+            names.iter().filter(|(ticket, _)| (self.ended.get() + 1..self.now()).contains(ticket));
+        let running = pending.clone().find(|(ticket, _)| !self.event(*ticket).is_done().unwrap_or(false));
+        running.or_else(|| pending.next()).map(|(_, name)| Rc::clone(name))
     }
 
     /// Waits for all work.

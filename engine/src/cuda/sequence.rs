@@ -1,9 +1,9 @@
 //! The launches that run a program for one bucket of sizes. They all go to one stream, in program order.
 
-use std::{collections::HashSet, rc::Rc};
+use std::{collections::HashSet, ops::Range, rc::Rc};
 
 use shardstep_collectives::{Collective as Operation, DeviceGroup, DeviceSlice, Element};
-use shardstep_device::{Address, Function, Grid, Stream};
+use shardstep_device::{Address, Function, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
@@ -18,6 +18,7 @@ use crate::{
     compile::{
         local::Pieces,
         program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+        regions::Region,
     },
     wire,
 };
@@ -51,7 +52,9 @@ struct Exchange {
 }
 
 pub(super) struct Sequence {
-    steps: Vec<Step<LoadedKernel>>,
+    /// For each instruction that has work on the GPU.
+    steps: Vec<Option<Step<LoadedKernel>>>,
+    rank: usize,
     workspace: Address,
     /// In the arena, behind the program's own buffers.
     library_workspace: Address,
@@ -59,12 +62,11 @@ pub(super) struct Sequence {
 
 impl Sequence {
     /// Chooses and loads all kernels, and makes room for them. The program's groups must be connected.
-    pub fn new(pool: &Pool, program: &Program, bucket: &Bucket) -> Result<Self> {
-        let choices =
-            (0..program.instructions.len()).filter_map(|i| choose(pool, program, i, bucket).transpose());
+    pub fn new(pool: &Pool, program: &Program, regions: &[Region], bucket: &Bucket) -> Result<Self> {
+        let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
         let choices = choices.collect::<Result<Vec<_>>>()?;
         let (mut sources, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
-        for choice in &choices {
+        for choice in choices.iter().flatten() {
             match choice {
                 Step::Kernel(launch) => {
                     sources.push(&launch.source[..]);
@@ -75,77 +77,117 @@ impl Sequence {
             }
         }
         let scratch_bytes = program.scratch_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
-        pool.memory.reserve(&pool.queue, scratch_bytes.saturating_add(library_bytes), workspace_bytes)?;
+        pool.memory.reserve(
+            &pool.queue,
+            &program.name,
+            scratch_bytes.saturating_add(library_bytes),
+            workspace_bytes,
+        )?;
 
         let (functions, mut loaded) = (pool.kernels.load(&sources)?, 0);
-        let mut steps = Vec::new();
-        for choice in choices {
-            let overlap = pool.kernels.target().overlap && matches!(steps.last(), Some(Step::Kernel(_)));
-            steps.push(match choice {
-                Step::Kernel(Launch { buffers, blocks, threads, .. }) => {
-                    let function = functions[loaded].clone();
-                    loaded += 1;
-                    Step::Kernel(LoadedKernel { function, grid: Grid { blocks, threads, overlap }, buffers })
-                }
-                Step::Product(product) => Step::Product(product),
-                Step::Exchange(exchange) => Step::Exchange(exchange),
-            });
+        let (mut steps, mut choices) = (Vec::new(), choices.into_iter());
+        for region in regions {
+            let mut follows_kernel = false;
+            for choice in choices.by_ref().take(region.instructions.len()) {
+                let overlap = pool.kernels.target().overlap && follows_kernel;
+                follows_kernel =
+                    choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
+                steps.push(choice.map(|choice| match choice {
+                    Step::Kernel(Launch { buffers, blocks, threads, .. }) => {
+                        let function = functions[loaded].clone();
+                        loaded += 1;
+                        Step::Kernel(LoadedKernel {
+                            function,
+                            grid: Grid { blocks, threads, overlap },
+                            buffers,
+                        })
+                    }
+                    Step::Product(product) => Step::Product(product),
+                    Step::Exchange(exchange) => Step::Exchange(exchange),
+                }));
+            }
         }
         let library_workspace = pool.memory.scratch() + scratch_bytes as Address;
-        Ok(Sequence { steps, workspace: pool.memory.workspace(), library_workspace })
+        Ok(Sequence { steps, rank: pool.rank.index(), workspace: pool.memory.workspace(), library_workspace })
     }
 
-    /// Runs each library product once, since its first run loads its kernel. Only scratch space is written.
+    /// Has the library load the kernel of each product, by running it or, where that would write an argument,
+    /// by rehearsing it. This needs no memory beyond the program's own.
     ///
     /// # Safety
     /// As for [`Sequence::enqueue`].
     pub unsafe fn warm_up_products(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
-        let products = || {
-            self.steps
-                .iter()
-                .filter_map(|step| if let Step::Product(product) = step { Some(product) } else { None })
-        };
-        let is_scratch = |buffer: BufferId| matches!(program.buffers[buffer].place, Place::Scratch(_));
-        let outputs = products().map(|product| product.buffers[2]).filter(|&out| !is_scratch(out));
-        let spare = pool.alloc(outputs.map(|out| at.buffers[out].bytes).max().unwrap_or(0))?;
         pool.queue.finish()?;
-        let stream = Stream::new(&pool.gpu)?;
-        for product in products() {
-            let mut starts = product.buffers.map(|buffer| at.buffers[buffer].address);
-            if !is_scratch(product.buffers[2]) {
-                starts[2] = GpuBlock::of(&spare)?.address();
+        let (running, rehearsing) = (Stream::new(&pool.gpu)?, Stream::new(&pool.gpu)?);
+        for step in self.steps.iter().flatten() {
+            let Step::Product(product) = step else { continue };
+            let starts = product.buffers.map(|buffer| at.buffers[buffer].address);
+            // SAFETY: the pool is idle, so its arena and the results are free, and the work ends below.
+            let enqueue = |stream| unsafe { product.enqueue(stream, starts, self.library_workspace) };
+            match program.buffers[product.buffers[2]].place {
+                Place::Input(_) => Graph::rehearse(&rehearsing, || enqueue(&rehearsing))?,
+                Place::Result(_) | Place::Scratch(_) => enqueue(&running)?,
             }
-            // SAFETY: the pool is idle, so its arena is free, and the spare block is kept until the work ends.
-            unsafe { product.enqueue(&stream, starts, self.library_workspace) }?;
         }
-        pool.queue.finish_other(&stream)
+        pool.queue.finish_other(&running)
     }
 
     /// The bytes that this rank sends in one run.
     pub fn sent_bytes(&self) -> u64 {
-        self.steps.iter().map(|step| if let Step::Exchange(e) = step { e.sent_bytes as u64 } else { 0 }).sum()
+        self.exchanges().map(|exchange| exchange.sent_bytes as u64).sum()
     }
 
-    /// Makes the connections that the collectives need. All ranks call this together, with idle pools.
-    pub fn warm_up_exchanges(&self, pool: &Pool) -> Result {
-        let (stream, mut seen) = (Stream::new(&pool.gpu)?, HashSet::new());
-        for step in &self.steps {
+    fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.steps
+            .iter()
+            .filter_map(|step| if let Some(Step::Exchange(exchange)) = step { Some(exchange) } else { None })
+    }
+
+    /// Makes the connections that the collectives need. All ranks call this together.
+    ///
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    pub unsafe fn warm_up_exchanges(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
+        let mut seen = HashSet::new();
+        for Exchange { collective: c, group, operation, element, .. } in self.exchanges() {
             // Members must skip the same ones, and only pitched pieces look alike to all.
-            if let Step::Exchange(Exchange { collective: c, group, operation, element, .. }) = step
-                && (matches!(c.pieces, Pieces::Listed { .. })
-                    || seen.insert((&c.axes, c.pattern, &c.pieces, element)))
-            {
-                group.warm_up(&stream, operation, *element)?;
+            let is_new = matches!(c.pieces, Pieces::Listed { .. })
+                || seen.insert((&c.axes, c.pattern, &c.pieces, element));
+            if !is_new || !group.needs_warm_up() {
+                continue;
             }
+            let mut output = at.buffers[c.output];
+            let writes_argument = matches!(program.buffers[c.output].place, Place::Input(_));
+            let spare = writes_argument
+                .then(|| pool.alloc(output.bytes))
+                .transpose()
+                .map_err(|e| pool.rank.fail(e))?;
+            if let Some(spare) = &spare {
+                output.address = GpuBlock::of(spare)?.address();
+            }
+            // SAFETY: the work follows all earlier work, and blocks are freed in the order of this stream.
+            unsafe { group.warm_up(pool.queue.stream()?, operation, *element, at.buffers[c.input], output) }?;
         }
         Ok(())
     }
 
+    /// Enqueues some of the instructions of `program`, none of which runs on the host.
+    ///
     /// # Safety
-    /// `at` must give the places of the program that this was made for. They and the pool must outlive the work.
-    pub unsafe fn enqueue(&self, stream: &Stream, at: &Addresses) -> Result {
+    /// This must have been made for `program`, and `at` give its places. They and the pool must outlive the work.
+    pub unsafe fn enqueue(
+        &self,
+        stream: &Stream,
+        program: &Program,
+        instructions: Range<usize>,
+        at: &Addresses,
+    ) -> Result {
         let start = |buffer: &BufferId| at.buffers[*buffer].address;
-        for step in &self.steps {
+        for (step, instruction) in
+            self.steps[instructions.clone()].iter().zip(&program.instructions[instructions])
+        {
+            let Some(step) = step else { continue };
+            let _range = shardstep_device::Range::new(instruction);
             // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
             unsafe {
                 match step {
@@ -162,6 +204,8 @@ impl Sequence {
                         )?;
                     }
                     Step::Exchange(Exchange { collective, group, operation, element, .. }) => {
+                        let _span =
+                            tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
                         let (input, output) = (at.buffers[collective.input], at.buffers[collective.output]);
                         group.enqueue(stream, operation, *element, input, output)?;
                     }
@@ -172,9 +216,12 @@ impl Sequence {
     }
 }
 
-/// How to run instruction `index`, unless it has nothing to do.
+/// How to run instruction `index`, unless the GPU has nothing to do for it.
 fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Result<Option<Step<Launch>>> {
     let action = &program.instructions[index].action;
+    if let Action::Host(_) = action {
+        return Ok(None);
+    }
     if let Action::Collective(collective) = action {
         let group = pool.group(&collective.axes)?;
         let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);

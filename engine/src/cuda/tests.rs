@@ -70,8 +70,9 @@ fn program() -> Program {
         output: 4,
         pieces: Pieces::Pitched { pitch: len, count },
     });
-    let source = Source { line: Location::caller(), scope: "".into() };
+    let source = Source { line: Location::caller(), scope: "".into(), op: "shift", call: 0 };
     Program {
+        name: "a test".into(),
         buffers: vec![
             buffer(len, Place::Input(0)),
             buffer(WIDTH * WIDTH, Place::Input(1)),
@@ -80,7 +81,7 @@ fn program() -> Program {
             buffer(len, Place::Result(1)),
         ],
         instructions: [product(0, 2), product(2, 3), sum]
-            .map(|action| Instruction { action, stream: 0, after: Vec::new(), source: source.clone() })
+            .map(|action| Instruction::new(action, source.clone()))
             .into(),
         inputs: vec![0, 1],
         outputs: vec![(3, Place::Result(0)), (4, Place::Result(1))],
@@ -111,11 +112,11 @@ impl Shifter {
         pool.write(&self.inputs[0], 0, bytemuck::cast_slice(&x))?;
         let call = Call { inputs: &self.inputs, results: &self.results, sizes: &[rows as i64] };
         if rank.all_gather("a vote", &[self.executable.is_stale(&call).into()])?.concat().contains(&1) {
-            let before = download::<u32>(pool, &self.results[0], WIDTH)?;
+            let before = download::<u32>(pool, &self.inputs[0], WIDTH)?;
             rank.barrier("a warm-up")?;
             self.executable.prepare(&call)?;
             rank.barrier("a warm-up")?;
-            assert_eq!(download::<u32>(pool, &self.results[0], WIDTH)?, before, "the warm-up wrote a result");
+            assert_eq!(download::<u32>(pool, &self.inputs[0], WIDTH)?, before, "the warm-up wrote an input");
             assert!(!self.executable.is_stale(&call));
         }
         self.executable.launch(&call)?;

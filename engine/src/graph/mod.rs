@@ -11,6 +11,7 @@ mod tests;
 mod trace;
 
 use std::{
+    fmt,
     hash::{DefaultHasher, Hash, Hasher},
     panic::Location,
     sync::Arc,
@@ -22,7 +23,7 @@ pub use placement::{Placement, Reduce};
 use shardstep_sharding::{Expr, Role};
 pub use size::Size;
 pub use tensor::{AttentionOptions, Keep, Operand, Operation, Part, ReduceDims, Tensor};
-pub(crate) use tensor::{Custom, Relabel};
+pub(crate) use tensor::{Callback, Custom, HostShard, Relabel};
 #[cfg(test)]
 pub(crate) use trace::Inputs;
 pub use trace::scope;
@@ -39,6 +40,16 @@ pub(crate) struct Source {
     pub line: &'static Location<'static>,
     /// The names of the enclosing scopes, joined by dots.
     pub scope: Arc<str>,
+    /// The public op, which may be many nodes.
+    pub op: &'static str,
+    /// Tells apart the ops of one trace.
+    pub call: usize,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` at {}", self.op, self.line)
+    }
 }
 
 /// One op and the tensor that it makes.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardstep_sharding::{Expr, Layout};
 
-use super::{Custom, Relabel};
+use super::{Callback, Custom, Relabel};
 
 /// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
 /// It is already rounded to the type of its node.
@@ -179,4 +179,6 @@ pub(crate) enum Op {
         kind: Relabel,
     },
     Custom(Arc<Custom>),
+    /// The input, as a function on the host leaves it. It runs even if nothing uses its result.
+    Host(Callback),
 }

@@ -1,11 +1,11 @@
-//! Removing the nodes that no output depends on.
+//! Removing the nodes that nothing depends on.
 
-use super::Graph;
+use super::{Graph, Op};
 
-impl<O> Graph<O> {
-    /// For each node, whether an output depends on it.
+impl Graph {
+    /// For each node, whether an output or an op on the host depends on it.
     pub(super) fn needed(&self) -> Vec<bool> {
-        let mut needed = vec![false; self.nodes.len()];
+        let mut needed: Vec<_> = self.nodes.iter().map(|node| matches!(node.op, Op::Host(_))).collect();
         self.outputs.iter().for_each(|output| needed[output.node] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if needed[id] {

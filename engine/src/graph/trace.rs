@@ -71,7 +71,7 @@ impl Inputs {
         let line = Location::caller();
         with(|tracer| {
             tracer.check_shape(&shape).map_err(|cause| Error::new(format!("`{path}`: {cause}")))?;
-            let (op, source) = (Op::Input(tracer.graph.inputs.len()), tracer.source(line));
+            let (op, source) = (Op::Input(tracer.graph.inputs.len()), tracer.source("argument", line));
             let node = tracer.push(Node { op, inputs: Vec::new(), shape, dtype, source });
             tracer.graph.inputs.push((node, path.to_owned()));
             Ok(Tensor(tracer.handle(node)))
@@ -104,11 +104,9 @@ pub(super) fn record<T>(
     let line = Location::caller();
     let outermost = with(|tracer| {
         let outermost = tracer.call.is_none();
-        tracer.call.get_or_insert_with(|| Call {
-            name,
-            operands: operands.to_vec(),
-            source: Source { line, scope: tracer.scope.clone() },
-        });
+        if outermost {
+            tracer.call = Some(Call { operands: operands.to_vec(), source: tracer.source(name, line) });
+        }
         Ok(outermost)
     });
     let result = body().map_err(|cause| change(|tracer| tracer.fail(&cause))).ok();
@@ -143,7 +141,6 @@ impl Handle {
 
 /// The op that the user called.
 struct Call {
-    name: &'static str,
     operands: Vec<Tensor>,
     source: Source,
 }
@@ -160,6 +157,7 @@ pub(super) struct Tracer {
     sizes: Vec<Expr>,
     scope: Arc<str>,
     call: Option<Call>,
+    calls: usize,
     mistake: Option<Error>,
     seed: Option<NodeId>,
     draws: i64,
@@ -178,6 +176,7 @@ impl Tracer {
             sizes: Vec::new(),
             scope: "".into(),
             call: None,
+            calls: 0,
             mistake: None,
             seed: None,
             draws: 0,
@@ -240,6 +239,11 @@ impl Tracer {
         Ok((seed, self.draws))
     }
 
+    /// A number that no other node of this trace is made with.
+    pub fn next_node(&self) -> usize {
+        self.graph.nodes.len()
+    }
+
     pub fn symbols(&self) -> &[Symbol] {
         &self.graph.symbols
     }
@@ -273,13 +277,14 @@ impl Tracer {
         self.graph.nodes.len() - 1
     }
 
-    fn source(&self, line: &'static Location<'static>) -> Source {
-        Source { line, scope: self.scope.clone() }
+    fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Source {
+        self.calls += 1;
+        Source { line, scope: self.scope.clone(), op, call: self.calls }
     }
 
     fn call_source(&self) -> Result<Source> {
         let call = self.call.as_ref().ok_or_else(|| Error::internal("a node was made outside any op"))?;
-        Ok(self.source(call.source.line))
+        Ok(Source { scope: self.scope.clone(), ..call.source })
     }
 
     fn check_shape(&mut self, shape: &[Expr]) -> Result {
@@ -309,11 +314,11 @@ impl Tracer {
     }
 
     fn fail(&mut self, cause: &Error) {
-        let (None, Some(Call { name, operands, source })) = (&self.mistake, &self.call) else { return };
+        let (None, Some(Call { operands, source })) = (&self.mistake, &self.call) else { return };
         let operands: Vec<_> = operands.iter().map(|&operand| self.show(operand)).collect();
         let of = if operands.is_empty() { String::new() } else { format!(" of {}", operands.join(" and ")) };
         let scope = if source.scope.is_empty() { String::new() } else { format!(" in {}", source.scope) };
-        self.mistake = Some(Error::new(format!("`{name}`{of}{scope} at {}: {cause}", source.line)));
+        self.mistake = Some(Error::new(format!("`{}`{of}{scope} at {}: {cause}", source.op, source.line)));
     }
 
     fn finish(mut self, outputs: &[(Tensor, Option<usize>)]) -> Result<Traced> {

@@ -7,11 +7,15 @@ use shardstep_sharding::Layout;
 
 use super::{
     Array, Element,
-    boxes::{self, Position, dense_strides},
+    lockstep::Claim,
     pool::Pool,
     tree::{Feed, Inputs, Walker},
 };
-use crate::{DType, Dim, Error, Result, Tensor, executor::Block};
+use crate::{
+    DType, Dim, Error, Result, Tensor,
+    boxes::{self, Position, dense_strides},
+    executor::Block,
+};
 
 /// One leaf of a call's arguments.
 pub enum Argument<'a> {
@@ -52,12 +56,17 @@ impl<'a> Host<'a> {
         Host { dtype: T::DTYPE, shape: &[], bytes: T::as_bytes(slice::from_ref(value)).into() }
     }
 
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// Copies the elements to `block`, where they lie with `strides`.
     pub(super) fn write(&self, pool: &Pool, block: &Block, strides: &[usize]) -> Result {
         let dense = dense_strides(self.shape);
         let runs =
             boxes::runs(self.shape, self.dtype.bytes(), Position::origin(&dense), Position::origin(strides));
         let Some(end) = runs.last().map(boxes::end) else { return Ok(()) };
+        pool.copied_bytes.update(|bytes| bytes + self.bytes.len() as u64);
         if end == self.bytes.len() {
             return pool.executor.write(block, 0, &self.bytes);
         }
@@ -90,12 +99,11 @@ impl Value<'_> {
         }
     }
 
-    /// The start of host data: enough to catch ranks that differ, and little enough to compare in every call.
-    pub(super) fn host_sample(&self) -> Option<&[u8]> {
-        const SAMPLE_BYTES: usize = 4096;
+    /// What the ranks have yet to compare of its values.
+    pub(super) fn claim(&self, pool: &Pool) -> Option<Claim> {
         match self {
-            Value::Array(_) => None,
-            Value::Host(host) => Some(&host.bytes[..host.bytes.len().min(SAMPLE_BYTES)]),
+            Value::Array(array) => array.claim.get(),
+            Value::Host(host) => Claim::new(pool, None, &host.bytes),
         }
     }
 

@@ -1,19 +1,28 @@
 //! Real data, sharded over a job's ranks.
 
-use std::{fmt, rc::Rc};
+use std::{
+    cell::Cell,
+    fmt::{self, Display},
+    rc::Rc,
+};
 
 use ndarray::{ArrayD, ArrayViewD, Slice};
 
 use super::{
     Element,
     argument::Host,
-    boxes::{self, Position, dense_strides},
     element,
     form::{Form, Region},
-    lockstep::digest,
+    lockstep::{Claim, Stance, digest},
     pool::Pool,
 };
-use crate::{DType, Error, Placement, Result, compile::Request, executor::Block, graph};
+use crate::{
+    DType, Error, Placement, Result,
+    boxes::{self, Position, dense_strides},
+    compile::Request,
+    executor::Block,
+    graph,
+};
 
 const GATHER: &str = "a gather";
 
@@ -23,10 +32,20 @@ const GATHER: &str = "a gather";
 pub struct Array {
     pub(super) form: Rc<Form>,
     /// `None` if the array stands only for its shape.
-    block: Option<Block>,
+    pub(super) block: Option<Block>,
+    /// Where the shard lies, if not as a program needs it.
+    pub(super) window: Option<Window>,
+    /// Until the ranks have compared the values that the user gave it.
+    pub(super) claim: Cell<Option<Claim>>,
     /// Whether a plan may split it further.
     pub(super) is_unplaced: bool,
     pub(super) pool: Rc<Pool>,
+}
+
+/// The offset and the strides of a shard in its block, in elements.
+pub(super) struct Window {
+    pub offset: usize,
+    pub strides: Vec<usize>,
 }
 
 impl Array {
@@ -77,25 +96,40 @@ impl Array {
 
     /// A new array with the same values and placement.
     pub fn copy(&self) -> Result<Array> {
-        Array::copied(&self.pool, self.form.clone(), self.block()?, &self.form.storage.strides)
+        let copy = Array::copied(&self.pool, self.form.clone(), self.block()?, self.position(), "`copy`")?;
+        copy.claim.set(self.claim.get());
+        Ok(copy)
     }
 
     pub(super) fn new(pool: &Rc<Pool>, form: Rc<Form>, block: Option<Block>) -> Array {
-        Array { form, block, is_unplaced: false, pool: pool.clone() }
+        Array { form, block, window: None, claim: Cell::new(None), is_unplaced: false, pool: pool.clone() }
     }
 
-    /// An array with unspecified contents.
-    pub(super) fn allocate(pool: &Rc<Pool>, form: Rc<Form>) -> Result<Array> {
-        let block =
-            pool.allocate(form.storage.bytes, || format!("an array of {}", form.describe(&pool.mesh)))?;
+    /// An array with unspecified contents. Errors and audits say that it is from `origin`.
+    pub(super) fn allocate(pool: &Rc<Pool>, form: Rc<Form>, origin: impl Display + 'static) -> Result<Array> {
+        let shown = form.clone();
+        let purpose = move |mesh: &_| format!("an array of {} from {origin}", shown.describe(mesh));
+        let block = pool.allocate(form.storage.bytes, purpose)?;
         Ok(Array::new(pool, form, Some(block)))
     }
 
-    /// A copy of the shard that lies in `from` with `strides`.
-    pub(super) fn copied(pool: &Rc<Pool>, form: Rc<Form>, from: &Block, strides: &[usize]) -> Result<Array> {
-        let array = Array::allocate(pool, form)?;
-        pool.executor.copy(from, array.block()?, &array.form.moves(strides, &array.form.storage.strides))?;
+    /// A copy of the shard that lies in `from` at `position`.
+    pub(super) fn copied(
+        pool: &Rc<Pool>,
+        form: Rc<Form>,
+        from: &Block,
+        position: Position,
+        origin: impl Display + 'static,
+    ) -> Result<Array> {
+        let array = Array::allocate(pool, form, origin)?;
+        pool.copy(from, array.block()?, &array.form.moves(position, array.position()))?;
         Ok(array)
+    }
+
+    /// Where the shard lies in its block.
+    pub(super) fn position(&self) -> Position<'_> {
+        let own = || self.form.storage.position();
+        self.window.as_ref().map_or_else(own, |window| Position::new(window.offset, &window.strides))
     }
 
     pub(super) fn from_global<T: Element>(
@@ -112,7 +146,11 @@ impl Array {
         let Region { starts, extents } = &form.region;
         let part = |dim: usize| Slice::from(starts[dim]..starts[dim] + extents[dim]);
         let shard = whole.slice_each_axis(|dim| part(dim.axis.index()));
-        Array::upload(pool, form, shard)
+        let claim =
+            (pool.ranks.size() > 1).then(|| Claim::new(pool, None, Host::new(&whole).bytes())).flatten();
+        let array = Array::upload(pool, form, &Host::new(&shard))?;
+        array.claim.set(claim);
+        Ok(array)
     }
 
     pub(super) fn from_shard<T: Element>(
@@ -129,12 +167,15 @@ impl Array {
                 "rank {rank}'s shard of {whole} has shape {held:?}, not {given:?}"
             )));
         }
-        Array::upload(pool, form, shard)
+        let (shard, replica) = (Host::new(&shard), form.layout.first_replica(&pool.mesh, pool.rank()));
+        let array = Array::upload(pool, form, &shard)?;
+        array.claim.set(Claim::new(pool, Some(replica), shard.bytes()));
+        Ok(array)
     }
 
-    fn upload<T: Element>(pool: &Rc<Pool>, form: Form, shard: ArrayViewD<T>) -> Result<Array> {
-        let array = Array::allocate(pool, Rc::new(form))?;
-        Host::new(&shard).write(pool, array.block()?, &array.form.storage.strides)?;
+    fn upload(pool: &Rc<Pool>, form: Form, shard: &Host) -> Result<Array> {
+        let array = Array::allocate(pool, Rc::new(form), "the host")?;
+        shard.write(pool, array.block()?, &array.form.storage.strides)?;
         Ok(array)
     }
 
@@ -147,6 +188,9 @@ impl Array {
     pub(super) fn gather_bytes(&self) -> Result<Vec<u8>> {
         let (pool, form) = (&self.pool, &self.form);
         let _span = tracing::debug_span!("gather", rank = pool.rank()).entered();
+        if self.window.is_some() {
+            return self.copy()?.gather_bytes();
+        }
         if form.layout.pending().is_some() {
             return self.completed()?.gather_bytes();
         }
@@ -176,9 +220,10 @@ impl Array {
 
     fn agree_on_gather(&self) -> Result {
         let (pool, form) = (&self.pool, &self.form);
-        pool.agree(GATHER, digest(&(form.dtype, &form.shape, &form.layout)), &|| {
-            vec![form.describe(&pool.mesh)]
-        })
+        let (details, claims) =
+            (|| vec![form.describe(&pool.mesh)], Vec::from_iter(self.claim.get().map(|claim| (0, claim))));
+        let stance = Stance::new(digest(&(form.dtype, &form.shape, &form.layout)), &details);
+        pool.agree_on(GATHER, &Stance { claims: &claims, ..stance }).map(drop)
     }
 
     /// The same values, with no reduction pending.
@@ -188,19 +233,22 @@ impl Array {
         self.agree_on_gather()?;
         let extents = shape.iter().map(|&extent| extent.into()).collect();
         let graph = graph::trace(|inputs| Ok(vec![(inputs.tensor("array", extents, *dtype)?, None)]))?.graph;
-        let result =
-            Array::allocate(pool, Rc::new(Form::new(*dtype, shape.clone(), layout.completed(), pool)))?;
+        let result = Array::allocate(
+            pool,
+            Rc::new(Form::new(*dtype, shape.clone(), layout.completed(), pool)),
+            GATHER,
+        )?;
         let request = Request {
             inputs: vec![layout.clone()],
             results: vec![layout.completed()],
             ..pool.request(&graph)
         };
-        pool.run_once(&request, &[block], &[result.block()?.clone()])?;
+        pool.run_once(GATHER, &request, &[block], &[result.block()?.clone()])?;
         Ok(result)
     }
 }
 
-fn placed(pool: &Pool, dtype: DType, shape: &[usize], placement: &Placement) -> Result<Form> {
+pub(super) fn placed(pool: &Pool, dtype: DType, shape: &[usize], placement: &Placement) -> Result<Form> {
     let layout = placement.resolve(shape.len(), dtype, &pool.mesh);
     let layout = layout.map_err(|cause| Error::new(format!("an array of {dtype}{shape:?}: {cause}")))?;
     Ok(Form::new(dtype, shape.to_vec(), layout, pool))

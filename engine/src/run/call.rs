@@ -4,15 +4,20 @@ use std::{panic::Location, rc::Rc};
 
 use super::{
     Array, Plan,
-    argument::Argument,
-    lockstep::digest,
+    argument::{Argument, Value},
+    lockstep::{Stance, difference, digest},
     pool::Pool,
     signature::{Arguments, Declared, Signature},
     trace::{self, Outcome},
     tree::{Inputs, Walker},
     variant::Variant,
 };
-use crate::{Error, Result, compile::explain, graph::Traced};
+use crate::{Error, Result, compile::explain, executor::Block, graph::Traced};
+
+/// How many variants a step keeps, unless the user says.
+const MOST_VARIANTS: usize = 16;
+/// A step warns when it compiles this many.
+const MANY_COMPILES: usize = 8;
 
 /// Walks a call's arguments, given the parameters' names.
 type Walk<'w, 'a> = &'w dyn Fn(&[String], &mut Walker<Argument<'a>>);
@@ -32,10 +37,12 @@ pub(super) struct Variants<T> {
     pool: Rc<Pool>,
     number: u64,
     /// Names the step in errors. Ranks that call different steps differ in it.
-    label: String,
+    label: Rc<str>,
     parameters: usize,
     declared: Declared,
+    /// In the order of their latest calls, which is the same on all ranks.
     compiled: Vec<(Variant, T)>,
+    compiles: usize,
     calls: u64,
 }
 
@@ -43,15 +50,20 @@ impl<T> Variants<T> {
     pub fn new(pool: Rc<Pool>, parameters: usize, line: &Location) -> Self {
         let number = pool.next_step();
         let names = (0..parameters).map(|position| position.to_string()).collect();
-        let declared = Declared { names, ..Declared::default() };
-        let label = format!("step {number} ({line})");
-        Variants { pool, number, label, parameters, declared, compiled: Vec::new(), calls: 0 }
+        let declared = Declared { names, most_variants: MOST_VARIANTS, ..Declared::default() };
+        let label = format!("step {number} ({line})").into();
+        Variants { pool, number, label, parameters, declared, compiled: Vec::new(), compiles: 0, calls: 0 }
     }
 
     /// Lends the declarations for a change, which the programs so far know nothing of.
     pub fn declare(&mut self) -> &mut Declared {
         self.compiled.clear();
         &mut self.declared
+    }
+
+    /// The blocks that the variants own.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.compiled.iter().flat_map(|(variant, _)| variant.blocks())
     }
 
     pub fn call(
@@ -61,6 +73,7 @@ impl<T> Variants<T> {
         delivery: Delivery,
     ) -> Result<(&T, Vec<Array>)> {
         let _span = tracing::debug_span!("call", rank = self.pool.rank(), step = self.number).entered();
+        let _range = shardstep_device::Range::new(&self.label);
         self.calls += 1;
         let arguments = self.arguments(walk, Walker::new())?;
         arguments
@@ -74,20 +87,42 @@ impl<T> Variants<T> {
             None => self.compile(walk, function)?,
         };
         let sizes = self.compiled[index].0.sizes(&arguments).map_err(|error| self.blame(error))?;
-        let (pool, (variant, tree)) = (&self.pool, &mut self.compiled[index]);
+        let (pool, variant) = (&self.pool, &mut self.compiled[index].0);
         // No other call of any step has this seed, and it does not depend on the mesh.
-        variant.bind(pool, &arguments, self.number << 40 | self.calls)?;
+        let inputs = variant.bind(pool, &arguments, self.number << 40 | self.calls)?;
+        let is_stale = variant.is_stale(&inputs, &sizes);
+        let anyone_stale = self.agree(&self.compiled[index].0, &arguments, &sizes, is_stale)?;
 
+        self.compiled[index..].rotate_left(1);
+        let (variant, tree) = self.compiled.last_mut().ok_or_else(|| Error::internal("a variant is gone"))?;
+        variant.launch(&self.pool, &arguments, &inputs, &sizes, anyone_stale)?;
+        if let (Some(debugger), Some(sightings)) = (&self.pool.debugger, &variant.sightings) {
+            debugger.judge(&self.pool, &self.label, (self.number, self.calls), &sightings.take())?;
+        }
+        Ok((tree, variant.results(&self.pool, &sizes, delivery)?))
+    }
+
+    /// Checks that all ranks make this very call, and tells whether any is stale.
+    fn agree(&self, variant: &Variant, arguments: &Arguments, sizes: &[i64], is_stale: bool) -> Result<bool> {
+        let (pool, signature) = (&self.pool, &variant.signature);
         let details = || {
             let call = format!("call number {}", self.calls);
-            let sizes = variant.signature.describe_sizes(&sizes);
-            let data = variant.signature.describe_host_data(&arguments);
-            [variant.describe(&pool.mesh), sizes, vec![call], data].concat()
+            [variant.describe(&pool.mesh), signature.describe_sizes(sizes), vec![call]].concat()
         };
-        let digest = digest(&(variant.digest, &sizes, self.calls, arguments.host_digest()));
-        let anyone_stale = pool.agree_and_vote(&self.label, digest, variant.is_stale(&sizes), &details)?;
-        variant.launch(pool, &arguments, &sizes, anyone_stale)?;
-        Ok((tree, variant.results(pool, &sizes, delivery)?))
+        let values = || arguments.tensors.iter().map(|(_, value)| value);
+        let claims: Vec<_> =
+            values().enumerate().filter_map(|(at, value)| Some((at, value.claim(pool)?))).collect();
+        let (digest, name) = (digest(&(variant.digest, sizes, self.calls)), |at: usize| {
+            format!("`{}`", signature.inputs[at].path)
+        });
+        let stance = Stance { digest, details: &details, vote: is_stale, claims: &claims, name: &name };
+        let anyone_stale = pool.agree_on(&self.label, &stance)?;
+        for (at, _) in claims {
+            if let (_, Value::Array(array)) = &arguments.tensors[at] {
+                array.claim.set(None);
+            }
+        }
+        Ok(anyone_stale)
     }
 
     pub fn plan(&self, walk: Walk, function: Function<T>) -> Result<Plan> {
@@ -128,10 +163,40 @@ impl<T> Variants<T> {
     fn compile(&mut self, walk: Walk, function: Function<T>) -> Result<usize> {
         let signature = self.signature(walk)?;
         signature.require_bounds().map_err(|error| self.blame(error))?;
-        let (traced, tree) = self.trace(&signature, function)?;
-        let variant = Variant::compile(&self.pool, &self.label, signature, traced, &self.declared.options)?;
-        self.compiled.push((variant, tree));
+        if self.declared.most_variants == 0 {
+            return Err(self.blame(Error::new("it must be allowed to keep at least one variant")));
+        }
+        let (pool, described) = (&self.pool, signature.describe(&self.pool.mesh));
+        pool.agree(&self.label, digest(&signature), &|| described.clone())?;
+        let (traced, tree) = pool.slowly("tracing", || self.trace(&signature, function))?;
+        self.compiles += 1;
+        if self.compiles == MANY_COMPILES && pool.rank() == 0 {
+            self.warn(&described);
+        }
+        // The memory of the variant that goes is free for the new one.
+        self.compiled.drain(..(self.compiled.len() + 1).saturating_sub(self.declared.most_variants));
+        self.compiled.push((Variant::compile(pool, &self.label, signature, traced, &self.declared)?, tree));
         Ok(self.compiled.len() - 1)
+    }
+
+    /// Says what has changed since the last call, given the signature of this one.
+    fn warn(&self, new: &[String]) {
+        let Some((last, _)) = self.compiled.last() else { return };
+        let old = last.signature.describe(&self.pool.mesh);
+        let Some([old, new]) = difference(old.iter().map(String::as_str), new.iter().map(String::as_str))
+        else {
+            return;
+        };
+        let warning = format!(
+            "{} has compiled {MANY_COMPILES} variants, as its arguments keep changing: it had {old}, and now has \
+             {new}. Take a number as a `Tensor` or a `Dim`, and let a dimension `vary`",
+            self.label
+        );
+        if tracing::event_enabled!(tracing::Level::WARN) {
+            tracing::warn!("{warning}");
+        } else {
+            eprintln!("warning: {warning}");
+        }
     }
 
     fn blame(&self, error: Error) -> Error {

@@ -181,14 +181,16 @@ impl<T: Tree> Draft<T> {
         details.push(format!("the constructor {:016x}", self.traced.graph.digest()));
         pool.agree("an init", digest(&details), &|| details.clone())?;
 
-        let arrays = forms.into_iter().map(|form| Array::allocate(pool, form)).collect::<Result<Vec<_>>>()?;
+        let allocate = |(form, path)| Array::allocate(pool, form, format!("the init of `{path}`"));
+        let arrays = forms.into_iter().zip(&self.paths).map(allocate).collect::<Result<Vec<_>>>()?;
         let results = arrays.iter().map(|array| array.block().cloned()).collect::<Result<Vec<_>>>()?;
         let mut inputs = Vec::new();
         if self.traced.seed.is_some() {
-            inputs.push(pool.allocate(size_of_val(&seed), || "a seed".into())?);
+            inputs.push(pool.allocate(size_of_val(&seed), |_| "a seed".into())?);
             pool.executor.write(&inputs[0], 0, &seed.to_ne_bytes())?;
         }
         pool.run_once(
+            "an init",
             &Request { results: self.layouts.clone(), ..pool.request(&self.traced.graph) },
             &inputs,
             &results,

@@ -4,11 +4,13 @@ use std::fmt;
 
 use shardstep_sharding::{Expr, Layout, Mesh};
 
-use super::{
+use super::pool::Pool;
+use crate::{
+    DType,
     boxes::{self, Position},
-    pool::Pool,
+    compile::local::storage,
+    executor::Rows,
 };
-use crate::{DType, compile::local::storage, executor::Rows};
 
 /// How a shard lies in its block. It is the same on all ranks.
 pub(super) struct Storage {
@@ -20,6 +22,10 @@ impl Storage {
     pub fn new(dtype: DType, shape: &[Expr], layout: &Layout, mesh: &Mesh) -> Self {
         let (strides, len) = storage(&layout.local_shape(shape, mesh));
         Storage { strides, bytes: len.saturating_mul(dtype.bytes()) }
+    }
+
+    pub fn position(&self) -> Position<'_> {
+        Position::origin(&self.strides)
     }
 }
 
@@ -54,9 +60,9 @@ impl Form {
         Form { dtype, shape, layout, region, storage }
     }
 
-    /// The runs that move this rank's shard from a buffer with one set of strides to one with another.
-    pub fn moves(&self, from: &[usize], to: &[usize]) -> Vec<Rows> {
-        boxes::runs(&self.region.extents, self.dtype.bytes(), Position::origin(from), Position::origin(to))
+    /// The runs that move this rank's shard from one buffer to another.
+    pub fn moves(&self, from: Position, to: Position) -> Vec<Rows> {
+        boxes::runs(&self.region.extents, self.dtype.bytes(), from, to)
     }
 
     /// The size of the whole array in bytes.

@@ -1,7 +1,7 @@
 //! One rank's handle on a running job.
 
 use std::{
-    fmt::Display,
+    fmt::{Debug, Display},
     io::{self, Write},
     panic::Location,
     path::Path,
@@ -14,16 +14,17 @@ use super::{
     Array, Create, Data, Device, Element, Output, Params, Step, Traceable,
     argument::{Argument, Value},
     files,
+    lockstep::digest,
     pool::Pool,
     tree::Walker,
 };
-use crate::{Placement, Result};
+use crate::{Error, Placement, Result};
 
 /// One rank's handle on a running job, as [`launch`](super::launch) gives it.
 ///
 /// Every rank runs the same code. Ranks that create, call, gather or save different things get an error.
 pub struct Job {
-    pool: Rc<Pool>,
+    pub(super) pool: Rc<Pool>,
 }
 
 /// What a job has cost so far on one rank.
@@ -34,8 +35,14 @@ pub struct Usage {
     pub compiles: usize,
     /// How many CUDA graphs were captured.
     pub captures: usize,
-    /// The most device memory held at once in arrays, scratch space and workspaces.
+    /// The device memory held now in arrays, scratch space and workspaces.
+    pub held_bytes: usize,
+    /// The most that it has been.
     pub peak_bytes: usize,
+    /// The scratch space, which all steps share.
+    pub scratch_bytes: usize,
+    /// The bytes of arguments, results and arrays that were copied to the device or within it.
+    pub copied_bytes: u64,
     /// The bytes that its steps have sent to other ranks. An all-reduce counts as a ring.
     pub sent_bytes: u64,
 }
@@ -70,6 +77,16 @@ impl Job {
         self.pool.device
     }
 
+    /// The position of this rank's GPU among those that the process sees, if it has one.
+    pub fn gpu(&self) -> Option<usize> {
+        self.pool.ranks.gpu().map(|gpu| gpu.properties().ordinal)
+    }
+
+    /// What this rank's steps share.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     /// Prints a line to standard output, on rank 0 only.
     pub fn print(&self, line: impl Display) {
         if self.rank() == 0 {
@@ -84,6 +101,22 @@ impl Job {
         self.pool.on_first_rank(work)
     }
 
+    /// Does `work`, such as reading data, on every rank. All ranks call this together, and wait for the slowest
+    /// without a deadline. If it fails on any, it does so on all.
+    pub fn slowly<T, E: Display>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T> {
+        const ACTION: &str = "slow work";
+        self.pool.ranks.barrier(ACTION)?;
+        self.pool.slowly(ACTION, || work().map_err(Error::new))
+    }
+
+    /// Checks that all ranks have the same `value`, such as a config, going by its `Debug` form. All ranks call
+    /// this together. The error names `what`, two ranks, and the first field in which they differ.
+    pub fn agree(&self, what: &str, value: &impl Debug) -> Result {
+        let lines =
+            || format!("{value:#?}").lines().map(|line| line.trim().trim_end_matches(',').into()).collect();
+        self.pool.agree(what, digest(&format!("{value:?}")), &lines)
+    }
+
     /// Traces `constructor`, to learn the shapes of a tree that is then initialised or loaded.
     pub fn create<'a, R: Output>(&self, constructor: impl FnOnce() -> R) -> Create<'a, R::Data> {
         Create::new(self.pool.clone(), || constructor().into_tree())
@@ -96,7 +129,8 @@ impl Job {
     }
 
     /// An array with the values of `whole`, which is the same on all ranks. It lies as `placement` says,
-    /// such as `&[(0, "dp")]` for rows that are cut over `dp`.
+    /// such as `&[(0, "dp")]` for rows that are cut over `dp`. Ranks that gave different values get an error
+    /// from the first call, gather or save that they pass it to.
     pub fn array<T: Element, D: Dimension>(
         &self,
         whole: &ArrayRef<T, D>,
@@ -137,7 +171,9 @@ impl Job {
 
     /// What the job has cost so far on this rank.
     pub fn usage(&self) -> Usage {
-        let crate::executor::Usage { captures, peak_bytes, sent_bytes } = self.pool.executor.usage();
-        Usage { compiles: self.pool.compiles.get(), captures, peak_bytes, sent_bytes }
+        let crate::executor::Usage { captures, held_bytes, peak_bytes, scratch_bytes, sent_bytes } =
+            self.pool.executor.usage();
+        let (compiles, copied_bytes) = (self.pool.compiles.get(), self.pool.copied_bytes.get());
+        Usage { compiles, captures, held_bytes, peak_bytes, scratch_bytes, copied_bytes, sent_bytes }
     }
 }

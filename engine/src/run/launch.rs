@@ -1,11 +1,11 @@
 //! Starting a job.
 
-use std::{fmt, rc::Rc, time::Duration};
+use std::{fmt, path::PathBuf, rc::Rc, time::Duration};
 
 use shardstep_launch::{Options, Rank};
 use shardstep_sharding::Mesh;
 
-use super::{Job, Links, lockstep::digest, pool::Pool};
+use super::{Check, Job, Links, debug::Debugger, lockstep::digest, pool::Pool, timeline};
 use crate::{Error, Result};
 
 /// Whatever a rank's work fails with.
@@ -30,7 +30,8 @@ impl fmt::Display for Device {
 /// Runs `work` on every rank of `mesh`, and returns the value of this process's lowest rank.
 ///
 /// The ranks are threads, or, under `mpirun` or `srun`, one in each process. A mesh is text such as
-/// `fsdp=*,tp=8`, where `*` takes the remaining ranks. An error or a panic on any rank ends all of them.
+/// `fsdp=*,tp=8`, where `*` takes the remaining ranks. An error or a panic on any rank ends all of them,
+/// and so does Ctrl-C. A rank that then does not end is killed, with its process if it is a thread.
 /// [`Launch`] has more settings.
 pub fn launch<T: Send>(mesh: &str, work: impl Fn(&Job) -> Result<T, Failure> + Sync) -> Result<T> {
     Launch::new(mesh).run(work)
@@ -44,12 +45,21 @@ pub struct Launch {
     options: Options,
     links: Links,
     ranks_per_host: usize,
+    debug: Option<Check>,
+    trace: Option<PathBuf>,
 }
 
 impl Launch {
     /// A job on `mesh`, with the default settings.
     pub fn new(mesh: &str) -> Self {
-        Launch { mesh: mesh.into(), options: Options::default(), links: Links::new(), ranks_per_host: 8 }
+        Launch {
+            mesh: mesh.into(),
+            options: Options::default(),
+            links: Links::new(),
+            ranks_per_host: 8,
+            debug: None,
+            trace: None,
+        }
     }
 
     /// How many ranks there must be. By default, as many as the launcher started or the mesh needs.
@@ -77,6 +87,19 @@ impl Launch {
     /// The results have the same bits.
     pub fn capture(mut self, capture: bool) -> Self {
         self.options.capture = capture;
+        self
+    }
+
+    /// Runs every step op by op, and checks each result. This is slow.
+    pub fn debug(mut self, check: Check) -> Self {
+        self.debug = Some(check);
+        self
+    }
+
+    /// Has rank 0 write all ranks' `tracing` spans to `file` when the job ends, for Perfetto. Meanwhile the
+    /// program's own subscriber hears nothing from the ranks' threads.
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.trace = Some(file.into());
         self
     }
 
@@ -118,10 +141,16 @@ impl Launch {
         }
         shardstep_launch::run(&options, |rank| {
             let job = self.join(rank)?;
-            let _span = tracing::info_span!("job", rank = job.rank()).entered();
-            let value = work(&job).map_err(Error::new)?;
-            job.wait()?;
-            Ok(value)
+            let run = || {
+                let _span = tracing::info_span!("job", rank = job.rank()).entered();
+                let value = work(&job).map_err(Error::new)?;
+                job.wait()?;
+                Ok(value)
+            };
+            match &self.trace {
+                Some(file) => timeline::record(job.pool(), file, run),
+                None => run(),
+            }
         })
     }
 
@@ -132,11 +161,19 @@ impl Launch {
             (0..mesh.ranks()).filter(has_next).any(|own| !rank.share_a_host(own, own + mesh.stride(axis)))
         };
         let costs = self.links.costs(&mesh, crosses)?;
-        let pool = Pool::new(rank, mesh, costs, false)?;
+        let mut pool = Pool::new(rank, mesh, costs, false)?;
         let (mesh, capture, links) = (&pool.mesh, self.options.capture, self.links.to_json());
-        let settings =
-            [format!("the mesh `{mesh}`"), format!("capture set to {capture}"), format!("the links {links}")];
-        pool.agree("the start of a job", digest(&settings), &|| settings.to_vec())?;
+        let settings = [
+            format!("the mesh `{mesh}`"),
+            format!("capture set to {capture}"),
+            format!("the links {links}"),
+            format!("debug set to {}", self.debug.is_some()),
+            format!("trace set to {}", self.trace.is_some()),
+        ];
+        // A pool on a GPU compiles a kernel, which one rank may find in its cache and another not.
+        pool.ranks
+            .patiently(|| pool.agree("the start of a job", digest(&settings), &|| settings.to_vec()))?;
+        pool.debugger = self.debug.as_ref().map(|check| Debugger::new(&pool, check)).transpose()?;
         Ok(Job::new(pool))
     }
 }

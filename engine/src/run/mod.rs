@@ -2,33 +2,43 @@
 
 mod argument;
 mod array;
-mod boxes;
+mod audit;
 mod call;
 mod create;
+mod debug;
 mod element;
 mod files;
+mod foreign;
 mod form;
 mod job;
 mod launch;
 mod links;
 mod lockstep;
+mod op_info;
 mod pattern;
 mod plan;
 mod pool;
 mod signature;
+mod slice;
 mod step;
+mod timeline;
 mod trace;
 mod tree;
 mod variant;
 
 pub use array::Array;
+pub use audit::Owner;
 pub use create::Create;
+pub use debug::Check;
 pub use element::Element;
 pub use files::Checkpoint;
 pub use job::{Job, Usage};
 pub use launch::{Device, Launch, launch};
 pub use links::Links;
+pub use op_info::OpInfo;
 pub use plan::Plan;
+pub use pool::Pool;
+pub use slice::Slice;
 pub use step::{Params, Step, Traceable};
 pub use tree::{Data, Feed, Output, Param, Tree};
 

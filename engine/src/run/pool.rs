@@ -1,28 +1,37 @@
 //! What all the arrays and steps of a rank share, and keep alive.
 
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    ffi::c_void,
+    rc::Rc,
+};
 
 use shardstep_launch::Rank;
 use shardstep_sharding::{Costs, Layout, Mesh};
 
-use super::Device;
+use super::{Device, audit::Ledger, debug::Debugger};
 use crate::{
     Error, Result,
-    compile::{Compiled, Request, compile},
-    executor::{Block, Call, Executable, Executor},
+    compile::{Compiled, Request, compile, program::Program},
+    executor::{Block, Call, Executable, Executor, Rows},
     graph::{Graph, Guard},
 };
 
-/// A rank's executor, and its place in the mesh.
-pub(super) struct Pool {
-    pub executor: Rc<dyn Executor>,
-    pub ranks: Rc<Rank>,
-    pub mesh: Mesh,
-    pub costs: Costs,
+/// The stream and the scratch space that all the steps of a rank share. [`Job::pool`](super::Job::pool) lends it.
+///
+/// The steps may be called and dropped in any order, and their scratch space costs that of the largest.
+pub struct Pool {
+    pub(super) executor: Rc<dyn Executor>,
+    pub(super) ranks: Rc<Rank>,
+    pub(super) mesh: Mesh,
+    pub(super) costs: Costs,
     /// Whether the job only plans, as the first rank of a mesh whose other ranks do not exist.
-    pub is_dry: bool,
-    pub device: Device,
-    pub compiles: Cell<usize>,
+    pub(super) is_dry: bool,
+    pub(super) device: Device,
+    pub(super) compiles: Cell<usize>,
+    pub(super) copied_bytes: Cell<u64>,
+    pub(super) ledger: RefCell<Ledger>,
+    pub(super) debugger: Option<Debugger>,
     steps: Cell<u64>,
 }
 
@@ -34,55 +43,109 @@ pub(super) struct Loaded {
 }
 
 impl Pool {
-    pub fn new(ranks: Rc<Rank>, mesh: Mesh, costs: Costs, is_dry: bool) -> Result<Self> {
+    /// Runs `work` with all of this rank's GPU work on the `CUstream` `stream`, in order with whatever the
+    /// caller puts there. The host waits for the GPU before `work` and after it. Graphs need no new capture.
+    ///
+    /// # Safety
+    /// The stream must belong to the primary context of the rank's GPU, which is current on the rank's thread.
+    /// It must outlive this call, and not be captured meanwhile.
+    pub unsafe fn on_stream<T>(&self, stream: *mut c_void, work: impl FnOnce() -> T) -> Result<T> {
+        struct Restore<'a>(&'a Pool, Option<*mut c_void>);
+
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                // SAFETY: an outer call vouches for its stream. If the job has failed, the pool's own is safe.
+                let _cannot_fail =
+                    unsafe { self.0.executor.redirect(self.1).or_else(|_| self.0.executor.redirect(None)) };
+            }
+        }
+
+        // SAFETY: the caller vouches for the stream, which is replaced before this returns or unwinds.
+        let _restore = Restore(self, unsafe { self.executor.redirect(Some(stream)) }?);
+        Ok(work())
+    }
+
+    pub(super) fn new(ranks: Rc<Rank>, mesh: Mesh, costs: Costs, is_dry: bool) -> Result<Self> {
         let device = if ranks.gpu().is_some() { Device::Cuda } else { Device::Cpu };
         let executor = match device {
             Device::Cpu => crate::cpu::executor(&ranks, &mesh)?,
             Device::Cuda => crate::cuda::executor(&ranks, &mesh)?,
         };
-        Ok(Pool { executor, ranks, mesh, costs, is_dry, device, compiles: Cell::new(0), steps: Cell::new(0) })
+        Ok(Pool {
+            executor,
+            ranks,
+            mesh,
+            costs,
+            is_dry,
+            device,
+            compiles: Cell::new(0),
+            copied_bytes: Cell::new(0),
+            ledger: RefCell::default(),
+            debugger: None,
+            steps: Cell::new(0),
+        })
     }
 
-    pub fn rank(&self) -> usize {
+    pub(super) fn rank(&self) -> usize {
         self.ranks.index()
     }
 
     /// A number for a new step, counting from 1.
-    pub fn next_step(&self) -> u64 {
+    pub(super) fn next_step(&self) -> u64 {
         self.steps.update(|steps| steps + 1);
         self.steps.get()
     }
 
-    /// A block for `purpose`, which an error names.
-    pub fn allocate(&self, bytes: usize, purpose: impl FnOnce() -> String) -> Result<Block> {
+    /// A block for `purpose`, which errors and audits name.
+    pub(super) fn allocate(
+        &self,
+        bytes: usize,
+        purpose: impl Fn(&Mesh) -> String + 'static,
+    ) -> Result<Block> {
         self.check_can_run()?;
-        self.executor.alloc(bytes).map_err(|error| Error::new(format!("cannot make {}: {error}", purpose())))
+        let failure = |error| Error::new(format!("cannot make {}: {error}", purpose(&self.mesh)));
+        let block = self.executor.alloc(bytes).map_err(failure)?;
+        self.ledger.borrow_mut().enter(&block, Box::new(purpose));
+        Ok(block)
     }
 
-    fn check_can_run(&self) -> Result {
+    pub(super) fn copy(&self, from: &Block, to: &Block, moves: &[Rows]) -> Result {
+        self.copied_bytes
+            .update(|bytes| bytes + moves.iter().map(|run| (run.bytes * run.rows) as u64).sum::<u64>());
+        self.executor.copy(from, to, moves)
+    }
+
+    pub(super) fn check_can_run(&self) -> Result {
         let why = "a job that only plans has no data, and runs nothing: use `shapes` and `plan`";
         if self.is_dry { Err(Error::new(why)) } else { Ok(()) }
     }
 
-    pub fn request<'a>(&'a self, graph: &'a Graph) -> Request<'a> {
+    pub(super) fn request<'a>(&'a self, graph: &'a Graph) -> Request<'a> {
         let uses_nccl = self.device == Device::Cuda && !self.ranks.shares_context();
         Request { loses_nan: uses_nccl, ..Request::new(graph, &self.mesh, &self.costs) }
     }
 
-    /// Compiles for this rank. All ranks call this together.
-    pub fn compile(&self, request: &Request) -> Result<Loaded> {
+    /// Compiles for this rank. Errors call the program `name`. All ranks call this together.
+    pub(super) fn compile(&self, name: &str, request: &Request) -> Result<Loaded> {
         let _span = tracing::info_span!("compile", rank = self.rank()).entered();
         self.check_can_run()?;
         let Compiled { program, layouts, guards } =
             self.slowly("compiling", || compile(request, self.rank()))?;
-        let executable = self.slowly("loading a program", || self.executor.load(program))?;
+        let executable = self
+            .slowly("loading a program", || self.executor.load(Program { name: name.into(), ..program }))?;
         self.compiles.update(|compiles| compiles + 1);
         Ok(Loaded { executable, layouts, guards })
     }
 
     /// Runs a program without unbacked sizes once, and waits for it. All ranks call this together.
-    pub fn run_once(&self, request: &Request, inputs: &[Block], results: &[Block]) -> Result {
-        let mut executable = self.compile(request)?.executable;
+    pub(super) fn run_once(
+        &self,
+        name: &str,
+        request: &Request,
+        inputs: &[Block],
+        results: &[Block],
+    ) -> Result {
+        let mut executable = self.compile(name, request)?.executable;
         executable.launch(&Call { inputs, results, sizes: &[] })?;
         self.slowly("running a program once", || self.executor.finish())
     }

@@ -3,16 +3,15 @@
 use shardstep_sharding::{Expr, Layout, Mesh};
 
 use super::{
+    OpInfo,
     argument::{Access, Argument, Value},
-    form,
-    lockstep::digest,
-    pattern,
+    form, pattern,
     tree::{Structure, Walker},
 };
 use crate::{DType, Error, Result, Size, compile::Options, graph::Symbol};
 
 /// What the user has said about a step's parameters.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Declared {
     pub names: Vec<String>,
     /// A pattern, a dimension and its size.
@@ -20,7 +19,12 @@ pub(super) struct Declared {
     /// A pattern over `Dim` parameters, and their size.
     pub sized: Vec<(String, Size)>,
     pub options: Options,
+    /// Which ops may be captured, if not all.
+    pub capture_if: Option<CapturePredicate>,
+    pub most_variants: usize,
 }
+
+pub(super) type CapturePredicate = Box<dyn Fn(&OpInfo) -> bool>;
 
 /// A dimension of an input.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,15 +67,17 @@ pub(super) struct Arguments<'a> {
     pub tensors: Vec<(Access, Value<'a>)>,
     dims: Vec<usize>,
     structure: Structure,
+    plain: Vec<String>,
     tensor_paths: Vec<String>,
     dim_paths: Vec<String>,
 }
 
 impl<'a> From<Walker<Argument<'a>>> for Arguments<'a> {
     fn from(walker: Walker<Argument<'a>>) -> Self {
-        let Walker { leaves, structure, paths, .. } = walker;
+        let Walker { leaves, structure, paths, plain, .. } = walker;
         let (tensors, mut paths) = (Vec::with_capacity(leaves.len()), paths.into_iter());
-        let mut all = Arguments { tensors, dims: vec![], structure, tensor_paths: vec![], dim_paths: vec![] };
+        let mut all =
+            Arguments { tensors, dims: vec![], structure, plain, tensor_paths: vec![], dim_paths: vec![] };
         for leaf in leaves {
             match leaf {
                 Argument::Tensor(access, value) => {
@@ -88,17 +94,12 @@ impl<'a> From<Walker<Argument<'a>>> for Arguments<'a> {
     }
 }
 
-impl Arguments<'_> {
-    /// Tells apart ranks that pass different host data.
-    pub fn host_digest(&self) -> u64 {
-        digest(&self.tensors.iter().filter_map(|(_, value)| value.host_sample()).collect::<Vec<_>>())
-    }
-}
-
 /// Everything about a call that a compiled program depends on.
 #[derive(Hash)]
 pub(super) struct Signature {
     structure: Structure,
+    /// The structure in words.
+    plain: Vec<String>,
     pub inputs: Vec<Input>,
     /// The path and the symbol of each `Dim`.
     pub dims: Vec<(String, usize)>,
@@ -117,8 +118,8 @@ impl Signature {
             extents: value.shape().iter().map(|&size| Extent::Fixed(size)).collect(),
         };
         let inputs = arguments.tensors.iter().zip(&arguments.tensor_paths).map(input).collect();
-        let structure = arguments.structure.clone();
-        let mut signature = Signature { structure, inputs, dims: Vec::new(), symbols: Vec::new() };
+        let (structure, plain) = (arguments.structure.clone(), arguments.plain.clone());
+        let mut signature = Signature { structure, plain, inputs, dims: Vec::new(), symbols: Vec::new() };
         for (pattern, dim, size) in &declared.varied {
             for input in pattern::select(pattern, &arguments.tensor_paths)? {
                 signature.vary(input, *dim, size)?;
@@ -236,14 +237,6 @@ impl Signature {
         self.symbols.iter().zip(sizes).map(|(symbol, value)| format!("{} = {value}", symbol.name)).collect()
     }
 
-    /// A line for each argument that is host data, which differs if its values do.
-    pub fn describe_host_data(&self, arguments: &Arguments) -> Vec<String> {
-        let line = |(input, (_, value)): (&Input, &(Access, Value))| {
-            Some(format!("values with the digest {:016x} in `{}`", digest(value.host_sample()?), input.path))
-        };
-        self.inputs.iter().zip(&arguments.tensors).filter_map(line).collect()
-    }
-
     /// The whole signature, a line per part, to show where two ranks differ.
     pub fn describe(&self, mesh: &Mesh) -> Vec<String> {
         let input = |input: &Input| {
@@ -253,9 +246,7 @@ impl Signature {
                 form::describe(input.dtype, &self.shape(input), &input.layout, mesh)
             )
         };
-        let mut lines: Vec<_> = self.inputs.iter().map(input).collect();
-        lines.extend(self.symbols.iter().map(|symbol| format!("{symbol:?}")));
-        lines.push(format!("plain values with the digest {:016x}", digest(&self.structure)));
-        lines
+        let symbols = self.symbols.iter().map(|symbol| format!("{symbol:?}"));
+        self.plain.iter().cloned().chain(self.inputs.iter().map(input)).chain(symbols).collect()
     }
 }

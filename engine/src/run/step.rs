@@ -3,8 +3,9 @@
 use std::{panic::Location, rc::Rc};
 
 use super::{
-    Plan,
+    OpInfo, Owner, Plan,
     argument::Argument,
+    audit::Holdings,
     call::{Delivery, Variants},
     pool::Pool,
     trace::Outcome,
@@ -114,6 +115,21 @@ impl<P: Params, R: Output> Step<P, R> {
         self
     }
 
+    /// Keeps at most `count` variants, 16 by default. A further one replaces the one that was called longest ago.
+    #[must_use]
+    pub fn most_variants(mut self, count: usize) -> Self {
+        self.variants.declare().most_variants = count;
+        self
+    }
+
+    /// Leaves the ops that fail `predicate` out of CUDA graphs. Their kernels, with any ops that are fused into
+    /// those, are launched between the graphs. The results have the same bits.
+    #[must_use]
+    pub fn capture_if(mut self, predicate: impl Fn(&OpInfo) -> bool + 'static) -> Self {
+        self.variants.declare().capture_if = Some(Box::new(predicate));
+        self
+    }
+
     fn call(&mut self, arguments: &impl Arguments<P>, delivery: Delivery) -> Result<R::Data> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         let trace = |inputs| trace(&*self.function, arguments, inputs);
@@ -130,6 +146,15 @@ impl<P: Params, R: Output> Step<P, R> {
     fn describe(&self, arguments: &impl Arguments<P>) -> Result<Plan> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         self.variants.plan(&walk, &|inputs| trace(&*self.function, arguments, inputs))
+    }
+}
+
+impl<P: Params, R: Output> Owner for Step<P, R> {
+    fn holdings(&self, name: usize, into: &mut Holdings) {
+        into.0.extend(
+            self.variants.blocks().map(|block| (format!("memory of the step `{name}`"), Some(block.clone()))),
+        );
+        self.viewed.holdings(name, into);
     }
 }
 

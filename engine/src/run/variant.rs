@@ -5,18 +5,18 @@ use std::rc::Rc;
 use shardstep_sharding::{Expr, Layout, Mesh, Var};
 
 use super::{
-    Array,
+    Array, OpInfo,
     argument::{Access, Value},
     call::Delivery,
     form::{Form, Storage},
     lockstep::digest,
     pool::{Loaded, Pool},
-    signature::{Arguments, Input, Signature},
+    signature::{Arguments, Declared, Input, Signature},
     trace,
 };
 use crate::{
     DType, Error, Result,
-    compile::Options,
+    compile::{Request, Sightings},
     executor::{Block, Call, Executable},
     graph::{Guard, Node, Traced},
 };
@@ -26,6 +26,9 @@ const SMALL_BYTES: usize = 1 << 20;
 
 pub(super) struct Variant {
     pub signature: Signature,
+    label: Rc<str>,
+    /// What the latest call saw, in the debug mode.
+    pub sightings: Option<Sightings>,
     /// Covers the signature and the graph.
     pub digest: u64,
     graph_digest: u64,
@@ -33,8 +36,6 @@ pub(super) struct Variant {
     executable: Box<dyn Executable>,
     slots: Vec<Slot>,
     seed: Option<Block>,
-    /// The inputs of the call under way; empty between calls, so that the caller's arrays are not kept.
-    inputs: Vec<Block>,
     results: Vec<Returned>,
     result_blocks: Vec<Block>,
 }
@@ -43,7 +44,7 @@ pub(super) struct Variant {
 struct Slot {
     /// Laid out for the bounds of the input's sizes.
     storage: Storage,
-    /// Whether arrays are copied. Host data always is.
+    /// Whether all arrays are copied. Host data and arrays with a window always are.
     takes_arrays: bool,
     /// Whether the program writes the input.
     is_updated: bool,
@@ -64,18 +65,33 @@ impl Variant {
     /// All ranks call this together, in the step named `label`.
     pub fn compile(
         pool: &Pool,
-        label: &str,
+        label: &Rc<str>,
         signature: Signature,
         traced: Traced,
-        options: &Options,
+        declared: &Declared,
     ) -> Result<Self> {
-        let graph = &traced.graph;
-        let request = trace::request(pool, &signature, graph, options);
-        let graph_digest =
-            digest(&(request.digest(), options.memory_limit, options.solution.as_ref().map(|s| s.cost())));
+        let (graph, options) = (&traced.graph, &declared.options);
+        let sightings = pool.debugger.as_ref().map(|_| Sightings::default());
+        let request = Request {
+            uncaptured: declared
+                .capture_if
+                .iter()
+                .flat_map(|wanted| OpInfo::refused(graph, wanted))
+                .collect(),
+            sightings: sightings.clone(),
+            ..trace::request(pool, &signature, graph, options)
+        };
+        let followed = options.solution.as_ref().map(|solution| solution.cost());
+        let graph_digest = digest(&(
+            request.digest(),
+            options.memory_limit,
+            followed,
+            &request.uncaptured,
+            declared.most_variants,
+        ));
         let digest = digest(&(&signature, graph_digest));
         pool.agree(label, digest, &|| describe(&signature, graph_digest, &pool.mesh))?;
-        let Loaded { executable, layouts, guards } = pool.compile(&request)?;
+        let Loaded { executable, layouts, guards } = pool.compile(label, &request)?;
 
         let slot = |input: &Input| {
             let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, &pool.mesh);
@@ -91,23 +107,33 @@ impl Variant {
                 None => results.push(Returned::new(&graph.nodes[output.node], layout, &pool.mesh)),
             }
         }
-        let block =
-            |result: &Returned| pool.allocate(result.storage.bytes, || format!("a result of {label}"));
-        let result_blocks = results.iter().map(block).collect::<Result<_>>()?;
-        let seed = traced.seed.map(|_| pool.allocate(size_of::<u64>(), || "a seed".into())).transpose()?;
-        let inputs = Vec::new();
+        let block = |(position, result): (usize, &Returned)| {
+            allocate(pool, result.storage.bytes, format!("room for result {position} of {label}"))
+        };
+        let result_blocks = results.iter().enumerate().map(block).collect::<Result<_>>()?;
+        let seed = traced
+            .seed
+            .map(|_| allocate(pool, size_of::<u64>(), format!("the seed of {label}")))
+            .transpose()?;
+        let label = label.clone();
         Ok(Variant {
             signature,
+            label,
+            sightings,
             digest,
             graph_digest,
             guards,
             executable,
             slots,
             seed,
-            inputs,
             results,
             result_blocks,
         })
+    }
+
+    /// The blocks that it owns.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.slots.iter().filter_map(|slot| slot.block.as_ref()).chain(&self.seed).chain(&self.result_blocks)
     }
 
     pub fn describe(&self, mesh: &Mesh) -> Vec<String> {
@@ -130,39 +156,51 @@ impl Variant {
         Ok(sizes)
     }
 
-    /// Finds a block for each input, and copies those that need it.
-    pub fn bind(&mut self, pool: &Pool, arguments: &Arguments, seed: u64) -> Result {
-        self.inputs.clear();
+    /// A block for each input, to which those that need it have been copied.
+    pub fn bind(&mut self, pool: &Pool, arguments: &Arguments, seed: u64) -> Result<Vec<Block>> {
+        let mut inputs = Vec::with_capacity(self.slots.len() + 1);
         for ((slot, input), (_, value)) in
             self.slots.iter_mut().zip(&self.signature.inputs).zip(&arguments.tensors)
         {
-            self.inputs.push(slot.bind(pool, value, &input.path)?);
+            inputs.push(slot.bind(pool, value, || format!("room for `{}` in {}", input.path, self.label))?);
         }
         if let Some(block) = &self.seed {
             pool.executor.write(block, 0, &seed.to_ne_bytes())?;
-            self.inputs.push(block.clone());
+            inputs.push(block.clone());
         }
-        Ok(())
+        Ok(inputs)
     }
 
-    pub fn is_stale(&self, sizes: &[i64]) -> bool {
-        self.executable.is_stale(&Call { inputs: &self.inputs, results: &self.result_blocks, sizes })
+    pub fn is_stale(&self, inputs: &[Block], sizes: &[i64]) -> bool {
+        self.executable.is_stale(&Call { inputs, results: &self.result_blocks, sizes })
     }
 
     /// Starts the program on the bound inputs, and returns updates that were made in slots to their arrays.
-    pub fn launch(&mut self, pool: &Pool, arguments: &Arguments, sizes: &[i64], prepare: bool) -> Result {
-        let call = Call { inputs: &self.inputs, results: &self.result_blocks, sizes };
+    pub fn launch(
+        &mut self,
+        pool: &Pool,
+        arguments: &Arguments,
+        inputs: &[Block],
+        sizes: &[i64],
+        prepare: bool,
+    ) -> Result {
+        let call = Call { inputs, results: &self.result_blocks, sizes };
         if prepare {
             let _span = tracing::info_span!("prepare", rank = pool.rank()).entered();
             pool.slowly("capturing", || self.executable.prepare(&call))?;
         }
-        tracing::debug_span!("replay", rank = pool.rank()).in_scope(|| self.executable.launch(&call))?;
-        for ((slot, block), (_, value)) in
-            self.slots.iter().zip(self.inputs.drain(..)).zip(&arguments.tensors)
-        {
-            if let (true, Value::Array(array)) = (slot.is_updated && slot.takes_arrays, value) {
-                let moves = array.form.moves(&slot.storage.strides, &array.form.storage.strides);
-                pool.executor.copy(&block, array.block()?, &moves)?;
+        let _span = tracing::debug_span!("replay", rank = pool.rank()).entered();
+        self.executable.launch(&call)?;
+        for ((slot, block), (_, value)) in self.slots.iter().zip(inputs).zip(&arguments.tensors) {
+            if let Value::Array(array) = value
+                && slot.is_updated
+                && slot.copies(array)
+            {
+                pool.copy(
+                    block,
+                    array.block()?,
+                    &array.form.moves(slot.storage.position(), array.position()),
+                )?;
             }
         }
         Ok(())
@@ -175,7 +213,7 @@ impl Variant {
             if delivery == Delivery::Lend && form.storage.strides == result.storage.strides {
                 return Ok(Array::new(pool, form, Some(block.clone())));
             }
-            Array::copied(pool, form, block, &result.storage.strides)
+            Array::copied(pool, form, block, result.storage.position(), self.label.clone())
         };
         self.results.iter_mut().zip(&self.result_blocks).map(array).collect()
     }
@@ -187,20 +225,29 @@ fn describe(signature: &Signature, graph_digest: u64, mesh: &Mesh) -> Vec<String
     lines
 }
 
+fn allocate(pool: &Pool, bytes: usize, purpose: String) -> Result<Block> {
+    pool.allocate(bytes, move |_| purpose.clone())
+}
+
 impl Slot {
-    fn bind(&mut self, pool: &Pool, value: &Value, path: &str) -> Result<Block> {
+    fn copies(&self, array: &Array) -> bool {
+        self.takes_arrays || array.window.is_some()
+    }
+
+    fn bind(&mut self, pool: &Pool, value: &Value, purpose: impl FnOnce() -> String) -> Result<Block> {
         let block = match (value, &self.block) {
-            (Value::Array(array), _) if !self.takes_arrays => return array.block().cloned(),
+            (Value::Array(array), _) if !self.copies(array) => return array.block().cloned(),
             (_, Some(block)) => block.clone(),
-            (_, None) => {
-                self.block.insert(pool.allocate(self.storage.bytes, || format!("room for `{path}`"))?).clone()
-            }
+            (_, None) => self.block.insert(allocate(pool, self.storage.bytes, purpose())?).clone(),
         };
         match value {
             Value::Host(host) => host.write(pool, &block, &self.storage.strides)?,
             Value::Array(array) => {
-                let moves = array.form.moves(&array.form.storage.strides, &self.storage.strides);
-                pool.executor.copy(array.block()?, &block, &moves)?;
+                pool.copy(
+                    array.block()?,
+                    &block,
+                    &array.form.moves(array.position(), self.storage.position()),
+                )?;
             }
         }
         Ok(block)

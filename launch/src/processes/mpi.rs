@@ -5,6 +5,7 @@ use std::{
     process,
     rc::Rc,
     sync::{Mutex, MutexGuard, TryLockError},
+    time::Duration,
 };
 
 use shardstep_collectives::mpi::World;
@@ -13,16 +14,18 @@ use super::refuse;
 use crate::{
     Error, Options, Rank, Result,
     discovery::Launch,
-    job::{Outcome, Seat, run_rank},
+    job::{Outcome, Seat, VERSION, run_rank},
 };
 
 /// Locked for the length of a job.
-static STATE: Mutex<State> = Mutex::new(State { world: None, stalled: false });
+static STATE: Mutex<State> = Mutex::new(State { world: None, stalled: false, timeout: Duration::MAX });
 
 struct State {
     world: Option<World>,
     /// Whether a job failed and some rank never answered.
     stalled: bool,
+    /// That of the latest job.
+    timeout: Duration,
 }
 
 pub(crate) fn run<T, E>(
@@ -38,7 +41,8 @@ where
     if state.stalled {
         return Err(Error::Other("a rank has not answered since an earlier job failed".into()).into());
     }
-    let State { world, stalled } = &mut *state;
+    let State { world, stalled, timeout } = &mut *state;
+    *timeout = options.timeout;
     let world = match world {
         Some(world) => world,
         None => world.insert(start(launch)?),
@@ -46,10 +50,11 @@ where
     let seat = Seat {
         mailbox: world.mailbox().clone(),
         host: world.host(),
+        version: VERSION,
         local_rank: launch.local_rank,
         board: None,
     };
-    let Outcome { result, ending } = run_rank(seat, options, |rank| {
+    let Outcome { result, ending, .. } = run_rank(seat, options, |rank| {
         check_threads(launch, options)?;
         work(rank)
     });
@@ -64,7 +69,10 @@ where
 }
 
 /// Longer than the reporting rank takes to give up on stalled ranks, free its GPU and print.
-const TIME_TO_REPORT: std::time::Duration = std::time::Duration::from_secs(30);
+const TIME_TO_REPORT: Duration = Duration::from_secs(30);
+/// MPI's own ways out have no deadline, and wait for hosts that may be gone.
+const SECONDS_TO_ABORT: u32 = 5;
+const SECONDS_TO_FINALIZE: u32 = 120;
 
 fn idle_state() -> Option<MutexGuard<'static, State>> {
     match STATE.try_lock() {
@@ -90,11 +98,12 @@ fn start(launch: &Launch) -> Result<World> {
 /// A process that exits in mid-job leaves MPI running, which makes the launcher end the others.
 extern "C" fn stop() {
     let Some(mut state) = idle_state() else { return };
-    match state.world.take() {
-        Some(world) if state.stalled => world.abort(),
-        Some(world) => world.finalize(),
-        None => {}
-    }
+    let Some(world) = state.world.take() else { return };
+    let is_whole = !state.stalled
+        && world.await_exits(state.timeout).inspect_err(|error| eprintln!("error: {error}")).is_ok();
+    // SAFETY: this only sets a timer, whose signal ends a process that is exiting anyway.
+    unsafe { libc::alarm(if is_whole { SECONDS_TO_FINALIZE } else { SECONDS_TO_ABORT }) };
+    if is_whole { world.finalize() } else { world.abort() }
 }
 
 fn check_threads(launch: &Launch, options: &Options) -> Result {

@@ -78,7 +78,8 @@ fn a_job_can_follow_one_that_failed() {
     let options = options(3, Device::Cpu);
     let main = || {
         let first = run(&options, |rank| if rank.index() == 1 { full_disk() } else { sum(&rank, 4) });
-        assert_eq!(first, full_disk());
+        let message = first.unwrap_err().to_string();
+        assert!(message.starts_with("the disk is full\n  this is the error of rank 1\n"), "{message}");
         run(&options, |rank| sum(&rank, 8))
     };
     launchers(3).iter().for_each(|launcher| start(launcher, main).assert_success());

@@ -21,7 +21,8 @@ impl Sum {
         let (stream, collective) = (Stream::new(&gpu)?, Collective::AllReduce { op: Reduce::Sum, count });
         let buffers = [DeviceMemory::new(&gpu, count)?, DeviceMemory::new(&gpu, count)?];
         let [input, output] = buffers.each_ref().map(Into::into);
-        group.warm_up(&stream, &collective, Element::U8)?;
+        // SAFETY: the buffers outlive the wait, and freeing them waits for aborted work.
+        unsafe { group.warm_up(&stream, &collective, Element::U8, input, output) }?;
         // SAFETY: the rank keeps the buffers and the group until the job has ended.
         let enqueue = || unsafe { group.enqueue(&stream, &collective, Element::U8, input, output) };
         let sum = Rc::new(Sum { graph: Graph::capture(&stream, enqueue)?, stream, _buffers: buffers });

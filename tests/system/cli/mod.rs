@@ -1,9 +1,11 @@
 //! `shardstep generate`, as a user runs it.
 
 mod bad_input;
+mod doctor;
 mod explain;
 #[cfg(feature = "hub")]
 mod hub;
+mod inside;
 mod output;
 
 use std::{

@@ -32,6 +32,8 @@ pub(super) struct Draft {
     pub outer: Option<Vec<bool>>,
     pub dot: Option<DotShape>,
     pub dots: usize,
+    /// The nodes that it computes.
+    pub inlined: Vec<NodeId>,
     values: Vec<Option<Value>>,
     promised: HashMap<(NodeId, Vec<Expr>), ValueId>,
     loops: usize,
@@ -41,9 +43,19 @@ impl Draft {
     /// A nest over `shape`, and the index of its point.
     pub fn over(root: NodeId, shape: &[Expr]) -> (Self, Vec<Expr>) {
         let (values, promised) = Default::default();
-        let (axes, stores) = Default::default();
-        let mut draft =
-            Draft { root, axes, stores, outer: None, dot: None, dots: 0, values, promised, loops: 0 };
+        let (axes, stores, inlined) = Default::default();
+        let mut draft = Draft {
+            root,
+            axes,
+            stores,
+            outer: None,
+            dot: None,
+            dots: 0,
+            inlined,
+            values,
+            promised,
+            loops: 0,
+        };
         let (axes, index) = draft.open(shape);
         draft.axes = axes;
         (draft, index)

@@ -11,7 +11,7 @@ use crate::{
     Error, Result,
     compile::{
         local::{Exchange, LocalOp},
-        program::{Action, Attend, Collective, Matmul, Scatter, Strided, Sweep},
+        program::{Action, Attend, Collective, HostCall, Matmul, Scatter, Strided, Sweep},
     },
     graph::{Attention, Contraction, NodeId},
 };
@@ -24,6 +24,17 @@ impl Fuser<'_> {
             LocalOp::Contract(labels) if self.traits[id].origin.is_none() => self.matmul(id, labels)?,
             LocalOp::Attention(options) => self.attend(id, *options)?,
             LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
+            LocalOp::Host(callback) => {
+                let (input, Strided { buffer: output, strides, .. }) =
+                    (self.buffer(node.inputs[0]), self.strided(id)?);
+                Action::Host(HostCall {
+                    callback: callback.clone(),
+                    shape: node.shape.clone(),
+                    strides,
+                    input,
+                    output,
+                })
+            }
             LocalOp::Cumsum { dim } => self.sweep(id, *dim, node.inputs[0], None)?,
             LocalOp::ScatterAdd { dim, window } => {
                 self.start_from_input(id);

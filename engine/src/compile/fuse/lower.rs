@@ -61,7 +61,10 @@ impl Fuser<'_> {
         let mut refused = Vec::new();
         for demand in demands {
             match self.define(id, &demand)? {
-                Some(def) => self.fulfil(id, &demand, def),
+                Some(def) => {
+                    self.drafts[demand.draft].inlined.push(id);
+                    self.fulfil(id, &demand, def);
+                }
                 None => refused.push(demand),
             }
         }

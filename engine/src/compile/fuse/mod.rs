@@ -79,14 +79,19 @@ pub(super) fn fuse(graph: LocalGraph) -> Result<Program> {
 
     let mut actions = Vec::new();
     for id in (0..nodes.len()).rev() {
-        actions.extend(fuser.visit(id)?.map(|action| (id, action)));
+        actions
+            .extend(fuser.visit(id)?.map(|action| (id, Instruction::new(action, nodes[id].source.clone()))));
     }
-    let kernel = |draft: Draft| Action::Kernel(Kernel { prologue: None, nests: vec![draft.finish()] });
-    actions.extend(fuser.drafts.into_iter().map(|draft| (draft.root, kernel(draft))));
+    actions.extend(fuser.drafts.into_iter().map(|mut draft| {
+        let (root, source) = (draft.root, |id: NodeId| nodes[id].source.clone());
+        let fused = draft.inlined.drain(..).map(source).collect();
+        let action = Action::Kernel(Kernel { prologue: None, nests: vec![draft.finish()] });
+        (root, Instruction { fused, ..Instruction::new(action, source(root)) })
+    }));
     actions.sort_by_key(|(id, _)| *id);
-    let instruction = |(id, action): (NodeId, Action)| Instruction::new(action, nodes[id].source.clone());
     Ok(Program {
-        instructions: actions.into_iter().map(instruction).collect(),
+        name: String::new(),
+        instructions: actions.into_iter().map(|(_, instruction)| instruction).collect(),
         buffers: fuser.buffers,
         faults: fuser.faults,
         inputs,
@@ -96,9 +101,10 @@ pub(super) fn fuse(graph: LocalGraph) -> Result<Program> {
     })
 }
 
-/// How many nodes and outputs read each node, leaving out nodes that no output needs.
+/// How many nodes and outputs read each node, leaving out nodes that neither an output nor the host needs.
 fn count_readers(graph: &LocalGraph) -> Vec<usize> {
-    let mut readers = vec![0; graph.nodes.len()];
+    let mut readers: Vec<_> =
+        graph.nodes.iter().map(|node| usize::from(matches!(node.op, LocalOp::Host(_)))).collect();
     graph.outputs.iter().for_each(|output| readers[output.node] += 1);
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         if readers[id] > 0 {
@@ -113,7 +119,7 @@ impl Fuser<'_> {
     fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
         let mut demands = std::mem::take(&mut self.demands[id]);
         // Other ranks may need a collective of which this one reads nothing.
-        if self.readers[id] > 0 && matches!(self.nodes[id].op, LocalOp::Exchange(_)) {
+        if self.readers[id] > 0 && matches!(self.nodes[id].op, LocalOp::Exchange(_) | LocalOp::Host(_)) {
             self.buffer(id);
         }
         if self.stored[id].is_none() && self.can_inline(id, &demands) {

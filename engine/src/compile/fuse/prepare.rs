@@ -75,7 +75,7 @@ impl Rewriter {
 
     fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
         let (dense, strided) = match node.op {
-            LocalOp::Exchange(_) | LocalOp::Update { .. } => (true, 0..0),
+            LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } => (true, 0..0),
             LocalOp::ScatterAdd { .. } => (true, 1..3),
             LocalOp::Take { .. } | LocalOp::Cumsum { .. } => (false, 0..1),
             LocalOp::Contract(_) | LocalOp::Attention(_) => (false, 0..node.inputs.len()),

@@ -4,12 +4,15 @@ mod builder;
 mod custom;
 mod moves;
 mod ops;
+mod probe;
 mod reshard;
 mod transfer;
 
 use std::collections::HashMap;
 
 use builder::Builder;
+use probe::Probes;
+pub(crate) use probe::{Sighting, Sightings};
 
 use super::{
     local::LocalGraph,
@@ -18,10 +21,12 @@ use super::{
 use crate::{Result, graph::Op};
 
 /// The graph of `rank`. Apart from its transfers, it serves every rank.
-pub(super) fn partition(plan: &Plan, rank: usize) -> Result<LocalGraph> {
+/// With `sightings`, it reports each op's result there.
+pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<LocalGraph> {
     let (graph, request) = (plan.request.graph, plan.request);
     let (mut nodes, mut inputs, mut outputs) = (Vec::new(), graph.inputs.clone(), graph.outputs.clone());
     let mut guards = graph.guards.clone();
+    let probes = sightings.map(|sightings| Probes::new(graph, sightings)).transpose()?;
     // The local node that holds a task's tensor in a layout.
     let mut shards = HashMap::new();
     for (position, task) in plan.tasks.iter().enumerate() {
@@ -51,6 +56,9 @@ pub(super) fn partition(plan: &Plan, rank: usize) -> Result<LocalGraph> {
             Target::Node(_) => builder.op(node, &task.choice, &operands)?,
             Target::Output(_) => operands[0].local,
         };
+        if let (Some(probes), Target::Node(id)) = (&probes, task.target) {
+            probes.add(&mut builder, id, local, &task.choice.layout);
+        }
         match (task.target, &node.op) {
             (Target::Output(output), _) => outputs[output].node = local,
             (_, Op::Input(input)) => inputs[*input].0 = local,

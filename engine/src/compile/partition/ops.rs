@@ -49,6 +49,7 @@ impl Builder<'_> {
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
             Op::Attention(options) => LocalOp::Attention(options),
+            Op::Host(callback) => LocalOp::Host(callback),
         };
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         Ok(self.push(op, &inputs, shape, node.dtype))

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// For each node, whether it is local. Fails where a local tensor is taken for a global one.
-pub(super) fn find(graph: &Graph) -> Result<Vec<bool>> {
+pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
     let mut local: Vec<bool> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let inherits = node.inputs.iter().any(|&input| local[input]);

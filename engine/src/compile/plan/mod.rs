@@ -1,7 +1,7 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
 mod inherit;
-mod locality;
+pub(super) mod locality;
 mod report;
 pub(super) mod reshape;
 mod rules;
@@ -62,6 +62,7 @@ impl<'a> Planner<'a> {
                 Op::Relabel { from, to, .. } => {
                     (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
                 }
+                Op::Host(_) => (Origin::at(Layout::default()), Life::Short),
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };

@@ -33,9 +33,13 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
     let shapes: Vec<_> = node.inputs.iter().map(|&input| &request.graph.nodes[input].shape[..]).collect();
     let dims = node.shape.len();
     let rule = match &node.op {
-        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Map(_) | Op::Relabel { .. } => {
-            Rule::elementwise(shapes.len(), dims)
-        }
+        Op::Input(_)
+        | Op::Const(_)
+        | Op::Size(_)
+        | Op::Iota
+        | Op::Map(_)
+        | Op::Relabel { .. }
+        | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
         Op::Arrange(sources) => arrange(sources, shapes[0].len()),
         Op::Reshape => reshape(shapes[0], &node.shape),
         Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
@@ -165,7 +169,7 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
-        Op::Relabel { .. } | Op::Custom(_) => Vec::new(),
+        Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Vec::new(),
     }
 }
 
@@ -183,7 +187,7 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
-        Op::Relabel { .. } | Op::Custom(_) => Expr::default(),
+        Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Expr::default(),
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)
         }

@@ -60,7 +60,7 @@ fn blocks_are_copied_by_rows_within_their_bounds() {
 fn the_arena_costs_its_largest_size() {
     let pool = super::Pool::new(1).unwrap();
     for bytes in [1000, 3000, 2000] {
-        pool.reserve(bytes).unwrap();
+        pool.reserve(bytes, "a test").unwrap();
     }
     assert_eq!(pool.tally.peak.get(), 3000);
 }

@@ -71,7 +71,9 @@ pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Resul
         Action::Attend(attend) => attention::write(&mut source, attend)
             .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
         Action::Sweep(sweep) => sweep::write(&mut source, sweep),
-        Action::Collective(_) => return Err(Error::internal("a collective has no generated kernel")),
+        Action::Collective(_) | Action::Host(_) => {
+            return Err(Error::internal(format!("{instruction} has no kernel")));
+        }
     };
     Ok((blocks > 0).then(|| source.finish(blocks)))
 }

@@ -12,6 +12,7 @@ macro_rules! ensure {
 mod attention;
 mod custom;
 mod elementwise;
+mod host;
 mod index;
 mod local;
 mod neural;
@@ -28,6 +29,7 @@ use std::fmt;
 pub use attention::AttentionOptions;
 pub(crate) use custom::Custom;
 pub use custom::{Operation, Part};
+pub(crate) use host::{Callback, HostShard};
 pub(crate) use local::Relabel;
 pub use operand::Operand;
 pub use reduce::{Keep, ReduceDims};

@@ -7,15 +7,9 @@ use rayon::prelude::*;
 use super::Checkpoint;
 use crate::{
     DType, Error, Result,
+    boxes::{self, Position, dense_strides},
     executor::Rows,
-    run::{
-        Array,
-        boxes::{self, Position, dense_strides},
-        element,
-        form::Form,
-        pattern,
-        pool::Pool,
-    },
+    run::{Array, element, form::Form, pattern, pool::Pool},
 };
 
 /// A shard is read in parts of at most this many elements, [`PARTS_AT_ONCE`] at a time.
@@ -42,7 +36,7 @@ pub(in crate::run) fn load(
     progress(done, total);
     let mut buffers = vec![Vec::new(); PARTS_AT_ONCE];
     let mut read = |(source, wanted): (&Source, &Wanted)| {
-        let array = Array::allocate(pool, wanted.form.clone())?;
+        let array = Array::allocate(pool, wanted.form.clone(), format!("the load of `{}`", wanted.name))?;
         let dtype = array.dtype();
         for parts in parts(&array.form).chunks(PARTS_AT_ONCE) {
             parts.par_iter().zip(&mut buffers).for_each(|(part, buffer)| source.read(part, dtype, buffer));

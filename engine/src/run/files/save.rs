@@ -12,7 +12,11 @@ use tempfile::NamedTempFile;
 use super::{DTYPES, VERSION, VERSION_KEY};
 use crate::{
     Error, Result,
-    run::{Array, lockstep::digest, pool::Pool},
+    run::{
+        Array,
+        lockstep::{Stance, digest},
+        pool::Pool,
+    },
 };
 
 /// The file appears whole or not at all. The host holds one array at a time.
@@ -21,7 +25,12 @@ pub(in crate::run) fn save(pool: &Pool, path: &Path, mut arrays: Vec<(String, &A
     // With the widest elements first, every tensor is aligned.
     arrays.sort_by_key(|(_, array)| Reverse(array.dtype().bytes()));
     let contents: Vec<_> = arrays.iter().map(|(name, array)| format!("`{name}`: {array:?}")).collect();
-    pool.agree("a save", digest(&contents), &|| contents.clone())?;
+    let claims: Vec<_> = (0..arrays.len()).filter_map(|at| Some((at, arrays[at].1.claim.get()?))).collect();
+    let (details, name) = (|| contents.clone(), |at: usize| format!("`{}`", arrays[at].0));
+    pool.agree_on(
+        "a save",
+        &Stance { claims: &claims, name: &name, ..Stance::new(digest(&contents), &details) },
+    )?;
     arrays.iter().try_for_each(|(_, array)| array.block().map(drop))?;
 
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());

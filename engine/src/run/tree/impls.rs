@@ -100,7 +100,7 @@ macro_rules! plain {
             type Data = Self;
 
             fn tensors(&self, walker: &mut Walker<Tensor>) {
-                walker.plain(self.$identity());
+                walker.plain(self.$identity(), self);
             }
 
             fn to_data(&self, _: &mut Arrays) -> Self {
@@ -114,7 +114,7 @@ macro_rules! plain {
 
         impl Feed<$ty> for $ty {
             fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
-                walker.plain(self.$identity());
+                walker.plain(self.$identity(), self);
             }
 
             fn to_traced(&self, _: &mut Inputs) -> Self {
@@ -136,7 +136,7 @@ impl<T: Tree> Tree for Option<T> {
     type Data = Option<T::Data>;
 
     fn tensors(&self, walker: &mut Walker<Tensor>) {
-        walker.plain(self.is_some());
+        walker.plain(self.is_some(), self.as_ref().map(|_| ..));
         self.iter().for_each(|tree| tree.tensors(walker));
     }
 
@@ -151,7 +151,7 @@ impl<D: Data> Data for Option<D> {
 
 impl<T: Tree, F: Feed<T>> Feed<Option<T>> for Option<F> {
     fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
-        walker.plain(self.is_some());
+        walker.plain(self.is_some(), self.as_ref().map(|_| ..));
         self.iter().for_each(|fed| fed.arguments(walker));
     }
 
@@ -168,7 +168,7 @@ impl<T: Tree> Tree for Vec<T> {
     type Data = Vec<T::Data>;
 
     fn tensors(&self, walker: &mut Walker<Tensor>) {
-        walker.plain(self.len());
+        walker.plain(self.len(), format_args!("a list of {}", self.len()));
         self.iter().enumerate().for_each(|(i, tree)| walker.field(i, |walker| tree.tensors(walker)));
     }
 
@@ -183,7 +183,7 @@ impl<D: Data> Data for Vec<D> {
 
 impl<T: Tree, F: Feed<T>> Feed<Vec<T>> for Vec<F> {
     fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
-        walker.plain(self.len());
+        walker.plain(self.len(), format_args!("a list of {}", self.len()));
         self.iter().enumerate().for_each(|(i, fed)| walker.field(i, |walker| fed.arguments(walker)));
     }
 

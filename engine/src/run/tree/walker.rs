@@ -1,7 +1,7 @@
 //! Takes a tree apart into its leaves, its structure and, on request, its paths.
 
 use std::{
-    fmt::{Display, Write},
+    fmt::{Debug, Display, Write},
     hash::{Hash, Hasher},
 };
 
@@ -15,13 +15,21 @@ pub struct Walker<L> {
     pub(in crate::run) structure: Structure,
     /// The path of each leaf; empty unless made by [`Walker::with_paths`].
     pub(in crate::run) paths: Vec<String>,
+    /// Each plain value, length and variant in words; empty unless paths are wanted.
+    pub(in crate::run) plain: Vec<String>,
     /// Where the walk is, if paths are wanted. They cost too much to build on every call.
     path: Option<String>,
 }
 
 impl<L> Walker<L> {
     pub(in crate::run) fn new() -> Self {
-        Walker { leaves: Vec::new(), structure: Structure::default(), paths: Vec::new(), path: None }
+        Walker {
+            leaves: Vec::new(),
+            structure: Structure::default(),
+            paths: Vec::new(),
+            plain: Vec::new(),
+            path: None,
+        }
     }
 
     pub(in crate::run) fn with_paths() -> Self {
@@ -39,9 +47,17 @@ impl<L> Walker<L> {
         }
     }
 
+    /// Records which variant of an enum this is.
+    pub fn variant(&mut self, position: usize) {
+        self.plain(position, format_args!("variant {position}"));
+    }
+
     /// Records a value that tracing may branch on.
-    pub fn plain(&mut self, value: impl Hash) {
-        value.hash(&mut self.structure);
+    pub(in crate::run) fn plain(&mut self, identity: impl Hash, shown: impl Debug) {
+        identity.hash(&mut self.structure);
+        if let Some(path) = &self.path {
+            self.plain.push(format!("`{path}` = {shown:?}"));
+        }
     }
 
     pub(in crate::run) fn leaf(&mut self, leaf: L) {

@@ -31,10 +31,12 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
     let buffers = cases.iter().map(|case| Ok([Buffer::new(&gpu, case)?, Buffer::new(&gpu, case)?]));
     let buffers = Rc::new(buffers.collect::<Result<Vec<_>>>()?);
     rank.keep_until_end((Rc::clone(&buffers), Rc::clone(&group)));
-    for case in &cases {
-        case.parts[member]
-            .iter()
-            .try_for_each(|collective| group.warm_up(&stream, collective, case.element))?;
+    for (case, [input, output]) in cases.iter().zip(buffers.iter()) {
+        if let Some(collective) = &case.parts[member] {
+            let (input, output) = ((&input.device).into(), (&output.device).into());
+            // SAFETY: the rank keeps the buffers and the group.
+            unsafe { group.warm_up(&stream, collective, case.element, input, output) }?;
+        }
     }
     // SAFETY: the rank keeps the buffers and the group, and each copy is between equal sizes.
     let enqueue_all = || unsafe {

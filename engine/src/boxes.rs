@@ -4,15 +4,20 @@ use crate::executor::Rows;
 
 /// Where a box lies in a buffer, in elements.
 #[derive(Clone, Copy)]
-pub(super) struct Position<'a> {
-    offset: usize,
-    strides: &'a [usize],
+pub(crate) struct Position<'a> {
+    pub offset: usize,
+    pub strides: &'a [usize],
 }
 
 impl<'a> Position<'a> {
     /// At the start of a buffer.
     pub fn origin(strides: &'a [usize]) -> Self {
         Position { offset: 0, strides }
+    }
+
+    /// With its first element at `offset`.
+    pub fn new(offset: usize, strides: &'a [usize]) -> Self {
+        Position { offset, strides }
     }
 
     /// With its first element at `index`.
@@ -22,7 +27,7 @@ impl<'a> Position<'a> {
 }
 
 /// The strides of a row-major buffer without padding.
-pub(super) fn dense_strides(shape: &[usize]) -> Vec<usize> {
+pub(crate) fn dense_strides(shape: &[usize]) -> Vec<usize> {
     let mut strides = vec![1usize; shape.len()];
     for dim in (1..shape.len()).rev() {
         strides[dim - 1] = strides[dim].saturating_mul(shape[dim]);
@@ -31,7 +36,7 @@ pub(super) fn dense_strides(shape: &[usize]) -> Vec<usize> {
 }
 
 /// The runs that move a box of `extents`, with elements of `width` bytes, in row-major order.
-pub(super) fn runs(extents: &[usize], width: usize, from: Position, to: Position) -> Vec<Rows> {
+pub(crate) fn runs(extents: &[usize], width: usize, from: Position, to: Position) -> Vec<Rows> {
     if extents.contains(&0) {
         return Vec::new();
     }
@@ -58,7 +63,7 @@ fn moved(run: &Rows, from: usize, to: usize) -> Rows {
 }
 
 /// Cuts `run` into parts that each span at most `limit` of its destination.
-pub(super) fn split(run: &Rows, limit: usize) -> Vec<Rows> {
+pub(crate) fn split(run: &Rows, limit: usize) -> Vec<Rows> {
     if run.to.1 <= limit {
         let most = limit / run.to.1;
         let part =
@@ -74,12 +79,12 @@ pub(super) fn split(run: &Rows, limit: usize) -> Vec<Rows> {
 }
 
 /// Where the last byte that `run` writes ends.
-pub(super) fn end(run: &Rows) -> usize {
+pub(crate) fn end(run: &Rows) -> usize {
     run.to.0 + (run.rows - 1) * run.to.1 + run.bytes
 }
 
 /// Carries out `runs` in host memory.
-pub(super) fn copy(runs: &[Rows], from: &[u8], to: &mut [u8]) {
+pub(crate) fn copy(runs: &[Rows], from: &[u8], to: &mut [u8]) {
     for run in runs {
         for row in 0..run.rows {
             let source = &from[run.from.0 + row * run.from.1..][..run.bytes];

@@ -1,0 +1,98 @@
+//! The debug mode's look at each op's result, as a call on the host.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use shardstep_sharding::{Layout, Role};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Builder;
+use crate::{
+    DType, Result, bf16,
+    compile::{local::LocalOp, plan::locality},
+    f16,
+    graph::{Callback, Graph, HostShard, NodeId, Op, Source},
+};
+
+/// What one rank saw of one op's result.
+pub(crate) struct Sighting {
+    pub source: Source,
+    /// The path, if it is an argument.
+    pub argument: Option<String>,
+    /// 0 for no elements.
+    pub hash: u64,
+    pub has_nan: bool,
+    /// The lowest rank that must have seen the same.
+    pub replica: usize,
+}
+
+/// Where a program leaves its sightings, in program order.
+#[derive(Clone, Default)]
+pub(crate) struct Sightings(Arc<Mutex<Vec<Sighting>>>);
+
+impl Sightings {
+    pub fn take(&self) -> Vec<Sighting> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// Adds the calls that fill [`Sightings`].
+pub(super) struct Probes<'a> {
+    graph: &'a Graph,
+    sightings: &'a Sightings,
+    /// Whether each node is an argument or the result of a public op, and not a step on the way to one.
+    is_visible: Vec<bool>,
+    is_local: Vec<bool>,
+}
+
+impl<'a> Probes<'a> {
+    pub fn new(graph: &'a Graph, sightings: &'a Sightings) -> Result<Self> {
+        let mut is_visible = vec![false; graph.nodes.len()];
+        graph.outputs.iter().for_each(|output| is_visible[output.node] = true);
+        for node in &graph.nodes {
+            for &input in &node.inputs {
+                is_visible[input] |= graph.nodes[input].source.call != node.source.call;
+            }
+        }
+        Ok(Probes { graph, sightings, is_visible, is_local: locality::find(graph)? })
+    }
+
+    /// Looks at `local`, which is this rank's part of node `id` in `layout`.
+    pub fn add(&self, builder: &mut Builder, id: NodeId, local: NodeId, layout: &Layout) {
+        let (node, mesh, rank) = (&self.graph.nodes[id], builder.mesh, builder.rank);
+        // What grows with a size that has no bound cannot be stored, so it is a view of something that is seen.
+        let is_unbounded = |id: usize| self.graph.symbols[id].max.is_none();
+        let grows =
+            node.shape.iter().any(|size| size.uses(|var| var.role == Role::Size && is_unbounded(var.id)));
+        if !self.is_visible[id] || grows {
+            return;
+        }
+        let argument =
+            if let Op::Input(input) = node.op { Some(self.graph.inputs[input].1.clone()) } else { None };
+        let replica = if self.is_local[id] { rank } else { layout.first_replica(mesh, rank) };
+        let is_held = layout.is_held_at(&mesh.coords(rank));
+        let (source, dtype, sightings) = (node.source.clone(), node.dtype, self.sightings.clone());
+        let look = move |shard: HostShard| {
+            let bytes = if is_held { &*shard.bytes } else { &[] };
+            let hash = if bytes.is_empty() { 0 } else { xxh3_64(bytes) };
+            let (source, argument, has_nan) = (source.clone(), argument.clone(), has_nan(dtype, bytes));
+            let mut sightings = sightings.0.lock().unwrap_or_else(PoisonError::into_inner);
+            sightings.push(Sighting { source, argument, hash, has_nan, replica });
+            Ok(())
+        };
+        let shape = builder.nodes[local].shape.clone();
+        builder.push(LocalOp::Host(Callback::new(id, look)), &[local], shape, dtype);
+    }
+}
+
+fn has_nan(dtype: DType, bytes: &[u8]) -> bool {
+    fn any<T: bytemuck::Pod>(bytes: &[u8], is_nan: impl Fn(T) -> bool) -> bool {
+        bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).any(is_nan)
+    }
+    match dtype {
+        DType::F16 => any(bytes, f16::is_nan),
+        DType::BF16 => any(bytes, bf16::is_nan),
+        DType::F32 => any(bytes, f32::is_nan),
+        DType::F64 => any(bytes, f64::is_nan),
+        DType::Bool | DType::I32 | DType::I64 => false,
+    }
+}

@@ -1,0 +1,4 @@
+//! Looking inside a job.
+
+mod debug;
+mod timeline;
