@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,12 +47,22 @@ def build() -> Path:
     return Path(metadata["target_directory"]) / "release/shardstep"
 
 
+def lockstep_seconds(command: list[object], ranks: int) -> float:
+    """The median time of the ranks' agreement on a decode step, on the rank that came last and did not wait."""
+    with tempfile.NamedTemporaryFile() as file:
+        run(*command, "--trace", file.name)
+        events = json.load(file)["traceEvents"]
+    spans = [[e["dur"] for e in events if (e["name"], e["pid"]) == ("agree", rank)] for rank in range(ranks)]
+    return statistics.median(list(map(min, zip(*spans, strict=True)))[-Llama.new_tokens :]) / 1e6
+
+
 def ours(program: Path, checkpoint: Path, ranks: int) -> Result:
     prompt = json.loads((checkpoint / "expected.json").read_text())[0]["prompt_ids"]
     flags = ["--device=cuda", "--dtype=bf16", f"--ranks={ranks}", "--ignore-eos", "--stats"]
     flags += [f"--prompt-ids={','.join(map(str, prompt))}"]
     flags += [f"--max-new-tokens={Llama.new_tokens + UNTIMED_TOKENS}"]
-    outputs = [run(program, "generate", "--model", checkpoint, *flags).stderr for _ in range(RUNS)]
+    command: list[object] = [program, "generate", "--model", checkpoint, *flags]
+    outputs = [run(*command).stderr for _ in range(RUNS)]
     stats = [json.loads(output.splitlines()[-1]) for output in outputs]
     speeds = [one["decode_tokens_per_second"] for one in stats]
     needed = stats[0]["weight_bytes"] + stats[0]["cache_bytes"]
@@ -62,6 +73,7 @@ def ours(program: Path, checkpoint: Path, ranks: int) -> Result:
         "tokens_per_s": round(statistics.median(speeds), 1),
         "range": [round(min(speeds), 1), round(max(speeds), 1)],
         "memory_over_weights_and_cache": round(stats[0]["peak_bytes"] / needed, 3),
+        "lockstep_share": round(lockstep_seconds(command, ranks) * statistics.median(speeds), 4),
     }
 
 

@@ -52,6 +52,7 @@ mod readme {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/api.md")]
+#[doc = include_str!("../docs/replay.md")]
 mod manual {}
 
 #[cfg(doctest)]

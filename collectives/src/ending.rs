@@ -42,11 +42,11 @@ impl Endpoint {
         let mut farewells: Vec<Option<Message>> = vec![None; self.size()];
         farewells[self.rank()] = self.farewell.borrow().clone();
         let backoff = Backoff::new(false);
-        let grace = if matches!(self.error(), Some(Error::Interrupted(_))) { HASTY_GRACE } else { GRACE };
         let mut failed_at = None;
         let ending = loop {
             let complete = self.gather_farewells(&mut farewells);
             let failure = self.first_failure(&farewells);
+            let grace = if self.is_interrupted() { HASTY_GRACE } else { GRACE };
             if complete || failure.is_some() && failed_at.get_or_insert_with(Instant::now).elapsed() > grace {
                 let failure = failure.map(|(rank, message)| {
                     let notes = notes(&farewells, rank, &message);

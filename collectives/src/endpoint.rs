@@ -106,6 +106,10 @@ impl Endpoint {
         self.silence().map_or(Ok(()), Err)
     }
 
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.watched.borrow().iter().any(|watched| matches!(watched.check(), Err(Error::Interrupted(_))))
+    }
+
     pub(crate) fn silence(&self) -> Option<Error> {
         let timeout = self.patience.get().silence;
         self.mailbox.lock().pulse.silent(timeout).map(|absent| Error::Silent {

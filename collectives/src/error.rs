@@ -28,7 +28,7 @@ pub enum Error {
     #[error("rank {rank} timed out after {timeout:?}, waiting for {awaited}")]
     Timeout { rank: usize, timeout: Duration, awaited: String },
     /// A rank ended while another still needed it.
-    #[error("rank {absent} left the job while rank {rank} waited for it in {call}")]
+    #[error("rank {absent} left the job while rank {rank} was waiting for rank {absent} in {call}")]
     Left { rank: usize, absent: usize, call: String },
     /// Two ranks are at different points of the program.
     #[error("the ranks are out of step: rank {rank} is in {call}, but rank {other} is in {other_call}")]

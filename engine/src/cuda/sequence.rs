@@ -63,6 +63,8 @@ pub(super) struct Sequence {
 impl Sequence {
     /// Chooses and loads all kernels, and makes room for them. The program's groups must be connected.
     pub fn new(pool: &Pool, program: &Program, regions: &[Region], bucket: &Bucket) -> Result<Self> {
+        // A program that is far too large is refused before any kernel is written for it.
+        pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
         let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
         let choices = choices.collect::<Result<Vec<_>>>()?;
         let (mut sources, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
@@ -125,7 +127,8 @@ impl Sequence {
             // SAFETY: the pool is idle, so its arena and the results are free, and the work ends below.
             let enqueue = |stream| unsafe { product.enqueue(stream, starts, self.library_workspace) };
             match program.buffers[product.buffers[2]].place {
-                Place::Input(_) => Graph::rehearse(&rehearsing, || enqueue(&rehearsing))?,
+                // Another thread's set-up can spoil a rehearsal. A failure of its own will show again in the capture.
+                Place::Input(_) => drop(Graph::rehearse(&rehearsing, || enqueue(&rehearsing))),
                 Place::Result(_) | Place::Scratch(_) => enqueue(&running)?,
             }
         }

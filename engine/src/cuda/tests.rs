@@ -200,6 +200,24 @@ fn gpu_a_launch_that_fails_on_one_thread_ends_all() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_a_failed_capture_leaves_the_pool_usable() {
+    let work = |rank: &Rc<Rank>, pool: &dyn Executor| {
+        let mut shifter = Shifter::new(pool)?;
+        shifter.check(rank, pool, 8)?;
+        // The collective refuses these, after the products have been recorded.
+        let results = [0, 0].map(|result| shifter.results[result].clone());
+        let failure =
+            shifter.executable.prepare(&Call { inputs: &shifter.inputs, results: &results, sizes: &[8] });
+        assert!(failure.is_err_and(|error| error.to_string().contains("overlap")));
+        shifter.check(rank, pool, 8)?;
+        assert_eq!(pool.usage().captures, 2);
+        Ok(())
+    };
+    on_threads(2, true, work).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_transfers_keep_their_order_on_one_rank() {
     let work = |_: &Rc<Rank>, pool: &dyn Executor| {
         // Each way of writing and copying, on both sides of its limit.

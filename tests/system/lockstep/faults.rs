@@ -161,12 +161,33 @@ impl Fault {
     }
 }
 
-on_each_device!(two_hundred_faults_on_threads);
+#[test]
+fn two_hundred_faults_on_threads() {
+    check_threads(Device::Cpu, 0..200);
+}
 
-fn two_hundred_faults_on_threads(device: Device) {
+/// Starting a job on a GPU is slow, so the seeds are spread over tests that can run side by side.
+macro_rules! on_gpu_threads {
+    ($($name:ident: $seeds:expr;)*) => {$(
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $name() {
+            check_threads(Device::Cuda, $seeds);
+        }
+    )*};
+}
+
+on_gpu_threads! {
+    gpu_faults_0_to_49: 0..50;
+    gpu_faults_50_to_99: 50..100;
+    gpu_faults_100_to_149: 100..150;
+    gpu_faults_150_to_199: 150..200;
+}
+
+fn check_threads(device: Device, seeds: std::ops::Range<u64>) {
     // Each stall takes a timeout, so there are fewer of them.
     let kinds = [[Kind::Error, Kind::Panic, Kind::Leave].repeat(3), vec![Kind::Stall]].concat();
-    for fault in (0..200).map(|seed| Fault::draw(seed, &kinds, 4)) {
+    for fault in seeds.map(|seed| Fault::draw(seed, &kinds, 4)) {
         let progress = Arc::new(Progress::default());
         // On a busy host the short timeout may pass before the fault.
         let mut results = (0..5).map(|_| {
@@ -198,7 +219,14 @@ mod under_mpirun {
         program::main(|seed| {
             draw(seed.parse().unwrap()).run(device, &Arc::default(), || program::leave_mark("struck"))
         });
-        let start = |seed: u64| program::start(program::command(Some(draw(seed).ranks)), &seed.to_string());
+        let start = |seed: u64| {
+            let mut command = program::command(Some(draw(seed).ranks));
+            if draw(seed).kind == Kind::Signal(libc::SIGKILL) {
+                // On a busy host, the others may need more than the usual second to have their say.
+                command.env("OMPI_MCA_odls_base_sigkill_timeout", "3");
+            }
+            program::start(command, &seed.to_string())
+        };
         // Most of the time goes to waiting, so several run at once.
         for seeds in seeds.chunks(KINDS.len()) {
             for (&seed, first) in seeds.iter().zip(seeds.iter().map(|&seed| start(seed)).collect::<Vec<_>>())

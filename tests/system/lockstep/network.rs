@@ -25,5 +25,5 @@ fn a_cut_link_ends_the_job_on_both_hosts() {
     let ended = program::start(command, "").finish();
     assert!(ended.has_mark("cut"), "the job did not start in its namespaces: {ended:?}");
     eprintln!("{}", ended.stderr);
-    ended.assert_failure(&["error: rank 0", "rank 1", "step 1"]);
+    ended.assert_failure(&["error: rank 0", "rank 1 did not answer", "step 1"]);
 }

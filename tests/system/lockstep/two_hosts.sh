@@ -32,4 +32,10 @@ job=$!
 until [[ -e $folder/running ]]; do sleep 0.05; kill -0 $job; done
 ip link set wire down
 touch "$folder/cut"
+
+# The ranks must end by themselves. mpirun then waits for its daemon on the other host, so the link comes back.
+for mark in "$folder"/pid-*; do
+    while [[ -e /proc/${mark##*-} ]]; do sleep 0.05; done
+done
+ip link set wire up
 wait $job
