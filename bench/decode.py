@@ -48,7 +48,7 @@ def build() -> Path:
 
 
 def lockstep_seconds(command: list[object], ranks: int) -> float:
-    """The median time of the ranks' agreement on a decode step, on the rank that came last and did not wait."""
+    """The median time of the ranks' agreement on a decode step, on the rank that came last."""
     with tempfile.NamedTemporaryFile() as file:
         run(*command, "--trace", file.name)
         events = json.load(file)["traceEvents"]
