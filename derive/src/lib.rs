@@ -83,6 +83,7 @@ fn expand(input: &DeriveInput) -> TokenStream {
     let tensors = numbered().map(|(i, form)| form.walk(i, |field| method(tree(field), quote!(tensors))));
     let arguments = numbered().map(|(i, form)| form.walk(i, |field| method(feed(field), quote!(arguments))));
     let to_data = forms.iter().map(|form| form.rebuild(|field| method(tree(field), quote!(to_data))));
+    let rebuild = forms.iter().map(|form| form.rebuild(|field| method(tree(field), quote!(rebuild))));
     let to_traced = forms.iter().map(|form| form.rebuild(|field| method(feed(field), quote!(to_traced))));
     let hidden = quote!(::shardstep::__private);
     quote! {
@@ -94,6 +95,9 @@ fn expand(input: &DeriveInput) -> TokenStream {
             }
             fn to_data(&self, leaves: &mut #hidden::Arrays) -> <Self as ::shardstep::Tree>::Data {
                 match self { #(#to_data)* }
+            }
+            fn rebuild(&self, leaves: &mut #hidden::Inputs) -> Self {
+                match self { #(#rebuild)* }
             }
         }
 

@@ -1,6 +1,8 @@
 //! The traced graph: a pure function of tensors with global shapes.
 
 mod dim;
+pub(crate) mod locality;
+mod marks;
 mod op;
 mod placement;
 mod prune;

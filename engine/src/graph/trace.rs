@@ -13,7 +13,10 @@ use std::{
 
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
-use super::{Dim, Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor};
+use super::{
+    Dim, Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor,
+    marks::{MARK, Marks, Pullback},
+};
 use crate::{DType, Error, Result};
 
 const MAX_DIMS: usize = 8;
@@ -148,7 +151,8 @@ struct Call {
 /// The state of a trace.
 pub(super) struct Tracer {
     id: u64,
-    graph: Graph,
+    pub graph: Graph,
+    pub marks: Marks,
     pub mesh: Mesh,
     /// The extents that local tensors have chunks of.
     pub cut_extents: Vec<Expr>,
@@ -169,6 +173,7 @@ impl Tracer {
         Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             graph: Graph { nodes: vec![], inputs: vec![], outputs: vec![], symbols: vec![], guards: vec![] },
+            marks: Marks::new(),
             mesh: Mesh::default(),
             cut_extents: Vec::new(),
             nodes_seen: HashMap::new(),
@@ -205,6 +210,36 @@ impl Tracer {
         let node = self.push(Node { op, inputs, shape, dtype, source: self.call_source()? });
         self.nodes_seen.insert(key, node);
         Ok(Tensor(self.handle(node)))
+    }
+
+    /// Adds a mark, which has the value of its first input. One that `is_shared` is merged with an earlier
+    /// one on the same inputs.
+    pub fn mark(&mut self, inputs: &[Tensor], pullback: Pullback, is_shared: bool) -> Result<Tensor> {
+        let Node { shape, dtype, .. } = self.node(inputs[0])?.clone();
+        let id = if is_shared {
+            self.add(MARK, inputs, shape, dtype)?.0.index
+        } else {
+            let inputs = inputs.iter().map(|&input| self.id(input)).collect::<Result<_>>()?;
+            self.push(Node { op: MARK, inputs, shape, dtype, source: self.call_source()? })
+        };
+        self.marks.insert(id, pullback);
+        Ok(self.tensor(id))
+    }
+
+    pub fn id(&self, tensor: Tensor) -> Result<NodeId> {
+        self.index(tensor.0, "tensor")
+    }
+
+    pub fn tensor(&self, node: NodeId) -> Tensor {
+        Tensor(self.handle(node))
+    }
+
+    /// Attributes the next nodes of the op under way to the backward pass of `forward`.
+    pub fn work_back(&mut self, forward: &Source) {
+        let dot = if forward.scope.is_empty() { "" } else { "." };
+        self.scope = format!("backward{dot}{}", forward.scope).into();
+        let source = self.source(forward.op, forward.line);
+        self.call = Some(Call { operands: Vec::new(), source });
     }
 
     pub fn size(&self, handle: Handle) -> Result<Expr> {
@@ -329,6 +364,7 @@ impl Tracer {
             }
             self.graph.outputs.push(Output { node, updates });
         }
+        self.graph.bypass(&self.marks);
         let mut needed = self.graph.needed();
         let seed = self.seed.filter(|&node| needed[node]).map(|node| {
             let position = self.graph.inputs.len();

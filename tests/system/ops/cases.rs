@@ -1,4 +1,4 @@
-//! The forward cases of the oracle's `ops` folder, and what each means in tensors.
+//! The cases of the oracle's `ops` folder, and what each means in tensors.
 
 use std::fs;
 
@@ -19,6 +19,9 @@ pub struct Case<T = Values> {
     attrs: Attributes,
     pub inputs: Vec<T>,
     pub outputs: Vec<T>,
+    /// The gradient of the first output, if the case has gradients, and those of the inputs that follow from it.
+    pub grad_output: Option<T>,
+    pub grad_inputs: Vec<Option<T>>,
     pub tol: f64,
 }
 
@@ -46,10 +49,13 @@ struct Attributes {
 pub fn load() -> Vec<Case> {
     let bytes = fs::read(oracle().join("ops/cases.safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
-    let read = |names: Vec<String>| names.iter().map(|name| values(&file.tensor(name).unwrap())).collect();
+    let read = |name: String| values(&file.tensor(&name).unwrap());
     let case = |line| {
-        let Case { name, op, note, attrs, inputs, outputs, tol } = serde_json::from_str(line).unwrap();
-        Case { name, op, note, attrs, inputs: read(inputs), outputs: read(outputs), tol }
+        let Case { name, op, note, attrs, inputs, outputs, grad_output, grad_inputs, tol } =
+            serde_json::from_str(line).unwrap();
+        let [inputs, outputs] = [inputs, outputs].map(|names: Vec<_>| names.into_iter().map(read).collect());
+        let grad_inputs = grad_inputs.into_iter().map(|name| name.map(read)).collect();
+        Case { name, op, note, attrs, inputs, outputs, grad_output: grad_output.map(read), grad_inputs, tol }
     };
     let mut cases: Vec<Case> =
         fs::read_to_string(oracle().join("ops/cases.jsonl")).unwrap().lines().map(case).collect();
@@ -92,6 +98,25 @@ impl Case {
             "topk" => <[_; 2]>::from(x.topk(k, dim)).into(),
             _ => vec![self.only_output(inputs)],
         }
+    }
+
+    /// The tensors that should equal those of `grad_inputs` that there are.
+    pub fn gradients(&self, inputs: &[Tensor], upstream: Tensor) -> Vec<Tensor> {
+        let (x, &Attributes { dim, keepdim, .. }) = (inputs[0], &self.attrs);
+        // These give the first of equal elements all of the gradient.
+        let output = match &*self.op {
+            "max" => x.topk(1, dim).0,
+            "min" => -(-x).topk(1, dim).0,
+            _ => self.apply(inputs)[0],
+        };
+        let output =
+            if matches!(&*self.op, "max" | "min") && !keepdim { output.squeeze(dim) } else { output };
+        let all = (output * upstream).sum(..).grad(&inputs.to_vec());
+        all.into_iter()
+            .zip(&self.grad_inputs)
+            .filter(|(_, wanted)| wanted.is_some())
+            .map(|(gradient, _)| gradient)
+            .collect()
     }
 
     fn only_output(&self, inputs: &[Tensor]) -> Tensor {

@@ -1,6 +1,7 @@
 //! Every op gives PyTorch's results, however its inputs are sharded.
 
 mod cases;
+mod gradients;
 
 use std::sync::LazyLock;
 
@@ -29,11 +30,17 @@ struct Coverage {
     stride: usize,
     /// Whether the inputs' sizes are unknown when the step is compiled.
     unbacked: bool,
+    /// Whether the gradients are checked, instead of the results.
+    backward: bool,
 }
 
 impl Coverage {
     fn shardings(shardings: usize) -> Self {
-        Coverage { shardings, stride: 1, unbacked: false }
+        Coverage { shardings, stride: 1, unbacked: false, backward: false }
+    }
+
+    fn backward(self) -> Self {
+        Coverage { backward: true, ..self }
     }
 
     fn unbacked(self) -> Self {
@@ -64,8 +71,11 @@ impl Trial {
         numbers.into_iter().rev().take(most).map(trial).collect()
     }
 
-    fn inputs(&self, job: &Job) -> Outcome<Vec<Array>> {
-        self.case.inputs.iter().zip(&self.splits).map(|(input, splits)| input.place(job, splits)).collect()
+    fn inputs(&self, job: &Job, backward: bool) -> Outcome<Vec<Array>> {
+        let inputs =
+            self.case.inputs.iter().zip(&self.splits).map(|(input, splits)| input.place(job, splits));
+        let upstream = self.case.grad_output.iter().filter(|_| backward);
+        inputs.chain(upstream.map(|values| values.place(job, &Splits::new()))).collect()
     }
 
     /// The input, the dimension and the size of each extent that can be unbacked. Equal ones share a size.
@@ -78,10 +88,14 @@ impl Trial {
     }
 }
 
-fn run(job: &Job, trials: &[Trial], unbacked: bool) -> Outcome {
+fn run(job: &Job, trials: &[Trial], Coverage { unbacked, backward, .. }: Coverage) -> Outcome {
     let cases: Vec<_> = trials.iter().map(|trial| trial.case).collect();
     let apply = move |inputs: &Vec<Vec<Tensor>>| -> Vec<_> {
-        cases.iter().zip(inputs).map(|(case, inputs)| scope(&case.name, || case.apply(inputs))).collect()
+        let one = |case: &Case, inputs: &[Tensor]| match inputs.split_last() {
+            Some((upstream, inputs)) if backward => case.gradients(inputs, *upstream),
+            _ => case.apply(inputs),
+        };
+        cases.iter().zip(inputs).map(|(case, inputs)| scope(&case.name, || one(case, inputs))).collect()
     };
     let mut step = job.step(apply).names(["trials"]);
     for (position, trial) in trials.iter().enumerate().filter(|_| unbacked) {
@@ -89,9 +103,14 @@ fn run(job: &Job, trials: &[Trial], unbacked: bool) -> Outcome {
             step = step.vary(&format!("trials.{position}.{input}"), dim, &size);
         }
     }
-    let inputs = trials.iter().map(|trial| trial.inputs(job)).collect::<Outcome<Vec<_>>>()?;
+    let inputs = trials.iter().map(|trial| trial.inputs(job, backward)).collect::<Outcome<Vec<_>>>()?;
     for (Trial { case, splits }, outputs) in trials.iter().zip(step.run(&inputs)?) {
-        for (output, want) in outputs.iter().zip(&case.outputs) {
+        let wanted: Vec<_> = if backward {
+            case.grad_inputs.iter().flatten().collect()
+        } else {
+            case.outputs.iter().collect()
+        };
+        for (output, want) in outputs.iter().zip(wanted) {
             let checked = Values::gather(output)?.check(want, case.tol);
             checked.map_err(|problem| format!("{}, split {splits:?}: {problem}", case.name))?;
         }
@@ -102,10 +121,13 @@ fn run(job: &Job, trials: &[Trial], unbacked: bool) -> Outcome {
 fn check(device: Device, mesh: &str, coverage: Coverage) {
     on(device, mesh, |job| {
         let mut rng = Rng::with_seed(mesh.bytes().map(u64::from).sum());
-        let cases = CASES.iter().step_by(coverage.stride);
+        let cases = CASES
+            .iter()
+            .filter(|case| !coverage.backward || case.grad_output.is_some())
+            .step_by(coverage.stride);
         let trials: Vec<_> =
             cases.flat_map(|case| Trial::draw(case, job, coverage.shardings, &mut rng)).collect();
-        trials.chunks(TRIALS_PER_STEP).try_for_each(|trials| run(job, trials, coverage.unbacked))
+        trials.chunks(TRIALS_PER_STEP).try_for_each(|trials| run(job, trials, coverage))
     });
 }
 
@@ -132,6 +154,19 @@ fn oracle_cases_pass_over_several_axes() {
 fn oracle_cases_pass_sharded_along_unbacked_sizes() {
     check(Device::Cpu, "a=3", Coverage::shardings(4).unbacked());
     check(Device::Cpu, "a=2,b=2", Coverage::shardings(2).unbacked());
+}
+
+#[test]
+fn oracle_gradients_pass_unsharded_and_sharded() {
+    for (mesh, shardings) in [("a=1", 1), ("a=2", 8), ("a=3", 2), ("a=2,b=2", 3)] {
+        check(Device::Cpu, mesh, Coverage::shardings(shardings).backward());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn oracle_gradients_pass_on_two_gpu_threads() {
+    check(Device::Cuda, "a=2", Coverage::shardings(1).backward());
 }
 
 #[test]

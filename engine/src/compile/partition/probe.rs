@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Builder;
 use crate::{
     DType, Result, bf16,
-    compile::{local::LocalOp, plan::locality},
+    compile::local::LocalOp,
     f16,
-    graph::{Callback, Graph, HostShard, NodeId, Op, Source},
+    graph::{Callback, Graph, HostShard, NodeId, Op, Source, locality},
 };
 
 /// What one rank saw of one op's result.

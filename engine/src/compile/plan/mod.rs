@@ -1,7 +1,6 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
 mod inherit;
-pub(super) mod locality;
 mod report;
 pub(super) mod reshape;
 mod rules;
@@ -11,7 +10,7 @@ use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placeme
 use super::{Request, Solution};
 use crate::{
     Result,
-    graph::{Graph, Node, NodeId, Op, Relabel, Symbol},
+    graph::{Graph, Node, NodeId, Op, Relabel, Symbol, locality},
 };
 
 /// What a task of a plan makes.

@@ -109,6 +109,16 @@ impl Operation {
         })
     }
 
+    /// The ops of the function, on global tensors of the trace under way.
+    pub(super) fn on_whole_tensors(&self, operands: &[Tensor]) -> Result<Tensor> {
+        let shapes = operands.iter().map(|operand| operand.extents()).collect::<Result<Vec<_>>>()?;
+        let letters = self.fit(&shapes.iter().map(|shape| &shape[..]).collect::<Vec<_>>())?.letters;
+        Ok((self.body)(
+            operands,
+            &Part(letters.into_iter().map(|(letter, size)| (letter, 0.into(), size)).collect()),
+        ))
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -12,6 +12,7 @@ macro_rules! ensure {
 mod attention;
 mod custom;
 mod elementwise;
+mod gradient;
 mod host;
 mod index;
 mod local;
@@ -74,6 +75,20 @@ impl Tensor {
     pub fn zeros(shape: impl Into<Shape>, dtype: DType) -> Tensor {
         let shape = shape.into();
         op("zeros", &[], || Ok(Tensor::full(shape, false, dtype)))
+    }
+
+    /// Zeros of this tensor's shape and type. If it is an argument, they also lie as it does.
+    #[track_caller]
+    pub fn zeros_like(self) -> Tensor {
+        op("zeros_like", &[self], || {
+            let zeros = Tensor::zeros(self.shape(), self.element()?);
+            let is_argument = matches!(with(|tracer| tracer.origin(self))?.0, Op::Input(_));
+            Ok(if is_argument {
+                Tensor::full((), false, DType::Bool).select(self.stop_gradient(), zeros)
+            } else {
+                zeros
+            })
+        })
     }
 
     /// A tensor of ones.

@@ -15,19 +15,27 @@ impl Tensor {
     /// `1 / (1 + exp(-x))`.
     #[track_caller]
     pub fn sigmoid(self) -> Tensor {
-        composite("sigmoid", &[self], || self.in_full_precision(|x| 1.0 / (1.0 + (-x).exp())))
+        composite("sigmoid", &[self], || {
+            let y = self.in_full_precision(|x| 1.0 / (1.0 + (-x).exp()))?;
+            // The chain rule would multiply zero by infinity far below 0.
+            y.derived(self, move |g| g * self.sigmoid() * (-self).sigmoid())
+        })
     }
 
-    /// Zero in the place of negative elements.
+    /// Zero in the place of negative elements. The gradient at 0 is 0.
     #[track_caller]
     pub fn relu(self) -> Tensor {
-        composite("relu", &[self], || Ok(self.maximum(0)))
+        composite("relu", &[self], || self.maximum(0).derived(self, move |g| self.le(0).select(0, g)))
     }
 
     /// `x * sigmoid(x)`.
     #[track_caller]
     pub fn silu(self) -> Tensor {
-        composite("silu", &[self], || self.in_full_precision(|x| x / (1.0 + (-x).exp())))
+        let slope = |x: Tensor| x.sigmoid() * (1.0 + x * (1.0 - x.sigmoid()));
+        composite("silu", &[self], || {
+            let y = self.in_full_precision(|x| x / (1.0 + (-x).exp()))?;
+            y.derived(self, move |g| (g * slope(self.cast(g.dtype().widened()))).cast(g.dtype()))
+        })
     }
 
     /// `x` times the standard normal distribution function of `x`.
@@ -47,7 +55,7 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(self, dim: isize) -> Tensor {
         let softmax = |x: Tensor| {
-            let weights = (x - x.max(Keep(dim))).exp();
+            let weights = (x - x.stop_gradient().max(Keep(dim))).exp();
             weights / weights.sum(Keep(dim))
         };
         composite("softmax", &[self], || self.in_full_precision(softmax))
@@ -57,7 +65,7 @@ impl Tensor {
     #[track_caller]
     pub fn log_softmax(self, dim: isize) -> Tensor {
         let log_softmax = |x: Tensor| {
-            let shifted = x - x.max(Keep(dim));
+            let shifted = x - x.stop_gradient().max(Keep(dim));
             shifted - shifted.exp().sum(Keep(dim)).log()
         };
         composite("log_softmax", &[self], || self.in_full_precision(log_softmax))
@@ -100,7 +108,7 @@ impl Tensor {
             // Looking the targets up in the list of classes is what reports one out of range.
             let checked = Tensor::arange(Dim::new(classes)?).take(0, unless_ignored(targets));
             let logits = self.cast(floating(self.element()?).widened());
-            let shifted = logits - logits.max(Keep(-1));
+            let shifted = logits - logits.stop_gradient().max(Keep(-1));
             // A mask leaves each rank with its own classes, where a lookup would gather them.
             let chosen = self.positions(last)?.eq(checked.unsqueeze(-1)).select(shifted, 0).sum(-1);
             Ok(unless_ignored(shifted.exp().sum(-1).log() - chosen))

@@ -101,6 +101,16 @@ impl Factor {
     }
 }
 
+/// The product of two tensors with these labels, which has the labels `out`.
+pub(super) fn contraction(
+    lhs: (Tensor, Vec<usize>),
+    rhs: (Tensor, Vec<usize>),
+    out: Vec<usize>,
+) -> Result<Tensor> {
+    let [lhs, rhs] = [lhs, rhs].map(|(tensor, labels)| Factor { tensor, labels });
+    contract(lhs, rhs, out)
+}
+
 fn contract(mut lhs: Factor, mut rhs: Factor, out: Vec<usize>) -> Result<Tensor> {
     let dtype = numeric(common_type(&[lhs.tensor, rhs.tensor])?)?;
     (lhs.tensor, rhs.tensor) = (lhs.tensor.cast(dtype), rhs.tensor.cast(dtype));

@@ -39,6 +39,10 @@ impl Tree for Tensor {
     fn to_data(&self, leaves: &mut Arrays) -> Array {
         leaves.0.next().expect("there is an array for each tensor that was walked")
     }
+
+    fn rebuild(&self, leaves: &mut Inputs) -> Self {
+        leaves.tensor()
+    }
 }
 
 impl Data for Array {
@@ -106,6 +110,10 @@ macro_rules! plain {
             fn to_data(&self, _: &mut Arrays) -> Self {
                 self.to_owned()
             }
+
+            fn rebuild(&self, _: &mut Inputs) -> Self {
+                self.to_owned()
+            }
         }
 
         impl Data for $ty {
@@ -143,6 +151,10 @@ impl<T: Tree> Tree for Option<T> {
     fn to_data(&self, leaves: &mut Arrays) -> Self::Data {
         self.as_ref().map(|tree| tree.to_data(leaves))
     }
+
+    fn rebuild(&self, leaves: &mut Inputs) -> Self {
+        self.as_ref().map(|tree| tree.rebuild(leaves))
+    }
 }
 
 impl<D: Data> Data for Option<D> {
@@ -174,6 +186,10 @@ impl<T: Tree> Tree for Vec<T> {
 
     fn to_data(&self, leaves: &mut Arrays) -> Self::Data {
         self.iter().map(|tree| tree.to_data(leaves)).collect()
+    }
+
+    fn rebuild(&self, leaves: &mut Inputs) -> Self {
+        self.iter().map(|tree| tree.rebuild(leaves)).collect()
     }
 }
 
@@ -207,6 +223,10 @@ macro_rules! tuple {
 
             fn to_data(&self, leaves: &mut Arrays) -> Self::Data {
                 ($(self.$i.to_data(leaves),)*)
+            }
+
+            fn rebuild(&self, leaves: &mut Inputs) -> Self {
+                ($(self.$i.rebuild(leaves),)*)
             }
         }
 

@@ -27,6 +27,22 @@ pub trait Tree: Param<Held = Self> + Sized {
     fn tensors(&self, walker: &mut Walker<Tensor>);
     #[doc(hidden)]
     fn to_data(&self, leaves: &mut Arrays) -> Self::Data;
+    #[doc(hidden)]
+    fn rebuild(&self, leaves: &mut Inputs) -> Self;
+
+    /// Each tensor with its path. Trees of one structure list theirs in one order.
+    fn named_tensors(&self) -> Vec<(String, Tensor)> {
+        let mut walker = Walker::with_paths();
+        self.tensors(&mut walker);
+        walker.paths.into_iter().zip(walker.leaves).collect()
+    }
+
+    /// The same structure, with what `change` makes of each path and tensor, in the order of
+    /// [`named_tensors`](Tree::named_tensors).
+    fn map_tensors(&self, mut change: impl FnMut(&str, Tensor) -> Tensor) -> Self {
+        let changed = self.named_tensors().into_iter().map(|(path, tensor)| change(&path, tensor));
+        self.rebuild(&mut Inputs::new(changed.collect(), Vec::new()))
+    }
 }
 
 /// A structure of arrays and plain values: the real form of a [`Tree`].

@@ -2,10 +2,8 @@
 
 use shardstep_sharding::{Expr, Role};
 
-use crate::{
-    Error, Result,
-    graph::{Graph, Node, Op, Relabel},
-};
+use super::{Graph, Node, Op, Relabel};
+use crate::{Error, Result};
 
 /// For each node, whether it is local. Fails where a local tensor is taken for a global one.
 pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
