@@ -31,6 +31,7 @@
 //! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`] |
 //! | add ops and collectives | [`Operation`], [`Tensor::local`] |
 //! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`], [`Slice`] |
+//! | train it | [`Tensor::grad`], [`Optimizer`], [`Schedule`], [`Job::passes`], [`Job::checkpoint`] |
 //! | share memory and streams with other code | [`Job::wrap`], [`Array::pointer`], [`Pool`] |
 //! | look inside | [`Launch::debug`], [`Launch::trace`], [`Tensor::print`], [`Pool::audit`] |
 
@@ -38,10 +39,11 @@
 pub use shardstep_engine::__private;
 pub use shardstep_engine::{
     Array, AttentionOptions, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed, Job,
-    Keep, Launch, Links, OpInfo, Operand, Operation, Output, Owner, Param, Params, Part, Placement, Plan,
-    Pool, Reduce, ReduceDims, Result, Shape, Size, Slice, Step, Tensor, Traceable, Tree, Usage, bf16, f16,
-    launch, ndarray, scope,
+    Keep, Launch, Links, OpInfo, Operand, Operation, Output, Owner, Param, Params, Part, Passes, Placement,
+    Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Size, Slice, Step, Tensor, Traceable, Tree, Usage,
+    bf16, f16, launch, ndarray, scope,
 };
+pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update};
 
 #[cfg(doctest)]
 mod refused;

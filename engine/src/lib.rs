@@ -25,6 +25,6 @@ pub use ndarray;
 pub use run::private as __private;
 pub use run::{
     Array, Check, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, OpInfo, Output, Owner,
-    Param, Params, Plan, Pool, Slice, Step, Traceable, Tree, Usage, launch,
+    Param, Params, Passes, Plan, Pool, Saved, Slice, Step, Traceable, Tree, Usage, launch,
 };
 pub use shardstep_derive::Tree;

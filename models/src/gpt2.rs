@@ -8,6 +8,7 @@ use shardstep::{DType, Tensor, Tree};
 use crate::{
     Config,
     config::{Activation, Gpt2Options},
+    dropout::Dropout,
     history::History,
     layers::{Embedding, LayerNorm, Linear},
 };
@@ -48,17 +49,22 @@ impl Gpt2 {
         let &Config { width, hidden, kv_heads: heads, head_dim, activation, .. } = config;
         let norm = || LayerNorm::new(width, config.epsilon, dtype);
         let scale = if options.scale_by_head_dim { (head_dim as f64).powf(-0.5) } else { 1.0 };
+        // Each layer adds to the hidden state twice, and all together start as large as one would.
+        let shrunk = |linear: Linear| Linear {
+            weight: linear.weight * (2.0 * config.layers as f64).powf(-0.5),
+            ..linear
+        };
         let layer = |number: usize| Layer {
             ln_1: norm(),
             attn: Attention {
                 c_attn: Linear::transposed(&[width], &[3, heads, head_dim], dtype),
-                c_proj: Linear::transposed(&[heads, head_dim], &[width], dtype),
+                c_proj: shrunk(Linear::transposed(&[heads, head_dim], &[width], dtype)),
                 scale: if options.scale_by_layer { scale / number as f64 } else { scale },
             },
             ln_2: norm(),
             mlp: Mlp {
                 c_fc: Linear::transposed(&[width], &[hidden], dtype),
-                c_proj: Linear::transposed(&[hidden], &[width], dtype),
+                c_proj: shrunk(Linear::transposed(&[hidden], &[width], dtype)),
                 activation,
             },
         };
@@ -71,11 +77,17 @@ impl Gpt2 {
     }
 
     /// The last hidden state `[batch, t, width]` of `ids [batch, t]`.
-    pub fn forward(&self, ids: Tensor, positions: Tensor, history: &mut History) -> Tensor {
-        let mut x = self.wte.forward(ids) + self.wpe.forward(positions);
+    pub fn forward(
+        &self,
+        ids: Tensor,
+        positions: Tensor,
+        history: &mut History,
+        dropout: &mut Dropout,
+    ) -> Tensor {
+        let mut x = dropout.forward(self.wte.forward(ids) + self.wpe.forward(positions));
         for (index, layer) in self.h.iter().enumerate() {
-            x += layer.attn.forward(layer.ln_1.forward(x), history, index);
-            x += layer.mlp.forward(layer.ln_2.forward(x));
+            x += dropout.forward(layer.attn.forward(layer.ln_1.forward(x), history, index));
+            x += dropout.forward(layer.mlp.forward(layer.ln_2.forward(x)));
         }
         self.ln_f.forward(x)
     }

@@ -1,9 +1,11 @@
-//! Language models from Hugging Face checkpoints, written with shardstep's public API alone.
+//! Optimizers, and language models from Hugging Face checkpoints, written with shardstep's public API alone.
 
 extern crate shardstep_engine as shardstep;
 
 mod chat;
 mod config;
+mod dropout;
+mod export;
 mod generate;
 mod gpt2;
 mod history;
@@ -12,19 +14,26 @@ mod layers;
 mod llama;
 mod load;
 mod model;
+mod optimizer;
 mod placement;
 mod progress;
 mod rotary;
+mod schedule;
 mod tokenizer;
+mod train;
 
 pub use chat::ChatTemplate;
 pub use config::{Config, end_ids, stored_dtype};
+pub use export::is_exported;
 pub use generate::{Event, Generator, Request, Sampling, Stop, Timing, Workload};
-pub use hub::{Located, locate, locate_config};
+pub use hub::{Located, Wanted, locate};
 pub use load::Loaded;
 pub use model::Model;
+pub use optimizer::{Optimizer, OptimizerState, Update};
 pub use placement::check_mesh;
+pub use schedule::Schedule;
 pub use tokenizer::{TextStream, Tokenizer};
+pub use train::{Dataset, Order, Origin, Progress, Reading, Row, Started, Trainer, Training};
 
 /// A failure, with a message that names its cause.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

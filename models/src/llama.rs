@@ -8,6 +8,7 @@ use shardstep::{DType, Tensor, Tree};
 use crate::{
     Config,
     config::{Activation, LlamaOptions, Rope},
+    dropout::Dropout,
     history::History,
     layers::{Embedding, Linear, RmsNorm},
     rotary::Rotary,
@@ -68,12 +69,23 @@ impl Llama {
     }
 
     /// The last hidden state `[batch, t, width]` of `ids [batch, t]`.
-    pub fn forward(&self, ids: Tensor, positions: Tensor, history: &mut History) -> Tensor {
-        let mut x = self.embed_tokens.forward(ids);
+    pub fn forward(
+        &self,
+        ids: Tensor,
+        positions: Tensor,
+        history: &mut History,
+        dropout: &mut Dropout,
+    ) -> Tensor {
+        let mut x = dropout.forward(self.embed_tokens.forward(ids));
         let rotary = Rotary::new(self.rope, self.head_dim, positions, x.dtype());
         for (index, layer) in self.layers.iter().enumerate() {
-            x += layer.self_attn.forward(layer.input_layernorm.forward(x), &rotary, history, index);
-            x += layer.mlp.forward(layer.post_attention_layernorm.forward(x));
+            x += dropout.forward(layer.self_attn.forward(
+                layer.input_layernorm.forward(x),
+                &rotary,
+                history,
+                index,
+            ));
+            x += dropout.forward(layer.mlp.forward(layer.post_attention_layernorm.forward(x)));
         }
         self.norm.forward(x)
     }

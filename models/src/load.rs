@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeSet, path::Path};
 
-use shardstep::{Array, Checkpoint, DType, Job, Plan};
+use shardstep::{Array, Checkpoint, Create, DType, Job, Plan};
 
 use crate::{Config, Model, Result, Workload, hub, placement, progress};
 
@@ -30,39 +30,50 @@ impl Model {
         work: Option<Workload>,
     ) -> Result<Loaded> {
         hub::weight_files(folder)?;
-        let checkpoint = Checkpoint::open(folder)?;
-        let stored: BTreeSet<_> = checkpoint.names().collect();
-        let unused = RefCell::new(stored.clone());
-        let rename = |path: &str| {
-            let name = stored_name(path, &stored);
-            unused.borrow_mut().remove(name);
-            name.to_owned()
-        };
-        let (mut bar, mut bytes) = (None, 0);
-        let report = |done, total| {
-            bytes = total;
-            if job.rank() == 0 {
-                bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
-            }
-        };
-        let dtype = dtype.or_else(|| main_dtype(&checkpoint)).unwrap_or(DType::F32);
+        let dtype = dtype.or(main_dtype(&Checkpoint::open(folder)?)).unwrap_or(DType::F32);
         let plan = work.map(|work| work.plan(job, config, dtype)).transpose()?;
         let model = job.create(|| Model::new(config, dtype));
         let model = match &plan {
             Some(plan) => model.follow(plan, "model"),
             None => placement::weights(job, &config, model),
         };
-        let model = model.rename(rename).progress(report).load(folder)?;
-        match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
-            Some(name) => {
-                let folder = folder.display();
-                Err(format!(
-                    "the weights in {folder} do not match its config.json, which has no place for `{name}`"
-                )
-                .into())
-            }
-            None => Ok(Loaded { model, bytes, plan }),
+        let (model, bytes) = weights(job, folder, model)?;
+        Ok(Loaded { model, bytes, plan })
+    }
+}
+
+/// Fills `model` from the checkpoint in `folder`. Also gives the size of this rank's shards.
+pub(crate) fn weights(
+    job: &Job,
+    folder: &Path,
+    model: Create<'static, Model<Array>>,
+) -> Result<(Model<Array>, u64)> {
+    hub::weight_files(folder)?;
+    let checkpoint = Checkpoint::open(folder)?;
+    let stored: BTreeSet<_> = checkpoint.names().collect();
+    let unused = RefCell::new(stored.clone());
+    let rename = |path: &str| {
+        let name = stored_name(path, &stored);
+        unused.borrow_mut().remove(name);
+        name.to_owned()
+    };
+    let (mut bar, mut bytes) = (None, 0);
+    let report = |done, total| {
+        bytes = total;
+        if job.rank() == 0 {
+            bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
         }
+    };
+    let model = model.rename(rename).progress(report).load(folder)?;
+    match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
+        Some(name) => {
+            let folder = folder.display();
+            Err(format!(
+                "the weights in {folder} do not match its config.json, which has no place for `{name}`"
+            )
+            .into())
+        }
+        None => Ok((model, bytes)),
     }
 }
 

@@ -2,7 +2,9 @@
 
 use shardstep::{DType, Tensor, Tree};
 
-use crate::{Config, config::Family, gpt2::Gpt2, history::History, layers::Embedding, llama::Llama};
+use crate::{
+    Config, config::Family, dropout::Dropout, gpt2::Gpt2, history::History, layers::Embedding, llama::Llama,
+};
 
 /// A decoder-only transformer and its output head.
 #[derive(Tree)]
@@ -34,15 +36,15 @@ impl Model {
 
     /// The logits `[batch, t, vocab]` for the token after each of `ids [batch, t]`.
     pub fn logits(&self, ids: Tensor) -> Tensor {
-        self.head().logits(self.hidden(ids, History::Empty))
+        self.head().logits(self.hidden(ids, History::Empty, &mut Dropout::default()))
     }
 
     /// The last hidden state `[batch, t, width]` of `ids [batch, t]`, which follow `history`.
-    pub(crate) fn hidden(&self, ids: Tensor, mut history: History) -> Tensor {
+    pub(crate) fn hidden(&self, ids: Tensor, mut history: History, dropout: &mut Dropout) -> Tensor {
         let positions = history.positions(ids.dim(1), self.config.context);
         match &self.decoder {
-            Decoder::Gpt2 { transformer } => transformer.forward(ids, positions, &mut history),
-            Decoder::Llama { model } => model.forward(ids, positions, &mut history),
+            Decoder::Gpt2 { transformer } => transformer.forward(ids, positions, &mut history, dropout),
+            Decoder::Llama { model } => model.forward(ids, positions, &mut history, dropout),
         }
     }
 

@@ -30,6 +30,7 @@ const BY_KV_HEAD: &[Split] =
 const WITHIN_GROUPS: &[Split] = &[("*.q_proj.*", 1), ("*.o_proj.weight", 2)];
 const GPT2_WIDTHS: &[Split] = &[
     ("*.wte.weight", 1),
+    ("*.wpe.weight", 1),
     ("*.c_attn.weight", 0),
     ("*.attn.c_proj.weight", 2),
     ("*.c_fc.weight", 0),
@@ -57,16 +58,21 @@ pub fn check_mesh(job: &Job) -> Result {
     }
 }
 
-/// Splits the weights of a model.
+/// The axes of the mesh that split a batch, the outer one first.
+pub(crate) fn batch_axes(job: &Job) -> Vec<&'static str> {
+    [DATA_AXIS, FULL_AXIS].into_iter().filter(|axis| job.axis_size(axis).is_some()).collect()
+}
+
+/// Splits the weights of a model, and those of any copies of it in the same tree.
 pub(crate) fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
     let mut splits = match config.family {
         Family::Gpt2(_) => GPT2.to_vec(),
         Family::Llama(_) if splits_kv_heads(job, config) => [LLAMA, BY_KV_HEAD].concat(),
         Family::Llama(_) => [LLAMA, WITHIN_GROUPS].concat(),
     };
-    splits.extend((!config.tied).then_some(("lm_head.weight", 0)));
+    splits.extend((!config.tied).then_some(("*lm_head.weight", 0)));
     let widths = if matches!(config.family, Family::Gpt2(_)) { GPT2_WIDTHS } else { LLAMA_WIDTHS };
-    let widths = widths.iter().copied().chain((!config.tied).then_some(("lm_head.weight", 1)));
+    let widths = widths.iter().copied().chain((!config.tied).then_some(("*lm_head.weight", 1)));
     split(job, FULL_AXIS, widths, split(job, TENSOR_AXIS, splits, model))
 }
 

@@ -4,18 +4,20 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use shardstep::{Check, Launch, Links};
+use shardstep::{Check, Job, Launch, Links};
 
-use super::{doctor::Doctor, explain::Explain, links::MeasureLinks, prompts::Source};
+use super::{doctor::Doctor, explain::Explain, links::MeasureLinks, prompts::Source, train::Train};
 
 /// Runs language models sharded over threads, processes and GPUs.
 #[derive(Parser)]
 #[command(name = "shardstep", version)]
 pub enum Command {
     /// Continue prompts with a Hugging Face model
-    Generate(Generate),
+    Generate(Box<Generate>),
+    /// Train a Hugging Face model on a file of text or token ids
+    Train(Box<Train>),
     /// Show a model's plan on any mesh, from its config alone and without a GPU
-    Explain(Explain),
+    Explain(Box<Explain>),
     /// Measure the connections along each mesh axis
     Links(MeasureLinks),
     /// Report the GPUs and libraries that are found, and test a collective
@@ -28,10 +30,10 @@ pub struct Common {
     /// A folder with config.json and safetensors weights, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_NAME")]
     pub model: String,
-    /// The type of the weights and the cache [default: the checkpoint's]
+    /// The type to compute in [default: the checkpoint's, or f32 for training]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
-    /// The most that a rank may hold, such as 40GiB. The planner then places the weights and the cache
+    /// The most that a rank may hold, such as 40GiB. The planner then places the weights
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     pub memory_limit: Option<usize>,
     /// Price plans by the figures that `shardstep links` saved
@@ -51,6 +53,23 @@ impl Common {
         })
     }
 
+    /// Runs `work` with the links that were asked for.
+    pub fn run(
+        &self,
+        launch: Launch,
+        work: impl Fn(&Job) -> shardstep_models::Result + Sync,
+    ) -> shardstep_models::Result {
+        let links = self.links();
+        // An error from within the job is reported once, however many processes there are.
+        let work = |job: &Job| links.clone().map_err(Into::into).and_then(|_| work(job));
+        Ok(launch.links(links.clone().unwrap_or_default()).run(work)?)
+    }
+
+    /// Refuses an axis without a meaning, unless the planner is to give it one.
+    pub fn check_mesh(&self, job: &Job) -> shardstep_models::Result {
+        if self.memory_limit.is_none() { shardstep_models::check_mesh(job) } else { Ok(()) }
+    }
+
     pub fn links(&self) -> shardstep::Result<Links> {
         self.links.as_ref().map_or(Ok(Links::new()), Links::load)
     }
@@ -62,14 +81,16 @@ pub struct Ranks {
     /// How many ranks there are; they run as threads, unless mpirun started a process for each
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
-    /// How the ranks divide the work: dp splits the prompts, tp the weights, and fsdp both
-    #[arg(long, value_name = "dp=2,tp=2", default_value = "tp=*")]
-    mesh: String,
+    /// How the ranks divide the work: dp splits the batch, tp the weights, and fsdp both [default: tp=*, or fsdp=*
+    /// for training]
+    #[arg(long, value_name = "dp=2,tp=2")]
+    mesh: Option<String>,
 }
 
 impl Ranks {
-    pub fn launch(&self) -> Launch {
-        self.ranks.into_iter().fold(Launch::new(&self.mesh), |launch, ranks| launch.ranks(ranks.get()))
+    pub fn launch(&self, default_mesh: &str) -> Launch {
+        let launch = Launch::new(self.mesh.as_deref().unwrap_or(default_mesh));
+        self.ranks.into_iter().fold(launch, |launch, ranks| launch.ranks(ranks.get()))
     }
 }
 

@@ -4,11 +4,13 @@ use std::{fs, num::NonZeroUsize, path::PathBuf};
 
 use clap::{Args, ValueEnum};
 use shardstep::{Job, Plan};
-use shardstep_models::{Config, Result, Sampling, Workload, check_mesh, locate_config, stored_dtype};
+use shardstep_models::{Config, Result, Sampling, Wanted, Workload, locate, stored_dtype};
 
 use super::{
     arguments::{Common, Ranks},
+    generate,
     output::print,
+    train::{self, Recipe},
 };
 
 const DEFAULT_LENGTH: usize = 2048;
@@ -22,10 +24,10 @@ pub struct Explain {
     /// The step to plan
     #[arg(long, value_enum, default_value_t = Work::Decode)]
     work: Work,
-    /// How many prompts run together
-    #[arg(long, value_name = "N", default_value = "1")]
-    batch: NonZeroUsize,
-    /// How many tokens the cache holds for each [default: 2048, or the model's context]
+    /// How many prompts or rows run together [default: 1, or 8 for training]
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
+    /// How many tokens each has [default: 2048, or 1024 for training, or the model's context]
     #[arg(long, value_name = "N")]
     seq_len: Option<NonZeroUsize>,
     /// How many neighbouring ranks share a host
@@ -34,18 +36,26 @@ pub struct Explain {
     /// Also write the plan as a page that draws the mesh, the shards and the costs
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    #[command(flatten)]
+    recipe: Recipe,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Work {
     /// One new token for each prompt
     Decode,
+    /// Forward, backward and update
+    Train,
 }
 
 impl Explain {
     pub fn run(&self) -> Result {
+        let mesh = match self.work {
+            Work::Decode => generate::DEFAULT_MESH,
+            Work::Train => train::DEFAULT_MESH,
+        };
         let launch =
-            self.ranks.launch().links(self.common.links()?).ranks_per_host(self.ranks_per_host.get());
+            self.ranks.launch(mesh).links(self.common.links()?).ranks_per_host(self.ranks_per_host.get());
         let plan = launch.plan(|job| self.plan(job))?;
         if let Some(path) = &self.html {
             fs::write(path, plan.to_html())
@@ -55,20 +65,26 @@ impl Explain {
     }
 
     fn plan(&self, job: &Job) -> Result<Plan> {
-        let (Work::Decode, memory_limit) = (self.work, self.common.memory_limit);
-        if memory_limit.is_none() {
-            check_mesh(job)?;
-        }
-        let folder = locate_config(&self.common.model)?;
+        self.common.check_mesh(job)?;
+        let folder = locate(&self.common.model, None, Wanted::Config)?.folder;
         let config = Config::read(&folder)?;
-        let capacity = self.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
-        if capacity > config.context {
+        let (rows, length) = match self.work {
+            Work::Decode => (1, DEFAULT_LENGTH),
+            Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
+        };
+        let rows = self.batch.map_or(rows, NonZeroUsize::get);
+        let length = self.seq_len.map_or(config.context.min(length), NonZeroUsize::get);
+        if length > config.context {
             return Err(
-                format!("--seq-len {capacity} is past the model's context of {}", config.context).into()
+                format!("--seq-len {length} is past the model's context of {}", config.context).into()
             );
         }
+        if let Work::Train = self.work {
+            return self.recipe.training(&self.common, (rows, length), 1)?.plan(job, config);
+        }
         let dtype = self.common.dtype().map_or_else(|| stored_dtype(&folder), Ok)?;
-        Workload { rows: self.batch.get(), capacity, sampling: Sampling::default(), memory_limit }
+        let memory_limit = self.common.memory_limit;
+        Workload { rows, capacity: length, sampling: Sampling::default(), memory_limit }
             .plan(job, config, dtype)
     }
 }

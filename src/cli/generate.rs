@@ -2,18 +2,25 @@
 
 use std::{
     io,
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
 use serde::Serialize;
 use shardstep::Job;
 use shardstep_models::{
-    ChatTemplate, Config, Generator, Loaded, Model, Request, Result, Sampling, Timing, Tokenizer, Workload,
-    check_mesh, end_ids, locate,
+    ChatTemplate, Config, Generator, Loaded, Model, Request, Result, Sampling, Timing, Tokenizer, Wanted,
+    Workload, end_ids,
 };
 
-use super::{arguments::Generate, output::Printer, prompts::Encoder};
+use super::{
+    arguments::Generate,
+    output::Printer,
+    prompts::Encoder,
+    sharing::{find_model, from_first_rank},
+};
+
+pub const DEFAULT_MESH: &str = "tp=*";
 
 /// The line of `--stats`. Counts and bytes are those of rank 0.
 #[derive(Serialize)]
@@ -34,19 +41,14 @@ struct Stats {
 
 impl Generate {
     pub fn launch(&self) -> Result {
-        let links = self.common.links();
-        let launch = self.running.apply(self.ranks.launch()).links(links.clone().unwrap_or_default());
-        let launch = self.inspection.apply(launch);
-        // An error from within the job is reported once, however many processes there are.
-        Ok(launch.run(|job| links.clone().map_err(Into::into).and_then(|_| self.run(job)))?)
+        let launch = self.inspection.apply(self.running.apply(self.ranks.launch(DEFAULT_MESH)));
+        self.common.run(launch, |job| self.run(job))
     }
 
     fn run(&self, job: &Job) -> Result {
         let memory_limit = self.common.memory_limit;
-        if memory_limit.is_none() {
-            check_mesh(job)?;
-        }
-        let folder = find_model(job, &self.common.model)?;
+        self.common.check_mesh(job)?;
+        let folder = find_model(job, &self.common.model, Wanted::Weights)?;
         let config = Config::read(&folder)?;
         job.agree("the model's config", &config)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
@@ -85,25 +87,19 @@ impl Generate {
         folder: &Path,
     ) -> Result<(Vec<Vec<u32>>, Option<Tokenizer>)> {
         let mut tokenizer = None;
-        let prompts = job.on_first_rank(|| -> Result<String> {
+        let prompts = from_first_rank(job, || {
             tokenizer = Tokenizer::read(folder)?;
             let chat = self.chat.then(|| ChatTemplate::read(folder)).transpose()?;
             let encoder = Encoder { config, tokenizer: tokenizer.as_ref(), chat };
-            Ok(serde_json::to_string(&encoder.encode(&self.prompts)?)?)
+            encoder.encode(&self.prompts)
         })?;
-        Ok((serde_json::from_str(&prompts)?, tokenizer))
+        Ok((prompts, tokenizer))
     }
 
     fn sampling(&self) -> Sampling {
         let temperature = self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
         Sampling { temperature, top_p: self.top_p, seed: self.seed }
     }
-}
-
-/// The model's folder. Rank 0 downloads, and the others take the same commit from the cache.
-fn find_model(job: &Job, model: &str) -> Result<PathBuf> {
-    let commit = job.on_first_rank(|| locate(model, None).map(|found| found.commit.unwrap_or_default()))?;
-    if commit.is_empty() { Ok(model.into()) } else { Ok(job.slowly(|| locate(model, Some(&commit)))?.folder) }
 }
 
 impl Stats {

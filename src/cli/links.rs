@@ -23,7 +23,7 @@ pub struct MeasureLinks {
 
 impl MeasureLinks {
     pub fn run(&self) -> Result {
-        Ok(self.running.apply(self.ranks.launch()).run(|job| {
+        Ok(self.running.apply(self.ranks.launch(super::generate::DEFAULT_MESH)).run(|job| {
             if job.ranks() == 1 {
                 return Err(
                     "one rank has no links; give --mesh or --ranks, or start several under mpirun".into()

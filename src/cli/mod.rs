@@ -8,6 +8,8 @@ mod lines;
 mod links;
 mod output;
 mod prompts;
+mod sharing;
+mod train;
 
 use std::process::ExitCode;
 
@@ -19,6 +21,7 @@ const USAGE_FAILURE: u8 = 2;
 pub fn main() -> ExitCode {
     let outcome = match Command::read() {
         Ok(Command::Generate(generate)) => generate.launch(),
+        Ok(Command::Train(train)) => train.launch(),
         Ok(Command::Explain(explain)) => explain.run(),
         Ok(Command::Links(links)) => links.run(),
         Ok(Command::Doctor(doctor)) => doctor.run(),

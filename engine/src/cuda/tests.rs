@@ -70,7 +70,7 @@ fn program() -> Program {
         output: 4,
         pieces: Pieces::Pitched { pitch: len, count },
     });
-    let source = Source { line: Location::caller(), scope: "".into(), op: "shift", call: 0 };
+    let source = Source { line: Location::caller(), scope: "".into(), op: "shift", call: 0, pass: 0 };
     Program {
         name: "a test".into(),
         buffers: vec![

@@ -4,6 +4,7 @@ mod dim;
 pub(crate) mod locality;
 mod marks;
 mod op;
+mod passes;
 mod placement;
 mod prune;
 mod size;
@@ -25,7 +26,7 @@ pub use placement::{Placement, Reduce};
 use shardstep_sharding::{Expr, Role};
 pub use size::Size;
 pub use tensor::{AttentionOptions, Keep, Operand, Operation, Part, ReduceDims, Tensor};
-pub(crate) use tensor::{Callback, Custom, HostShard, Relabel};
+pub(crate) use tensor::{Backward, Callback, Custom, HostShard, Relabel};
 #[cfg(test)]
 pub(crate) use trace::Inputs;
 pub use trace::scope;
@@ -46,6 +47,8 @@ pub(crate) struct Source {
     pub op: &'static str,
     /// Tells apart the ops of one trace.
     pub call: usize,
+    /// Counts from 0, and grows where a backward pass begins or ends.
+    pub pass: usize,
 }
 
 impl fmt::Display for Source {

@@ -170,7 +170,11 @@ pub(crate) enum Op {
     Place {
         axis: String,
         dim: Option<usize>,
+        /// Whether the split also binds all that is computed from the result.
+        lasts: bool,
     },
+    /// The first input, lying as the second does. That is an [`Op::Input`], whose values are not read.
+    Like,
     /// Each rank's shard of the input in the layout `from`, as its shard of the result in the layout `to`.
     /// A local tensor passes for a replicated one.
     Relabel {

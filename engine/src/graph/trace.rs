@@ -162,6 +162,7 @@ pub(super) struct Tracer {
     scope: Arc<str>,
     call: Option<Call>,
     calls: usize,
+    pub pass: usize,
     mistake: Option<Error>,
     seed: Option<NodeId>,
     draws: i64,
@@ -182,6 +183,7 @@ impl Tracer {
             scope: "".into(),
             call: None,
             calls: 0,
+            pass: 0,
             mistake: None,
             seed: None,
             draws: 0,
@@ -307,14 +309,15 @@ impl Tracer {
         Ok(handle.index)
     }
 
-    fn push(&mut self, node: Node) -> NodeId {
+    /// Adds a node as it is.
+    pub fn push(&mut self, node: Node) -> NodeId {
         self.graph.nodes.push(node);
         self.graph.nodes.len() - 1
     }
 
     fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Source {
         self.calls += 1;
-        Source { line, scope: self.scope.clone(), op, call: self.calls }
+        Source { line, scope: self.scope.clone(), op, call: self.calls, pass: self.pass }
     }
 
     fn call_source(&self) -> Result<Source> {

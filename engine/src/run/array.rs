@@ -184,6 +184,22 @@ impl Array {
         self.block.as_ref().ok_or_else(|| Error::new(why))
     }
 
+    /// This rank's shard, row-major.
+    pub(super) fn shard_bytes(&self) -> Result<Vec<u8>> {
+        if self.window.is_some() {
+            return self.copy()?.shard_bytes();
+        }
+        let mut stored = vec![0; self.form.storage.bytes];
+        self.pool.executor.read(self.block()?, 0, &mut stored)?;
+        let mut dense = vec![0; self.local_shape().iter().product::<usize>() * self.dtype().bytes()];
+        if dense.len() == stored.len() {
+            return Ok(stored);
+        }
+        let runs = self.form.moves(self.position(), Position::origin(&dense_strides(self.local_shape())));
+        boxes::copy(&runs, &stored, &mut dense);
+        Ok(dense)
+    }
+
     /// The whole array, row-major.
     pub(super) fn gather_bytes(&self) -> Result<Vec<u8>> {
         let (pool, form) = (&self.pool, &self.form);

@@ -11,12 +11,8 @@ use std::{
 use ndarray::{ArrayRef, Dimension};
 
 use super::{
-    Array, Create, Data, Device, Element, Output, Params, Step, Traceable,
-    argument::{Argument, Value},
-    files,
-    lockstep::digest,
+    Array, Create, Data, Device, Element, Output, Params, Step, Traceable, files, lockstep::digest,
     pool::Pool,
-    tree::Walker,
 };
 use crate::{Error, Placement, Result};
 
@@ -117,6 +113,11 @@ impl Job {
         self.pool.agree(what, digest(&format!("{value:?}")), &lines)
     }
 
+    /// Whether `vote` is true on any rank, such as that a signal has arrived. All ranks call this together.
+    pub fn any(&self, vote: bool) -> Result<bool> {
+        Ok(self.pool.share_words("a vote", [vote.into()].into_iter())?.iter().any(|words| words[0] != 0))
+    }
+
     /// Traces `constructor`, to learn the shapes of a tree that is then initialised or loaded.
     pub fn create<'a, R: Output>(&self, constructor: impl FnOnce() -> R) -> Create<'a, R::Data> {
         Create::new(self.pool.clone(), || constructor().into_tree())
@@ -155,13 +156,32 @@ impl Job {
     ///
     /// The file appears whole or not at all, and replaces any that was there. Plain values are not saved.
     pub fn save(&self, path: impl AsRef<Path>, data: &impl Data) -> Result {
-        let mut walker = Walker::with_paths();
-        data.arguments(&mut walker);
-        let arrays = walker.paths.into_iter().zip(walker.leaves).filter_map(|(path, leaf)| match leaf {
-            Argument::Tensor(_, Value::Array(array)) => Some((path, array)),
-            _ => None,
-        });
-        files::save(&self.pool, path.as_ref(), arrays.collect())
+        self.save_as(path, data, |name, shape| (name.into(), shape.into()))
+    }
+
+    /// As [`Job::save`], but from each array's path and shape, `stored` gives its name and its shape in the file.
+    pub fn save_as(
+        &self,
+        path: impl AsRef<Path>,
+        data: &impl Data,
+        stored: impl Fn(&str, &[usize]) -> (String, Vec<usize>),
+    ) -> Result {
+        files::save(&self.pool, path.as_ref(), files::named(data), stored)
+    }
+
+    /// Writes the arrays of `data` to a new `folder`, each rank its own shards, with rank 0's `note`. All ranks call
+    /// this together, and must see the same folder.
+    ///
+    /// It appears whole or not at all. [`Job::restore`] and [`Create::load`] read it on any mesh, and verify its
+    /// checksums. [`Checkpoint::note`](super::Checkpoint::note) gives the note back.
+    pub fn checkpoint(&self, folder: impl AsRef<Path>, data: &impl Data, note: &str) -> Result {
+        files::checkpoint(&self.pool, folder.as_ref(), files::named(data), note)
+    }
+
+    /// Gives the arrays of `data` the values that are stored under their paths, from anything that [`Create::load`]
+    /// takes. All ranks call this together. If a tensor is missing, damaged or does not fit, no array changes.
+    pub fn restore(&self, path: impl AsRef<Path>, data: &mut impl Data) -> Result {
+        files::restore(&self.pool, path.as_ref(), files::named(data))
     }
 
     /// Waits for all the work that this rank has started, and reports any fault in it.

@@ -3,7 +3,7 @@
 use std::{panic::Location, rc::Rc};
 
 use super::{
-    OpInfo, Owner, Plan,
+    Array, OpInfo, Owner, Plan,
     argument::Argument,
     audit::Holdings,
     call::{Delivery, Variants},
@@ -130,11 +130,19 @@ impl<P: Params, R: Output> Step<P, R> {
         self
     }
 
-    fn call(&mut self, arguments: &impl Arguments<P>, delivery: Delivery) -> Result<R::Data> {
+    /// Calls the function. Gives the tree that it returned when it was traced, and an array for each tensor of that.
+    pub(super) fn start(
+        &mut self,
+        arguments: &impl Arguments<P>,
+        delivery: Delivery,
+    ) -> Result<(&Traced<R>, Vec<Array>)> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         let trace = |inputs| trace(&*self.function, arguments, inputs);
-        let (tree, arrays) = self.variants.call(&walk, &trace, delivery)?;
-        Ok(tree::fill(tree, arrays))
+        self.variants.call(&walk, &trace, delivery)
+    }
+
+    fn call(&mut self, arguments: &impl Arguments<P>, delivery: Delivery) -> Result<R::Data> {
+        self.start(arguments, delivery).map(|(tree, arrays)| tree::fill(tree, arrays))
     }
 
     fn lend(&mut self, arguments: &impl Arguments<P>) -> Result<&R::Data> {
@@ -173,7 +181,7 @@ fn trace<P: Params, R: Output>(
 }
 
 /// The arguments of one call, as a tuple.
-trait Arguments<P: Params> {
+pub(super) trait Arguments<P: Params> {
     fn arguments<'a>(&'a self, names: &[String], walker: &mut Walker<Argument<'a>>);
     fn to_traced(&self, inputs: &mut Inputs) -> P::Held;
 }

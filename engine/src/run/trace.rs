@@ -52,6 +52,9 @@ pub(super) fn trace<T>(
     })?;
     let Graph { inputs, outputs, .. } = &mut traced.graph;
     outputs.retain(|output| output.updates.is_none_or(|input| inputs[input].0 != output.node));
+    if pool.mesh.ranks() > 1 {
+        traced.graph.separate_passes();
+    }
     Ok((traced, tree.ok_or_else(|| Error::internal("a step's function did not run"))?))
 }
 

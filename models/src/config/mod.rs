@@ -101,6 +101,13 @@ impl Config {
         Self::from_fields(&fields.ok_or_else(|| format!("{} has no config.json", folder.display()))?)
     }
 
+    /// The sizes that decide the shapes of the weights, in words.
+    pub fn sizes(&self) -> String {
+        let &Config { vocab, layers, width, hidden, kv_heads, group, head_dim, .. } = self;
+        let heads = format!("{kv_heads} groups of {group} heads of {head_dim}");
+        format!("{layers} layers of width {width} and {hidden} with {heads}, and {vocab} ids")
+    }
+
     fn from_fields(fields: &Fields) -> Result<Self> {
         let model_type = fields.text("model_type", None)?;
         let config = match model_type {

@@ -5,6 +5,7 @@ use shardstep::{DType, Dim, Tensor, Tree};
 use super::Sampling;
 use crate::{
     Config, Model,
+    dropout::Dropout,
     history::{Cache, History, empty_cache},
 };
 
@@ -56,7 +57,7 @@ impl State {
 
     fn advance(&mut self, model: &Model, sampling: Sampling, ids: Tensor, past: Dim) -> Tensor {
         let history = History::Cached { cache: &mut self.cache, past, first: self.rows.padding };
-        let last = model.hidden(ids, history).narrow(1, ids.dim(1) - 1, 1);
+        let last = model.hidden(ids, history, &mut Dropout::default()).narrow(1, ids.dim(1) - 1, 1);
         self.token = sampling.choose(model.head().logits(last).squeeze(1), self.rows.key);
         let finite = last.abs().max([1, 2]).lt(f32::INFINITY);
         finite.select(self.token, NO_TOKEN)

@@ -13,7 +13,7 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
-use super::{Repository, WEIGHT_INDEX, WEIGHTS, variable, weight_files};
+use super::{Repository, WEIGHT_INDEX, WEIGHTS, Wanted, variable, weight_files};
 use crate::{Config, Result, progress};
 
 const OPTIONAL_FILES: [&str; 4] =
@@ -76,11 +76,14 @@ impl<'a> Downloader<'a> {
         // An unsupported model is refused before gigabytes of it arrive.
         Config::read(&snapshot)?;
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if !self.repository.with_weights {
+        if self.repository.wanted == Wanted::Config {
             return Ok(commit);
         }
         for file in OPTIONAL_FILES {
             self.file(&commit, file)?;
+        }
+        if self.repository.wanted == Wanted::Tokenizer {
+            return Ok(commit);
         }
         if self.file(&commit, WEIGHTS)?.is_none() {
             self.file(&commit, WEIGHT_INDEX)?;

@@ -14,6 +14,17 @@ use crate::{Result, config::Fields};
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
+/// Which of a model's files are needed. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    /// `config.json`.
+    Config,
+    /// The tokenizer and the settings for generation, if there are any.
+    Tokenizer,
+    /// The weights.
+    Weights,
+}
+
 /// Where a model's files are.
 #[derive(Clone, Debug)]
 pub struct Located {
@@ -27,16 +38,7 @@ pub struct Located {
 ///
 /// With the `commit` that another rank found, this gives the very same files, and asks the hub only if this
 /// host does not have them.
-pub fn locate(model: &str, commit: Option<&str>) -> Result<Located> {
-    find(model, commit, true)
-}
-
-/// The folder with the `config.json` of `model`, which is all that this downloads.
-pub fn locate_config(model: &str) -> Result<PathBuf> {
-    Ok(find(model, None, false)?.folder)
-}
-
-fn find(model: &str, commit: Option<&str>, with_weights: bool) -> Result<Located> {
+pub fn locate(model: &str, commit: Option<&str>, wanted: Wanted) -> Result<Located> {
     let path = Path::new(model);
     if commit.is_none() && path.is_dir() {
         return Ok(Located { folder: path.to_owned(), commit: None });
@@ -47,7 +49,7 @@ fn find(model: &str, commit: Option<&str>, with_weights: bool) -> Result<Located
     if model.split('/').count() > 2 || !model.split('/').all(is_plain_name) {
         return Err(format!("there is no folder {model:?}").into());
     }
-    let repository = Repository { name: model.to_owned(), cache: cache_folder()?, with_weights };
+    let repository = Repository { name: model.to_owned(), cache: cache_folder()?, wanted };
     let commit = repository.fetch(commit)?;
     Ok(Located { folder: repository.snapshot(&commit), commit: Some(commit) })
 }
@@ -93,8 +95,7 @@ fn cache_folder() -> Result<PathBuf> {
 struct Repository {
     name: String,
     cache: PathBuf,
-    /// Whether more than the config is wanted.
-    with_weights: bool,
+    wanted: Wanted,
 }
 
 impl Repository {
@@ -112,9 +113,15 @@ impl Repository {
         let commit = commit.map(str::to_owned).or_else(latest)?;
         let snapshot = self.snapshot(&commit);
         let has = |file: &str| snapshot.join(file).exists();
-        (has("config.json")
-            && (!self.with_weights || weight_files(&snapshot).ok()?.iter().all(|file| has(file))))
-        .then_some(commit)
+        let is_enough = match self.wanted {
+            Wanted::Config => true,
+            Wanted::Tokenizer => {
+                has("tokenizer.json")
+                    || self.folder().join(".no_exist").join(&commit).join("tokenizer.json").exists()
+            }
+            Wanted::Weights => weight_files(&snapshot).ok()?.iter().all(|file| has(file)),
+        };
+        (has("config.json") && is_enough).then_some(commit)
     }
 
     /// Brings `commit`, or else the latest one, into the cache, and returns it.

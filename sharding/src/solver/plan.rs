@@ -94,7 +94,7 @@ impl Prices<'_> {
             let layout = if way.made == ANY { operands[0].to() } else { self.layout(way.made) }.clone();
             let rule = self.rules(id).get(way.rule);
             let transfer = rule.and_then(|rule| rule.transfer(&way.strategy, outline.mesh));
-            at_hand.push(vec![way.made]);
+            at_hand.push(vec![decided.made]);
             let strategy = way.strategy.clone();
             choices.push(Choice { operands, layout, rule: way.rule, transfer, runner_up: None, strategy });
         }
@@ -209,7 +209,7 @@ impl Prices<'_> {
 
     /// The least that it costs to take `value` to its users.
     fn cost_of_moves(&mut self, value: usize, ways: &[Rc<Way>]) -> Cost {
-        let (outline, made) = (self.outline, ways[value].made);
+        let (outline, made) = (self.outline, ways[self.outline.decider(value)].made);
         let users = outline.users[value].iter();
         let mut needs: Vec<_> =
             users.flat_map(|&user| self.needs(value, user, &ways[outline.decider(user)])).collect();

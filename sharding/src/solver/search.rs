@@ -116,7 +116,7 @@ impl Prices<'_> {
             return true;
         };
         let operands = rule.linear[linear].operands.iter().map(|&at| self.outline.values[id].operands[at]);
-        let mut ways = operands.flat_map(|operand| &menus[operand]);
+        let mut ways = operands.flat_map(|operand| &menus[self.outline.decider(operand)]);
         ways.any(|way| self.layout(way.made).placement(axis) == Placement::Partial(op))
     }
 
@@ -248,8 +248,9 @@ impl Prices<'_> {
         menus: &Menus,
         shareable: &[Option<LayoutId>],
     ) {
-        let (outline, menu, shared) = (self.outline, &menus[value], menus.len() + value);
-        problem.add([value, shared], |[way, to]| {
+        let (outline, maker) = (self.outline, self.outline.decider(value));
+        let (menu, shared) = (&menus[maker], menus.len() + value);
+        problem.add([maker, shared], |[way, to]| {
             shareable[to].map_or(0, |to| self.fetch(value, menu[way].made, to))
         });
         let mut needs = Vec::new();
@@ -260,9 +261,9 @@ impl Prices<'_> {
                 needs.extend(self.needs(value, user, &menus[decider][wanted]));
                 needs.iter().map(|&need| self.take(value, menu[way].made, shareable[from], need).0).sum()
             };
-            match decider == value {
-                true => problem.add([value, shared], |[way, from]| cost([way, from, way])),
-                false => problem.add([value, shared, decider], cost),
+            match decider == maker {
+                true => problem.add([maker, shared], |[way, from]| cost([way, from, way])),
+                false => problem.add([maker, shared, decider], cost),
             }
         }
     }
@@ -287,8 +288,9 @@ impl Prices<'_> {
             let moving = |&way: &usize| -> Cost {
                 let operands =
                     value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
+                let made = |maker: usize| menus[maker][ways[maker]].made;
                 let moves: Cost =
-                    operands.map(|(&v, &need)| self.fetch(v, menus[v][ways[v]].made, need)).sum();
+                    operands.map(|(&v, &need)| self.fetch(v, made(self.outline.decider(v)), need)).sum();
                 // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
                 let cuts = |way: &Rc<Way>| way.strategy.len() as Cost;
                 moves

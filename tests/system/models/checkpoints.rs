@@ -8,11 +8,11 @@ use crate::support::on;
 #[cfg(feature = "hub")]
 #[test]
 fn oracle_real_checkpoints_give_the_reference_tokens() {
-    use shardstep_models::{Tokenizer, locate};
+    use shardstep_models::{Tokenizer, Wanted, locate};
 
     let models = json(crate::support::oracle().join("models/real.json"));
     for (name, reference) in models.as_object().unwrap() {
-        let folder = locate(name, None).unwrap().folder;
+        let folder = locate(name, None, Wanted::Weights).unwrap().folder;
         let tokenizer = Tokenizer::read(&folder).unwrap().unwrap();
         let cases = reference["prompts"].as_array().unwrap();
         let lists = |field: &str| cases.iter().map(|case| ids(&case[field])).collect::<Vec<Vec<u32>>>();

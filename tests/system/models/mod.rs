@@ -5,6 +5,7 @@ mod generation;
 mod plan;
 mod reference;
 mod sampling;
+pub mod training;
 
 use std::{
     fs,
@@ -51,7 +52,7 @@ pub fn made_checkpoint(kind: &str) -> PathBuf {
 }
 
 /// A tensor of a folder's `expected.safetensors`. Token ids are exact in `f32`.
-fn expected(folder: &Path, name: &str) -> ArrayD<f32> {
+pub fn expected(folder: &Path, name: &str) -> ArrayD<f32> {
     let bytes = fs::read(folder.join("expected.safetensors")).unwrap();
     let tensor = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
     let values = match tensor.dtype() {
@@ -98,5 +99,5 @@ fn generate(job: &Job, model: &Model<Array>, request: &Request) -> Outcome<Vec<V
 fn assert_close(found: &ArrayD<f32>, expected: &ArrayD<f32>, tolerance: f32, what: &Path) {
     assert_eq!(found.shape(), expected.shape());
     let error = (found - expected).iter().map(|difference| difference.abs()).max_by(f32::total_cmp).unwrap();
-    assert!(error <= tolerance, "{}: logits differ by {error}, more than {tolerance}", what.display());
+    assert!(error <= tolerance, "{}: values differ by {error}, more than {tolerance}", what.display());
 }

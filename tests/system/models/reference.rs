@@ -13,7 +13,7 @@ use crate::support::{Outcome, on, oracle};
 
 const TOLERANCE: f32 = 1e-4;
 
-fn dense_models() -> Vec<PathBuf> {
+pub fn dense_models() -> Vec<PathBuf> {
     let entries = fs::read_dir(oracle().join("models")).unwrap().map(|entry| entry.unwrap().path());
     let is_dense = |folder: &PathBuf| json(folder.join("config.json")).get("num_local_experts").is_none();
     let mut folders: Vec<_> = entries.filter(|path| path.is_dir()).filter(is_dense).collect();

@@ -23,7 +23,7 @@ impl Builder<'_> {
         let layout = &choice.layout;
         let shape = layout.local_shape(&node.shape, self.mesh);
         let op = match node.op.clone() {
-            Op::Place { .. } | Op::Relabel { .. } => return Ok(operands[0].local),
+            Op::Place { .. } | Op::Like | Op::Relabel { .. } => return Ok(operands[0].local),
             Op::Custom(custom) => {
                 let mut rules = custom.operations(self.rules);
                 return self.custom(node, rules.nth(choice.rule).unwrap_or(&custom.operation), operands);

@@ -4,14 +4,40 @@
 //! times. But whoever splits a tensor expects it to stay split, so these ops are pinned to the split that
 //! reaches them from the arguments without any communication.
 
-use shardstep_sharding::{Factor, Layout, Origin, Pin, Placement, Rule, Value};
+use shardstep_sharding::{Factor, Layout, Mesh, Origin, Pin, Placement, Rule, Value};
 
 use crate::{
     compile::local::volume,
     graph::{Graph, Node, Op},
 };
 
-/// Adds the pins to the rules of `values`, of which there is one for each node.
+/// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
+pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+    let mut lasting: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        let Origin::Computed(rules) = &mut value.origin else {
+            lasting.push(Layout::default());
+            continue;
+        };
+        let (rule, operands) = (&mut rules[0], Vec::from_iter(node.inputs.iter().map(|&id| &lasting[id])));
+        let mut splits = splits(rule, &operands);
+        let layout = match &node.op {
+            Op::Place { axis, lasts, .. } => {
+                let is_own = |other: usize| mesh.names()[other] == *axis;
+                let lasted = |other: usize| operands[0].placement(other) != Placement::Replicate;
+                splits.retain(|&(other, _)| if is_own(other) { *lasts } else { lasted(other) });
+                result_layout(rule, &splits)
+            }
+            Op::Input(_) => Layout::default(),
+            _ => result_layout(rule, &splits),
+        };
+        splits.retain(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
+        rule.pins.splice(..0, splits.into_iter().map(|(axis, factor)| Pin { axis, factor: Some(factor) }));
+        lasting.push(layout);
+    }
+}
+
+/// Pins the ops that work along a split to it. There is one of `values` for each node.
 pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
     let mut inherited: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
     for (node, value) in graph.nodes.iter().zip(values) {
@@ -23,14 +49,19 @@ pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
                 let kept = splits.iter().filter(|&&(_, factor)| works_along(graph, node, &rules[0], factor));
                 let pins: Vec<_> = kept.map(|&(axis, factor)| Pin { axis, factor: Some(factor) }).collect();
                 rules[0].pins.extend(pins);
-                splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
-                    let dim = rules[0].result.iter().position(|&other| other == Some(factor));
-                    layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
-                })
+                result_layout(&rules[0], &splits)
             }
-            Origin::Like(_) | Origin::Result { .. } => Layout::default(),
+            Origin::Like(other) => inherited[*other].clone(),
+            Origin::Result { .. } => Layout::default(),
         });
     }
+}
+
+fn result_layout(rule: &Rule, splits: &[(usize, usize)]) -> Layout {
+    splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
+        let dim = rule.result.iter().position(|&other| other == Some(factor));
+        layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
+    })
 }
 
 /// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.

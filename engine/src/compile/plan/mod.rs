@@ -61,12 +61,15 @@ impl<'a> Planner<'a> {
                 Op::Relabel { from, to, .. } => {
                     (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
                 }
+                Op::Like => (like(request, node.inputs[1]), Life::None),
                 Op::Host(_) => (Origin::at(Layout::default()), Life::Short),
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };
-            values.push(value(node, origin, node.inputs.clone(), life));
+            let operands = if node.op == Op::Like { &node.inputs[..1] } else { &node.inputs };
+            values.push(value(node, origin, operands.to_vec(), life));
         }
+        inherit::pin_lasting_splits(graph, request.mesh, &mut values);
         if request.costs.links.iter().any(|link| link.latency > 0) {
             inherit::pin_splits(graph, &mut values);
         }
@@ -166,13 +169,31 @@ fn input_origin(request: &Request, input: usize, node: &Node) -> Origin {
     Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(0, node.shape.len()) }])
 }
 
-/// The layout that an output must have: the caller's, that of the input it updates, or that of a `place`.
+/// The origin of a value that lies as the node `argument` does.
+fn like(request: &Request, argument: NodeId) -> Origin {
+    settled_layout(request, argument).map_or(Origin::Like(argument), |layout| Origin::at(layout.completed()))
+}
+
+/// The layout of the node `argument`, unless the planner chooses it.
+fn settled_layout<'a>(request: &'a Request, argument: NodeId) -> Option<&'a Layout> {
+    match request.graph.nodes[argument].op {
+        Op::Input(input) if !request.open.contains(&input) => Some(&request.inputs[input]),
+        _ => None,
+    }
+}
+
+/// The layout that an output must have: the caller's, that of the input it updates or lies like, or that of a
+/// `place`.
 fn given_output<'a>(request: &'a Request, position: usize) -> Option<&'a Layout> {
     let output = request.graph.outputs[position];
-    match (output.updates, &request.graph.nodes[output.node].op) {
-        (Some(input), _) => Some(&request.inputs[input]).filter(|_| !request.open.contains(&input)),
+    let node = &request.graph.nodes[output.node];
+    match (output.updates, &node.op) {
+        (Some(input), _) => settled_layout(request, request.graph.inputs[input].0),
         _ if position < request.results.len() => Some(&request.results[position]),
         (None, Op::Relabel { to, kind: Relabel::Place, .. }) => Some(to),
+        (None, Op::Like) => {
+            settled_layout(request, node.inputs[1]).filter(|layout| layout.pending().is_none())
+        }
         _ => None,
     }
 }

@@ -210,7 +210,7 @@ impl Plan<'_> {
             match node.op {
                 Op::Input(input) => return Some(&graph.inputs[input].1),
                 Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => {}
-                Op::Update { .. } | Op::Map(MapOp::Cast) => {}
+                Op::Like | Op::Update { .. } | Op::Map(MapOp::Cast) => {}
                 _ => return None,
             }
             node = &graph.nodes[node.inputs[0]];

@@ -38,6 +38,7 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         | Op::Size(_)
         | Op::Iota
         | Op::Map(_)
+        | Op::Like
         | Op::Relabel { .. }
         | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
         Op::Arrange(sources) => arrange(sources, shapes[0].len()),
@@ -66,7 +67,7 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
 /// The demands of a chain of placements that ends in `node`, earliest first. A later one on an axis wins.
 fn pins<'a>(request: &'a Request, mut node: &'a Node) -> Result<Vec<Pin>> {
     let mut pins: Vec<Pin> = Vec::new();
-    while let Op::Place { axis, dim } = &node.op {
+    while let Op::Place { axis, dim, .. } = &node.op {
         let unknown = |error| Error::new(format!("cannot place a tensor at {}: {error}", node.source.line));
         let axis = request.mesh.axis(axis).map_err(unknown)?;
         if pins.iter().all(|pin| pin.axis != axis) {
@@ -169,7 +170,7 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
-        Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Vec::new(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Vec::new(),
     }
 }
 
@@ -187,7 +188,7 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
-        Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Expr::default(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Expr::default(),
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)
         }

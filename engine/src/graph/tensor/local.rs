@@ -15,13 +15,20 @@ impl Tensor {
     /// The same values, split along `dim` over the mesh axis named `axis`. Other axes are left to the planner.
     #[track_caller]
     pub fn shard(self, dim: isize, axis: &str) -> Tensor {
-        op("shard", &[self], || self.pin(axis, Some(self.locate(dim)?.0)))
+        op("shard", &[self], || self.pin(axis, Some(self.locate(dim)?.0), false))
+    }
+
+    /// As [`shard`](Tensor::shard), and every op that follows works on shards of that dimension too, for as long as
+    /// it has the dimension and no other placement names the axis. This is data parallelism: the other operands move.
+    #[track_caller]
+    pub fn keep_sharded(self, dim: isize, axis: &str) -> Tensor {
+        op("keep_sharded", &[self], || self.pin(axis, Some(self.locate(dim)?.0), true))
     }
 
     /// The same values, whole on each rank along the mesh axis named `axis`.
     #[track_caller]
     pub fn replicate(self, axis: &str) -> Tensor {
-        op("replicate", &[self], || self.pin(axis, None))
+        op("replicate", &[self], || self.pin(axis, None, false))
     }
 
     /// The same values, lying as `placement` says on every axis.
@@ -94,8 +101,8 @@ impl Tensor {
         op("all_to_all", &[self], || self.joined(join, axis)?.chunk(cut, axis))
     }
 
-    fn pin(self, axis: &str, dim: Option<usize>) -> Result<Tensor> {
-        self.derive(Op::Place { axis: axis.into(), dim }, self.extents()?)
+    fn pin(self, axis: &str, dim: Option<usize>, lasts: bool) -> Result<Tensor> {
+        self.derive(Op::Place { axis: axis.into(), dim, lasts }, self.extents()?)
     }
 
     fn resolve(self, placement: &Placement) -> Result<Layout> {

@@ -30,6 +30,7 @@ use std::fmt;
 pub use attention::AttentionOptions;
 pub(crate) use custom::Custom;
 pub use custom::{Operation, Part};
+pub(crate) use gradient::Backward;
 pub(crate) use host::{Callback, HostShard};
 pub(crate) use local::Relabel;
 pub use operand::Operand;
@@ -83,11 +84,7 @@ impl Tensor {
         op("zeros_like", &[self], || {
             let zeros = Tensor::zeros(self.shape(), self.element()?);
             let is_argument = matches!(with(|tracer| tracer.origin(self))?.0, Op::Input(_));
-            Ok(if is_argument {
-                Tensor::full((), false, DType::Bool).select(self.stop_gradient(), zeros)
-            } else {
-                zeros
-            })
+            if is_argument { zeros.like(self) } else { Ok(zeros) }
         })
     }
 
@@ -163,6 +160,11 @@ impl Tensor {
     /// A node of this tensor's type, with this tensor as its only input.
     fn derive(self, op: Op, shape: Vec<Expr>) -> Result<Tensor> {
         node(op, &[self], shape, self.element()?)
+    }
+
+    /// The same values, lying as `argument` does.
+    fn like(self, argument: Tensor) -> Result<Tensor> {
+        node(Op::Like, &[self, argument], self.extents()?, self.element()?)
     }
 
     /// Each element's position along `dim`, in this tensor's shape.

@@ -48,6 +48,16 @@ impl Tensor {
             fraction(random_bits(key.cast(DType::I64), &shape.exprs()?)?)
         })
     }
+
+    /// Zero in the place of each element with the probability `rate`, and the others divided by `1 - rate`.
+    /// The choice follows from `key` as in [`uniform_keyed`](Tensor::uniform_keyed), so give each use another.
+    #[track_caller]
+    pub fn dropout(self, rate: f64, key: Tensor) -> Tensor {
+        composite("dropout", &[self, key], || {
+            ensure!((0.0..1.0).contains(&rate), "the rate, {rate}, is not from 0 to below 1");
+            Ok(Tensor::uniform_keyed(self.shape(), key).lt(rate).select(0, self * (1.0 - rate).recip()))
+        })
+    }
 }
 
 fn next_key() -> Result<Tensor> {

@@ -11,7 +11,12 @@ use std::{
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::{DTYPES, VERSION, VERSION_KEY};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    DTYPES, VERSION, VERSION_KEY,
+    manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, file_name, hex},
+};
 use crate::{DType, Error, Result};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -22,30 +27,59 @@ const INDEX_LIMIT: usize = 64 << 20;
 pub struct Checkpoint {
     pub(super) path: PathBuf,
     files: Vec<Mmap>,
+    manifest: Option<Manifest>,
     pub(super) tensors: BTreeMap<String, Stored>,
 }
 
-/// One tensor in a file.
+/// One stored tensor.
 pub(super) struct Stored {
     pub shape: Vec<usize>,
     pub dtype: Dtype,
+    /// One, unless several ranks wrote it.
+    pub pieces: Vec<Piece>,
+}
+
+/// A box of a tensor, in one file.
+pub(super) struct Piece {
+    pub starts: Vec<usize>,
+    pub extents: Vec<usize>,
     file: usize,
     bytes: Range<usize>,
 }
 
+impl Stored {
+    /// Whether the pieces lie inside the tensor, and together are as large as it.
+    pub fn is_complete(&self) -> bool {
+        let volume = |extents: &[usize]| extents.iter().fold(1, |all: usize, &one| all.saturating_mul(one));
+        let fits = |Piece { starts, extents, .. }: &Piece| {
+            [starts.len(), extents.len()] == [self.shape.len(); 2]
+                && (0..starts.len()).all(|dim| starts[dim].saturating_add(extents[dim]) <= self.shape[dim])
+        };
+        self.pieces.iter().all(fits)
+            && self.pieces.iter().map(|piece| volume(&piece.extents)).sum::<usize>() == volume(&self.shape)
+    }
+}
+
 impl Checkpoint {
-    /// Opens a safetensors file, or a folder with `model.safetensors` or `model.safetensors.index.json`.
+    /// Opens a safetensors file, a folder with `model.safetensors` or `model.safetensors.index.json`, or one that
+    /// [`Job::checkpoint`](crate::Job::checkpoint) wrote.
     pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
-        let mut checkpoint = Checkpoint { path: path.into(), files: Vec::new(), tensors: BTreeMap::new() };
+        let mut checkpoint =
+            Checkpoint { path: path.into(), files: Vec::new(), manifest: None, tensors: BTreeMap::new() };
         if !path.is_dir() {
             checkpoint.tensors = checkpoint.add_file(path)?;
+        } else if path.join(MANIFEST_FILE).exists() {
+            checkpoint.add_sharded(path)?;
         } else if path.join(SINGLE_FILE).exists() {
             checkpoint.tensors = checkpoint.add_file(&path.join(SINGLE_FILE))?;
         } else if path.join(INDEX_FILE).exists() {
             checkpoint.add_indexed(path)?;
         } else {
-            return Err(unreadable(path, format!("it has neither {SINGLE_FILE} nor {INDEX_FILE}")));
+            return Err(unreadable(
+                path,
+                format!("it has neither {SINGLE_FILE} nor {INDEX_FILE} nor {MANIFEST_FILE}"),
+            ));
         }
         Ok(checkpoint)
     }
@@ -66,8 +100,25 @@ impl Checkpoint {
         DTYPES.iter().find(|pair| pair.1 == stored).map(|pair| pair.0)
     }
 
-    pub(super) fn data(&self, stored: &Stored) -> &[u8] {
-        &self.files[stored.file][stored.bytes.clone()]
+    /// The note that [`Job::checkpoint`](crate::Job::checkpoint) was given, if that wrote the files.
+    pub fn note(&self) -> Option<&str> {
+        Some(&self.manifest.as_ref()?.note)
+    }
+
+    pub(super) fn data(&self, piece: &Piece) -> &[u8] {
+        &self.files[piece.file][piece.bytes.clone()]
+    }
+
+    /// Checks the share of the checksums that falls to `rank`.
+    pub(super) fn verify(&self, rank: usize, ranks: usize) -> Result {
+        let seals = self.manifest.iter().flat_map(|manifest| &manifest.files);
+        let mut own = seals.zip(&self.files).enumerate().skip(rank).step_by(ranks);
+        match own.find(|(_, (seal, file))| hex(xxh3_64(file)) != seal.xxh3) {
+            Some((at, _)) => {
+                Err(unreadable(&self.path.join(file_name(at)), "it is damaged: its checksum does not match"))
+            }
+            None => Ok(()),
+        }
     }
 
     fn add_file(&mut self, path: &Path) -> Result<BTreeMap<String, Stored>> {
@@ -85,13 +136,45 @@ impl Checkpoint {
         if contents.data_len() > data.len() {
             return Err(unreadable(path, explain(SafeTensorError::MetadataIncompleteBuffer)));
         }
+        let boxes = contents.metadata().as_ref().and_then(|metadata| metadata.get(BOXES_KEY));
+        let boxes = boxes.map_or(Ok(Boxes::new()), |text| serde_json::from_str(text));
+        let mut boxes = boxes.map_err(|error| unreadable(path, format!("it is damaged: {error}")))?;
         let file = self.files.len();
         self.files.push(data);
         let tensors = contents.tensors().into_iter().map(|(name, info)| {
             let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-            (name, Stored { shape: info.shape.clone(), dtype: info.dtype, file, bytes })
+            let whole = boxes.remove(&name).map(|whole| (whole.shape, whole.starts));
+            let (shape, starts) = whole.unwrap_or_else(|| (info.shape.clone(), vec![0; info.shape.len()]));
+            let pieces = vec![Piece { starts, extents: info.shape.clone(), file, bytes }];
+            (name, Stored { shape, dtype: info.dtype, pieces })
         });
         Ok(tensors.collect())
+    }
+
+    fn add_sharded(&mut self, folder: &Path) -> Result {
+        let path = folder.join(MANIFEST_FILE);
+        let manifest = Manifest::parse(&map(&path)?).map_err(|why| unreadable(&path, why))?;
+        for (rank, seal) in manifest.files.iter().enumerate() {
+            let path = folder.join(file_name(rank));
+            let found = self.add_file(&path)?;
+            let damaged = || unreadable(&path, "it is damaged: it does not fit the other files");
+            if self.files[rank].len() as u64 != seal.bytes {
+                return Err(damaged());
+            }
+            for (name, Stored { shape, dtype, pieces }) in found {
+                let known = self.tensors.entry(name).or_insert(Stored {
+                    shape: shape.clone(),
+                    dtype,
+                    pieces: Vec::new(),
+                });
+                if (&known.shape, known.dtype) != (&shape, dtype) {
+                    return Err(damaged());
+                }
+                known.pieces.extend(pieces);
+            }
+        }
+        self.manifest = Some(manifest);
+        Ok(())
     }
 
     fn add_indexed(&mut self, folder: &Path) -> Result {

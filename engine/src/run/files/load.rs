@@ -1,10 +1,10 @@
 //! Reading each rank's shards from a checkpoint.
 
-use std::rc::Rc;
+use std::{path::Path, rc::Rc};
 
 use rayon::prelude::*;
 
-use super::Checkpoint;
+use super::{Checkpoint, Named, agree_on_arrays, checkpoint::Piece, require_values};
 use crate::{
     DType, Error, Result,
     boxes::{self, Position, dense_strides},
@@ -29,26 +29,90 @@ pub(in crate::run) fn load(
     wanted: &[Wanted],
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Vec<Array>> {
-    let sources = wanted.iter().map(|wanted| Source::find(checkpoint, wanted)).collect::<Result<Vec<_>>>()?;
+    let sources = Source::find_all(pool, checkpoint, wanted)?;
     let shard_bytes = |form: &Form| form.region.extents.iter().product::<usize>() * form.dtype.bytes();
     let total = wanted.iter().map(|wanted| shard_bytes(&wanted.form) as u64).sum();
     let mut done = 0;
     progress(done, total);
-    let mut buffers = vec![Vec::new(); PARTS_AT_ONCE];
-    let mut read = |(source, wanted): (&Source, &Wanted)| {
-        let array = Array::allocate(pool, wanted.form.clone(), format!("the load of `{}`", wanted.name))?;
-        let dtype = array.dtype();
-        for parts in parts(&array.form).chunks(PARTS_AT_ONCE) {
-            parts.par_iter().zip(&mut buffers).for_each(|(part, buffer)| source.read(part, dtype, buffer));
-            for (part, buffer) in parts.iter().zip(&buffers) {
-                pool.executor.write(array.block()?, part.to.0 * dtype.bytes(), buffer)?;
-                done += (part.rows * part.bytes * dtype.bytes()) as u64;
+    let mut reader = Reader::new(pool);
+    let mut advance = |bytes: usize| {
+        done += bytes as u64;
+        progress(done, total);
+    };
+    sources.iter().zip(wanted).map(|(source, wanted)| reader.read(source, wanted, &mut advance)).collect()
+}
+
+/// Replaces the values of `arrays`, once every rank has found all that it needs. All ranks call this together.
+pub(in crate::run) fn restore(pool: &Rc<Pool>, path: &Path, arrays: Vec<Named>) -> Result {
+    const ACTION: &str = "a restore";
+    let _span = tracing::info_span!("restore", rank = pool.rank()).entered();
+    agree_on_arrays(pool, ACTION, &arrays)?;
+    require_values(&arrays)?;
+    let wanted = |(name, array): &Named| Wanted { name: name.clone(), form: array.form.clone() };
+    let wanted: Vec<_> = arrays.iter().map(wanted).collect();
+    let checkpoint = pool.slowly(ACTION, || Checkpoint::open(path))?;
+    let sources = pool.slowly(ACTION, || Source::find_all(pool, &checkpoint, &wanted))?;
+    let mut reader = Reader::new(pool);
+    pool.slowly(ACTION, || {
+        for ((source, wanted), (_, old)) in sources.iter().zip(&wanted).zip(arrays) {
+            let new = reader.read(source, wanted, &mut |_| {})?;
+            pool.copy(new.block()?, old.block()?, &old.form.moves(new.position(), old.position()))?;
+            old.claim.set(None);
+        }
+        Ok(())
+    })
+}
+
+/// Makes arrays, through buffers on the host that it keeps.
+struct Reader<'a> {
+    pool: &'a Rc<Pool>,
+    buffers: Vec<Vec<u8>>,
+}
+
+impl<'a> Reader<'a> {
+    fn new(pool: &'a Rc<Pool>) -> Self {
+        Reader { pool, buffers: vec![Vec::new(); PARTS_AT_ONCE] }
+    }
+
+    /// `advance` is told each further number of bytes.
+    fn read(&mut self, source: &Source, wanted: &Wanted, advance: &mut dyn FnMut(usize)) -> Result<Array> {
+        let array =
+            Array::allocate(self.pool, wanted.form.clone(), format!("the load of `{}`", wanted.name))?;
+        let (form, dtype, block) = (&*array.form, array.dtype(), array.block()?);
+        let [(_, data)] = source.pieces[..] else {
+            let shard = &mut self.buffers[0];
+            shard.resize(form.storage.bytes, 0);
+            for (piece, data) in &source.pieces {
+                overlap(piece, form).iter().for_each(|run| source.convert(data, run, dtype, shard));
             }
-            progress(done, total);
+            self.pool.executor.write(block, 0, shard)?;
+            advance(form.region.extents.iter().product::<usize>() * dtype.bytes());
+            return Ok(array);
+        };
+        for parts in parts(form).chunks(PARTS_AT_ONCE) {
+            parts.par_iter().zip(&mut self.buffers).for_each(|(part, buffer)| {
+                buffer.resize((boxes::end(part) - part.to.0) * dtype.bytes(), 0);
+                source.convert(data, &Rows { to: (0, part.to.1), ..*part }, dtype, buffer);
+            });
+            for (part, buffer) in parts.iter().zip(&self.buffers) {
+                self.pool.executor.write(block, part.to.0 * dtype.bytes(), buffer)?;
+            }
+            advance(parts.iter().map(|part| part.rows * part.bytes * dtype.bytes()).sum());
         }
         Ok(array)
-    };
-    sources.iter().zip(wanted).map(&mut read).collect()
+    }
+}
+
+/// The runs from one of several pieces to this rank's shard, in elements.
+fn overlap(piece: &Piece, Form { region, storage, .. }: &Form) -> Vec<Rows> {
+    let each = |value: &dyn Fn(usize) -> usize| (0..piece.starts.len()).map(value).collect::<Vec<_>>();
+    let starts = each(&|dim| piece.starts[dim].max(region.starts[dim]));
+    let ends =
+        each(&|dim| (piece.starts[dim] + piece.extents[dim]).min(region.starts[dim] + region.extents[dim]));
+    let [from, to] = [&piece.starts, &region.starts].map(|origin| each(&|dim| starts[dim] - origin[dim]));
+    let (extents, dense) =
+        (each(&|dim| ends[dim].saturating_sub(starts[dim])), dense_strides(&piece.extents));
+    boxes::runs(&extents, 1, Position::at(&from, &dense), Position::at(&to, &storage.strides))
 }
 
 /// The runs from the stored array to this rank's shard. They count elements, as the two types may differ.
@@ -61,24 +125,35 @@ fn parts(form: &Form) -> Vec<Rows> {
 /// A stored tensor that fits what is wanted.
 struct Source<'a> {
     dtype: DType,
-    data: &'a [u8],
+    pieces: Vec<(&'a Piece, &'a [u8])>,
 }
 
 impl<'a> Source<'a> {
+    fn find_all(pool: &Pool, checkpoint: &'a Checkpoint, wanted: &[Wanted]) -> Result<Vec<Self>> {
+        checkpoint.verify(pool.rank(), pool.ranks.size())?;
+        wanted.iter().map(|wanted| Source::find(checkpoint, wanted)).collect()
+    }
+
     fn find(checkpoint: &'a Checkpoint, Wanted { name, form }: &Wanted) -> Result<Self> {
         let path = checkpoint.path.display();
         let Some(stored) = checkpoint.tensors.get(name) else {
             let found = pattern::sample(checkpoint.tensors.keys());
             return Err(Error::new(format!("{path} has no tensor `{name}`; it has {found}")));
         };
-        if !merges(&form.shape, &stored.shape) {
+        if !stored.is_complete() {
+            return Err(Error::new(format!("{path} has only a part of `{name}`")));
+        }
+        if form.shape != stored.shape && (stored.pieces.len() > 1 || !merges(&form.shape, &stored.shape)) {
             let (found, needed) = (&stored.shape, &form.shape);
             return Err(Error::new(format!(
                 "`{name}` in {path} has shape {found:?}, but {needed:?} is needed"
             )));
         }
         match checkpoint.dtype(name).filter(|&dtype| element::converts(dtype, form.dtype)) {
-            Some(dtype) => Ok(Source { dtype, data: checkpoint.data(stored) }),
+            Some(dtype) => Ok(Source {
+                dtype,
+                pieces: stored.pieces.iter().map(|piece| (piece, checkpoint.data(piece))).collect(),
+            }),
             None => {
                 let (found, needed) = (stored.dtype.to_string().to_lowercase(), form.dtype);
                 Err(Error::new(format!(
@@ -88,13 +163,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Makes `buffer` the stretch of the shard that `part` spans.
-    fn read(&self, part: &Rows, dtype: DType, buffer: &mut Vec<u8>) {
+    /// Carries out `run` from the `data` of a piece to `buffer`, which holds `dtype`.
+    fn convert(&self, data: &[u8], run: &Rows, dtype: DType, buffer: &mut [u8]) {
         let (stored, width) = (self.dtype.bytes(), dtype.bytes());
-        buffer.resize((boxes::end(part) - part.to.0) * width, 0);
-        for row in 0..part.rows {
-            let input = &self.data[(part.from.0 + row * part.from.1) * stored..][..part.bytes * stored];
-            let output = &mut buffer[row * part.to.1 * width..][..part.bytes * width];
+        for row in 0..run.rows {
+            let input = &data[(run.from.0 + row * run.from.1) * stored..][..run.bytes * stored];
+            let output = &mut buffer[(run.to.0 + row * run.to.1) * width..][..run.bytes * width];
             element::convert(self.dtype, input, dtype, output);
         }
     }

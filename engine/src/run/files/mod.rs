@@ -1,15 +1,26 @@
 //! Arrays to and from safetensors files.
 
 mod checkpoint;
+mod header;
 mod load;
+mod manifest;
 mod save;
+mod sharded;
 
 pub use checkpoint::Checkpoint;
-pub(super) use load::{Wanted, load};
+pub(super) use load::{Wanted, load, restore};
 use safetensors::Dtype;
 pub(super) use save::save;
+pub(super) use sharded::checkpoint;
 
-use crate::DType;
+use super::{
+    Array, Data,
+    argument::{Argument, Value},
+    lockstep::{Stance, digest},
+    pool::Pool,
+    tree::Walker,
+};
+use crate::{DType, Error, Result};
 
 /// The metadata entry that holds the version of a saved file's format.
 const VERSION_KEY: &str = "shardstep_format";
@@ -24,3 +35,38 @@ const DTYPES: [(DType, Dtype); 7] = [
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
 ];
+
+/// An array with its path.
+type Named<'a> = (String, &'a Array);
+
+pub(super) fn named(data: &impl Data) -> Vec<Named<'_>> {
+    let mut walker = Walker::with_paths();
+    data.arguments(&mut walker);
+    let array = |(path, leaf)| match leaf {
+        Argument::Tensor(_, Value::Array(array)) => Some((path, array)),
+        _ => None,
+    };
+    walker.paths.into_iter().zip(walker.leaves).filter_map(array).collect()
+}
+
+/// Checks that all ranks are at `action` with like arrays, and that those hold data.
+fn agree_on_arrays(pool: &Pool, action: &str, arrays: &[Named]) -> Result {
+    let contents: Vec<_> = arrays.iter().map(|(name, array)| format!("`{name}`: {array:?}")).collect();
+    let claims: Vec<_> = (0..arrays.len()).filter_map(|at| Some((at, arrays[at].1.claim.get()?))).collect();
+    let (details, name) = (|| contents.clone(), |at: usize| format!("`{}`", arrays[at].0));
+    pool.agree_on(
+        action,
+        &Stance { claims: &claims, name: &name, ..Stance::new(digest(&contents), &details) },
+    )?;
+    arrays.iter().try_for_each(|(_, array)| array.block().map(drop))
+}
+
+/// Fails unless each shard is a box of its array's values.
+fn require_values(arrays: &[Named]) -> Result {
+    match arrays.iter().find(|(_, array)| array.form.layout.pending().is_some()) {
+        Some((name, _)) => {
+            Err(Error::new(format!("`{name}` has a reduction pending: complete it in a step first")))
+        }
+        None => Ok(()),
+    }
+}

@@ -37,6 +37,12 @@ pub trait Tree: Param<Held = Self> + Sized {
         walker.paths.into_iter().zip(walker.leaves).collect()
     }
 
+    /// The paths that match `pattern`, in which `*` stands for any text. Matching none is an error.
+    fn matching_paths(&self, pattern: &str) -> Result<Vec<String>> {
+        let paths: Vec<_> = self.named_tensors().into_iter().map(|(path, _)| path).collect();
+        Ok(super::pattern::select(pattern, &paths)?.into_iter().map(|at| paths[at].clone()).collect())
+    }
+
     /// The same structure, with what `change` makes of each path and tensor, in the order of
     /// [`named_tensors`](Tree::named_tensors).
     fn map_tensors(&self, mut change: impl FnMut(&str, Tensor) -> Tensor) -> Self {

@@ -29,7 +29,7 @@ pub(super) fn pull_back(
                 .iter()
                 .map(|input| input.marked(&[], |_| Vec::new(), false))
                 .collect::<Result<Vec<_>>>()?;
-            super::pull_back(custom.operation.on_whole_tensors(&fresh)?, gradient, &fresh)?
+            super::sweep::pull_back(&[(custom.operation.on_whole_tensors(&fresh)?, gradient)], &fresh)?
         }
         _ => {
             let one = |at: usize| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose();
@@ -90,6 +90,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
             let backwards = -Tensor::arange(len) + (len - 1);
             g.take(dim, backwards).cumsum(dim).take(dim, backwards)
         }
+        Op::Like => g,
         Op::Place { .. } => g.derive(op.clone(), shape)?,
         Op::Relabel { from, to, kind } => local::pull_back((&from, &to, kind), x, y, g)?,
         Op::Host(_) => {

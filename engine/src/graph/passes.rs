@@ -1,0 +1,98 @@
+//! Keeps the passes of a function with gradients from sharing what they make of an argument.
+//!
+//! The planner moves a value once for all its users. A weight that the forward pass gathers would so stay whole
+//! until the backward pass has read it. Here each pass gets its own views and casts of the weight, just before it
+//! uses them, and so pays for a gather of its own.
+
+use std::collections::HashMap;
+
+use super::{Graph, MapOp, Node, NodeId, Op, Source};
+
+impl Graph {
+    /// For each node, whether it is one of the `chosen` inputs, or a view or a cast of one.
+    pub(super) fn forms_of(&self, chosen: impl Fn(NodeId) -> bool) -> Vec<bool> {
+        let mut is_form: Vec<bool> = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            is_form.push(match node.op {
+                Op::Input(_) => chosen(id),
+                Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Map(MapOp::Cast) => {
+                    node.inputs.len() == 1 && is_form[node.inputs[0]]
+                }
+                _ => false,
+            });
+        }
+        is_form
+    }
+
+    /// Separates the passes' uses of each input, however that lies, so that a plan may still place it.
+    pub fn separate_passes(&mut self) {
+        if self.nodes.iter().all(|node| node.source.pass == 0) {
+            return;
+        }
+        let is_form = self.forms_of(|_| true);
+        let old = std::mem::take(&mut self.nodes);
+        let (new, moved, copies, first_pass) = Default::default();
+        let mut rewriter = Rewriter { old: &old, is_form, new, moved, copies, first_pass };
+        (0..old.len()).for_each(|id| rewriter.visit(id));
+        self.inputs.iter_mut().for_each(|(node, _)| *node = rewriter.moved[node]);
+        for output in &mut self.outputs {
+            let moved = rewriter.moved.get(&output.node).copied();
+            output.node = moved.unwrap_or_else(|| rewriter.operand(output.node, &old[output.node].source));
+        }
+        self.nodes = rewriter.new;
+    }
+}
+
+struct Rewriter<'a> {
+    old: &'a [Node],
+    is_form: Vec<bool>,
+    new: Vec<Node>,
+    /// The nodes that all passes share.
+    moved: HashMap<NodeId, NodeId>,
+    /// The forms of inputs, by pass.
+    copies: HashMap<(NodeId, usize), NodeId>,
+    /// The pass that reads each input directly.
+    first_pass: HashMap<NodeId, usize>,
+}
+
+impl Rewriter<'_> {
+    fn visit(&mut self, id: NodeId) {
+        let node = &self.old[id];
+        if self.is_form[id] && !matches!(node.op, Op::Input(_)) {
+            return;
+        }
+        let inputs = match node.op {
+            Op::Like => vec![self.operand(node.inputs[0], &node.source), self.moved[&node.inputs[1]]],
+            _ => node.inputs.iter().map(|&input| self.operand(input, &node.source)).collect(),
+        };
+        self.moved.insert(id, self.new.len());
+        self.new.push(Node { inputs, ..node.clone() });
+    }
+
+    /// The node that stands for `id` in the pass of `user`.
+    fn operand(&mut self, id: NodeId, user: &Source) -> NodeId {
+        if !self.is_form[id] {
+            return self.moved[&id];
+        }
+        if let Some(&copy) = self.copies.get(&(id, user.pass)) {
+            return copy;
+        }
+        let node = &self.old[id];
+        let (op, inputs) = match node.op {
+            Op::Input(_) if *self.first_pass.entry(id).or_insert(user.pass) == user.pass => {
+                return self.moved[&id];
+            }
+            Op::Input(_) => (Op::Like, vec![self.moved[&id]; 2]),
+            _ => (node.op.clone(), vec![self.operand(node.inputs[0], user)]),
+        };
+        self.copies.insert((id, user.pass), self.new.len());
+        self.new.push(Node {
+            op,
+            inputs,
+            shape: node.shape.clone(),
+            dtype: node.dtype,
+            source: user.clone(),
+        });
+        self.new.len() - 1
+    }
+}

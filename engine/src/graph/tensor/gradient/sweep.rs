@@ -1,0 +1,135 @@
+//! The walk from results back to sources, which applies each op's rule.
+
+use std::{collections::HashMap, ops::Range};
+
+use super::{local, rules};
+use crate::{
+    Result,
+    graph::{
+        NodeId, Op, Tensor, locality,
+        tensor::show_shape,
+        trace::{Tracer, with},
+    },
+};
+
+/// The gradients of `sources`, given each result with its own.
+pub(super) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Result<Vec<Tensor>> {
+    let id = |tensor: Tensor| with(|tracer| tracer.id(tensor));
+    let starts = sources.iter().copied().map(id).collect::<Result<Vec<_>>>()?;
+    let ends = results.iter().map(|pair| id(pair.0)).collect::<Result<Vec<_>>>()?;
+    let mut sweep = with(|tracer| Sweep::new(tracer, &starts, &ends))?;
+    ends.iter().zip(results).for_each(|(&end, pair)| sweep.add(end, pair.1));
+    for id in (0..sweep.waiting.len()).rev() {
+        sweep.visit(id)?;
+    }
+    let found = |(id, source): (&NodeId, &Tensor)| {
+        sweep.gradients.get(id).copied().unwrap_or_else(|| source.zeros_like())
+    };
+    Ok(starts.iter().zip(sources).map(found).collect())
+}
+
+/// The positions of the inputs of node `id` that its gradient flows to.
+fn flowing(tracer: &Tracer, id: NodeId) -> Range<usize> {
+    match &tracer.graph.nodes[id] {
+        node if node.op == Op::Like => 0..1,
+        node => usize::from(tracer.marks.contains_key(&id))..node.inputs.len(),
+    }
+}
+
+struct Sweep {
+    /// For each node between the sources and the results that is still to be visited, how many uses of it are too.
+    waiting: Vec<Option<usize>>,
+    is_local: Vec<bool>,
+    /// Arguments, and their views and casts. Their gradients are finished as early as can be, as until then a rank
+    /// may hold a part of the whole gradient, and not just its shard.
+    is_urgent: Vec<bool>,
+    gradients: HashMap<NodeId, Tensor>,
+    /// The forward op of the latest visit.
+    call: Option<usize>,
+}
+
+impl Sweep {
+    fn new(tracer: &Tracer, starts: &[NodeId], ends: &[NodeId]) -> Result<Self> {
+        let graph = &tracer.graph;
+        let inputs = |id: NodeId| &graph.nodes[id].inputs[flowing(tracer, id)];
+        let mut is_active = vec![false; graph.nodes.len()];
+        starts.iter().for_each(|&start| is_active[start] = true);
+        for (id, node) in graph.nodes.iter().enumerate() {
+            is_active[id] =
+                node.dtype.is_float() && (is_active[id] || inputs(id).iter().any(|&i| is_active[i]));
+        }
+        let mut waiting = vec![None; graph.nodes.len()];
+        ends.iter().for_each(|&end| waiting[end] = is_active[end].then_some(0));
+        for id in (0..graph.nodes.len()).rev() {
+            if waiting[id].is_some() {
+                let active = inputs(id).iter().filter(|&&input| is_active[input]);
+                active.for_each(|&input| *waiting[input].get_or_insert(0) += 1);
+            }
+        }
+        let (is_local, is_urgent) = (locality::find(graph)?, graph.forms_of(|_| true));
+        Ok(Sweep { waiting, is_local, is_urgent, gradients: HashMap::new(), call: None })
+    }
+
+    fn add(&mut self, id: NodeId, part: Tensor) {
+        if self.waiting[id].is_some() {
+            self.gradients.entry(id).and_modify(|total| *total += part).or_insert(part);
+        }
+    }
+
+    fn visit(&mut self, id: NodeId) -> Result {
+        if self.waiting[id].take().is_none() {
+            return Ok(());
+        }
+        let gradient = self.gradients[&id];
+        let (node, result, inputs, mark, flowing) = with(|tracer| {
+            let node = tracer.graph.nodes[id].clone();
+            // An argument's gradient is part of the op that last added to it.
+            if !node.inputs.is_empty() && self.call.replace(node.source.call) != Some(node.source.call) {
+                tracer.work_back(&node.source);
+            }
+            let inputs: Vec<_> = node.inputs.iter().map(|&input| tracer.tensor(input)).collect();
+            Ok((node, tracer.tensor(id), inputs, tracer.marks.get(&id).cloned(), flowing(tracer, id)))
+        })?;
+        if let Op::Input(_) = node.op {
+            self.gradients.insert(id, gradient.like(result)?);
+        }
+        let is_wanted = |at: usize| flowing.contains(&at) && self.waiting[node.inputs[at]].is_some();
+        let wanted: Vec<_> = flowing.clone().filter(|&at| is_wanted(at)).collect();
+        let parts = match mark {
+            _ if wanted.is_empty() => return Ok(()),
+            Some(rule) => checked(rule(gradient), &inputs[1..])?,
+            None => rules::pull_back(&node.op, &inputs, result, gradient, is_wanted)?,
+        };
+        for &at in &wanted {
+            let (input, part) = (node.inputs[at], parts[at - flowing.start]);
+            let mut part = part.ok_or_else(|| crate::Error::internal("a rule left out a gradient"))?;
+            if local::differs_by_rank(&node.op, self.is_local[id]) && !self.is_local[input] {
+                part = local::summed_over_ranks(part)?;
+            }
+            self.add(input, part);
+            self.waiting[input] = self.waiting[input].map(|uses| uses - 1);
+        }
+        for input in wanted.into_iter().map(|at| node.inputs[at]) {
+            if self.is_urgent[input] && self.waiting[input] == Some(0) {
+                self.visit(input)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a user's rule gave, if it fits the rule's inputs.
+fn checked(gradients: Vec<Tensor>, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+    ensure!(
+        gradients.len() == inputs.len(),
+        "the rule gives {} gradients for {} inputs",
+        gradients.len(),
+        inputs.len()
+    );
+    for (gradient, input) in gradients.iter().zip(inputs) {
+        let (shape, dtype) = (input.extents()?, input.element()?);
+        let fits = gradient.extents()? == shape && gradient.element()? == dtype;
+        ensure!(fits, "the rule gives {gradient:?} for an input of {dtype}{}", show_shape(&shape));
+    }
+    Ok(gradients.into_iter().map(Some).collect())
+}

@@ -1,0 +1,174 @@
+//! The traced functions of training, and their plan from shapes alone.
+
+use shardstep::{DType, Job, Plan, Step, Tensor, Tree};
+
+use crate::{
+    Config, Model, Optimizer, OptimizerState, Result, Schedule, dropout::Dropout, history::History, placement,
+};
+
+/// The target of a position that does not count.
+pub(super) const IGNORED: i64 = -100;
+/// Each micro-batch is a copy of the model's graph.
+const MOST_MICRO_BATCHES: usize = 256;
+const MOST_TOKENS: usize = 1 << 28;
+
+/// All that a training step is compiled for.
+#[derive(Clone, Debug)]
+pub struct Training {
+    /// The rows of a batch, over all ranks and micro-batches.
+    pub rows: usize,
+    /// The most tokens that are predicted in a row.
+    pub length: usize,
+    /// Into how many parts a batch is cut. They run one after another, and their gradients add up.
+    pub micro_batches: usize,
+    /// The type that the model computes in. The weights that are updated are `f32`.
+    pub dtype: DType,
+    /// The share of the embeddings and of each block's outputs that is dropped.
+    pub dropout: f64,
+    /// For initial weights and dropout.
+    pub seed: u64,
+    /// Its patterns match the paths of a [`Model`].
+    pub optimizer: Optimizer,
+    /// The learning rate.
+    pub schedule: Schedule,
+    /// With a limit on each rank's bytes, the planner places the state. Without, the names of the mesh axes do.
+    pub memory_limit: Option<usize>,
+}
+
+/// What changes in training.
+#[derive(Tree)]
+pub(super) struct State<T = Tensor> {
+    pub model: Model<T>,
+    pub optimizer: OptimizerState<Model<T>, T>,
+}
+
+/// Each tensor is `[rows, length]`.
+#[derive(Tree)]
+pub(super) struct MicroBatch<T = Tensor> {
+    pub ids: T,
+    pub targets: T,
+}
+
+/// The numbers that a step reports.
+#[derive(Tree)]
+pub(super) struct Figures<T = Tensor> {
+    pub loss: T,
+    pub grad_norm: T,
+    pub rate: T,
+    pub skipped: T,
+}
+
+pub(super) type TrainingStep = Step<(&'static mut State, Vec<MicroBatch>), Result<Figures>>;
+pub(super) type LossStep = Step<(&'static Model, MicroBatch), Tensor>;
+
+impl Training {
+    /// Finds the mistakes that need no plan.
+    pub fn check(&self, job: &Job, config: Config) -> Result {
+        self.check_sizes(&config)?;
+        Ok(job.create(|| self.new_state(config)).shapes().map(drop)?)
+    }
+
+    /// The plan of a step. It needs no data. All ranks call this together.
+    pub fn plan(&self, job: &Job, config: Config) -> Result<Plan> {
+        self.check_sizes(&config)?;
+        let state = job.create(|| self.new_state(config));
+        let mut state = match self.memory_limit {
+            Some(_) => state.unplaced()?,
+            None => placement::weights(job, &config, state).shapes()?,
+        };
+        let batch = |rows: usize| {
+            let zeros = || Tensor::zeros([rows, self.length], DType::I64);
+            job.create(|| MicroBatch { ids: zeros(), targets: zeros() }).shapes()
+        };
+        let batches = self.micro_rows().map(batch).collect::<Result<Vec<_>, _>>()?;
+        Ok(job.slowly(|| self.step(job).plan(&mut state, batches))?)
+    }
+
+    fn check_sizes(&self, config: &Config) -> Result {
+        let &Training { rows, length, micro_batches, .. } = self;
+        let problem = match () {
+            () if length > config.context => {
+                format!("{length} tokens are past the model's context of {}", config.context)
+            }
+            () if rows.saturating_mul(length) > MOST_TOKENS => {
+                format!("a batch may have at most {MOST_TOKENS} tokens")
+            }
+            () if micro_batches > rows => {
+                format!("a batch of {rows} rows has no {micro_batches} micro-batches")
+            }
+            () if micro_batches > MOST_MICRO_BATCHES => {
+                format!("there may be at most {MOST_MICRO_BATCHES} micro-batches")
+            }
+            () if self.dtype == DType::F16 => "gradients would underflow in f16: train in bf16 or f32".into(),
+            () => return Ok(()),
+        };
+        Err(problem.into())
+    }
+
+    /// The rows of each micro-batch. The first has the most.
+    pub(super) fn micro_rows(&self) -> impl Iterator<Item = usize> {
+        (0..self.micro_batches).map(|part| (self.rows - part).div_ceil(self.micro_batches))
+    }
+
+    pub(super) fn new_state(&self, config: Config) -> Result<State> {
+        let model = Model::new(config, DType::F32);
+        Ok(State { optimizer: self.optimizer.start(&model)?, model })
+    }
+
+    pub(super) fn step(&self, job: &Job) -> TrainingStep {
+        let (work, axes) = (self.clone(), self.batch_axes(job));
+        let step =
+            job.step(move |state: &mut State, batches: Vec<MicroBatch>| work.train(state, &batches, &axes));
+        self.memory_limit.into_iter().fold(step.names(["state", "batches"]), Step::memory_limit)
+    }
+
+    /// The step that adds up the losses of a micro-batch, without dropout.
+    pub(super) fn loss_step(&self, job: &Job) -> LossStep {
+        let (dtype, axes) = (self.dtype, self.batch_axes(job));
+        job.step(move |model: &Model, batch: MicroBatch| batch.loss(model, dtype, &axes, Dropout::default()))
+            .names(["model", "batch"])
+    }
+
+    fn batch_axes(&self, job: &Job) -> Vec<&'static str> {
+        if self.memory_limit.is_some() { Vec::new() } else { placement::batch_axes(job) }
+    }
+
+    fn train(&self, state: &mut State, batches: &[MicroBatch], axes: &[&str]) -> Result<Figures> {
+        let State { model, optimizer } = state;
+        let counts = batches.iter().map(|batch| batch.targets.ne(IGNORED).sum(..));
+        let count = counts.reduce(|a, b| a + b).ok_or("there is no micro-batch")?;
+        let (mut total, mut first_row) = (None::<(Tensor, Model)>, 0);
+        for (batch, rows) in batches.iter().zip(self.micro_rows()) {
+            let keys = self.keys(optimizer.steps, Tensor::arange(rows) + first_row);
+            first_row += rows;
+            let loss = batch.loss(model, self.dtype, axes, Dropout::new(self.dropout, keys)) / count;
+            let part = (loss, loss.grad(model));
+            total = total.into_iter().chain([part]).reduce(|a, b| add(&a, &b));
+        }
+        let (loss, gradients) = total.ok_or("there is no micro-batch")?;
+        let rate = self.schedule.rate(optimizer.steps);
+        let update = optimizer.update(model, &gradients, rate)?;
+        Ok(Figures { loss, grad_norm: update.grad_norm, rate, skipped: update.skipped })
+    }
+
+    /// The dropout keys of `rows` of the batch. Odd factors with well-mixed bits keep them far apart.
+    fn keys(&self, steps: Tensor, rows: Tensor) -> Tensor {
+        let seed = self.seed.wrapping_mul(0xd6e8_feb8_6659_fd93) as i64;
+        steps * 0x2545_f491_4f6c_dd1d_i64 + rows * 0x5851_f42d_4c95_7f2d_i64 + seed
+    }
+}
+
+fn add<P: Tree>(a: &P, b: &P) -> P {
+    let mut terms = b.named_tensors().into_iter();
+    a.map_tensors(|_, sum| terms.next().map_or(sum, |(_, term)| sum + term))
+}
+
+impl MicroBatch {
+    /// The sum of the losses, with the rows split over `axes`.
+    fn loss(&self, model: &Model, dtype: DType, axes: &[&str], mut dropout: Dropout) -> Tensor {
+        let split = |x: Tensor| axes.iter().fold(x, |x, axis| x.keep_sharded(0, axis));
+        let model = model.map_tensors(|_, weight| weight.cast(dtype));
+        let hidden = model.hidden(split(self.ids), History::Empty, &mut dropout);
+        model.head().logits(hidden).cross_entropy(split(self.targets), Some(IGNORED)).sum(..)
+    }
+}
