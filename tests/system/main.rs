@@ -16,3 +16,4 @@ mod ops;
 mod program;
 mod replay;
 mod sharding;
+mod training;

@@ -1,4 +1,4 @@
-//! `shardstep generate`, as a user runs it.
+//! The command line, as a user runs it.
 
 mod bad_input;
 mod doctor;
@@ -7,6 +7,7 @@ mod explain;
 mod hub;
 mod inside;
 mod output;
+mod train;
 
 use std::{
     fs,

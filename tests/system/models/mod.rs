@@ -3,7 +3,7 @@
 mod checkpoints;
 mod generation;
 mod plan;
-mod reference;
+pub mod reference;
 mod sampling;
 pub mod training;
 

@@ -1,0 +1,115 @@
+//! Data as users have it. At a rate of 0, a step's loss tells what its batch was.
+
+use std::{io::Write, process::Stdio};
+
+use super::*;
+use crate::cli::words;
+
+fn run(model: &Scratch, name: &str, contents: impl AsRef<[u8]>, flags: &str) -> Vec<Value> {
+    model.write(name, contents);
+    records(&mut model.train(&format!("--data {name} --lr 0 {flags}")))
+}
+
+#[test]
+fn oracle_every_form_of_the_same_rows_gives_the_same_steps() {
+    let (model, flags) = (Scratch::new(), "--batch 2 --seq-len 3");
+    let rows = [&[1, 2, 3, 4][..], &[4, 5, 6, 7], &[7, 8]];
+    let ids = json_lines(rows.map(|row| json!({"input_ids": row})));
+    let expected = run(&model, "ids.jsonl", &ids, flags);
+    assert_eq!(column(&expected, "tokens"), [6.0, 4.0]);
+
+    let text = "w1 w2\n\nw3 w4 w5\n w6 w7 w8";
+    let windows = |text: &str| format!("\u{feff}\r\n{}\r\n \r\n", text.replace('\n', "\r\n\r\n"));
+    let masked = |row: &[u32]| {
+        let (ids, mask) = ([row, &[0]].concat(), [vec![1; row.len()], vec![0]].concat());
+        json!({"id": "x", "input_ids": ids, "labels": ids, "attention_mask": mask})
+    };
+    let files: [(&str, Vec<u8>); 7] = [
+        ("book.txt", text.into()),
+        ("windows.txt", windows(text).into()),
+        ("wide.txt", windows(text).encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("windows.data", windows(&ids).into()),
+        ("texts.jsonl", json_lines(rows.map(|row| json!({"text": words(row)}))).into()),
+        (
+            "long.jsonl",
+            json_lines([json!({"text": ""}), json!({"text": text}), json!({"input_ids": [9]})]).into(),
+        ),
+        ("masked.jsonl", json_lines(rows.map(masked)).into()),
+    ];
+    for (name, contents) in files {
+        assert_eq!(run(&model, name, contents, flags), expected, "{name}");
+    }
+    let mut piped = model.train(&format!("--data /dev/stdin --lr 0 --json {flags}"));
+    let mut child = piped.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(ids.as_bytes()).unwrap();
+    let printed = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(
+        Vec::from_iter(printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap())),
+        expected
+    );
+}
+
+#[test]
+fn oracle_a_long_text_loses_no_token_between_its_pieces() {
+    let (model, ids) = (Scratch::new(), Vec::from_iter((0..60_001).map(|at| at * 7 % 53)));
+    let flags = "--batch 500 --seq-len 8 --steps 1 --shuffle";
+    let expected = run(&model, "ids.jsonl", json!({"input_ids": ids}).to_string(), flags);
+    assert_eq!(run(&model, "book.txt", words(&ids), flags), expected);
+}
+
+#[test]
+fn oracle_rows_repeat_are_shuffled_on_request_and_count_by_their_tokens() {
+    let model = Scratch::with_rows(7);
+    let run = |flags: &str| records(&mut model.train(&format!("--data data.jsonl --lr 0 {flags}")));
+    let alone = run("--batch 1 --steps 14");
+    let (losses, tokens) = (column(&alone, "loss"), column(&alone, "tokens"));
+    assert_eq!((&losses[..7], &tokens[..7]), (&losses[7..], &[2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0][..]));
+
+    let mean = (0..7).map(|at| losses[at] * tokens[at]).sum::<f64>() / tokens[..7].iter().sum::<f64>();
+    assert_near(&column(&run("--batch 7 --micro-batches 3 --ranks 2"), "loss"), &[mean], 1e-5);
+    let validated =
+        run("--batch 3 --steps 3 --validation data.jsonl --validate-every 2 --dropout 0.5 --ranks 2");
+    assert!(validated[0].get("validation_loss").is_none());
+    assert_near(&column(&validated[1..], "validation_loss"), &[mean, mean], 1e-5);
+
+    let shuffled = column(&run("--batch 1 --steps 14 --shuffle"), "tokens");
+    assert!(shuffled[..7] != tokens[..7] && shuffled[..7] != shuffled[7..]);
+    assert!(shuffled.chunks(7).all(|pass| tokens.iter().all(|count| pass.contains(count))), "{shuffled:?}");
+    assert_ne!(column(&run("--batch 1 --steps 14 --shuffle --seed 1"), "tokens"), shuffled);
+}
+
+#[test]
+fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
+    let model = Scratch::new();
+    let too_large = json!({"input_ids": [1, model.size("vocab_size")]}).to_string();
+    for (row, cause) in [
+        (&b"{\"text\": \"w1"[..], "is not a whole JSON object"),
+        (b"[1, 2]", "is not a JSON object"),
+        (b"{\"txt\": \"w1\"}", "has neither `text` nor `input_ids`"),
+        (b"{\"text\": 5}", "has a `text` that is not a string"),
+        (b"{\"input_ids\": [1, -2]}", "has -2 among its `input_ids`"),
+        (b"{\"input_ids\": [1, 2], \"labels\": [-100, 2]}", "has `labels` that differ"),
+        (b"{\"input_ids\": [1, 2], \"attention_mask\": [1]}", "has a `attention_mask` field"),
+        (too_large.as_bytes(), "has the token id"),
+        (b"{\"text\": \"caf\xe9\"}", "is not valid text"),
+    ] {
+        model.write("bad.jsonl", [b"{\"input_ids\": [1, 2]}\r\n\r\n", row].concat());
+        assert_refused(
+            &mut model.train("--data bad.jsonl --ranks 2"),
+            &format!("line 3 of bad.jsonl {cause}"),
+        );
+    }
+    model.write("bad.txt", ["w1 w2\n".repeat(30_000).as_bytes(), b"caf\xe9"].concat());
+    model.write("short.txt", "w1\n");
+    for (file, cause) in [
+        ("bad.txt", "line 30001 of bad.txt is not valid text"),
+        ("short.txt", "short.txt has nothing to train on"),
+        ("model.safetensors", "is not valid text"),
+        ("missing", "cannot read missing"),
+        (".", "cannot read ."),
+    ] {
+        assert_refused(&mut model.train(&format!("--data {file}")), cause);
+    }
+    fs::remove_file(model.file("tokenizer.json")).unwrap();
+    assert_refused(&mut model.train("--data short.txt"), "the model has no tokenizer.json");
+}

@@ -1,0 +1,80 @@
+//! What the planner makes of a Llama's training step.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use shardstep::{DType, Launch, Plan};
+use shardstep_models::{Config, Training};
+
+use crate::models::training::training;
+
+const VOCAB: usize = 32_000;
+
+fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Training) + Sync) -> Plan {
+    let config = json!({
+        "model_type": "llama", "vocab_size": VOCAB, "hidden_size": 2048, "intermediate_size": 8192,
+        "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8,
+    });
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let mut work = Training { dtype: DType::BF16, ..training(rows, 256) };
+    change(&mut work);
+    Launch::new(mesh).plan(|job| work.plan(job, Config::read(folder.path())?)).unwrap()
+}
+
+fn report(plan: &Plan) -> Value {
+    serde_json::from_str(&plan.to_json()).unwrap()
+}
+
+fn collectives(plan: &Plan) -> Vec<Value> {
+    report(plan)["collectives"].as_array().unwrap().clone()
+}
+
+#[test]
+fn fsdp_gathers_a_weight_in_each_pass_and_scatters_its_gradient() {
+    let all = collectives(&plan("fsdp=4", 2, 8, |_| {}));
+    let of_weight = |name: &str| {
+        let moves =
+            all.iter().filter(|one| one["moves_input"].as_str().is_some_and(|path| path.ends_with(name)));
+        Vec::from_iter(moves.map(|one| (one["kind"].as_str().unwrap(), one["scope"].as_str().unwrap())))
+    };
+    for name in ["0.mlp.up_proj.weight", "1.self_attn.q_proj.weight", "lm_head.weight"] {
+        assert_eq!(of_weight(name), [("all-gather", ""), ("all-gather", "backward")], "{name}");
+    }
+    // Seven matrices in each layer, the embedding and the head.
+    assert_eq!(all.iter().filter(|one| one["kind"] == "reduce-scatter").count(), 2 * 7 + 2, "{all:#?}");
+}
+
+#[test]
+fn under_fsdp_no_layer_stays_whole() {
+    // With so few rows, the scratch space is nearly all weights and gradients.
+    let memory = |layers, micro_batches| {
+        let plan = plan("fsdp=16", layers, 32, |work| (work.length, work.micro_batches) = (2, micro_batches));
+        ["arguments", "scratch"].map(|part| report(&plan)["memory"][part].as_f64().unwrap())
+    };
+    for micro_batches in [1, 2] {
+        let ([few_state, few], [many_state, many]) = (memory(8, micro_batches), memory(16, micro_batches));
+        // The state is a rank's share of the weights, three times. A whole layer in bf16 is eight shares.
+        let shares = (many - few) / ((many_state - few_state) / 3.0);
+        assert!(shares < micro_batches as f64 + 0.5, "the scratch space grows by {shares} shares a layer");
+    }
+}
+
+#[test]
+fn the_logits_of_a_split_vocabulary_never_travel() {
+    for mesh in ["tp=4", "fsdp=2,tp=2"] {
+        let plan = plan(mesh, 1, 8, |_| {});
+        let is_logits = |one: &Value| one["tensor"].as_str().unwrap().ends_with(&format!("256, {VOCAB}]"));
+        assert!(!collectives(&plan).iter().any(is_logits), "{plan}");
+    }
+}
+
+#[test]
+fn given_only_a_limit_the_planner_matches_fsdp_with_tensor_parallelism() {
+    for (mesh, rows) in [("fsdp=4,tp=2", 32), ("fsdp=2,tp=4", 4)] {
+        let by_hand = plan(mesh, 2, rows, |_| {});
+        let planned = plan(mesh, 2, rows, |work| work.memory_limit = Some(by_hand.memory()));
+        let figures = [&planned, &by_hand].map(|plan| (plan.cost(), plan.memory()));
+        assert!(figures[0].0 <= figures[1].0 && figures[0].1 <= figures[1].1, "{mesh}: {figures:?}");
+    }
+}
