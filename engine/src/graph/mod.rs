@@ -51,6 +51,12 @@ pub(crate) struct Source {
     pub pass: usize,
 }
 
+impl Source {
+    pub fn is_backward(&self) -> bool {
+        self.pass % 2 == 1
+    }
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` at {}", self.op, self.line)

@@ -19,6 +19,16 @@ pub(super) struct Effort {
     pub neighbours: usize,
 }
 
+/// What a search does with a variable.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Part {
+    Free,
+    /// It keeps its value.
+    Fixed,
+    /// The tables that it is in do not count.
+    Ignored,
+}
+
 /// A cost for each combination of some variables. The last variable runs fastest.
 #[derive(Clone)]
 struct Table {
@@ -57,19 +67,30 @@ impl Problem {
 
     /// Improves `values` and tells whether they are now the best.
     /// Among equals, a variable takes its first value.
-    pub fn minimise(self, values: &mut [usize], effort: Effort) -> bool {
-        let mut pass = Pass::new(&self, effort);
+    pub fn minimise(&self, values: &mut [usize], effort: Effort) -> bool {
+        self.minimise_part(values, effort, &|_| Part::Free)
+    }
+
+    /// As [`Problem::minimise`], for the variables that are free.
+    pub fn minimise_part(&self, values: &mut [usize], effort: Effort, part: &dyn Fn(usize) -> Part) -> bool {
+        let is_free: Vec<_> = (0..values.len()).map(|variable| part(variable) == Part::Free).collect();
+        let counts = |table: &&Table| {
+            table.variables.iter().any(|&v| is_free[v]) && table.variables.iter().all(|&v| part(v) != Part::Ignored)
+        };
+        let (domains, tables) = (&self.domains[..], Vec::from_iter(self.tables.iter().filter(counts)));
+        let mut pass = Pass::new(&tables, &is_free, effort);
         let is_crowded: Vec<_> = pass.neighbours.iter().map(|list| list.len() > effort.neighbours).collect();
-        let stuck = pass.run(&self, &is_crowded, values);
+        let is_fixed: Vec<_> = is_crowded.iter().zip(&is_free).map(|(&crowded, &free)| crowded || !free).collect();
+        let stuck = pass.run(domains, &tables, &is_fixed, values);
         if !stuck.is_empty() {
             // With all that lies further away fixed, these variables are likely to get their turn.
-            let (mut pass, mut is_far) = (Pass::new(&self, effort), vec![true; values.len()]);
+            let (mut pass, mut is_far) = (Pass::new(&tables, &is_free, effort), vec![true; values.len()]);
             let mut ring = stuck.clone();
             for _ in 0..=REACH {
                 ring.retain(|&variable| !is_crowded[variable] && std::mem::take(&mut is_far[variable]));
                 ring = ring.iter().flat_map(|&variable| &pass.neighbours[variable]).copied().collect();
             }
-            pass.run(&self, &is_far, values);
+            pass.run(domains, &tables, &is_far, values);
         }
         stuck.is_empty() && !is_crowded.contains(&true)
     }
@@ -94,13 +115,14 @@ struct Best {
 }
 
 impl Pass {
-    fn new(problem: &Problem, effort: Effort) -> Self {
-        let count = problem.domains.len();
+    fn new(tables: &[&Table], is_free: &[bool], effort: Effort) -> Self {
+        let count = is_free.len();
         let (mut tables_of, mut neighbours) = (vec![Vec::new(); count], vec![Vec::new(); count]);
-        for (id, table) in problem.tables.iter().enumerate() {
-            for &variable in &table.variables {
+        for (id, table) in tables.iter().enumerate() {
+            let free = || table.variables.iter().copied().filter(|&variable| is_free[variable]);
+            for variable in free() {
                 tables_of[variable].push(id);
-                neighbours[variable].extend(table.variables.iter().filter(|&&other| other != variable));
+                neighbours[variable].extend(free().filter(|&other| other != variable));
             }
         }
         for list in &mut neighbours {
@@ -111,9 +133,9 @@ impl Pass {
     }
 
     /// Improves the variables that are not `fixed`, and gives those that had to keep their values too.
-    fn run(&mut self, problem: &Problem, fixed: &[bool], values: &mut [usize]) -> Vec<usize> {
-        let (domains, mut stuck, mut eliminated) = (&problem.domains[..], Vec::new(), Vec::new());
-        let mut tables: Vec<_> = problem.tables.iter().map(|table| Some(Cow::Borrowed(table))).collect();
+    fn run(&mut self, domains: &[usize], tables: &[&Table], fixed: &[bool], values: &mut [usize]) -> Vec<usize> {
+        let (mut stuck, mut eliminated) = (Vec::new(), Vec::new());
+        let mut tables: Vec<_> = tables.iter().map(|&table| Some(Cow::Borrowed(table))).collect();
         self.gone.copy_from_slice(fixed);
         self.neighbours.iter_mut().for_each(|list| list.retain(|&variable| !fixed[variable]));
         (0..domains.len())

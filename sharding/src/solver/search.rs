@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Origin, Value,
-    eliminate::{Effort, Problem},
+    eliminate::{Effort, Part, Problem},
     prices::{ANY, LayoutId, Prices, SETTLED, Way},
 };
 use crate::{
@@ -235,9 +235,28 @@ impl Prices<'_> {
             problem.add([value], |[way]| menus[value][way].cost);
             self.add_moves(&mut problem, value, menus, &shareable[value]);
         }
-        let exact = problem.minimise(&mut values, effort);
+        let is_staged = count > SMALL_VALUES && self.outline.values.iter().any(|value| value.is_backward);
+        if is_staged {
+            self.minimise_in_turn(&problem, &mut values, effort, start.is_none());
+        }
+        let exact = !is_staged && problem.minimise(&mut values, effort);
         let ways = (0..count).map(|id| menus[id][values[id]].clone()).collect();
         (Assignment { ways, shared: (0..count).map(|id| shareable[id][values[count + id]]).collect() }, exact)
+    }
+
+    /// Saved values tie the two passes together in a graph too wide to solve, though each alone is narrow. A first plan
+    /// of the forward pass knows nothing of the backward pass, whose costs mirror its own.
+    fn minimise_in_turn(&self, problem: &Problem, values: &mut [usize], effort: Effort, is_first: bool) {
+        let mut turn = |forward: Part, backward: Part| {
+            let part = |variable: usize| match self.outline.values.get(variable) {
+                Some(value) if value.is_backward => backward,
+                Some(_) => forward,
+                None => Part::Free,
+            };
+            problem.minimise_part(values, effort, &part);
+        };
+        turn(Part::Free, if is_first { Part::Ignored } else { Part::Fixed });
+        turn(Part::Fixed, Part::Free);
     }
 
     /// Adds the cost of taking `value` to its users. Its shared layout is the variable `menus.len() + value`.

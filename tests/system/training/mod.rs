@@ -56,3 +56,11 @@ fn the_example_learns_and_resumes_with_the_same_bits() {
         unbroken.lines().map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
     assert!(losses.len() == 4 && losses[3] < losses[0] / 2.0, "{unbroken}");
 }
+
+#[cfg(feature = "mpi")]
+#[test]
+fn optimizers_and_passes_work_under_mpirun() {
+    use crate::support::{on, under_mpirun};
+    let all = [optimizers::BEHAVIOURS, passes::BEHAVIOURS].concat();
+    under_mpirun(2, || on(shardstep::Device::Cpu, "tp=2", |job| all.iter().try_for_each(|check| check(job))));
+}

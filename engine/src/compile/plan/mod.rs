@@ -69,7 +69,8 @@ impl<'a> Planner<'a> {
             let operands = if node.op == Op::Like { &node.inputs[..1] } else { &node.inputs };
             values.push(value(node, origin, operands.to_vec(), life));
         }
-        inherit::pin_lasting_splits(graph, request.mesh, &mut values);
+        mark_saved(graph, &mut values);
+inherit::pin_lasting_splits(graph, request.mesh, &mut values);
         if request.costs.links.iter().any(|link| link.latency > 0) {
             inherit::pin_splits(graph, &mut values);
         }
@@ -145,7 +146,8 @@ impl Plan<'_> {
 }
 
 fn value(node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
-    Value { origin, operands, shape: node.shape.clone(), element_bytes: node.dtype.bytes(), life }
+    let (shape, element_bytes) = (node.shape.clone(), node.dtype.bytes());
+Value { origin, operands, shape, element_bytes, life, is_backward: node.source.is_backward() }
 }
 
 fn life(op: &Op) -> Life {
@@ -153,6 +155,21 @@ fn life(op: &Op) -> Life {
         Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
         Op::Place { .. } | Op::Update { .. } => Life::None,
         _ => Life::Short,
+    }
+}
+
+/// Gives a long life to the values that a backward pass reads from before it, as all of them are held at once.
+fn mark_saved(graph: &Graph, values: &mut [Value]) {
+    let mut is_saved = vec![false; graph.nodes.len()];
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        match values[id].life {
+            Life::Short if is_saved[id] => values[id].life = Life::Long,
+            Life::None if is_saved[id] => values[id].operands.iter().for_each(|&operand| is_saved[operand] = true),
+            _ => {}
+        }
+        for &operand in values[id].operands.iter().filter(|_| node.source.is_backward()) {
+            is_saved[operand] |= graph.nodes[operand].source.pass < node.source.pass;
+        }
     }
 }
 

@@ -246,7 +246,7 @@ impl Plan<'_> {
                         format!("the input {}", self.request.graph.inputs[*input].1)
                     });
                 }
-                (Target::Node(id), _) if task.life == Life::Short && !is_local[id] => {
+                (Target::Node(id), _) if task.life != Life::None && !is_local[id] => {
                     note(node, &task.choice.layout, &|| format!("the tensor made at {line}"));
                 }
                 _ => {}

@@ -28,6 +28,7 @@ impl Graph {
             operands: operands.to_vec(),
             shape,
             element_bytes: 4,
+            is_backward: false,
             life: Life::Short,
         });
         self.0.len() - 1
