@@ -3,8 +3,8 @@
 use std::{fs, time::Instant};
 
 use serde_json::json;
-use shardstep::{DType, Launch, Tensor};
-use shardstep_models::{Config, Result, Sampling, Workload};
+use shardstep::{DType, Launch, Optimizer, Schedule, Tensor};
+use shardstep_models::{Config, Result, Sampling, Training, Workload};
 
 /// Each mesh axis replicates a matrix, or cuts one of its dimensions.
 const SPLITS: [Option<usize>; 3] = [None, Some(0), Some(1)];
@@ -30,18 +30,40 @@ fn products() -> Result<Vec<f64>> {
     })?)
 }
 
-/// The seconds from the config of a Llama with the widths of 70B to the report of its decode step.
-fn llama(layers: usize, memory_limit: Option<usize>) -> Result<f64> {
+/// The config of a Llama with the widths of 70B.
+fn llama(layers: usize) -> Result<Config> {
     let config = json!({
         "model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
         "num_hidden_layers": layers, "num_attention_heads": 64, "num_key_value_heads": 8,
     });
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("config.json"), config.to_string())?;
-    let config = Config::read(folder.path())?;
+    Config::read(folder.path())
+}
+
+/// The seconds from a config to the report of its decode step.
+fn decode(config: Config, memory_limit: Option<usize>) -> Result<f64> {
     let work = Workload { rows: 1024, capacity: 2048, sampling: Sampling::default(), memory_limit };
     let start = Instant::now();
     Launch::new("dp=16,fsdp=8,tp=8").plan(|job| work.plan(job, config, DType::BF16))?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+/// The same for its training step.
+fn train(config: Config) -> Result<f64> {
+    let work = Training {
+        rows: 512,
+        length: 1024,
+        micro_batches: 1,
+        dtype: DType::BF16,
+        dropout: 0.0,
+        seed: 0,
+        optimizer: Optimizer::adamw(0.9, 0.95, 1e-8).weight_decay(0.1).clip(1.0),
+        schedule: Schedule::new(3e-4),
+        memory_limit: None,
+    };
+    let start = Instant::now();
+    Launch::new("dp=8,fsdp=16,tp=8").plan(|job| work.plan(job, config))?;
     Ok(start.elapsed().as_secs_f64())
 }
 
@@ -58,11 +80,14 @@ fn main() -> Result {
         "{}",
         json!({"work": "matmul", "median_ms": times[times.len() / 2], "p99_ms": times[times.len() * 99 / 100]})
     );
-    for (layers, limit) in [(80, None), (80, Some(4 << 30)), (800, None)] {
-        let seconds = llama(layers, limit)?;
+    // The peak only grows, so these are in the order of their memory.
+    for (work, layers, limit) in
+        [("decode", 80, None), ("decode", 80, Some(4 << 30)), ("train", 80, None), ("decode", 800, None)]
+    {
+        let seconds = if work == "train" { train(llama(layers)?) } else { decode(llama(layers)?, limit) }?;
         println!(
             "{}",
-            json!({"work": "llama", "layers": layers, "limit": limit, "seconds": seconds, "peak_mb": peak_megabytes()?})
+            json!({"work": work, "layers": layers, "limit": limit, "seconds": seconds, "peak_mb": peak_megabytes()?})
         );
     }
     Ok(())

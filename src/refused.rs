@@ -26,6 +26,11 @@ refused! {
     a_cloned_view_after_the_next_call:
         "let y = add.view(&mut a, &b)?.copy()?; add.run(&mut a, &b)?; y.shape()",
         "let y = add.view(&mut a, &b)?.clone(); add.run(&mut a, &b)?; y.shape()";
+    parameters_updated_between_the_passes:
+        "let mut p = job.passes(|a: &Tensor, (): ()| *a); let (y, s) = p.forward(&a, ())?; p.backward(&s, &y)?; \
+         add.run(&mut a, &b)?",
+        "let mut p = job.passes(|a: &Tensor, (): ()| *a); let (y, s) = p.forward(&a, ())?; add.run(&mut a, &b)?; \
+         p.backward(&s, &y)?";
     a_cloned_array: "b.copy()?", "Array::clone(&b)";
     one_array_updated_and_read: "add.run(&mut a, &b)?", "add.run(&mut a, &a)?";
     a_shared_array_updated: "add.run(&mut a, &b)?", "add.run(&a, &b)?";

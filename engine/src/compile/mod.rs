@@ -1,5 +1,6 @@
 //! From a traced graph to a checked program, one pass at a time.
 
+mod bucket;
 mod budget;
 mod check;
 mod fuse;
@@ -139,7 +140,7 @@ pub(crate) fn explain(request: &Request) -> Result<(Report, Solution)> {
 }
 
 fn lower(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<(Program, Vec<Guard>)> {
-    let mut graph = partition::partition(plan, rank, sightings)?;
+    let mut graph = bucket::bucket(partition::partition(plan, rank, sightings)?);
     let guards = std::mem::take(&mut graph.guards);
     Ok((memory::plan_memory(schedule::schedule(fuse::fuse(graph)?))?, guards))
 }

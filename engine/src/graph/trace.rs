@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     marker::PhantomData,
     panic::{self, AssertUnwindSafe, Location},
     sync::{
@@ -11,6 +11,7 @@ use std::{
     },
 };
 
+use rustc_hash::FxHashMap;
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
 use super::{
@@ -156,7 +157,7 @@ pub(super) struct Tracer {
     pub mesh: Mesh,
     /// The extents that local tensors have chunks of.
     pub cut_extents: Vec<Expr>,
-    nodes_seen: HashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
+    nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
     guards_seen: HashSet<Expr>,
     sizes: Vec<Expr>,
     scope: Arc<str>,
@@ -177,7 +178,7 @@ impl Tracer {
             marks: Marks::new(),
             mesh: Mesh::default(),
             cut_extents: Vec::new(),
-            nodes_seen: HashMap::new(),
+            nodes_seen: FxHashMap::default(),
             guards_seen: HashSet::new(),
             sizes: Vec::new(),
             scope: "".into(),

@@ -75,12 +75,14 @@ impl Problem {
     pub fn minimise_part(&self, values: &mut [usize], effort: Effort, part: &dyn Fn(usize) -> Part) -> bool {
         let is_free: Vec<_> = (0..values.len()).map(|variable| part(variable) == Part::Free).collect();
         let counts = |table: &&Table| {
-            table.variables.iter().any(|&v| is_free[v]) && table.variables.iter().all(|&v| part(v) != Part::Ignored)
+            table.variables.iter().any(|&v| is_free[v])
+                && table.variables.iter().all(|&v| part(v) != Part::Ignored)
         };
         let (domains, tables) = (&self.domains[..], Vec::from_iter(self.tables.iter().filter(counts)));
         let mut pass = Pass::new(&tables, &is_free, effort);
         let is_crowded: Vec<_> = pass.neighbours.iter().map(|list| list.len() > effort.neighbours).collect();
-        let is_fixed: Vec<_> = is_crowded.iter().zip(&is_free).map(|(&crowded, &free)| crowded || !free).collect();
+        let is_fixed: Vec<_> =
+            is_crowded.iter().zip(&is_free).map(|(&crowded, &free)| crowded || !free).collect();
         let stuck = pass.run(domains, &tables, &is_fixed, values);
         if !stuck.is_empty() {
             // With all that lies further away fixed, these variables are likely to get their turn.
@@ -133,7 +135,13 @@ impl Pass {
     }
 
     /// Improves the variables that are not `fixed`, and gives those that had to keep their values too.
-    fn run(&mut self, domains: &[usize], tables: &[&Table], fixed: &[bool], values: &mut [usize]) -> Vec<usize> {
+    fn run(
+        &mut self,
+        domains: &[usize],
+        tables: &[&Table],
+        fixed: &[bool],
+        values: &mut [usize],
+    ) -> Vec<usize> {
         let (mut stuck, mut eliminated) = (Vec::new(), Vec::new());
         let mut tables: Vec<_> = tables.iter().map(|&table| Some(Cow::Borrowed(table))).collect();
         self.gone.copy_from_slice(fixed);

@@ -69,8 +69,8 @@ pub struct Value {
     pub element_bytes: usize,
     /// How long it takes up memory.
     pub life: Life,
-/// Whether it is part of a backward pass. Those are planned after the rest, in a large graph.
-pub is_backward: bool,
+    /// Whether it is part of a backward pass. Those are planned after the rest, in a large graph.
+    pub is_backward: bool,
 }
 
 impl Value {

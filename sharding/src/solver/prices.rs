@@ -44,13 +44,20 @@ pub(super) struct Outline<'a> {
     alike: Vec<usize>,
     /// For each value, the first one that also has the same origin and alike operands.
     pub twin: Vec<usize>,
+    /// For each value, whether it is an argument that the user placed, or is made from one alone.
+    pub is_resident: Vec<bool>,
 }
 
 impl<'a> Outline<'a> {
     pub fn new(values: &'a [Value], mesh: &'a Mesh) -> Self {
         let (mut shapes, mut ops) = (FxHashMap::default(), FxHashMap::default());
         let (mut users, mut alike, mut twin) = (vec![Vec::new(); values.len()], Vec::new(), Vec::new());
+        let mut is_resident = Vec::new();
         for (id, value) in values.iter().enumerate() {
+            is_resident.push(match value.operands[..] {
+                [only] => is_resident[only],
+                _ => value.argument().is_some(),
+            });
             alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
             let tensors: Vec<_> = value.operands.iter().chain([&id]).map(|&id| alike[id]).collect();
             let arguments: Vec<_> = value.operands.iter().map(|&id| values[id].argument()).collect();
@@ -61,7 +68,7 @@ impl<'a> Outline<'a> {
                 }
             }
         }
-        Outline { values, mesh, users, alike, twin }
+        Outline { values, mesh, users, alike, twin, is_resident }
     }
 
     /// The value whose way decides the layouts of value `id`.

@@ -24,6 +24,9 @@ const SMALL_PAIRS: usize = 50_000;
 pub(super) const THOROUGH: Effort = Effort { entries: 1 << 20, neighbours: usize::MAX };
 const BRISK: Effort = Effort { entries: 1 << 15, neighbours: 12 };
 
+/// A first plan counts the moves of arguments this many times. What else an op moves, its neighbours often need too.
+const RELUCTANCE: Cost = 64;
+
 /// A way for each value, and the layout that its users share, if any.
 #[derive(Clone, Default)]
 pub(super) struct Assignment {
@@ -38,9 +41,14 @@ impl Prices<'_> {
     pub(super) fn search(&mut self) -> Assignment {
         let mut axes = self.outline.axes();
         // The user's axes go first, in their order. Of the others, the fastest gets the first pick.
-        let arguments = || self.outline.values.iter().filter_map(Value::argument);
-        let is_free = |axis: usize| arguments().all(|layout| layout.placement(axis) == Placement::Replicate);
-        axes.sort_by_key(|&axis| is_free(axis).then(|| self.costs.links[axis].byte));
+        let is_used = |value: &Value, axis: usize| match &value.origin {
+            Origin::Computed(rules) if !value.operands.is_empty() => {
+                rules[0].pins.iter().any(|pin| pin.axis == axis && pin.factor.is_some())
+            }
+            _ => value.argument().is_some_and(|layout| layout.placement(axis) != Placement::Replicate),
+        };
+        let is_free = |axis: usize| !self.outline.values.iter().any(|value| is_used(value, axis));
+        axes.sort_by_cached_key(|&axis| is_free(axis).then(|| self.costs.links[axis].byte));
         let mut best = Assignment::default();
         if let Some(menus) = self.full_menus() {
             let exact;
@@ -56,10 +64,21 @@ impl Prices<'_> {
         }
         let first = best.clone();
         for (position, &axis) in axes.iter().enumerate() {
-            let is_unchanged =
-                || first.ways.iter().zip(&best.ways).all(|(a, b)| a.made == b.made && a.needs == b.needs);
-            if position + 1 < axes.len() || !is_unchanged() {
-                let menus = self.menus(&best, axis, &axes);
+            let is_changed = |id: usize| {
+                let (old, new) = (&first.ways[id], &best.ways[id]);
+                old.made != new.made || old.needs != new.needs
+            };
+            // The last axis was solved with the others known, so only what they have since changed needs it again.
+            let is_open = |id: usize| {
+                let around = self.outline.values[id].operands.iter().chain(&self.outline.users[id]);
+                position + 1 < axes.len() || around.copied().chain([id]).any(is_changed)
+            };
+            let is_open: Vec<_> = (0..best.ways.len()).map(is_open).collect();
+            if is_open.contains(&true) {
+                let mut menus = self.menus(&best, axis, &axes);
+                for id in (0..menus.len()).filter(|&id| !is_open[id] && is_open.len() > SMALL_VALUES) {
+                    menus[id] = vec![best.ways[id].clone()];
+                }
                 best = self.improve(&menus, Some(&best), BRISK).0;
             }
         }
@@ -308,8 +327,10 @@ impl Prices<'_> {
                 let operands =
                     value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
                 let made = |maker: usize| menus[maker][ways[maker]].made;
-                let moves: Cost =
-                    operands.map(|(&v, &need)| self.fetch(v, made(self.outline.decider(v)), need)).sum();
+                let weight = |v: usize| if self.outline.is_resident[v] { RELUCTANCE } else { 1 };
+                let moves: Cost = operands
+                    .map(|(&v, &need)| weight(v) * self.fetch(v, made(self.outline.decider(v)), need))
+                    .sum();
                 // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
                 let cuts = |way: &Rc<Way>| way.strategy.len() as Cost;
                 moves

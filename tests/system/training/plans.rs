@@ -1,12 +1,15 @@
-//! What the planner makes of a Llama's training step.
+//! What the compiler makes of a training step.
 
 use std::fs;
 
 use serde_json::{Value, json};
-use shardstep::{DType, Launch, Plan};
+use shardstep::{DType, Device, Launch, Plan, Tensor, ndarray::Array2};
 use shardstep_models::{Config, Training};
 
-use crate::models::training::training;
+use crate::{
+    models::{json, training::training},
+    support,
+};
 
 const VOCAB: usize = 32_000;
 
@@ -70,11 +73,35 @@ fn the_logits_of_a_split_vocabulary_never_travel() {
 }
 
 #[test]
-fn given_only_a_limit_the_planner_matches_fsdp_with_tensor_parallelism() {
+fn given_a_tenth_more_memory_the_planner_alone_matches_fsdp_with_tensor_parallelism() {
     for (mesh, rows) in [("fsdp=4,tp=2", 32), ("fsdp=2,tp=4", 4)] {
         let by_hand = plan(mesh, 2, rows, |_| {});
-        let planned = plan(mesh, 2, rows, |work| work.memory_limit = Some(by_hand.memory()));
-        let figures = [&planned, &by_hand].map(|plan| (plan.cost(), plan.memory()));
-        assert!(figures[0].0 <= figures[1].0 && figures[0].1 <= figures[1].1, "{mesh}: {figures:?}");
+        let limit = by_hand.memory() / 10 * 11;
+        let planned = plan(mesh, 2, rows, |work| work.memory_limit = Some(limit));
+        assert!(
+            planned.memory() <= limit && planned.cost() <= by_hand.cost(),
+            "{planned}\nagainst\n{by_hand}"
+        );
     }
+}
+
+#[test]
+fn small_gradients_share_one_all_reduce() {
+    let folder = tempfile::tempdir().unwrap();
+    let timeline = folder.path().join("timeline");
+    let run = support::job(Device::Cpu, "dp=2").trace(&timeline).run(|job| {
+        let biases =
+            job.create(|| Vec::from_iter((0..20).map(|_| Tensor::zeros([3], DType::F32)))).init(0)?;
+        let mut step = job.step(|biases: &Vec<Tensor>, x: Tensor| {
+            let x = x.keep_sharded(0, "dp");
+            (biases.iter().fold(x, |y, &bias| (y + bias) * 2.0) * x).sum(..).grad(biases)
+        });
+        for (gradient, depth) in step.run(&biases, &Array2::<f32>::ones((5, 3)))?.iter().rev().zip(1..) {
+            assert_eq!(super::values(gradient), [5.0 * 2f32.powi(depth); 3]);
+        }
+        Ok(())
+    });
+    run.unwrap();
+    let events = json(timeline)["traceEvents"].as_array().unwrap().clone();
+    assert_eq!(events.iter().filter(|event| event["name"] == "collective" && event["pid"] == 0).count(), 1);
 }

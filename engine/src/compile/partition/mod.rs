@@ -8,11 +8,10 @@ mod probe;
 mod reshard;
 mod transfer;
 
-use std::collections::HashMap;
-
 use builder::Builder;
 use probe::Probes;
 pub(crate) use probe::{Sighting, Sightings};
+use rustc_hash::FxHashMap;
 
 use super::{
     local::LocalGraph,
@@ -28,7 +27,7 @@ pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>)
     let mut guards = graph.guards.clone();
     let probes = sightings.map(|sightings| Probes::new(graph, sightings)).transpose()?;
     // The local node that holds a task's tensor in a layout.
-    let mut shards = HashMap::new();
+    let mut shards = FxHashMap::default();
     for (position, task) in plan.tasks.iter().enumerate() {
         let node = plan.node(task);
         let mut builder = Builder {

@@ -1,14 +1,10 @@
-//! Keeps a user's split through the ops that can work along it.
-//!
-//! By cost alone, a small tensor would be gathered once instead of exchanging statistics or edges several
-//! times. But whoever splits a tensor expects it to stay split, so these ops are pinned to the split that
-//! reaches them from the arguments without any communication.
+//! Pins ops to the splits that reach them from the user's placements without any communication.
 
 use shardstep_sharding::{Factor, Layout, Mesh, Origin, Pin, Placement, Rule, Value};
 
 use crate::{
     compile::local::volume,
-    graph::{Graph, Node, Op},
+    graph::{Graph, Node, NodeId, Op},
 };
 
 /// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
@@ -37,7 +33,43 @@ pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value
     }
 }
 
-/// Pins the ops that work along a split to it. There is one of `values` for each node.
+/// Pins elementwise ops that follow a backward pass, such as an optimizer's, to where all their operands must lie.
+/// They are half of a training step's nodes, and leave nothing to choose.
+pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+    let is_uniform = |id: &NodeId| match &graph.nodes[*id].op {
+        Op::Arrange(sources) => sources.iter().all(Option::is_none),
+        op => matches!(op, Op::Const(_)),
+    };
+    let mut settled: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        settled.push(match (&mut value.origin, &node.op) {
+            (Origin::Fixed { result, .. }, _) => Some(result.clone()),
+            (Origin::Computed(rules), Op::Map(_)) if node.source.pass > 0 && !node.source.is_backward() => {
+                let layouts = node.inputs.iter().filter(|id| !is_uniform(id)).map(|&id| settled[id].as_ref());
+                let common = layouts.reduce(|a, b| a.filter(|_| a == b)).flatten();
+                let pins = common.and_then(|layout| elementwise_pins(layout, mesh));
+                pins.and_then(|pins| {
+                    rules[0].pins = pins;
+                    common.cloned()
+                })
+            }
+            _ => None,
+        });
+    }
+}
+
+/// The pins that make an elementwise op work in `layout`, if that only splits.
+fn elementwise_pins(layout: &Layout, mesh: &Mesh) -> Option<Vec<Pin>> {
+    let splits = layout.placements().iter().map(|&(placement, axis)| match placement {
+        Placement::Shard(dim) => Some(Pin { axis, factor: Some(dim) }),
+        _ => None,
+    });
+    let others = (0..mesh.sizes().len()).filter(|&axis| layout.placement(axis) == Placement::Replicate);
+    splits.chain(others.map(|axis| Some(Pin { axis, factor: None }))).collect()
+}
+
+/// Pins the ops that work along a split to it. By cost alone, a small tensor would be gathered once instead of
+/// exchanging statistics or edges several times. But whoever splits a tensor expects it to stay split.
 pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
     let mut inherited: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
     for (node, value) in graph.nodes.iter().zip(values) {

@@ -70,7 +70,8 @@ impl<'a> Planner<'a> {
             values.push(value(node, origin, operands.to_vec(), life));
         }
         mark_saved(graph, &mut values);
-inherit::pin_lasting_splits(graph, request.mesh, &mut values);
+        inherit::pin_lasting_splits(graph, request.mesh, &mut values);
+        inherit::pin_updates(graph, request.mesh, &mut values);
         if request.costs.links.iter().any(|link| link.latency > 0) {
             inherit::pin_splits(graph, &mut values);
         }
@@ -147,7 +148,7 @@ impl Plan<'_> {
 
 fn value(node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
     let (shape, element_bytes) = (node.shape.clone(), node.dtype.bytes());
-Value { origin, operands, shape, element_bytes, life, is_backward: node.source.is_backward() }
+    Value { origin, operands, shape, element_bytes, life, is_backward: node.source.is_backward() }
 }
 
 fn life(op: &Op) -> Life {
@@ -164,7 +165,9 @@ fn mark_saved(graph: &Graph, values: &mut [Value]) {
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         match values[id].life {
             Life::Short if is_saved[id] => values[id].life = Life::Long,
-            Life::None if is_saved[id] => values[id].operands.iter().for_each(|&operand| is_saved[operand] = true),
+            Life::None if is_saved[id] => {
+                values[id].operands.iter().for_each(|&operand| is_saved[operand] = true)
+            }
             _ => {}
         }
         for &operand in values[id].operands.iter().filter(|_| node.source.is_backward()) {
