@@ -3,16 +3,13 @@
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from peers.shapes import Llama
+from programs import ROOT, Result, build, run, run_peer_script
 
-ROOT = Path(__file__).resolve().parent.parent
 PEERS = {
     "jax": ["jax_steps.py", "decode"],
     "torch-eager": ["torch_decode.py", "eager"],
@@ -22,29 +19,6 @@ PEERS = {
 RUNS = 5
 # The prompt gives one token, and the step that compiles gives another. Neither is timed.
 UNTIMED_TOKENS = 2
-
-Result = dict[str, Any]
-
-
-def run(*command: object) -> subprocess.CompletedProcess[str]:
-    words = [str(word) for word in command]
-    try:
-        done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT, check=False)
-    except OSError as error:
-        sys.exit(f"cannot start {words[0]}: {error}")
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
-    return done
-
-
-def run_peer_script(script: str, *arguments: object) -> str:
-    return run(sys.executable, ROOT / "bench/peers" / script, *arguments).stdout
-
-
-def build() -> Path:
-    run("cargo", "build", "--release", "--no-default-features")
-    metadata = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1").stdout)
-    return Path(metadata["target_directory"]) / "release/shardstep"
 
 
 def lockstep_seconds(command: list[object], ranks: int) -> float:

@@ -55,6 +55,7 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/api.md")]
 #[doc = include_str!("../docs/replay.md")]
+#[doc = include_str!("../docs/gradients.md")]
 mod manual {}
 
 #[cfg(doctest)]

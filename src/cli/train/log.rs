@@ -40,6 +40,7 @@ struct Metrics<'a> {
     #[serde(flatten)]
     record: &'a Record,
     tokens_per_second: f64,
+    peak_bytes: usize,
 }
 
 pub struct Log {
@@ -82,10 +83,10 @@ impl Log {
         self.bar.suspend(|| eprintln!("note: {text}"));
     }
 
-    pub fn record(&mut self, record: &Record, tokens_per_second: f64) -> Result {
+    pub fn record(&mut self, record: &Record, tokens_per_second: f64, peak_bytes: usize) -> Result {
         let &Record { step, loss, grad_norm, validation_loss, .. } = record;
         if let Some(Files { folder, metrics, points }) = &mut self.files {
-            let line = serde_json::to_string(&Metrics { record, tokens_per_second })? + "\n";
+            let line = serde_json::to_string(&Metrics { record, tokens_per_second, peak_bytes })? + "\n";
             metrics.write_all(line.as_bytes()).map_err(|error| unwritable(folder, METRICS, error))?;
             points.push(Point { step, loss: Some(loss.into()), validation_loss });
         }

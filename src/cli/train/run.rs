@@ -243,7 +243,7 @@ impl Run<'_> {
         let (loss, grad_norm, lr, skipped) =
             (progress.loss, progress.grad_norm, progress.rate, progress.skipped);
         let record = Record { step, loss, grad_norm, lr, tokens, skipped, validation_loss };
-        self.keeper.log.iter_mut().try_for_each(|log| log.record(&record, speed))
+        self.keeper.log.iter_mut().try_for_each(|log| log.record(&record, speed, self.job.usage().peak_bytes))
     }
 
     fn validation_loss(&mut self) -> Result<f64> {
