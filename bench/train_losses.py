@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from programs import Result, build, run
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 RATE = 3e-4
 
@@ -62,7 +63,9 @@ def compare(options: argparse.Namespace, folder: Path) -> Result:
         start,
     )
 
-    ids = torch.tensor(AutoTokenizer.from_pretrained(start)(options.text.read_text())["input_ids"])
+    ids = torch.tensor(
+        Tokenizer.from_file(str(start / "tokenizer.json")).encode(options.text.read_text()).ids
+    )
     rows = ids.unfold(0, options.seq_len + 1, options.seq_len)
     batches = list(rows.split(options.batch))[: options.steps]
     if len(rows) < options.batch * options.steps:

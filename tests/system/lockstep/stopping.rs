@@ -34,7 +34,9 @@ fn interrupted(processes: Option<usize>, signal: libc::c_int) -> program::Ended 
     let mut running = program::start(program::command(processes), "");
     running.await_mark("running");
     running.signal(signal);
-    running.finish()
+    let ended = running.finish();
+    assert!(ended.has_mark("running"), "{ended:?}");
+    ended
 }
 
 fn ctrl_c_ends_the_job_as_an_error_does(device: Device) {

@@ -12,7 +12,13 @@ pub(super) const MOST_LINE_BYTES: u64 = 64 << 20;
 const BYTES_AT_ONCE: usize = 4 << 20;
 
 pub(super) fn is_row(line: &[u8]) -> bool {
-    serde_json::from_slice::<Map<String, Value>>(line).is_ok()
+    let first = lines_in(line).find(|line| !line.trim_ascii().is_empty());
+    first.is_some_and(|line| serde_json::from_slice::<Map<String, Value>>(line).is_ok())
+}
+
+/// The lines of what was read up to a line feed. There are several where carriage returns alone end them.
+fn lines_in(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.strip_suffix(b"\r\n").unwrap_or(bytes).split(|&byte| byte == b'\r')
 }
 
 pub(super) fn read(source: &mut Source, input: &mut dyn BufRead) -> Result {
@@ -22,14 +28,17 @@ pub(super) fn read(source: &mut Source, input: &mut dyn BufRead) -> Result {
         while !is_over && total < BYTES_AT_ONCE {
             let mut line = Vec::new();
             let read = input.take(MOST_LINE_BYTES + 1).read_until(b'\n', &mut line);
-            (number, is_over) = (number + 1, read.map_err(|error| source.unreadable(error))? == 0);
+            is_over = read.map_err(|error| source.unreadable(error))? == 0;
             if line.len() as u64 > MOST_LINE_BYTES {
                 return Err(
-                    source.refuse(number, format_args!("is longer than {} MiB", MOST_LINE_BYTES >> 20))
+                    source.refuse(number + 1, format_args!("is longer than {} MiB", MOST_LINE_BYTES >> 20))
                 );
             }
             total += line.len();
-            lines.push((number, line));
+            for line in lines_in(&line) {
+                number += 1;
+                lines.push((number, line.to_vec()));
+            }
         }
         let documents: Vec<_> =
             lines.par_iter().map(|(number, line)| document(source, *number, line)).collect();

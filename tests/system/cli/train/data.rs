@@ -24,11 +24,12 @@ fn oracle_every_form_of_the_same_rows_gives_the_same_steps() {
         let (ids, mask) = ([row, &[0]].concat(), [vec![1; row.len()], vec![0]].concat());
         json!({"id": "x", "input_ids": ids, "labels": ids, "attention_mask": mask})
     };
-    let files: [(&str, Vec<u8>); 7] = [
+    let files: [(&str, Vec<u8>); 8] = [
         ("book.txt", text.into()),
         ("windows.txt", windows(text).into()),
         ("wide.txt", windows(text).encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("windows.data", windows(&ids).into()),
+        ("mac.data", ids.replace('\n', "\r").into()),
         ("texts.jsonl", json_lines(rows.map(|row| json!({"text": words(row)}))).into()),
         (
             "long.jsonl",
