@@ -52,7 +52,7 @@ fn check(job: &Job, functions: &[Function], counts: &[usize]) -> Outcome {
 fn ops_have_their_slopes_at_any_live_size() {
     let functions: [Function; 12] = [
         |x| (x - 1.0).abs() + x.sqrt() + x.cos() + x.erf() + (x * 3.0).floor(),
-        |x| x.pow(x.cos()) + x.pow(2) + x.clamp(0.5, 1.5),
+        |x| (x - 1.0).gelu() + (1.0 - x).gelu_tanh() + x.pow(x.cos()) + x.pow(2) + x.clamp(0.5, 1.5),
         |x| x.pad(0, 2, 1).shift(0, -1) * x.shift(1, 1).pad(0, 1, 2),
         |x| x.update(0, 1, x.narrow(0, x.dim(0) - 2, 2).square()),
         |x| x.slice(0, 1, x.dim(0), 2).cumsum(0).mean(1),

@@ -32,23 +32,28 @@ impl Tensor {
     #[track_caller]
     pub fn silu(self) -> Tensor {
         let slope = |x: Tensor| x.sigmoid() * (1.0 + x * (1.0 - x.sigmoid()));
-        composite("silu", &[self], || {
-            let y = self.in_full_precision(|x| x / (1.0 + (-x).exp()))?;
-            y.derived(self, move |g| (g * slope(self.cast(g.dtype().widened()))).cast(g.dtype()))
-        })
+        composite("silu", &[self], || self.with_slope(|x| x / (1.0 + (-x).exp()), slope))
     }
 
     /// `x` times the standard normal distribution function of `x`.
     #[track_caller]
     pub fn gelu(self) -> Tensor {
-        composite("gelu", &[self], || self.in_full_precision(|x| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf())))
+        let gelu = |x: Tensor| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf());
+        let slope =
+            |x: Tensor| 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf() + FRAC_2_PI.sqrt() * x * (-0.5 * x * x).exp());
+        composite("gelu", &[self], || self.with_slope(gelu, slope))
     }
 
     /// The approximation of [`gelu`](Tensor::gelu) by a hyperbolic tangent, as in GPT-2.
     #[track_caller]
     pub fn gelu_tanh(self) -> Tensor {
-        let gelu = |x: Tensor| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * (x * x * x))).tanh());
-        composite("gelu_tanh", &[self], || self.in_full_precision(gelu))
+        const CUBIC: f64 = 0.044715;
+        let tanh = |x: Tensor| (FRAC_2_PI.sqrt() * (x + CUBIC * (x * x * x))).tanh();
+        let slope = move |x: Tensor| {
+            let inner_slope = FRAC_2_PI.sqrt() * (1.0 + 3.0 * CUBIC * (x * x));
+            0.5 * (1.0 + tanh(x) + x * (1.0 - tanh(x).square()) * inner_slope)
+        };
+        composite("gelu_tanh", &[self], || self.with_slope(|x| 0.5 * x * (1.0 + tanh(x)), slope))
     }
 
     /// The exponentials, scaled to add up to 1 along `dim`. A row of only minus infinity gives NaN.
@@ -119,6 +124,16 @@ impl Tensor {
     fn in_full_precision(self, f: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
         let dtype = floating(self.element()?);
         Ok(f(self.cast(dtype.widened())).cast(dtype))
+    }
+
+    /// As [`Tensor::in_full_precision`]. The backward pass computes `slope` from the input, which is all that is saved.
+    fn with_slope(
+        self,
+        f: impl FnOnce(Tensor) -> Tensor,
+        slope: impl Fn(Tensor) -> Tensor + 'static,
+    ) -> Result<Tensor> {
+        self.in_full_precision(f)?
+            .derived(self, move |g| (g * slope(self.cast(g.dtype().widened()))).cast(g.dtype()))
     }
 
     fn normalized(self, eps: f64) -> Tensor {

@@ -28,6 +28,7 @@ impl Backward {
         others: &[Tensor],
     ) -> Result<(Self, Vec<Tensor>)> {
         let detached = record("backward", &[], || {
+            super::next_pass()?;
             let end = with(|tracer| Ok(tracer.next_node()))?;
             let unknown = |result: &Tensor| {
                 Ok((
@@ -37,6 +38,7 @@ impl Backward {
             };
             let pairs = results.iter().map(unknown).collect::<Result<Vec<_>>>()?;
             let gradients = scope("backward", || sweep::pull_back(&pairs, &[parameters, others].concat()))?;
+            super::next_pass()?;
             let given: Vec<_> = pairs.iter().map(|pair| pair.1).collect();
             let (graph, saved) = with(|tracer| cut(tracer, end, parameters, &given, &gradients))?;
             let results = results.iter().map(|result| format!("{result:?}")).collect();

@@ -89,7 +89,7 @@ impl Tensor {
 
 fn next_pass() -> Result {
     with(|tracer| {
-        tracer.pass += 1;
+        tracer.next_pass();
         Ok(())
     })
 }

@@ -1,10 +1,9 @@
-//! Recording what a function does to its tensors as a graph.
+//! The state of one trace: its graph so far, and the checks on what joins it.
 
 use std::{
-    cell::RefCell,
     collections::HashSet,
     marker::PhantomData,
-    panic::{self, AssertUnwindSafe, Location},
+    panic::Location,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -14,125 +13,22 @@ use std::{
 use rustc_hash::FxHashMap;
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
-use super::{
-    Dim, Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor,
-    marks::{MARK, Marks, Pullback},
+use super::Traced;
+use crate::{
+    DType, Error, Result,
+    graph::{
+        Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor,
+        marks::{MARK, Marks, Pullback},
+    },
 };
-use crate::{DType, Error, Result};
 
 const MAX_DIMS: usize = 8;
 /// Far beyond any memory, yet small enough that sums of sizes in bytes do not overflow.
 const MAX_ELEMENTS: usize = 1 << 48;
 
-thread_local! {
-    static TRACER: RefCell<Option<Tracer>> = const { RefCell::new(None) };
-}
-
-/// What a trace gives.
-#[derive(Clone, Debug)]
-pub(crate) struct Traced {
-    pub graph: Graph,
-    /// If the function draws random numbers, the position of their seed: a last input, a 0-d `I64`.
-    pub seed: Option<usize>,
-}
-
-/// Traces `body`, which declares the inputs, calls the user's function and lists the outputs, each with
-/// the position of the input that it updates. The first mistake made in it is the error.
-pub(crate) fn trace(
-    body: impl FnOnce(&mut Inputs) -> Result<Vec<(Tensor, Option<usize>)>>,
-) -> Result<Traced> {
-    let outer = TRACER.replace(Some(Tracer::new()));
-    let outputs = panic::catch_unwind(AssertUnwindSafe(|| body(&mut Inputs(()))));
-    let tracer = TRACER.replace(outer).ok_or_else(|| Error::internal("a trace ended twice"))?;
-    // A panic that follows a mistake is most likely its consequence, such as indexing an empty shape.
-    if let Some(mistake) = tracer.mistake {
-        return Err(mistake);
-    }
-    tracer.finish(&outputs.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
-}
-
-/// Declares what a traced function is given. Symbols and inputs are numbered in the order of the calls.
-pub(crate) struct Inputs(());
-
-impl Inputs {
-    /// Gives the mesh whose axes the function may name.
-    pub fn mesh(&mut self, mesh: &Mesh) {
-        change(|tracer| tracer.mesh = mesh.clone());
-    }
-
-    /// The next unbacked size. Its expression is [`Symbol::expr`] of its position.
-    pub fn symbol(&mut self, symbol: Symbol) -> Result<Dim> {
-        symbol.check()?;
-        Dim::new(with(|tracer| {
-            let expr = symbol.expr(tracer.graph.symbols.len());
-            tracer.graph.symbols.push(symbol);
-            Ok(expr)
-        })?)
-    }
-
-    /// The next input.
-    pub fn tensor(&mut self, path: &str, shape: Vec<Expr>, dtype: DType) -> Result<Tensor> {
-        let line = Location::caller();
-        with(|tracer| {
-            tracer.check_shape(&shape).map_err(|cause| Error::new(format!("`{path}`: {cause}")))?;
-            let (op, source) = (Op::Input(tracer.graph.inputs.len()), tracer.source("argument", line));
-            let node = tracer.push(Node { op, inputs: Vec::new(), shape, dtype, source });
-            tracer.graph.inputs.push((node, path.to_owned()));
-            Ok(Tensor(tracer.handle(node)))
-        })
-    }
-}
-
-/// Runs `body`, and labels the ops in it with `name` in plans and errors. Scopes nest.
-pub fn scope<T>(name: impl AsRef<str>, body: impl FnOnce() -> T) -> T {
-    let outer = with(|tracer| {
-        let dot = if tracer.scope.is_empty() { "" } else { "." };
-        let inner = format!("{}{dot}{}", tracer.scope, name.as_ref());
-        Ok(std::mem::replace(&mut tracer.scope, inner.into()))
-    });
-    let result = body();
-    if let Ok(outer) = outer {
-        change(|tracer| tracer.scope = outer);
-    }
-    result
-}
-
-/// Runs a public op. If it fails, the trace keeps the mistake and the op has no result.
-/// Ops that `body` calls are part of this one, and take its name and its line.
-#[track_caller]
-pub(super) fn record<T>(
-    name: &'static str,
-    operands: &[Tensor],
-    body: impl FnOnce() -> Result<T>,
-) -> Option<T> {
-    let line = Location::caller();
-    let outermost = with(|tracer| {
-        let outermost = tracer.call.is_none();
-        if outermost {
-            tracer.call = Some(Call { operands: operands.to_vec(), source: tracer.source(name, line) });
-        }
-        Ok(outermost)
-    });
-    let result = body().map_err(|cause| change(|tracer| tracer.fail(&cause))).ok();
-    if outermost == Ok(true) {
-        change(|tracer| tracer.call = None);
-    }
-    result
-}
-
-/// Lends this thread's tracer to `f`, which must not call back into this function.
-pub(super) fn with<T>(f: impl FnOnce(&mut Tracer) -> Result<T>) -> Result<T> {
-    TRACER
-        .with_borrow_mut(|tracer| f(tracer.as_mut().ok_or_else(|| Error::new("nothing is being traced"))?))
-}
-
-fn change(f: impl FnOnce(&mut Tracer)) {
-    TRACER.with_borrow_mut(|tracer| tracer.as_mut().map(f));
-}
-
 /// A position in one of the tables of one trace.
 #[derive(Clone, Copy)]
-pub(super) struct Handle {
+pub(in crate::graph) struct Handle {
     trace: u64,
     index: usize,
     on_this_thread: PhantomData<*const ()>,
@@ -144,13 +40,13 @@ impl Handle {
 }
 
 /// The op that the user called.
-struct Call {
-    operands: Vec<Tensor>,
-    source: Source,
+pub(super) struct Call {
+    pub operands: Vec<Tensor>,
+    pub source: Source,
 }
 
 /// The state of a trace.
-pub(super) struct Tracer {
+pub(in crate::graph) struct Tracer {
     id: u64,
     pub graph: Graph,
     pub marks: Marks,
@@ -160,17 +56,17 @@ pub(super) struct Tracer {
     nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
     guards_seen: HashSet<Expr>,
     sizes: Vec<Expr>,
-    scope: Arc<str>,
-    call: Option<Call>,
+    pub(super) scope: Arc<str>,
+    pub(super) call: Option<Call>,
     calls: usize,
-    pub pass: usize,
-    mistake: Option<Error>,
+    pass: usize,
+    pub(super) mistake: Option<Error>,
     seed: Option<NodeId>,
     draws: i64,
 }
 
 impl Tracer {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -237,6 +133,13 @@ impl Tracer {
         Tensor(self.handle(node))
     }
 
+    /// Begins or ends a backward pass. What the next pass computes again is not merged with earlier nodes, which
+    /// would then have to be saved.
+    pub fn next_pass(&mut self) {
+        self.pass += 1;
+        self.nodes_seen.retain(|key, _| matches!(key.0, Op::Input(_)));
+    }
+
     /// Attributes the next nodes of the op under way to the backward pass of `forward`.
     pub fn work_back(&mut self, forward: &Source) {
         let dot = if forward.scope.is_empty() { "" } else { "." };
@@ -299,7 +202,7 @@ impl Tracer {
         self.node(tensor).map_or_else(|_| "an invalid tensor".into(), show)
     }
 
-    fn handle(&self, index: usize) -> Handle {
+    pub(super) fn handle(&self, index: usize) -> Handle {
         Handle { trace: self.id, index, on_this_thread: PhantomData }
     }
 
@@ -316,7 +219,7 @@ impl Tracer {
         self.graph.nodes.len() - 1
     }
 
-    fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Source {
+    pub(super) fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Source {
         self.calls += 1;
         Source { line, scope: self.scope.clone(), op, call: self.calls, pass: self.pass }
     }
@@ -326,7 +229,7 @@ impl Tracer {
         Ok(Source { scope: self.scope.clone(), ..call.source })
     }
 
-    fn check_shape(&mut self, shape: &[Expr]) -> Result {
+    pub(super) fn check_shape(&mut self, shape: &[Expr]) -> Result {
         if shape.len() > MAX_DIMS {
             return Err(Error::new(format!(
                 "{} dimensions are more than the limit of {MAX_DIMS}",
@@ -352,7 +255,7 @@ impl Tracer {
         Ok(())
     }
 
-    fn fail(&mut self, cause: &Error) {
+    pub(super) fn fail(&mut self, cause: &Error) {
         let (None, Some(Call { operands, source })) = (&self.mistake, &self.call) else { return };
         let operands: Vec<_> = operands.iter().map(|&operand| self.show(operand)).collect();
         let of = if operands.is_empty() { String::new() } else { format!(" of {}", operands.join(" and ")) };
@@ -360,7 +263,7 @@ impl Tracer {
         self.mistake = Some(Error::new(format!("`{}`{of}{scope} at {}: {cause}", source.op, source.line)));
     }
 
-    fn finish(mut self, outputs: &[(Tensor, Option<usize>)]) -> Result<Traced> {
+    pub(super) fn finish(mut self, outputs: &[(Tensor, Option<usize>)]) -> Result<Traced> {
         for &(tensor, updates) in outputs {
             let node = self.index(tensor.0, "returned tensor")?;
             if let Some(input) = updates {
