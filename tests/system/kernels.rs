@@ -56,6 +56,35 @@ const ATTENTION: &[Case] = &[
     ("many queries", &[&[2, 300, 32], &[2, BOUND, 32], &[2, BOUND, 32]], attend),
 ];
 
+/// The output and all gradients, side by side, for as many queries as keys. The inputs are `[batch, tokens, heads, width]`.
+fn attend_and_back(x: &[Tensor], live: Dim, options: AttentionOptions) -> Tensor {
+    let inputs = Vec::from_iter(x.iter().map(|all| all.narrow(1, 0, live / 8 + 2)));
+    let [q, k, v] = [0, 1, 2].map(|at| inputs[at].transpose(1, 2));
+    let out = (q * 8.0).attention(k, v, options).transpose(1, 2);
+    let parts = [vec![out], (out * 3.0).sin().sum(..).grad(&inputs)].concat();
+    Tensor::cat(
+        Vec::from_iter(
+            parts.iter().map(|part| part.reshape([part.dim(0), part.dim(1), part.dim(2) * part.dim(3)])),
+        ),
+        2,
+    )
+}
+
+const GRADIENTS: &[Case] = &[
+    ("causal", &[&[2, 400, 3, 64], &[2, 400, 3, 64], &[2, 400, 3, 64]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal())
+    }),
+    ("grouped heads", &[&[1, 400, 4, 128], &[1, 400, 2, 128], &[1, 400, 2, 48]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new())
+    }),
+    ("padding on the left", &[&[3, 400, 1, 32], &[3, 400, 1, 32], &[3, 400, 1, 32]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(3) * 75))
+    }),
+    ("odd widths", &[&[1, 400, 2, 10], &[1, 400, 2, 10], &[1, 400, 2, 37]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal())
+    }),
+];
+
 /// The result of each case at each live size, from inputs that are rounded to `stored`.
 fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) -> Outcome<Vec<ArrayD<f64>>> {
     let input = |shape: &&[usize]| (Tensor::uniform(*shape) - 0.5).cast(stored).cast(computed);
@@ -90,11 +119,11 @@ fn check(device: Device, cases: &'static [Case]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, REDUCTIONS, ATTENTION].into_iter().for_each(|cases| check(Device::Cpu, cases));
+    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cpu, cases));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_large_shapes_on_one_rank() {
-    [PRODUCTS, REDUCTIONS, ATTENTION].into_iter().for_each(|cases| check(Device::Cuda, cases));
+    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases));
 }

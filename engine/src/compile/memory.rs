@@ -130,7 +130,22 @@ fn place_outputs(program: &mut Program, places: &mut Vec<Option<Place>>) {
     }
 }
 
-/// Puts each remaining buffer, in the order of their births, in the tightest gap between the live ones.
+/// The buffers that instruction `at` could turn into `new` element by element.
+fn sources_in_step(program: &Program, at: usize, new: BufferId) -> Vec<BufferId> {
+    let (action, form) = (&program.instructions[at].action, |id: BufferId| {
+        (program.buffers[id].dtype, program.buffers[id].len)
+    });
+    let Action::Kernel(kernel) = action else { return Vec::new() };
+    let reads = action.reads().into_iter().filter(|_| kernel.nests[0].vector().is_none());
+    reads
+        .filter(|&old| {
+            form(old) == form(new) && program.buffers[old].base.is_none() && kernel.can_replace(old, new)
+        })
+        .collect()
+}
+
+/// Puts each remaining buffer, in the order of their births, in the place of one that it is made from and that dies
+/// then, or else in the tightest gap between the live ones.
 fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result {
     let lives = lives(program, |buffer| origin(program, buffer));
     let mut waiting: Vec<_> = (0..places.len())
@@ -140,6 +155,12 @@ fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result 
     let mut live: Vec<(std::ops::Range<usize>, BufferId)> = Vec::new();
     for (at, id) in waiting {
         live.retain(|(_, other)| lives[*other].last_use >= Some(at));
+        let sources = sources_in_step(program, at, id);
+        let is_spent = |old: BufferId| sources.contains(&old) && lives[old].last_use == Some(at);
+        if let Some((range, owner)) = live.iter_mut().find(|(_, old)| is_spent(*old)) {
+            (places[id], *owner) = (Some(Place::Scratch(range.start)), id);
+            continue;
+        }
         let too_large = || {
             let line = program.instructions[at].source.line;
             Error::new(format!("the tensor made at {line} is too large for any device"))

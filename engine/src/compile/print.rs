@@ -72,7 +72,10 @@ impl Display for Program {
             let name = match action {
                 Action::Kernel(_) => "kernel".into(),
                 Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
-                Action::Attend(attend) => format!("attention of {} on {} keys", attend.queries, attend.keys),
+                Action::Attend(attend) => format!(
+                    "attention of {} on {} keys, {:?}",
+                    attend.queries, attend.keys, attend.options.part
+                ),
                 Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
                 Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
                 Action::Collective(c) => {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Attention, Callback, Source, Symbol},
+    graph::{Attention, AttentionPart, Callback, Source, Symbol},
 };
 
 /// A position in a program's list of buffers.
@@ -79,8 +79,26 @@ pub(crate) struct Attend {
     pub q: Strided,
     pub k: Strided,
     pub v: Strided,
+    /// The further inputs of a gradient.
+    pub given: Option<[Strided; 3]>,
     pub first_key: Option<Strided>,
+    /// A whole buffer.
     pub out: Strided,
+}
+
+impl Attend {
+    pub fn out_rows(&self) -> &Expr {
+        if self.options.part == AttentionPart::OfKeys { &self.keys } else { &self.queries }
+    }
+
+    pub fn out_width(&self) -> usize {
+        match self.options.part {
+            AttentionPart::Output => self.value_width,
+            AttentionPart::LogSums => 1,
+            AttentionPart::OfQueries => self.key_width,
+            AttentionPart::OfKeys => self.key_width + self.value_width,
+        }
+    }
 }
 
 /// A pass along `dim` of `input`, in order, for each position in the other dimensions of `shape`.

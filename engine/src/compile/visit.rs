@@ -98,7 +98,11 @@ impl Action {
                 kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
             }
             Action::Matmul(matmul) => of(&[Some(&matmul.lhs), Some(&matmul.rhs)]),
-            Action::Attend(a) => of(&[Some(&a.q), Some(&a.k), Some(&a.v), a.first_key.as_ref()]),
+            Action::Attend(a) => {
+                let tensors =
+                    [&a.q, &a.k, &a.v].into_iter().chain(a.given.iter().flatten()).chain(&a.first_key);
+                tensors.map(|tensor| tensor.buffer).collect()
+            }
             Action::Sweep(sweep) => of(&[Some(&sweep.input), sweep.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
             Action::Host(call) => vec![call.input],
@@ -126,6 +130,7 @@ impl Action {
             Action::Attend(attend) => {
                 let a = &mut **attend;
                 let tensors = [&mut a.q, &mut a.k, &mut a.v, &mut a.out].into_iter().chain(&mut a.first_key);
+                let tensors = tensors.chain(a.given.iter_mut().flatten());
                 (a.batch.iter_mut().chain([&mut a.queries, &mut a.keys]).collect(), tensors.collect())
             }
             Action::Sweep(sweep) => {

@@ -1,4 +1,4 @@
-//! Attention, one query at a time, over only the keys that it sees.
+//! Attention and its gradients, one query or key at a time, over only the others that it meets.
 
 use std::ops::Range;
 
@@ -16,10 +16,11 @@ use super::{
 use crate::{
     DType, Error, Result,
     compile::program::{Attend, Strided},
+    graph::AttentionPart,
 };
 
 pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
-    match frame.span(attend.out.buffer)?.dtype() {
+    match frame.span(attend.q.buffer)?.dtype() {
         DType::F16 => run_as::<f16>(attend, frame),
         DType::BF16 => run_as::<bf16>(attend, frame),
         DType::F32 => run_as::<f32>(attend, frame),
@@ -29,20 +30,44 @@ pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
 }
 
 /// A float type of scores.
-trait Score: Lane {
-    /// Turns scores into weights that sum to 1.
-    fn softmax(scores: &mut [Self], scale: f64);
+trait Score: Lane + Multiply<Lane = Self> {
+    /// Turns scores into weights that sum to 1, and gives their log-sum.
+    fn softmax(scores: &mut [Self], scale: f64) -> Self;
+
+    /// Turns scores into weights, and `slopes` from the gradients of those into the gradients of the scores.
+    /// `statistics` has the log-sum and the dot of each one's query.
+    fn work_back(
+        scores: &mut [Self],
+        slopes: &mut [Self],
+        statistics: impl Iterator<Item = [Self; 2]>,
+        scale: f64,
+    );
 }
 
 macro_rules! score {
     ($($type:ty: $exp:path),*) => {$(
         impl Score for $type {
-            fn softmax(scores: &mut [Self], scale: f64) {
+            fn softmax(scores: &mut [Self], scale: f64) -> Self {
                 math::update(scores, |score| score * scale as $type);
                 let most = with_simd!(_ => math::fold(scores, Lane::larger));
                 math::update(scores, #[inline(always)] |score| $exp(score - most));
-                let share = with_simd!(_ => math::fold(scores, Lane::plus)).recip();
+                let total = with_simd!(_ => math::fold(scores, Lane::plus));
+                let share = total.recip();
                 math::update(scores, |weight| weight * share);
+                most + total.ln()
+            }
+
+            fn work_back(
+                scores: &mut [Self],
+                slopes: &mut [Self],
+                statistics: impl Iterator<Item = [Self; 2]>,
+                scale: f64,
+            ) {
+                for ((score, slope), [log_sum, dot]) in scores.iter_mut().zip(&mut *slopes).zip(statistics) {
+                    (*score, *slope) = (*score * scale as $type - log_sum, (*slope - dot) * scale as $type);
+                }
+                math::update(scores, #[inline(always)] |score| $exp(score));
+                slopes.iter_mut().zip(scores).for_each(|(slope, weight)| *slope *= *weight);
             }
         }
     )*};
@@ -67,54 +92,145 @@ impl<'a, E: Multiply> Operand<'a, E> {
         Ok(Operand { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64) })
     }
 
-    fn row(&self, member: usize, row: usize) -> Grid {
-        Grid::new(self.batch.at(member).wrapping_add(self.row_stride.wrapping_mul(row as i64)), [self.width])
+    fn rows(&self, member: usize, rows: &Range<usize>) -> Matrix<'a, E> {
+        let start = self.batch.at(member).wrapping_add(self.row_stride.wrapping_mul(rows.start as i64));
+        Matrix { elements: self.elements, start, rows: (rows.len(), self.row_stride), depth: self.width }
     }
 
-    fn rows(&self, member: usize, rows: &Range<usize>) -> Matrix<'a, E> {
-        let start = self.row(member, rows.start).start;
-        Matrix { elements: self.elements, start, rows: (rows.len(), self.row_stride), depth: self.width }
+    fn store(&self, member: usize, row: usize, values: &[E::Lane]) -> Result {
+        self.elements.store(&self.rows(member, &(row..row + 1)).grid(), values)
+    }
+}
+
+/// One query or key, and the keys or queries that it meets, of which there is at least one.
+struct Meeting {
+    member: usize,
+    own: Range<usize>,
+    others: Range<usize>,
+}
+
+impl Meeting {
+    /// Makes `dots` the products of its own row of `own` with the others' rows of `others`.
+    fn dots<E: Multiply>(
+        &self,
+        own: &Operand<E>,
+        others: &Operand<E>,
+        row: &mut Vec<E::Lane>,
+        dots: &mut Vec<E::Lane>,
+    ) -> Result {
+        dots.clear();
+        dots.resize(self.others.len(), Default::default());
+        if own.width.0 == 0 {
+            return Ok(());
+        }
+        let vector = own.rows(self.member, &self.own).widen(row)?;
+        E::multiply(others.rows(self.member, &self.others), &mut [Column { vector, sums: dots }])
+    }
+
+    /// Adds the others' rows, each times its weight, to `sums`.
+    fn mix<E: Multiply>(&self, others: &Operand<E>, weights: &[E::Lane], sums: &mut [E::Lane]) -> Result {
+        if sums.is_empty() {
+            return Ok(());
+        }
+        E::multiply(
+            others.rows(self.member, &self.others).transposed(),
+            &mut [Column { vector: weights, sums }],
+        )
+    }
+}
+
+/// What the gradients read besides the queries, the keys and the values.
+struct Given<'a, E: Multiply> {
+    of_out: Operand<'a, E>,
+    statistics: [Operand<'a, E::Lane>; 2],
+}
+
+struct Inputs<'a, E: Multiply> {
+    part: AttentionPart,
+    scale: f64,
+    q: Operand<'a, E>,
+    k: Operand<'a, E>,
+    v: Operand<'a, E>,
+    given: Option<Given<'a, E>>,
+}
+
+impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
+    /// Computes one row of the result, which starts as zeros.
+    fn row(&self, meeting: &Meeting, room: &mut [Vec<E::Lane>; 4], result: &mut [E::Lane]) -> Result {
+        let (Inputs { q, k, v, .. }, [scores, slopes, first, second]) = (self, room);
+        let Some(Given { of_out, statistics }) = &self.given else {
+            meeting.dots(q, k, first, scores)?;
+            let log_sum = Score::softmax(scores, self.scale);
+            if self.part == AttentionPart::LogSums {
+                result.fill(log_sum);
+                return Ok(());
+            }
+            return meeting.mix(v, scores, result);
+        };
+        let is_key = self.part == AttentionPart::OfKeys;
+        let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
+        meeting.dots(own[0], others[0], first, scores)?;
+        meeting.dots(own[1], others[1], first, slopes)?;
+        let queries = if is_key { &meeting.others } else { &meeting.own };
+        let [log_sums, dots] = statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
+        let statistics = log_sums.widen(first)?.iter().zip(dots.widen(second)?).map(|(&a, &b)| [a, b]);
+        Score::work_back(scores, slopes, statistics.cycle(), self.scale);
+        let (of_own, of_value) = result.split_at_mut(q.width.0);
+        meeting.mix(others[0], slopes, of_own)?;
+        meeting.mix(others[1], scores, of_value)
     }
 }
 
 fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
-    let batch = frame.shape(&attend.batch)?;
+    let (batch, part, width) = (frame.shape(&attend.batch)?, attend.options.part, attend.out_width());
     let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
-    let q = Operand::<E>::new(frame, &attend.q, &batch, attend.key_width)?;
-    let k = Operand::<E>::new(frame, &attend.k, &batch, attend.key_width)?;
-    let v = Operand::<E>::new(frame, &attend.v, &batch, attend.value_width)?;
-    let out = Operand::<E>::new(frame, &attend.out, &batch, attend.value_width)?;
+    let operand = |tensor, width| Operand::<E>::new(frame, tensor, &batch, width);
+    let statistic = |tensor| Operand::<E::Lane>::new(frame, tensor, &batch, 1);
+    let given = attend.given.as_ref().map(|[of_out, log_sums, dots]| -> Result<_> {
+        Ok(Given {
+            of_out: operand(of_out, attend.value_width)?,
+            statistics: [statistic(log_sums)?, statistic(dots)?],
+        })
+    });
+    let inputs = Inputs {
+        part,
+        scale: attend.options.scale.to_f64(),
+        q: operand(&attend.q, attend.key_width)?,
+        k: operand(&attend.k, attend.key_width)?,
+        v: operand(&attend.v, attend.value_width)?,
+        given: given.transpose()?,
+    };
+    let (out, log_sums) = match part {
+        AttentionPart::LogSums => (None, Some(statistic(&attend.out)?)),
+        _ => (Some(operand(&attend.out, width)?), None),
+    };
     let first_key = match &attend.first_key {
         Some(first) => Some((frame.elements::<i64>(first.buffer)?, frame.grid(first, &batch)?)),
         None => None,
     };
+    let others = |row: usize, first: usize| match (part, attend.options.causal) {
+        (AttentionPart::OfKeys, _) if row < first => 0..0,
+        (AttentionPart::OfKeys, true) => (row + queries).saturating_sub(keys)..queries,
+        (AttentionPart::OfKeys, false) => 0..queries,
+        (_, true) => first..(keys + row + 1).saturating_sub(queries),
+        (_, false) => first..keys,
+    };
 
-    let tasks = if attend.value_width == 0 { 0 } else { out.batch.len() * queries };
-    let work = tasks.saturating_mul(keys).saturating_mul(attend.key_width + attend.value_width);
-    frame.cores.share(tasks, work, &|tasks| {
-        let zero = E::Lane::default();
-        let (mut query, mut result) = (vec![zero; attend.key_width], vec![zero; attend.value_width]);
-        let mut weights = Vec::new();
-        for (member, row) in tasks.map(|task| (task / queries, task % queries)) {
+    let (members, rows) = (inputs.q.batch.len(), frame.extent(attend.out_rows())?);
+    let work = [queries, keys, attend.key_width + attend.value_width]
+        .into_iter()
+        .fold(members, usize::saturating_mul);
+    frame.cores.share(if width == 0 { 0 } else { members * rows }, work, &|tasks| {
+        let (mut room, mut result) = (Default::default(), vec![E::Lane::default(); width]);
+        for (member, row) in tasks.map(|task| (task / rows, task % rows)) {
             let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
-            let end = if attend.options.causal { (keys + row + 1).saturating_sub(queries) } else { keys };
-            let visible = usize::try_from(first).unwrap_or(0)..end;
-            result.fill(zero);
-            if !visible.is_empty() {
-                weights.clear();
-                weights.resize(visible.len(), zero);
-                if !query.is_empty() {
-                    q.elements.load(&q.row(member, row), &mut query)?;
-                    E::multiply(
-                        k.rows(member, &visible),
-                        &mut [Column { vector: &query, sums: &mut weights }],
-                    )?;
-                }
-                Score::softmax(&mut weights, attend.options.scale.to_f64());
-                let values = v.rows(member, &visible).transposed();
-                E::multiply(values, &mut [Column { vector: &weights, sums: &mut result }])?;
+            let others = others(row, usize::try_from(first).unwrap_or(0));
+            result.fill(E::Lane::default());
+            if !others.is_empty() {
+                inputs.row(&Meeting { member, own: row..row + 1, others }, &mut room, &mut result)?;
             }
-            out.elements.store(&out.row(member, row), &result)?;
+            out.iter().try_for_each(|out| out.store(member, row, &result))?;
+            log_sums.iter().try_for_each(|out| out.store(member, row, &result))?;
         }
         Ok(())
     })

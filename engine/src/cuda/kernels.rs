@@ -20,7 +20,11 @@ impl Kernels {
 
     pub fn target(&self) -> Target {
         let properties = self.gpu.properties();
-        Target { multiprocessors: properties.multiprocessors, overlap: properties.capability >= 90 }
+        Target {
+            multiprocessors: properties.multiprocessors,
+            overlap: properties.capability >= 90,
+            tensor_cores: properties.capability >= 80,
+        }
     }
 
     /// The kernel of each source. Those that are new are compiled in parallel, each once.

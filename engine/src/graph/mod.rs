@@ -21,7 +21,7 @@ use std::{
 };
 
 pub use dim::{Dim, Shape};
-pub(crate) use op::{Attention, Contraction, MapOp, Op, ReduceOp, Scalar};
+pub(crate) use op::{Attention, AttentionPart, Contraction, MapOp, Op, ReduceOp, Scalar};
 pub use placement::{Placement, Reduce};
 use shardstep_sharding::{Expr, Role};
 pub use size::Size;

@@ -100,13 +100,34 @@ pub(crate) struct Contraction {
 }
 
 /// `softmax(scale * q kᵀ) v` for `q [.., queries, d]`, `k [.., keys, d]` and `v [.., keys, dv]`, whose
-/// leading dimensions are equal. A fourth input, of `I64` and only those dimensions, hides the keys
+/// leading dimensions are equal. A last input, of `I64` and only those dimensions, hides the keys
 /// before that position. A query that sees no key gives zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attention {
     /// Query `i` sees only the keys `j <= i + keys - queries`.
     pub causal: bool,
     pub scale: Scalar,
+    pub part: AttentionPart,
+}
+
+/// What an [`Attention`] gives. The gradients take three more inputs after the values: the gradient of the output,
+/// the log-sums, and like those, the dot of each row of the output with its gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum AttentionPart {
+    Output,
+    /// The logarithm of each softmax's divisor, as `[.., queries, 1]` in the widened type; 0 where no key is seen.
+    LogSums,
+    /// The gradient of the queries.
+    OfQueries,
+    /// Those of the keys and of the values, side by side: `[.., keys, d + dv]`.
+    OfKeys,
+}
+
+impl AttentionPart {
+    /// How many inputs precede the first keys.
+    pub fn float_inputs(self) -> usize {
+        if matches!(self, AttentionPart::OfQueries | AttentionPart::OfKeys) { 6 } else { 3 }
+    }
 }
 
 /// What a node of the traced graph does. The node holds the result's shape and type.

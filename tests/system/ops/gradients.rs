@@ -50,7 +50,7 @@ fn check(job: &Job, functions: &[Function], counts: &[usize]) -> Outcome {
 
 #[test]
 fn ops_have_their_slopes_at_any_live_size() {
-    let functions: [Function; 12] = [
+    let functions: [Function; 13] = [
         |x| (x - 1.0).abs() + x.sqrt() + x.cos() + x.erf() + (x * 3.0).floor(),
         |x| (x - 1.0).gelu() + (1.0 - x).gelu_tanh() + x.pow(x.cos()) + x.pow(2) + x.clamp(0.5, 1.5),
         |x| x.pad(0, 2, 1).shift(0, -1) * x.shift(1, 1).pad(0, 1, 2),
@@ -62,6 +62,11 @@ fn ops_have_their_slopes_at_any_live_size() {
         |x| {
             let (stack, first) = (x.unsqueeze(0), Tensor::full([1], 2, DType::I64));
             stack.attention(stack.cos(), stack.square(), AttentionOptions::new().causal().first_key(first))
+        },
+        |x| {
+            let (stack, first) = (x.unsqueeze(0), Tensor::full([1], 1, DType::I64));
+            let options = AttentionOptions::new().causal().first_key(first);
+            stack.attention(stack.cos(), stack.square(), options).square().sum(..).grad(&x)
         },
         |x| x.sigmoid().silu().sum(..).grad(&x),
         |x| {

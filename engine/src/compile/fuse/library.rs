@@ -94,7 +94,14 @@ impl Fuser<'_> {
             q: self.strided(inputs[0])?,
             k: self.strided(inputs[1])?,
             v: self.strided(inputs[2])?,
-            first_key: inputs.get(3).map(|&first| self.strided(first)).transpose()?,
+            given: match inputs[3..options.part.float_inputs()] {
+                [a, b, c] => Some([self.strided(a)?, self.strided(b)?, self.strided(c)?]),
+                _ => None,
+            },
+            first_key: inputs
+                .get(options.part.float_inputs())
+                .map(|&first| self.strided(first))
+                .transpose()?,
             out: self.strided(id)?,
         })))
     }

@@ -35,6 +35,8 @@ pub(crate) struct Target {
     pub multiprocessors: usize,
     /// Whether a kernel may start before the one ahead of it has ended (compute capability 9.0).
     pub overlap: bool,
+    /// Whether it has the tensor cores of compute capability 8.0.
+    pub tensor_cores: bool,
 }
 
 impl Target {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 fn sources(program: &Program, overlap: bool) -> Vec<String> {
-    let target = Target { multiprocessors: 132, overlap };
+    let target = Target { multiprocessors: 132, overlap, tensor_cores: true };
     let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
     launches.flatten().map(|launch| launch.source).collect()
 }
@@ -117,6 +117,27 @@ fn attention_lookups_and_sweeps_compile() {
 }
 
 #[test]
+fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
+    let gradients = |dtype, key_width: usize, value_width: usize| {
+        program(move |t| {
+            let [q, k, v] = [key_width, key_width, value_width].map(|width| t.input((3, t.n, width), dtype));
+            let out = q.attention(k, v, AttentionOptions::new().causal().first_key(t.input([3], I64)));
+            out.square().sum(..).grad(&vec![q, k, v])
+        })
+    };
+    let calls = [
+        "in_tiles<bf16, 64, 64, Part::Output",
+        "in_tiles<f16, 128, 16, Part::OfKeys",
+        "by_rows<double",
+        "by_rows<bf16",
+    ];
+    compile(
+        &[gradients(BF16, 64, 64), gradients(F16, 128, 16), gradients(F64, 5, 70), gradients(BF16, 8, 8)],
+        &calls,
+    );
+}
+
+#[test]
 fn equal_instructions_on_other_buffers_have_equal_sources() {
     let program = program(|t| {
         let (x, first, second) = (t.input([64], F32), t.input([64, 64], F32), t.input([64, 64], F32));
@@ -132,6 +153,7 @@ fn a_head_that_is_too_wide_is_refused() {
         let x = t.input([2, 1025], F32);
         vec![x.attention(x, x, AttentionOptions::new())]
     });
-    let error = generate(&program, 0, Target { multiprocessors: 1, overlap: false }).unwrap_err();
+    let error = generate(&program, 0, Target { multiprocessors: 1, overlap: false, tensor_cores: false })
+        .unwrap_err();
     assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
 }

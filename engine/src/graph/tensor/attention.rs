@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    graph::{Attention, Op},
+    graph::{Attention, AttentionPart, Op},
 };
 
 /// How [`Tensor::attention`] weighs and hides keys. By default every query sees every key.
@@ -64,7 +64,11 @@ impl Tensor {
             let scale =
                 options.scale.or(q.matrix[1].known().map(|width| (width.max(1) as f64).sqrt().recip()));
             let scale = scale.ok_or_else(|| Error::new("a width that varies needs an explicit scale"))?;
-            let attention = Attention { causal: options.causal, scale: float(scale, dtype.widened())? };
+            let attention = Attention {
+                causal: options.causal,
+                scale: float(scale, dtype.widened())?,
+                part: AttentionPart::Output,
+            };
             let first = options.first_key.map(|first| Stack::of_first_keys(first, &q.leading)).transpose()?;
             let stacks: Vec<_> = [q, k, v].into_iter().chain(first).collect();
             match (stacks[0].leading.last(), stacks[1].leading.last()) {

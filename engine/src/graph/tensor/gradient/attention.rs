@@ -1,9 +1,12 @@
-//! The gradient of attention, in primitives. It computes the weights again, and stores them.
+//! The gradient of attention. Its ops compute the weights again from each query's log-sum, and never store them.
 
 use crate::{
-    Result,
-    graph::{Attention, Keep, Tensor},
+    Error, Result,
+    graph::{Attention, AttentionPart, Keep, Op, Tensor, tensor::node},
 };
+
+/// Below any real score, yet finite, so that a query that sees no key makes no NaN.
+const HIDDEN: f64 = -1e30;
 
 /// The gradients of the queries, the keys and the values, whose leading dimensions are equal.
 pub(super) fn pull_back(
@@ -12,27 +15,47 @@ pub(super) fn pull_back(
     out: Tensor,
     g: Tensor,
 ) -> Result<[Tensor; 3]> {
-    let (&[q, k, v], first) =
-        inputs.split_first_chunk().ok_or_else(|| crate::Error::internal("attention lacks an input"))?;
+    let (&[q, k, v], first) = split(inputs)?;
+    let (dtype, last) = (q.element()?, q.extents()?.len() - 1);
+    let part = |part, given: &[Tensor], shape, dtype| {
+        node(Op::Attention(Attention { part, ..options }), &[&[q, k, v], given, first].concat(), shape, dtype)
+    };
+    let log_sums = part(AttentionPart::LogSums, &[], q.extents_with(last, [1.into()])?, dtype.widened())?;
+    let given = [g, log_sums, (g.cast(dtype.widened()) * out.cast(dtype.widened())).sum(Keep(-1))];
+    let both_widths = (k.dim(-1) + v.dim(-1)).expr()?;
+    let both = part(AttentionPart::OfKeys, &given, k.extents_with(last, [both_widths])?, dtype)?;
+    let of_queries = part(AttentionPart::OfQueries, &given, q.extents()?, dtype)?;
+    Ok([of_queries, both.narrow(-1, 0, k.dim(-1)), both.narrow(-1, k.dim(-1), v.dim(-1))])
+}
+
+/// A part of the backward pass in other primitives, through which it is differentiated again.
+pub(super) fn in_primitives(options: Attention, inputs: &[Tensor]) -> Result<Tensor> {
+    let (&[q, k, v], rest) = split(inputs)?;
     let (dtype, scale) = (q.element()?, options.scale.to_f64());
     let wide = |x: Tensor| x.cast(dtype.widened());
-    let scores = wide(q).matmul(wide(k).transpose(-1, -2)) * scale;
-
     let key = Tensor::arange(k.dim(-2));
     let last = Tensor::arange(q.dim(-2)).unsqueeze(-1) + k.dim(-2) - q.dim(-2);
-    let limits = options.causal.then(|| key.le(last)).into_iter();
-    let is_seen = limits
-        .chain(first.iter().map(|first| key.ge(first.unsqueeze(-1).unsqueeze(-1))))
-        .reduce(|a, b| a & b);
+    let first =
+        inputs.get(options.part.float_inputs()).map(|first| key.ge(first.unsqueeze(-1).unsqueeze(-1)));
+    let is_seen = options.causal.then(|| key.le(last)).into_iter().chain(first).reduce(|a, b| a & b);
     let unless_hidden = |x: Tensor, hidden: f64| is_seen.map_or(x, |is_seen| is_seen.select(x, hidden));
-    // This also clears the rows of queries that see no key.
-    let weights = unless_hidden(unless_hidden(scores, f64::NEG_INFINITY).softmax(-1), 0.0);
+    let scores = unless_hidden(wide(q).matmul(wide(k).transpose(-1, -2)) * scale, HIDDEN);
+    if options.part == AttentionPart::LogSums {
+        let top = scores.stop_gradient().max(Keep(-1));
+        return Ok(top + (scores - top).exp().sum(Keep(-1)).log());
+    }
+    let (&[g, log_sums, dots], _) = split(rest)?;
+    let weights = unless_hidden((scores - log_sums).exp(), 0.0);
+    let of_scores = (weights * (wide(g.matmul(v.transpose(-1, -2))) - dots) * scale).cast(dtype);
+    if options.part == AttentionPart::OfQueries {
+        return Ok(of_scores.matmul(k));
+    }
+    Ok(Tensor::cat(
+        [of_scores.transpose(-1, -2).matmul(q), weights.cast(dtype).transpose(-1, -2).matmul(g)],
+        -1,
+    ))
+}
 
-    let of_weights = wide(g.matmul(v.transpose(-1, -2)));
-    let of_scores = (weights * (of_weights - (wide(g) * wide(out)).sum(Keep(-1))) * scale).cast(dtype);
-    Ok([
-        of_scores.matmul(k),
-        of_scores.transpose(-1, -2).matmul(q),
-        weights.cast(dtype).transpose(-1, -2).matmul(g),
-    ])
+fn split(inputs: &[Tensor]) -> Result<(&[Tensor; 3], &[Tensor])> {
+    inputs.split_first_chunk().ok_or_else(|| Error::internal("attention lacks an input"))
 }

@@ -4,11 +4,11 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use shardstep_sharding::Expr;
 
-use super::{attention, local};
+use super::{attention, local, sweep};
 use crate::{
     Error, Result,
     graph::{
-        Contraction, Dim, MapOp, Op, ReduceOp, Tensor,
+        AttentionPart, Contraction, Dim, MapOp, Op, ReduceOp, Tensor,
         tensor::{node, product::contraction},
     },
 };
@@ -22,21 +22,31 @@ pub(super) fn pull_back(
     wanted: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<Tensor>>> {
     let all = match op {
-        Op::Attention(options) => attention::pull_back(*options, inputs, result, gradient)?.into(),
-        Op::Custom(custom) => {
-            // Marks of their own keep apart operands that are one tensor, or are made from each other.
-            let fresh = inputs
-                .iter()
-                .map(|input| input.marked(&[], |_| Vec::new(), false))
-                .collect::<Result<Vec<_>>>()?;
-            super::sweep::pull_back(&[(custom.operation.on_whole_tensors(&fresh)?, gradient)], &fresh)?
+        Op::Attention(options) if options.part == AttentionPart::Output => {
+            attention::pull_back(*options, inputs, result, gradient)?.into()
         }
+        Op::Attention(options) => {
+            through(inputs, gradient, |inputs| attention::in_primitives(*options, inputs))?
+        }
+        Op::Custom(custom) => through(inputs, gradient, |inputs| custom.operation.on_whole_tensors(inputs))?,
         _ => {
             let one = |at: usize| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose();
             return (0..inputs.len()).map(one).collect();
         }
     };
     Ok(all.into_iter().map(Some).collect())
+}
+
+/// The gradients of the `inputs` of an op, by way of its `definition` in other ops.
+fn through(
+    inputs: &[Tensor],
+    gradient: Tensor,
+    definition: impl FnOnce(&[Tensor]) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
+    // Marks of their own keep apart operands that are one tensor, or are made from each other.
+    let fresh =
+        inputs.iter().map(|input| input.marked(&[], |_| Vec::new(), false)).collect::<Result<Vec<_>>>()?;
+    sweep::pull_back(&[(definition(&fresh)?, gradient)], &fresh)
 }
 
 fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Result<Tensor> {

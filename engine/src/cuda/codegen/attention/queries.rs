@@ -1,10 +1,6 @@
-//! How threads share the queries and keys of attention, and the call of `attention.cuh`.
+//! How threads share the queries and keys of attention's output, and the call of `queries.cuh`.
 
-use super::{
-    PACK_BYTES, THREADS, WARP,
-    scalar::{constant, held_type, stored_type},
-    source::{Source, emit, is_multiple},
-};
+use super::{PACK_BYTES, Source, THREADS, WARP, constant, emit, held_type, is_in_packs, stored_type};
 use crate::{
     DType,
     compile::{
@@ -14,26 +10,16 @@ use crate::{
     graph::Scalar,
 };
 
-/// Each warp of a block keeps a result in shared memory.
-const MOST_RESULT_BYTES: usize = 4096;
 /// The packs of keys that a thread loads, with as many of values, before it uses any.
 const LOADS_IN_FLIGHT: usize = 6;
 /// Merging a query's splits takes a pass over them.
 const MOST_SPLITS: usize = 16;
 
-/// Gives the number of blocks, or the limit that the instruction passes.
-pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, String> {
+/// Gives the number of blocks. There must be work to do.
+pub(super) fn write(source: &mut Source, attend: &Attend) -> usize {
     let &Attend { key_width, value_width, .. } = attend;
     let axes = Axis::over(&[&attend.batch[..], std::slice::from_ref(&attend.queries)].concat());
     let (rows, dtype) = (Axis::points(&axes), source.dtype(attend.out.buffer));
-    if rows == 0 || value_width == 0 {
-        return Ok(0);
-    }
-    let most_width = MOST_RESULT_BYTES / dtype.widened().bytes();
-    if key_width.max(value_width) > most_width {
-        return Err(format!("on a GPU, a head of {dtype} is at most {most_width} wide"));
-    }
-
     let pack = pack(attend, dtype);
     let packs = key_width.max(value_width) / pack;
     let lanes = packs.next_power_of_two().min(WARP);
@@ -48,7 +34,7 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     let share_bytes = (value_width + 2) * dtype.widened().bytes();
     let shares = source.reserve_workspace(if splits > 1 { rows * splits * share_bytes } else { 0 });
     source.reserve_stage(THREADS / WARP * share_bytes);
-    source.include(include_str!("attention.cuh"));
+    source.include(include_str!("queries.cuh"));
 
     write_query(source, attend, &axes);
     let Attend { q, k, v, out, .. } = attend;
@@ -61,19 +47,16 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     let live = source.points(&axes);
     emit!(source, "attend<{}, {}, {shape}>(", stored_type(dtype), held_type(dtype));
     emit!(source, "    {live}, {scale}, {lowest}, Steps{{{steps}}}, stage, {counters}, {shares}, query);");
-    Ok((rows * splits).div_ceil(THREADS / team).min(source.target.blocks()))
+    (rows * splits).div_ceil(THREADS / team).min(source.target.blocks())
 }
 
 /// The most elements that every load of a query, key or value can take at once.
 fn pack(attend: &Attend, dtype: DType) -> usize {
-    let fits = |n: usize, tensor: &Strided, width: usize| {
-        let [outer @ .., 1] = &tensor.strides[..] else { return false };
-        is_multiple(&tensor.offset, n) && outer.iter().chain([&width]).all(|count| count.is_multiple_of(n))
-    };
     let tensors =
         [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
-    let fits_all =
-        |n: usize| n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| fits(n, tensor, width));
+    let fits_all = |n: usize| {
+        n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| is_in_packs(tensor, width, n))
+    };
     (1..=PACK_BYTES / dtype.bytes()).rfind(|&n| fits_all(n)).unwrap_or(1)
 }
 

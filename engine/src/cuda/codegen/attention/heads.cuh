@@ -1,0 +1,42 @@
+// What the kernels for every part of attention share.
+//
+// A kernel makes the rows of the result for its *own* queries or keys, from the *others* that those meet. Each side has
+// two matrices: the queries and the gradient of the output, or the keys and the values. The product of the first two
+// gives the scores, and that of the second two the gradients of the weights.
+
+enum class Part { Output, LogSums, OfQueries, OfKeys };
+
+template <class T> struct Matrix {
+    T* start;
+    ix row_step, column_step;
+    __device__ T* at(ix row, int column = 0) const { return start + row * row_step + column * column_step; }
+};
+
+// The operands at one position of the leading dimensions. Only the gradients have the second three.
+template <class T, class Real, class Out> struct Head {
+    Matrix<const T> q, k, v, of_out;
+    Matrix<const Real> log_sums, dots;
+    Matrix<Out> out;
+    ix first_key;
+};
+
+struct Span { ix start, end; };
+
+struct Lengths {
+    ix queries, keys;
+    bool causal;
+
+    // Query `i` sees no key after `i + reach()`.
+    __device__ ix reach() const { return causal ? keys - queries : keys; }
+
+    __device__ bool sees(ix query, ix key, ix first_key) const {
+        return query < queries && key >= first_key && key < keys && key <= query + reach();
+    }
+
+    // The others that any of `own` meets.
+    template <bool BY_KEY> __device__ Span met(Span own, ix first_key) const {
+        if (!BY_KEY) return {first_key, own.start < queries ? least(keys, least(own.end, queries) + reach()) : 0};
+        const ix first = most(own.start, first_key);
+        return {most(first - reach(), 0), first < least(own.end, keys) ? queries : 0};
+    }
+};

@@ -1,0 +1,111 @@
+//! Attention and its gradients. Many queries of half floats go to the tensor cores in `tiles.cuh`. Otherwise
+//! [`queries`] computes the output, and `rows.cuh` the other parts.
+
+mod queries;
+
+use super::{
+    PACK_BYTES, THREADS, WARP,
+    scalar::{constant, held_type, stored_type},
+    source::{Source, emit, is_multiple},
+};
+use crate::{
+    compile::{
+        nest::Axis,
+        program::{Attend, Strided},
+    },
+    graph::AttentionPart,
+};
+
+/// Each warp keeps a row of the result in shared memory or in registers.
+const MOST_RESULT_BYTES: usize = 4096;
+/// The side of the tensor cores' products, and so a warp's rows in a tile.
+const FRAGMENT: usize = 16;
+const MOST_TILED_WIDTH: usize = 128;
+/// Fewer queries leave most of a tile idle, and are bound by reading the keys.
+const LEAST_TILED_QUERIES: usize = 64;
+const MOST_BLOCKS: usize = 1 << 20;
+
+/// Gives the number of blocks, or the limit that the instruction passes.
+pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, String> {
+    let (heads, dtype) = (Axis::over(&attend.batch), source.dtype(attend.q.buffer));
+    let (count, rows) = (Axis::points(&heads), attend.out_rows().bound());
+    if count == 0 || rows == 0 || attend.out_width() == 0 {
+        return Ok(0);
+    }
+    let most_width = MOST_RESULT_BYTES / dtype.widened().bytes();
+    if attend.key_width.max(attend.value_width) > most_width {
+        return Err(format!("on a GPU, a head of {dtype} is at most {most_width} wide"));
+    }
+    let is_tiled = is_tiled(source, attend);
+    if attend.options.part == AttentionPart::Output && !is_tiled {
+        return Ok(queries::write(source, attend));
+    }
+
+    source.include(include_str!("heads.cuh"));
+    source.count_to(count.saturating_mul(rows));
+    write_head(source, attend, &heads);
+    let &Attend { key_width, value_width, options, .. } = attend;
+    let shape = format!("{}, {key_width}, {value_width}, Part::{:?}", stored_type(dtype), options.part);
+    let [queries, keys] = [&attend.queries, &attend.keys].map(|count| source.expr(count));
+    let lengths = format!("Lengths{{{queries}, {keys}, {}}}", options.causal);
+    let arguments = format!("{}, {lengths}, {}, head", source.points(&heads), constant(options.scale, dtype));
+    if !is_tiled {
+        source.include(include_str!("rows.cuh"));
+        emit!(source, "attend_by_rows<{shape}, {}>({arguments});", held_type(dtype));
+        return Ok(count.saturating_mul(rows).div_ceil(THREADS / WARP).min(MOST_BLOCKS));
+    }
+    // Two stages of this many rows fit in the shared memory that a kernel has without asking.
+    let others = if key_width + value_width <= MOST_TILED_WIDTH { 64 } else { 32 };
+    let row_bytes = (key_width + value_width) * dtype.bytes() + 2 * PACK_BYTES + 2 * size_of::<f32>();
+    source.reserve_stage(2 * others * row_bytes);
+    source.include(include_str!("tensor_cores.cuh"));
+    source.include(include_str!("tiles.cuh"));
+    emit!(source, "attend_in_tiles<{shape}, {others}>({arguments}, stage);");
+    Ok(count.saturating_mul(rows.div_ceil(THREADS / WARP * FRAGMENT)).min(MOST_BLOCKS))
+}
+
+/// Whether all of a tensor's rows of `width` can be loaded in aligned packs of `count`.
+fn is_in_packs(tensor: &Strided, width: usize, count: usize) -> bool {
+    let [outer @ .., 1] = &tensor.strides[..] else { return false };
+    is_multiple(&tensor.offset, count) && outer.iter().chain([&width]).all(|n| n.is_multiple_of(count))
+}
+
+fn is_tiled(source: &Source, attend: &Attend) -> bool {
+    let dtype = source.dtype(attend.q.buffer);
+    let fits = |(tensor, width): (&Strided, usize)| {
+        let is_whole = width.is_multiple_of(FRAGMENT) && (1..=MOST_TILED_WIDTH).contains(&width);
+        is_whole && is_in_packs(tensor, width, PACK_BYTES / dtype.bytes())
+    };
+    let matrices =
+        [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
+    let mut matrices =
+        matrices.into_iter().chain(attend.given.iter().map(|given| (&given[0], attend.value_width)));
+    source.target.tensor_cores
+        && dtype != dtype.widened()
+        && attend.queries.bound() >= LEAST_TILED_QUERIES
+        && matrices.all(fits)
+}
+
+/// Declares `head`, which finds the operands at a point of `heads`.
+fn write_head(source: &mut Source, attend: &Attend, heads: &[Axis]) {
+    source.line("const auto head = [&](ix number) {");
+    source.declare_point(heads, "number");
+    let mut matrix =
+        |tensor: Option<&Strided>| match tensor.map(|tensor| (tensor, &tensor.strides[heads.len()..])) {
+            Some((tensor, [row, column])) => {
+                format!("{{{}, {row}, {column}}}", source.address(&tensor.at(heads)))
+            }
+            _ => "{}".into(),
+        };
+    let given = [0, 1, 2].map(|at| attend.given.as_ref().map(|given| &given[at]));
+    let inputs = [Some(&attend.q), Some(&attend.k), Some(&attend.v)].into_iter().chain(given);
+    let matrices: Vec<_> = inputs.chain([Some(&attend.out)]).map(&mut matrix).collect();
+    let first = attend.first_key.as_ref().map_or("0".into(), |first| {
+        let (address, keys) = (source.address(&first.at(heads)), source.expr(&attend.keys));
+        format!("(ix)lesser(greater(*{address}, 0ll), (i64)({keys}))")
+    });
+    let [element, out] = [&attend.q, &attend.out].map(|tensor| source.dtype(tensor.buffer));
+    let types = [stored_type(element), held_type(element), stored_type(out)].join(", ");
+    emit!(source, "return Head<{types}>{{{}, {first}}};", matrices.join(", "));
+    source.line("};");
+}

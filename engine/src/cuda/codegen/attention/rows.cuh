@@ -1,0 +1,70 @@
+// The log-sums and the gradients of attention in any type and at any strides, with a warp for each row.
+
+// A row, spread over the lanes of a warp.
+template <class Real, int WIDTH> struct Spread {
+    static constexpr int COUNT = WIDTH > 0 ? (WIDTH + 31) / 32 : 1;
+    Real parts[COUNT] = {};
+
+    static __device__ int column(int part) { return part * 32 + threadIdx.x % 32; }
+
+    template <class T> __device__ void read(Matrix<const T> matrix, ix row) {
+#pragma unroll
+        for (int p = 0; p < COUNT; p++) parts[p] = column(p) < WIDTH ? widen(*matrix.at(row, column(p))) : 0;
+    }
+
+    template <class T> __device__ void write(Matrix<T> matrix, ix row, int first_column) const {
+#pragma unroll
+        for (int p = 0; p < COUNT; p++)
+            if (column(p) < WIDTH) *matrix.at(row, first_column + column(p)) = narrow<T>(parts[p]);
+    }
+
+    __device__ Real dot(const Spread& other) const {
+        Real sum = 0;
+#pragma unroll
+        for (int p = 0; p < COUNT; p++) sum = fma(parts[p], other.parts[p], sum);
+        return combine<32>(sum, [](Real a, Real b) { return a + b; }, nullptr);
+    }
+
+    __device__ void add(Real factor, const Spread& other) {
+#pragma unroll
+        for (int p = 0; p < COUNT; p++) parts[p] = fma(factor, other.parts[p], parts[p]);
+    }
+};
+
+template <class T, int KEY, int VALUE, Part PART, class Real, class Find>
+__device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real scale, Find find) {
+    constexpr bool BY_KEY = PART == Part::OfKeys;
+    constexpr int WARPS = THREADS / 32;
+    const ix rows = BY_KEY ? lengths.keys : lengths.queries;
+    await_earlier_kernels();
+    for (ix job = (ix)blockIdx.x * WARPS + threadIdx.x / 32; job < heads * rows; job += (ix)gridDim.x * WARPS) {
+        const auto head = find(job / rows);
+        const ix row = job % rows;
+        const Span others = lengths.met<BY_KEY>({row, row + 1}, head.first_key);
+        Spread<Real, KEY> own_first, other_first, of_first;
+        own_first.read(BY_KEY ? head.k : head.q, row);
+        if constexpr (PART == Part::LogSums) {
+            Real top = -3e38f, weight = 0;
+            for (ix other = others.start; other < others.end; other++) {
+                other_first.read(head.k, other);
+                const Real score = scale * own_first.dot(other_first), raised = fmax(top, score);
+                weight = fma(weight, exp(top - raised), exp(score - raised));
+                top = raised;
+            }
+            if (threadIdx.x % 32 == 0) *head.out.at(row) = weight == 0 ? 0 : top + log(weight);
+        } else {
+            Spread<Real, VALUE> own_second, other_second, of_second;
+            own_second.read(BY_KEY ? head.v : head.of_out, row);
+            for (ix other = others.start; other < others.end; other++) {
+                other_first.read(BY_KEY ? head.q : head.k, other);
+                other_second.read(BY_KEY ? head.of_out : head.v, other);
+                const ix query = BY_KEY ? other : row;
+                const Real weight = exp(scale * own_first.dot(other_first) - *head.log_sums.at(query));
+                of_first.add(weight * (own_second.dot(other_second) - *head.dots.at(query)) * scale, other_first);
+                if (BY_KEY) of_second.add(weight, other_second);
+            }
+            of_first.write(head.out, row, 0);
+            if (BY_KEY) of_second.write(head.out, row, KEY);
+        }
+    }
+}
