@@ -28,14 +28,17 @@ DEFINE_FOR(bf16)
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Loads four matrices of 8 x 8 from shared memory, or their transposes. Lane `l` points to row `l % 8` of matrix `l / 8`.
+// Loads four matrices of 8 x 8 from shared memory, or their transposes.
+// Lane `l` points to row `l % 8` of matrix `l / 8`.
 template <bool TRANSPOSED> __device__ __forceinline__ void load_four(unsigned (&four)[4], const void* row) {
     if constexpr (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "r"(shared_address(row)) : "memory");
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "r"(shared_address(row)) : "memory");
 }
 
 // Starts a copy of 4 or 16 bytes to shared memory. Unless it `is_live`, it reads nothing, and writes zeros.

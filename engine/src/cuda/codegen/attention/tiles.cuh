@@ -26,8 +26,8 @@ template <class T, int WIDTH, int OTHERS> struct alignas(16) OtherRows {
 #pragma unroll
         for (int start = 0; start < OTHERS * WIDTH / 8; start += THREADS) {
             const int pack = start + threadIdx.x, row = pack / (WIDTH / 8), column = pack % (WIDTH / 8) * 8;
-            if (row < OTHERS)
-                start_copy<16>(&rows[row][column], matrix.at(least(first_row + row, end - 1), column), first_row + row < end);
+            const T* const from = matrix.at(least(first_row + row, end - 1), column);
+            if (row < OTHERS) start_copy<16>(&rows[row][column], from, first_row + row < end);
         }
     }
 };
@@ -44,7 +44,8 @@ template <int WIDTH> struct Sums {
     static __device__ int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
     // Adds the product of each own row with each other row.
-    template <class T, int DEPTH> __device__ void add_dots(const OwnRows<T, DEPTH>& own, const OtherRows<T, DEPTH, WIDTH>& others) {
+    template <class T, int DEPTH>
+    __device__ void add_dots(const OwnRows<T, DEPTH>& own, const OtherRows<T, DEPTH, WIDTH>& others) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int d = 0; d < DEPTH / 16; d++)
@@ -58,7 +59,8 @@ template <int WIDTH> struct Sums {
     }
 
     // Adds the other rows, each times its weight as a half float.
-    template <class T, int OTHERS> __device__ void add_mix(Sums<OTHERS>& weights, const OtherRows<T, WIDTH, OTHERS>& others) {
+    template <class T, int OTHERS>
+    __device__ void add_mix(Sums<OTHERS>& weights, const OtherRows<T, WIDTH, OTHERS>& others) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int d = 0; d < OTHERS / 16; d++) {
@@ -76,7 +78,8 @@ template <int WIDTH> struct Sums {
     }
 
     // Writes the rows below `end`, each times its factor.
-    template <class T> __device__ void write(Matrix<T> out, ix first_row, ix end, int first_column, const float (&factors)[2]) {
+    template <class T>
+    __device__ void write(Matrix<T> out, ix first_row, ix end, int first_column, const float (&factors)[2]) {
 #pragma unroll
         for (int i = 0; i < COUNT; i += 2)
             if (first_row + row(i) < end)
@@ -123,7 +126,9 @@ struct RunningSoftmax {
             totals[scores.half(i)] += scores[i] = power_of_two(scores[i] - tops[scores.half(i)]);
     }
 
-    __device__ float total(int h) const { return combine<4>(totals[h], [](float a, float b) { return a + b; }, nullptr); }
+    __device__ float total(int h) const {
+        return combine<4>(totals[h], [](float a, float b) { return a + b; }, nullptr);
+    }
 };
 
 template <class T, int KEY, int VALUE, Part PART, int OTHERS, class Find>
@@ -140,7 +145,8 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
         // Of a head's tiles, those that meet the most others start first.
         const ix tile = (BY_KEY ? job % tiles : tiles - 1 - job % tiles) * OWN, own = tile + threadIdx.x / 32 * 16;
         const Span others = lengths.met<BY_KEY>({tile, tile + OWN}, head.first_key);
-        const Span needed = lengths.met<BY_KEY>({own, own + 16}, head.first_key), live = {BY_KEY ? head.first_key : 0, rows};
+        const Span needed = lengths.met<BY_KEY>({own, own + 16}, head.first_key);
+        const Span live = {BY_KEY ? head.first_key : 0, rows};
         __syncthreads();
         if (others.start < others.end) stages[0].template fetch<PART>(head, others.start, others.end);
 
@@ -152,7 +158,8 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             const ix query = own + Sums<OTHERS>::row(2 * h);
-            if (PART == Part::OfQueries && query < rows) log_sums[h] = *head.log_sums.at(query), dots[h] = *head.dots.at(query);
+            if (PART == Part::OfQueries && query < rows)
+                log_sums[h] = *head.log_sums.at(query), dots[h] = *head.dots.at(query);
         }
         Sums<KEY> mixed_first;
         Sums<VALUE> mixed_second;
@@ -167,7 +174,8 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
 
             const auto& stage = stages[turn];
             const auto sees = [&](int row, int column) {
-                return lengths.sees(BY_KEY ? other + column : own + row, BY_KEY ? own + row : other + column, head.first_key);
+                const ix ours = own + row, theirs = other + column;
+                return lengths.sees(BY_KEY ? theirs : ours, BY_KEY ? ours : theirs, head.first_key);
             };
             Sums<OTHERS> scores;
             scores.add_dots(own_first, stage.first);
@@ -201,8 +209,8 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
             mixed_first.write(head.out, own, rows, 0, {scale, scale});
             if (BY_KEY) mixed_second.write(head.out, own, rows, KEY, {1, 1});
         } else if constexpr (PART == Part::Output) {
-            const float totals[2] = {softmax.total(0), softmax.total(1)};
-            mixed_second.write(head.out, own, rows, 0, {totals[0] == 0 ? 0 : 1 / totals[0], totals[1] == 0 ? 0 : 1 / totals[1]});
+            const auto share = [](float total) { return total == 0 ? 0 : 1 / total; };
+            mixed_second.write(head.out, own, rows, 0, {share(softmax.total(0)), share(softmax.total(1))});
         } else {
 #pragma unroll
             for (int h = 0; h < 2; h++) {
