@@ -166,7 +166,7 @@ fn two_hundred_faults_on_threads() {
     check_threads(Device::Cpu, 0..200);
 }
 
-/// Starting a job on a GPU is slow, so the seeds are spread over tests that can run side by side.
+/// Starting a job on a GPU is slow, so the seeds are spread over tests that each end within their time limit.
 macro_rules! on_gpu_threads {
     ($($name:ident: $seeds:expr;)*) => {$(
         #[test]
