@@ -73,10 +73,10 @@ fn the_logits_of_a_split_vocabulary_never_travel() {
 }
 
 #[test]
-fn given_a_tenth_more_memory_the_planner_alone_matches_fsdp_with_tensor_parallelism() {
-    for (mesh, rows) in [("fsdp=4,tp=2", 32), ("fsdp=2,tp=4", 4)] {
+fn given_only_a_limit_the_planner_matches_fsdp_with_tensor_parallelism() {
+    for (mesh, rows) in [("fsdp=4,tp=2", 32), ("fsdp=2,tp=4", 4), ("fsdp=8,tp=2", 128)] {
         let by_hand = plan(mesh, 2, rows, |_| {});
-        let limit = by_hand.memory() / 10 * 11;
+        let limit = by_hand.memory();
         let planned = plan(mesh, 2, rows, |work| work.memory_limit = Some(limit));
         assert!(
             planned.memory() <= limit && planned.cost() <= by_hand.cost(),
