@@ -5,10 +5,9 @@ use std::{fs, path::Path};
 use serde_json::{Map, Value};
 use shardstep::{Array, Job};
 
-use crate::{Model, Result, config::read_text};
+use crate::{Model, Result, config::read_text, hub::WEIGHTS};
 
 const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
 /// What is copied from the original model, if it has it.
 const COMPANIONS: [&str; 9] = [
     "generation_config.json",

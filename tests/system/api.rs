@@ -8,7 +8,7 @@ use std::process::Command;
 
 use shardstep::{Array, Device, Job, Tensor, Tree, ndarray::Array2};
 
-use crate::support::{Outcome, example, on, output_of};
+use crate::support::{Outcome, counting, example, on, output_of};
 
 /// Even, uneven and empty shards, and replication over a second axis.
 const MESHES: [&str; 3] = ["tp=1", "tp=3", "dp=2,tp=2"];
@@ -43,11 +43,6 @@ impl Mlp {
 
 fn sharded_mlp(job: &Job, seed: u64) -> shardstep::Result<Mlp<Array>> {
     job.create(Mlp::new).shard("up", 1, "tp").shard("down", 0, "tp").init(seed)
-}
-
-/// Small whole numbers, on which arithmetic is exact.
-fn counting(rows: usize, columns: usize) -> Array2<f32> {
-    Array2::from_shape_fn((rows, columns), |(row, column)| (row * columns + column) as f32)
 }
 
 fn matrix(array: &Array) -> Array2<f32> {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use shardstep::{Device, Job, Launch};
+use shardstep::{Device, Job, Launch, ndarray::Array2};
 
 /// What the work of a rank returns.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -164,4 +164,9 @@ pub fn output_of(command: &mut Command) -> String {
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(output.status.success(), "{command:?} ended with {}:\n{out}\n{err}", output.status);
     out
+}
+
+/// Small whole numbers, on which arithmetic is exact.
+pub fn counting(rows: usize, columns: usize) -> Array2<f32> {
+    Array2::from_shape_fn((rows, columns), |(row, column)| (row * columns + column) as f32)
 }

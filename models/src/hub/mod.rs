@@ -11,7 +11,7 @@ use std::{
 
 use crate::{Result, config::Fields};
 
-const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
 /// Which of a model's files are needed. Each includes those before it.

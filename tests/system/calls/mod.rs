@@ -17,7 +17,7 @@ pub fn total(x: Tensor) -> Tensor {
 
 /// `first`, `first + 1` and so on.
 pub fn counting(rows: usize, columns: usize, first: f32) -> Array2<f32> {
-    Array2::from_shape_fn((rows, columns), |(row, column)| first + (row * columns + column) as f32)
+    crate::support::counting(rows, columns) + first
 }
 
 pub fn by_rows(job: &Job, values: &Array2<f32>) -> shardstep::Result<Array> {

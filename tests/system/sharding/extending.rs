@@ -2,14 +2,10 @@
 
 use shardstep::{
     DType, Device, Dim, Job, Operation, Placement, Reduce, Size, Tensor,
-    ndarray::{Array2, Axis, arr0, arr1},
+    ndarray::{Axis, arr0, arr1},
 };
 
-use crate::support::{Outcome, assert_fails, collectives, job, on};
-
-fn counting(rows: usize, columns: usize) -> Array2<f32> {
-    Array2::from_shape_fn((rows, columns), |(row, column)| (row * columns + column) as f32)
-}
+use crate::support::{Outcome, assert_fails, collectives, counting, job, on};
 
 fn check_collectives(job: &Job) -> Outcome {
     let explicit = |x: Tensor| {
