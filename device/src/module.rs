@@ -13,6 +13,8 @@ pub struct Grid {
     pub blocks: u32,
     /// The threads in each block.
     pub threads: u32,
+    /// The size of its `extern __shared__` array. See [`Function::allow_shared`].
+    pub shared_bytes: u32,
     /// Whether it may start before the kernel ahead of it has ended (compute capability 9.0). It must then
     /// run `griddepcontrol.wait` before it touches anything that earlier kernels use.
     pub overlap: bool,
@@ -21,7 +23,7 @@ pub struct Grid {
 impl Grid {
     /// A launch that starts when earlier work has ended.
     pub fn new(blocks: u32, threads: u32) -> Grid {
-        Grid { blocks, threads, overlap: false }
+        Grid { blocks, threads, shared_bytes: 0, overlap: false }
     }
 }
 
@@ -72,6 +74,14 @@ impl Function {
         Ok(Function { module, handle })
     }
 
+    /// Lets launches ask for up to `bytes` of shared memory, which may be more than the usual 48 KB.
+    pub fn allow_shared(&self, bytes: u32) -> Result {
+        self.module.gpu.bind()?;
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is alive.
+        unsafe { driver!(cuFuncSetAttribute(self.handle.raw(), limit, bytes as i32)) }
+    }
+
     /// Enqueues the kernel. Each parameter takes one of `arguments`, or its low bytes if it is narrower.
     ///
     /// # Safety
@@ -91,7 +101,7 @@ impl Function {
             blockDimX: grid.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: grid.shared_bytes,
             hStream: stream.bind()?,
             attrs: &mut overlap,
             numAttrs: grid.overlap.into(),

@@ -94,7 +94,10 @@ impl Compiler {
 
     /// Compiles header-free `source` for a compute capability such as 90.
     pub fn compile(&self, source: &str, capability: u32) -> Result<Cubin> {
-        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--disable-warnings"];
+        // The products of warp groups exist only in this variant.
+        let variant = if capability == 90 { "a" } else { "" };
+        let options =
+            [&format!("--gpu-architecture=sm_{capability}{variant}"), "--std=c++17", "--disable-warnings"];
         let key = cache::key(&[&self.found.version, &options.join(" "), source]);
         let result = lock(&self.results).entry(key.clone()).or_default().clone();
         let build = || {

@@ -179,8 +179,8 @@ impl<P: Tree> OptimizerState<P> {
         scope("optimizer", || {
             let mut slots = self.slots(parameters, gradients)?;
             let trained = slots.iter().filter(|slot| slot.role != Role::Frozen);
-            let squares = trained.map(|slot| slot.gradient.square().sum(..)).reduce(|a, b| a + b);
-            let grad_norm = squares.ok_or("there is nothing to train")?.sqrt();
+            let squares: Vec<_> = trained.map(|slot| slot.gradient.square().sum(..).unsqueeze(0)).collect();
+            let grad_norm = Tensor::cat(squares, 0).sum(..).sqrt();
             let is_finite = grad_norm.lt(f64::INFINITY);
             let scale = self.settings.clip.map(|norm| (norm / (grad_norm + 1e-6)).minimum(1.0));
             let common = Common { settings: self.settings, rate, scale, is_finite, number: self.steps + 1 };

@@ -46,6 +46,28 @@ const REDUCTIONS: &[Case] = &[
     ("a long softmax", &[&[2, 50_000]], |x, _| (x[0] * 4.0).softmax(-1)),
     ("everything", &[&[BOUND, 129]], |x, n| x[0].narrow(0, 0, n).abs().mean(..)),
     ("down columns", &[&[BOUND, 136]], |x, n| x[0] - x[0].narrow(0, 0, n).max(Keep(0))),
+    ("sums of columns", &[&[BOUND, 3, 64], &[BOUND, 3, 64]], |x, n| {
+        let [a, b] = [x[0], x[1]].map(|all| all.narrow(0, 0, n));
+        a.abs().sum(0) + (a * b).max(0)
+    }),
+    ("odd columns", &[&[4, BOUND, 37]], |x, n| x[0].narrow(1, 0, n).square().mean(1)),
+    ("live columns", &[&[300, BOUND]], |x, n| x[0].narrow(1, 0, n).abs().mean(0)),
+    ("live rows in packs", &[&[9, BOUND]], |x, n| (x[0].narrow(1, 0, n) * 4.0).softmax(-1)),
+    ("a norm and back", &[&[BOUND, 768], &[768], &[768]], |x, n| {
+        let inputs = vec![x[0].narrow(0, 0, n), x[1], x[2]];
+        let out = inputs[0].layer_norm(x[1], x[2], 1e-5);
+        let of = (out * 0.5).sin().sum(..).grad(&inputs);
+        Tensor::cat([out, of[0], (of[1] / n).unsqueeze(0), (of[2] / n).unsqueeze(0)], 0)
+    }),
+    ("a loss over padded rows", &[&[200, 40], &[40, 1031]], |x, _| {
+        let inputs = x.to_vec();
+        let of = x[0].matmul(x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);
+        Tensor::cat([of[0], of[1].transpose(0, 1)], 0)
+    }),
+    ("a scatter", &[&[700, 70], &[BOUND, 70]], |x, n| {
+        let at = Tensor::arange(n);
+        x[0].index_add(0, (at * at) & 511, x[1].narrow(0, 0, n))
+    }),
     ("a running sum", &[&[300, BOUND]], |x, n| x[0].narrow(1, 0, n).cumsum(1)),
 ];
 
@@ -76,6 +98,12 @@ const GRADIENTS: &[Case] = &[
     }),
     ("grouped heads", &[&[1, 400, 4, 128], &[1, 400, 2, 128], &[1, 400, 2, 48]], |x, n| {
         attend_and_back(x, n, AttentionOptions::new())
+    }),
+    ("wide heads", &[&[1, 400, 2, 128], &[1, 400, 1, 128], &[1, 400, 1, 128]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(1) + 7))
+    }),
+    ("unequal widths", &[&[1, 400, 2, 64], &[1, 400, 2, 64], &[1, 400, 2, 128]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().scale(-0.125))
     }),
     ("padding on the left", &[&[3, 400, 1, 32], &[3, 400, 1, 32], &[3, 400, 1, 32]], |x, n| {
         attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(3) * 75))

@@ -20,11 +20,14 @@ pub(crate) const MOST_VECTORS: usize = 4;
 /// Every block of a GPU kernel keeps vectors of up to this size in shared memory.
 pub(crate) const MOST_SHARED_BYTES: usize = 16 * 1024;
 
+/// From this length, rows are padded to start aligned, and loops take them in packs and a remainder.
+pub(crate) const LEAST_PADDED_ROW: usize = 1024;
+
 /// A position in a nest's list of values.
 pub(crate) type ValueId = usize;
 
-/// A loop of `var`, of role `Index`, from 0 to below `extent`. Extents never use loop variables, and no
-/// two loops of a nest share a variable.
+/// A loop of `var`, of role `Index`, from 0 to below `extent`. Extents never use loop variables. Of a
+/// nest's loops, only those of reductions may share a variable.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
     pub var: Var,
@@ -41,6 +44,11 @@ impl Axis {
     /// The most points that loops over `axes` can have.
     pub fn points(axes: &[Axis]) -> usize {
         volume(axes.iter().map(|axis| &axis.extent))
+    }
+
+    /// Whether loops over `axes` always have that many.
+    pub fn are_fixed(axes: &[Axis]) -> bool {
+        axes.iter().all(|axis| axis.extent.known().is_some())
     }
 
     /// Whether any of `exprs` changes along this axis.
@@ -87,6 +95,19 @@ pub(crate) enum Def {
     },
 }
 
+impl Def {
+    /// The values that this is computed from.
+    pub fn operands_mut(&mut self) -> &mut [ValueId] {
+        match self {
+            Def::Map(_, operands) => operands,
+            Def::Lookup { index: operand, .. } | Def::Reduce { body: operand, .. } => {
+                std::slice::from_mut(operand)
+            }
+            Def::Const(_) | Def::Index(_) | Def::Load(_) | Def::Dot { .. } => &mut [],
+        }
+    }
+}
+
 /// A scalar, rounded to its type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Value {
@@ -94,11 +115,22 @@ pub(crate) struct Value {
     pub def: Def,
 }
 
-/// For each point of `outer`: do the reductions; then, for each point of `inner`, do the stores.
+impl Value {
+    /// Its position among `values`, to which it is added unless it is there.
+    pub fn intern(self, values: &mut Vec<Value>) -> ValueId {
+        values.iter().position(|other| *other == self).unwrap_or_else(|| {
+            values.push(self);
+            values.len() - 1
+        })
+    }
+}
+
+/// For each point of `outer`: do the reductions; then, for each point of `inner`, do the stores. A store
+/// whose address has no inner variable is done once, and the inner axes are then never empty.
 ///
 /// Points are independent. A store may replace an element that is read only at its own point, and only
 /// outside reductions, so a point does all its loads before its stores. A nest that has a `Dot` has no
-/// `Reduce` and no inner axes; one with neither has only outer axes.
+/// `Reduce` and no inner axes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Nest {
     pub outer: Vec<Axis>,

@@ -82,8 +82,8 @@ pub(crate) struct Attend {
     /// The further inputs of a gradient.
     pub given: Option<[Strided; 3]>,
     pub first_key: Option<Strided>,
-    /// A whole buffer.
-    pub out: Strided,
+    /// Whole buffers for the two parts of the pass that `options.part` starts, as far as they are wanted.
+    pub outs: [Option<Strided>; 2],
 }
 
 impl Attend {
@@ -91,12 +91,11 @@ impl Attend {
         if self.options.part == AttentionPart::OfKeys { &self.keys } else { &self.queries }
     }
 
-    pub fn out_width(&self) -> usize {
+    pub fn out_widths(&self) -> [usize; 2] {
         match self.options.part {
-            AttentionPart::Output => self.value_width,
-            AttentionPart::LogSums => 1,
-            AttentionPart::OfQueries => self.key_width,
-            AttentionPart::OfKeys => self.key_width + self.value_width,
+            AttentionPart::OfKeys => [self.key_width, self.value_width],
+            AttentionPart::OfQueries => [self.key_width, 0],
+            _ => [self.value_width, 1],
         }
     }
 }

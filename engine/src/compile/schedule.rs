@@ -11,6 +11,7 @@ use super::{
 /// How many launches a nest may move forward. Moving further would keep its result alive for too long.
 const REACH: usize = 8;
 const MOST_NESTS: usize = 6;
+const MOST_MERGED_VALUES: usize = 48;
 /// A kernel's parameters are limited to 4 KB, and it has an address for each buffer.
 const MOST_ACCESSES: usize = 400;
 
@@ -35,7 +36,7 @@ pub(super) fn schedule(mut program: Program) -> Program {
                 if let (Action::Kernel(host), Action::Kernel(guest)) =
                     (&mut launch.action, instruction.action)
                 {
-                    host.nests.extend(guest.nests);
+                    guest.nests.into_iter().for_each(|nest| add_nest(host, nest));
                 }
             }
             None => launches.push(instruction),
@@ -45,6 +46,23 @@ pub(super) fn schedule(mut program: Program) -> Program {
     }
     program.instructions = attach_prologues(launches, &prologues);
     program
+}
+
+/// Reductions that read one buffer in the same loops become one nest, which reads it once.
+fn add_nest(kernel: &mut Kernel, guest: Nest) {
+    let shares_loops = |host: &&mut Nest| {
+        (&host.outer, &host.inner) == (&guest.outer, &guest.inner)
+            && host.reductions().next().is_some_and(|axes| guest.reductions().next() == Some(axes))
+            && host.values.len() + guest.values.len() <= MOST_MERGED_VALUES
+            && host.reads().any(|buffer| guest.reads().any(|other| other == buffer))
+    };
+    let Some(host) = kernel.nests.iter_mut().find(shares_loops) else { return kernel.nests.push(guest) };
+    let mut moved = Vec::new();
+    for mut value in guest.values {
+        value.def.operands_mut().iter_mut().for_each(|operand| *operand = moved[*operand]);
+        moved.push(value.intern(&mut host.values));
+    }
+    host.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
 }
 
 /// For each buffer, the one whose place it should take. It must not move ahead of that one's readers.
@@ -85,9 +103,12 @@ fn prologue_candidates(program: &Program) -> Vec<bool> {
                 unfit.push(a.buffer);
             }
         }
-        let target = action.writes()[0];
-        writers[target] += 1;
-        fit[target] &= is_light(&nests[0]);
+        let mut targets = action.writes();
+        targets.dedup();
+        for &target in &targets {
+            writers[target] += 1;
+            fit[target] &= targets.len() == 1 && is_light(&nests[0]);
+        }
     }
     unfit.into_iter().for_each(|buffer| fit[buffer] = false);
     fit.into_iter().zip(writers).map(|(fit, writers)| fit && writers == 1).collect()

@@ -4,7 +4,7 @@ use shardstep_sharding::{Expr, Role};
 
 use super::{
     local::{Pieces, Window},
-    nest::{Axis, Def, Kernel, Nest},
+    nest::{Access, Axis, Def, Kernel, Nest},
     program::{Action, BufferId, Program, Strided},
 };
 
@@ -28,6 +28,11 @@ impl Nest {
             Def::Dot { vector, .. } => Some(vector.buffer),
             _ => None,
         })
+    }
+
+    /// Whether a store is made once for all the inner points.
+    pub fn is_of_row(&self, store: &Access) -> bool {
+        !self.inner.is_empty() && !self.inner.iter().any(|axis| axis.moves(std::slice::from_ref(&store.at)))
     }
 
     /// The loops of each reduction.
@@ -83,7 +88,7 @@ impl Kernel {
         let own_element =
             |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && load.at == store.at);
         let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
-        harmless == nest.reads().filter(|&buffer| buffer == old).count()
+        harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
     }
 }
 
@@ -114,7 +119,7 @@ impl Action {
         match self {
             Action::Kernel(kernel) => kernel.all_nests().flat_map(Nest::writes).collect(),
             Action::Matmul(matmul) => vec![matmul.out.buffer],
-            Action::Attend(attend) => vec![attend.out.buffer],
+            Action::Attend(attend) => attend.outs.iter().flatten().map(|out| out.buffer).collect(),
             Action::Sweep(sweep) => vec![sweep.out.buffer],
             Action::Collective(collective) => vec![collective.output],
             Action::Host(call) => vec![call.output],
@@ -129,8 +134,8 @@ impl Action {
             Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
             Action::Attend(attend) => {
                 let a = &mut **attend;
-                let tensors = [&mut a.q, &mut a.k, &mut a.v, &mut a.out].into_iter().chain(&mut a.first_key);
-                let tensors = tensors.chain(a.given.iter_mut().flatten());
+                let tensors = [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.first_key);
+                let tensors = tensors.chain(a.given.iter_mut().flatten()).chain(a.outs.iter_mut().flatten());
                 (a.batch.iter_mut().chain([&mut a.queries, &mut a.keys]).collect(), tensors.collect())
             }
             Action::Sweep(sweep) => {

@@ -98,6 +98,9 @@ impl<'a, E: Multiply> Operand<'a, E> {
     }
 
     fn store(&self, member: usize, row: usize, values: &[E::Lane]) -> Result {
+        if values.is_empty() {
+            return Ok(());
+        }
         self.elements.store(&self.rows(member, &(row..row + 1)).grid(), values)
     }
 }
@@ -155,17 +158,15 @@ struct Inputs<'a, E: Multiply> {
 }
 
 impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
-    /// Computes one row of the result, which starts as zeros.
+    /// Computes one row of both results, side by side. They start as zeros.
     fn row(&self, meeting: &Meeting, room: &mut [Vec<E::Lane>; 4], result: &mut [E::Lane]) -> Result {
         let (Inputs { q, k, v, .. }, [scores, slopes, first, second]) = (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
             meeting.dots(q, k, first, scores)?;
             let log_sum = Score::softmax(scores, self.scale);
-            if self.part == AttentionPart::LogSums {
-                result.fill(log_sum);
-                return Ok(());
-            }
-            return meeting.mix(v, scores, result);
+            let (out, rest) = result.split_at_mut(v.width.0);
+            rest.fill(log_sum);
+            return meeting.mix(v, scores, out);
         };
         let is_key = self.part == AttentionPart::OfKeys;
         let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
@@ -182,7 +183,7 @@ impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
 }
 
 fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
-    let (batch, part, width) = (frame.shape(&attend.batch)?, attend.options.part, attend.out_width());
+    let (batch, part, widths) = (frame.shape(&attend.batch)?, attend.options.part, attend.out_widths());
     let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
     let operand = |tensor, width| Operand::<E>::new(frame, tensor, &batch, width);
     let statistic = |tensor| Operand::<E::Lane>::new(frame, tensor, &batch, 1);
@@ -200,9 +201,10 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
         v: operand(&attend.v, attend.value_width)?,
         given: given.transpose()?,
     };
-    let (out, log_sums) = match part {
-        AttentionPart::LogSums => (None, Some(statistic(&attend.out)?)),
-        _ => (Some(operand(&attend.out, width)?), None),
+    let out = |at: usize| attend.outs[at].as_ref().map(|out| operand(out, widths[at])).transpose();
+    let (outs, log_sums) = match part {
+        AttentionPart::Output => ([out(0)?, None], attend.outs[1].as_ref().map(statistic).transpose()?),
+        _ => ([out(0)?, out(1)?], None),
     };
     let first_key = match &attend.first_key {
         Some(first) => Some((frame.elements::<i64>(first.buffer)?, frame.grid(first, &batch)?)),
@@ -220,8 +222,8 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
     let work = [queries, keys, attend.key_width + attend.value_width]
         .into_iter()
         .fold(members, usize::saturating_mul);
-    frame.cores.share(if width == 0 { 0 } else { members * rows }, work, &|tasks| {
-        let (mut room, mut result) = (Default::default(), vec![E::Lane::default(); width]);
+    frame.cores.share(members * rows, work, &|tasks| {
+        let (mut room, mut result) = (Default::default(), vec![E::Lane::default(); widths[0] + widths[1]]);
         for (member, row) in tasks.map(|task| (task / rows, task % rows)) {
             let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
             let others = others(row, usize::try_from(first).unwrap_or(0));
@@ -229,8 +231,10 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
             if !others.is_empty() {
                 inputs.row(&Meeting { member, own: row..row + 1, others }, &mut room, &mut result)?;
             }
-            out.iter().try_for_each(|out| out.store(member, row, &result))?;
-            log_sums.iter().try_for_each(|out| out.store(member, row, &result))?;
+            let (first, second) = result.split_at(widths[0]);
+            outs[0].iter().try_for_each(|out| out.store(member, row, first))?;
+            outs[1].iter().try_for_each(|out| out.store(member, row, second))?;
+            log_sums.iter().try_for_each(|out| out.store(member, row, second))?;
         }
         Ok(())
     })

@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use shardstep_device::{Compiler, Function, Gpu};
 
-use super::codegen::{ENTRY, Target};
+use super::codegen::{ENTRY, Launch, Target};
 use crate::Result;
 
 /// Kernels by their source. They stay until the pool's work has ended.
@@ -20,26 +20,24 @@ impl Kernels {
 
     pub fn target(&self) -> Target {
         let properties = self.gpu.properties();
-        Target {
-            multiprocessors: properties.multiprocessors,
-            overlap: properties.capability >= 90,
-            tensor_cores: properties.capability >= 80,
-        }
+        Target::new(properties.capability, properties.multiprocessors)
     }
 
-    /// The kernel of each source. Those that are new are compiled in parallel, each once.
-    pub fn load(&self, sources: &[&str]) -> Result<Vec<Rc<Function>>> {
+    /// The kernel of each launch. Those that are new are compiled in parallel, each once.
+    pub fn load(&self, launches: &[&Launch]) -> Result<Vec<Rc<Function>>> {
         let mut loaded = self.loaded.borrow_mut();
-        let mut new: Vec<_> =
-            sources.iter().copied().filter(|source| !loaded.contains_key(*source)).collect();
+        let mut new: Vec<_> = launches.iter().filter(|launch| !loaded.contains_key(&launch.source)).collect();
         // The longest take the most time, so they start first.
-        new.sort_unstable_by_key(|&source| (usize::MAX - source.len(), source));
-        new.dedup();
-        let _span = tracing::info_span!("kernels", launches = sources.len(), new = new.len()).entered();
-        let cubins = Compiler::shared()?.compile_all(&new, self.gpu.properties().capability)?;
-        for (source, cubin) in new.into_iter().zip(cubins) {
-            loaded.insert(source.into(), Rc::new(Function::load(&self.gpu, &cubin, ENTRY)?));
+        new.sort_unstable_by_key(|&launch| (usize::MAX - launch.source.len(), &launch.source));
+        new.dedup_by(|a, b| a.source == b.source);
+        let _span = tracing::info_span!("kernels", launches = launches.len(), new = new.len()).entered();
+        let sources: Vec<_> = new.iter().map(|launch| &launch.source[..]).collect();
+        let cubins = Compiler::shared()?.compile_all(&sources, self.gpu.properties().capability)?;
+        for (launch, cubin) in new.into_iter().zip(cubins) {
+            let function = Function::load(&self.gpu, &cubin, ENTRY)?;
+            function.allow_shared(launch.shared_bytes)?;
+            loaded.insert(launch.source.clone(), Rc::new(function));
         }
-        Ok(sources.iter().map(|source| loaded[*source].clone()).collect())
+        Ok(launches.iter().map(|launch| loaded[&launch.source].clone()).collect())
     }
 }

@@ -67,11 +67,11 @@ impl Sequence {
         pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
         let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
         let choices = choices.collect::<Result<Vec<_>>>()?;
-        let (mut sources, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
+        let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
         for choice in choices.iter().flatten() {
             match choice {
                 Step::Kernel(launch) => {
-                    sources.push(&launch.source[..]);
+                    launches.push(launch);
                     workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
                 }
                 Step::Product(product) => library_bytes = product.workspace_bytes().max(library_bytes),
@@ -86,7 +86,7 @@ impl Sequence {
             workspace_bytes,
         )?;
 
-        let (functions, mut loaded) = (pool.kernels.load(&sources)?, 0);
+        let (functions, mut loaded) = (pool.kernels.load(&launches)?, 0);
         let (mut steps, mut choices) = (Vec::new(), choices.into_iter());
         for region in regions {
             let mut follows_kernel = false;
@@ -95,12 +95,12 @@ impl Sequence {
                 follows_kernel =
                     choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
                 steps.push(choice.map(|choice| match choice {
-                    Step::Kernel(Launch { buffers, blocks, threads, .. }) => {
+                    Step::Kernel(Launch { buffers, blocks, threads, shared_bytes, .. }) => {
                         let function = functions[loaded].clone();
                         loaded += 1;
                         Step::Kernel(LoadedKernel {
                             function,
-                            grid: Grid { blocks, threads, overlap },
+                            grid: Grid { blocks, threads, shared_bytes, overlap },
                             buffers,
                         })
                     }

@@ -117,16 +117,25 @@ pub(crate) enum AttentionPart {
     Output,
     /// The logarithm of each softmax's divisor, as `[.., queries, 1]` in the widened type; 0 where no key is seen.
     LogSums,
-    /// The gradient of the queries.
+    // The gradients.
     OfQueries,
-    /// Those of the keys and of the values, side by side: `[.., keys, d + dv]`.
     OfKeys,
+    OfValues,
 }
 
 impl AttentionPart {
     /// How many inputs precede the first keys.
     pub fn float_inputs(self) -> usize {
-        if matches!(self, AttentionPart::OfQueries | AttentionPart::OfKeys) { 6 } else { 3 }
+        if self.pass().0 == AttentionPart::Output { 3 } else { 6 }
+    }
+
+    /// The first of the two parts that one pass over the scores gives, and which of those this is.
+    pub fn pass(self) -> (AttentionPart, usize) {
+        match self {
+            AttentionPart::LogSums => (AttentionPart::Output, 1),
+            AttentionPart::OfValues => (AttentionPart::OfKeys, 1),
+            first => (first, 0),
+        }
     }
 }
 

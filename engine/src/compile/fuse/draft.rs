@@ -7,7 +7,7 @@ use shardstep_sharding::Expr;
 use crate::{
     compile::{
         local::{index_along, volume},
-        nest::{Access, Axis, Def, Nest, Value, ValueId},
+        nest::{Access, Axis, Nest, Value, ValueId},
     },
     graph::NodeId,
 };
@@ -26,6 +26,8 @@ pub(super) struct DotShape {
 pub(super) struct Draft {
     /// The node that this nest stores.
     pub root: NodeId,
+    /// That of the root's traits.
+    pub stage: usize,
     pub axes: Vec<Axis>,
     pub stores: Vec<(Access, ValueId)>,
     /// Which of `axes` the reductions vary with, once there is one.
@@ -37,15 +39,18 @@ pub(super) struct Draft {
     values: Vec<Option<Value>>,
     promised: HashMap<(NodeId, Vec<Expr>), ValueId>,
     loops: usize,
+    /// The loops of reductions, by their extents.
+    reductions: HashMap<Vec<Expr>, (Vec<Axis>, Vec<Expr>)>,
 }
 
 impl Draft {
     /// A nest over `shape`, and the index of its point.
-    pub fn over(root: NodeId, shape: &[Expr]) -> (Self, Vec<Expr>) {
+    pub fn over(root: NodeId, stage: usize, shape: &[Expr]) -> (Self, Vec<Expr>) {
         let (values, promised) = Default::default();
         let (axes, stores, inlined) = Default::default();
         let mut draft = Draft {
             root,
+            stage,
             axes,
             stores,
             outer: None,
@@ -55,6 +60,7 @@ impl Draft {
             values,
             promised,
             loops: 0,
+            reductions: HashMap::new(),
         };
         let (axes, index) = draft.open(shape);
         draft.axes = axes;
@@ -74,6 +80,13 @@ impl Draft {
         });
         let index = index.collect();
         (axes, index)
+    }
+
+    /// As [`Draft::open`]. Reductions over equal extents share their variables, and so the values that they read.
+    pub fn open_reduction(&mut self, extents: Vec<Expr>) -> (Vec<Axis>, Vec<Expr>) {
+        let loops = self.reductions.get(&extents).cloned().unwrap_or_else(|| self.open(&extents));
+        self.reductions.insert(extents, loops.clone());
+        loops
     }
 
     /// The value that stands for an element of `node`, and whether it is asked for the first time.
@@ -131,17 +144,8 @@ struct Sorter {
 impl Sorter {
     fn place(&mut self, id: ValueId) -> ValueId {
         let Some(mut value) = self.old[id].take() else { return self.placed[&id] };
-        match &mut value.def {
-            Def::Map(_, operands) => operands.iter_mut().for_each(|operand| *operand = self.place(*operand)),
-            Def::Lookup { index: operand, .. } | Def::Reduce { body: operand, .. } => {
-                *operand = self.place(*operand);
-            }
-            _ => {}
-        }
-        let position = self.new.iter().position(|other| *other == value).unwrap_or_else(|| {
-            self.new.push(value);
-            self.new.len() - 1
-        });
+        value.def.operands_mut().iter_mut().for_each(|operand| *operand = self.place(*operand));
+        let position = value.intern(&mut self.new);
         self.placed.insert(id, position);
         position
     }

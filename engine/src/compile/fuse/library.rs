@@ -1,10 +1,12 @@
 //! The ops that are instructions of their own, and never part of a nest.
 
+use std::collections::HashMap;
+
 use shardstep_sharding::Expr;
 
 use super::{
     Fuser,
-    operand::Operand,
+    operand::{LocalNode, Operand},
     product::{Product, stride_of},
 };
 use crate::{
@@ -15,6 +17,21 @@ use crate::{
     },
     graph::{Attention, Contraction, NodeId},
 };
+
+/// For each attention in use, the earlier one with the same inputs whose pass over the scores gives it too.
+pub(super) fn twins(nodes: &[LocalNode], readers: &[usize]) -> HashMap<NodeId, NodeId> {
+    let (mut waiting, mut twins) = (HashMap::new(), HashMap::new());
+    for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| readers[id] > 0) {
+        let LocalOp::Attention(options) = node.op else { continue };
+        let (part, slot) = options.part.pass();
+        let key = |slot: usize| (Attention { part, ..options }, slot, &node.inputs);
+        match waiting.remove(&key(1 - slot)) {
+            Some(earlier) => twins.insert(id, earlier),
+            None => waiting.insert(key(slot), id),
+        };
+    }
+    twins
+}
 
 impl Fuser<'_> {
     /// The instruction for node `id`, unless it is a kind that nests compute.
@@ -84,8 +101,11 @@ impl Fuser<'_> {
                 Error::new(format!("attention at {line}: the width of a head must be a fixed size"))
             })
         };
+        let ((part, slot), mut outs) = (options.part.pass(), [None, None]);
+        outs[slot] = Some(self.strided(id)?);
+        outs[1 - slot] = self.joined.remove(&id).map(|later| self.strided(later)).transpose()?;
         Ok(Action::Attend(Box::new(Attend {
-            options,
+            options: Attention { part, ..options },
             batch: batch.to_vec(),
             queries: queries.clone(),
             keys: keys.clone(),
@@ -102,7 +122,7 @@ impl Fuser<'_> {
                 .get(options.part.float_inputs())
                 .map(|&first| self.strided(first))
                 .transpose()?,
-            out: self.strided(id)?,
+            outs,
         })))
     }
 

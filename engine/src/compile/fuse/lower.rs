@@ -59,6 +59,9 @@ impl Fuser<'_> {
     /// Meets demands by computing the node. Gives back those that their nest has no room for.
     pub(super) fn inline(&mut self, id: NodeId, demands: Vec<Demand>) -> Result<Vec<Demand>> {
         let mut refused = Vec::new();
+        if !demands.is_empty() {
+            self.note_needs(id);
+        }
         for demand in demands {
             match self.define(id, &demand)? {
                 Some(def) => {
@@ -69,6 +72,21 @@ impl Fuser<'_> {
             }
         }
         Ok(refused)
+    }
+
+    /// Has the nest that makes `demand` compute the node, and fill its buffer too.
+    pub(super) fn store_beside(&mut self, id: NodeId, demand: Demand) -> Result {
+        let draft = &mut self.drafts[demand.draft];
+        let varying = draft.axes_in(&demand.index);
+        if varying.contains(&false) {
+            draft.outer = Some(varying);
+        }
+        self.add_store(&demand, &Operand::whole(self.nodes, id), demand.value);
+        if self.inline(id, vec![demand])?.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::internal("a nest refused to compute what it stores"))
+        }
     }
 
     /// Starts the nests that fill the node's buffer.
@@ -91,13 +109,7 @@ impl Fuser<'_> {
             _ => {
                 let mut demand = self.open_draft(id, &node.shape);
                 demand.value = self.drafts[demand.draft].promise(id, &demand.index).0;
-                self.add_store(&demand, &whole, demand.value);
-                let refused = self.inline(id, vec![demand])?;
-                return if refused.is_empty() {
-                    Ok(())
-                } else {
-                    Err(Error::internal("a nest refused its root"))
-                };
+                return self.store_beside(id, demand);
             }
         }
         // Parts of one shape share a nest, and so share whatever they have in common.
@@ -114,7 +126,7 @@ impl Fuser<'_> {
     }
 
     fn open_draft(&mut self, root: NodeId, shape: &[Expr]) -> Demand {
-        let (draft, index) = Draft::over(root, shape);
+        let (draft, index) = Draft::over(root, self.traits[root].stage, shape);
         self.drafts.push(draft);
         Demand { draft: self.drafts.len() - 1, value: 0, index, within: Vec::new(), nested: false }
     }
@@ -158,7 +170,7 @@ impl Fuser<'_> {
                 let draft = &mut self.drafts[demand.draft];
                 draft.outer = Some(draft.axes_in(index));
                 let extents: Vec<_> = dims.iter().map(|&d| nodes[inputs[0]].shape[d].clone()).collect();
-                let (axes, along) = draft.open(&extents);
+                let (axes, along) = draft.open_reduction(extents);
                 let mut index = index.clone();
                 dims.iter().zip(along).for_each(|(&d, i)| index.insert(d, i));
                 let inside = Demand { index: Vec::new(), within: axes.clone(), nested: true, ..*demand };
@@ -194,6 +206,7 @@ impl Fuser<'_> {
             let strides = labels.out.iter().map(|&label| stride(i, label)).collect();
             self.access(&Operand { strides, ..operands[i].clone() }, &demand.index)
         });
+        self.vectors.insert(vector.buffer);
         let summed = product.summed.iter().map(|&l| (product.extent(l).clone(), stride(0, l), stride(1, l)));
         let summed = merge_runs(summed.collect());
 

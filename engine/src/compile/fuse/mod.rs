@@ -2,7 +2,8 @@
 //!
 //! Nodes are visited last to first. By the time a node is reached, every nest that reads it has said which
 //! elements it wants, so [`policy`] can count what computing it in those nests would repeat. A node that is
-//! not computed there gets a buffer and a nest of its own, which in turn makes demands on earlier nodes.
+//! not computed there gets a buffer. The first nest that reads it may fill that on the side; otherwise it gets a
+//! nest of its own, which in turn makes demands on earlier nodes.
 
 mod draft;
 mod library;
@@ -11,22 +12,26 @@ mod operand;
 mod policy;
 mod prepare;
 mod product;
+mod storage;
+
+use std::collections::{HashMap, HashSet};
 
 use shardstep_sharding::{Expr, Role, Var};
 
 use self::{
     draft::Draft,
-    operand::{LocalNode, Operand, is_tangled},
+    operand::{LocalNode, Operand, beneath_views, is_tangled},
     policy::Traits,
+    storage::Nodes,
 };
 use super::{
-    local::{LocalGraph, LocalOp, Window, volume},
+    local::{LocalGraph, LocalOp, Window, position},
     nest::{Axis, Kernel, ValueId},
     program::{Action, Buffer, BufferId, Instruction, Place, Program},
 };
 use crate::{
     Error, Result,
-    graph::{self, NodeId, Symbol},
+    graph::{self, NodeId, Output, Symbol},
 };
 
 /// A nest's need for one element of a node at each point of its loops.
@@ -41,7 +46,7 @@ struct Demand {
 }
 
 struct Fuser<'a> {
-    nodes: &'a [LocalNode],
+    nodes: &'a Nodes,
     symbols: &'a [Symbol],
     readers: Vec<usize>,
     traits: Vec<Traits>,
@@ -49,23 +54,34 @@ struct Fuser<'a> {
     drafts: Vec<Draft>,
     /// A node that has a buffer by the time it is visited must be stored.
     stored: Vec<Option<BufferId>>,
+    /// For each node, the first that needs its buffer other than by a demand.
+    needed_at: Vec<NodeId>,
+    /// The buffers that products read as their vector.
+    vectors: HashSet<BufferId>,
+    /// For an attention, the earlier one whose pass over the scores gives it too.
+    twins: HashMap<NodeId, NodeId>,
+    /// The reverse, for those that are stored.
+    joined: HashMap<NodeId, NodeId>,
     buffers: Vec<Buffer>,
     faults: Vec<String>,
 }
 
 /// A program with one nest in each kernel, whose buffers have no places yet.
-pub(super) fn fuse(graph: LocalGraph) -> Result<Program> {
-    let graph = prepare::prepare(graph);
-    let nodes = &graph.nodes[..];
-    let readers = count_readers(&graph);
+pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
+    let nodes = &prepare::prepare(&mut graph);
+    let readers = count_readers(nodes, &graph.outputs);
     let mut fuser = Fuser {
         nodes,
         symbols: &graph.symbols,
         traits: policy::traits(nodes, &readers),
+        twins: library::twins(nodes, &readers),
         readers,
         demands: nodes.iter().map(|_| Vec::new()).collect(),
         drafts: Vec::new(),
         stored: vec![None; nodes.len()],
+        needed_at: vec![NodeId::MAX; nodes.len()],
+        vectors: HashSet::new(),
+        joined: HashMap::new(),
         buffers: Vec::new(),
         faults: Vec::new(),
     };
@@ -102,11 +118,11 @@ pub(super) fn fuse(graph: LocalGraph) -> Result<Program> {
 }
 
 /// How many nodes and outputs read each node, leaving out nodes that neither an output nor the host needs.
-fn count_readers(graph: &LocalGraph) -> Vec<usize> {
+fn count_readers(nodes: &[LocalNode], outputs: &[Output]) -> Vec<usize> {
     let mut readers: Vec<_> =
-        graph.nodes.iter().map(|node| usize::from(matches!(node.op, LocalOp::Host(_)))).collect();
-    graph.outputs.iter().for_each(|output| readers[output.node] += 1);
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        nodes.iter().map(|node| usize::from(matches!(node.op, LocalOp::Host(_)))).collect();
+    outputs.iter().for_each(|output| readers[output.node] += 1);
+    for (id, node) in nodes.iter().enumerate().rev() {
         if readers[id] > 0 {
             node.inputs.iter().for_each(|&input| readers[input] += 1);
         }
@@ -122,14 +138,25 @@ impl Fuser<'_> {
         if self.readers[id] > 0 && matches!(self.nodes[id].op, LocalOp::Exchange(_) | LocalOp::Host(_)) {
             self.buffer(id);
         }
-        if self.stored[id].is_none() && self.can_inline(id, &demands) {
+        let is_generated = matches!(self.nodes[id].op, LocalOp::Const(_) | LocalOp::Index(_));
+        if is_generated || (self.stored[id].is_none() && self.can_inline(id, &demands)) {
             demands = self.inline(id, demands)?;
         }
+        let host = self.host(id, &demands).map(|at| demands.swap_remove(at));
         demands.iter().for_each(|demand| self.load(id, demand));
+        if let Some(host) = host {
+            return self.require_bounds(id).and_then(|()| self.store_beside(id, host)).map(|()| None);
+        }
         if self.stored[id].is_none() || matches!(self.nodes[id].op, LocalOp::Input(_)) {
             return Ok(None);
         }
+        self.note_needs(id);
         self.require_bounds(id)?;
+        if let Some(&twin) = self.twins.get(&id) {
+            self.buffer(twin);
+            self.joined.insert(twin, id);
+            return Ok(None);
+        }
         let action = self.instruction(id)?;
         if action.is_none() {
             self.store(id)?;
@@ -140,11 +167,38 @@ impl Fuser<'_> {
     fn can_inline(&self, id: NodeId, demands: &[Demand]) -> bool {
         let (node, traits) = (&self.nodes[id], self.traits[id]);
         match node.op {
-            LocalOp::Const(_) | LocalOp::Index(_) => true,
             _ if demands.iter().any(|demand| is_tangled(&demand.index)) => false,
             LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
             // A lookup is always stored: in another nest it might meet padding, and report a false fault.
             _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),
+        }
+    }
+
+    /// Which of `demands` should compute and store the node, as its nest runs before any other reader.
+    fn host(&self, id: NodeId, demands: &[Demand]) -> Option<usize> {
+        let root = |at: &usize| self.drafts[demands[*at].draft].root;
+        let first = (0..demands.len()).min_by_key(root)?;
+        let (node, demand) = (&self.nodes[id], &demands[first]);
+        let draft = &self.drafts[demand.draft];
+        let is_alone = (0..demands.len()).all(|other| other == first || root(&other) > draft.root);
+        // A vector is better made by the kernel that reads it, which then must be all that its nest writes.
+        let is_vector = |buffer| self.vectors.contains(&buffer);
+        let fits = matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. })
+            && is_alone
+            && self.needed_at[id] > draft.root
+            && !draft.stores.iter().any(|(access, _)| is_vector(access.buffer))
+            && policy::stores_beside(self.traits[id], &node.shape, demand, &self.drafts);
+        fits.then_some(first)
+    }
+
+    /// Records that the buffers which node `id` reads directly must be whole when it runs.
+    fn note_needs(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        if !matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. } | LocalOp::Concat { .. }) {
+            for &input in &node.inputs {
+                let at = position(&self.nodes[input].shape);
+                self.needed_at[beneath_views(self.nodes, input, at).0] = id;
+            }
         }
     }
 
@@ -170,7 +224,7 @@ impl Fuser<'_> {
     /// The node's buffer. Asking for it decides that the node is stored.
     fn buffer(&mut self, id: NodeId) -> BufferId {
         *self.stored[id].get_or_insert_with(|| {
-            let (dtype, len) = (self.nodes[id].dtype, volume(&self.nodes[id].shape));
+            let (dtype, len) = (self.nodes[id].dtype, self.nodes.storage(id).1);
             self.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
             self.buffers.len() - 1
         })

@@ -2,6 +2,7 @@
 
 use shardstep_sharding::{Expr, Role};
 
+use super::storage::Nodes;
 use crate::{
     compile::local::{LocalOp, index_along, position, storage},
     graph::{Node, NodeId},
@@ -22,12 +23,12 @@ pub(super) struct Operand {
 
 impl Operand {
     /// All of a node's own buffer.
-    pub fn whole(nodes: &[LocalNode], node: NodeId) -> Self {
-        Operand { node, offset: Expr::default(), strides: storage(&nodes[node].shape).0 }
+    pub fn whole(nodes: &Nodes, node: NodeId) -> Self {
+        Operand { node, offset: Expr::default(), strides: nodes.storage(node).0 }
     }
 
     /// `None` if the views above the stored node are more than an offset and strides.
-    pub fn find(nodes: &[LocalNode], id: NodeId) -> Option<Self> {
+    pub fn find(nodes: &Nodes, id: NodeId) -> Option<Self> {
         let shape = &nodes[id].shape;
         let (node, index) = beneath_views(nodes, id, position(shape));
         let at = Operand::whole(nodes, node).address(&index);
@@ -65,12 +66,12 @@ pub(super) fn is_tangled(index: &[Expr]) -> bool {
     })
 }
 
-/// The node whose buffer is, byte for byte, what the buffer of `id` would be.
-pub(super) fn same_storage(nodes: &[LocalNode], id: NodeId) -> Option<NodeId> {
+/// The node whose buffer is, byte for byte, the row-major form of `id`.
+pub(super) fn same_storage(nodes: &Nodes, id: NodeId) -> Option<NodeId> {
     let found = Operand::find(nodes, id)?;
     let shape = &nodes[id].shape;
     let (strides, len) = storage(shape);
     let in_step = (0..shape.len()).all(|d| shape[d].bound() <= 1 || strides[d] == found.strides[d]);
-    let same_span = found.offset.known() == Some(0) && len == storage(&nodes[found.node].shape).1;
+    let same_span = found.offset.known() == Some(0) && len == nodes.storage(found.node).1;
     (in_step && same_span).then_some(found.node)
 }

@@ -37,30 +37,38 @@ pub(super) struct Traits {
     work: Option<usize>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
     slim: bool,
+    /// How many ops up to it are instructions of their own. A reduction moves past none, as that would keep its large
+    /// input alive.
+    pub stage: usize,
 }
 
 pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
     let mut all: Vec<Traits> = Vec::with_capacity(nodes.len());
     for Node { op, inputs, shape, .. } in nodes {
         let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
+        let stage = all.last().map_or(0, |last| last.stage);
         let handed_on = |input: &NodeId| {
             let shared = full.iter().all(|&other| all[other].origin == Some(Origin::Reduction));
-            all[*input].origin.filter(|_| shared || readers[*input] == 1)
+            let is_near = |origin: &Origin| *origin == Origin::Product || all[*input].stage == stage;
+            all[*input].origin.filter(|origin| is_near(origin) && (shared || readers[*input] == 1))
         };
         let origin = full.iter().find_map(handed_on);
         let inherited = |input: &NodeId| all[*input].work.filter(|_| all[*input].origin.is_none());
         let work = inputs.iter().filter_map(inherited).fold(0, usize::saturating_add);
-        let source = |origin| Traits { origin, ..Traits::default() };
+        let source = |origin| Traits { origin, stage, ..Traits::default() };
+        let apart = Traits { stage: stage + 1, ..Traits::default() };
         all.push(match op {
-            LocalOp::Const(_) | LocalOp::Index(_) => Traits { origin: None, work: Some(0), slim: true },
-            LocalOp::View(_) if volume(shape) > volume(&nodes[inputs[0]].shape) => {
-                Traits { origin: None, work: Some(work), slim: true }
+            LocalOp::Const(_) | LocalOp::Index(_) => {
+                Traits { origin: None, work: Some(0), slim: true, stage }
             }
-            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty() },
+            LocalOp::View(_) if volume(shape) > volume(&nodes[inputs[0]].shape) => {
+                Traits { origin: None, work: Some(work), slim: true, stage }
+            }
+            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty(), stage },
             LocalOp::Map(op) => {
                 let one_stream = full.iter().all(|input| *input == full[0]);
                 let work = one_stream.then(|| work.saturating_add(cost(*op)));
-                Traits { origin, work, slim: full.is_empty() }
+                Traits { origin, work, slim: full.is_empty(), stage }
             }
             LocalOp::Reduce { dims, .. } => {
                 let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
@@ -69,8 +77,9 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
             }
             LocalOp::Contract(labels) => {
                 let product = Product::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
-                source(product.is_matrix_vector().then_some(Origin::Product))
+                if product.is_matrix_vector() { source(Some(Origin::Product)) } else { apart }
             }
+            LocalOp::Attention(_) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
             _ => source(None),
         });
     }
@@ -87,7 +96,9 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
         return false;
     }
     if let Some(origin) = traits.origin {
-        return joins_once(origin, shape, demands, drafts);
+        let is_near =
+            |demand: &Demand| origin == Origin::Product || drafts[demand.draft].stage == traits.stage;
+        return demands.iter().all(is_near) && joins_once(origin, shape, demands, drafts);
     }
     let loops = |demand: &Demand| {
         let draft = &drafts[demand.draft];
@@ -100,6 +111,27 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
     let repeats = evaluations.div_ceil(volume(shape).max(1));
     repeats <= 1
         || traits.work.is_some_and(|work| work <= FREE_WORK || (work <= LIGHT_WORK && repeats <= FEW_REPEATS))
+}
+
+/// Whether the nest that makes `demand` can compute each element of a node of `shape` once, and store it.
+pub(super) fn stores_beside(traits: Traits, shape: &[Expr], demand: &Demand, drafts: &[Draft]) -> bool {
+    let draft = &drafts[demand.draft];
+    let mut spare: Vec<_> = draft.axes.iter().collect();
+    let is_covered = |(at, extent): (&Expr, &Expr)| {
+        let axis = spare.iter().position(|axis| Expr::from(axis.var) == *at && axis.extent == *extent);
+        axis.map(|axis| spare.swap_remove(axis)).is_some()
+            || (extent.known(), at.known()) == (Some(1), Some(0))
+    };
+    let is_whole = demand.index.iter().zip(shape).all(is_covered);
+    let suits = match traits.origin {
+        None => spare.is_empty(),
+        Some(origin @ Origin::Reduction) => {
+            spare.iter().all(|axis| axis.extent.range().0 > 0)
+                && joins_once(origin, shape, std::slice::from_ref(demand), drafts)
+        }
+        Some(_) => false,
+    };
+    is_whole && suits && draft.stage == traits.stage && draft.dot.is_none() && draft.size() <= MOST_VALUES
 }
 
 /// Whether one nest can run the loop behind a node, no more than once for each element.

@@ -4,13 +4,14 @@
 //! plain matrices, and each output has a buffer of its own. Concatenations have moved past the cheap ops
 //! that followed them, so that their parts can be computed straight into their final place.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashMap};
 
 use shardstep_sharding::{Atom, Expr, Role};
 
 use super::{
     operand::{LocalNode, Operand, beneath_views, is_tangled, same_storage},
     product::{Product, stride_of},
+    storage::Nodes,
 };
 use crate::{
     compile::local::{LocalGraph, LocalOp, index_along, position, storage, volume},
@@ -20,14 +21,20 @@ use crate::{
 /// Moving a concatenation repeats the following ops for each part.
 const MOST_PARTS: usize = 4;
 
-pub(super) fn prepare(mut graph: LocalGraph) -> LocalGraph {
-    let readers = super::count_readers(&graph);
-    let mut new = Rewriter { nodes: Vec::new() };
+/// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
+pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
+    let (readers, is_dense) = (super::count_readers(&graph.nodes, &graph.outputs), read_densely(graph));
+    let mut new = Rewriter::default();
     let mut moved = Vec::new();
-    for mut node in std::mem::take(&mut graph.nodes) {
+    for (mut node, is_dense) in std::mem::take(&mut graph.nodes).into_iter().zip(is_dense) {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
         node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
-        moved.push(new.past_concat(&node, &only_reader).unwrap_or_else(|| new.with_operands(node)));
+        let node = new.as_view(&node).unwrap_or(node);
+        let id = new.past_concat(&node, &only_reader).unwrap_or_else(|| new.with_operands(node));
+        if !is_dense {
+            new.nodes.tailor(id);
+        }
+        moved.push(id);
     }
     graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
     let mut taken = Vec::new();
@@ -37,17 +44,39 @@ pub(super) fn prepare(mut graph: LocalGraph) -> LocalGraph {
         output.node = if foreign || taken.contains(&node) { new.copy(node) } else { node };
         taken.push(output.node);
     }
-    LocalGraph { nodes: new.nodes, ..graph }
+    new.nodes
 }
 
+/// Whether an op needs its first input in row-major order.
+fn reads_densely(op: &LocalOp) -> bool {
+    matches!(
+        op,
+        LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. }
+    )
+}
+
+/// For each node, whether it is such an input or an output, or lies beneath a view that is.
+fn read_densely(graph: &LocalGraph) -> Vec<bool> {
+    let mut is_dense = vec![false; graph.nodes.len()];
+    graph.outputs.iter().for_each(|output| is_dense[output.node] = true);
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if reads_densely(&node.op) || (is_dense[id] && matches!(node.op, LocalOp::View(_))) {
+            is_dense[node.inputs[0]] = true;
+        }
+    }
+    is_dense
+}
+
+#[derive(Default)]
 struct Rewriter {
-    nodes: Vec<LocalNode>,
+    nodes: Nodes,
+    /// The copies of views that have no constant strides.
+    copies: HashMap<NodeId, NodeId>,
 }
 
 impl Rewriter {
     fn push(&mut self, node: LocalNode) -> NodeId {
-        self.nodes.push(node);
-        self.nodes.len() - 1
+        self.nodes.push(node)
     }
 
     fn derive(&mut self, from: NodeId, op: LocalOp, shape: Vec<Expr>) -> NodeId {
@@ -60,7 +89,12 @@ impl Rewriter {
     }
 
     fn strided(&mut self, id: NodeId) -> NodeId {
-        if Operand::find(&self.nodes, id).is_some() { id } else { self.copy(id) }
+        if Operand::find(&self.nodes, id).is_some() {
+            return id;
+        }
+        let copy = self.copies.get(&id).copied().unwrap_or_else(|| self.copy(id));
+        self.copies.insert(id, copy);
+        copy
     }
 
     fn untangled(&mut self, id: NodeId) -> NodeId {
@@ -73,18 +107,42 @@ impl Rewriter {
         same_storage(&self.nodes, id).unwrap_or_else(|| self.copy(id))
     }
 
+    /// `node` as a view, if it changes no value. The gradient of a broadcast is often a sum of one element.
+    fn as_view(&self, node: &LocalNode) -> Option<LocalNode> {
+        let (input, mut index) = (*node.inputs.first()?, position(&node.shape));
+        let input = match &node.op {
+            LocalOp::Reduce { dims, .. }
+                if dims.iter().all(|&d| self.nodes[input].shape[d].known() == Some(1)) =>
+            {
+                dims.iter().for_each(|&dim| index.insert(dim, Expr::default()));
+                input
+            }
+            LocalOp::Map(MapOp::Cast) if self.nodes[input].dtype != node.dtype => {
+                let wide;
+                (wide, index) = beneath_views(&self.nodes, input, index);
+                let Node { op: LocalOp::Map(MapOp::Cast), inputs, dtype, .. } = &self.nodes[wide] else {
+                    return None;
+                };
+                Some(inputs[0]).filter(|&narrow| {
+                    self.nodes[narrow].dtype == node.dtype && *dtype == node.dtype.widened()
+                })?
+            }
+            _ => return None,
+        };
+        Some(Node { op: LocalOp::View(index), inputs: vec![input], ..node.clone() })
+    }
+
     fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
-        let (dense, strided) = match node.op {
-            LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } => (true, 0..0),
-            LocalOp::ScatterAdd { .. } => (true, 1..3),
-            LocalOp::Take { .. } | LocalOp::Cumsum { .. } => (false, 0..1),
-            LocalOp::Contract(_) | LocalOp::Attention(_) => (false, 0..node.inputs.len()),
-            _ => (false, 0..0),
+        let strided = match node.op {
+            LocalOp::ScatterAdd { .. } => 1..3,
+            LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
+            LocalOp::Contract(_) | LocalOp::Attention(_) => 0..node.inputs.len(),
+            _ => 0..0,
         };
         if matches!(&node.op, LocalOp::View(map) if !is_affine(map)) {
             node.inputs[0] = self.untangled(node.inputs[0]);
         }
-        if dense {
+        if reads_densely(&node.op) {
             node.inputs[0] = self.dense(node.inputs[0]);
         }
         node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));

@@ -123,7 +123,7 @@ impl Plan {
         for (access, value) in &nest.stores {
             let (value, (address, offset)) = (builder.value(*value)?, builder.address(access)?);
             let operands = [value].into_iter().chain(offset).collect();
-            builder.push(Work::Store(address), builder.steps[value].dtype, operands, true);
+            builder.push(Work::Store(address), builder.steps[value].dtype, operands, !nest.is_of_row(access));
         }
         builder.finish(None);
         Ok(plan)

@@ -1,7 +1,7 @@
 //! A kernel of several nests, each with its own range of blocks.
 
 use super::{
-    nest,
+    nest::{self, Room},
     product::Products,
     scalar::stored_type,
     source::{Source, emit},
@@ -32,7 +32,7 @@ pub(super) fn write(source: &mut Source, kernel: &Kernel) -> usize {
         emit!(source, "if (block < BLOCKS_{number}) {{");
         let blocks = match products {
             Some(products) => products.write(source, ((share * per_share) as usize).max(1)),
-            None => nest::write(source, nest, source.target.blocks()),
+            None => nest::write(source, nest, Room::Device),
         };
         source.define(&format!("BLOCKS_{number}"), blocks);
         source.line("return;");
@@ -61,7 +61,7 @@ fn write_prepare(source: &mut Source, kernel: &Kernel, vector: BufferId) {
     match &kernel.prologue {
         Some(prologue) => {
             source.line("const ix block = 0;");
-            nest::write(source, prologue, 1);
+            nest::write(source, prologue, Room::Block);
         }
         None => emit!(source, "copy_all<{len}>(vector, {});", source.parameter(vector)),
     }

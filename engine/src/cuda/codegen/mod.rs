@@ -4,10 +4,12 @@
 //! the addresses and scalar code that differ from one instruction to the next.
 
 mod attention;
+mod columns;
 mod kernel;
 mod nest;
 mod point;
 mod product;
+mod reduction;
 mod scalar;
 mod source;
 mod sweep;
@@ -26,6 +28,7 @@ pub(crate) const ENTRY: &str = "run";
 /// The threads in every block.
 const THREADS: usize = 256;
 const WARP: usize = 32;
+const MOST_BLOCKS: usize = 1 << 20;
 /// The most bytes that one instruction loads.
 const PACK_BYTES: usize = 16;
 
@@ -37,9 +40,20 @@ pub(crate) struct Target {
     pub overlap: bool,
     /// Whether it has the tensor cores of compute capability 8.0.
     pub tensor_cores: bool,
+    /// Whether four warps can run them together, beside other work (only compute capability 9.0).
+    pub warp_groups: bool,
 }
 
 impl Target {
+    pub fn new(capability: u32, multiprocessors: usize) -> Self {
+        Target {
+            multiprocessors,
+            overlap: capability >= 90,
+            tensor_cores: capability >= 80,
+            warp_groups: capability == 90,
+        }
+    }
+
     /// How many blocks fill the device.
     fn blocks(self) -> usize {
         self.multiprocessors * 8
@@ -56,6 +70,7 @@ pub(crate) struct Launch {
     pub buffers: Vec<BufferId>,
     pub blocks: u32,
     pub threads: u32,
+    pub shared_bytes: u32,
     /// Zeroed once, and then shared by all kernels of a stream.
     pub workspace_bytes: usize,
 }

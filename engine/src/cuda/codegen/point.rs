@@ -2,22 +2,27 @@
 
 use super::{
     PACK_BYTES,
-    scalar::{self, held_type, stored_type},
-    source::{Source, emit, is_packed},
+    scalar::{self, combiner, held_type, stored_type},
+    source::{Source, emit, is_multiple, is_packed},
 };
-use crate::compile::nest::{Access, Axis, Def, Nest, ValueId};
+use crate::compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId};
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.
 const MOST_PACKED_VALUES: usize = 64;
 const MOST_IN_PACK: usize = 8;
 
+/// A loop of up to this many turns is unrolled, so that later passes find what it loaded in registers.
+const MOST_UNROLLED: usize = 4;
+
 /// What a point does with its values.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Task {
-    /// The nest's stores.
-    Store,
-    /// Folds `body` into the variable of reduction `into`, by the named function.
-    Fold { into: ValueId, body: ValueId, function: &'static str },
+    /// These of the nest's stores.
+    Store(Vec<(Access, ValueId)>),
+    /// For each of these reductions, folds its body into its variable.
+    Fold(Vec<ValueId>),
+    /// The same, into element `e` of the array `cn`, for point `e` of a pack.
+    FoldApart(Vec<ValueId>),
 }
 
 /// A task, and the values that it computes. Value `n` is the variable `vn`, and those of reductions and
@@ -30,12 +35,22 @@ pub(super) struct Point<'a> {
     pub given: Vec<ValueId>,
 }
 
+/// The function and the body of each of some reductions.
+fn folds<'a>(nest: &'a Nest, ids: &'a [ValueId]) -> impl Iterator<Item = (ValueId, &'static str, ValueId)> {
+    ids.iter().filter_map(|&id| match nest.values[id].def {
+        Def::Reduce { op, body, .. } => Some((id, combiner(op), body)),
+        _ => None,
+    })
+}
+
 impl<'a> Point<'a> {
     pub fn new(nest: &'a Nest, task: Task) -> Self {
         let mut needed = vec![false; nest.values.len()];
-        match task {
-            Task::Store => nest.stores.iter().for_each(|&(_, value)| needed[value] = true),
-            Task::Fold { body, .. } => needed[body] = true,
+        match &task {
+            Task::Store(stores) => stores.iter().for_each(|&(_, value)| needed[value] = true),
+            Task::Fold(ids) | Task::FoldApart(ids) => {
+                folds(nest, ids).for_each(|(.., body)| needed[body] = true)
+            }
         }
         for (id, value) in nest.values.iter().enumerate().rev() {
             match &value.def {
@@ -58,8 +73,8 @@ impl<'a> Point<'a> {
         })
     }
 
-    fn stores(&self) -> &'a [(Access, ValueId)] {
-        if matches!(self.task, Task::Store) { &self.nest.stores } else { &[] }
+    fn stores(&self) -> &[(Access, ValueId)] {
+        if let Task::Store(stores) = &self.task { stores } else { &[] }
     }
 
     /// Loads now what [`Point::write`] would load later.
@@ -78,26 +93,48 @@ impl<'a> Point<'a> {
     /// A pack of points is not worth leaving most of `busy` threads idle.
     pub fn write_loop(&self, source: &mut Source, axes: &[Axis], thread: &str, threads: usize, busy: usize) {
         let width = self.width(source, axes, busy);
-        let points = source.points(axes);
-        emit!(source, "for (ix at = {thread} * {width}; at < {points}; at += {}) {{", threads * width);
-        source.declare_point(axes, "at");
-        self.write_packed(source, axes.last().zip(Some(width)).filter(|_| width > 1));
-        source.line("}");
+        let Some((last, rest)) = axes.split_last().filter(|_| width > 1) else {
+            return share(source, axes, (thread, threads, 1), |source| self.write(source));
+        };
+        let along = |extent| [rest, &[Axis { extent, ..last.clone() }]].concat();
+        let whole = whole_packs(last, width);
+        share(source, &along(whole.extent.clone()), (thread, threads, width), |source| {
+            self.write_packed(source, Some((&whole, width)));
+        });
+        if whole != *last {
+            share(source, &along(&last.extent - &whole.extent), (thread, threads, 1), |source| {
+                emit!(source, "if (const ix past = {} + {}; true) {{", source.expr(&whole.extent), last.var);
+                emit!(source, "const ix {} = past;", last.var);
+                self.write(source);
+                source.line("}");
+            });
+        }
     }
 
     /// The number of points in a pack.
     pub fn width(&self, source: &Source, axes: &[Axis], busy: usize) -> usize {
-        let Some(axis) = axes.last().filter(|_| self.values.len() <= MOST_PACKED_VALUES) else { return 1 };
+        let most = Axis::points(axes) / busy;
+        let is_long = |axis: &Axis| axis.extent.bound() >= LEAST_PADDED_ROW;
+        axes.last().map_or(1, |axis| match is_long(axis) {
+            true => self.width_along(source, &whole_packs(axis, MOST_IN_PACK), most),
+            false => self.width_along(source, axis, most),
+        })
+    }
+
+    /// The widest pack, of at most `most` points, that divides `axis` and in which some access is one instruction.
+    pub fn width_along(&self, source: &Source, axis: &Axis, most: usize) -> usize {
+        let most = if self.values.len() <= MOST_PACKED_VALUES { most.min(MOST_IN_PACK) } else { 1 };
         let accesses =
             self.loads().map(|(_, access)| access).chain(self.stores().iter().map(|(access, _)| access));
         let widest = |access: &Access| {
-            let most = (PACK_BYTES / source.dtype(access.buffer).bytes()).min(Axis::points(axes) / busy);
-            (1..=most.min(MOST_IN_PACK)).rfind(|&n| n.is_power_of_two() && is_packed(&access.at, axis, n))
+            let most = most.min(PACK_BYTES / source.dtype(access.buffer).bytes());
+            (1..=most).rfind(|&n| n.is_power_of_two() && is_packed(&access.at, axis, n))
         };
         accesses.filter_map(widest).max().unwrap_or(1)
     }
 
-    fn write_packed(&self, source: &mut Source, pack: Option<(&Axis, usize)>) {
+    /// Does the task at the points of a pack along an axis, from the one that the variables name.
+    pub fn write_packed(&self, source: &mut Source, pack: Option<(&Axis, usize)>) {
         let packs = |access: &Access| pack.is_some_and(|(axis, width)| is_packed(&access.at, axis, width));
         let (packed, single): (Vec<_>, Vec<_>) =
             self.stores().iter().enumerate().partition(|(_, (access, _))| packs(access));
@@ -119,8 +156,15 @@ impl<'a> Point<'a> {
                 _ => self.declare(source, id),
             }
         }
-        if let Task::Fold { into, body, function } = self.task {
-            emit!(source, "v{into} = {function}(v{into}, v{body});");
+        match &self.task {
+            Task::Store(_) => {}
+            Task::Fold(ids) => {
+                folds(self.nest, ids).for_each(|(id, f, body)| emit!(source, "v{id} = {f}(v{id}, v{body});"));
+            }
+            Task::FoldApart(ids) => {
+                folds(self.nest, ids)
+                    .for_each(|(id, f, body)| emit!(source, "c{id}[e] = {f}(c{id}[e], v{body});"));
+            }
         }
         let narrowed =
             |value: ValueId| format!("narrow<{}>(v{value})", stored_type(self.nest.values[value].dtype));
@@ -158,4 +202,34 @@ impl<'a> Point<'a> {
         };
         emit!(source, "const {} v{id} = {value};", held_type(dtype));
     }
+}
+
+/// The part of `axis` that packs of `width` fill.
+fn whole_packs(axis: &Axis, width: usize) -> Axis {
+    match is_multiple(&axis.extent, width) {
+        true => axis.clone(),
+        false => Axis { var: axis.var, extent: axis.extent.at_least(0).div_floor(width) * width },
+    }
+}
+
+/// A loop in which `threads`, of which this is number `thread`, take turns at `width` points of `axes`.
+pub(super) fn share(
+    source: &mut Source,
+    axes: &[Axis],
+    (thread, threads, width): (&str, usize, usize),
+    body: impl FnOnce(&mut Source),
+) {
+    let (count, step) = (Axis::points(axes), threads * width);
+    if Axis::are_fixed(axes) && count.is_multiple_of(step) && count / step <= MOST_UNROLLED {
+        source.count_to(count);
+        source.line("#pragma unroll");
+        emit!(source, "for (int turn = 0; turn < {}; turn++) {{", count / step);
+        emit!(source, "const ix at = {thread} * {width} + (ix)turn * {step};");
+    } else {
+        source.count_to(step);
+        emit!(source, "for (ix at = {thread} * {width}; at < {}; at += {step}) {{", source.points(axes));
+    }
+    source.declare_point(axes, "at");
+    body(source);
+    source.line("}");
 }

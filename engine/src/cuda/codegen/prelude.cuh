@@ -87,6 +87,12 @@ __device__ inline float mul_add(float a, float b, float sum) { return fmaf(a, b,
 __device__ inline double mul_add(double a, double b, double sum) { return fma(a, b, sum); }
 template <class T> __device__ T greater(T a, T b) { return a != a || a > b ? a : b; }
 template <class T> __device__ T lesser(T a, T b) { return a != a || a < b ? a : b; }
+#if __CUDA_ARCH__ >= 800
+__device__ inline float greater(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 
 template <class T> __device__ T floor_div(T a, T b) {
     if (b == 0 || b == -1) return mul(a, b);

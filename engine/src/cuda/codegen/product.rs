@@ -175,7 +175,7 @@ impl<'a> Products<'a> {
     }
 
     fn write_point(&self, source: &mut Source) {
-        let mut point = Point::new(self.nest, Task::Store);
+        let mut point = Point::new(self.nest, Task::Store(self.nest.stores.clone()));
         source.line("const auto point = [&](ix row, ix which) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(&self.vectors, "which");

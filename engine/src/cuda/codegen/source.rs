@@ -18,6 +18,9 @@ const COUNTERS: usize = 1024;
 /// Indices are 32 bits wide unless a number can pass this. It leaves room for a loop's last step.
 const NARROW_LIMIT: u64 = 1 << 30;
 
+/// A `stage` from this size is sized at launch, which lifts the limit of 48 KB, and aligned for the tensor cores.
+const LARGE_STAGE: usize = 33 << 10;
+
 /// Adds a formatted line to a [`Source`].
 macro_rules! emit {
     ($source:expr, $($text:tt)*) => {{
@@ -32,6 +35,8 @@ pub(super) struct Source<'a> {
     pub target: Target,
     /// The buffer that is kept in shared memory, as `vector`.
     pub shared: Option<BufferId>,
+    /// How many blocks must find registers on one multiprocessor.
+    pub resident_blocks: usize,
     templates: Vec<&'static str>,
     constants: String,
     body: String,
@@ -50,6 +55,7 @@ impl<'a> Source<'a> {
             program,
             target,
             shared: None,
+            resident_blocks: 1,
             templates: vec![include_str!("prelude.cuh")],
             constants: format!("constexpr bool OVERLAP = {};\n", target.overlap),
             body: String::new(),
@@ -201,7 +207,8 @@ impl<'a> Source<'a> {
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
         source += &format!("constexpr int THREADS = {THREADS};\n{}\n", self.constants);
         source += &self.templates.join("\n");
-        source += &format!("\nextern \"C\" __global__ void __launch_bounds__(THREADS, 1) {ENTRY}(\n");
+        let bounds = format!("__launch_bounds__(THREADS, {})", self.resident_blocks);
+        source += &format!("\nextern \"C\" __global__ void {bounds} {ENTRY}(\n");
         for (number, &buffer) in self.buffers.iter().enumerate() {
             let element = stored_type(self.dtype(buffer));
             source += &match self.is_constant(buffer) {
@@ -211,13 +218,18 @@ impl<'a> Source<'a> {
         }
         source += "    const i64* __restrict__ sizes, int* status, char* workspace) {\n";
         source += "    admit_next_kernel();\n";
-        source += &format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes);
+        let shared_bytes = if self.stage_bytes >= LARGE_STAGE { self.stage_bytes } else { 0 };
+        source += &match shared_bytes {
+            0 => format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes),
+            _ => "    extern __shared__ __align__(1024) char stage[];\n".into(),
+        };
         source.extend(self.sizes.iter().map(|size| format!("    const ix u{size} = sizes[{size}];\n")));
         Launch {
             source: source + &self.body + "}\n",
             buffers: self.buffers,
             blocks: blocks as u32,
             threads: THREADS as u32,
+            shared_bytes: shared_bytes as u32,
             workspace_bytes: self.workspace_bytes,
         }
     }

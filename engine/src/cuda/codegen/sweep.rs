@@ -1,16 +1,19 @@
-//! Running sums and scatters. Each line is one thread's, so the order of additions is fixed.
-
-use shardstep_sharding::Expr;
+//! Running sums and scatters. Each element of a result is one thread's, so the order of additions is fixed.
 
 use super::{
-    THREADS,
+    THREADS, WARP,
+    point::share,
     scalar::held_type,
     source::{Source, emit},
 };
 use crate::compile::{
-    nest::Axis,
+    nest::{Access, Axis},
     program::{Scatter, Sweep},
 };
+
+/// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
+const SLICES_IN_CLASS: usize = 16;
+const MOST_CLASSES: usize = 256;
 
 /// Gives the number of blocks.
 pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
@@ -20,26 +23,50 @@ pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
     }
     let (input, out) = (sweep.input.at(&lines), sweep.out.at(&lines));
     let along = lines.remove(sweep.dim);
-    let blocks = Axis::points(&lines).div_ceil(THREADS).min(source.target.blocks());
-    let (count, step) = (source.points(&lines), blocks * THREADS);
     source.line("await_earlier_kernels();");
-    emit!(source, "for (ix line = blockIdx.x * THREADS + threadIdx.x; line < {count}; line += {step}) {{");
-    source.declare_point(&lines, "line");
-    emit!(source, "{} sum = 0;", held_type(source.dtype(out.buffer)));
-    emit!(source, "for (ix {0} = 0; {0} < {1}; {0}++) {{", along.var, source.expr(&along.extent));
-    let input = source.address(&input);
     match &sweep.scatter {
-        None => emit!(source, "*{} = sum = add(sum, *{input});", source.address(&out)),
-        Some(Scatter { index, window, fault }) => {
-            let stride = sweep.out.strides[sweep.dim];
-            let line = source.pointer(out.buffer, &(out.at - Expr::from(along.var) * stride));
-            let index = source.address(&index.at(&[along]));
-            let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
-            emit!(source, "const ix k = locate(*{index}, {start}, {len}, {total}, status, {fault});");
-            emit!(source, "if (k >= 0) {line}[k * {stride}] = add({line}[k * {stride}], *{input});");
-        }
+        None => running_sum(source, &lines, &along, [input, out]),
+        Some(scatter) => add_slices(source, &lines, &along, [input, out], scatter),
     }
-    source.line("}");
-    source.line("}");
+}
+
+/// A thread for each line.
+fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: [Access; 2]) -> usize {
+    let blocks = Axis::points(lines).div_ceil(THREADS).min(source.target.blocks());
+    share(source, lines, ("(ix)(blockIdx.x * THREADS + threadIdx.x)", blocks * THREADS, 1), |source| {
+        emit!(source, "{} sum = 0;", held_type(source.dtype(out.buffer)));
+        emit!(source, "for (ix {0} = 0; {0} < {1}; {0}++) {{", along.var, source.expr(&along.extent));
+        emit!(source, "*{} = sum = add(sum, *{});", source.address(&out), source.address(&input));
+        source.line("}");
+    });
+    blocks
+}
+
+/// A warp for each band of lines and class of targets.
+fn add_slices(
+    source: &mut Source,
+    lines: &[Axis],
+    along: &Axis,
+    [input, out]: [Access; 2],
+    Scatter { index, window, fault }: &Scatter,
+) -> usize {
+    let (bands, warps) = (Axis::points(lines).div_ceil(WARP), source.target.blocks() * THREADS / WARP);
+    let classes = (warps / bands).min(along.extent.bound() / SLICES_IN_CLASS).clamp(1, MOST_CLASSES);
+    let blocks = (bands * classes).div_ceil(THREADS / WARP).min(source.target.blocks());
+    let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
+    source.include(include_str!("scatter.cuh"));
+    source.count_to(bands * classes * WARP);
+    emit!(source, "const auto target = [&](ix {}) {{", along.var);
+    let index = source.address(&index.at(std::slice::from_ref(along)));
+    emit!(source, "return locate(*{index}, {start}, {len}, {total}, status, {fault});");
+    source.line("};");
+    for (name, access) in [("from", input), ("to", out)] {
+        emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
+        source.declare_point(lines, "line");
+        emit!(source, "return {};", source.address(&access));
+        source.line("};");
+    }
+    let (count, slices) = (source.points(lines), source.expr(&along.extent));
+    emit!(source, "scatter<{}>({count}, {slices}, target, from, to);", 1 << classes.ilog2());
     blocks
 }

@@ -15,8 +15,8 @@ use crate::{
     },
 };
 
-fn sources(program: &Program, overlap: bool) -> Vec<String> {
-    let target = Target { multiprocessors: 132, overlap, tensor_cores: true };
+fn sources(program: &Program, capability: u32) -> Vec<String> {
+    let target = Target::new(capability, 132);
     let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
     launches.flatten().map(|launch| launch.source).collect()
 }
@@ -24,8 +24,8 @@ fn sources(program: &Program, overlap: bool) -> Vec<String> {
 /// Compiles the kernels of `programs`, which together must contain each of `expected`.
 fn compile(programs: &[Program], expected: &[&str]) {
     let compiler = Compiler::new(None).expect("these tests need NVRTC; scripts/test installs it");
-    for (capability, overlap) in [(80, false), (90, true)] {
-        let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, overlap)).collect();
+    for capability in [80, 90] {
+        let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, capability)).collect();
         for text in expected {
             let has_it = |source: &String| source.split("__global__").last().unwrap().contains(text);
             assert!(all.iter().any(has_it), "no kernel has `{text}`");
@@ -81,9 +81,10 @@ fn reductions_of_every_shape_compile() {
         program(|t| vec![t.input([t.n, 768.into()], BF16).softmax(-1)]),
         program(|t| vec![t.input([5, 3], I32).min(1), t.input([0, 3], F32).sum(0)]),
         program(|t| vec![t.input([64, 1 << 20], F64).sum(0)]),
+        program(|t| vec![t.input([t.n, 768.into()], BF16).sum(0), t.input([300, 41], I32).max(0)]),
         program(|t| vec![t.input([2, 128_256], BF16).argmax(-1)]),
     ];
-    compile(&programs, &["combine<1>", "combine<2>", "combine<256>", "arrives_last"]);
+    compile(&programs, &["combine<1>", "combine<2>", "combine<256>", "arrives_last", "join_parts"]);
 }
 
 #[test]
@@ -112,7 +113,7 @@ fn attention_lookups_and_sweeps_compile() {
     let programs = [attention(F16, 1, 128), attention(F64, 4000, 5), indexed];
     compile(
         &programs,
-        &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "locate(*", "sum = add"],
+        &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "scatter<", "sum = add"],
     );
 }
 
@@ -143,7 +144,7 @@ fn equal_instructions_on_other_buffers_have_equal_sources() {
         let (x, first, second) = (t.input([64], F32), t.input([64, 64], F32), t.input([64, 64], F32));
         vec![x.cumsum(0).matmul(first).matmul(second)]
     });
-    let sources = sources(&program, true);
+    let sources = sources(&program, 90);
     assert_eq!((sources.len(), &sources[1]), (3, &sources[2]));
 }
 
@@ -153,7 +154,6 @@ fn a_head_that_is_too_wide_is_refused() {
         let x = t.input([2, 1025], F32);
         vec![x.attention(x, x, AttentionOptions::new())]
     });
-    let error = generate(&program, 0, Target { multiprocessors: 1, overlap: false, tensor_cores: false })
-        .unwrap_err();
+    let error = generate(&program, 0, Target::new(75, 1)).unwrap_err();
     assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
 }

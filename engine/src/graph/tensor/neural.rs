@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use super::{Keep, Tensor, composite, operand::floating, show_shape};
-use crate::{Result, graph::Dim};
+use crate::{DType, Result, graph::Dim};
 
 impl Tensor {
     /// One over the square root.
@@ -81,7 +81,8 @@ impl Tensor {
     pub fn rms_norm(self, weight: Tensor, eps: f64) -> Tensor {
         composite("rms_norm", &[self, weight], || {
             self.check_row(weight)?;
-            self.in_full_precision(|x| x.normalized(eps) * weight.cast(x.dtype()))
+            let (dtype, x) = self.widened()?;
+            Ok((x.normalized(false, eps)? * weight.cast(x.dtype())).cast(dtype))
         })
     }
 
@@ -92,9 +93,8 @@ impl Tensor {
         composite("layer_norm", &[self, weight, bias], || {
             self.check_row(weight)?;
             self.check_row(bias)?;
-            self.in_full_precision(|x| {
-                (x - x.mean(Keep(-1))).normalized(eps) * weight.cast(x.dtype()) + bias.cast(x.dtype())
-            })
+            let (dtype, x) = self.widened()?;
+            Ok((x.normalized(true, eps)? * weight.cast(x.dtype()) + bias.cast(x.dtype())).cast(dtype))
         })
     }
 
@@ -112,18 +112,23 @@ impl Tensor {
             let unless_ignored = |x: Tensor| ignore.map_or(x, |ignore| targets.eq(ignore).select(0, x));
             // Looking the targets up in the list of classes is what reports one out of range.
             let checked = Tensor::arange(Dim::new(classes)?).take(0, unless_ignored(targets));
-            let logits = self.cast(floating(self.element()?).widened());
-            let shifted = logits - logits.stop_gradient().max(Keep(-1));
+            let logits = self.widened()?.1;
+            let top = logits.stop_gradient().max(-1);
             // A mask leaves each rank with its own classes, where a lookup would gather them.
-            let chosen = self.positions(last)?.eq(checked.unsqueeze(-1)).select(shifted, 0).sum(-1);
-            Ok(unless_ignored(shifted.exp().sum(-1).log() - chosen))
+            let chosen = self.positions(last)?.eq(checked.unsqueeze(-1)).select(logits, 0).sum(-1);
+            Ok(unless_ignored((logits - top.unsqueeze(-1)).exp().sum(-1).log() - (chosen - top)))
         })
+    }
+
+    /// The float type that results have, and this tensor in at least `f32`.
+    fn widened(self) -> Result<(DType, Tensor)> {
+        let dtype = floating(self.element()?);
+        Ok((dtype, self.cast(dtype.widened())))
     }
 
     /// Applies `f` in at least `f32`, and rounds only its result.
     fn in_full_precision(self, f: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
-        let dtype = floating(self.element()?);
-        Ok(f(self.cast(dtype.widened())).cast(dtype))
+        self.widened().map(|(dtype, x)| f(x).cast(dtype))
     }
 
     /// As [`Tensor::in_full_precision`]. The backward pass computes `slope` from the input, which is all that is saved.
@@ -136,8 +141,12 @@ impl Tensor {
             .derived(self, move |g| (g * slope(self.cast(g.dtype().widened()))).cast(g.dtype()))
     }
 
-    fn normalized(self, eps: f64) -> Tensor {
-        self * (self.square().mean(Keep(-1)) + eps).rsqrt()
+    /// Rows with a mean square of 1. The gradient's reductions are independent, so one pass finds them.
+    fn normalized(self, is_centred: bool, eps: f64) -> Result<Tensor> {
+        let centred = move |x: Tensor| if is_centred { x - x.mean(Keep(-1)) } else { x };
+        let scale = (centred(self).square().mean(Keep(-1)) + eps).rsqrt();
+        let y = centred(self) * scale;
+        y.derived(self, move |g| (centred(g) - y * (g * y).mean(Keep(-1))) * scale)
     }
 
     fn check_row(self, parameter: Tensor) -> Result {

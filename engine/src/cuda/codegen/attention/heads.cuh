@@ -4,7 +4,7 @@
 // two matrices: the queries and the gradient of the output, or the keys and the values. The product of the first two
 // gives the scores, and that of the second two the gradients of the weights.
 
-enum class Part { Output, LogSums, OfQueries, OfKeys };
+enum class Part { Output, OfQueries, OfKeys };
 
 template <class T> struct Matrix {
     T* start;
@@ -13,10 +13,12 @@ template <class T> struct Matrix {
 };
 
 // The operands at one position of the leading dimensions. Only the gradients have the second three.
-template <class T, class Real, class Out> struct Head {
+template <class T, class Real, class Second> struct Head {
     Matrix<const T> q, k, v, of_out;
     Matrix<const Real> log_sums, dots;
-    Matrix<Out> out;
+    // Either may be null. The second has the output's log-sums, or the gradient of the values.
+    Matrix<T> out;
+    Matrix<Second> second;
     ix first_key;
 };
 
@@ -28,10 +30,6 @@ struct Lengths {
 
     // Query `i` sees no key after `i + reach()`.
     __device__ ix reach() const { return causal ? keys - queries : keys; }
-
-    __device__ bool sees(ix query, ix key, ix first_key) const {
-        return query < queries && key >= first_key && key < keys && key <= query + reach();
-    }
 
     // The others that any of `own` meets.
     template <bool BY_KEY> __device__ Span met(Span own, ix first_key) const {

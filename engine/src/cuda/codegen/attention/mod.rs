@@ -1,10 +1,10 @@
 //! Attention and its gradients. Many queries of half floats go to the tensor cores in `tiles.cuh`. Otherwise
-//! [`queries`] computes the output, and `rows.cuh` the other parts.
+//! [`queries`] computes an output alone, and `rows.cuh` all else.
 
 mod queries;
 
 use super::{
-    PACK_BYTES, THREADS, WARP,
+    MOST_BLOCKS, PACK_BYTES, THREADS, WARP,
     scalar::{constant, held_type, stored_type},
     source::{Source, emit, is_multiple},
 };
@@ -23,13 +23,20 @@ const FRAGMENT: usize = 16;
 const MOST_TILED_WIDTH: usize = 128;
 /// Fewer queries leave most of a tile idle, and are bound by reading the keys.
 const LEAST_TILED_QUERIES: usize = 64;
-const MOST_BLOCKS: usize = 1 << 20;
+/// A warp group's products read rows in panels of this width.
+const PANEL: usize = 64;
+/// The steps' worth of other rows in shared memory.
+const STAGES: usize = 4;
+/// The tiles of so many heads start together that their other rows take up this much of the cache.
+const CACHED_BYTES: usize = 12 << 20;
 
 /// Gives the number of blocks, or the limit that the instruction passes.
 pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, String> {
     let (heads, dtype) = (Axis::over(&attend.batch), source.dtype(attend.q.buffer));
     let (count, rows) = (Axis::points(&heads), attend.out_rows().bound());
-    if count == 0 || rows == 0 || attend.out_width() == 0 {
+    let has_width =
+        attend.outs.iter().zip(attend.out_widths()).any(|(out, width)| out.is_some() && width > 0);
+    if count == 0 || rows == 0 || !has_width {
         return Ok(0);
     }
     let most_width = MOST_RESULT_BYTES / dtype.widened().bytes();
@@ -37,8 +44,8 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
         return Err(format!("on a GPU, a head of {dtype} is at most {most_width} wide"));
     }
     let is_tiled = is_tiled(source, attend);
-    if attend.options.part == AttentionPart::Output && !is_tiled {
-        return Ok(queries::write(source, attend));
+    if let (AttentionPart::Output, [Some(out), None], false) = (attend.options.part, &attend.outs, is_tiled) {
+        return Ok(queries::write(source, attend, out));
     }
 
     source.include(include_str!("heads.cuh"));
@@ -54,13 +61,22 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
         emit!(source, "attend_by_rows<{shape}, {}>({arguments});", held_type(dtype));
         return Ok(count.saturating_mul(rows).div_ceil(THREADS / WARP).min(MOST_BLOCKS));
     }
-    // Two stages of this many rows fit in the shared memory that a kernel has without asking.
-    let others = if key_width + value_width <= MOST_TILED_WIDTH { 64 } else { 32 };
-    let row_bytes = (key_width + value_width) * dtype.bytes() + 2 * PACK_BYTES + 2 * size_of::<f32>();
-    source.reserve_stage(2 * others * row_bytes);
+    let (is_narrow, row_bytes) =
+        (key_width + value_width <= MOST_TILED_WIDTH, (key_width + value_width) * dtype.bytes());
+    let others = if is_narrow { 64 } else { 32 };
+    let together =
+        CACHED_BYTES.div_ceil(attend.queries.bound().max(attend.keys.bound()).saturating_mul(row_bytes));
+    source.resident_blocks = if is_narrow && options.part == AttentionPart::Output { 2 } else { 1 };
+    source.reserve_stage(STAGES * others * (row_bytes + 2 * PACK_BYTES + 2 * size_of::<f32>()));
     source.include(include_str!("tensor_cores.cuh"));
+    source.include(
+        match source.target.warp_groups && [key_width, value_width].iter().all(|width| width % PANEL == 0) {
+            true => include_str!("warp_groups.cuh"),
+            false => include_str!("warps.cuh"),
+        },
+    );
     source.include(include_str!("tiles.cuh"));
-    emit!(source, "attend_in_tiles<{shape}, {others}>({arguments}, stage);");
+    emit!(source, "attend_in_tiles<{shape}, {others}, {STAGES}, {together}>({arguments}, stage);");
     Ok(count.saturating_mul(rows.div_ceil(THREADS / WARP * FRAGMENT)).min(MOST_BLOCKS))
 }
 
@@ -99,13 +115,14 @@ fn write_head(source: &mut Source, attend: &Attend, heads: &[Axis]) {
         };
     let given = [0, 1, 2].map(|at| attend.given.as_ref().map(|given| &given[at]));
     let inputs = [Some(&attend.q), Some(&attend.k), Some(&attend.v)].into_iter().chain(given);
-    let matrices: Vec<_> = inputs.chain([Some(&attend.out)]).map(&mut matrix).collect();
+    let matrices: Vec<_> = inputs.chain(attend.outs.iter().map(Option::as_ref)).map(&mut matrix).collect();
     let first = attend.first_key.as_ref().map_or("0".into(), |first| {
         let (address, keys) = (source.address(&first.at(heads)), source.expr(&attend.keys));
         format!("(ix)lesser(greater(*{address}, 0ll), (i64)({keys}))")
     });
-    let [element, out] = [&attend.q, &attend.out].map(|tensor| source.dtype(tensor.buffer));
-    let types = [stored_type(element), held_type(element), stored_type(out)].join(", ");
+    let element = source.dtype(attend.q.buffer);
+    let second = if attend.options.part == AttentionPart::Output { element.widened() } else { element };
+    let types = [stored_type(element), held_type(element), stored_type(second)].join(", ");
     emit!(source, "return Head<{types}>{{{}, {first}}};", matrices.join(", "));
     source.line("};");
 }

@@ -16,10 +16,10 @@ const LOADS_IN_FLIGHT: usize = 6;
 const MOST_SPLITS: usize = 16;
 
 /// Gives the number of blocks. There must be work to do.
-pub(super) fn write(source: &mut Source, attend: &Attend) -> usize {
+pub(super) fn write(source: &mut Source, attend: &Attend, out: &Strided) -> usize {
     let &Attend { key_width, value_width, .. } = attend;
     let axes = Axis::over(&[&attend.batch[..], std::slice::from_ref(&attend.queries)].concat());
-    let (rows, dtype) = (Axis::points(&axes), source.dtype(attend.out.buffer));
+    let (rows, dtype) = (Axis::points(&axes), source.dtype(out.buffer));
     let pack = pack(attend, dtype);
     let packs = key_width.max(value_width) / pack;
     let lanes = packs.next_power_of_two().min(WARP);
@@ -36,8 +36,8 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> usize {
     source.reserve_stage(THREADS / WARP * share_bytes);
     source.include(include_str!("queries.cuh"));
 
-    write_query(source, attend, &axes);
-    let Attend { q, k, v, out, .. } = attend;
+    write_query(source, attend, out, &axes);
+    let Attend { q, k, v, .. } = attend;
     let step = |tensor: &Strided, back: usize| tensor.strides[tensor.strides.len() - back].to_string();
     let steps = [step(q, 1), step(k, 1), step(v, 1), step(out, 1), step(k, 2), step(v, 2)].join(", ");
     let lowest = if dtype == DType::F64 { f64::MIN } else { f32::MIN.into() };
@@ -61,7 +61,7 @@ fn pack(attend: &Attend, dtype: DType) -> usize {
 }
 
 /// Declares `query`, which finds the operands of the query at a point of `axes`.
-fn write_query(source: &mut Source, attend: &Attend, axes: &[Axis]) {
+fn write_query(source: &mut Source, attend: &Attend, out: &Strided, axes: &[Axis]) {
     let (batch, query) = (&axes[..attend.batch.len()], &axes[attend.batch.len()]);
     source.line("const auto query = [&](ix row) {");
     source.declare_point(axes, "row");
@@ -73,9 +73,9 @@ fn write_query(source: &mut Source, attend: &Attend, axes: &[Axis]) {
     let first = attend.first_key.as_ref().map_or("0".into(), |first| {
         format!("(ix)lesser(greater(*{}, 0ll), (i64)end)", source.address(&first.at(batch)))
     });
-    let operands = [attend.q.at(axes), attend.k.at(batch), attend.v.at(batch), attend.out.at(axes)];
+    let operands = [attend.q.at(axes), attend.k.at(batch), attend.v.at(batch), out.at(axes)];
     let operands = operands.map(|access| source.address(&access)).join(", ");
-    let element = stored_type(source.dtype(attend.out.buffer));
+    let element = stored_type(source.dtype(out.buffer));
     emit!(source, "return Query<{element}>{{{operands}, {first}, end}};");
     source.line("};");
 }

@@ -1,4 +1,4 @@
-// The log-sums and the gradients of attention in any type and at any strides, with a warp for each row.
+// Every part of attention, in any type and at any strides, with a warp for each row.
 
 // A row, spread over the lanes of a warp.
 template <class Real, int WIDTH> struct Spread {
@@ -12,10 +12,10 @@ template <class Real, int WIDTH> struct Spread {
         for (int p = 0; p < COUNT; p++) parts[p] = column(p) < WIDTH ? widen(*matrix.at(row, column(p))) : 0;
     }
 
-    template <class T> __device__ void write(Matrix<T> matrix, ix row, int first_column) const {
+    template <class T> __device__ void write(Matrix<T> matrix, ix row) const {
 #pragma unroll
         for (int p = 0; p < COUNT; p++)
-            if (column(p) < WIDTH) *matrix.at(row, first_column + column(p)) = narrow<T>(parts[p]);
+            if (matrix.start && column(p) < WIDTH) *matrix.at(row, column(p)) = narrow<T>(parts[p]);
     }
 
     __device__ Real dot(const Spread& other) const {
@@ -23,6 +23,11 @@ template <class Real, int WIDTH> struct Spread {
 #pragma unroll
         for (int p = 0; p < COUNT; p++) sum = fma(parts[p], other.parts[p], sum);
         return combine<32>(sum, [](Real a, Real b) { return a + b; }, nullptr);
+    }
+
+    __device__ void scale(Real factor) {
+#pragma unroll
+        for (int p = 0; p < COUNT; p++) parts[p] *= factor;
     }
 
     __device__ void add(Real factor, const Spread& other) {
@@ -42,18 +47,24 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
         const ix row = job % rows;
         const Span others = lengths.met<BY_KEY>({row, row + 1}, head.first_key);
         Spread<Real, KEY> own_first, other_first, of_first;
+        Spread<Real, VALUE> own_second, other_second, of_second;
         own_first.read(BY_KEY ? head.k : head.q, row);
-        if constexpr (PART == Part::LogSums) {
-            Real top = -3e38f, weight = 0;
+        if constexpr (PART == Part::Output) {
+            Real top = -3e38f, total = 0;
             for (ix other = others.start; other < others.end; other++) {
                 other_first.read(head.k, other);
+                other_second.read(head.v, other);
                 const Real score = scale * own_first.dot(other_first), raised = fmax(top, score);
-                weight = fma(weight, exp(top - raised), exp(score - raised));
+                const Real fade = exp(top - raised), weight = exp(score - raised);
+                of_second.scale(fade);
+                of_second.add(weight, other_second);
+                total = fma(total, fade, weight);
                 top = raised;
             }
-            if (threadIdx.x % 32 == 0) *head.out.at(row) = weight == 0 ? 0 : top + log(weight);
+            of_second.scale(total == 0 ? 0 : 1 / total);
+            of_second.write(head.out, row);
+            if (head.second.start && threadIdx.x % 32 == 0) *head.second.at(row) = total == 0 ? 0 : top + log(total);
         } else {
-            Spread<Real, VALUE> own_second, other_second, of_second;
             own_second.read(BY_KEY ? head.v : head.of_out, row);
             for (ix other = others.start; other < others.end; other++) {
                 other_first.read(BY_KEY ? head.q : head.k, other);
@@ -63,8 +74,8 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
                 of_first.add(weight * (own_second.dot(other_second) - *head.dots.at(query)) * scale, other_first);
                 if (BY_KEY) of_second.add(weight, other_second);
             }
-            of_first.write(head.out, row, 0);
-            if (BY_KEY) of_second.write(head.out, row, KEY);
+            of_first.write(head.out, row);
+            if (BY_KEY) of_second.write(head.second, row);
         }
     }
 }

@@ -1,45 +1,62 @@
-// The instructions that feed and run the tensor cores, from compute capability 8.0. A whole warp calls each.
+// Matrices as the tensor cores hold them in a warp's registers, from compute capability 8.0.
 //
 // In a matrix of 8 x 8, lane `l` holds the two elements of row `l / 4` from column `l % 4 * 2`. A left operand of
 // 16 x 16 is four of those, first down and then across. A sum of 16 x 8 is two, one below the other.
 
-// Adds the product of `left` with the 16 x 8 matrix whose transpose is `right`.
-template <class T> __device__ void multiply(float (&sum)[4], const unsigned (&left)[4], const unsigned* right);
+template <class T> constexpr bool IS_F16 = false;
+template <> constexpr bool IS_F16<f16> = true;
 
 // Two neighbouring half floats.
-template <class T> __device__ unsigned pair_of(float first, float second);
+template <class T> __device__ __forceinline__ unsigned pair_of(float first, float second) {
+    unsigned pair;
+    if constexpr (IS_F16<T>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
 
-#define DEFINE_FOR(T)                                                                                                \
-    template <> __device__ __forceinline__ void multiply<T>(float (&sum)[4], const unsigned (&left)[4],              \
-                                                            const unsigned* right) {                                 \
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "                                               \
-            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                        \
-            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                                 \
-            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));                 \
-    }                                                                                                                \
-    template <> __device__ __forceinline__ unsigned pair_of<T>(float first, float second) {                          \
-        unsigned pair;                                                                                               \
-        asm("cvt.rn." #T "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));                               \
-        return pair;                                                                                                 \
+// A warp's 16 rows of sums. A lane has those for which `row(i)` and `column(i)` hold.
+template <int WIDTH> struct Sums {
+    static constexpr int COUNT = WIDTH / 2;
+    float all[COUNT];
+
+    __device__ float& operator[](int i) { return all[i]; }
+    // Which of a lane's two rows.
+    static __device__ int half(int i) { return i / 2 % 2; }
+    static __device__ int row(int i) { return threadIdx.x % 32 / 4 + half(i) * 8; }
+    static __device__ int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+    // Writes the rows below `end`, each times its factor.
+    template <class T> __device__ void write(Matrix<T> out, ix first_row, ix end, const float (&factors)[2]) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 2)
+            if (out.start && first_row + row(i) < end)
+                *(unsigned*)out.at(first_row + row(i), column(i)) =
+                    pair_of<T>(all[i] * factors[half(i)], all[i + 1] * factors[half(i)]);
+    }
+};
+
+// A warp's 16 rows of half floats, as left operands.
+template <class T, int WIDTH> struct OwnRows {
+    unsigned blocks[WIDTH / 16][4];
+
+    // Rows outside `live` are zeros.
+    __device__ void read(Matrix<const T> matrix, ix first_row, Span live) {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; i++) {
+            const ix row = first_row + lane / 4 + i % 2 * 8;
+            const bool is_live = row >= live.start && row < live.end;
+            blocks[i / 4][i % 4] = is_live ? *(const unsigned*)matrix.at(row, i / 2 * 8 + lane % 4 * 2) : 0;
+        }
     }
 
-DEFINE_FOR(f16)
-DEFINE_FOR(bf16)
+    __device__ void round(Sums<WIDTH>& sums) {
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; i++) blocks[i / 4][i % 4] = pair_of<T>(sums[2 * i], sums[2 * i + 1]);
+    }
+};
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Loads four matrices of 8 x 8 from shared memory, or their transposes.
-// Lane `l` points to row `l % 8` of matrix `l / 8`.
-template <bool TRANSPOSED> __device__ __forceinline__ void load_four(unsigned (&four)[4], const void* row) {
-    if constexpr (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-}
 
 // Starts a copy of 4 or 16 bytes to shared memory. Unless it `is_live`, it reads nothing, and writes zeros.
 template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const void* from, bool is_live) {
@@ -50,8 +67,11 @@ template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const 
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
 }
 
-// Waits for this thread's copies.
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Ends a batch of this thread's copies, and waits until at most PENDING batches are unfinished.
+__device__ __forceinline__ void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> __device__ __forceinline__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 __device__ __forceinline__ float power_of_two(float exponent) {
     float power;

@@ -1,106 +1,29 @@
 // Attention and its gradients on the tensor cores. Each warp keeps 16 own rows in registers, and the block's warps pass
-// over the others together, OTHERS at a time through shared memory. Scores exist only in registers.
-
-// A warp's 16 rows of half floats, as left operands.
-template <class T, int WIDTH> struct OwnRows {
-    unsigned blocks[WIDTH / 16][4];
-
-    // Rows outside `live` are zeros.
-    __device__ void read(Matrix<const T> matrix, ix first_row, Span live) {
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int i = 0; i < WIDTH / 4; i++) {
-            const ix row = first_row + lane / 4 + i % 2 * 8;
-            const bool is_live = row >= live.start && row < live.end;
-            blocks[i / 4][i % 4] = is_live ? *(const unsigned*)matrix.at(row, i / 2 * 8 + lane % 4 * 2) : 0;
-        }
-    }
-};
-
-// Rows of the others. Their padding spreads a column over all banks.
-template <class T, int WIDTH, int OTHERS> struct alignas(16) OtherRows {
-    T rows[OTHERS][WIDTH + 8];
-
-    // Rows from `end` on are zeros.
-    __device__ void fetch(Matrix<const T> matrix, ix first_row, ix end) {
-#pragma unroll
-        for (int start = 0; start < OTHERS * WIDTH / 8; start += THREADS) {
-            const int pack = start + threadIdx.x, row = pack / (WIDTH / 8), column = pack % (WIDTH / 8) * 8;
-            const T* const from = matrix.at(least(first_row + row, end - 1), column);
-            if (row < OTHERS) start_copy<16>(&rows[row][column], from, first_row + row < end);
-        }
-    }
-};
-
-// A warp's 16 rows of sums. A lane has those for which `row(i)` and `column(i)` hold.
-template <int WIDTH> struct Sums {
-    static constexpr int COUNT = WIDTH / 2;
-    float blocks[WIDTH / 8][4] = {};
-
-    __device__ float& operator[](int i) { return blocks[i / 4][i % 4]; }
-    // Which of a lane's two rows.
-    static __device__ int half(int i) { return i / 2 % 2; }
-    static __device__ int row(int i) { return threadIdx.x % 32 / 4 + half(i) * 8; }
-    static __device__ int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
-    // Adds the product of each own row with each other row.
-    template <class T, int DEPTH>
-    __device__ void add_dots(const OwnRows<T, DEPTH>& own, const OtherRows<T, DEPTH, WIDTH>& others) {
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int d = 0; d < DEPTH / 16; d++)
-#pragma unroll
-            for (int n = 0; n < WIDTH / 16; n++) {
-                unsigned right[4];
-                load_four<false>(right, &others.rows[n * 16 + lane / 16 * 8 + lane % 8][d * 16 + lane / 8 % 2 * 8]);
-                multiply<T>(blocks[2 * n], own.blocks[d], right);
-                multiply<T>(blocks[2 * n + 1], own.blocks[d], right + 2);
-            }
-    }
-
-    // Adds the other rows, each times its weight as a half float.
-    template <class T, int OTHERS>
-    __device__ void add_mix(Sums<OTHERS>& weights, const OtherRows<T, WIDTH, OTHERS>& others) {
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int d = 0; d < OTHERS / 16; d++) {
-            unsigned left[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) left[i] = pair_of<T>(weights[d * 8 + i * 2], weights[d * 8 + i * 2 + 1]);
-#pragma unroll
-            for (int n = 0; n < WIDTH / 16; n++) {
-                unsigned right[4];
-                load_four<true>(right, &others.rows[d * 16 + lane % 16][n * 16 + lane / 16 * 8]);
-                multiply<T>(blocks[2 * n], left, right);
-                multiply<T>(blocks[2 * n + 1], left, right + 2);
-            }
-        }
-    }
-
-    // Writes the rows below `end`, each times its factor.
-    template <class T>
-    __device__ void write(Matrix<T> out, ix first_row, ix end, int first_column, const float (&factors)[2]) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i += 2)
-            if (first_row + row(i) < end)
-                *(unsigned*)out.at(first_row + row(i), first_column + column(i)) =
-                    pair_of<T>((*this)[i] * factors[half(i)], (*this)[i + 1] * factors[half(i)]);
-    }
-};
+// over the others together, OTHERS at a time through a ring of STAGES in shared memory. Scores exist only in registers.
 
 template <class T, int KEY, int VALUE, int OTHERS> struct Stage {
     OtherRows<T, KEY, OTHERS> first;
     OtherRows<T, VALUE, OTHERS> second;
     float log_sums[OTHERS], dots[OTHERS];
 
-    template <Part PART, class Operands> __device__ void fetch(const Operands& head, ix first_row, ix end) {
-        constexpr bool BY_KEY = PART == Part::OfKeys;
-        first.fetch(BY_KEY ? head.q : head.k, first_row, end);
-        if (PART != Part::LogSums) second.fetch(BY_KEY ? head.of_out : head.v, first_row, end);
+    // Rows from `end` on are zeros.
+    template <bool BY_KEY, class Operands> __device__ void fetch(const Operands& head, ix first_row, ix end) {
+        fetch_rows(first, BY_KEY ? head.q : head.k, first_row, end);
+        fetch_rows(second, BY_KEY ? head.of_out : head.v, first_row, end);
         if (BY_KEY && threadIdx.x < OTHERS) {
             const ix query = first_row + threadIdx.x;
-            start_copy<4>(log_sums + threadIdx.x, head.log_sums.at(least(query, end - 1)), query < end);
-            start_copy<4>(dots + threadIdx.x, head.dots.at(least(query, end - 1)), query < end);
+            start_copy<4>(log_sums + threadIdx.x, head.log_sums.at(query), query < end);
+            start_copy<4>(dots + threadIdx.x, head.dots.at(query), query < end);
+        }
+    }
+
+    template <int WIDTH>
+    static __device__ void fetch_rows(OtherRows<T, WIDTH, OTHERS>& rows, Matrix<const T> matrix, ix first_row, ix end) {
+#pragma unroll
+        for (int start = 0; start < OTHERS * WIDTH / 8; start += THREADS) {
+            const unsigned pack = start + threadIdx.x % THREADS, row = pack / (WIDTH / 8), column = pack % (WIDTH / 8) * 8;
+            const T* const from = matrix.at(row, column) + first_row * (i64)matrix.row_step;
+            if (row < OTHERS) start_copy<16>(rows.pack(row, column), from, (ix)row < end - first_row);
         }
     }
 };
@@ -109,21 +32,22 @@ template <class T, int KEY, int VALUE, int OTHERS> struct Stage {
 struct RunningSoftmax {
     float tops[2] = {-3e38f, -3e38f}, totals[2] = {};
 
-    // Turns more scores into weights, and gives the factors that earlier weights need to match them.
-    template <int OTHERS> __device__ void advance(Sums<OTHERS>& scores, float (&fades)[2]) {
-        float raised[2] = {tops[0], tops[1]};
+    // Turns more scores, times a positive `factor`, into weights. Gives the factors that earlier weights need to match.
+    template <int OTHERS> __device__ void advance(Sums<OTHERS>& scores, float factor, float (&fades)[2]) {
+        float highest[2] = {scores[0], scores[2]};
 #pragma unroll
-        for (int i = 0; i < scores.COUNT; i++) raised[scores.half(i)] = fmaxf(raised[scores.half(i)], scores[i]);
+        for (int i = 0; i < scores.COUNT; i++) highest[scores.half(i)] = fmaxf(highest[scores.half(i)], scores[i]);
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            raised[h] = combine<4>(raised[h], [](float a, float b) { return fmaxf(a, b); }, nullptr);
-            fades[h] = power_of_two(tops[h] - raised[h]);
-            tops[h] = raised[h];
+            const float own = combine<4>(highest[h], [](float a, float b) { return fmaxf(a, b); }, nullptr);
+            const float raised = fmaxf(tops[h], own * factor);
+            fades[h] = power_of_two(tops[h] - raised);
+            tops[h] = raised;
             totals[h] *= fades[h];
         }
 #pragma unroll
         for (int i = 0; i < scores.COUNT; i++)
-            totals[scores.half(i)] += scores[i] = power_of_two(scores[i] - tops[scores.half(i)]);
+            totals[scores.half(i)] += scores[i] = power_of_two(fmaf(scores[i], factor, -tops[scores.half(i)]));
     }
 
     __device__ float total(int h) const {
@@ -131,24 +55,34 @@ struct RunningSoftmax {
     }
 };
 
-template <class T, int KEY, int VALUE, Part PART, int OTHERS, class Find>
+template <class T, int KEY, int VALUE, Part PART, int OTHERS, int STAGES, int TOGETHER, class Find>
 __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float scale, Find find, char* shared) {
-    constexpr bool BY_KEY = PART == Part::OfKeys, BACKWARD = BY_KEY || PART == Part::OfQueries;
-    constexpr int OWN = THREADS / 32 * 16;
+    constexpr bool BY_KEY = PART == Part::OfKeys, BACKWARD = PART != Part::Output;
+    // One stage is in use, and the products of the step before may still read another.
+    constexpr int OWN = THREADS / 32 * 16, AHEAD = STAGES - 2;
     constexpr float LOG2_E = 1.4426950408889634f;
     Stage<T, KEY, VALUE, OTHERS>* const stages = (Stage<T, KEY, VALUE, OTHERS>*)shared;
     const ix rows = BY_KEY ? lengths.keys : lengths.queries, tiles = pieces(rows, OWN);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const float factor = scale > 0 ? scale * LOG2_E : 1;
     await_earlier_kernels();
 
     for (ix job = blockIdx.x; job < heads * tiles; job += gridDim.x) {
-        const auto head = find(job / tiles);
-        // Of a head's tiles, those that meet the most others start first.
-        const ix tile = (BY_KEY ? job % tiles : tiles - 1 - job % tiles) * OWN, own = tile + threadIdx.x / 32 * 16;
+        // Of the tiles of TOGETHER heads, those that meet the most others start first.
+        const ix first_head = job / tiles / TOGETHER * TOGETHER, mates = least(TOGETHER, heads - first_head);
+        const ix place = job - first_head * tiles, tile = (BY_KEY ? place / mates : tiles - 1 - place / mates) * OWN;
+        const auto head = find(first_head + place % mates);
+        const ix own = tile + warp * 16, team = tile + warp * 16 / TEAM_ROWS * TEAM_ROWS;
         const Span others = lengths.met<BY_KEY>({tile, tile + OWN}, head.first_key);
-        const Span needed = lengths.met<BY_KEY>({own, own + 16}, head.first_key);
+        const Span needed = lengths.met<BY_KEY>({team, team + TEAM_ROWS}, head.first_key);
+        const auto met_by = [&](int row) { return lengths.met<BY_KEY>({own + row, own + row + 1}, head.first_key); };
+        const Span met_by_all = {met_by(15).start, least(met_by(0).end, met_by(15).end)};
         const Span live = {BY_KEY ? head.first_key : 0, rows};
-        __syncthreads();
-        if (others.start < others.end) stages[0].template fetch<PART>(head, others.start, others.end);
+        const auto fetch = [&](ux step) {
+            const ix other = others.start + step * OTHERS;
+            if (other < others.end) stages[step % STAGES].template fetch<BY_KEY>(head, other, others.end);
+            end_copies();
+        };
 
         OwnRows<T, KEY> own_first;
         OwnRows<T, VALUE> own_second;
@@ -161,63 +95,79 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
             if (PART == Part::OfQueries && query < rows)
                 log_sums[h] = *head.log_sums.at(query), dots[h] = *head.dots.at(query);
         }
-        Sums<KEY> mixed_first;
-        Sums<VALUE> mixed_second;
+        __syncthreads();
+#pragma unroll
+        for (int step = 0; step < AHEAD; step++) fetch(step);
+        Sums<KEY> mixed_first = {};
+        Sums<VALUE> mixed_second = {};
         RunningSoftmax softmax;
 
-        int turn = 0;
-        for (ix other = others.start; other < others.end; other += OTHERS, turn ^= 1) {
-            await_copies();
+        ux step = 0;
+        for (ix other = others.start; other < others.end; other += OTHERS, step++) {
+            await_copies<AHEAD - 1>();
+            show_copies();
             __syncthreads();
-            if (other + OTHERS < others.end) stages[turn ^ 1].template fetch<PART>(head, other + OTHERS, others.end);
-            if (other >= needed.end || other + OTHERS <= needed.start) continue;
-
-            const auto& stage = stages[turn];
-            const auto sees = [&](int row, int column) {
-                const ix ours = own + row, theirs = other + column;
-                return lengths.sees(BY_KEY ? theirs : ours, BY_KEY ? ours : theirs, head.first_key);
-            };
-            Sums<OTHERS> scores;
-            scores.add_dots(own_first, stage.first);
-#pragma unroll
-            for (int i = 0; i < scores.COUNT; i++) scores[i] *= scale * LOG2_E;
-            if (!(sees(0, 0) && sees(0, OTHERS - 1) && sees(15, 0) && sees(15, OTHERS - 1))) {
-#pragma unroll
-                for (int i = 0; i < scores.COUNT; i++)
-                    if (!sees(scores.row(i), scores.column(i))) scores[i] = __uint_as_float(0xff800000);
+            if (other >= needed.end || other + OTHERS <= needed.start) {
+                fetch(step + AHEAD);
+                continue;
             }
-            if constexpr (BACKWARD) {
-                Sums<OTHERS> slopes;
-                slopes.add_dots(own_second, stage.second);
+            auto& stage = stages[step % STAGES];
+            Sums<OTHERS> scores, slopes;
+            start_dots(scores, own_first, stage.first);
+            if (BACKWARD) start_dots(slopes, own_second, stage.second);
+            fetch(step + AHEAD);
+            await_products<BACKWARD>(scores);
+
+#pragma unroll
+            for (int i = 0; i < scores.COUNT; i++) scores[i] *= scale > 0 ? 1 : scale * LOG2_E;
+            if (other < met_by_all.start || other + OTHERS > met_by_all.end) {
+                const Span spans[2] = {met_by(scores.row(0)), met_by(scores.row(2))};
 #pragma unroll
                 for (int i = 0; i < scores.COUNT; i++) {
-                    const int h = scores.half(i), column = scores.column(i);
-                    scores[i] = power_of_two(scores[i] - LOG2_E * (BY_KEY ? stage.log_sums[column] : log_sums[h]));
-                    slopes[i] = scores[i] * (slopes[i] - (BY_KEY ? stage.dots[column] : dots[h]));
+                    const ix first = other + scores.column(0), column = scores.column(i) - scores.column(0);
+                    const Span span = spans[scores.half(i)];
+                    if (column < span.start - first || column >= span.end - first) scores[i] = __uint_as_float(0xff800000);
                 }
-                mixed_first.add_mix(slopes, stage.first);
+            }
+            OwnRows<T, OTHERS> weights, of_scores;
+            if constexpr (BACKWARD) {
+#pragma unroll
+                for (int i = 0; i < scores.COUNT; i++) {
+                    const float log_sum = BY_KEY ? stage.log_sums[scores.column(i)] : log_sums[scores.half(i)];
+                    scores[i] = power_of_two(fmaf(scores[i], factor, -LOG2_E * log_sum));
+                }
+                if (BY_KEY) weights.round(scores), start_mix(mixed_second, weights, stage.second);
+                await_products<BY_KEY>(slopes);
+#pragma unroll
+                for (int i = 0; i < scores.COUNT; i++)
+                    slopes[i] = scores[i] * (slopes[i] - (BY_KEY ? stage.dots[scores.column(i)] : dots[scores.half(i)]));
+                of_scores.round(slopes);
+                start_mix(mixed_first, of_scores, stage.first);
+                await_products<0>(mixed_first); // LAG
             } else {
                 float fades[2];
-                softmax.advance(scores, fades);
+                softmax.advance(scores, factor, fades);
 #pragma unroll
                 for (int i = 0; i < mixed_second.COUNT; i++) mixed_second[i] *= fades[mixed_second.half(i)];
+                weights.round(scores);
+                start_mix(mixed_second, weights, stage.second);
+                await_products<0>(mixed_second);
             }
-            if (BY_KEY || PART == Part::Output) mixed_second.add_mix(scores, stage.second);
         }
 
         if constexpr (BACKWARD) {
-            mixed_first.write(head.out, own, rows, 0, {scale, scale});
-            if (BY_KEY) mixed_second.write(head.out, own, rows, KEY, {1, 1});
-        } else if constexpr (PART == Part::Output) {
-            const auto share = [](float total) { return total == 0 ? 0 : 1 / total; };
-            mixed_second.write(head.out, own, rows, 0, {share(softmax.total(0)), share(softmax.total(1))});
+            await_products<0>(mixed_first);
+            mixed_first.write(head.out, own, rows, {scale, scale});
+            if constexpr (BY_KEY) await_products<0>(mixed_second), mixed_second.write(head.second, own, rows, {1, 1});
         } else {
+            const float totals[2] = {softmax.total(0), softmax.total(1)};
+            const auto share = [](float total) { return total == 0 ? 0 : 1 / total; };
+            mixed_second.write(head.out, own, rows, {share(totals[0]), share(totals[1])});
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                const float total = softmax.total(h);
                 const ix query = own + Sums<OTHERS>::row(2 * h);
-                if (threadIdx.x % 4 == 0 && query < rows)
-                    *head.out.at(query) = total == 0 ? 0 : (softmax.tops[h] + log2f(total)) / LOG2_E;
+                if (head.second.start && threadIdx.x % 4 == 0 && query < rows)
+                    *head.second.at(query) = totals[h] == 0 ? 0 : (softmax.tops[h] + log2f(totals[h])) / LOG2_E;
             }
         }
     }

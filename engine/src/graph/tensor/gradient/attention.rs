@@ -22,10 +22,8 @@ pub(super) fn pull_back(
     };
     let log_sums = part(AttentionPart::LogSums, &[], q.extents_with(last, [1.into()])?, dtype.widened())?;
     let given = [g, log_sums, (g.cast(dtype.widened()) * out.cast(dtype.widened())).sum(Keep(-1))];
-    let both_widths = (k.dim(-1) + v.dim(-1)).expr()?;
-    let both = part(AttentionPart::OfKeys, &given, k.extents_with(last, [both_widths])?, dtype)?;
-    let of_queries = part(AttentionPart::OfQueries, &given, q.extents()?, dtype)?;
-    Ok([of_queries, both.narrow(-1, 0, k.dim(-1)), both.narrow(-1, k.dim(-1), v.dim(-1))])
+    let of = |name, x: Tensor| part(name, &given, x.extents()?, dtype);
+    Ok([of(AttentionPart::OfQueries, q)?, of(AttentionPart::OfKeys, k)?, of(AttentionPart::OfValues, v)?])
 }
 
 /// A part of the backward pass in other primitives, through which it is differentiated again.
@@ -47,13 +45,11 @@ pub(super) fn in_primitives(options: Attention, inputs: &[Tensor]) -> Result<Ten
     let (&[g, log_sums, dots], _) = split(rest)?;
     let weights = unless_hidden((scores - log_sums).exp(), 0.0);
     let of_scores = (weights * (wide(g.matmul(v.transpose(-1, -2))) - dots) * scale).cast(dtype);
-    if options.part == AttentionPart::OfQueries {
-        return Ok(of_scores.matmul(k));
-    }
-    Ok(Tensor::cat(
-        [of_scores.transpose(-1, -2).matmul(q), weights.cast(dtype).transpose(-1, -2).matmul(g)],
-        -1,
-    ))
+    Ok(match options.part {
+        AttentionPart::OfQueries => of_scores.matmul(k),
+        AttentionPart::OfKeys => of_scores.transpose(-1, -2).matmul(q),
+        _ => weights.cast(dtype).transpose(-1, -2).matmul(g),
+    })
 }
 
 fn split(inputs: &[Tensor]) -> Result<(&[Tensor; 3], &[Tensor])> {
