@@ -59,10 +59,10 @@ const REDUCTIONS: &[Case] = &[
         let of = (out * 0.5).sin().sum(..).grad(&inputs);
         Tensor::cat([out, of[0], (of[1] / n).unsqueeze(0), (of[2] / n).unsqueeze(0)], 0)
     }),
-    ("a loss over padded rows", &[&[200, 40], &[40, 1031]], |x, _| {
+    ("a loss over padded rows", &[&[200, 40], &[1031, 40]], |x, _| {
         let inputs = x.to_vec();
-        let of = x[0].matmul(x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);
-        Tensor::cat([of[0], of[1].transpose(0, 1)], 0)
+        let of = by_rows(x[0], x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);
+        Tensor::cat(of, 0)
     }),
     ("a scatter", &[&[700, 70], &[BOUND, 70]], |x, n| {
         let at = Tensor::arange(n);
@@ -100,7 +100,7 @@ const GRADIENTS: &[Case] = &[
         attend_and_back(x, n, AttentionOptions::new())
     }),
     ("wide heads", &[&[1, 400, 2, 128], &[1, 400, 1, 128], &[1, 400, 1, 128]], |x, n| {
-        attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(1) + 7))
+        attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(1) + 1))
     }),
     ("unequal widths", &[&[1, 400, 2, 64], &[1, 400, 2, 64], &[1, 400, 2, 128]], |x, n| {
         attend_and_back(x, n, AttentionOptions::new().scale(-0.125))

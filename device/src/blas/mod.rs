@@ -20,6 +20,11 @@ type Preference =
 /// The largest batch that every kernel takes: the limit of a grid's third dimension.
 const MAX_BATCH: usize = u16::MAX as usize;
 
+/// The bytes of a vector load.
+const PACK: usize = 16;
+/// A shorter extent is not worth a second launch.
+const LEAST_CUT: usize = 1024;
+
 /// The type of all three matrices of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
@@ -69,6 +74,8 @@ pub struct Gemm {
     pub lhs: Matrix,
     pub rhs: Matrix,
     pub out: Matrix,
+    /// Whether the product is added to `out`.
+    pub adds: bool,
 }
 
 /// A matrix as cuBLASLt sees it: contiguous columns of `rows` elements, perhaps to be transposed.
@@ -122,6 +129,45 @@ impl Gemm {
         })
     }
 
+    /// Products that together are this one, in order, each with the byte offsets of its matrices. cuBLASLt's fast
+    /// kernels need lines of whole packs, so a long extent that only ends unaligned is cut into those and a rest.
+    pub fn pieces(self) -> Vec<(Gemm, [usize; 3])> {
+        let (size, whole) = (self.element.describe().1, vec![(self, [0; 3])]);
+        let Some((stored, _)) = self.stored().filter(|_| size == 2) else { return whole };
+        let is_aligned = |one: &Stored| {
+            (one.matrix.alignment | ((one.pitch | one.matrix.batch_stride) * size)) % PACK == 0
+        };
+        let Gemm { m, n, k, lhs, rhs, out, .. } = self;
+        let steps = [
+            [lhs.row_stride, 0, out.row_stride],
+            [0, rhs.column_stride, out.column_stride],
+            [lhs.column_stride, rhs.row_stride, 0],
+        ];
+        let is_ragged = |&dim: &usize| {
+            [m, n, k][dim] >= LEAST_CUT && [m, n, k][dim] * size % PACK != 0 && steps[dim].contains(&1)
+        };
+        let Some(dim) = (0..3).find(is_ragged).filter(|_| stored.iter().all(is_aligned)) else {
+            return whole;
+        };
+        let (extent, is_summed) = ([m, n, k][dim], dim == 2);
+        let cut = extent - extent % (PACK / size);
+        // The rest of a sum goes first, so that only its small share is rounded twice.
+        let parts = [(cut..extent, self.adds), (0..cut, self.adds || is_summed)].into_iter();
+        let pieces = parts.flat_map(|(range, adds)| {
+            let (mut extents, starts) = ([m, n, k], steps[dim].map(|step| step * range.start * size));
+            extents[dim] = range.len();
+            let moved = |matrix: Matrix, start: usize| Matrix {
+                alignment: 1 << (matrix.alignment | start).trailing_zeros(),
+                ..matrix
+            };
+            let ([m, n, k], [lhs, rhs, out]) =
+                (extents, [0, 1, 2].map(|at| moved([lhs, rhs, out][at], starts[at])));
+            let pieces = Gemm { m, n, k, lhs, rhs, out, adds, ..self }.pieces().into_iter();
+            pieces.map(move |(piece, offsets)| (piece, [0, 1, 2].map(|at| offsets[at] + starts[at])))
+        });
+        pieces.collect()
+    }
+
     /// Chooses a kernel that needs at most `workspace_bytes`, if cuBLASLt has one. The choice is not timed,
     /// and the kernel gives the same bits on every run.
     pub fn plan(&self, gpu: &Gpu, workspace_bytes: usize) -> Result<Option<GemmPlan>> {
@@ -161,6 +207,7 @@ impl Gemm {
             choice,
             element,
             swapped,
+            adds: self.adds,
         }))
     }
 
@@ -226,6 +273,7 @@ pub struct GemmPlan {
     choice: sys::cublasLtMatmulHeuristicResult_t,
     element: Element,
     swapped: bool,
+    adds: bool,
 }
 
 impl GemmPlan {
@@ -249,6 +297,7 @@ impl GemmPlan {
             Element::F64 => (ptr::from_ref(&1f64).cast(), ptr::from_ref(&0f64).cast()),
             _ => (ptr::from_ref(&1f32).cast(), ptr::from_ref(&0f32).cast()),
         };
+        let kept = if self.adds { one } else { zero };
         let (first, second) = if self.swapped { (rhs, lhs) } else { (lhs, rhs) };
         let (api, stream, [a, b, c]) =
             (Api::get()?, stream.bind()?, self.layouts.each_ref().map(Layout::raw));
@@ -256,7 +305,7 @@ impl GemmPlan {
         #[rustfmt::skip]
         let status = unsafe {
             (api.cublasLtMatmul)(
-                self.handle.raw(), self.operation.raw(), one, first, a, second, b, zero, out, c, out, c,
+                self.handle.raw(), self.operation.raw(), one, first, a, second, b, kept, out, c, out, c,
                 &self.choice.algo, workspace, self.workspace_bytes(), stream,
             )
         };

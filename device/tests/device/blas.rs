@@ -28,12 +28,22 @@ fn gemm(element: Element, [batch, m, n, k]: [usize; 4], orders: u8, gap: usize) 
     let alignment = 256 + encode(element, &vec![0.0; gap]).len();
     let matrix =
         |rows, columns, bit: u8| Matrix { alignment, ..matrix(rows, columns, orders >> bit & 1 == 1, gap) };
-    Gemm { element, batch, m, n, k, lhs: matrix(m, k, 0), rhs: matrix(k, n, 1), out: matrix(m, n, 2) }
+    Gemm {
+        element,
+        batch,
+        m,
+        n,
+        k,
+        lhs: matrix(m, k, 0),
+        rhs: matrix(k, n, 1),
+        out: matrix(m, n, 2),
+        adds: false,
+    }
 }
 
 /// Runs `gemm`, directly and from a graph. Every sum is exact in f32, and the left input is not in TF32.
 fn check(stream: &Stream, gemm: Gemm, gap: usize) {
-    let Gemm { element, batch, m, n, k, lhs, rhs, out } = gemm;
+    let Gemm { element, batch, m, n, k, lhs, rhs, out, .. } = gemm;
     let at = |x: Matrix, b, i, j| gap + b * x.batch_stride + i * x.row_stride + j * x.column_stride;
     let fine = if matches!(element, Element::F32 | Element::F64) { 1.0 / 4096.0 } else { 0.0 };
     let left: Vec<_> =
@@ -99,4 +109,15 @@ fn only_what_blas_can_describe_is_expressible() {
     for gemm in [with_lhs(10, 2), with_lhs(0, 1), with_lhs(4, 1), empty, many] {
         assert!(!gemm.is_expressible(), "{gemm:?}");
     }
+}
+
+#[test]
+fn a_long_extent_that_ends_unaligned_is_cut_where_the_pitches_are_aligned() {
+    let rows = |row_stride| Matrix { row_stride, column_stride: 1, batch_stride: 0, alignment: 256 };
+    let plain = gemm(Element::BF16, [1, 40, 64, 1031], 0, 0);
+    let padded = Gemm { lhs: rows(1088), rhs: rows(64), out: rows(64), ..plain };
+    let pieces =
+        |gemm: Gemm| Vec::from_iter(gemm.pieces().into_iter().map(|(piece, at)| (piece.k, piece.adds, at)));
+    assert_eq!(pieces(padded), [(7, false, [2048, 2048 * 64, 0]), (1024, true, [0; 3])]);
+    assert_eq!(pieces(Gemm { lhs: rows(1031), ..padded }), [(1031, false, [0; 3])]);
 }

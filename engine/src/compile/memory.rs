@@ -6,6 +6,7 @@ use shardstep_sharding::Expr;
 use super::{
     local::index_along,
     nest::{Access, Axis, Def, Kernel, Nest, Value},
+    overlap,
     program::{ALIGNMENT, Action, Buffer, BufferId, Instruction, Place, Program},
 };
 use crate::{Error, Result};
@@ -147,7 +148,16 @@ fn sources_in_step(program: &Program, at: usize, new: BufferId) -> Vec<BufferId>
 /// Puts each remaining buffer, in the order of their births, in the place of one that it is made from and that dies
 /// then, or else in the tightest gap between the live ones.
 fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result {
-    let lives = lives(program, |buffer| origin(program, buffer));
+    let mut lives = lives(program, |buffer| origin(program, buffer));
+    for (at, instruction) in program.instructions.iter().enumerate() {
+        if let Action::Collective(collective) = &instruction.action {
+            let last = Some(overlap::last_beside(program, at));
+            for buffer in [collective.input, collective.output] {
+                let life = &mut lives[origin(program, buffer)];
+                life.last_use = life.last_use.max(last);
+            }
+        }
+    }
     let mut waiting: Vec<_> = (0..places.len())
         .filter_map(|id| Some((lives[id].first_write.filter(|_| places[id].is_none())?, id)))
         .collect();

@@ -8,6 +8,7 @@ pub(crate) mod gemm;
 pub(crate) mod local;
 mod memory;
 pub(crate) mod nest;
+pub(crate) mod overlap;
 mod partition;
 mod plan;
 mod print;
@@ -122,8 +123,8 @@ pub(crate) struct Compiled {
 /// The program of `rank`.
 pub(crate) fn compile(request: &Request, rank: usize) -> Result<Compiled> {
     let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(request))?;
-    let (coords, (mut program, mut guards)) =
-        (request.mesh.coords(rank), lower(&plan, rank, request.sightings.as_ref())?);
+    let (program, mut guards) = lower(&plan, rank, request.sightings.as_ref())?;
+    let (coords, mut program) = (request.mesh.coords(rank), overlap::overlap(program));
     regions::exclude(&mut program, &request.uncaptured);
     tracing::trace!(%program, "compiled");
     check::check(&program)?;

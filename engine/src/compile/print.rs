@@ -83,7 +83,11 @@ impl Display for Program {
                 }
             };
             let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
-            writeln!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
+            write!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
+            if !instruction.after.is_empty() {
+                write!(f, " on stream {} after {:?}", instruction.stream, instruction.after)?;
+            }
+            writeln!(f)?;
             if let Action::Kernel(kernel) = action {
                 kernel.all_nests().try_for_each(|nest| nest.fmt(f))?;
             }

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 
-use shardstep_sharding::{Costs, Mesh};
+use shardstep_sharding::{Costs, Layout, Mesh, Placement};
 
 use super::{Request, compile, program::Program};
 use crate::{
     AttentionOptions, DType, Dim, Shape, Size, Tensor,
-    graph::{Inputs, trace},
+    graph::{Graph, Inputs, trace},
 };
 
 /// Declares the inputs of a sample.
@@ -30,14 +30,25 @@ pub(crate) fn program(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
 
 /// As [`program`], but the first `updates` outputs are the new values of the first inputs.
 pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
+    let mesh = Mesh::parse("tp=1", None).unwrap();
+    compile(&Request::new(&graph(updates, body), &mesh, &Costs::new(&mesh)), 0).unwrap().program
+}
+
+/// As [`program`], with the rows of every input split over two ranks.
+pub(crate) fn split(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
+    let (mut graph, mesh) = (graph(0, body), Mesh::parse("tp=2", None).unwrap());
+    graph.separate_passes();
+    let (costs, inputs) = (Costs::new(&mesh), vec![Layout::new(&[Placement::Shard(0)]); graph.inputs.len()]);
+    compile(&Request { inputs, ..Request::new(&graph, &mesh, &costs) }, 0).unwrap().program
+}
+
+fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Graph {
     let traced = trace(|inputs| {
         let n = inputs.symbol(Size::new("n", 1..=1000).0)?;
         let outputs = body(&Tracing { n, inputs: RefCell::new(inputs) }).into_iter().enumerate();
         Ok(outputs.map(|(i, output)| (output, (i < updates).then_some(i))).collect())
     });
-    let graph = traced.unwrap().graph;
-    let mesh = Mesh::parse("tp=1", None).unwrap();
-    compile(&Request::new(&graph, &mesh, &Costs::new(&mesh)), 0).unwrap().program
+    traced.unwrap().graph
 }
 
 /// One new token through a transformer layer with rotary positions, a cache and a gated MLP.

@@ -21,12 +21,17 @@ pub(super) fn schedule(mut program: Program) -> Program {
     let mut launches: Vec<Instruction> = Vec::new();
     // For each buffer, the number of launches up to its last writer, and up to its last reader.
     let mut written = vec![0; program.buffers.len()];
-    let mut read = written.clone();
+    let (mut read, mut is_received) = (written.clone(), vec![false; written.len()]);
     for instruction in std::mem::take(&mut program.instructions) {
         let (reads, writes) = (instruction.action.reads(), instruction.action.writes());
         let old = writes.iter().filter_map(|&buffer| replaced[buffer]).map(|old| written[old].max(read[old]));
         let ready = reads.iter().map(|&buffer| written[buffer]).chain(old).max().unwrap_or(0);
-        let reach = ready.max(launches.len().saturating_sub(REACH))..launches.len();
+        // Moving a reader of a collective forward would leave less to run beside that.
+        let reach = if reads.iter().any(|&buffer| is_received[buffer]) { 1 } else { REACH };
+        if let Action::Collective(collective) = &instruction.action {
+            is_received[collective.output] = true;
+        }
+        let reach = ready.max(launches.len().saturating_sub(reach))..launches.len();
         let host =
             reach.into_iter().find(|&at| can_join(&launches[at].action, &instruction.action, &prologues));
         let at = host.unwrap_or(launches.len());

@@ -2,10 +2,12 @@
 
 use super::{
     check::check,
+    overlap::SECOND,
     program::{Action, Place, Program},
-    samples::{decode_layer, program, updating},
+    samples::{decode_layer, program, split, updating},
 };
 use crate::{
+    AttentionOptions,
     DType::{BF16, F32},
     Tensor,
 };
@@ -51,6 +53,48 @@ fn an_update_is_in_place_unless_it_would_destroy_what_it_reads() {
     let scaled = updating(1, |t| vec![t.input([8, 8], F32) * 2.0]);
     assert_eq!((scaled.instructions.len(), scaled.scratch_bytes), (1, 0));
     assert_launches(&updating(1, |t| vec![t.input([8, 8], F32).transpose(0, 1) * 2.0]), 2);
+}
+
+#[test]
+fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
+    let both = program(|t| {
+        let inputs = vec![t.input([512, 768], BF16), t.input([768], BF16), t.input([768], BF16)];
+        let out = inputs[0].layer_norm(inputs[1], inputs[2], 1e-5).matmul(t.input([768, 64], BF16));
+        out.square().sum(..).grad(&inputs)
+    });
+    // The norm, the product, the loss's gradient, the product's, and all of the norm's.
+    assert_launches(&both, 5);
+}
+
+#[test]
+fn attention_and_its_gradients_copy_no_heads() {
+    let both = program(|t| {
+        let (x, weights) =
+            (t.input([2, 80, 32], BF16), Vec::from_iter((0..4).map(|_| t.input([32, 4, 16], BF16))));
+        let [q, k, v] = [0, 1, 2].map(|at| Tensor::einsum("btw,wkd->btkd", x, weights[at]).transpose(1, 2));
+        let mixed = q.attention(k, v, AttentionOptions::new().causal());
+        Tensor::einsum("bktd,wkd->btw", mixed, weights[3]).square().sum(..).grad(&weights)
+    });
+    let count = |test: fn(&Action) -> bool| both.instructions.iter().filter(|i| test(&i.action)).count();
+    // The kernels are the loss's gradient, and the dots of the output with its own.
+    assert_eq!(
+        [count(|a| matches!(a, Action::Attend(_))), count(|a| matches!(a, Action::Kernel(_)))],
+        [3, 2],
+        "{both}"
+    );
+}
+
+#[test]
+fn split_weights_and_their_gradients_travel_beside_products() {
+    let both = split(|t| {
+        let (x, weights) =
+            (t.input([4096, 256], F32), Vec::from_iter((0..6).map(|_| t.input([256, 256], F32))));
+        weights.iter().fold(x, |x, &weight| x.matmul(weight).tanh()).sum(..).grad(&weights)
+    });
+    let collectives = both.instructions.iter().filter(|i| matches!(i.action, Action::Collective(_)));
+    let streams: Vec<_> = collectives.map(|instruction| instruction.stream).collect();
+    // Nothing can run beside the first gather and the last reduce-scatter.
+    assert_eq!(streams, [&[0][..], &[SECOND; 6 + 5 + 6 - 2], &[0]].concat(), "{both}");
 }
 
 fn chain(length: usize) -> Program {

@@ -8,6 +8,7 @@ mod codegen;
 mod exchange;
 mod executable;
 mod faults;
+mod fork;
 mod kernels;
 mod memory;
 mod moves;

@@ -83,13 +83,15 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
         lhs: matrix(0, m.lhs, k.lhs, batch.lhs),
         rhs: matrix(1, k.rhs, n.rhs, batch.rhs),
         out: matrix(2, m.out, n.out, batch.out),
+        adds: false,
     };
     gemm.is_expressible().then_some((gemm, calls))
 }
 
 /// A product that cuBLASLt runs.
 pub(super) struct LibraryProduct {
-    plan: GemmPlan,
+    /// What each call consists of, with the byte offsets of the operands within the call's.
+    pieces: Vec<(GemmPlan, [usize; 3])>,
     calls: Vec<[usize; 3]>,
     /// The left and right inputs, and the output.
     pub buffers: [BufferId; 3],
@@ -100,21 +102,27 @@ impl LibraryProduct {
     pub fn plan(gpu: &Gpu, matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Result<Option<Self>> {
         let Some((gemm, calls)) = describe(matmul, buffers, bucket) else { return Ok(None) };
         let buffers = [matmul.lhs.buffer, matmul.rhs.buffer, matmul.out.buffer];
-        Ok(gemm.plan(gpu, MOST_WORKSPACE_BYTES)?.map(|plan| LibraryProduct { plan, calls, buffers }))
+        let plan = |(piece, offsets): (Gemm, _)| {
+            Ok(piece.plan(gpu, MOST_WORKSPACE_BYTES)?.map(|plan| (plan, offsets)))
+        };
+        let pieces: Option<Vec<_>> = gemm.pieces().into_iter().map(plan).collect::<Result<_>>()?;
+        Ok(pieces.map(|pieces| LibraryProduct { pieces, calls, buffers }))
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        self.plan.workspace_bytes()
+        self.pieces.iter().map(|(plan, _)| plan.workspace_bytes()).max().unwrap_or(0)
     }
 
     /// # Safety
     /// `starts` must be aligned places for `self.buffers`, and `workspace` one of the needed size. All must
     /// outlive the work.
     pub unsafe fn enqueue(&self, stream: &Stream, starts: [Address; 3], workspace: Address) -> Result {
-        for offsets in &self.calls {
-            let operands = [0, 1, 2].map(|i| starts[i] + offsets[i] as Address);
-            // SAFETY: `describe` saw that every call stays inside the buffers.
-            unsafe { self.plan.launch(stream, operands, workspace) }?;
+        for call in &self.calls {
+            for (plan, offsets) in &self.pieces {
+                let operands = [0, 1, 2].map(|i| starts[i] + (call[i] + offsets[i]) as Address);
+                // SAFETY: `describe` saw that every call stays inside the buffers.
+                unsafe { plan.launch(stream, operands, workspace) }?;
+            }
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The launches that run a program for one bucket of sizes. They all go to one stream, in program order.
+//! The launches that run a program for one bucket of sizes.
 
 use std::{collections::HashSet, ops::Range, rc::Rc};
 
@@ -9,6 +9,7 @@ use super::{
     bucket::Bucket,
     codegen::{self, Launch},
     exchange,
+    fork::Fork,
     memory::GpuBlock,
     pool::Pool,
     product::LibraryProduct,
@@ -17,7 +18,8 @@ use crate::{
     Result,
     compile::{
         local::Pieces,
-        program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+        overlap::SECOND,
+        program::{ALIGNMENT, Action, BufferId, Collective, Instruction, Place, Program},
         regions::Region,
     },
     wire,
@@ -54,6 +56,8 @@ struct Exchange {
 pub(super) struct Sequence {
     /// For each instruction that has work on the GPU.
     steps: Vec<Option<Step<LoadedKernel>>>,
+    /// Without it, all steps go to one stream, in program order.
+    fork: Option<Fork>,
     rank: usize,
     workspace: Address,
     /// In the arena, behind the program's own buffers.
@@ -86,11 +90,17 @@ impl Sequence {
             workspace_bytes,
         )?;
 
+        // Threads on one GPU overlap each other anyway. With two streams each they could come to share a hardware
+        // queue, where a waiting kernel would hold up the one that it waits for.
+        let fork = if pool.rank.shares_context() { None } else { Fork::new(&pool.gpu, program)? };
         let (functions, mut loaded) = (pool.kernels.load(&launches)?, 0);
         let (mut steps, mut choices) = (Vec::new(), choices.into_iter());
         for region in regions {
             let mut follows_kernel = false;
-            for choice in choices.by_ref().take(region.instructions.len()) {
+            for (instruction, choice) in
+                program.instructions[region.instructions.clone()].iter().zip(&mut choices)
+            {
+                follows_kernel &= fork.is_none() || instruction.after.is_empty();
                 let overlap = pool.kernels.target().overlap && follows_kernel;
                 follows_kernel =
                     choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
@@ -110,7 +120,13 @@ impl Sequence {
             }
         }
         let library_workspace = pool.memory.scratch() + scratch_bytes as Address;
-        Ok(Sequence { steps, rank: pool.rank.index(), workspace: pool.memory.workspace(), library_workspace })
+        Ok(Sequence {
+            steps,
+            fork,
+            rank: pool.rank.index(),
+            workspace: pool.memory.workspace(),
+            library_workspace,
+        })
     }
 
     /// Has the library load the kernel of each product, by running it or, where that would write an argument,
@@ -185,37 +201,56 @@ impl Sequence {
         instructions: Range<usize>,
         at: &Addresses,
     ) -> Result {
+        for index in instructions.clone() {
+            let instruction = &program.instructions[index];
+            // SAFETY: the caller vouches for it.
+            let enqueue = |stream: &Stream| unsafe { self.enqueue_step(stream, index, instruction, at) };
+            let Some(fork) = &self.fork else {
+                enqueue(stream)?;
+                continue;
+            };
+            if instruction.stream != SECOND {
+                fork.join(
+                    stream,
+                    instruction.after.iter().copied().filter(|earlier| instructions.contains(earlier)),
+                )?;
+            }
+            fork.enqueue(stream, index, enqueue)?;
+        }
+        self.fork.as_ref().map_or(Ok(()), |fork| fork.join(stream, instructions))
+    }
+
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    unsafe fn enqueue_step(
+        &self,
+        stream: &Stream,
+        index: usize,
+        instruction: &Instruction,
+        at: &Addresses,
+    ) -> Result {
+        let Some(step) = &self.steps[index] else { return Ok(()) };
         let start = |buffer: &BufferId| at.buffers[*buffer].address;
-        for (step, instruction) in
-            self.steps[instructions.clone()].iter().zip(&program.instructions[instructions])
-        {
-            let Some(step) = step else { continue };
-            let _range = shardstep_device::Range::new(instruction);
-            // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
-            unsafe {
-                match step {
-                    Step::Kernel(LoadedKernel { function, grid, buffers }) => {
-                        let shared = [at.sizes, at.status, self.workspace];
-                        let arguments: Vec<_> = buffers.iter().map(start).chain(shared).collect();
-                        function.launch(stream, *grid, &arguments)?;
-                    }
-                    Step::Product(product) => {
-                        product.enqueue(
-                            stream,
-                            product.buffers.each_ref().map(start),
-                            self.library_workspace,
-                        )?;
-                    }
-                    Step::Exchange(Exchange { collective, group, operation, element, .. }) => {
-                        let _span =
-                            tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
-                        let (input, output) = (at.buffers[collective.input], at.buffers[collective.output]);
-                        group.enqueue(stream, operation, *element, input, output)?;
-                    }
+        let _range = shardstep_device::Range::new(instruction);
+        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
+        unsafe {
+            match step {
+                Step::Kernel(LoadedKernel { function, grid, buffers }) => {
+                    let shared = [at.sizes, at.status, self.workspace];
+                    let arguments: Vec<_> = buffers.iter().map(start).chain(shared).collect();
+                    Ok(function.launch(stream, *grid, &arguments)?)
+                }
+                Step::Product(product) => {
+                    product.enqueue(stream, product.buffers.each_ref().map(start), self.library_workspace)
+                }
+                Step::Exchange(Exchange { collective, group, operation, element, .. }) => {
+                    let _span =
+                        tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
+                    let (input, output) = (at.buffers[collective.input], at.buffers[collective.output]);
+                    Ok(group.enqueue(stream, operation, *element, input, output)?)
                 }
             }
         }
-        Ok(())
     }
 }
 

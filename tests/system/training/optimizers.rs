@@ -79,7 +79,10 @@ fn adamw_spares_what_is_frozen_or_does_not_decay(job: &Job) -> Outcome {
         assert_eq!(fixture.update(job, [3.0, -4.0, 12.0])?, (norm, false));
         assert_near(&fixture.values(), &expected);
     }
-    let held = |optimizer| Fixture::new(job, optimizer).map(|_fixture| job.usage().held_bytes);
+    // Copies that are still on their way hold memory too.
+    let held = |optimizer| {
+        Fixture::new(job, optimizer).and_then(|_fixture| job.wait().map(|()| job.usage().held_bytes))
+    };
     assert_eq!(held(adamw())? - held(adamw().freeze("0"))?, 2 * size_of::<f32>());
     Ok(())
 }

@@ -12,58 +12,141 @@ use builder::Builder;
 use probe::Probes;
 pub(crate) use probe::{Sighting, Sightings};
 use rustc_hash::FxHashMap;
+use shardstep_sharding::Layout;
 
 use super::{
-    local::LocalGraph,
+    local::{LocalGraph, LocalOp},
     plan::{Plan, Target},
 };
-use crate::{Result, graph::Op};
+use crate::{
+    Result,
+    graph::{Guard, MapOp, Node, NodeId, Op},
+};
+
+/// An argument, such as a split weight, sets out this many products before the one that needs it.
+const PREFETCH: usize = 2;
 
 /// The graph of `rank`. Apart from its transfers, it serves every rank.
 /// With `sightings`, it reports each op's result there.
 pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<LocalGraph> {
-    let (graph, request) = (plan.request.graph, plan.request);
-    let (mut nodes, mut inputs, mut outputs) = (Vec::new(), graph.inputs.clone(), graph.outputs.clone());
-    let mut guards = graph.guards.clone();
+    let graph = plan.request.graph;
+    let (mut inputs, mut outputs) = (graph.inputs.clone(), graph.outputs.clone());
     let probes = sightings.map(|sightings| Probes::new(graph, sightings)).transpose()?;
-    // The local node that holds a task's tensor in a layout.
-    let mut shards = FxHashMap::default();
-    for (position, task) in plan.tasks.iter().enumerate() {
-        let node = plan.node(task);
-        let mut builder = Builder {
-            nodes: &mut nodes,
-            guards: &mut guards,
-            mesh: request.mesh,
-            rank,
-            loses_nan: request.loses_nan,
-            symbols: &graph.symbols,
-            sizes: &plan.sizes,
-            rules: &request.options.rules,
-            source: &node.source,
-        };
-        let mut operands = Vec::new();
-        for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
-            let shape = &plan.node(&plan.tasks[operand]).shape;
-            let mut local = shards[&(operand, &reshard.from)];
-            for step in &reshard.steps {
-                local = builder.reshard(local, shape, step);
-                shards.entry((operand, &step.to)).or_insert(local);
-            }
-            operands.push(ops::Shard { local, shape, layout: reshard.to() });
+    let (nodes, shards, moved) = Default::default();
+    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved };
+    for (position, operand) in order(plan, if probes.is_some() { 0 } else { PREFETCH }) {
+        if let Some(operand) = operand {
+            shards.operand(position, operand);
+            continue;
         }
-        let local = match task.target {
-            Target::Node(_) => builder.op(node, &task.choice, &operands)?,
-            Target::Output(_) => operands[0].local,
-        };
+        let (task, local) = (&plan.tasks[position], shards.task(position)?);
         if let (Some(probes), Target::Node(id)) = (&probes, task.target) {
-            probes.add(&mut builder, id, local, &task.choice.layout);
+            probes.add(&mut shards.builder(position), id, local, &task.choice.layout);
         }
-        match (task.target, &node.op) {
+        match (task.target, &plan.node(task).op) {
             (Target::Output(output), _) => outputs[output].node = local,
             (_, Op::Input(input)) => inputs[*input].0 = local,
             _ => {}
         }
-        shards.insert((position, &task.choice.layout), local);
     }
-    Ok(LocalGraph { nodes, inputs, outputs, symbols: graph.symbols.clone(), guards })
+    Ok(LocalGraph {
+        nodes: shards.nodes,
+        inputs,
+        outputs,
+        symbols: graph.symbols.clone(),
+        guards: shards.guards,
+    })
+}
+
+/// The order of the work, which is the same on all ranks: whole tasks, and reshards of one operand of a task.
+/// Views, casts and reshards of arguments come `lead` products early, so that their collectives can overlap those.
+fn order(plan: &Plan, lead: usize) -> Vec<(usize, Option<usize>)> {
+    let (mut is_early, mut products, mut work) = (Vec::new(), Vec::new(), Vec::new());
+    for (position, task) in plan.tasks.iter().enumerate() {
+        let op = Some(&plan.node(task).op).filter(|_| matches!(task.target, Target::Node(_)));
+        let is_form = matches!(
+            op,
+            Some(
+                Op::Input(_)
+                    | Op::Arrange(_)
+                    | Op::Reshape
+                    | Op::Slice { .. }
+                    | Op::Map(MapOp::Cast)
+                    | Op::Like
+            )
+        );
+        is_early.push(is_form && task.operands.iter().all(|&operand| is_early[operand]));
+        let early =
+            if lead == 0 { position } else { products.len().checked_sub(lead).map_or(0, |at| products[at]) };
+        let moves = (0..task.operands.len())
+            .filter(|&at| is_early[task.operands[at]] && !task.choice.operands[at].steps.is_empty());
+        work.extend(moves.map(|at| ((early, false), position, Some(at))));
+        work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
+        if matches!(op, Some(Op::Contract(_))) {
+            products.push(position);
+        }
+    }
+    work.sort_by_key(|(time, ..)| *time);
+    work.into_iter().map(|(_, position, operand)| (position, operand)).collect()
+}
+
+/// The rank graph so far.
+struct Shards<'a> {
+    plan: &'a Plan<'a>,
+    rank: usize,
+    nodes: Vec<Node<LocalOp>>,
+    guards: Vec<Guard>,
+    /// The node that holds a task's tensor in a layout.
+    shards: FxHashMap<(usize, &'a Layout), NodeId>,
+    /// The operands that have been resharded, by their task and their position in it.
+    moved: FxHashMap<(usize, usize), NodeId>,
+}
+
+impl Shards<'_> {
+    fn builder(&mut self, position: usize) -> Builder<'_> {
+        let (plan, request) = (self.plan, self.plan.request);
+        Builder {
+            nodes: &mut self.nodes,
+            guards: &mut self.guards,
+            mesh: request.mesh,
+            rank: self.rank,
+            loses_nan: request.loses_nan,
+            symbols: &request.graph.symbols,
+            sizes: &plan.sizes,
+            rules: &request.options.rules,
+            source: &plan.node(&plan.tasks[position]).source,
+        }
+    }
+
+    /// Operand `at` of a task, in the layout that the task needs.
+    fn operand(&mut self, position: usize, at: usize) -> NodeId {
+        if let Some(&local) = self.moved.get(&(position, at)) {
+            return local;
+        }
+        let (plan, task) = (self.plan, &self.plan.tasks[position]);
+        let (operand, reshard) = (task.operands[at], &task.choice.operands[at]);
+        let mut local = self.shards[&(operand, &reshard.from)];
+        for step in &reshard.steps {
+            local = self.builder(position).reshard(local, &plan.node(&plan.tasks[operand]).shape, step);
+            self.shards.entry((operand, &step.to)).or_insert(local);
+            self.moved.insert((position, at), local);
+        }
+        local
+    }
+
+    fn task(&mut self, position: usize) -> Result<NodeId> {
+        let (plan, task) = (self.plan, &self.plan.tasks[position]);
+        let shard = |(at, &operand): (usize, &usize)| ops::Shard {
+            local: self.operand(position, at),
+            shape: &plan.node(&plan.tasks[operand]).shape,
+            layout: task.choice.operands[at].to(),
+        };
+        let operands: Vec<_> = task.operands.iter().enumerate().map(shard).collect();
+        let local = match task.target {
+            Target::Node(_) => self.builder(position).op(plan.node(task), &task.choice, &operands)?,
+            Target::Output(_) => operands[0].local,
+        };
+        self.shards.insert((position, &task.choice.layout), local);
+        Ok(local)
+    }
 }

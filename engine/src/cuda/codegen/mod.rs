@@ -25,7 +25,7 @@ use crate::{
 /// The name of the function in every generated source.
 pub(crate) const ENTRY: &str = "run";
 
-/// The threads in every block.
+/// The threads in a block, but for attention's tiles.
 const THREADS: usize = 256;
 const WARP: usize = 32;
 const MOST_BLOCKS: usize = 1 << 20;

@@ -94,21 +94,47 @@ impl<'a> Point<'a> {
     pub fn write_loop(&self, source: &mut Source, axes: &[Axis], thread: &str, threads: usize, busy: usize) {
         let width = self.width(source, axes, busy);
         let Some((last, rest)) = axes.split_last().filter(|_| width > 1) else {
-            return share(source, axes, (thread, threads, 1), |source| self.write(source));
+            return self.share(source, axes, (thread, threads, 1), |source| self.write(source));
         };
         let along = |extent| [rest, &[Axis { extent, ..last.clone() }]].concat();
         let whole = whole_packs(last, width);
-        share(source, &along(whole.extent.clone()), (thread, threads, width), |source| {
+        self.share(source, &along(whole.extent.clone()), (thread, threads, width), |source| {
             self.write_packed(source, Some((&whole, width)));
         });
         if whole != *last {
-            share(source, &along(&last.extent - &whole.extent), (thread, threads, 1), |source| {
+            self.share(source, &along(&last.extent - &whole.extent), (thread, threads, 1), |source| {
                 emit!(source, "if (const ix past = {} + {}; true) {{", source.expr(&whole.extent), last.var);
                 emit!(source, "const ix {} = past;", last.var);
                 self.write(source);
                 source.line("}");
             });
         }
+    }
+
+    /// A loop in which `threads`, of which this is number `thread`, take turns at `width` points of `axes`.
+    fn share(
+        &self,
+        source: &mut Source,
+        axes: &[Axis],
+        (thread, threads, width): (&str, usize, usize),
+        body: impl FnOnce(&mut Source),
+    ) {
+        let (count, step) = (Axis::points(axes), threads * width);
+        if Axis::are_fixed(axes) && count.is_multiple_of(step) && count / step <= MOST_UNROLLED {
+            source.count_to(count);
+            source.line("#pragma unroll");
+            emit!(source, "for (int turn = 0; turn < {}; turn++) {{", count / step);
+            emit!(source, "const ix at = {thread} * {width} + (ix)turn * {step};");
+        } else {
+            source.count_to(step);
+            if let Task::Fold(_) = self.task {
+                emit!(source, "#pragma unroll {MOST_UNROLLED}");
+            }
+            emit!(source, "for (ix at = {thread} * {width}; at < {}; at += {step}) {{", source.points(axes));
+        }
+        source.declare_point(axes, "at");
+        body(source);
+        source.line("}");
     }
 
     /// The number of points in a pack.
@@ -210,26 +236,4 @@ fn whole_packs(axis: &Axis, width: usize) -> Axis {
         true => axis.clone(),
         false => Axis { var: axis.var, extent: axis.extent.at_least(0).div_floor(width) * width },
     }
-}
-
-/// A loop in which `threads`, of which this is number `thread`, take turns at `width` points of `axes`.
-pub(super) fn share(
-    source: &mut Source,
-    axes: &[Axis],
-    (thread, threads, width): (&str, usize, usize),
-    body: impl FnOnce(&mut Source),
-) {
-    let (count, step) = (Axis::points(axes), threads * width);
-    if Axis::are_fixed(axes) && count.is_multiple_of(step) && count / step <= MOST_UNROLLED {
-        source.count_to(count);
-        source.line("#pragma unroll");
-        emit!(source, "for (int turn = 0; turn < {}; turn++) {{", count / step);
-        emit!(source, "const ix at = {thread} * {width} + (ix)turn * {step};");
-    } else {
-        source.count_to(step);
-        emit!(source, "for (ix at = {thread} * {width}; at < {}; at += {step}) {{", source.points(axes));
-    }
-    source.declare_point(axes, "at");
-    body(source);
-    source.line("}");
 }

@@ -18,9 +18,6 @@ const COUNTERS: usize = 1024;
 /// Indices are 32 bits wide unless a number can pass this. It leaves room for a loop's last step.
 const NARROW_LIMIT: u64 = 1 << 30;
 
-/// A `stage` from this size is sized at launch, which lifts the limit of 48 KB, and aligned for the tensor cores.
-const LARGE_STAGE: usize = 33 << 10;
-
 /// Adds a formatted line to a [`Source`].
 macro_rules! emit {
     ($source:expr, $($text:tt)*) => {{
@@ -35,6 +32,8 @@ pub(super) struct Source<'a> {
     pub target: Target,
     /// The buffer that is kept in shared memory, as `vector`.
     pub shared: Option<BufferId>,
+    /// In a block.
+    pub threads: usize,
     /// How many blocks must find registers on one multiprocessor.
     pub resident_blocks: usize,
     templates: Vec<&'static str>,
@@ -45,6 +44,8 @@ pub(super) struct Source<'a> {
     sizes: BTreeSet<usize>,
     largest_index: u64,
     stage_bytes: usize,
+    /// Whether `stage` is sized at launch, which lifts the limit of 48 KB, and aligned for the tensor cores.
+    pub has_large_stage: bool,
     counters: usize,
     workspace_bytes: usize,
 }
@@ -55,6 +56,7 @@ impl<'a> Source<'a> {
             program,
             target,
             shared: None,
+            threads: THREADS,
             resident_blocks: 1,
             templates: vec![include_str!("prelude.cuh")],
             constants: format!("constexpr bool OVERLAP = {};\n", target.overlap),
@@ -64,6 +66,7 @@ impl<'a> Source<'a> {
             sizes: BTreeSet::new(),
             largest_index: 0,
             stage_bytes: 1,
+            has_large_stage: false,
             counters: 0,
             workspace_bytes: 0,
         }
@@ -205,7 +208,7 @@ impl<'a> Source<'a> {
     pub fn finish(self, blocks: usize) -> Launch {
         let index = if self.largest_index > NARROW_LIMIT { "long long" } else { "int" };
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
-        source += &format!("constexpr int THREADS = {THREADS};\n{}\n", self.constants);
+        source += &format!("constexpr int THREADS = {};\n{}\n", self.threads, self.constants);
         source += &self.templates.join("\n");
         let bounds = format!("__launch_bounds__(THREADS, {})", self.resident_blocks);
         source += &format!("\nextern \"C\" __global__ void {bounds} {ENTRY}(\n");
@@ -218,7 +221,7 @@ impl<'a> Source<'a> {
         }
         source += "    const i64* __restrict__ sizes, int* status, char* workspace) {\n";
         source += "    admit_next_kernel();\n";
-        let shared_bytes = if self.stage_bytes >= LARGE_STAGE { self.stage_bytes } else { 0 };
+        let shared_bytes = if self.has_large_stage { self.stage_bytes } else { 0 };
         source += &match shared_bytes {
             0 => format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes),
             _ => "    extern __shared__ __align__(1024) char stage[];\n".into(),
@@ -228,7 +231,7 @@ impl<'a> Source<'a> {
             source: source + &self.body + "}\n",
             buffers: self.buffers,
             blocks: blocks as u32,
-            threads: THREADS as u32,
+            threads: self.threads as u32,
             shared_bytes: shared_bytes as u32,
             workspace_bytes: self.workspace_bytes,
         }

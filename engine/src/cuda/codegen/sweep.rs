@@ -2,7 +2,6 @@
 
 use super::{
     THREADS, WARP,
-    point::share,
     scalar::held_type,
     source::{Source, emit},
 };
@@ -33,12 +32,14 @@ pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
 /// A thread for each line.
 fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: [Access; 2]) -> usize {
     let blocks = Axis::points(lines).div_ceil(THREADS).min(source.target.blocks());
-    share(source, lines, ("(ix)(blockIdx.x * THREADS + threadIdx.x)", blocks * THREADS, 1), |source| {
-        emit!(source, "{} sum = 0;", held_type(source.dtype(out.buffer)));
-        emit!(source, "for (ix {0} = 0; {0} < {1}; {0}++) {{", along.var, source.expr(&along.extent));
-        emit!(source, "*{} = sum = add(sum, *{});", source.address(&out), source.address(&input));
-        source.line("}");
-    });
+    let (count, step) = (source.points(lines), blocks * THREADS);
+    emit!(source, "for (ix line = blockIdx.x * THREADS + threadIdx.x; line < {count}; line += {step}) {{");
+    source.declare_point(lines, "line");
+    emit!(source, "{} sum = 0;", held_type(source.dtype(out.buffer)));
+    emit!(source, "for (ix {0} = 0; {0} < {1}; {0}++) {{", along.var, source.expr(&along.extent));
+    emit!(source, "*{} = sum = add(sum, *{});", source.address(&out), source.address(&input));
+    source.line("}");
+    source.line("}");
     blocks
 }
 

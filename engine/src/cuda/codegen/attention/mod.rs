@@ -25,10 +25,13 @@ const MOST_TILED_WIDTH: usize = 128;
 const LEAST_TILED_QUERIES: usize = 64;
 /// A warp group's products read rows in panels of this width.
 const PANEL: usize = 64;
+const STAGE_ALIGNMENT: usize = 1024;
 /// The steps' worth of other rows in shared memory.
-const STAGES: usize = 4;
+const STAGES: usize = 3;
+/// Small blocks hide each other's waits better than the warps of a large one do.
+const TILE_WARPS: usize = 4;
 /// The tiles of so many heads start together that their other rows take up this much of the cache.
-const CACHED_BYTES: usize = 12 << 20;
+const CACHED_BYTES: usize = 4 << 20;
 
 /// Gives the number of blocks, or the limit that the instruction passes.
 pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, String> {
@@ -63,21 +66,28 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     }
     let (is_narrow, row_bytes) =
         (key_width + value_width <= MOST_TILED_WIDTH, (key_width + value_width) * dtype.bytes());
-    let others = if is_narrow { 64 } else { 32 };
+    // As many blocks and other rows as the registers allow.
+    let (resident_blocks, others) = match (is_narrow, options.part) {
+        (true, AttentionPart::Output) => (4, 64),
+        (true, AttentionPart::OfQueries) => (3, 64),
+        (true, _) => (2, 64),
+        (false, _) => (2, 32),
+    };
     let together =
         CACHED_BYTES.div_ceil(attend.queries.bound().max(attend.keys.bound()).saturating_mul(row_bytes));
-    source.resident_blocks = if is_narrow && options.part == AttentionPart::Output { 2 } else { 1 };
-    source.reserve_stage(STAGES * others * (row_bytes + 2 * PACK_BYTES + 2 * size_of::<f32>()));
-    source.include(include_str!("tensor_cores.cuh"));
-    source.include(
-        match source.target.warp_groups && [key_width, value_width].iter().all(|width| width % PANEL == 0) {
-            true => include_str!("warp_groups.cuh"),
-            false => include_str!("warps.cuh"),
-        },
+    (source.threads, source.resident_blocks, source.has_large_stage) =
+        (TILE_WARPS * WARP, resident_blocks, true);
+    let in_groups =
+        source.target.warp_groups && [key_width, value_width].iter().all(|width| width % PANEL == 0);
+    let padding = if in_groups { 0 } else { 2 * PACK_BYTES };
+    source.reserve_stage(
+        STAGES * (others * (row_bytes + padding + 2 * size_of::<f32>())).next_multiple_of(STAGE_ALIGNMENT),
     );
+    source.include(include_str!("tensor_cores.cuh"));
+    source.include(if in_groups { include_str!("warp_groups.cuh") } else { include_str!("warps.cuh") });
     source.include(include_str!("tiles.cuh"));
     emit!(source, "attend_in_tiles<{shape}, {others}, {STAGES}, {together}>({arguments}, stage);");
-    Ok(count.saturating_mul(rows.div_ceil(THREADS / WARP * FRAGMENT)).min(MOST_BLOCKS))
+    Ok(count.saturating_mul(rows.div_ceil(TILE_WARPS * FRAGMENT)).min(MOST_BLOCKS))
 }
 
 /// Whether all of a tensor's rows of `width` can be loaded in aligned packs of `count`.

@@ -58,8 +58,7 @@ struct RunningSoftmax {
 template <class T, int KEY, int VALUE, Part PART, int OTHERS, int STAGES, int TOGETHER, class Find>
 __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float scale, Find find, char* shared) {
     constexpr bool BY_KEY = PART == Part::OfKeys, BACKWARD = PART != Part::Output;
-    // One stage is in use, and the products of the step before may still read another.
-    constexpr int OWN = THREADS / 32 * 16, AHEAD = STAGES - 2;
+    constexpr int OWN = THREADS / 32 * 16, AHEAD = STAGES - 1;
     constexpr float LOG2_E = 1.4426950408889634f;
     Stage<T, KEY, VALUE, OTHERS>* const stages = (Stage<T, KEY, VALUE, OTHERS>*)shared;
     const ix rows = BY_KEY ? lengths.keys : lengths.queries, tiles = pieces(rows, OWN);
@@ -143,7 +142,7 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
                     slopes[i] = scores[i] * (slopes[i] - (BY_KEY ? stage.dots[scores.column(i)] : dots[scores.half(i)]));
                 of_scores.round(slopes);
                 start_mix(mixed_first, of_scores, stage.first);
-                await_products<0>(mixed_first); // LAG
+                await_products<0>(mixed_first);
             } else {
                 float fades[2];
                 softmax.advance(scores, factor, fades);
