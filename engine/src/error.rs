@@ -9,11 +9,36 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error {
     message: String,
+    out_of_range: Option<Box<OutOfRange>>,
+}
+
+/// A size that the data gave, and that lay outside the range which was stated for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfRange {
+    /// That of the [`Size`](crate::Size).
+    pub name: String,
+    /// What the data gave.
+    pub value: i64,
+    /// The end of the range that it passed.
+    pub bound: usize,
 }
 
 impl Error {
+    /// The cause, if it is a size that the data gave. The call has then updated nothing, and the job can go on.
+    pub fn out_of_range(&self) -> Option<&OutOfRange> {
+        self.out_of_range.as_deref()
+    }
+
+    pub(crate) fn of_size(step: &str, cause: OutOfRange) -> Self {
+        let OutOfRange { name, value, bound } = &cause;
+        let side = if *value > *bound as i64 { "above its bound" } else { "below its minimum" };
+        let message = format!("{step}: the data makes the size `{name}` {value}, {side} of {bound}");
+        Error { message, out_of_range: Some(Box::new(cause)) }
+    }
+
     pub(crate) fn new(message: impl fmt::Display) -> Self {
-        Error { message: message.to_string() }
+        Error { message: message.to_string(), out_of_range: None }
     }
 
     /// A broken invariant of the engine, which no input should cause.

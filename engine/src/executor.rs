@@ -29,7 +29,7 @@ pub(crate) struct Rows {
 pub(crate) struct Call<'a> {
     pub inputs: &'a [Block],
     pub results: &'a [Block],
-    /// The value of each unbacked size, within its range and the graph's guards.
+    /// The value of each unbacked size that the caller gives, within its range and the graph's guards.
     pub sizes: &'a [i64],
 }
 

@@ -14,10 +14,10 @@ mod run;
 mod wire;
 
 pub use dtype::DType;
-pub use error::{Error, Result};
+pub use error::{Error, OutOfRange, Result};
 pub use graph::{
-    AttentionOptions, Dim, Keep, Operand, Operation, Part, Placement, Reduce, ReduceDims, Shape, Size,
-    Tensor, scope,
+    AttentionOptions, Dim, Groups, Keep, Operand, Operation, Part, Placement, Reduce, ReduceDims, Shape,
+    Size, Tensor, scope,
 };
 pub use half::{bf16, f16};
 pub use ndarray;

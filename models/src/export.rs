@@ -59,11 +59,17 @@ fn stored(path: &str, shape: &[usize]) -> (String, Vec<usize>) {
     let name = path.strip_prefix("decoder.").unwrap_or(path);
     let parts = match shape.len() {
         0 | 1 => vec![shape],
+        _ if name.contains(".experts.") => shape.chunks(1).collect(),
         _ if name.ends_with(".bias") => vec![shape],
         _ if name.ends_with(".c_attn.weight") || name.ends_with(".o_proj.weight") => {
             vec![&shape[..1], &shape[1..]]
         }
         count => vec![&shape[..count - 1], &shape[count - 1..]],
     };
-    (name.into(), parts.into_iter().map(|part| part.iter().product()).collect())
+    (by_expert(name), parts.into_iter().map(|part| part.iter().product()).collect())
+}
+
+/// Each expert's matrix is stored under a name of its own.
+pub(crate) fn by_expert(name: &str) -> String {
+    name.replace(".experts.", ".experts.{}.")
 }

@@ -5,6 +5,7 @@ extern crate shardstep_engine as shardstep;
 mod chat;
 mod config;
 mod dropout;
+mod experts;
 mod export;
 mod generate;
 mod gpt2;

@@ -1,4 +1,4 @@
-//! The Llama family: Llama, Qwen2 and Qwen3.
+//! The Llama family: Llama, Mixtral, Qwen2 and Qwen3.
 //!
 //! In equations, `b` is the batch, `t` the token, `w` the width, `k` the key-value head, `g` the query head
 //! within its group, `d` the element of a head, and `h` the MLP's hidden dimension.
@@ -9,6 +9,7 @@ use crate::{
     Config,
     config::{Activation, LlamaOptions, Rope},
     dropout::Dropout,
+    experts::Mixture,
     history::History,
     layers::{Embedding, Linear, RmsNorm},
     rotary::Rotary,
@@ -28,7 +29,9 @@ struct Layer<T = Tensor> {
     input_layernorm: RmsNorm<T>,
     self_attn: Attention<T>,
     post_attention_layernorm: RmsNorm<T>,
-    mlp: Mlp<T>,
+    /// It has one of these two.
+    mlp: Option<Mlp<T>>,
+    block_sparse_moe: Option<Mixture<T>>,
 }
 
 #[derive(Tree)]
@@ -57,7 +60,8 @@ impl Llama {
             input_layernorm: norm(),
             self_attn: Attention::new(config, options, dtype),
             post_attention_layernorm: norm(),
-            mlp: Mlp::new(config, options.mlp_bias, dtype),
+            mlp: options.routing.is_none().then(|| Mlp::new(config, options.mlp_bias, dtype)),
+            block_sparse_moe: options.routing.map(|routing| Mixture::new(config, routing, dtype)),
         };
         Llama {
             embed_tokens: Embedding::new(config.vocab, config.width, dtype),
@@ -85,7 +89,9 @@ impl Llama {
                 history,
                 index,
             ));
-            x += dropout.forward(layer.mlp.forward(layer.post_attention_layernorm.forward(x)));
+            let normed = layer.post_attention_layernorm.forward(x);
+            layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
+            layer.block_sparse_moe.iter().for_each(|mixture| x += dropout.forward(mixture.forward(normed)));
         }
         self.norm.forward(x)
     }

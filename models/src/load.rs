@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeSet, path::Path};
 
 use shardstep::{Array, Checkpoint, Create, DType, Job, Plan};
 
-use crate::{Config, Model, Result, Workload, hub, placement, progress};
+use crate::{Config, Model, Result, Workload, export::by_expert, hub, placement, progress};
 
 /// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
 const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
@@ -37,7 +37,7 @@ impl Model {
             Some(plan) => model.follow(plan, "model"),
             None => placement::weights(job, &config, model),
         };
-        let (model, bytes) = weights(job, folder, model)?;
+        let (model, bytes) = weights(job, &config, folder, model)?;
         Ok(Loaded { model, bytes, plan })
     }
 }
@@ -45,6 +45,7 @@ impl Model {
 /// Fills `model` from the checkpoint in `folder`. Also gives the size of this rank's shards.
 pub(crate) fn weights(
     job: &Job,
+    config: &Config,
     folder: &Path,
     model: Create<'static, Model<Array>>,
 ) -> Result<(Model<Array>, u64)> {
@@ -52,10 +53,14 @@ pub(crate) fn weights(
     let checkpoint = Checkpoint::open(folder)?;
     let stored: BTreeSet<_> = checkpoint.names().collect();
     let unused = RefCell::new(stored.clone());
+    let experts = config.routing().map_or(0, |routing| routing.experts);
     let rename = |path: &str| {
         let name = stored_name(path, &stored);
-        unused.borrow_mut().remove(name);
-        name.to_owned()
+        let name = by_expert(name);
+        let count = if name.contains("{}") { experts } else { 1 };
+        (0..count)
+            .for_each(|expert| _ = unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string())));
+        name
     };
     let (mut bar, mut bytes) = (None, 0);
     let report = |done, total| {

@@ -10,6 +10,8 @@ const DATA_AXIS: &str = "dp";
 const FULL_AXIS: &str = "fsdp";
 /// The axis that splits the weights.
 const TENSOR_AXIS: &str = "tp";
+/// The axis that splits the experts.
+const EXPERT_AXIS: &str = "ep";
 
 /// A pattern of paths, and a dimension of the tensors that it matches.
 type Split = (&'static str, usize);
@@ -23,8 +25,10 @@ const GPT2: &[Split] = &[
     ("*.c_fc.bias", 0),
     ("*.mlp.c_proj.weight", 0),
 ];
-const LLAMA: &[Split] =
-    &[("*.embed_tokens.weight", 0), ("*.gate_proj.*", 0), ("*.up_proj.*", 0), ("*.down_proj.weight", 1)];
+const LLAMA: &[Split] = &[("*.embed_tokens.weight", 0)];
+const MLP: &[Split] = &[("*.gate_proj.*", 0), ("*.up_proj.*", 0), ("*.down_proj.weight", 1)];
+const EXPERTS: &[Split] =
+    &[("*.experts.w1.weight", 1), ("*.experts.w2.weight", 2), ("*.experts.w3.weight", 1)];
 const BY_KV_HEAD: &[Split] =
     &[("*.q_proj.*", 0), ("*.k_proj.*", 0), ("*.v_proj.*", 0), ("*.o_proj.weight", 1)];
 const WITHIN_GROUPS: &[Split] = &[("*.q_proj.*", 1), ("*.o_proj.weight", 2)];
@@ -42,16 +46,21 @@ const LLAMA_WIDTHS: &[Split] = &[
     ("*.k_proj.weight", 2),
     ("*.v_proj.weight", 2),
     ("*.o_proj.weight", 0),
-    ("*.gate_proj.weight", 1),
-    ("*.up_proj.weight", 1),
-    ("*.down_proj.weight", 0),
 ];
+const MLP_WIDTHS: &[Split] = &[("*.gate_proj.weight", 1), ("*.up_proj.weight", 1), ("*.down_proj.weight", 0)];
+const EXPERT_WIDTHS: &[Split] =
+    &[("*.experts.w1.weight", 2), ("*.experts.w2.weight", 1), ("*.experts.w3.weight", 2)];
 
 /// Refuses a mesh with an axis that splits nothing, as its ranks would only repeat each other's work.
-pub fn check_mesh(job: &Job) -> Result {
-    match job.axes().into_iter().find(|(name, _)| ![DATA_AXIS, FULL_AXIS, TENSOR_AXIS].contains(&&**name)) {
+/// Without the `config`, it finds only what no model could use.
+pub fn check_mesh(job: &Job, config: Option<&Config>) -> Result {
+    let has_meaning = |name: &str| {
+        [DATA_AXIS, FULL_AXIS, TENSOR_AXIS].contains(&name)
+            || (name == EXPERT_AXIS && config.is_none_or(|config| config.routing().is_some()))
+    };
+    match job.axes().into_iter().find(|(name, _)| !has_meaning(name)) {
         Some((name, _)) => Err(format!(
-            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS} and {TENSOR_AXIS} have a meaning; with --memory-limit, the planner uses any"
+            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS}, {TENSOR_AXIS} and, for a model with experts, {EXPERT_AXIS} have a meaning; with --memory-limit, the planner uses any"
         )
         .into()),
         None => Ok(()),
@@ -65,14 +74,16 @@ pub(crate) fn batch_axes(job: &Job) -> Vec<&'static str> {
 
 /// Splits the weights of a model, and those of any copies of it in the same tree.
 pub(crate) fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
-    let mut splits = match config.family {
-        Family::Gpt2(_) => GPT2.to_vec(),
-        Family::Llama(_) if splits_kv_heads(job, config) => [LLAMA, BY_KV_HEAD].concat(),
-        Family::Llama(_) => [LLAMA, WITHIN_GROUPS].concat(),
+    let (mlp, mlp_widths) =
+        if config.routing().is_some() { (EXPERTS, EXPERT_WIDTHS) } else { (MLP, MLP_WIDTHS) };
+    let heads = if splits_kv_heads(job, config) { BY_KV_HEAD } else { WITHIN_GROUPS };
+    let (mut splits, mut widths) = match config.family {
+        Family::Gpt2(_) => (GPT2.to_vec(), GPT2_WIDTHS.to_vec()),
+        Family::Llama(_) => ([LLAMA, mlp, heads].concat(), [LLAMA_WIDTHS, mlp_widths].concat()),
     };
     splits.extend((!config.tied).then_some(("*lm_head.weight", 0)));
-    let widths = if matches!(config.family, Family::Gpt2(_)) { GPT2_WIDTHS } else { LLAMA_WIDTHS };
-    let widths = widths.iter().copied().chain((!config.tied).then_some(("*lm_head.weight", 1)));
+    widths.extend((!config.tied).then_some(("*lm_head.weight", 1)));
+    let model = split(job, EXPERT_AXIS, config.routing().map(|_| ("*.experts.*.weight", 0)), model);
     split(job, FULL_AXIS, widths, split(job, TENSOR_AXIS, splits, model))
 }
 

@@ -66,8 +66,12 @@ impl Common {
     }
 
     /// Refuses an axis without a meaning, unless the planner is to give it one.
-    pub fn check_mesh(&self, job: &Job) -> shardstep_models::Result {
-        if self.memory_limit.is_none() { shardstep_models::check_mesh(job) } else { Ok(()) }
+    pub fn check_mesh(
+        &self,
+        job: &Job,
+        config: Option<&shardstep_models::Config>,
+    ) -> shardstep_models::Result {
+        if self.memory_limit.is_none() { shardstep_models::check_mesh(job, config) } else { Ok(()) }
     }
 
     pub fn links(&self) -> shardstep::Result<Links> {

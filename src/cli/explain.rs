@@ -65,9 +65,10 @@ impl Explain {
     }
 
     fn plan(&self, job: &Job) -> Result<Plan> {
-        self.common.check_mesh(job)?;
+        self.common.check_mesh(job, None)?;
         let folder = locate(&self.common.model, None, Wanted::Config)?.folder;
         let config = Config::read(&folder)?;
+        self.common.check_mesh(job, Some(&config))?;
         let (rows, length) = match self.work {
             Work::Decode => (1, DEFAULT_LENGTH),
             Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),

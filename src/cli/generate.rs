@@ -47,9 +47,10 @@ impl Generate {
 
     fn run(&self, job: &Job) -> Result {
         let memory_limit = self.common.memory_limit;
-        self.common.check_mesh(job)?;
+        self.common.check_mesh(job, None)?;
         let folder = find_model(job, &self.common.model, Wanted::Weights)?;
         let config = Config::read(&folder)?;
+        self.common.check_mesh(job, Some(&config))?;
         job.agree("the model's config", &config)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };

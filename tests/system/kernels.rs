@@ -113,6 +113,26 @@ const GRADIENTS: &[Case] = &[
     }),
 ];
 
+/// The products of rows in `count` groups, some of them empty, and the rows' gradient. Below, that of the matrices.
+fn in_groups(x: &[Tensor], live: Dim, count: usize, matrices: impl Fn(Tensor) -> Tensor) -> Tensor {
+    let (inputs, at) = (vec![x[0].narrow(0, 0, live), x[1]], Tensor::arange(live));
+    let groups = ((at * at) & 1023).cast(DType::F32) * (count as f64 / 1024.0);
+    let out = inputs[0].grouped_matmul(matrices(x[1]), &groups.cast(DType::I64).group_by(count));
+    let of = (out * 0.5).sin().sum(..).grad(&inputs);
+    let flat = |x: Tensor| x.reshape([x.shape().into_iter().reduce(|a, b| a * b).unwrap()]);
+    Tensor::cat([out, of[0], of[1] * 0.25].map(flat), 0)
+}
+
+const GROUPS: &[Case] = &[
+    ("large groups", &[&[BOUND, 136], &[5, 136, 328]], |x, n| in_groups(x, n, 5, |all| all)),
+    ("small groups", &[&[BOUND, 72], &[200, 24, 72]], |x, n| in_groups(x, n, 200, |all| all.transpose(1, 2))),
+    ("odd widths", &[&[BOUND, 9], &[3, 9, 7]], |x, n| in_groups(x, n, 3, |all| all)),
+    ("filtered rows", &[&[BOUND, 72], &[72, 136]], |x, n| {
+        let out = x[0].filter(0, (Tensor::arange(BOUND) * 7 / 8).lt(n), None).matmul(x[1]);
+        Tensor::cat([out, out.sin().sum(..).grad(&x[1]) / 16], 0)
+    }),
+];
+
 /// The result of each case at each live size, from inputs that are rounded to `stored`.
 fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) -> Outcome<Vec<ArrayD<f64>>> {
     let input = |shape: &&[usize]| (Tensor::uniform(*shape) - 0.5).cast(stored).cast(computed);
@@ -147,11 +167,15 @@ fn check(device: Device, cases: &'static [Case]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cpu, cases));
+    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
+        .into_iter()
+        .for_each(|cases| check(Device::Cpu, cases));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_large_shapes_on_one_rank() {
-    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases));
+    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
+        .into_iter()
+        .for_each(|cases| check(Device::Cuda, cases));
 }

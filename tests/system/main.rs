@@ -8,6 +8,7 @@ mod support;
 mod api;
 mod calls;
 mod cli;
+mod data_sizes;
 mod inside;
 mod kernels;
 mod lockstep;

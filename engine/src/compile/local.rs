@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role, Var};
 
-use crate::graph::{Attention, Callback, Contraction, Graph, MapOp, ReduceOp, Scalar};
+use crate::graph::{Attention, Callback, Contraction, Graph, Grouping, MapOp, ReduceOp, Scalar};
 
 pub(crate) type LocalGraph = Graph<LocalOp>;
 
@@ -111,6 +111,9 @@ pub(crate) enum LocalOp {
         dims: Vec<usize>,
     },
     Contract(Contraction),
+    /// The groups may leave out rows at both ends, whose results are unspecified.
+    Grouped(Grouping),
+    SetSize(usize),
     Take {
         dim: usize,
         window: Window,

@@ -12,7 +12,7 @@ pub(crate) const SECOND: usize = 1;
 const MOST_PRODUCTS: usize = 3;
 
 fn is_product(instruction: &Instruction) -> bool {
-    matches!(instruction.action, Action::Matmul(_) | Action::Attend(_))
+    matches!(instruction.action, Action::Matmul(_) | Action::Grouped(_) | Action::Attend(_))
 }
 
 /// The instructions that follow the collective `at` and may run beside it, up to the first that `needs_it`.

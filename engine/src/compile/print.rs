@@ -72,6 +72,10 @@ impl Display for Program {
             let name = match action {
                 Action::Kernel(_) => "kernel".into(),
                 Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
+                Action::Grouped(grouped) => {
+                    format!("matmul {:?} in {} groups", grouped.matmul.shape, grouped.groups)
+                }
+                Action::SetSize(set) => format!("set u{}", set.symbol),
                 Action::Attend(attend) => format!(
                     "attention of {} on {} keys, {:?}",
                     attend.queries, attend.keys, attend.options.part

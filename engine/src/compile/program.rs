@@ -67,6 +67,27 @@ pub(crate) struct Matmul {
     pub out: Strided,
 }
 
+/// A [`Matmul`] of `[rows, columns, depth]` for each group, over the positions of `dim` from its start to its end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Grouped {
+    pub matmul: Matmul,
+    /// The rows or the depth.
+    pub dim: usize,
+    pub groups: Expr,
+    /// How far the two operands and the result move from one group to the next.
+    pub steps: [usize; 3],
+    pub starts: Strided,
+    pub ends: Strided,
+}
+
+/// Copies an `i64` to `output`, and gives a size that value, or the nearest in its range.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SetSize {
+    pub symbol: usize,
+    pub input: Strided,
+    pub output: BufferId,
+}
+
 /// [`Attention`]. Each operand has a stride for each of its own dimensions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attend {
@@ -145,6 +166,8 @@ pub(crate) struct HostCall {
 pub(crate) enum Action {
     Kernel(Kernel),
     Matmul(Matmul),
+    Grouped(Box<Grouped>),
+    SetSize(SetSize),
     Attend(Box<Attend>),
     Sweep(Sweep),
     Collective(Collective),

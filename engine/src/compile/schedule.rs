@@ -22,14 +22,18 @@ pub(super) fn schedule(mut program: Program) -> Program {
     // For each buffer, the number of launches up to its last writer, and up to its last reader.
     let mut written = vec![0; program.buffers.len()];
     let (mut read, mut is_received) = (written.clone(), vec![false; written.len()]);
+    // The number of launches up to the last that sets a size.
+    let mut sized = 0;
     for instruction in std::mem::take(&mut program.instructions) {
         let (reads, writes) = (instruction.action.reads(), instruction.action.writes());
         let old = writes.iter().filter_map(|&buffer| replaced[buffer]).map(|old| written[old].max(read[old]));
-        let ready = reads.iter().map(|&buffer| written[buffer]).chain(old).max().unwrap_or(0);
+        let ready = reads.iter().map(|&buffer| written[buffer]).chain(old).fold(sized, usize::max);
         // Moving a reader of a collective forward would leave less to run beside that.
         let reach = if reads.iter().any(|&buffer| is_received[buffer]) { 1 } else { REACH };
-        if let Action::Collective(collective) = &instruction.action {
-            is_received[collective.output] = true;
+        match &instruction.action {
+            Action::Collective(collective) => is_received[collective.output] = true,
+            Action::SetSize(_) => sized = launches.len() + 1,
+            _ => {}
         }
         let reach = ready.max(launches.len().saturating_sub(reach))..launches.len();
         let host =

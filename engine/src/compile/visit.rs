@@ -5,7 +5,7 @@ use shardstep_sharding::{Expr, Role};
 use super::{
     local::{Pieces, Window},
     nest::{Access, Axis, Def, Kernel, Nest},
-    program::{Action, BufferId, Program, Strided},
+    program::{Action, BufferId, Grouped, Program, Strided},
 };
 
 impl Nest {
@@ -103,6 +103,8 @@ impl Action {
                 kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
             }
             Action::Matmul(matmul) => of(&[Some(&matmul.lhs), Some(&matmul.rhs)]),
+            Action::Grouped(g) => of(&[&g.matmul.lhs, &g.matmul.rhs, &g.starts, &g.ends].map(Some)),
+            Action::SetSize(set) => vec![set.input.buffer],
             Action::Attend(a) => {
                 let tensors =
                     [&a.q, &a.k, &a.v].into_iter().chain(a.given.iter().flatten()).chain(&a.first_key);
@@ -120,6 +122,8 @@ impl Action {
             Action::Kernel(kernel) => kernel.all_nests().flat_map(Nest::writes).collect(),
             Action::Matmul(matmul) => vec![matmul.out.buffer],
             Action::Attend(attend) => attend.outs.iter().flatten().map(|out| out.buffer).collect(),
+            Action::Grouped(grouped) => vec![grouped.matmul.out.buffer],
+            Action::SetSize(set) => vec![set.output],
             Action::Sweep(sweep) => vec![sweep.out.buffer],
             Action::Collective(collective) => vec![collective.output],
             Action::Host(call) => vec![call.output],
@@ -146,6 +150,14 @@ impl Action {
                 }
                 parts
             }
+            Action::Grouped(grouped) => {
+                let Grouped { matmul: m, groups, starts, ends, .. } = &mut **grouped;
+                (
+                    m.shape.iter_mut().chain([groups]).collect(),
+                    vec![&mut m.lhs, &mut m.rhs, &mut m.out, starts, ends],
+                )
+            }
+            Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
             Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),
             Action::Collective(collective) => match &mut collective.pieces {
                 Pieces::Pitched { count, .. } => (vec![count], Vec::new()),

@@ -21,7 +21,8 @@ use crate::{
 /// The buffers and sizes of one run.
 pub(super) struct Frame<'a> {
     pub buffers: Vec<Span<'a>>,
-    pub sizes: &'a [i64],
+    /// Those from the data are 0 until they are set.
+    pub sizes: Vec<i64>,
     pub cores: &'a Cores,
     /// The first fault. The run goes on after one, so that other ranks are not left waiting.
     pub fault: OnceLock<usize>,

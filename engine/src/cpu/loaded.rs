@@ -16,15 +16,16 @@ use super::{
 };
 use crate::{
     Error, Result,
-    compile::program::{Action, Attend, Buffer, HostCall, Matmul, Place, Program, Sweep},
+    compile::program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, SetSize, Sweep},
     executor::{Block, Call, Executable},
-    graph::Source,
+    graph::{Source, Symbol},
 };
 
 /// Work that involves no other rank.
 enum Task {
     Nest(Plan),
     Matmul(Matmul),
+    Grouped(Box<Grouped>),
     Attend(Box<Attend>),
     Sweep(Sweep),
 }
@@ -34,6 +35,7 @@ impl Task {
         match self {
             Task::Nest(plan) => plan.run(frame),
             Task::Matmul(matmul) => matmul::run(matmul, frame),
+            Task::Grouped(grouped) => matmul::run_groups(grouped, frame),
             Task::Attend(attend) => attend::run(attend, frame),
             Task::Sweep(sweep) => sweep::run(sweep, frame),
         }
@@ -44,6 +46,7 @@ impl Task {
 enum Stop {
     Exchange(Exchange),
     Host(HostCall, Source),
+    SetSize(SetSize),
 }
 
 /// Tasks that can all run among the worker threads, and then a stop. Each comes with its name.
@@ -61,11 +64,12 @@ pub(super) struct Loaded {
     buffers: Vec<Buffer>,
     scratch_bytes: usize,
     faults: Vec<String>,
+    symbols: Vec<Symbol>,
 }
 
 impl Loaded {
     pub fn new(cpu: &Cpu, program: Program) -> Result<Self> {
-        let Program { name: step, buffers, instructions, scratch_bytes, faults, .. } = program;
+        let Program { name: step, buffers, instructions, scratch_bytes, faults, symbols, .. } = program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
         for instruction in instructions {
             let name = instruction.to_string();
@@ -77,6 +81,8 @@ impl Loaded {
                     }
                 }
                 Action::Matmul(matmul) => open.tasks.push((Task::Matmul(matmul), name)),
+                Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
+                Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
                 Action::Sweep(sweep) => open.tasks.push((Task::Sweep(sweep), name)),
                 Action::Collective(c) => {
@@ -98,10 +104,11 @@ impl Loaded {
             buffers,
             scratch_bytes,
             faults,
+            symbols,
         })
     }
 
-    fn run(&self, frame: &Frame) -> Result {
+    fn run(&self, frame: &mut Frame) -> Result {
         let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
         let work = elements / self.stretches.len();
         for Stretch { tasks, stop } in &self.stretches {
@@ -123,6 +130,11 @@ impl Loaded {
                     let sent = self.rank.within(name, || exchange.run(frame))?;
                     self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
                 }
+                Stop::SetSize(SetSize { symbol, input, output }) => {
+                    let value = frame.elements::<i64>(input.buffer)?.get(frame.eval(&input.offset)?)?;
+                    frame.elements::<i64>(*output)?.set(0, value)?;
+                    frame.sizes[*symbol] = self.symbols[*symbol].nearest(value);
+                }
                 // The other ranks go on to collectives that this one will never join.
                 Stop::Host(call, source) => {
                     self.call_host(call, source, frame).map_err(|e| self.rank.fail(e))?
@@ -136,7 +148,7 @@ impl Loaded {
         self.pool.fault.get().cloned().map_or(Ok(()), Err)?;
         let (input, output) = (frame.span(call.input)?, frame.span(call.output)?);
         output.copy_from(input);
-        output.write(|bytes| call.run(source, self.rank.index(), frame.sizes, output.dtype(), bytes))
+        output.write(|bytes| call.run(source, self.rank.index(), &frame.sizes, output.dtype(), bytes))
     }
 }
 
@@ -171,7 +183,8 @@ impl Executable for Loaded {
         arena.range(0, self.scratch_bytes)?.poison();
         let buffers =
             self.buffers.iter().map(|buffer| locate(buffer, call, &arena)).collect::<Result<_>>()?;
-        let frame = Frame { buffers, sizes: call.sizes, cores: &self.pool.cores, fault: OnceLock::new() };
-        self.run(&frame)
+        let mut sizes = call.sizes.to_vec();
+        sizes.resize(sizes.len().max(self.symbols.len()), 0);
+        self.run(&mut Frame { buffers, sizes, cores: &self.pool.cores, fault: OnceLock::new() })
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     compile::{
         gemm::{Product, Run},
-        program::{Matmul, Strided},
+        program::{Grouped, Matmul, Strided},
     },
 };
 
@@ -26,6 +26,22 @@ const DEPTH: usize = 768;
 
 pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
     with_element!(frame.span(matmul.out.buffer)?.dtype(), E => run_as::<E>(matmul, frame))
+}
+
+pub(super) fn run_groups(grouped: &Grouped, frame: &Frame) -> Result {
+    let Grouped { matmul, dim, groups, steps, starts, ends } = grouped;
+    let count = frame.extent(groups)?;
+    for group in 0..count {
+        let read =
+            |list: &Strided| frame.elements::<i64>(list.buffer)?.get(frame.grid(list, &[count])?.at(group));
+        let (start, mut own) = (read(starts)?, matmul.clone());
+        own.shape[*dim] = (read(ends)? - start).into();
+        for (tensor, step) in [&mut own.lhs, &mut own.rhs, &mut own.out].into_iter().zip(steps) {
+            tensor.offset = &tensor.offset + start * tensor.strides[*dim] as i64 + group * step;
+        }
+        run(&own, frame)?;
+    }
+    Ok(())
 }
 
 /// The product, and the summed dimensions that did not merge into its own.

@@ -20,7 +20,7 @@ use crate::{
         program::{Action, Buffer, Place, Program},
         regions::{Mode, Region},
     },
-    executor::{Block, Call, Executable, Memory},
+    executor::{Block, Call, Executable, Executor, Memory},
 };
 
 pub(super) struct CudaExecutable {
@@ -175,7 +175,14 @@ impl CudaExecutable {
         };
         let (_range, at) = (shardstep_device::Range::new(instruction), self.addresses(call)?);
         let (rank, dtype) = (self.pool.rank.index(), self.program.buffers[host.output].dtype);
-        let run = |bytes: &mut [u8]| host.run(&instruction.source, rank, call.sizes, dtype, bytes);
+        let run = |bytes: &mut [u8]| {
+            let mut sizes = vec![0; self.program.symbols.len()];
+            match sizes.len() == call.sizes.len() {
+                true => sizes.copy_from_slice(call.sizes),
+                false => self.pool.read(&self.sizes, 0, bytemuck::cast_slice_mut(&mut sizes))?,
+            }
+            host.run(&instruction.source, rank, &sizes, dtype, bytes)
+        };
         // SAFETY: these are its buffers.
         unsafe { self.pool.call_host(&leg.name, at.buffers[host.input], at.buffers[host.output], run) }
     }
@@ -273,11 +280,11 @@ fn library_sizes(program: &Program) -> Vec<u8> {
         let extents: Vec<&Expr> = match &instruction.action {
             Action::Matmul(matmul) => product::bucketed_extents(matmul, &program.buffers).iter().collect(),
             Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
-            Action::Kernel(_) | Action::Attend(_) | Action::Sweep(_) | Action::Host(_) => continue,
+            _ => continue,
         };
         for extent in extents {
             extent.for_each_var(&mut |var| {
-                if var.role == Role::Size {
+                if var.role == Role::Size && !program.symbols[var.id].is_from_data {
                     used[var.id] = 1;
                 }
             });

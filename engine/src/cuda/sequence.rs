@@ -274,6 +274,7 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
         })));
     }
     if let Action::Matmul(matmul) = action
+        && !codegen::follows_data(program, matmul, pool.kernels.target())
         && let Some(product) = LibraryProduct::plan(&pool.gpu, matmul, &program.buffers, bucket)?
     {
         return Ok(Some(Step::Product(product)));

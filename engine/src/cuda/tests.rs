@@ -86,7 +86,13 @@ fn program() -> Program {
         inputs: vec![0, 1],
         outputs: vec![(3, Place::Result(0)), (4, Place::Result(1))],
         scratch_bytes: len * size_of::<f32>(),
-        symbols: vec![Symbol { name: "rows".into(), min: 0, max: Some(MOST_ROWS), hint: None }],
+        symbols: vec![Symbol {
+            name: "rows".into(),
+            min: 0,
+            max: Some(MOST_ROWS),
+            hint: None,
+            is_from_data: false,
+        }],
         faults: Vec::new(),
     }
 }

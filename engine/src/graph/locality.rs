@@ -14,6 +14,7 @@ pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
             Op::Place { .. } | Op::Relabel { kind: Relabel::Place | Relabel::ToLocal, .. } if inherits => {
                 return Err(misuse(node, "is placed"));
             }
+            Op::SetSize(_) if inherits => return Err(misuse(node, "gives a size")),
             Op::Relabel { kind, .. } => matches!(kind, Relabel::ToLocal | Relabel::Collective),
             _ => inherits || uses_coordinates(node),
         });

@@ -21,11 +21,11 @@ use std::{
 };
 
 pub use dim::{Dim, Shape};
-pub(crate) use op::{Attention, AttentionPart, Contraction, MapOp, Op, ReduceOp, Scalar};
+pub(crate) use op::{Attention, AttentionPart, Contraction, Grouping, MapOp, Op, ReduceOp, Scalar};
 pub use placement::{Placement, Reduce};
 use shardstep_sharding::{Expr, Role};
 pub use size::Size;
-pub use tensor::{AttentionOptions, Keep, Operand, Operation, Part, ReduceDims, Tensor};
+pub use tensor::{AttentionOptions, Groups, Keep, Operand, Operation, Part, ReduceDims, Tensor};
 pub(crate) use tensor::{Backward, Callback, Custom, HostShard, Relabel};
 #[cfg(test)]
 pub(crate) use trace::Inputs;
@@ -89,6 +89,8 @@ pub(crate) struct Symbol {
     /// Without a bound, the variable's range ends at [`Symbol::UNBOUNDED`], and no buffer may depend on it.
     pub max: Option<usize>,
     pub hint: Option<usize>,
+    /// Whether an [`Op::SetSize`] gives its value. Such sizes follow those that the caller gives.
+    pub is_from_data: bool,
 }
 
 impl Symbol {
@@ -128,9 +130,25 @@ impl Graph {
         hasher.finish()
     }
 
+    /// Fails if a size comes from the data, which `what` cannot have.
+    pub fn refuse_sizes_from_data(&self, what: &str) -> crate::Result {
+        match self.nodes.iter().find(|node| matches!(node.op, Op::SetSize(_))) {
+            Some(node) => Err(crate::Error::new(format!(
+                "{what} cannot take a size from the data, as {} does",
+                node.source
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub fn show(&self, size: &Expr) -> String {
         show(size, &self.symbols)
     }
+}
+
+/// Whether `size` depends on the data.
+pub(crate) fn is_from_data(size: &Expr, symbols: &[Symbol]) -> bool {
+    size.uses(|var| var.role == Role::Size && symbols.get(var.id).is_some_and(|symbol| symbol.is_from_data))
 }
 
 /// A size as text, with the names of `symbols`.

@@ -139,6 +139,16 @@ impl AttentionPart {
     }
 }
 
+/// A product in which the rows `starts[g]..ends[g]` belong to group `g`. Its inputs are two factors, and then those two
+/// `I64` lists. Each group starts where the one before it ends, and together they have all rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Grouping {
+    /// `[rows, k]` by `[groups, k, n]` gives `[rows, n]`.
+    OfRows,
+    /// `[rows, k]` by `[rows, n]` gives `[groups, k, n]`.
+    OfSums,
+}
+
 /// What a node of the traced graph does. The node holds the result's shape and type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
@@ -182,6 +192,10 @@ pub(crate) enum Op {
     },
     /// Operands and result have one type, not `Bool`. Half floats accumulate in `f32`.
     Contract(Contraction),
+    Grouped(Grouping),
+    /// The input, a 0-d `I64`. From here on, this size has that value, or the nearest in its range.
+    /// It runs even if nothing uses its result.
+    SetSize(usize),
     /// A table, with `dim` replaced by the dimensions of an `I64` index. One out of range is a fault.
     Take {
         dim: usize,

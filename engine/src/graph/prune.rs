@@ -3,9 +3,10 @@
 use super::{Graph, Op};
 
 impl Graph {
-    /// For each node, whether an output or an op on the host depends on it.
+    /// For each node, whether an output, a size or an op on the host depends on it.
     pub(super) fn needed(&self) -> Vec<bool> {
-        let mut needed: Vec<_> = self.nodes.iter().map(|node| matches!(node.op, Op::Host(_))).collect();
+        let mut needed: Vec<_> =
+            self.nodes.iter().map(|node| matches!(node.op, Op::Host(_) | Op::SetSize(_))).collect();
         self.outputs.iter().for_each(|output| needed[output.node] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if needed[id] {

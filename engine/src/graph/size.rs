@@ -28,7 +28,7 @@ impl Size {
             Bound::Excluded(above) => (min, Some(above - 1)),
             Bound::Unbounded => (min, None),
         };
-        Size(Symbol { name: name.into(), min, max, hint: None })
+        Size(Symbol { name: name.into(), min, max, hint: None, is_from_data: false })
     }
 
     /// The usual value, which plans are chosen for. It never changes a result.
@@ -49,7 +49,12 @@ impl Symbol {
         SizeRange { min: self.min, max: self.max, hint: self.hint }
     }
 
-    fn greatest(&self) -> usize {
+    /// The value in its range that is nearest to `value`.
+    pub fn nearest(&self, value: i64) -> i64 {
+        value.clamp(self.min as i64, self.greatest() as i64)
+    }
+
+    pub fn greatest(&self) -> usize {
         self.max.unwrap_or(Symbol::UNBOUNDED)
     }
 

@@ -178,7 +178,7 @@ fn nodes_carry_the_users_line_and_scope() {
 fn the_seed_is_a_last_input_that_only_draws_add() {
     assert_eq!(traced(|x, _| [Tensor::randn([2]), x][1]).unwrap().seed, None);
     assert_eq!(traced(|x, _| Tensor::uniform_keyed(x.shape(), Tensor::arange(6))).unwrap().seed, None);
-    let Traced { graph, seed } = traced(|_, _| Tensor::uniform([2]) - Tensor::uniform([2])).unwrap();
+    let Traced { graph, seed, .. } = traced(|_, _| Tensor::uniform([2]) - Tensor::uniform([2])).unwrap();
     assert_eq!((seed, &graph.nodes[graph.inputs[1].0].op), (Some(1), &Op::Input(1)));
     let difference = &graph.nodes[graph.outputs[0].node];
     assert_ne!(difference.inputs[0], difference.inputs[1]);

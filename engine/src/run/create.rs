@@ -66,6 +66,7 @@ impl<'a, D: Data> Create<'a, D> {
     }
 
     /// For [`Create::load`], gives the stored name of the tensor at each path. By default it is the path.
+    /// A name with `{}` stands for a stored tensor for each position of the first dimension, with that in its place.
     pub fn rename(mut self, stored_name: impl Fn(&str) -> String + 'a) -> Self {
         self.rename = Box::new(stored_name);
         self
@@ -130,6 +131,7 @@ impl<T: Tree> Draft<T> {
             tree.insert(constructor()?).tensors(&mut walker);
             Ok(walker.leaves.iter().map(|&tensor| (tensor, None)).collect())
         })?;
+        traced.graph.refuse_sizes_from_data("a constructor")?;
         let tree = tree.ok_or_else(|| Error::internal("a constructor did not run"))?;
         Ok(Draft { tree, traced, layouts: vec![Layout::default(); walker.paths.len()], paths: walker.paths })
     }

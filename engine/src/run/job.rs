@@ -160,6 +160,7 @@ impl Job {
     }
 
     /// As [`Job::save`], but from each array's path and shape, `stored` gives its name and its shape in the file.
+    /// A name with `{}` gives a tensor for each position of that shape's first dimension, with the position in its place.
     pub fn save_as(
         &self,
         path: impl AsRef<Path>,

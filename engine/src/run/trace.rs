@@ -47,8 +47,9 @@ pub(super) fn trace<T>(
         tree = Some(outcome.tree);
         let mutable =
             (0..signature.inputs.len()).filter(|&input| signature.inputs[input].access == Access::Update);
-        let updates = outcome.after.leaves.into_iter().zip(mutable.map(Some));
-        Ok(outcome.results.into_iter().map(|result| (result, None)).chain(updates).collect())
+        let update = |(new, input)| Ok((declare.updated(input, new)?, Some(input)));
+        let updates = outcome.after.leaves.into_iter().zip(mutable).map(update);
+        outcome.results.into_iter().map(|result| Ok((result, None))).chain(updates).collect()
     })?;
     let Graph { inputs, outputs, .. } = &mut traced.graph;
     outputs.retain(|output| output.updates.is_none_or(|input| inputs[input].0 != output.node));

@@ -15,10 +15,10 @@ use super::{
     trace,
 };
 use crate::{
-    DType, Error, Result,
+    DType, Error, OutOfRange, Result,
     compile::{Request, Sightings},
     executor::{Block, Call, Executable},
-    graph::{Guard, Node, Traced},
+    graph::{Guard, Node, Symbol, Traced},
 };
 
 /// An array up to this size that is passed by value is copied, so that a new one needs no new capture.
@@ -37,7 +37,10 @@ pub(super) struct Variant {
     slots: Vec<Slot>,
     seed: Option<Block>,
     results: Vec<Returned>,
+    /// Those of `results`, and then those of `reported`.
     result_blocks: Vec<Block>,
+    /// The sizes from the data that the host reads, with their numbers.
+    reported: Vec<(usize, Symbol)>,
 }
 
 /// Where an input is copied to when it is not used where it lies.
@@ -111,6 +114,8 @@ impl Variant {
             allocate(pool, result.storage.bytes, format!("room for result {position} of {label}"))
         };
         let result_blocks = results.iter().enumerate().map(block).collect::<Result<_>>()?;
+        results.truncate(results.len() - traced.reported.len());
+        let reported = traced.reported.iter().map(|&id| (id, graph.symbols[id].clone())).collect();
         let seed = traced
             .seed
             .map(|_| allocate(pool, size_of::<u64>(), format!("the seed of {label}")))
@@ -128,6 +133,7 @@ impl Variant {
             seed,
             results,
             result_blocks,
+            reported,
         })
     }
 
@@ -206,8 +212,27 @@ impl Variant {
         Ok(())
     }
 
+    /// `sizes`, and after them those from the data. Reading these waits for the call to end.
+    fn with_reported(&self, pool: &Pool, sizes: &[i64]) -> Result<Vec<i64>> {
+        let mut sizes = sizes.to_vec();
+        for ((id, symbol), block) in self.reported.iter().zip(&self.result_blocks[self.results.len()..]) {
+            let mut bytes = [0; size_of::<i64>()];
+            pool.executor.read(block, 0, &mut bytes)?;
+            let value = i64::from_ne_bytes(bytes);
+            let nearest = symbol.nearest(value);
+            if nearest != value {
+                let cause = OutOfRange { name: symbol.name.clone(), value, bound: nearest as usize };
+                return Err(Error::of_size(&self.label, cause));
+            }
+            sizes.resize(*id, 0);
+            sizes.push(value);
+        }
+        Ok(sizes)
+    }
+
     /// The results of the call that was just launched, with their true shapes.
     pub fn results(&mut self, pool: &Rc<Pool>, sizes: &[i64], delivery: Delivery) -> Result<Vec<Array>> {
+        let sizes = &self.with_reported(pool, sizes)?;
         let array = |(result, block): (&mut Returned, &Block)| {
             let form = result.form(pool, sizes);
             if delivery == Delivery::Lend && form.storage.strides == result.storage.strides {

@@ -14,6 +14,8 @@ use crate::Result;
 
 const MAX_LAYERS: usize = 1024;
 const MAX_HEADS: usize = 4096;
+const MAX_EXPERTS: usize = 4096;
+const MAX_CHOSEN: usize = 64;
 const MAX_WIDTH: usize = 1 << 20;
 /// Up to here, `f32` holds every token id and position exactly.
 const MAX_INDEX: usize = 1 << 24;
@@ -60,6 +62,14 @@ pub(crate) struct LlamaOptions {
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub qk_norm: bool,
+    pub routing: Option<Routing>,
+}
+
+/// Each layer has several MLPs, of which a token passes through a few.
+#[derive(Clone, Copy, Debug, PartialEq, Tree)]
+pub(crate) struct Routing {
+    pub experts: usize,
+    pub chosen: usize,
 }
 
 /// The frequencies of the rotary position embedding.
@@ -105,18 +115,23 @@ impl Config {
     pub fn sizes(&self) -> String {
         let &Config { vocab, layers, width, hidden, kv_heads, group, head_dim, .. } = self;
         let heads = format!("{kv_heads} groups of {group} heads of {head_dim}");
-        format!("{layers} layers of width {width} and {hidden} with {heads}, and {vocab} ids")
+        let experts =
+            self.routing().map_or(String::new(), |routing| format!("{} experts and ", routing.experts));
+        format!("{layers} layers of width {width} and {hidden} with {experts}{heads}, and {vocab} ids")
+    }
+
+    pub(crate) fn routing(&self) -> Option<Routing> {
+        if let Family::Llama(options) = self.family { options.routing } else { None }
     }
 
     fn from_fields(fields: &Fields) -> Result<Self> {
         let model_type = fields.text("model_type", None)?;
         let config = match model_type {
             "gpt2" => gpt2(fields)?,
-            "llama" | "qwen2" | "qwen3" => llama(fields, model_type)?,
+            "llama" | "mixtral" | "qwen2" | "qwen3" => llama(fields, model_type)?,
             _ => {
-                return Err(
-                    fields.refuse("model_type", "but only gpt2, llama, qwen2 and qwen3 are supported")
-                );
+                return Err(fields
+                    .refuse("model_type", "but only gpt2, llama, mixtral, qwen2 and qwen3 are supported"));
             }
         };
         check_architectures(fields, model_type)?;
@@ -157,7 +172,9 @@ fn llama(fields: &Fields, model_type: &str) -> Result<Config> {
     let width = fields.count("hidden_size", None, MAX_WIDTH)?;
     let layers = fields.count("num_hidden_layers", None, MAX_LAYERS)?;
     let heads = fields.count("num_attention_heads", None, MAX_HEADS)?;
-    let kv_heads = fields.count("num_key_value_heads", Some(heads), MAX_HEADS)?;
+    let is_mixtral = model_type == "mixtral";
+    let kv_heads =
+        fields.count("num_key_value_heads", Some(if is_mixtral { 8 } else { heads }), MAX_HEADS)?;
     if heads % kv_heads != 0 {
         let problem = format!("which does not divide num_attention_heads ({heads})");
         return Err(fields.refuse("num_key_value_heads", problem));
@@ -167,8 +184,12 @@ fn llama(fields: &Fields, model_type: &str) -> Result<Config> {
         return Err(fields.refuse("head_dim", format_args!("so heads have size {head_dim}; it must be even")));
     }
     check_full_attention(fields, model_type, layers)?;
-    let attention_bias = fields.flag("attention_bias", false)?;
-    let default_context = if model_type == "llama" { 2048 } else { 32768 };
+    let attention_bias = !is_mixtral && fields.flag("attention_bias", false)?;
+    let (default_context, default_epsilon, default_theta) = match model_type {
+        "llama" => (2048, 1e-6, 1e4),
+        "mixtral" => (131_072, 1e-5, 1e6),
+        _ => (32768, 1e-6, 1e4),
+    };
     Ok(Config {
         vocab: fields.count("vocab_size", None, MAX_INDEX)?,
         context: fields.count("max_position_embeddings", Some(default_context), MAX_INDEX)?,
@@ -178,16 +199,27 @@ fn llama(fields: &Fields, model_type: &str) -> Result<Config> {
         kv_heads,
         group: heads / kv_heads,
         head_dim,
-        epsilon: fields.positive("rms_norm_eps", Some(1e-6))?,
+        epsilon: fields.positive("rms_norm_eps", Some(default_epsilon))?,
         activation: activation(fields, "hidden_act", "silu")?,
         tied: fields.flag("tie_word_embeddings", false)?,
         family: Family::Llama(LlamaOptions {
-            rope: rope(fields)?,
+            rope: rope(fields, default_theta)?,
             qkv_bias: model_type == "qwen2" || attention_bias,
             output_bias: model_type != "qwen2" && attention_bias,
             mlp_bias: model_type == "llama" && fields.flag("mlp_bias", false)?,
             qk_norm: model_type == "qwen3",
+            routing: is_mixtral.then(|| routing(fields)).transpose()?,
         }),
+    })
+}
+
+fn routing(fields: &Fields) -> Result<Routing> {
+    // That would add a loss that balances the experts.
+    fields.unsupported_unless("output_router_logits", false)?;
+    let experts = fields.count("num_local_experts", Some(8), MAX_EXPERTS)?;
+    Ok(Routing {
+        experts,
+        chosen: fields.count("num_experts_per_tok", Some(2.min(experts)), experts.min(MAX_CHOSEN))?,
     })
 }
 
@@ -210,7 +242,7 @@ fn check_full_attention(fields: &Fields, model_type: &str, layers: usize) -> Res
     fields.unsupported_unless("dual_chunk_attention_config", Value::Null)?;
     fields.unsupported_unless("attention_chunk_size", Value::Null)?;
     // Qwen configs state a window even when it is turned off.
-    if model_type == "llama" {
+    if !model_type.starts_with("qwen") {
         fields.unsupported_unless("sliding_window", Value::Null)
     } else {
         fields.unsupported_unless("use_sliding_window", false)
@@ -227,9 +259,9 @@ fn activation(fields: &Fields, name: &str, default: &str) -> Result<Activation> 
     }
 }
 
-fn rope(fields: &Fields) -> Result<Rope> {
+fn rope(fields: &Fields, default_theta: f64) -> Result<Rope> {
     fields.unsupported_unless("partial_rotary_factor", 1)?;
-    let theta = fields.positive("rope_theta", Some(10_000.0))?;
+    let theta = fields.positive("rope_theta", Some(default_theta))?;
     let rope = match (fields.object("rope_scaling")?, fields.object("rope_parameters")?) {
         (None, None) => return Ok(Rope { theta, scaling: RopeScaling::None }),
         (Some(_), Some(_)) if fields.get("rope_scaling") != fields.get("rope_parameters") => {

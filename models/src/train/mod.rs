@@ -71,7 +71,7 @@ impl<'a> Trainer<'a> {
             Origin::Pretrained(folder) => {
                 let model = job.create(|| Model::new(config, DType::F32)).follow(plan, "state.model");
                 let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
-                let (model, _bytes) = load::weights(job, folder, model)?;
+                let (model, _bytes) = load::weights(job, &config, folder, model)?;
                 State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
             }
         };

@@ -45,10 +45,11 @@ struct Survey {
 
 pub fn run(flags: &Train, job: &Job, is_told_to_stop: &AtomicBool) -> Result {
     let is_told_to_stop = || is_told_to_stop.load(Ordering::Relaxed);
-    flags.common.check_mesh(job)?;
+    flags.common.check_mesh(job, None)?;
     let wanted = if flags.from_scratch { Wanted::Tokenizer } else { Wanted::Weights };
     let model = find_model(job, &flags.common.model, wanted)?;
     let config = Config::read(&model)?;
+    flags.common.check_mesh(job, Some(&config))?;
     job.agree("the model's config", &config)?;
     job.agree("the flags", &(flags.from_scratch, flags.steps, &flags.data, &flags.recipe, &flags.output))?;
     let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);

@@ -1,6 +1,7 @@
 //! Language models against transformers' logits and tokens.
 
 mod checkpoints;
+mod experts;
 mod generation;
 mod plan;
 pub mod reference;
@@ -53,7 +54,11 @@ pub fn made_checkpoint(kind: &str) -> PathBuf {
 
 /// A tensor of a folder's `expected.safetensors`. Token ids are exact in `f32`.
 pub fn expected(folder: &Path, name: &str) -> ArrayD<f32> {
-    let bytes = fs::read(folder.join("expected.safetensors")).unwrap();
+    stored(&folder.join("expected.safetensors"), name)
+}
+
+fn stored(file: &Path, name: &str) -> ArrayD<f32> {
+    let bytes = fs::read(file).unwrap();
     let tensor = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
     let values = match tensor.dtype() {
         Dtype::F32 => tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),

@@ -26,7 +26,7 @@ fn check_all(device: Device, mesh: &str) {
     on(device, mesh, |job| dense_models().iter().try_for_each(|folder| check(job, folder)));
 }
 
-fn check(job: &Job, folder: &Path) -> Outcome {
+pub(super) fn check(job: &Job, folder: &Path) -> Outcome {
     let Loaded { model, bytes, .. } = load(job, folder, DType::F32)?;
     check_share(job, folder, bytes)?;
 
@@ -46,6 +46,7 @@ fn check_share(job: &Job, folder: &Path, bytes: u64) -> Outcome {
     let whole: usize = weights.map(|name| checkpoint.shape(name).unwrap().iter().product::<usize>()).sum();
     let share = bytes as f64 / (whole * size_of::<f32>()) as f64;
     match job.axis_size("tp").unwrap_or(1) {
+        1 if job.axis_size("ep") > Some(1) => assert!(share < 0.7, "one rank holds {share}"),
         1 => assert_eq!(share, 1.0),
         parts => assert!(
             share < 0.5 + 0.5 / parts as f64,

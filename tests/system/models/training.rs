@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde_json::json;
-use shardstep::{Checkpoint, DType, Device, Job, Optimizer, Schedule, Tensor, Tree, ndarray::ArrayD};
+use shardstep::{Array, Checkpoint, DType, Device, Job, Optimizer, Schedule, Tensor, Tree, ndarray::ArrayD};
 use shardstep_models::{Config, Model, Origin, Progress, Row, Trainer, Training};
 
 use super::{assert_close, expected, load, reference::dense_models, tiny};
@@ -44,7 +44,7 @@ pub fn training(rows: usize, length: usize) -> Training {
     }
 }
 
-fn trainer<'a>(
+pub(super) fn trainer<'a>(
     job: &'a Job,
     folder: &Path,
     origin: Origin,
@@ -65,8 +65,9 @@ fn losses(steps: &[Progress]) -> ArrayD<f32> {
     shardstep::ndarray::Array1::from_iter(steps.iter().map(|step| step.loss)).into_dyn()
 }
 
-fn check_gradients(job: &Job, folder: &Path) -> Outcome {
-    let axes: Vec<_> = job.axes().into_iter().map(|axis| axis.0).filter(|axis| axis != "tp").collect();
+pub(super) fn check_gradients(job: &Job, folder: &Path) -> Outcome {
+    let axes: Vec<_> =
+        job.axes().into_iter().map(|axis| axis.0).filter(|axis| axis.ends_with("dp")).collect();
     let mut step = job.step(move |model: &Model, ids: Tensor, labels: Tensor| {
         let ids = axes.iter().fold(ids, |ids, axis| ids.shard(0, axis));
         let targets = labels.narrow(1, 1, ids.dim(1) - 1);
@@ -74,23 +75,46 @@ fn check_gradients(job: &Job, folder: &Path) -> Outcome {
         let loss = losses.sum(..) / targets.ne(IGNORED).sum(..);
         (loss, loss.grad(model).named_tensors())
     });
-    let (model, stored) = (load(job, folder, DType::F32)?.model, Checkpoint::open(folder)?);
+    let model = load(job, folder, DType::F32)?.model;
     let integers = |name| expected(folder, name).mapv(|id| id as i64);
     for (labels, suffix) in [("input_ids", ""), ("labels_masked", "_masked")] {
         let (loss, gradients) = step.run(&model, &integers("input_ids"), &integers(labels))?;
         assert_close(&loss.gather()?, &expected(folder, &format!("loss{suffix}")), 1e-5, folder);
-        for (path, gradient) in gradients {
+        assert_gradients(folder, &gradients, |name| expected(folder, &format!("grad{suffix}.{name}")))?;
+    }
+    Ok(())
+}
+
+/// Compares gradients, by path, with what is `wanted` for each stored name.
+pub(super) fn assert_gradients(
+    folder: &Path,
+    gradients: &[(String, Array)],
+    wanted: impl Fn(&str) -> ArrayD<f32>,
+) -> Outcome {
+    let stored = Checkpoint::open(folder)?;
+    for (path, gradient) in gradients {
+        let whole = gradient.gather::<f32>()?;
+        let of_expert = |(expert, part)| (path.replace(".experts.", &format!(".experts.{expert}.")), part);
+        let parts: Vec<_> = match path.contains(".experts.") {
+            true => whole.outer_iter().enumerate().map(of_expert).collect(),
+            false => vec![(path.clone(), whole.view())],
+        };
+        for (path, part) in parts {
             let name = stored.names().find(|name| format!(".{path}").ends_with(&format!(".{name}"))).unwrap();
-            let wanted = expected(folder, &format!("grad{suffix}.{name}"));
-            let found = gradient.gather()?.into_shape_with_order(wanted.shape())?;
-            assert_close(&found, &wanted, 2e-5, &folder.join(name));
+            let wanted = wanted(name);
+            assert_close(&part.to_shape(wanted.shape())?.into_owned(), &wanted, 2e-5, &folder.join(name));
         }
     }
     Ok(())
 }
 
 /// Checks at most `count` steps, and the logits after them if those are all that the oracle has.
-fn check_steps(job: &Job, folder: &Path, count: usize, change: impl FnOnce(&mut Training)) -> Outcome {
+pub(super) fn check_steps(
+    job: &Job,
+    folder: &Path,
+    count: usize,
+    change: impl FnOnce(&mut Training),
+) -> Outcome {
     let (all_losses, norms) = (expected(folder, "train_losses"), expected(folder, "train_grad_norms"));
     let mut trainer = trainer(job, folder, Origin::Pretrained(folder), change)?;
     let before = job.usage();

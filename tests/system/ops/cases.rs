@@ -8,9 +8,6 @@ use shardstep::{AttentionOptions, DType, Keep, ReduceDims, Tensor, bf16, f16, nd
 
 use crate::{sharding::values::Values, support::oracle};
 
-/// Their results have sizes that depend on the data, which tensors cannot have yet.
-const UNSUPPORTED: [&str; 2] = ["masked_select", "nonzero"];
-
 #[derive(Deserialize)]
 pub struct Case<T = Values> {
     pub name: String,
@@ -57,9 +54,9 @@ pub fn load() -> Vec<Case> {
         let grad_inputs = grad_inputs.into_iter().map(|name| name.map(read)).collect();
         Case { name, op, note, attrs, inputs, outputs, grad_output: grad_output.map(read), grad_inputs, tol }
     };
-    let mut cases: Vec<Case> =
+    let cases: Vec<Case> =
         fs::read_to_string(oracle().join("ops/cases.jsonl")).unwrap().lines().map(case).collect();
-    cases.retain(|case| !UNSUPPORTED.contains(&&*case.op));
+
     assert!(!cases.is_empty());
     cases
 }
@@ -109,6 +106,11 @@ impl Case {
             "min" => -(-x).topk(1, dim).0,
             _ => self.apply(inputs)[0],
         };
+        let upstream = if self.op == "masked_select" {
+            upstream.take(0, Tensor::arange(output.dim(0)))
+        } else {
+            upstream
+        };
         let output =
             if matches!(&*self.op, "max" | "min") && !keepdim { output.squeeze(dim) } else { output };
         let all = (output * upstream).sum(..).grad(&inputs.to_vec());
@@ -145,6 +147,8 @@ impl Case {
             ("cumsum", [x]) => x.cumsum(attrs.dim),
             ("layer_norm", &[x, weight, bias]) => x.layer_norm(weight, bias, attrs.eps),
             ("rms_norm", &[x, weight]) => x.rms_norm(weight, attrs.eps),
+            ("masked_select", &[x, mask]) => x.masked_select(mask, None),
+            ("nonzero", &[x]) => x.nonzero(None),
             ("embedding", &[table, ids]) => table.take(0, ids),
             ("cross_entropy", &[logits, targets]) => attrs.cross_entropy(logits, targets),
             ("attention", &[q, k, v]) => {

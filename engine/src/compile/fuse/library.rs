@@ -13,9 +13,9 @@ use crate::{
     Error, Result,
     compile::{
         local::{Exchange, LocalOp},
-        program::{Action, Attend, Collective, HostCall, Matmul, Scatter, Strided, Sweep},
+        program::{Action, Attend, Collective, Grouped, HostCall, Matmul, Scatter, SetSize, Strided, Sweep},
     },
-    graph::{Attention, Contraction, NodeId},
+    graph::{Attention, Contraction, Grouping, NodeId},
 };
 
 /// For each attention in use, the earlier one with the same inputs whose pass over the scores gives it too.
@@ -39,6 +39,12 @@ impl Fuser<'_> {
         let node = &self.nodes[id];
         Ok(Some(match &node.op {
             LocalOp::Contract(labels) if self.traits[id].origin.is_none() => self.matmul(id, labels)?,
+            LocalOp::Grouped(grouping) => self.grouped(id, *grouping)?,
+            &LocalOp::SetSize(symbol) => Action::SetSize(SetSize {
+                symbol,
+                input: self.strided(node.inputs[0])?,
+                output: self.buffer(id),
+            }),
             LocalOp::Attention(options) => self.attend(id, *options)?,
             LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
             LocalOp::Host(callback) => {
@@ -85,6 +91,32 @@ impl Fuser<'_> {
             rhs: spread(self.strided(rhs)?, &labels.rhs),
             out: spread(self.strided(id)?, &labels.out),
         }))
+    }
+
+    fn grouped(&mut self, id: NodeId, grouping: Grouping) -> Result<Action> {
+        const GROUP: usize = 3;
+        let (nodes, inputs) = (self.nodes, &self.nodes[id].inputs);
+        // The labels are rows, columns and depth.
+        let (dim, labels): (usize, [&[usize]; 3]) = match grouping {
+            Grouping::OfRows => (0, [&[0, 2], &[GROUP, 2, 1], &[0, 1]]),
+            Grouping::OfSums => (2, [&[2, 0], &[2, 1], &[GROUP, 0, 1]]),
+        };
+        let (mut shape, mut steps) = (vec![Expr::default(); GROUP + 1], [0; 3]);
+        let mut spread = |at: usize, node: NodeId| -> Result<Strided> {
+            let tensor = self.strided(node)?;
+            labels[at]
+                .iter()
+                .zip(&nodes[node].shape)
+                .for_each(|(&label, extent)| shape[label] = extent.clone());
+            steps[at] = stride_of(labels[at], &tensor.strides, GROUP);
+            let strides = (0..GROUP).map(|label| stride_of(labels[at], &tensor.strides, label)).collect();
+            Ok(Strided { strides, ..tensor })
+        };
+        let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
+        let (groups, starts, ends) =
+            (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
+        let matmul = Matmul { shape, summed: 1, lhs, rhs, out };
+        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends })))
     }
 
     fn attend(&mut self, id: NodeId, options: Attention) -> Result<Action> {

@@ -119,8 +119,10 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
 
 /// How many nodes and outputs read each node, leaving out nodes that neither an output nor the host needs.
 fn count_readers(nodes: &[LocalNode], outputs: &[Output]) -> Vec<usize> {
-    let mut readers: Vec<_> =
-        nodes.iter().map(|node| usize::from(matches!(node.op, LocalOp::Host(_)))).collect();
+    let mut readers: Vec<_> = nodes
+        .iter()
+        .map(|node| usize::from(matches!(node.op, LocalOp::Host(_) | LocalOp::SetSize(_))))
+        .collect();
     outputs.iter().for_each(|output| readers[output.node] += 1);
     for (id, node) in nodes.iter().enumerate().rev() {
         if readers[id] > 0 {
@@ -135,7 +137,9 @@ impl Fuser<'_> {
     fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
         let mut demands = std::mem::take(&mut self.demands[id]);
         // Other ranks may need a collective of which this one reads nothing.
-        if self.readers[id] > 0 && matches!(self.nodes[id].op, LocalOp::Exchange(_) | LocalOp::Host(_)) {
+        if self.readers[id] > 0
+            && matches!(self.nodes[id].op, LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::SetSize(_))
+        {
             self.buffer(id);
         }
         let is_generated = matches!(self.nodes[id].op, LocalOp::Const(_) | LocalOp::Index(_));

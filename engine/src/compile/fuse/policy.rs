@@ -79,7 +79,7 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
                 let product = Product::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
                 if product.is_matrix_vector() { source(Some(Origin::Product)) } else { apart }
             }
-            LocalOp::Attention(_) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
+            LocalOp::Grouped(_) | LocalOp::Attention(_) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
             _ => source(None),
         });
     }

@@ -136,7 +136,9 @@ impl Rewriter {
         let strided = match node.op {
             LocalOp::ScatterAdd { .. } => 1..3,
             LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
-            LocalOp::Contract(_) | LocalOp::Attention(_) => 0..node.inputs.len(),
+            LocalOp::Contract(_) | LocalOp::Grouped(_) | LocalOp::Attention(_) | LocalOp::SetSize(_) => {
+                0..node.inputs.len()
+            }
             _ => 0..0,
         };
         if matches!(&node.op, LocalOp::View(map) if !is_affine(map)) {

@@ -62,6 +62,8 @@ pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>)
 /// Views, casts and reshards of arguments come `lead` products early, so that their collectives can overlap those.
 fn order(plan: &Plan, lead: usize) -> Vec<(usize, Option<usize>)> {
     let (mut is_early, mut products, mut work) = (Vec::new(), Vec::new(), Vec::new());
+    // Nothing moves ahead of the op that sets a size, as it may have that size.
+    let mut earliest = 0;
     for (position, task) in plan.tasks.iter().enumerate() {
         let op = Some(&plan.node(task).op).filter(|_| matches!(task.target, Target::Node(_)));
         let is_form = matches!(
@@ -78,12 +80,15 @@ fn order(plan: &Plan, lead: usize) -> Vec<(usize, Option<usize>)> {
         is_early.push(is_form && task.operands.iter().all(|&operand| is_early[operand]));
         let early =
             if lead == 0 { position } else { products.len().checked_sub(lead).map_or(0, |at| products[at]) };
+        let early = early.max(earliest);
         let moves = (0..task.operands.len())
             .filter(|&at| is_early[task.operands[at]] && !task.choice.operands[at].steps.is_empty());
         work.extend(moves.map(|at| ((early, false), position, Some(at))));
         work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
-        if matches!(op, Some(Op::Contract(_))) {
-            products.push(position);
+        match op {
+            Some(Op::Contract(_) | Op::Grouped(_)) => products.push(position),
+            Some(Op::SetSize(_)) => earliest = position + 1,
+            _ => {}
         }
     }
     work.sort_by_key(|(time, ..)| *time);

@@ -4,9 +4,9 @@ use shardstep_sharding::{Choice, Expr, Layout};
 
 use super::Builder;
 use crate::{
-    Result,
+    DType, Result,
     compile::local::{LocalOp, Window, position},
-    graph::{Node, NodeId, Op},
+    graph::{Grouping, MapOp, Node, NodeId, Op, ReduceOp},
 };
 
 /// An operand, in the layout that its op needs.
@@ -45,6 +45,11 @@ impl Builder<'_> {
             Op::Update { dim, start } => LocalOp::Update { dim, start },
             Op::Reduce { op, dims } => LocalOp::Reduce { op, dims },
             Op::Contract(labels) => LocalOp::Contract(labels),
+            Op::Grouped(Grouping::OfRows) if operands[2].layout.axes(0).next().is_some() => {
+                return Ok(self.own_groups(operands, shape, node.dtype));
+            }
+            Op::Grouped(grouping) => LocalOp::Grouped(grouping),
+            Op::SetSize(symbol) => LocalOp::SetSize(symbol),
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
@@ -53,6 +58,21 @@ impl Builder<'_> {
         };
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         Ok(self.push(op, &inputs, shape, node.dtype))
+    }
+
+    /// The products of the rows in this rank's groups, and zeros for the others.
+    fn own_groups(&mut self, operands: &[Shard], shape: Vec<Expr>, dtype: DType) -> NodeId {
+        let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
+        let [start, end] = [(ReduceOp::Min, inputs[2]), (ReduceOp::Max, inputs[3])].map(|(op, list)| {
+            let edge = self.push(LocalOp::Reduce { op, dims: vec![0] }, &[list], Vec::new(), DType::I64);
+            self.view(edge, shape.clone(), |_| Vec::new())
+        });
+        let products = self.push(LocalOp::Grouped(Grouping::OfRows), &inputs, shape.clone(), dtype);
+        let row = self.push(LocalOp::Index(position(&shape).swap_remove(0)), &[], shape, DType::I64);
+        let sides =
+            [self.map(MapOp::Le, &[start, row], DType::Bool), self.map(MapOp::Lt, &[row, end], DType::Bool)];
+        let (is_own, zeros) = (self.map(MapOp::And, &sides, DType::Bool), self.constant(0, products));
+        self.map(MapOp::Select, &[is_own, products, zeros], dtype)
     }
 
     fn window(&self, table: &Shard, dim: usize) -> Window {

@@ -62,7 +62,7 @@ impl<'a> Planner<'a> {
                     (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
                 }
                 Op::Like => (like(request, node.inputs[1]), Life::None),
-                Op::Host(_) => (Origin::at(Layout::default()), Life::Short),
+                Op::Host(_) | Op::SetSize(_) => (Origin::at(Layout::default()), Life::Short),
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };

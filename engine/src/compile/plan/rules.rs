@@ -6,7 +6,7 @@ use super::reshape::runs;
 use crate::{
     DType, Error, Result,
     compile::Request,
-    graph::{Contraction, MapOp, Node, Op, Operation, ReduceOp},
+    graph::{Contraction, Grouping, MapOp, Node, Op, Operation, ReduceOp},
 };
 
 const SUM: &[Reduction] = &[Reduction::Sum];
@@ -36,6 +36,7 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         Op::Input(_)
         | Op::Const(_)
         | Op::Size(_)
+        | Op::SetSize(_)
         | Op::Iota
         | Op::Map(_)
         | Op::Like
@@ -55,12 +56,13 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         }
         Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
         Op::Contract(labels) => contract(labels),
+        Op::Grouped(grouping) => grouped(*grouping),
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
         Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
         Op::Place { .. } => Rule { pins: pins(request, node)?, ..Rule::elementwise(1, dims) },
     };
-    let streams = matches!(node.op, Op::Contract(_) | Op::Attention(_));
+    let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_));
     Ok(vec![Rule { linear: linearity(node), work: work(node, &shapes), streams, ..rule }])
 }
 
@@ -134,6 +136,21 @@ fn contract(labels: &Contraction) -> Rule {
     rule
 }
 
+/// The rows stay whole. A rank gives zeros for those of the groups that it lacks, so splitting these leaves a sum pending.
+fn grouped(grouping: Grouping) -> Rule {
+    let (groups, depth, columns, sum) = (Some(0), Some(1), Some(2), Factor::Reduced(Reduction::Sum));
+    let (factors, second, result) = match grouping {
+        Grouping::OfRows => (vec![sum, sum, Factor::Free], vec![groups, depth, columns], vec![None, columns]),
+        Grouping::OfSums => (vec![Factor::Free; 3], vec![None, columns], vec![groups, depth, columns]),
+    };
+    Rule {
+        factors,
+        operands: vec![vec![None, depth], second, vec![groups], vec![groups]],
+        result,
+        ..Rule::default()
+    }
+}
+
 /// A rank reads zeros for the rows that it lacks, so splitting the rows leaves a sum pending.
 fn take(dim: usize, index_dims: usize, dims: usize) -> Rule {
     let mut rule = Rule::elementwise(1, dims);
@@ -164,13 +181,13 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Map(MapOp::Neg | MapOp::Add | MapOp::Sub) | Op::Cumsum { .. } => jointly(SUM),
         Op::Map(MapOp::Max) => jointly(MAX),
         Op::Map(MapOp::Min) => jointly(MIN),
-        Op::Map(MapOp::Mul) | Op::Contract(_) => vec![linear(&[0], SUM), linear(&[1], SUM)],
+        Op::Map(MapOp::Mul) | Op::Contract(_) | Op::Grouped(_) => vec![linear(&[0], SUM), linear(&[1], SUM)],
         Op::Map(MapOp::Div) if node.dtype.is_float() => vec![linear(&[0], SUM)],
         Op::Reduce { op, .. } => jointly(reductions(op)),
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
-        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Vec::new(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) => Vec::new(),
     }
 }
 
@@ -188,7 +205,8 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
-        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) => Expr::default(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) => Expr::default(),
+        Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)
         }

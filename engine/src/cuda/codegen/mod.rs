@@ -5,6 +5,7 @@
 
 mod attention;
 mod columns;
+mod grouped;
 mod kernel;
 mod nest;
 mod point;
@@ -13,13 +14,16 @@ mod reduction;
 mod scalar;
 mod source;
 mod sweep;
+mod tensor_cores;
 #[cfg(test)]
 mod tests;
 
-use self::source::Source;
+pub(super) use self::grouped::follows_data;
+use self::source::{Source, emit};
 use crate::{
     Error, Result,
-    compile::program::{Action, BufferId, Program},
+    compile::program::{Action, BufferId, Program, SetSize},
+    graph::Symbol,
 };
 
 /// The name of the function in every generated source.
@@ -78,12 +82,17 @@ pub(crate) struct Launch {
 /// The kernel for instruction `index` of a program bound to a rank; `None` if it never has work to do.
 ///
 /// With `Target::overlap`, it may be launched as a programmatic dependent of a generated kernel of the same
-/// run. It reads the sizes, and the inputs that the program never writes, without waiting for that one.
+/// run. It reads the caller's sizes, and the inputs that the program never writes, without waiting for that one.
 pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Result<Option<Launch>> {
     let instruction = &program.instructions[index];
     let mut source = Source::new(program, target);
     let blocks = match &instruction.action {
         Action::Kernel(kernel) => kernel::write(&mut source, kernel),
+        Action::Matmul(matmul) if follows_data(program, matmul, target) => {
+            grouped::write_whole(&mut source, matmul)
+        }
+        Action::Grouped(grouped) => grouped::write(&mut source, grouped),
+        Action::SetSize(set) => set_size(&mut source, set, &program.symbols[set.symbol]),
         Action::Matmul(matmul) => kernel::write(&mut source, &kernel::of_matmul(program, matmul)),
         Action::Attend(attend) => attention::write(&mut source, attend)
             .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
@@ -93,4 +102,12 @@ pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Resul
         }
     };
     Ok((blocks > 0).then(|| source.finish(blocks)))
+}
+
+fn set_size(source: &mut Source, SetSize { symbol: id, input, output }: &SetSize, symbol: &Symbol) -> usize {
+    source.threads = 1;
+    source.line("await_earlier_kernels();");
+    emit!(source, "const i64 value = *{} = *{};", source.parameter(*output), source.address(&input.at(&[])));
+    emit!(source, "((i64*)sizes)[{id}] = lesser(greater(value, {}ll), {}ll);", symbol.min, symbol.greatest());
+    1
 }

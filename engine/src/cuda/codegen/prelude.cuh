@@ -106,6 +106,14 @@ __device__ inline ix quotient(ix a, ix b) { return b > 0 ? a / b - (a % b < 0) :
 __device__ inline ix modulo(ix a, ix b) { return b > 0 ? a % b + (a % b < 0 ? b : 0) : 0; }
 __device__ inline ix pieces(ix count, ix size) { return (count + size - 1) / size; }
 
+template <class T> struct Matrix {
+    T* start;
+    ix row_step, column_step;
+    __device__ T* at(ix row, int column = 0) const { return start + row * row_step + column * column_step; }
+};
+
+struct Span { ix start, end; };
+
 // Where `index` lies in the local `len` elements from `start`, or -1. Outside `total`, it is a fault.
 __device__ inline ix locate(i64 index, ix start, ix len, ix total, volatile int* status, int fault) {
     if (index < 0 || index >= total) {

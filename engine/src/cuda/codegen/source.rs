@@ -90,6 +90,10 @@ impl<'a> Source<'a> {
         self.depth += usize::from(text.ends_with('{'));
     }
 
+    pub fn is_from_data(&self, size: &Expr) -> bool {
+        crate::graph::is_from_data(size, &self.program.symbols)
+    }
+
     pub fn dtype(&self, buffer: BufferId) -> DType {
         self.program.buffers[buffer].dtype
     }
@@ -226,7 +230,12 @@ impl<'a> Source<'a> {
             0 => format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes),
             _ => "    extern __shared__ __align__(1024) char stage[];\n".into(),
         };
-        source.extend(self.sizes.iter().map(|size| format!("    const ix u{size} = sizes[{size}];\n")));
+        source.extend(self.sizes.iter().map(|&size| match self.program.symbols[size].is_from_data {
+            true => format!(
+                "    await_earlier_kernels();\n    const ix u{size} = ((const volatile i64*)sizes)[{size}];\n"
+            ),
+            false => format!("    const ix u{size} = sizes[{size}];\n"),
+        }));
         Launch {
             source: source + &self.body + "}\n",
             buffers: self.buffers,

@@ -1,4 +1,5 @@
-//! Running sums and scatters. Each element of a result is one thread's, so the order of additions is fixed.
+//! Running sums and scatters. Each element of a result is one thread's, or one warp's, so the order of additions is fixed.
+//! Only integers, whose sums have no order, are added atomically.
 
 use super::{
     THREADS, WARP,
@@ -24,6 +25,9 @@ pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
     let along = lines.remove(sweep.dim);
     source.line("await_earlier_kernels();");
     match &sweep.scatter {
+        None if along.extent.bound() > WARP && Axis::points(&lines) < source.target.blocks() * WARP => {
+            scan(source, &lines, &along, [input, out])
+        }
         None => running_sum(source, &lines, &along, [input, out]),
         Some(scatter) => add_slices(source, &lines, &along, [input, out], scatter),
     }
@@ -43,6 +47,24 @@ fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: 
     blocks
 }
 
+/// A warp for each line.
+fn scan(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) -> usize {
+    declare_addresses(source, lines, along, accesses);
+    emit!(source, "scan({}, {}, from, to);", source.points(lines), source.expr(&along.extent));
+    Axis::points(lines).div_ceil(THREADS / WARP).min(source.target.blocks())
+}
+
+/// Declares `from` and `to`, which find an element of a line.
+fn declare_addresses(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) {
+    source.include(include_str!("sweep.cuh"));
+    for (name, access) in ["from", "to"].into_iter().zip(accesses) {
+        emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
+        source.declare_point(lines, "line");
+        emit!(source, "return {};", source.address(&access));
+        source.line("};");
+    }
+}
+
 /// A warp for each band of lines and class of targets.
 fn add_slices(
     source: &mut Source,
@@ -55,19 +77,20 @@ fn add_slices(
     let classes = (warps / bands).min(along.extent.bound() / SLICES_IN_CLASS).clamp(1, MOST_CLASSES);
     let blocks = (bands * classes).div_ceil(THREADS / WARP).min(source.target.blocks());
     let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
-    source.include(include_str!("scatter.cuh"));
     source.count_to(bands * classes * WARP);
     emit!(source, "const auto target = [&](ix {}) {{", along.var);
     let index = source.address(&index.at(std::slice::from_ref(along)));
     emit!(source, "return locate(*{index}, {start}, {len}, {total}, status, {fault});");
     source.line("};");
-    for (name, access) in [("from", input), ("to", out)] {
-        emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
-        source.declare_point(lines, "line");
-        emit!(source, "return {};", source.address(&access));
-        source.line("};");
-    }
+    let is_exact = !source.dtype(out.buffer).is_float();
+    declare_addresses(source, lines, along, [input, out]);
     let (count, slices) = (source.points(lines), source.expr(&along.extent));
+    if is_exact {
+        let elements = Axis::points(lines).saturating_mul(along.extent.bound());
+        source.count_to(elements);
+        emit!(source, "scatter_integers({count}, {slices}, target, from, to);");
+        return elements.div_ceil(THREADS).min(source.target.blocks());
+    }
     emit!(source, "scatter<{}>({count}, {slices}, target, from, to);", 1 << classes.ilog2());
     blocks
 }

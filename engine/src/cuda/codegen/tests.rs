@@ -139,6 +139,31 @@ fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
 }
 
 #[test]
+fn products_in_groups_and_with_sizes_from_the_data_compile() {
+    let grouped = |dtype, rows: usize| {
+        program(move |t| {
+            let inputs = vec![t.input([rows, 256], dtype), t.input([8, 256, 320], dtype)];
+            let out = inputs[0].grouped_matmul(inputs[1], &t.input([rows], I64).group_by(8));
+            out.square().sum(..).grad(&inputs)
+        })
+    };
+    let filtered = program(|t| {
+        let rows = t.input([5000, 64], F16).filter(0, t.input([5000], Bool), None);
+        vec![rows.matmul(t.input([64, 64], F16))]
+    });
+    let calls = [
+        "in_tiles<bf16, false, true, false, 1",
+        "in_tiles<bf16, true, false, false",
+        "in_tiles<f16",
+        "by_elements<float, float, true",
+        "scatter_integers(",
+        "scan(",
+        "(i64*)sizes",
+    ];
+    compile(&[grouped(BF16, 16), grouped(BF16, 4000), grouped(F32, 9), filtered], &calls);
+}
+
+#[test]
 fn equal_instructions_on_other_buffers_have_equal_sources() {
     let program = program(|t| {
         let (x, first, second) = (t.input([64], F32), t.input([64, 64], F32), t.input([64, 64], F32));

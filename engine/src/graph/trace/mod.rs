@@ -1,5 +1,6 @@
 //! Recording what a function does to its tensors as a graph. Each thread has its own current trace.
 
+mod sizes;
 mod tracer;
 
 use std::{
@@ -24,6 +25,8 @@ pub(crate) struct Traced {
     pub graph: Graph,
     /// If the function draws random numbers, the position of their seed: a last input, a 0-d `I64`.
     pub seed: Option<usize>,
+    /// The sizes from the data that the host must learn. The graph's last results are their values.
+    pub reported: Vec<usize>,
 }
 
 /// Traces `body`, which declares the inputs, calls the user's function and lists the outputs, each with
@@ -58,6 +61,20 @@ impl Inputs {
             tracer.graph.symbols.push(symbol);
             Ok(expr)
         })?)
+    }
+
+    /// What becomes of `input` if it is updated to `new`. It stays as it is if a size has left its stated range.
+    pub fn updated(&self, input: usize, new: Tensor) -> Result<Tensor> {
+        let (old, is_valid) = with(|tracer| {
+            let (old, new) = (&tracer.graph.nodes[tracer.graph.inputs[input].0], tracer.node(new)?);
+            // Another shape or type is refused when the trace ends.
+            let is_changed = old.op != new.op && (&old.shape, old.dtype) == (&new.shape, new.dtype);
+            Ok((
+                tracer.tensor(tracer.graph.inputs[input].0),
+                tracer.data_sizes.are_valid.filter(|_| is_changed),
+            ))
+        })?;
+        Ok(is_valid.map_or(new, |is_valid| is_valid.select(new, old)))
     }
 
     /// The next input.

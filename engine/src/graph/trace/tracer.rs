@@ -13,11 +13,11 @@ use std::{
 use rustc_hash::FxHashMap;
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
-use super::Traced;
+use super::{Traced, sizes::DataSizes};
 use crate::{
     DType, Error, Result,
     graph::{
-        Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor,
+        Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor, is_from_data,
         marks::{MARK, Marks, Pullback},
     },
 };
@@ -51,6 +51,7 @@ pub(in crate::graph) struct Tracer {
     pub graph: Graph,
     pub marks: Marks,
     pub mesh: Mesh,
+    pub data_sizes: DataSizes,
     /// The extents that local tensors have chunks of.
     pub cut_extents: Vec<Expr>,
     nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
@@ -73,6 +74,7 @@ impl Tracer {
             graph: Graph { nodes: vec![], inputs: vec![], outputs: vec![], symbols: vec![], guards: vec![] },
             marks: Marks::new(),
             mesh: Mesh::default(),
+            data_sizes: DataSizes::default(),
             cut_extents: Vec::new(),
             nodes_seen: FxHashMap::default(),
             guards_seen: HashSet::new(),
@@ -164,6 +166,12 @@ impl Tracer {
         if most < 0 {
             let (value, limit) = (self.show_size(&value), self.show_size(&limit));
             return Err(Error::new(format!("{what}, {value}, exceeds {limit}")));
+        }
+        if least < 0 && is_from_data(&slack, self.symbols()) {
+            let (value, limit) = (self.show_size(&value), self.show_size(&limit));
+            return Err(Error::new(format!(
+                "{what}, {value}, may exceed {limit}, and only the data would tell"
+            )));
         }
         if least < 0 && self.guards_seen.insert(slack) {
             self.graph.guards.push(Guard { value, limit, what, source: self.call_source()? });
@@ -271,6 +279,7 @@ impl Tracer {
             }
             self.graph.outputs.push(Output { node, updates });
         }
+        let reported = self.report_sizes();
         self.graph.bypass(&self.marks);
         let mut needed = self.graph.needed();
         let seed = self.seed.filter(|&node| needed[node]).map(|node| {
@@ -281,7 +290,7 @@ impl Tracer {
         });
         self.graph.inputs.iter().for_each(|&(node, _)| needed[node] = true);
         self.graph.keep(&needed);
-        Ok(Traced { graph: self.graph, seed })
+        Ok(Traced { graph: self.graph, seed, reported })
     }
 
     fn check_update(&self, input: usize, value: Tensor) -> Result {

@@ -40,6 +40,7 @@ pub(super) struct Stored {
 }
 
 /// A box of a tensor, in one file.
+#[derive(Clone)]
 pub(super) struct Piece {
     pub starts: Vec<usize>,
     pub extents: Vec<usize>,

@@ -4,7 +4,7 @@ use std::{path::Path, rc::Rc};
 
 use rayon::prelude::*;
 
-use super::{Checkpoint, Named, agree_on_arrays, checkpoint::Piece, require_values};
+use super::{Checkpoint, Named, POSITION, agree_on_arrays, checkpoint::Piece, require_values};
 use crate::{
     DType, Error, Result,
     boxes::{self, Position, dense_strides},
@@ -125,7 +125,7 @@ fn parts(form: &Form) -> Vec<Rows> {
 /// A stored tensor that fits what is wanted.
 struct Source<'a> {
     dtype: DType,
-    pieces: Vec<(&'a Piece, &'a [u8])>,
+    pieces: Vec<(Piece, &'a [u8])>,
 }
 
 impl<'a> Source<'a> {
@@ -135,6 +135,33 @@ impl<'a> Source<'a> {
     }
 
     fn find(checkpoint: &'a Checkpoint, Wanted { name, form }: &Wanted) -> Result<Self> {
+        let Some((&count, shape)) = form.shape.split_first().filter(|_| name.contains(POSITION)) else {
+            return Source::find_one(checkpoint, name, &form.shape, form.dtype);
+        };
+        let mut stack = Source { dtype: form.dtype, pieces: Vec::new() };
+        for at in 0..count {
+            let name = name.replace(POSITION, &at.to_string());
+            let Source { dtype, pieces } = Source::find_one(checkpoint, &name, shape, form.dtype)?;
+            if std::mem::replace(&mut stack.dtype, dtype) != dtype && at > 0 {
+                let path = checkpoint.path.display();
+                return Err(Error::new(format!(
+                    "`{name}` in {path} has type {dtype}, unlike those before it"
+                )));
+            }
+            let is_whole = pieces.len() == 1;
+            stack.pieces.extend(pieces.into_iter().map(|(mut piece, data)| {
+                if is_whole {
+                    (piece.starts, piece.extents) = (vec![0; shape.len()], shape.into());
+                }
+                piece.starts.insert(0, at);
+                piece.extents.insert(0, 1);
+                (piece, data)
+            }));
+        }
+        Ok(stack)
+    }
+
+    fn find_one(checkpoint: &'a Checkpoint, name: &str, shape: &[usize], needed: DType) -> Result<Self> {
         let path = checkpoint.path.display();
         let Some(stored) = checkpoint.tensors.get(name) else {
             let found = pattern::sample(checkpoint.tensors.keys());
@@ -143,19 +170,19 @@ impl<'a> Source<'a> {
         if !stored.is_complete() {
             return Err(Error::new(format!("{path} has only a part of `{name}`")));
         }
-        if form.shape != stored.shape && (stored.pieces.len() > 1 || !merges(&form.shape, &stored.shape)) {
-            let (found, needed) = (&stored.shape, &form.shape);
+        if shape != stored.shape && (stored.pieces.len() > 1 || !merges(shape, &stored.shape)) {
+            let (found, needed) = (&stored.shape, shape);
             return Err(Error::new(format!(
                 "`{name}` in {path} has shape {found:?}, but {needed:?} is needed"
             )));
         }
-        match checkpoint.dtype(name).filter(|&dtype| element::converts(dtype, form.dtype)) {
+        match checkpoint.dtype(name).filter(|&dtype| element::converts(dtype, needed)) {
             Some(dtype) => Ok(Source {
                 dtype,
-                pieces: stored.pieces.iter().map(|piece| (piece, checkpoint.data(piece))).collect(),
+                pieces: stored.pieces.iter().map(|piece| (piece.clone(), checkpoint.data(piece))).collect(),
             }),
             None => {
-                let (found, needed) = (stored.dtype.to_string().to_lowercase(), form.dtype);
+                let found = stored.dtype.to_string().to_lowercase();
                 Err(Error::new(format!(
                     "`{name}` in {path} has type {found}, which does not load as {needed}"
                 )))

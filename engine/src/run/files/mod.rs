@@ -26,6 +26,9 @@ use crate::{DType, Error, Result};
 const VERSION_KEY: &str = "shardstep_format";
 const VERSION: &str = "1";
 
+/// In a stored name, stands for each position of the first dimension.
+const POSITION: &str = "{}";
+
 const DTYPES: [(DType, Dtype); 7] = [
     (DType::Bool, Dtype::BOOL),
     (DType::I32, Dtype::I32),

@@ -9,7 +9,7 @@ use std::{
 use tempfile::NamedTempFile;
 
 use super::{
-    Named, agree_on_arrays,
+    Named, POSITION, agree_on_arrays,
     header::{Entry, header},
 };
 use crate::{Error, Result, run::pool::Pool};
@@ -37,7 +37,14 @@ pub(in crate::run) fn save(
                 "`{own_name}`, an array of {array:?}, cannot be stored as {shape:?}"
             )));
         }
-        entries.push(Entry { name, shape, array });
+        match shape.split_first().filter(|_| name.contains(POSITION)) {
+            Some((&count, rest)) => entries.extend((0..count).map(|at| Entry {
+                name: name.replace(POSITION, &at.to_string()),
+                shape: rest.into(),
+                array,
+            })),
+            None => entries.push(Entry { name, shape, array }),
+        }
     }
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());
     let header = header(&mut entries, FRAMEWORK)?;
@@ -46,11 +53,13 @@ pub(in crate::run) fn save(
     pool.on_first_rank(|| {
         file.insert(create_beside(path).map_err(failed)?).write_all(&header).map(done).map_err(failed)
     })?;
-    for Entry { array, .. } in &entries {
-        let bytes = array.gather_bytes()?;
-        pool.on_first_rank(|| {
-            file.iter_mut().try_for_each(|file| file.write_all(&bytes)).map(done).map_err(failed)
-        })?;
+    // Neighbours are the parts of one array, which may also have been given twice.
+    for parts in entries.chunk_by(|a, b| std::ptr::eq(a.array, b.array)) {
+        let bytes = parts[0].array.gather_bytes()?;
+        let elements: usize = parts.iter().map(|part| part.shape.iter().product::<usize>()).sum();
+        let times = elements * parts[0].array.dtype().bytes() / bytes.len().max(1);
+        let write = |file: &mut NamedTempFile| (0..times).try_for_each(|_| file.write_all(&bytes));
+        pool.on_first_rank(|| file.iter_mut().try_for_each(write).map(done).map_err(failed))?;
     }
     pool.on_first_rank(|| file.map_or(Ok(()), |file| publish(file, path)).map(done).map_err(failed)).map(drop)
 }

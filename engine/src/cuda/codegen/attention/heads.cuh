@@ -6,12 +6,6 @@
 
 enum class Part { Output, OfQueries, OfKeys };
 
-template <class T> struct Matrix {
-    T* start;
-    ix row_step, column_step;
-    __device__ T* at(ix row, int column = 0) const { return start + row * row_step + column * column_step; }
-};
-
 // The operands at one position of the leading dimensions. Only the gradients have the second three.
 template <class T, class Real, class Second> struct Head {
     Matrix<const T> q, k, v, of_out;
@@ -21,8 +15,6 @@ template <class T, class Real, class Second> struct Head {
     Matrix<Second> second;
     ix first_key;
 };
-
-struct Span { ix start, end; };
 
 struct Lengths {
     ix queries, keys;

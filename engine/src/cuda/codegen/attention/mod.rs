@@ -7,6 +7,7 @@ use super::{
     MOST_BLOCKS, PACK_BYTES, THREADS, WARP,
     scalar::{constant, held_type, stored_type},
     source::{Source, emit, is_multiple},
+    tensor_cores,
 };
 use crate::{
     compile::{
@@ -23,8 +24,6 @@ const FRAGMENT: usize = 16;
 const MOST_TILED_WIDTH: usize = 128;
 /// Fewer queries leave most of a tile idle, and are bound by reading the keys.
 const LEAST_TILED_QUERIES: usize = 64;
-/// A warp group's products read rows in panels of this width.
-const PANEL: usize = 64;
 const STAGE_ALIGNMENT: usize = 1024;
 /// The steps' worth of other rows in shared memory.
 const STAGES: usize = 3;
@@ -75,16 +74,11 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     };
     let together =
         CACHED_BYTES.div_ceil(attend.queries.bound().max(attend.keys.bound()).saturating_mul(row_bytes));
-    (source.threads, source.resident_blocks, source.has_large_stage) =
-        (TILE_WARPS * WARP, resident_blocks, true);
-    let in_groups =
-        source.target.warp_groups && [key_width, value_width].iter().all(|width| width % PANEL == 0);
-    let padding = if in_groups { 0 } else { 2 * PACK_BYTES };
+    (source.threads, source.resident_blocks) = (TILE_WARPS * WARP, resident_blocks);
+    let padding = 2 * tensor_cores::include(source, &[key_width, value_width]);
     source.reserve_stage(
         STAGES * (others * (row_bytes + padding + 2 * size_of::<f32>())).next_multiple_of(STAGE_ALIGNMENT),
     );
-    source.include(include_str!("tensor_cores.cuh"));
-    source.include(if in_groups { include_str!("warp_groups.cuh") } else { include_str!("warps.cuh") });
     source.include(include_str!("tiles.cuh"));
     emit!(source, "attend_in_tiles<{shape}, {others}, {STAGES}, {together}>({arguments}, stage);");
     Ok(count.saturating_mul(rows.div_ceil(TILE_WARPS * FRAGMENT)).min(MOST_BLOCKS))

@@ -78,6 +78,7 @@ fn cut(
     given: &[Tensor],
     gradients: &[Tensor],
 ) -> Result<(Graph, Vec<Tensor>)> {
+    tracer.graph.refuse_sizes_from_data("a forward pass that is a step of its own")?;
     let ids =
         |tensors: &[Tensor]| tensors.iter().map(|&tensor| tracer.id(tensor)).collect::<Result<Vec<_>>>();
     let (parameters, given) = (ids(parameters)?, ids(given)?);

@@ -8,8 +8,8 @@ use super::{attention, local, sweep};
 use crate::{
     Error, Result,
     graph::{
-        AttentionPart, Contraction, Dim, MapOp, Op, ReduceOp, Tensor,
-        tensor::{node, product::contraction},
+        AttentionPart, Contraction, Dim, Grouping, MapOp, Op, ReduceOp, Tensor,
+        tensor::{groups::grouped, node, product::contraction},
     },
 };
 
@@ -88,6 +88,15 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
             0 => contraction((g, out), (inputs[1], rhs), lhs)?,
             _ => contraction((inputs[0], lhs), (g, out), rhs)?,
         },
+        Op::Grouped(grouping) => {
+            let (other, [starts, ends]) = (inputs[1 - at], [inputs[2], inputs[3]]);
+            match (grouping, at) {
+                (Grouping::OfRows, 0) => grouped(grouping, [g, other.transpose(1, 2), starts, ends]),
+                (Grouping::OfRows, _) => grouped(Grouping::OfSums, [other, g, starts, ends]),
+                (Grouping::OfSums, 0) => grouped(Grouping::OfRows, [other, g.transpose(1, 2), starts, ends]),
+                (Grouping::OfSums, _) => grouped(Grouping::OfRows, [other, g, starts, ends]),
+            }?
+        }
         Op::Take { dim } => {
             let count: Expr = inputs[1].extents()?.iter().product();
             let rows = g.regroup(x.extents_with(dim, [count.clone()])?)?;
@@ -106,7 +115,13 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         Op::Host(_) => {
             return Err(Error::new("it has no gradient: follow it with `with_gradient` or `stop_gradient`"));
         }
-        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Attention(_) | Op::Custom(_) => {
+        Op::Input(_)
+        | Op::Const(_)
+        | Op::Size(_)
+        | Op::SetSize(_)
+        | Op::Iota
+        | Op::Attention(_)
+        | Op::Custom(_) => {
             return Err(Error::internal(format!("{op:?} has no gradient for one input")));
         }
     })

@@ -1,4 +1,5 @@
-// The products of `tiles.cuh`, by each warp alone. They have ended when their functions return.
+// Products of rows in registers with rows in shared memory, by each warp alone.
+// They have ended when their functions return.
 
 // The own rows of the threads that call these together.
 constexpr int TEAM_ROWS = 16;
@@ -20,24 +21,11 @@ template <class T> __device__ __forceinline__ void multiply(float* sum, const un
     else MULTIPLY("bf16");
 }
 
-// Loads four matrices of 8 x 8 from shared memory, or their transposes.
-// Lane `l` points to row `l % 8` of matrix `l / 8`.
-template <bool TRANSPOSED> __device__ __forceinline__ void load_four(unsigned (&four)[4], const void* row) {
-    if constexpr (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-}
-
-// The product of each own row with each other row.
+// The product of each own row with each other row. It may be added to `dots`.
 template <class T, int DEPTH, int OTHERS>
-__device__ void start_dots(Sums<OTHERS>& dots, OwnRows<T, DEPTH>& own, OtherRows<T, DEPTH, OTHERS>& others) {
+__device__ void start_dots(Sums<OTHERS>& dots, OwnRows<T, DEPTH>& own, OtherRows<T, DEPTH, OTHERS>& others, bool adds = false) {
     const int lane = threadIdx.x % 32;
-    dots = {};
+    if (!adds) dots = {};
 #pragma unroll
     for (int d = 0; d < DEPTH / 16; d++)
 #pragma unroll

@@ -50,10 +50,13 @@ __device__ __forceinline__ void begin_product() { asm volatile("wgmma.fence.sync
 __device__ __forceinline__ void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <class T, int DEPTH, int OTHERS>
-__device__ __forceinline__ void start_dots(Sums<OTHERS>& dots, OwnRows<T, DEPTH>& own, OtherRows<T, DEPTH, OTHERS>& others) {
+__device__ __forceinline__ void start_dots(Sums<OTHERS>& dots, OwnRows<T, DEPTH>& own, OtherRows<T, DEPTH, OTHERS>& others,
+                                           bool adds = false) {
+    if (adds) pin(dots), pin(own);
     begin_product();
 #pragma unroll
-    for (int d = 0; d < DEPTH / 16; d++) multiply<T, OTHERS, false>(dots.all, own.blocks[d], others.from(0, d * 16), d > 0);
+    for (int d = 0; d < DEPTH / 16; d++)
+        multiply<T, OTHERS, false>(dots.all, own.blocks[d], others.from(0, d * 16), adds || d > 0);
     end_product();
 }
 

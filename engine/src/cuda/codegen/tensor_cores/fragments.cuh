@@ -25,11 +25,12 @@ template <int WIDTH> struct Sums {
     static __device__ int row(int i) { return threadIdx.x % 32 / 4 + half(i) * 8; }
     static __device__ int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-    // Writes the rows below `end`, each times its factor.
-    template <class T> __device__ void write(Matrix<T> out, ix first_row, ix end, const float (&factors)[2]) {
+    // Writes the rows below `end`, each times its factor, as far as an even number of `columns`.
+    template <class T>
+    __device__ void write(Matrix<T> out, ix first_row, ix end, const float (&factors)[2], ix columns = WIDTH) {
 #pragma unroll
         for (int i = 0; i < COUNT; i += 2)
-            if (out.start && first_row + row(i) < end)
+            if (out.start && first_row + row(i) < end && column(i) < columns)
                 *(unsigned*)out.at(first_row + row(i), column(i)) =
                     pair_of<T>(all[i] * factors[half(i)], all[i + 1] * factors[half(i)]);
     }
@@ -57,6 +58,19 @@ template <class T, int WIDTH> struct OwnRows {
 };
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Loads four matrices of 8 x 8 from shared memory, or their transposes.
+// Lane `l` points to row `l % 8` of matrix `l / 8`.
+template <bool TRANSPOSED> __device__ __forceinline__ void load_four(unsigned (&four)[4], const void* row) {
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "r"(shared_address(row)) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "r"(shared_address(row)) : "memory");
+}
 
 // Starts a copy of 4 or 16 bytes to shared memory. Unless it `is_live`, it reads nothing, and writes zeros.
 template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const void* from, bool is_live) {

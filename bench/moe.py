@@ -1,0 +1,24 @@
+"""A layer of experts on one GPU: shardstep and its peers in one run, as a line of JSON for each."""
+
+import argparse
+import json
+from pathlib import Path
+
+from programs import run, run_peer_script
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--program", type=Path, help="the data_sizes example (default: run it with cargo)")
+    program = parser.parse_args().program
+    cargo = ["cargo", "run", "--release", "--no-default-features", "--example", "data_sizes"]
+    output = run(*([program.resolve()] if program else cargo)).stdout
+    print(output, end="", flush=True)
+    own = {result["work"]: result for result in map(json.loads, output.splitlines())}
+    for peer in map(json.loads, run_peer_script("torch_moe.py").splitlines()):
+        speedup = peer["layer_us"] / own[peer["work"]]["layer_us"]
+        print(json.dumps(peer | {"shardstep_speedup": round(speedup, 3)}))
+
+
+if __name__ == "__main__":
+    main()

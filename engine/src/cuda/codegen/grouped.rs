@@ -1,0 +1,119 @@
+//! Products whose extents only the device knows: grouped ones, and plain ones with a size from the data.
+
+use shardstep_sharding::Expr;
+
+use super::{
+    MOST_BLOCKS, PACK_BYTES, THREADS, Target, WARP,
+    scalar::{held_type, stored_type},
+    source::{Source, emit, is_multiple},
+    tensor_cores::{self, PANEL},
+};
+use crate::compile::{
+    local::index_along,
+    nest::Axis,
+    program::{Grouped, Matmul, Program, Strided},
+};
+
+const ROWS: usize = 0;
+const COLUMNS: usize = 1;
+const DEPTH: usize = 2;
+/// With so few rows in a group, a product is bound by reading the matrices, which takes many small tiles.
+const FEW_ROWS: usize = 32;
+
+/// Whether our own kernel should run `matmul`, as a library would work for the bound of a size from the data.
+pub(in crate::cuda) fn follows_data(program: &Program, matmul: &Matmul, target: Target) -> bool {
+    let source = Source::new(program, target);
+    (matmul.shape.len(), matmul.summed) == (3, 1)
+        && (matmul.lhs.strides[COLUMNS], matmul.rhs.strides[ROWS]) == (0, 0)
+        && matmul.shape.iter().any(|extent| source.is_from_data(extent))
+        && directions(&source, matmul, [0; 3]).is_some()
+}
+
+/// If the tensor cores can run it, whether each operand is contiguous along the depth, and not along its own side.
+fn directions(
+    source: &Source,
+    Matmul { shape, lhs, rhs, out, .. }: &Matmul,
+    steps: [usize; 3],
+) -> Option<[bool; 2]> {
+    let dtype = source.dtype(out.buffer);
+    let runs_along = |tensor: &Strided, step: usize, [dim, other]: [usize; 2], pack: usize| {
+        let steps = [tensor.strides[other].into(), step.into(), tensor.offset.clone(), shape[dim].clone()];
+        tensor.strides[dim] == 1 && steps.iter().all(|step: &Expr| is_multiple(step, pack))
+    };
+    let direction = |tensor: &Strided, step: usize, side: usize| {
+        let fits = |dims: &[usize; 2]| runs_along(tensor, step, *dims, PACK_BYTES / dtype.bytes());
+        [[DEPTH, side], [side, DEPTH]].into_iter().find(fits).map(|[dim, _]| dim == DEPTH)
+    };
+    let suits = source.target.tensor_cores
+        && dtype != dtype.widened()
+        && runs_along(out, steps[2], [COLUMNS, ROWS], 2);
+    Some([direction(lhs, steps[0], ROWS)?, direction(rhs, steps[1], COLUMNS)?]).filter(|_| suits)
+}
+
+/// Writes a plain product as one group of all rows. Gives the number of blocks.
+pub(super) fn write_whole(source: &mut Source, matmul: &Matmul) -> usize {
+    emit!(source, "const auto span = [&](ix) {{ return Span{{0, {}}}; }};", source.expr(&matmul.shape[ROWS]));
+    write_call(source, matmul, ROWS, &1.into(), [0; 3]).min(source.target.blocks())
+}
+
+/// Gives the number of blocks.
+pub(super) fn write(
+    source: &mut Source,
+    Grouped { matmul, dim, groups, steps, starts, ends }: &Grouped,
+) -> usize {
+    let axes = Axis::over(std::slice::from_ref(groups));
+    let [start, end] = [starts, ends].map(|list| source.address(&list.at(&axes)));
+    emit!(
+        source,
+        "const auto span = [&](ix {}) {{ return Span{{(ix)*{start}, (ix)*{end}}}; }};",
+        axes[0].var
+    );
+    write_call(source, matmul, *dim, groups, *steps)
+}
+
+fn write_call(source: &mut Source, matmul: &Matmul, dim: usize, groups: &Expr, steps: [usize; 3]) -> usize {
+    let (dtype, count) = (source.dtype(matmul.out.buffer), groups.bound());
+    let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
+    let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
+    let operands =
+        [(&matmul.lhs, [ROWS, DEPTH]), (&matmul.rhs, [COLUMNS, DEPTH]), (&matmul.out, [ROWS, COLUMNS])];
+    let matrix = |((tensor, [row, column]), step): ((&Strided, [usize; 2]), usize)| {
+        let start = source.pointer(tensor.buffer, &(Expr::from(group) * step + &tensor.offset));
+        format!("{{{start}, {}, {}}}", tensor.strides[row], tensor.strides[column])
+    };
+    let matrices: Vec<_> = operands.into_iter().zip(steps).map(matrix).collect();
+    let extents: Vec<_> = matmul.shape.iter().map(|extent| source.expr(extent)).collect();
+    emit!(source, "const auto whole = [&](ix {group}) {{");
+    emit!(source, "return Product<{element}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
+    source.line("};");
+    source.include(include_str!("grouped.cuh"));
+    let arguments = format!("{}, span, whole", source.expr(groups));
+
+    let Some([left, right]) = directions(source, matmul, steps) else {
+        let elements =
+            rows.saturating_mul(columns).saturating_mul(if by_depth { count } else { count.min(1) });
+        source.count_to(elements);
+        emit!(source, "multiply_by_elements<{element}, {}, {by_depth}>({arguments});", held_type(dtype));
+        return elements.div_ceil(THREADS).min(source.target.blocks());
+    };
+    let is_few = !by_depth && rows <= FEW_ROWS * count;
+    let (teams, most_panels, stages) = match (source.target.warp_groups, is_few) {
+        (true, true) => (1, 1, 6),
+        (true, false) => (2, 4, 4),
+        (false, true) => (1, 1, 4),
+        (false, false) => (2, 2, 2),
+    };
+    let panels = columns.div_ceil(PANEL).clamp(1, most_panels);
+    let padding = tensor_cores::include(source, &[PANEL]);
+    source.include(include_str!("grouped_tiles.cuh"));
+    source.threads = teams * 4 * WARP;
+    source.reserve_stage(stages * (teams + panels) * PANEL * (PANEL * dtype.bytes() + padding));
+    let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
+    emit!(source, "multiply_in_tiles<{shape}>({arguments}, stage);");
+    let whole_tiles = rows.div_ceil(teams * PANEL);
+    let row_tiles =
+        if by_depth || count == 0 { count * whole_tiles } else { rows.min(whole_tiles + count - 1) };
+    let jobs = row_tiles.saturating_mul(columns.div_ceil(panels * PANEL));
+    source.count_to(jobs);
+    jobs.min(MOST_BLOCKS)
+}

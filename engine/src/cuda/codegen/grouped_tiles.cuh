@@ -1,0 +1,110 @@
+// The products of `grouped.cuh` on the tensor cores. A block makes a tile of 16 rows for each warp by PANELS times 64
+// columns, and takes 64 of the depth at a time through a ring of STAGES in shared memory.
+
+// 64 rows of an operand by 64 of its depth, lying as they do in memory: contiguous ALONG the depth, or across it.
+template <class T, bool ALONG> struct Panel : OtherRows<T, 64, 64> {
+    // What lies past `rows` or `depth` is zeros.
+    __device__ void fetch(Matrix<const T> matrix, ix first_row, ix rows, ix first, ix depth) {
+        const T* const corner = matrix.start + first_row * (i64)matrix.row_step + first * (i64)matrix.column_step;
+        const ix pitch = ALONG ? matrix.row_step : matrix.column_step;
+        const ix lines = ALONG ? rows - first_row : depth - first, length = ALONG ? depth - first : rows - first_row;
+#pragma unroll
+        for (int start = 0; start < 64; start += THREADS / 8) {
+            const int line = start + threadIdx.x % THREADS / 8, at = threadIdx.x % 8 * 8;
+            start_copy<16>(this->pack(line, at), corner + (line * pitch + at), line < lines && at < length);
+        }
+    }
+
+    __device__ void read(OwnRows<T, 64>& own, int first_row) {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int d = 0; d < 4; d++)
+            load_four<!ALONG>(own.blocks[d], ALONG ? this->pack(first_row + lane % 16, d * 16 + lane / 16 * 8)
+                                                   : this->pack(d * 16 + lane / 16 * 8 + lane % 8, first_row + lane / 8 % 2 * 8));
+    }
+};
+
+struct Tile { ix group, number; };
+
+// Counts through the groups' tiles of `height` rows, up to the `wanted` one. Past the last, its group is -1.
+template <class Spans> __device__ Tile find_tile(ix groups, Spans span, int height, ix wanted) {
+    const int lane = threadIdx.x % 32;
+    Tile found = {-1, 0};
+#pragma unroll 4
+    for (ix first = 0; first < groups; first += 32) {
+        const Span rows = span(least(first + lane, groups - 1));
+        const ix own = first + lane < groups ? pieces(rows.end - rows.start, height) : 0;
+        ix so_far = own;
+#pragma unroll
+        for (int gap = 1; gap < 32; gap *= 2) {
+            const ix earlier = __shfl_up_sync(~0u, so_far, gap);
+            if (lane >= gap) so_far += earlier;
+        }
+        const int finder = __ffs(__ballot_sync(~0u, so_far - own <= wanted && wanted < so_far)) - 1;
+        const ix number = __shfl_sync(~0u, wanted - (so_far - own), finder);
+        if (finder >= 0) found = {first + finder, number};
+        wanted -= __shfl_sync(~0u, so_far, 31);
+    }
+    return found;
+}
+
+template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole>
+__device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, char* shared) {
+    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1;
+    struct Stage {
+        Panel<T, LEFT_ALONG> left[TEAMS];
+        Panel<T, RIGHT_ALONG> right[PANELS];
+    };
+    Stage* const stages = (Stage*)shared;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const ix across = pieces(whole(0).columns, PANELS * 64), down = pieces(whole(0).rows, HEIGHT);
+    await_earlier_kernels();
+
+    for (ix job = blockIdx.x; across > 0 && down > 0; job += gridDim.x) {
+        const Tile tile = BY_DEPTH ? Tile{job / across / down, job / across % down} : find_tile(groups, span, HEIGHT, job / across);
+        if (tile.group < 0 || tile.group >= groups) return;
+        const Product<T> own = whole(tile.group).template within<BY_DEPTH>(span(tile.group));
+        const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
+        const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
+        const auto fetch = [&](ux step) {
+            if (const ix first = step * 64; first < own.depth) {
+                Stage& stage = stages[step % STAGES];
+#pragma unroll
+                for (int t = 0; t < TEAMS; t++) stage.left[t].fetch(own.left, row + t * 64, own.rows, first, own.depth);
+#pragma unroll
+                for (int p = 0; p < PANELS; p++) stage.right[p].fetch(own.right, column + p * 64, own.columns, first, own.depth);
+            }
+            end_copies();
+        };
+        __syncthreads();
+#pragma unroll
+        for (int step = 0; step < AHEAD; step++) fetch(step);
+        Sums<64> sums[PANELS] = {};
+        for (ux step = 0; step < pieces(own.depth, 64); step++) {
+            await_copies<AHEAD - 1>();
+            show_copies();
+            __syncthreads();
+            if (!has_rows) {
+                fetch(step + AHEAD);
+                continue;
+            }
+            Stage& stage = stages[step % STAGES];
+            OwnRows<T, 64> left;
+            stage.left[warp / 4].read(left, warp % 4 * 16);
+#pragma unroll
+            for (int p = 0; p < PANELS; p++) {
+                if constexpr (RIGHT_ALONG) start_dots<T, 64, 64>(sums[p], left, stage.right[p], true);
+                else start_mix<T, 64, 64>(sums[p], left, stage.right[p]);
+            }
+            fetch(step + AHEAD);
+#pragma unroll
+            for (int p = 0; p < PANELS; p++) await_products<0>(sums[p]);
+        }
+#pragma unroll
+        for (int p = 0; p < PANELS; p++) {
+            const Matrix<T> out = {own.out.start + column + p * 64, own.out.row_step, 1};
+            sums[p].write(out, row + warp * 16, own.rows, {1, 1}, own.columns - column - p * 64);
+        }
+        if (job + gridDim.x >= across * (BY_DEPTH ? groups * down : down + groups - 1)) return;
+    }
+}

@@ -1,0 +1,59 @@
+// Adds slice `j` of each line to that line's element `target(j)`, in the order of `j`. A warp takes 32 lines, and the
+// targets that are equal modulo CLASSES.
+template <int CLASSES, class Target, class From, class To>
+__device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
+    constexpr int WARPS = THREADS / 32, AHEAD = 8;
+    const int lane = threadIdx.x % 32;
+    const ix bands = pieces(lines, 32);
+    for (ix job = blockIdx.x * WARPS + threadIdx.x / 32; job < bands * CLASSES; job += gridDim.x * WARPS) {
+        const ix line = job % bands * 32 + lane, own_class = job / bands;
+        for (ix first = 0; first < slices; first += AHEAD * 32) {
+            ix targets[AHEAD];
+#pragma unroll
+            for (int a = 0; a < AHEAD; a++) targets[a] = target(least(first + a * 32 + lane, slices - 1));
+#pragma unroll
+            for (int a = 0; a < AHEAD; a++) {
+                const bool is_own = first + a * 32 + lane < slices && targets[a] >= 0 && targets[a] % CLASSES == own_class;
+                for (unsigned left = __ballot_sync(~0u, is_own); left; left &= left - 1) {
+                    const int next = __ffs(left) - 1;
+                    const ix k = __shfl_sync(~0u, targets[a], next);
+                    if (line < lines) *to(line, k) = add(*to(line, k), *from(line, first + a * 32 + next));
+                }
+            }
+        }
+    }
+}
+
+template <class Target, class From, class To>
+__device__ void scatter_integers(ix lines, ix slices, Target target, From from, To to) {
+    for (ix at = blockIdx.x * THREADS + threadIdx.x; at < lines * slices; at += gridDim.x * THREADS) {
+        const ix line = at % lines, k = target(at / lines);
+        const auto value = *from(line, at / lines);
+        if (k < 0 || value == 0) continue;
+        if constexpr (sizeof(value) == 8) atomicAdd((u64*)to(line, k), (u64)value);
+        else atomicAdd(to(line, k), value);
+    }
+}
+
+// Running sums, with a warp for each line.
+template <class From, class To> __device__ void scan(ix lines, ix length, From from, To to) {
+    constexpr int WARPS = THREADS / 32, AHEAD = 8;
+    const int lane = threadIdx.x % 32;
+    for (ix line = blockIdx.x * WARPS + threadIdx.x / 32; line < lines; line += gridDim.x * WARPS) {
+        decltype(+*to(line, 0)) total = 0, sums[AHEAD];
+        for (ix first = lane; first - lane < length; first += AHEAD * 32) {
+#pragma unroll
+            for (int a = 0; a < AHEAD; a++) sums[a] = first + a * 32 < length ? *from(line, first + a * 32) : 0;
+#pragma unroll
+            for (int a = 0; a < AHEAD; a++) {
+#pragma unroll
+                for (int gap = 1; gap < 32; gap *= 2) {
+                    const auto earlier = __shfl_up_sync(~0u, sums[a], gap);
+                    if (lane >= gap) sums[a] = add(earlier, sums[a]);
+                }
+                if (first + a * 32 < length) *to(line, first + a * 32) = add(total, sums[a]);
+                total = add(total, __shfl_sync(~0u, sums[a], 31));
+            }
+        }
+    }
+}
