@@ -123,6 +123,14 @@ fn keys_are_sorted_stably(job: &Job) -> Outcome {
     Ok(())
 }
 
+#[cfg(feature = "mpi")]
+#[test]
+fn sizes_come_from_the_data_under_mpirun() {
+    support::under_mpirun(2, || {
+        on(Device::Cpu, "tp=2", |job| BEHAVIOURS.iter().try_for_each(|check| check(job)))
+    });
+}
+
 #[test]
 fn a_tighter_bound_saves_memory() {
     let memory = |bound: Option<Size>| {
@@ -143,7 +151,8 @@ fn misuse_is_refused() {
     fn count(x: Tensor) -> Dim {
         x.nonzero(None).dim(0)
     }
-    let cases: [(fn(Tensor) -> Tensor, &str); 8] = [
+    type Misuse = fn(Tensor) -> Tensor;
+    let cases: [(Misuse, &str); 8] = [
         (|x| x.narrow(0, 2, count(x)), "may exceed 6, and only the data would tell"),
         (|x| x.filter(0, x, None), "the mask must be bools, not f32"),
         (|x| x.filter(0, x.narrow(0, 0, 2).gt(0), None), "the mask must have the shape [6]"),

@@ -64,6 +64,9 @@ const REDUCTIONS: &[Case] = &[
         let of = by_rows(x[0], x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);
         Tensor::cat(of, 0)
     }),
+    ("rows that are looked up", &[&[700, 512], &[90, 8, 1]], |x, _| {
+        (x[0].take(0, ((Tensor::arange(720) * 37) & 511).reshape([90, 8])) * x[1]).sum(1)
+    }),
     ("a scatter", &[&[700, 70], &[BOUND, 70]], |x, n| {
         let at = Tensor::arange(n);
         x[0].index_add(0, (at * at) & 511, x[1].narrow(0, 0, n))

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     AttentionOptions,
-    DType::{BF16, F32},
+    DType::{BF16, F32, I64},
     Tensor,
 };
 
@@ -95,6 +95,15 @@ fn split_weights_and_their_gradients_travel_beside_products() {
     let streams: Vec<_> = collectives.map(|instruction| instruction.stream).collect();
     // Nothing can run beside the first gather and the last reduce-scatter.
     assert_eq!(streams, [&[0][..], &[SECOND; 6 + 5 + 6 - 2], &[0]].concat(), "{both}");
+}
+
+#[test]
+fn a_weighted_sum_of_a_few_rows_that_are_looked_up_is_one_kernel() {
+    let mixed = program(|t| {
+        let rows = t.input([900, 512], BF16).take(0, t.input([100, 8], I64));
+        vec![(rows * t.input([100, 8, 1], F32)).sum(1)]
+    });
+    assert_launches(&mixed, 1);
 }
 
 fn chain(length: usize) -> Program {

@@ -12,6 +12,7 @@ mod operand;
 mod policy;
 mod prepare;
 mod product;
+mod simplify;
 mod storage;
 
 use std::collections::{HashMap, HashSet};
@@ -173,7 +174,7 @@ impl Fuser<'_> {
         match node.op {
             _ if demands.iter().any(|demand| is_tangled(&demand.index)) => false,
             LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
-            // A lookup is always stored: in another nest it might meet padding, and report a false fault.
+            LocalOp::Take { .. } => policy::looks_up_once(traits, &node.shape, demands, &self.drafts),
             _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),
         }
     }

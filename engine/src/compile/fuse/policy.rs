@@ -113,6 +113,24 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
         || traits.work.is_some_and(|work| work <= FREE_WORK || (work <= LIGHT_WORK && repeats <= FEW_REPEATS))
 }
 
+/// Whether the nests that demand a lookup of `shape` do just that lookup between them. Otherwise they might meet
+/// padding and report a false fault, or miss a true one.
+pub(super) fn looks_up_once(traits: Traits, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
+    let is_plain = |demand: &Demand| {
+        let draft = &drafts[demand.draft];
+        let moves_one = |axis: &Axis| demand.index.contains(&axis.var.into());
+        !demand.nested
+            && draft.stage == traits.stage
+            && draft.size() <= MOST_VALUES
+            && Axis::are_fixed(&draft.axes)
+            && draft.axes.iter().all(moves_one)
+    };
+    let points = demands.iter().map(|demand| Axis::points(&drafts[demand.draft].axes));
+    shape.iter().all(|extent| extent.known().is_some())
+        && demands.iter().all(|demand| demand.draft == demands[0].draft && is_plain(demand))
+        && points.fold(0, usize::saturating_add) == volume(shape)
+}
+
 /// Whether the nest that makes `demand` can compute each element of a node of `shape` once, and store it.
 pub(super) fn stores_beside(traits: Traits, shape: &[Expr], demand: &Demand, drafts: &[Draft]) -> bool {
     let draft = &drafts[demand.draft];

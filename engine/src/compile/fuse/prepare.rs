@@ -1,12 +1,11 @@
 //! Rewrites a rank graph so that every op finds its operands in a form that it can read.
 //!
 //! Afterwards an operand that must lie in memory is an [`Operand`], a product for the library is made of
-//! plain matrices, and each output has a buffer of its own. Concatenations have moved past the cheap ops
-//! that followed them, so that their parts can be computed straight into their final place.
+//! plain matrices, and each output has a buffer of its own.
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use shardstep_sharding::{Atom, Expr, Role};
+use shardstep_sharding::{Atom, Expr};
 
 use super::{
     operand::{LocalNode, Operand, beneath_views, is_tangled, same_storage},
@@ -14,12 +13,9 @@ use super::{
     storage::Nodes,
 };
 use crate::{
-    compile::local::{LocalGraph, LocalOp, index_along, position, storage, volume},
+    compile::local::{LocalGraph, LocalOp, position, storage},
     graph::{Contraction, MapOp, Node, NodeId},
 };
-
-/// Moving a concatenation repeats the following ops for each part.
-const MOST_PARTS: usize = 4;
 
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
 pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
@@ -29,8 +25,7 @@ pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
     for (mut node, is_dense) in std::mem::take(&mut graph.nodes).into_iter().zip(is_dense) {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
         node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
-        let node = new.as_view(&node).unwrap_or(node);
-        let id = new.past_concat(&node, &only_reader).unwrap_or_else(|| new.with_operands(node));
+        let id = new.simplified(&node, &only_reader).unwrap_or_else(|| new.with_operands(node));
         if !is_dense {
             new.nodes.tailor(id);
         }
@@ -68,18 +63,18 @@ fn read_densely(graph: &LocalGraph) -> Vec<bool> {
 }
 
 #[derive(Default)]
-struct Rewriter {
-    nodes: Nodes,
+pub(super) struct Rewriter {
+    pub nodes: Nodes,
     /// The copies of views that have no constant strides.
     copies: HashMap<NodeId, NodeId>,
 }
 
 impl Rewriter {
-    fn push(&mut self, node: LocalNode) -> NodeId {
+    pub fn push(&mut self, node: LocalNode) -> NodeId {
         self.nodes.push(node)
     }
 
-    fn derive(&mut self, from: NodeId, op: LocalOp, shape: Vec<Expr>) -> NodeId {
+    pub fn derive(&mut self, from: NodeId, op: LocalOp, shape: Vec<Expr>) -> NodeId {
         let Node { dtype, source, .. } = &self.nodes[from];
         self.push(Node { op, inputs: vec![from], shape, dtype: *dtype, source: source.clone() })
     }
@@ -105,31 +100,6 @@ impl Rewriter {
     /// A node that is not a view, with the bytes of `id`. Its shape may differ.
     fn dense(&mut self, id: NodeId) -> NodeId {
         same_storage(&self.nodes, id).unwrap_or_else(|| self.copy(id))
-    }
-
-    /// `node` as a view, if it changes no value. The gradient of a broadcast is often a sum of one element.
-    fn as_view(&self, node: &LocalNode) -> Option<LocalNode> {
-        let (input, mut index) = (*node.inputs.first()?, position(&node.shape));
-        let input = match &node.op {
-            LocalOp::Reduce { dims, .. }
-                if dims.iter().all(|&d| self.nodes[input].shape[d].known() == Some(1)) =>
-            {
-                dims.iter().for_each(|&dim| index.insert(dim, Expr::default()));
-                input
-            }
-            LocalOp::Map(MapOp::Cast) if self.nodes[input].dtype != node.dtype => {
-                let wide;
-                (wide, index) = beneath_views(&self.nodes, input, index);
-                let Node { op: LocalOp::Map(MapOp::Cast), inputs, dtype, .. } = &self.nodes[wide] else {
-                    return None;
-                };
-                Some(inputs[0]).filter(|&narrow| {
-                    self.nodes[narrow].dtype == node.dtype && *dtype == node.dtype.widened()
-                })?
-            }
-            _ => return None,
-        };
-        Some(Node { op: LocalOp::View(index), inputs: vec![input], ..node.clone() })
     }
 
     fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
@@ -200,49 +170,10 @@ impl Rewriter {
         let map = from.iter().filter_map(|label| find(to, label)).map(|d| at[d].clone()).collect();
         self.derive(id, LocalOp::View(map), shape)
     }
-
-    /// `node` as a concatenation of its own results on the parts of a concatenation that only it reads.
-    fn past_concat(&mut self, node: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
-        let (slot, from, parts) = node.inputs.iter().enumerate().find_map(|(slot, &input)| {
-            let Node { op: LocalOp::Concat { dim }, inputs, .. } = &self.nodes[input] else { return None };
-            (only_reader[slot] && inputs.len() <= MOST_PARTS).then(|| (slot, *dim, inputs.clone()))
-        })?;
-        let dim = match &node.op {
-            LocalOp::Map(_) => from,
-            LocalOp::View(map) => kept_dimension(map, &self.nodes[node.inputs[0]].shape, &node.shape, from)?,
-            _ => return None,
-        };
-        let mut start = Expr::default();
-        let mut results = Vec::new();
-        for part in parts {
-            let mut piece = node.clone();
-            piece.shape[dim] = self.nodes[part].shape[from].clone();
-            let mut at = position(&piece.shape);
-            if let LocalOp::View(map) = &mut piece.op {
-                map.iter_mut().for_each(|expr| *expr = expr.bind(Role::Index, &at));
-            }
-            at[dim] = &at[dim] + &start;
-            for (i, input) in piece.inputs.iter_mut().enumerate() {
-                let slice = LocalOp::View(at.clone());
-                *input = if i == slot { part } else { self.derive(*input, slice, piece.shape.clone()) };
-            }
-            start = start + &piece.shape[dim];
-            results.push(self.push(piece));
-        }
-        Some(self.push(Node { op: LocalOp::Concat { dim }, inputs: results, ..node.clone() }))
-    }
 }
 
 fn is_affine(map: &[Expr]) -> bool {
     map.iter().flat_map(Expr::terms).flat_map(|term| &term.atoms).all(|atom| matches!(atom, Atom::Var(_)))
-}
-
-/// Where a view that repeats nothing puts dimension `from` of its input, if it keeps it whole.
-fn kept_dimension(map: &[Expr], input: &[Expr], output: &[Expr], from: usize) -> Option<usize> {
-    let dim = position(output).iter().position(|at| *at == map[from] && at.known().is_none())?;
-    let var = index_along(dim, &output[dim]);
-    let alone = map.iter().filter(|expr| expr.uses(|other| *other == var)).count() == 1;
-    (alone && output[dim] == input[from] && volume(output) <= volume(input)).then_some(dim)
 }
 
 /// Whether each group (batch, then the two sides of a matrix) is one run of memory, and a side is dense.

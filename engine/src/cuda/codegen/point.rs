@@ -1,5 +1,7 @@
 //! The scalar code of a nest at one point, or at a pack of neighbouring points.
 
+use shardstep_sharding::Expr;
+
 use super::{
     PACK_BYTES,
     scalar::{self, combiner, held_type, stored_type},
@@ -164,7 +166,9 @@ impl<'a> Point<'a> {
         let packs = |access: &Access| pack.is_some_and(|(axis, width)| is_packed(&access.at, axis, width));
         let (packed, single): (Vec<_>, Vec<_>) =
             self.stores().iter().enumerate().partition(|(_, (access, _))| packs(access));
+        let mut rest = self.values.clone();
         if let Some((axis, width)) = pack {
+            rest = self.write_shared(source, axis, width);
             for (id, access) in self.loads().filter(|(_, access)| packs(access)) {
                 emit!(source, "const auto p{id} = load<{width}>({});", source.address(access));
             }
@@ -176,9 +180,14 @@ impl<'a> Point<'a> {
             emit!(source, "for (int e = 0; e < {width}; e++) {{");
             emit!(source, "const ix {} = first + e;", axis.var);
         }
-        for &id in &self.values {
+        for id in rest {
             match &self.nest.values[id].def {
                 Def::Load(access) if packs(access) => emit!(source, "const auto v{id} = widen(p{id}[e]);"),
+                Def::Lookup { .. }
+                    if pack.is_some_and(|(axis, width)| self.is_packed_row(id, axis, width)) =>
+                {
+                    emit!(source, "const auto v{id} = widen(p{id}[e]);");
+                }
                 _ => self.declare(source, id),
             }
         }
@@ -208,6 +217,52 @@ impl<'a> Point<'a> {
         }
     }
 
+    /// For each value, whether it changes along `axis`.
+    fn varying(&self, axis: &Axis) -> Vec<bool> {
+        let moves = |expr: &Expr| axis.moves(std::slice::from_ref(expr));
+        let mut varying: Vec<bool> = Vec::new();
+        for value in &self.nest.values {
+            varying.push(match &value.def {
+                Def::Index(at) | Def::Load(Access { at, .. }) => moves(at),
+                Def::Lookup { table, index, .. } => varying[*index] || moves(&table.at),
+                Def::Map(_, operands) => operands.iter().any(|&operand| varying[operand]),
+                Def::Const(_) | Def::Reduce { .. } | Def::Dot { .. } => false,
+            });
+        }
+        varying
+    }
+
+    /// Whether value `id` is a lookup that finds a whole pack in one row.
+    fn is_packed_row(&self, id: ValueId, axis: &Axis, width: usize) -> bool {
+        let Def::Lookup { table, stride, index, .. } = &self.nest.values[id].def else { return false };
+        is_packed(&table.at, axis, width) && stride.is_multiple_of(width) && !self.varying(axis)[*index]
+    }
+
+    /// Writes what the points of a pack have in common, and gives the other values.
+    fn write_shared(&self, source: &mut Source, axis: &Axis, width: usize) -> Vec<ValueId> {
+        let varying = self.varying(axis);
+        let (rest, shared): (Vec<_>, Vec<_>) = self.values.iter().partition(|&&id| varying[id]);
+        shared.into_iter().for_each(|id| self.declare(source, id));
+        for &id in rest.iter().filter(|&&id| self.is_packed_row(id, axis, width)) {
+            let (dtype, row) = (stored_type(self.nest.values[id].dtype), self.locate(source, id));
+            emit!(
+                source,
+                "const auto p{id} = k{id} < 0 ? Pack<{dtype}, {width}>{{}} : load<{width}>({row});"
+            );
+        }
+        rest
+    }
+
+    /// Declares `kn`, the row that lookup `n` finds, and gives the address in that row.
+    fn locate(&self, source: &mut Source, id: ValueId) -> String {
+        let Def::Lookup { table, stride, index, window, fault } = &self.nest.values[id].def else {
+            return String::new();
+        };
+        let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
+        emit!(source, "const ix k{id} = locate(v{index}, {start}, {len}, {total}, status, {fault});");
+        format!("({} + k{id} * {stride})", source.address(table))
+    }
+
     fn declare(&self, source: &mut Source, id: ValueId) {
         let values = &self.nest.values;
         let dtype = values[id].dtype;
@@ -215,11 +270,7 @@ impl<'a> Point<'a> {
             Def::Const(scalar) => scalar::constant(*scalar, dtype),
             Def::Index(expr) => source.expr(expr),
             Def::Load(access) => format!("widen(*{})", source.address(access)),
-            Def::Lookup { table, stride, index, window, fault } => {
-                let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
-                emit!(source, "const ix k{id} = locate(v{index}, {start}, {len}, {total}, status, {fault});");
-                format!("k{id} < 0 ? 0 : widen({}[k{id} * {stride}])", source.address(table))
-            }
+            Def::Lookup { .. } => format!("k{id} < 0 ? 0 : widen(*{})", self.locate(source, id)),
             Def::Map(op, operands) => {
                 let names: Vec<_> = operands.iter().map(|operand| format!("v{operand}")).collect();
                 scalar::map(*op, &names, operands.last().map_or(dtype, |&last| values[last].dtype), dtype)
