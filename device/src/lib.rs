@@ -21,7 +21,7 @@ pub use error::{Error, Result};
 pub use gpu::{Gpu, Properties, driver_version, gpu_count};
 pub use graph::Graph;
 pub use library::{Found, Library, find_cublas, find_cudnn};
-pub use memory::{Address, Arena, DeviceMemory, Heap, HeapMemory, HostMemory};
+pub use memory::{Address, Arena, DeviceMemory, ForeignMemory, Heap, HeapMemory, HostMemory};
 pub use module::{Function, Grid};
 pub use nvrtc::{Compiler, Cubin};
 pub use nvtx::Range;

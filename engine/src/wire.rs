@@ -87,3 +87,20 @@ pub(crate) fn sent_bytes(operation: &Operation, (member, members): (usize, usize
         Operation::Broadcast { .. } | Operation::Send { .. } | Operation::Receive { .. } => 0,
     }
 }
+
+/// The elements that must go from `member` of a group of `members` to each, and then those that must come from each.
+pub(crate) fn counts(collective: &Collective, (member, members): (usize, usize)) -> Vec<Expr> {
+    let count = |sender: usize, receiver: usize, is_sent: bool| match &collective.pieces {
+        Pieces::Pitched { count, .. } => {
+            count.bind(Role::Sender, &[sender]).bind(Role::Receiver, &[receiver])
+        }
+        Pieces::Listed { send, receive } => {
+            let (parcels, other) = if is_sent { (send, receiver) } else { (receive, sender) };
+            parcels.iter().filter(|parcel| parcel.member == other).map(|parcel| &parcel.count).sum()
+        }
+    };
+    (0..members)
+        .map(|to| count(member, to, true))
+        .chain((0..members).map(|from| count(from, member, false)))
+        .collect()
+}

@@ -29,15 +29,17 @@ pub(crate) fn choose(
     seat: &Seat,
     options: &Options,
     local_index: usize,
-    local_size: usize,
+    neighbours: &[usize],
 ) -> Result<Option<DeviceEndpoint>> {
+    let local_size = neighbours.len();
     let candidate = || candidate(local_index, seat.board.is_some().then_some(local_size));
     let candidate = match options.device {
         Device::Cpu => None,
         Device::Auto => candidate().inspect_err(|error| tracing::info!(%error, "running on the CPU")).ok(),
         Device::Cuda => Some(candidate().map_err(|error| Error::Other(format!("cannot use CUDA: {error}")))?),
     };
-    let call = format!("the choice of a device ({:?})", options.device);
+    let with = if options.peer_memory { ", with peer memory" } else { "" };
+    let call = format!("the choice of a device ({:?}{with})", options.device);
     let uuids = endpoint.all_gather(&call, candidate.as_ref().map_or(&[], |gpu| &gpu.uuid))?;
     let Some(candidate) = candidate.filter(|_| !uuids.iter().any(Vec::is_empty)) else { return Ok(None) };
     let gpu = Gpu::open(candidate.ordinal)?;
@@ -53,7 +55,8 @@ pub(crate) fn choose(
     }
     // Opening a GPU can be slow, and deadlines only apply from here on.
     endpoint.all_gather(&call, &[])?;
-    Ok(Some(DeviceEndpoint::new(endpoint, gpu, board)))
+    let neighbours = if options.peer_memory && seat.board.is_none() { neighbours } else { &[] };
+    Ok(Some(DeviceEndpoint::new(endpoint, gpu, board).with_neighbours(neighbours.to_vec(), options.timeout)))
 }
 
 /// The GPU that a rank would use. `threads` is the number of ranks, if they are threads.

@@ -25,10 +25,18 @@ pub struct Options {
     pub timeout: Duration,
     /// Whether GPU work is captured in graphs.
     pub capture: bool,
+    /// Whether processes on one host read each other's GPU memory, instead of using NCCL.
+    pub peer_memory: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Options { threads: None, device: Device::Auto, timeout: Duration::from_secs(300), capture: true }
+        Options {
+            threads: None,
+            device: Device::Auto,
+            timeout: Duration::from_secs(300),
+            capture: true,
+            peer_memory: false,
+        }
     }
 }

@@ -10,7 +10,7 @@ const DATA_AXIS: &str = "dp";
 const FULL_AXIS: &str = "fsdp";
 /// The axis that splits the weights.
 const TENSOR_AXIS: &str = "tp";
-/// The axis that splits the experts.
+/// The axis that splits the experts, and a training batch for all other layers.
 const EXPERT_AXIS: &str = "ep";
 
 /// A pattern of paths, and a dimension of the tensors that it matches.
@@ -69,7 +69,7 @@ pub fn check_mesh(job: &Job, config: Option<&Config>) -> Result {
 
 /// The axes of the mesh that split a batch, the outer one first.
 pub(crate) fn batch_axes(job: &Job) -> Vec<&'static str> {
-    [DATA_AXIS, FULL_AXIS].into_iter().filter(|axis| job.axis_size(axis).is_some()).collect()
+    [DATA_AXIS, FULL_AXIS, EXPERT_AXIS].into_iter().filter(|axis| job.axis_size(axis).is_some()).collect()
 }
 
 /// Splits the weights of a model, and those of any copies of it in the same tree.

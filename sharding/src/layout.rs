@@ -30,10 +30,11 @@ pub enum Placement {
     Partial(Reduction),
 }
 
-/// One rank's part of an extent that is cut into equal chunks, of which the last may be short or empty.
+/// One rank's part of an extent that is cut into equal chunks, of which the last may be short or empty,
+/// or else [raggedly](crate::Ragged).
 #[derive(Clone, Debug)]
 pub struct Cut {
-    /// The length of a full chunk.
+    /// The length of the longest part.
     pub chunk: Expr,
     /// Where this rank's part starts.
     pub start: Expr,
@@ -46,6 +47,9 @@ pub struct Cut {
 impl Cut {
     /// Cuts `extent` among the ranks along `axis`.
     pub fn new(extent: &Expr, mesh: &Mesh, axis: usize) -> Cut {
+        if let Some(counts) = mesh.counts(extent, axis) {
+            return Cut::ragged(extent, counts, &mesh.coord(axis));
+        }
         let ranks = mesh.sizes()[axis];
         let chunk = extent.div_ceil(ranks);
         let start = mesh.coord(axis) * &chunk;
@@ -54,6 +58,20 @@ impl Cut {
         }
         let len = (extent - &start).at_least(0).at_most(&chunk);
         Cut { chunk, start: start.at_most(extent), len, even: false }
+    }
+
+    fn ragged(extent: &Expr, counts: &[Expr], coord: &Expr) -> Cut {
+        let is_past = |at: i64| (coord - at).at_least(0).at_most(1);
+        let start: Expr = counts.iter().zip(0..).map(|(count, at)| is_past(at) * count).sum();
+        let len: Expr =
+            counts.iter().zip(0..).map(|(count, at)| (is_past(at - 1) - is_past(at)) * count).sum();
+        let chunk = counts.iter().fold(Expr::default(), |most, count| most.at_least(count));
+        Cut {
+            start: start.at_most(extent.bound()),
+            len: len.at_least(0).at_most(chunk.bound()),
+            chunk,
+            even: false,
+        }
     }
 }
 

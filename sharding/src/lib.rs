@@ -11,7 +11,7 @@ mod transfer;
 
 pub use cost::{Cargo, Cost, Costs, Link, SECOND};
 pub use layout::{Cut, Layout, Placement, Reduction};
-pub use mesh::{Mesh, MeshError};
+pub use mesh::{Mesh, MeshError, Ragged};
 pub use route::{Move, Route, Step, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};

@@ -20,6 +20,18 @@ pub struct MeshError {
 pub struct Mesh {
     names: Vec<String>,
     sizes: Vec<usize>,
+    ragged: Vec<Ragged>,
+}
+
+/// An extent that an axis cuts into a count of its own for each coordinate, and not into equal chunks.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Ragged {
+    /// What is cut. A part of it, which an outer axis has cut, has equal chunks again.
+    pub extent: Expr,
+    /// The axis.
+    pub axis: usize,
+    /// They add up to the extent.
+    pub counts: Vec<Expr>,
 }
 
 impl Mesh {
@@ -54,6 +66,29 @@ impl Mesh {
             None => return Err(format!("needs a rank count of {stated}, but the job has {ranks}")),
         }
         Ok(mesh)
+    }
+
+    /// This mesh, with one more ragged cut.
+    #[must_use]
+    pub fn with_ragged(mut self, ragged: Ragged) -> Mesh {
+        self.ragged.push(ragged);
+        self
+    }
+
+    /// This mesh, cutting everything into equal chunks.
+    #[must_use]
+    pub fn even(&self) -> Mesh {
+        Mesh { ragged: Vec::new(), ..self.clone() }
+    }
+
+    /// How `extent` is cut, if an axis cuts it raggedly.
+    pub fn ragged(&self, extent: &Expr) -> Option<&Ragged> {
+        self.ragged.iter().find(|ragged| ragged.extent == *extent)
+    }
+
+    /// The counts into which `axis` cuts `extent`, unless they are equal chunks.
+    pub fn counts(&self, extent: &Expr, axis: usize) -> Option<&[Expr]> {
+        self.ragged(extent).filter(|ragged| ragged.axis == axis).map(|ragged| &ragged.counts[..])
     }
 
     /// How many ranks there are.

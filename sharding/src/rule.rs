@@ -54,6 +54,8 @@ pub struct Rule {
     pub accumulator: Option<usize>,
     /// Demands that leave no choice on their axes. Those on one factor are outermost first.
     pub pins: Vec<Pin>,
+    /// A factor that only pins may split.
+    pub reserved: Option<usize>,
     /// For an op that only moves elements, all of their dimensions. Where a split gives a rank other
     /// elements of the result than of the operand, the ranks exchange the difference.
     pub shared: Vec<Shared>,
@@ -95,7 +97,7 @@ impl Rule {
                 let groups = self.linear.iter().enumerate();
                 let defers =
                     groups.flat_map(|(i, linear)| linear.over.iter().map(move |&op| Use::Defer(i, op)));
-                let splits = (0..self.factors.len()).map(Use::Split);
+                let splits = (0..self.factors.len()).filter(|&at| Some(at) != self.reserved).map(Use::Split);
                 [None].into_iter().chain(splits.chain(defers).map(Some)).collect()
             }
         };

@@ -17,6 +17,14 @@ pub trait Number: Clone + From<i64> + Add<Output = Self> + Sub<Output = Self> + 
     fn most(self, other: Self) -> Self;
     /// The length of a full chunk, if this is cut among `ranks`.
     fn chunk(self, ranks: usize) -> Self;
+    /// The part of this extent at `coord` of `axis`, if that is ragged. Prices take all cuts for even.
+    fn ragged(&self, _: &Mesh, _axis: usize, _coord: usize) -> Option<Run<Self>> {
+        None
+    }
+    /// The same value, which is known not to exceed `limit`.
+    fn within(self, _limit: &Self) -> Self {
+        self
+    }
 }
 
 impl Number for Expr {
@@ -30,6 +38,15 @@ impl Number for Expr {
 
     fn chunk(self, ranks: usize) -> Self {
         self.div_ceil(ranks)
+    }
+
+    fn ragged(&self, mesh: &Mesh, axis: usize, coord: usize) -> Option<Run> {
+        let counts = mesh.counts(self, axis)?;
+        Some(Run { start: counts[..coord].iter().sum(), len: counts[coord].clone() })
+    }
+
+    fn within(self, limit: &Self) -> Self {
+        self.at_most(limit.bound())
     }
 }
 
@@ -90,10 +107,17 @@ impl<N: Number> Run<N> {
         Run { start: self.start + skipped.clone(), len: (self.len - skipped).most(0.into()).least(chunk) }
     }
 
+    fn cut(self, mesh: &Mesh, axis: usize, coord: usize) -> Self {
+        match self.len.ragged(mesh, axis, coord) {
+            Some(Run { start, len }) => Run { start: self.start + start, len },
+            None => self.chunk(mesh.sizes()[axis], coord),
+        }
+    }
+
     fn overlap(self, other: Self) -> Self {
-        let end = (self.start.clone() + self.len).least(other.start.clone() + other.len);
+        let end = (self.start.clone() + self.len.clone()).least(other.start.clone() + other.len.clone());
         let start = self.start.most(other.start);
-        Run { len: (end - start.clone()).most(0.into()), start }
+        Run { len: (end - start.clone()).most(0.into()).within(&self.len).within(&other.len), start }
     }
 }
 
@@ -111,9 +135,7 @@ impl<N: Number> Side<N> {
     pub fn held(&self, coords: &[usize], mesh: &Mesh) -> Option<Runs<N>> {
         let run = |(dim, span): (usize, &Span<N>)| {
             let whole = Run { start: 0.into(), len: span.extent.clone() };
-            span.run(
-                self.layout.axes(dim).fold(whole, |run, axis| run.chunk(mesh.sizes()[axis], coords[axis])),
-            )
+            span.run(self.layout.axes(dim).fold(whole, |run, axis| run.cut(mesh, axis, coords[axis])))
         };
         self.layout.is_held_at(coords).then(|| self.spans.iter().enumerate().map(run).collect())
     }

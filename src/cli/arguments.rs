@@ -85,7 +85,7 @@ pub struct Ranks {
     /// How many ranks there are; they run as threads, unless mpirun started a process for each
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
-    /// How the ranks divide the work: dp splits the batch, tp the weights, and fsdp both [default: tp=*, or fsdp=*
+    /// How the ranks divide the work: dp splits the batch, tp the weights, fsdp both, and ep the experts [default: tp=*, or fsdp=*
     /// for training]
     #[arg(long, value_name = "dp=2,tp=2")]
     mesh: Option<String>,
@@ -107,11 +107,14 @@ pub struct Running {
     /// How long a rank waits for another
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// Let processes on one host read each other's GPU memory, instead of using NCCL
+    #[arg(long)]
+    peer_memory: bool,
 }
 
 impl Running {
     pub fn apply(&self, launch: Launch) -> Launch {
-        let launch = self.timeout.into_iter().fold(launch, Launch::timeout);
+        let launch = self.timeout.into_iter().fold(launch, Launch::timeout).peer_memory(self.peer_memory);
         match self.device {
             Device::Auto => launch,
             Device::Cpu => launch.device(shardstep::Device::Cpu),

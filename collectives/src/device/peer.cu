@@ -1,11 +1,12 @@
-// Any collective between threads that share a GPU, as one kernel per rank.
+// Any collective between ranks that can read each other's GPU memory, as one kernel per rank.
 //
 // Each ordered pair of ranks has a slot. The sender fills it with the address of its piece; the receiver
 // reads the piece from there and empties the slot; the sender ends when it sees that. All slots are thus
-// empty between collectives, so a captured kernel replays any number of times, and any size needs no staging.
+// empty between collectives, so a captured kernel replays any number of times, and threads need no staging.
+// A process can read only the others' stages. It first copies its pieces to its own, and passes their offsets.
 //
 // The kernel never triggers dependent launches early: a dependent could take the room that a peer needs.
-// The host defines MOST_RANKS, THREADS, the causes, the reductions and the element types.
+// The host defines IS_STAGED, MOST_RANKS, THREADS, the causes, the reductions and the element types.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -17,17 +18,21 @@ struct __align__(16) Slot { u64 address, tag; };
 
 struct Board {
     Slot slots[MOST_RANKS][MOST_RANKS];  // by sender, then receiver
-    u32 blocks_done[MOST_RANKS];
+    u32 blocks_staged[MOST_RANKS], blocks_done[MOST_RANKS];
     u32 broken;  // once set, slots may hold stale addresses
 };
 
 // This rank's dealings with one member. A tag is a byte count above 16 bits that identify the collective,
 // or 0 where nothing goes that way.
-struct Link { u64 rank, source, send_tag, target, receive_tag; };
+struct Link { u64 rank, stage, source, send_tag, target, receive_tag; };
 
 constexpr u64 FULL = 1ull << 63;
 
 __device__ u64 bytes_of(u64 tag) { return tag >> 16; }
+__device__ u64 cut_to(u64 tag, u64 bytes) { return bytes < bytes_of(tag) ? bytes << 16 | tag & 0xffff : tag; }
+
+// Processes may be on different GPUs.
+__device__ void fence() { IS_STAGED ? __threadfence_system() : __threadfence(); }
 
 // ---- Waiting ----
 
@@ -51,7 +56,8 @@ struct Waiter {
             u32 broken = board->broken;
             seen.address = slot->address;
             // Acquiring also drops what this multiprocessor has cached of the sender's memory.
-            asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(seen.tag) : "l"(&slot->tag) : "memory");
+            if (IS_STAGED) asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(seen.tag) : "l"(&slot->tag) : "memory");
+            else asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(seen.tag) : "l"(&slot->tag) : "memory");
             if (broken) return false;
             if ((seen.address != 0) == full && (seen.tag != 0) == full) return true;
             // Host memory is slow to read, so a short wait never looks at it.
@@ -69,9 +75,9 @@ struct Waiter {
 __device__ bool is_last_block(u32* blocks_done) {
     bool last = false;
     if (threadIdx.x == 0) {
-        __threadfence();
+        fence();
         last = atomicInc(blocks_done, gridDim.x - 1) == gridDim.x - 1;
-        __threadfence();
+        fence();
     }
     return __syncthreads_or(last);
 }
@@ -180,33 +186,56 @@ __device__ void receive(u32 op, u32 element, const Link* links, const u64* sourc
     }
 }
 
+// Copies the pieces for others to `stage`, where they lie as in `input`. Members may share a piece.
+__device__ void put_on_stage(const Link* links, u32 members, u32 rank, u64 input, u64 stage) {
+    u64 source = 0, bytes = 0;
+    for (u32 m = 0; m < members; m++) {
+        if (links[m].rank == rank || (links[m].source == source && bytes_of(links[m].send_tag) == bytes)) continue;
+        source = links[m].source, bytes = bytes_of(links[m].send_tag);
+        copy(source, stage + (source - input), bytes);
+    }
+}
+
 // ---- The kernel ----
 
-// A launch passes only words, so each member's link is five parameters.
+// A launch passes only words, so each member's link is six parameters.
 #define EACH_MEMBER(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
-#define PARAMETERS(m) , u64 a##m, u64 b##m, u64 c##m, u64 d##m, u64 e##m
-#define SELECT(m) if (member == m) link = {a##m, b##m, c##m, d##m, e##m};
+#define PARAMETERS(m) , u64 a##m, u64 b##m, u64 c##m, u64 d##m, u64 e##m, u64 f##m
+#define SELECT(m) if (member == m) link = {a##m, b##m, c##m, d##m, e##m, f##m};
 static_assert(MOST_RANKS == 16, "EACH_MEMBER lists them all");
 
-// In each block, thread `m` deals with member `m`.
+// In each block, thread `m` deals with member `m`. `counts` may hold the elements that really go to each member, and
+// then those that come from each.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) exchange(
-    volatile Board* board, volatile u32* status, u64 timeout, u32 rank, u32 members, u32 op, u32 element
-    EACH_MEMBER(PARAMETERS)) {
+    volatile Board* board, volatile u32* status, u64 timeout, u32 rank, u32 members, u32 op, u32 element,
+    const u64* counts, u64 element_bytes, u64 input, u64 stage EACH_MEMBER(PARAMETERS)) {
     __shared__ Link links[MOST_RANKS];
     __shared__ u64 sources[MOST_RANKS];
     u32 member = threadIdx.x;
     Link link = {};
     if (member < members) { EACH_MEMBER(SELECT) }
+    if (counts && member < members) {
+        link.send_tag = cut_to(link.send_tag, counts[member] * element_bytes);
+        link.receive_tag = cut_to(link.receive_tag, counts[members + member] * element_bytes);
+    }
+    if (member < members) links[member] = link;
+    bool offers = blockIdx.x == 0;
+    if (IS_STAGED) {
+        __syncthreads();
+        put_on_stage(links, members, rank, input, stage);
+        __syncthreads();
+        offers = is_last_block((u32*)&board->blocks_staged[rank]);
+    }
     bool sends = link.rank != rank && link.send_tag != 0, receives = link.rank != rank && link.receive_tag != 0;
     volatile Slot *outgoing = &board->slots[rank][link.rank], *incoming = &board->slots[link.rank][rank];
     Waiter waiter = {board, status, rank, link.rank, timeout};
 
     // Earlier kernels wrote the input, so it is visible to the whole GPU already.
-    if (sends && blockIdx.x == 0) outgoing->address = link.source | FULL, outgoing->tag = link.send_tag;
+    if (sends && offers) outgoing->address = (IS_STAGED ? link.source - input : link.source) | FULL, outgoing->tag = link.send_tag;
     Slot seen = {link.source, link.receive_tag};
     bool arrived = !receives || waiter.until(true, incoming, seen);
     if (arrived && seen.tag != link.receive_tag) arrived = waiter.give_up(OUT_OF_STEP);
-    if (member < members) links[member] = link, sources[member] = seen.address & ~FULL;
+    if (member < members) sources[member] = (receives ? link.stage : 0) + (seen.address & ~FULL);
     if (!__syncthreads_and(arrived)) return;
 
     receive(op, element, links, sources, members);

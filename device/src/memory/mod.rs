@@ -2,12 +2,14 @@
 
 mod arena;
 mod heap;
+mod shared;
 
 use std::{ffi::c_void, ptr};
 
 pub use arena::Arena;
 use cudarc::driver::sys;
 pub use heap::{Heap, HeapMemory};
+pub use shared::ForeignMemory;
 
 use crate::{
     Error, Gpu, Result,

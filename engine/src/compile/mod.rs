@@ -13,6 +13,7 @@ mod partition;
 mod plan;
 mod print;
 pub(crate) mod program;
+mod ragged;
 pub(crate) mod regions;
 #[cfg(test)]
 pub(crate) mod samples;
@@ -27,12 +28,12 @@ use std::{
     sync::Arc,
 };
 
-use shardstep_sharding::{Costs, Layout, Mesh, Role};
+use shardstep_sharding::{Cost, Costs, Layout, Mesh, Role};
 
 pub(crate) use self::partition::{Sighting, Sightings};
 use self::{plan::Plan, program::Program};
 use crate::{
-    Result,
+    Error, Result,
     explain::Report,
     graph::{Graph, Guard, Operation},
 };
@@ -60,12 +61,13 @@ pub(crate) struct Solution {
 }
 
 impl Solution {
-    pub fn cost(&self) -> shardstep_sharding::Cost {
+    pub fn cost(&self) -> Cost {
         self.solved.cost
     }
 }
 
 /// A graph, and all else that its plan depends on.
+#[derive(Clone)]
 pub(crate) struct Request<'a> {
     pub graph: &'a Graph,
     pub mesh: &'a Mesh,
@@ -102,6 +104,12 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// This request, and one like it for each of the other `forms` of its graph.
+    fn in_forms(&self, forms: &'a [(Graph, Mesh)]) -> Vec<Self> {
+        let others = forms.iter().map(|(graph, mesh)| Request { graph, mesh, ..self.clone() });
+        [self.clone()].into_iter().chain(others).collect()
+    }
+
     /// Tells apart requests for which one's plan is not valid for the other, given equal inputs.
     pub fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
@@ -122,7 +130,11 @@ pub(crate) struct Compiled {
 
 /// The program of `rank`.
 pub(crate) fn compile(request: &Request, rank: usize) -> Result<Compiled> {
-    let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(request))?;
+    let span = tracing::info_span!("plan", rank).entered();
+    let forms = ragged_forms(request);
+    let requests = request.in_forms(&forms);
+    let plan = cheapest(&requests)?;
+    drop(span);
     let (program, mut guards) = lower(&plan, rank, request.sightings.as_ref())?;
     let (coords, mut program) = (request.mesh.coords(rank), overlap::overlap(program));
     regions::exclude(&mut program, &request.uncaptured);
@@ -136,8 +148,24 @@ pub(crate) fn compile(request: &Request, rank: usize) -> Result<Compiled> {
 
 /// The plan that [`compile`] follows.
 pub(crate) fn explain(request: &Request) -> Result<(Report, Solution)> {
-    let plan = budget::plan(request)?;
+    let forms = ragged_forms(request);
+    let requests = request.in_forms(&forms);
+    let plan = cheapest(&requests)?;
     Ok((plan.report(budget::measure(&plan)?), plan.into_solution()))
+}
+
+/// The debug mode reports shards, and expects equal chunks.
+fn ragged_forms(request: &Request) -> Vec<(Graph, Mesh)> {
+    if request.sightings.is_some() { Vec::new() } else { ragged::forms(request.graph, request.mesh) }
+}
+
+/// The best plan for any of `requests`, or else the error of the first.
+fn cheapest<'a>(requests: &'a [Request<'a>]) -> Result<Plan<'a>> {
+    let best = requests
+        .iter()
+        .map(budget::plan)
+        .min_by_key(|plan| plan.as_ref().map_or(Cost::MAX, |plan| plan.cost));
+    best.unwrap_or_else(|| Err(Error::internal("there is nothing to plan")))
 }
 
 fn lower(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<(Program, Vec<Guard>)> {

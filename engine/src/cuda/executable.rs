@@ -2,7 +2,7 @@
 
 use std::{ops::Range, rc::Rc};
 
-use shardstep_collectives::DeviceSlice;
+use shardstep_collectives::{DeviceSlice, PeerBoard};
 use shardstep_device::{Address, Graph, Stream};
 use shardstep_sharding::{Expr, Role};
 
@@ -30,6 +30,7 @@ pub(super) struct CudaExecutable {
     bucketed: Vec<usize>,
     regions: Vec<Region>,
     legs: Vec<Leg>,
+    /// The sizes, and then the counts of the collective that is running.
     sizes: Block,
     /// What `sizes` holds.
     uploaded: Vec<i64>,
@@ -95,13 +96,18 @@ impl CudaExecutable {
         }
         let votes = pool.rank.all_gather("loading a program", &library_sizes(&program))?;
         let is_bucketed = |&id: &usize| votes.iter().any(|vote| vote.get(id) == Some(&1));
+        let room_for_counts = if program.symbols.iter().any(|symbol| symbol.is_from_data) {
+            2 * PeerBoard::MOST_RANKS
+        } else {
+            0
+        };
         let regions = program.regions(pool.rank.options().capture);
         Ok(CudaExecutable {
             variants: Vec::new(),
             bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
             legs: Leg::all(&program, &regions),
             regions,
-            sizes: pool.alloc(program.symbols.len() * size_of::<i64>())?,
+            sizes: pool.alloc((program.symbols.len() + room_for_counts) * size_of::<i64>())?,
             uploaded: Vec::new(),
             status: pool.faults.register(&program.faults)?,
             program,
@@ -143,7 +149,9 @@ impl CudaExecutable {
             Ok(DeviceSlice { address, bytes })
         };
         let buffers = self.program.buffers.iter().map(slice).collect::<Result<_>>()?;
-        Ok(Addresses { buffers, sizes: GpuBlock::of(&self.sizes)?.address(), status: self.status })
+        let sizes = GpuBlock::of(&self.sizes)?.address();
+        let counts = sizes + (self.program.symbols.len() * size_of::<i64>()) as Address;
+        Ok(Addresses { buffers, sizes, counts, status: self.status })
     }
 
     /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.

@@ -29,6 +29,7 @@ use crate::{
 pub(super) struct Addresses {
     pub buffers: Vec<DeviceSlice>,
     pub sizes: Address,
+    pub counts: Address,
     pub status: Address,
 }
 
@@ -36,7 +37,8 @@ pub(super) struct Addresses {
 enum Step<K> {
     Kernel(K),
     Product(LibraryProduct),
-    Exchange(Exchange),
+    /// With the kernel that works out its counts first, if they depend on the data.
+    Exchange(Exchange, Option<K>),
 }
 
 struct LoadedKernel {
@@ -74,12 +76,12 @@ impl Sequence {
         let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
         for choice in choices.iter().flatten() {
             match choice {
-                Step::Kernel(launch) => {
+                Step::Kernel(launch) | Step::Exchange(_, Some(launch)) => {
                     launches.push(launch);
                     workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
                 }
                 Step::Product(product) => library_bytes = product.workspace_bytes().max(library_bytes),
-                Step::Exchange(_) => {}
+                Step::Exchange(_, None) => {}
             }
         }
         let scratch_bytes = program.scratch_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
@@ -104,18 +106,17 @@ impl Sequence {
                 let overlap = pool.kernels.target().overlap && follows_kernel;
                 follows_kernel =
                     choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
+                let mut load = |Launch { buffers, blocks, threads, shared_bytes, .. }, overlap| {
+                    loaded += 1;
+                    let grid = Grid { blocks, threads, shared_bytes, overlap };
+                    LoadedKernel { function: functions[loaded - 1].clone(), grid, buffers }
+                };
                 steps.push(choice.map(|choice| match choice {
-                    Step::Kernel(Launch { buffers, blocks, threads, shared_bytes, .. }) => {
-                        let function = functions[loaded].clone();
-                        loaded += 1;
-                        Step::Kernel(LoadedKernel {
-                            function,
-                            grid: Grid { blocks, threads, shared_bytes, overlap },
-                            buffers,
-                        })
-                    }
+                    Step::Kernel(launch) => Step::Kernel(load(launch, overlap)),
                     Step::Product(product) => Step::Product(product),
-                    Step::Exchange(exchange) => Step::Exchange(exchange),
+                    Step::Exchange(exchange, counts) => {
+                        Step::Exchange(exchange, counts.map(|launch| load(launch, false)))
+                    }
                 }));
             }
         }
@@ -157,9 +158,9 @@ impl Sequence {
     }
 
     fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
-        self.steps
-            .iter()
-            .filter_map(|step| if let Some(Step::Exchange(exchange)) = step { Some(exchange) } else { None })
+        self.steps.iter().filter_map(|step| {
+            if let Some(Step::Exchange(exchange, _)) = step { Some(exchange) } else { None }
+        })
     }
 
     /// Makes the connections that the collectives need. All ranks call this together.
@@ -234,20 +235,22 @@ impl Sequence {
         let _range = shardstep_device::Range::new(instruction);
         // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
         unsafe {
+            let launch = |LoadedKernel { function, grid, buffers }: &LoadedKernel| {
+                let arguments: Vec<_> =
+                    buffers.iter().map(start).chain([at.sizes, at.status, self.workspace]).collect();
+                function.launch(stream, *grid, &arguments)
+            };
             match step {
-                Step::Kernel(LoadedKernel { function, grid, buffers }) => {
-                    let shared = [at.sizes, at.status, self.workspace];
-                    let arguments: Vec<_> = buffers.iter().map(start).chain(shared).collect();
-                    Ok(function.launch(stream, *grid, &arguments)?)
-                }
+                Step::Kernel(kernel) => Ok(launch(kernel)?),
                 Step::Product(product) => {
                     product.enqueue(stream, product.buffers.each_ref().map(start), self.library_workspace)
                 }
-                Step::Exchange(Exchange { collective, group, operation, element, .. }) => {
+                Step::Exchange(Exchange { collective, group, operation, element, .. }, counts) => {
                     let _span =
                         tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
-                    let (input, output) = (at.buffers[collective.input], at.buffers[collective.output]);
-                    Ok(group.enqueue(stream, operation, *element, input, output)?)
+                    let counts = counts.as_ref().map(launch).transpose()?.map(|()| at.counts);
+                    let buffers = [collective.input, collective.output].map(|buffer| at.buffers[buffer]);
+                    Ok(group.enqueue_live(stream, operation, *element, buffers, counts)?)
                 }
             }
         }
@@ -265,13 +268,10 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
         let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
         let operation = exchange::operation(collective, bucket, seat)?;
         let (element, sent_bytes) = (wire::element(dtype), wire::sent_bytes(&operation, seat, dtype));
-        return Ok(Some(Step::Exchange(Exchange {
-            collective: collective.clone(),
-            group,
-            operation,
-            element,
-            sent_bytes,
-        })));
+        let counts = group.reads_counts().then(|| wire::counts(collective, seat));
+        let counts = counts.and_then(|counts| codegen::write_counts(program, &counts, pool.kernels.target()));
+        let exchange = Exchange { collective: collective.clone(), group, operation, element, sent_bytes };
+        return Ok(Some(Step::Exchange(exchange, counts)));
     }
     if let Action::Matmul(matmul) = action
         && !codegen::follows_data(program, matmul, pool.kernels.target())

@@ -23,8 +23,13 @@ fn on_threads(
     capture: bool,
     work: impl Fn(&Rc<Rank>, &dyn Executor) -> Result + Sync,
 ) -> Result {
-    let options =
-        Options { threads: Some(ranks), device: Device::Cuda, timeout: Duration::from_secs(20), capture };
+    let options = Options {
+        threads: Some(ranks),
+        device: Device::Cuda,
+        timeout: Duration::from_secs(20),
+        capture,
+        peer_memory: false,
+    };
     let mesh = Mesh::parse("tp=*", Some(ranks)).unwrap();
     shardstep_launch::run(&options, |rank| work(&rank, &*super::executor(&rank, &mesh)?))
 }

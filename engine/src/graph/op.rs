@@ -196,6 +196,9 @@ pub(crate) enum Op {
     /// The input, a 0-d `I64`. From here on, this size has that value, or the nearest in its range.
     /// It runs even if nothing uses its result.
     SetSize(usize),
+    /// The start of the first input, a rising list of positions, which is as long as a size from the data. Element `i`
+    /// of the second input is how many are at most `i`. No earlier node has that size.
+    Selection,
     /// A table, with `dim` replaced by the dimensions of an `I64` index. One out of range is a fault.
     Take {
         dim: usize,

@@ -90,6 +90,13 @@ impl Launch {
         self
     }
 
+    /// Whether groups of processes on one host read each other's GPU memory through CUDA IPC, instead of using NCCL.
+    /// Only the live part of a size from the data then travels. It is off by default, and tested when a group forms.
+    pub fn peer_memory(mut self, peer_memory: bool) -> Self {
+        self.options.peer_memory = peer_memory;
+        self
+    }
+
     /// Runs every step op by op, and checks each result. This is slow.
     pub fn debug(mut self, check: Check) -> Self {
         self.debug = Some(check);

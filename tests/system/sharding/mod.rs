@@ -6,6 +6,7 @@ mod extending;
 mod graphs;
 mod limits;
 mod plans;
+mod ragged;
 mod reshards;
 mod spread;
 mod traps;

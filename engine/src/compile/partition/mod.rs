@@ -6,6 +6,7 @@ mod moves;
 mod ops;
 mod probe;
 mod reshard;
+mod selection;
 mod transfer;
 
 use builder::Builder;
@@ -87,7 +88,7 @@ fn order(plan: &Plan, lead: usize) -> Vec<(usize, Option<usize>)> {
         work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
         match op {
             Some(Op::Contract(_) | Op::Grouped(_)) => products.push(position),
-            Some(Op::SetSize(_)) => earliest = position + 1,
+            Some(Op::SetSize(_) | Op::Selection) => earliest = position + 1,
             _ => {}
         }
     }

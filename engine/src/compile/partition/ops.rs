@@ -49,6 +49,7 @@ impl Builder<'_> {
                 return Ok(self.own_groups(operands, shape, node.dtype));
             }
             Op::Grouped(grouping) => LocalOp::Grouped(grouping),
+            Op::Selection => return Ok(self.selection(node, layout, operands)),
             Op::SetSize(symbol) => LocalOp::SetSize(symbol),
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },

@@ -1,6 +1,6 @@
 //! What each step of a reshard does on one rank: an exchange, with views that cut and join its pieces.
 
-use shardstep_sharding::{Cut, Expr, Move, Reduction, Role, Step, Transfer, Var};
+use shardstep_sharding::{Cut, Expr, Layout, Move, Reduction, Role, Step, Transfer, Var};
 
 use super::Builder;
 use crate::{
@@ -13,9 +13,19 @@ impl Builder<'_> {
     /// Takes `input`, a shard of a tensor of `shape`, through `step`.
     pub fn reshard(&mut self, input: NodeId, shape: &[Expr], step: &Step) -> NodeId {
         let after = step.to.local_shape(shape, self.mesh);
+        let is_ragged = |layout: &Layout, dim: usize| {
+            layout.axes(dim).eq([step.axes[0]]) && self.mesh.counts(&shape[dim], step.axes[0]).is_some()
+        };
+        // Joining pieces by position takes equal chunks.
+        let action = match step.action {
+            Move::AllGather(join) | Move::AllToAll { join, .. } if is_ragged(&step.from, join) => {
+                Move::Exchange
+            }
+            action => action,
+        };
         let mut exchange =
             |pattern, join, cut| self.exchange(input, pattern, &step.axes, (join, cut), &after);
-        match step.action {
+        match action {
             Move::AllGather(dim) => exchange(Pattern::AllGather, Some(dim), None),
             Move::AllToAll { join, cut } => exchange(Pattern::AllToAll, Some(join), Some(cut)),
             Move::AllReduce(op) => self.reduce(input, op, &step.axes, None, &after),
@@ -151,8 +161,14 @@ impl Builder<'_> {
     fn cut_into_pieces(&mut self, input: NodeId, dim: usize, axis: usize) -> NodeId {
         let shape = self.nodes[input].shape.clone();
         let cut = Cut::new(&shape[dim], self.mesh, axis);
+        let is_ragged = self.mesh.counts(&shape[dim], axis).is_some();
         self.view(input, self.pieces_shape(&shape, dim, axis), |mut index| {
-            let at = index.remove(0) * cut.chunk + &index[dim];
+            let member = index.remove(0);
+            let start = match is_ragged {
+                true => cut.start.substitute(&|var| (var.role == Role::Coord).then(|| member.clone())),
+                false => member * cut.chunk,
+            };
+            let at = start + &index[dim];
             // The padding of a short piece repeats the last element, so that it reads nothing outside.
             index[dim] = if cut.even { at } else { at.at_most((&shape[dim] - 1).at_least(0)) };
             index

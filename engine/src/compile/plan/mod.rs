@@ -7,10 +7,10 @@ mod rules;
 
 use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value, solve};
 
-use super::{Request, Solution};
+use super::{Request, Solution, ragged};
 use crate::{
     Result,
-    graph::{Graph, Node, NodeId, Op, Relabel, Symbol, locality},
+    graph::{Graph, Node, NodeId, Op, Relabel, locality},
 };
 
 /// What a task of a plan makes.
@@ -92,7 +92,11 @@ impl<'a> Planner<'a> {
     /// The best plan, if each byte that a rank holds is charged `held_byte`.
     pub fn solve(&self, held_byte: Cost) -> Plan<'a> {
         let (request, graph) = (self.request, self.request.graph);
-        let ranges = graph.symbols.iter().map(Symbol::range);
+        let ranges = graph
+            .symbols
+            .iter()
+            .enumerate()
+            .map(|(id, symbol)| ragged::priced_range(symbol, id, request.mesh));
         let costs = Costs { held_byte, ..request.costs.clone() };
         self.adopt(solve(&self.values, request.mesh, &costs, &ranges.collect::<Vec<_>>()))
     }
@@ -130,7 +134,7 @@ impl Plan<'_> {
         let solved = shardstep_sharding::Plan { choices, sizes: self.sizes, cost: self.cost };
         Solution {
             digest: self.request.digest(),
-            mesh: self.request.mesh.clone(),
+            mesh: self.request.mesh.even(),
             inputs: self.inputs,
             solved,
         }

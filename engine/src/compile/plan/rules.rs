@@ -56,6 +56,7 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         }
         Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
         Op::Contract(labels) => contract(labels),
+        Op::Selection => Rule { operands: vec![vec![None]; 2], ..Rule::elementwise(0, 1) },
         Op::Grouped(grouping) => grouped(*grouping),
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
@@ -63,7 +64,25 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         Op::Place { .. } => Rule { pins: pins(request, node)?, ..Rule::elementwise(1, dims) },
     };
     let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_));
-    Ok(vec![Rule { linear: linearity(node), work: work(node, &shapes), streams, ..rule }])
+    let rule = Rule { linear: linearity(node), work: work(node, &shapes), streams, ..rule };
+    let ragged = of_own_selection(request, node, &rule);
+    Ok([rule].into_iter().chain(ragged).collect())
+}
+
+/// For an op that is indexed by a ragged selection: its `usual` rule, but each rank has just the rows that it selects.
+fn of_own_selection(request: &Request, node: &Node, usual: &Rule) -> Option<Rule> {
+    let (Op::Take { dim } | Op::ScatterAdd { dim }) = node.op else { return None };
+    let nodes = &request.graph.nodes;
+    let index = Some(&nodes[node.inputs[1]]).filter(|index| index.op == Op::Selection)?;
+    let axis = request.mesh.ragged(&index.shape[0])?.axis;
+    let mut rule = Rule {
+        linear: usual.linear.clone(),
+        work: usual.work.clone(),
+        ..Rule::elementwise(node.inputs.len(), node.shape.len())
+    };
+    (rule.operands[1], rule.reserved) = (vec![Some(dim)], Some(dim));
+    rule.pins.push(Pin { axis, factor: Some(dim) });
+    (nodes[node.inputs[0]].shape[dim] == nodes[index.inputs[1]].shape[0]).then_some(rule)
 }
 
 /// The demands of a chain of placements that ends in `node`, earliest first. A later one on an axis wins.
@@ -187,7 +206,9 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
-        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) => Vec::new(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
+            Vec::new()
+        }
     }
 }
 
@@ -205,7 +226,9 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
-        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) => Expr::default(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
+            Expr::default()
+        }
         Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)

@@ -18,6 +18,8 @@ mod tensor_cores;
 #[cfg(test)]
 mod tests;
 
+use shardstep_sharding::Expr;
+
 pub(super) use self::grouped::follows_data;
 use self::source::{Source, emit};
 use crate::{
@@ -110,4 +112,15 @@ fn set_size(source: &mut Source, SetSize { symbol: id, input, output }: &SetSize
     emit!(source, "const i64 value = *{} = *{};", source.parameter(*output), source.address(&input.at(&[])));
     emit!(source, "((i64*)sizes)[{id}] = lesser(greater(value, {}ll), {}ll);", symbol.min, symbol.greatest());
     1
+}
+
+/// The kernel that works out a collective's `counts`, if any depends on the data. It leaves them behind the sizes.
+pub(super) fn write_counts(program: &Program, counts: &[Expr], target: Target) -> Option<Launch> {
+    let mut source = Source::new(program, target);
+    counts.iter().find(|count| source.is_from_data(count))?;
+    source.threads = 1;
+    for (at, count) in (program.symbols.len()..).zip(counts) {
+        emit!(source, "((i64*)sizes)[{at}] = most({}, 0);", source.expr(count));
+    }
+    Some(source.finish(1))
 }

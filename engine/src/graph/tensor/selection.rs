@@ -2,7 +2,7 @@
 
 use shardstep_sharding::Expr;
 
-use super::{Tensor, composite, operand::common_shape, show_shape};
+use super::{Tensor, composite, node, operand::common_shape, show_shape};
 use crate::{
     DType, Error, Result,
     graph::{
@@ -109,7 +109,8 @@ impl Tensor {
         };
         let room = count.bound().max(1);
         let positions = (self & counts.le(room)).select(self.positions(0)?, 0);
-        Tensor::zeros([room], DType::I64).index_add(0, counts.clamp(1, room) - 1, positions).first(count)
+        let list = Tensor::zeros([room], DType::I64).index_add(0, counts.clamp(1, room) - 1, positions);
+        node(Op::Selection, &[list, counts], vec![count], DType::I64)
     }
 
     /// The size that this `i64` gives, where only the user says what its range is.

@@ -2,6 +2,7 @@
 
 use std::{rc::Rc, slice};
 
+use shardstep_collectives::{Collective, Element, Piece};
 use shardstep_device::{DeviceMemory, Gpu, Graph, HostMemory, Stream};
 use shardstep_launch::{Rank, Result};
 
@@ -27,8 +28,10 @@ pub fn check_host_group(rank: &Rank, ranks: &[usize]) -> Result {
 pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
     let (gpu, group) = (rank.gpu().unwrap(), Rc::new(rank.device_group(ranks)?));
     let (member, stream) = (group.member(), Stream::new(&gpu)?);
-    let cases = cases(ranks.len(), rank.shares_context());
-    let buffers = cases.iter().map(|case| Ok([Buffer::new(&gpu, case)?, Buffer::new(&gpu, case)?]));
+    let cases = cases(ranks.len(), group.reads_counts());
+    let bytes = |case: &Case| case.length * case.element.bytes();
+    let buffers =
+        cases.iter().map(|case| Ok([Buffer::new(&gpu, bytes(case))?, Buffer::new(&gpu, bytes(case))?]));
     let buffers = Rc::new(buffers.collect::<Result<Vec<_>>>()?);
     rank.keep_until_end((Rc::clone(&buffers), Rc::clone(&group)));
     for (case, [input, output]) in cases.iter().zip(buffers.iter()) {
@@ -82,6 +85,60 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
     Ok(())
 }
 
+/// One graph of an all-to-all moves only as much of each piece as the counts on the device say.
+pub fn check_live_counts(rank: &Rank, ranks: &[usize]) -> Result {
+    const ROOM: usize = 100_000;
+    let (gpu, group, size) = (rank.gpu().unwrap(), Rc::new(rank.device_group(ranks)?), ranks.len());
+    if !group.reads_counts() {
+        return Ok(());
+    }
+    let pieces = Vec::from_iter((0..size).map(|member| Piece { offset: member * ROOM, count: ROOM }));
+    let (collective, own) = (Collective::AllToAll { send: pieces.clone(), receive: pieces }, group.member());
+    let [input, output, counts] =
+        [size * ROOM, size * ROOM, 2 * size * size_of::<i64>()].map(|bytes| Buffer::new(&gpu, bytes));
+    let (buffers, stream) = (Rc::new([input?, output?, counts?]), Stream::new(&gpu)?);
+    rank.keep_until_end((Rc::clone(&buffers), Rc::clone(&group)));
+    let [input, output, counts] = &*buffers;
+    let slices = [(&input.device).into(), (&output.device).into()];
+    // SAFETY: the rank keeps the buffers and the group, and each copy is between equal sizes.
+    let graph = Rc::new(unsafe {
+        group.warm_up(&stream, &collective, Element::U8, slices[0], slices[1])?;
+        Graph::capture(&stream, || {
+            buffers.iter().try_for_each(|all| {
+                stream.copy(all.host.address(), all.device.address(), all.host.bytes())
+            })?;
+            group.enqueue_live(&stream, &collective, Element::U8, slices, Some(counts.device.address()))?;
+            Result::<()>::Ok(stream.copy(
+                output.device.address(),
+                output.host.address(),
+                output.host.bytes(),
+            )?)
+        })?
+    });
+    graph.upload(&stream)?;
+    rank.keep_until_end(Rc::clone(&graph));
+    for round in 0..3 {
+        let count = |from: usize, to: usize| [0, 3, ROOM, 40_001][(from + 2 * to + round) % 4];
+        let all = (0..size).map(|to| count(own, to)).chain((0..size).map(|from| count(from, own)));
+        counts.write(&Vec::from_iter(all.flat_map(|count| (count as i64).to_ne_bytes())));
+        input.write(&vec![(1 + own + round) as u8; size * ROOM]);
+        output.write(&vec![0; size * ROOM]);
+        rank.barrier("the start of a round")?;
+        // SAFETY: the rank keeps all that the graph uses.
+        unsafe { graph.launch(&stream) }?;
+        rank.wait("the GPU", || Ok(stream.is_idle()?))?;
+        rank.barrier("the end of a round")?;
+        for (from, piece) in output.read().chunks(ROOM).enumerate() {
+            let (live, rest) = piece.split_at(count(from, own));
+            assert!(
+                live.iter().all(|&byte| byte == (1 + from + round) as u8)
+                    && rest.iter().all(|&byte| byte == 0)
+            );
+        }
+    }
+    Ok(())
+}
+
 /// GPU memory with a copy on the host, which the test touches only while its stream is idle.
 struct Buffer {
     host: HostMemory,
@@ -89,8 +146,7 @@ struct Buffer {
 }
 
 impl Buffer {
-    fn new(gpu: &Gpu, case: &Case) -> Result<Self> {
-        let bytes = case.length * case.element.bytes();
+    fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
         Ok(Buffer { host: HostMemory::new(gpu, bytes)?, device: DeviceMemory::new(gpu, bytes)? })
     }
 

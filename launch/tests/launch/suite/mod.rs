@@ -5,14 +5,18 @@ mod cases;
 mod reference;
 
 use shardstep_device::gpu_count;
-use shardstep_launch::{Device, Rank, Result, run};
+use shardstep_launch::{Device, Options, Rank, Result, run};
 use shardstep_sharding::Mesh;
 
 use crate::support::options;
 
 fn check_mesh(mesh: &str, device: Device) -> Result {
+    check_with(mesh, device, false)
+}
+
+fn check_with(mesh: &str, device: Device, peer_memory: bool) -> Result {
     let mesh = Mesh::parse(mesh, None).unwrap();
-    run(&options(mesh.ranks(), device), |rank| {
+    run(&Options { peer_memory, ..options(mesh.ranks(), device) }, |rank| {
         if device == Device::Cuda {
             check_choice_of_gpu(&rank)?;
         }
@@ -25,7 +29,10 @@ fn check_mesh(mesh: &str, device: Device) -> Result {
                 ranks.rotate_left(1);
             }
             match device {
-                Device::Cuda => backends::check_device_group(&rank, &ranks)?,
+                Device::Cuda => {
+                    backends::check_device_group(&rank, &ranks)?;
+                    backends::check_live_counts(&rank, &ranks)?;
+                }
                 _ => backends::check_host_group(&rank, &ranks)?,
             }
         }
@@ -72,5 +79,11 @@ mod under_mpirun {
     #[ignore = "needs a GPU"]
     fn gpu_nccl() {
         start(&mpirun(4), || check_mesh("a=2,b=2", Device::Cuda)).assert_success();
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn gpu_peer_memory() {
+        start(&mpirun(3), || check_with("a=3", Device::Cuda, true)).assert_success();
     }
 }

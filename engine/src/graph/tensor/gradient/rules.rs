@@ -119,6 +119,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Const(_)
         | Op::Size(_)
         | Op::SetSize(_)
+        | Op::Selection
         | Op::Iota
         | Op::Attention(_)
         | Op::Custom(_) => {
