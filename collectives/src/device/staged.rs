@@ -12,14 +12,16 @@ const LEAST_BYTES: usize = 2 << 20;
 
 pub(super) struct Staged {
     gpu: Gpu,
-    host: HostGroup,
+    endpoint: Rc<Endpoint>,
     board: Arc<PeerBoard>,
-    /// The last are the largest. Graphs may still use the others.
+    /// A party's last are its largest. Graphs may still use the others.
     stages: RefCell<Vec<Stages>>,
 }
 
 struct Stages {
-    /// Of each member.
+    /// The members who share these.
+    party: Vec<usize>,
+    /// By member.
     addresses: Vec<Address>,
     own: DeviceMemory,
     _others: Vec<ForeignMemory>,
@@ -36,38 +38,58 @@ impl Staged {
         };
         let board = Arc::new(PeerBoard::at(&gpu, memory, ranks.to_vec(), true, timeout)?);
         endpoint.watch(Rc::new(Arc::clone(&board)));
-        Ok(Staged { gpu, host, board, stages: RefCell::default() })
+        Ok(Staged { gpu, endpoint: Rc::clone(endpoint), board, stages: RefCell::default() })
     }
 
-    /// Makes the stages large enough for every member's `transfer`. The members call this together.
+    /// Makes the stages large enough for every member's `transfer`. Those who take part call this together.
     pub fn make_room(&self, transfer: &Transfer) -> Result {
+        let party = party(transfer);
+        let ranks = Vec::from_iter(party.iter().map(|&member| transfer.group.ranks[member]));
+        let host = HostGroup::new(&self.endpoint, &ranks)?;
         let (mut most, largest) =
             ([0; size_of::<i64>()], Collective::AllReduce { op: Reduce::Max, count: 1 });
-        self.host.run(&largest, Element::I64, &(sent_span(transfer) as i64).to_ne_bytes(), &mut most)?;
+        host.run(&largest, Element::I64, &(sent_span(transfer) as i64).to_ne_bytes(), &mut most)?;
         let bytes = (i64::from_ne_bytes(most) as usize).max(LEAST_BYTES).next_power_of_two();
-        if self.stages.borrow().last().is_some_and(|stages| stages.own.bytes() >= bytes) {
+        if self.addresses(&party, bytes).is_some() {
             return Ok(());
         }
         let own = DeviceMemory::new(&self.gpu, bytes)?;
-        let others = keys(&self.host, &own)?
-            .into_iter()
-            .enumerate()
-            .filter(|(member, _)| *member != self.host.member());
-        let others = others.map(|(_, key)| open(&self.gpu, key)).collect::<Result<Vec<_>>>()?;
-        let mut addresses: Vec<_> = others.iter().map(ForeignMemory::address).collect();
-        addresses.insert(self.host.member(), own.address());
-        self.stages.borrow_mut().push(Stages { addresses, own, _others: others });
+        let (mut addresses, mut others) = (vec![own.address(); transfer.group.ranks.len()], Vec::new());
+        for (&member, key) in party.iter().zip(keys(&host, &own)?) {
+            if member != transfer.group.member {
+                let other = open(&self.gpu, key)?;
+                addresses[member] = other.address();
+                others.push(other);
+            }
+        }
+        self.stages.borrow_mut().push(Stages { party, addresses, own, _others: others });
         Ok(())
+    }
+
+    /// Those of the largest stages of `party`, if these hold `bytes`.
+    fn addresses(&self, party: &[usize], bytes: usize) -> Option<Vec<Address>> {
+        let stages = self.stages.borrow();
+        let largest = stages.iter().rfind(|stages| stages.party == party)?;
+        (largest.own.bytes() >= bytes).then(|| largest.addresses.clone())
     }
 
     /// # Safety
     /// The transfer's buffers and this must outlive the work.
     pub unsafe fn enqueue(&self, stream: &Stream, transfer: &Transfer) -> Result {
-        let stages = self.stages.borrow();
-        let fitting = stages.last().filter(|stages| stages.own.bytes() >= sent_span(transfer));
-        let stages = fitting.ok_or_else(|| Error::Invalid("a collective was not warmed up".into()))?;
+        let stages = self.addresses(&party(transfer), sent_span(transfer));
+        let stages = stages.ok_or_else(|| Error::Invalid("a collective was not warmed up".into()))?;
         // SAFETY: the stage holds the pieces, and lasts as long as this does.
-        unsafe { self.board.enqueue(stream, transfer, &stages.addresses) }
+        unsafe { self.board.enqueue(stream, transfer, &stages) }
+    }
+}
+
+/// The members who take part.
+fn party(Transfer { group, collective, .. }: &Transfer) -> Vec<usize> {
+    match **collective {
+        Collective::Send { to: other, .. } | Collective::Receive { from: other, .. } => {
+            vec![other.min(group.member), other.max(group.member)]
+        }
+        _ => (0..group.ranks.len()).collect(),
     }
 }
 

@@ -25,9 +25,9 @@ pub fn check_host_group(rank: &Rank, ranks: &[usize]) -> Result {
 }
 
 /// All cases run back to back, with no wait on the host between them.
-pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
+pub fn check_device_group(rank: &Rank, stream: &Stream, ranks: &[usize]) -> Result {
     let (gpu, group) = (rank.gpu().unwrap(), Rc::new(rank.device_group(ranks)?));
-    let (member, stream) = (group.member(), Stream::new(&gpu)?);
+    let member = group.member();
     let cases = cases(ranks.len(), group.reads_counts());
     let bytes = |case: &Case| case.length * case.element.bytes();
     let buffers =
@@ -38,7 +38,7 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
         if let Some(collective) = &case.parts[member] {
             let (input, output) = ((&input.device).into(), (&output.device).into());
             // SAFETY: the rank keeps the buffers and the group.
-            unsafe { group.warm_up(&stream, collective, case.element, input, output) }?;
+            unsafe { group.warm_up(stream, collective, case.element, input, output) }?;
         }
     }
     // SAFETY: the rank keeps the buffers and the group, and each copy is between equal sizes.
@@ -49,7 +49,7 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
             }
             if let Some(collective) = &case.parts[member] {
                 group.enqueue(
-                    &stream,
+                    stream,
                     collective,
                     case.element,
                     (&input.device).into(),
@@ -62,8 +62,8 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
         }
         Result::<()>::Ok(())
     };
-    let graph = Rc::new(Graph::capture(&stream, enqueue_all)?);
-    graph.upload(&stream)?;
+    let graph = Rc::new(Graph::capture(stream, enqueue_all)?);
+    graph.upload(stream)?;
     rank.keep_until_end(Rc::clone(&graph));
     for (round, is_replay) in [true, false, true].into_iter().enumerate() {
         let trials: Vec<_> = cases.iter().map(|case| Trial { case, ranks, member, round }).collect();
@@ -74,7 +74,7 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
         rank.barrier("the start of a round")?;
         if is_replay {
             // SAFETY: the rank keeps all that the graph uses.
-            unsafe { graph.launch(&stream) }?
+            unsafe { graph.launch(stream) }?
         } else {
             enqueue_all()?
         }
@@ -86,7 +86,7 @@ pub fn check_device_group(rank: &Rank, ranks: &[usize]) -> Result {
 }
 
 /// One graph of an all-to-all moves only as much of each piece as the counts on the device say.
-pub fn check_live_counts(rank: &Rank, ranks: &[usize]) -> Result {
+pub fn check_live_counts(rank: &Rank, stream: &Stream, ranks: &[usize]) -> Result {
     const ROOM: usize = 100_000;
     let (gpu, group, size) = (rank.gpu().unwrap(), Rc::new(rank.device_group(ranks)?), ranks.len());
     if !group.reads_counts() {
@@ -96,38 +96,37 @@ pub fn check_live_counts(rank: &Rank, ranks: &[usize]) -> Result {
     let (collective, own) = (Collective::AllToAll { send: pieces.clone(), receive: pieces }, group.member());
     let [input, output, counts] =
         [size * ROOM, size * ROOM, 2 * size * size_of::<i64>()].map(|bytes| Buffer::new(&gpu, bytes));
-    let (buffers, stream) = (Rc::new([input?, output?, counts?]), Stream::new(&gpu)?);
+    let buffers = Rc::new([input?, output?, counts?]);
     rank.keep_until_end((Rc::clone(&buffers), Rc::clone(&group)));
     let [input, output, counts] = &*buffers;
     let slices = [(&input.device).into(), (&output.device).into()];
-    // SAFETY: the rank keeps the buffers and the group, and each copy is between equal sizes.
+    // SAFETY: the rank keeps the buffers and the group.
     let graph = Rc::new(unsafe {
-        group.warm_up(&stream, &collective, Element::U8, slices[0], slices[1])?;
-        Graph::capture(&stream, || {
-            buffers.iter().try_for_each(|all| {
-                stream.copy(all.host.address(), all.device.address(), all.host.bytes())
-            })?;
-            group.enqueue_live(&stream, &collective, Element::U8, slices, Some(counts.device.address()))?;
-            Result::<()>::Ok(stream.copy(
-                output.device.address(),
-                output.host.address(),
-                output.host.bytes(),
-            )?)
-        })?
+        group.warm_up(stream, &collective, Element::U8, slices[0], slices[1])?;
+        let counts = Some(counts.device.address());
+        Graph::capture(stream, || group.enqueue_live(stream, &collective, Element::U8, slices, counts))?
     });
-    graph.upload(&stream)?;
+    graph.upload(stream)?;
     rank.keep_until_end(Rc::clone(&graph));
+    let finish =
+        |call: &str| rank.wait("the GPU", || Ok(stream.is_idle()?)).and_then(|()| rank.barrier(call));
     for round in 0..3 {
         let count = |from: usize, to: usize| [0, 3, ROOM, 40_001][(from + 2 * to + round) % 4];
         let all = (0..size).map(|to| count(own, to)).chain((0..size).map(|from| count(from, own)));
         counts.write(&Vec::from_iter(all.flat_map(|count| (count as i64).to_ne_bytes())));
         input.write(&vec![(1 + own + round) as u8; size * ROOM]);
         output.write(&vec![0; size * ROOM]);
-        rank.barrier("the start of a round")?;
-        // SAFETY: the rank keeps all that the graph uses.
-        unsafe { graph.launch(&stream) }?;
-        rank.wait("the GPU", || Ok(stream.is_idle()?))?;
-        rank.barrier("the end of a round")?;
+        // SAFETY: the rank keeps all that the graph uses, and each copy is between equal sizes.
+        unsafe {
+            for buffer in buffers.iter() {
+                stream.copy(buffer.host.address(), buffer.device.address(), buffer.host.bytes())?;
+            }
+            finish("the upload")?;
+            graph.launch(stream)?;
+            finish("the all-to-all")?;
+            stream.copy(output.device.address(), output.host.address(), output.host.bytes())?;
+            finish("the download")?;
+        }
         for (from, piece) in output.read().chunks(ROOM).enumerate() {
             let (live, rest) = piece.split_at(count(from, own));
             assert!(

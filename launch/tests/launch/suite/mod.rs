@@ -4,7 +4,7 @@ mod backends;
 mod cases;
 mod reference;
 
-use shardstep_device::gpu_count;
+use shardstep_device::{Stream, gpu_count};
 use shardstep_launch::{Device, Options, Rank, Result, run};
 use shardstep_sharding::Mesh;
 
@@ -20,6 +20,8 @@ fn check_with(mesh: &str, device: Device, peer_memory: bool) -> Result {
         if device == Device::Cuda {
             check_choice_of_gpu(&rank)?;
         }
+        // As in the engine, a rank keeps one stream. Two ranks' streams must never share a queue of the GPU.
+        let stream = rank.gpu().map(|gpu| Stream::new(&gpu)).transpose()?;
         let axes = mesh.sizes().len();
         for subset in 0..1 << axes {
             let chosen: Vec<_> = (0..axes).filter(|axis| subset >> axis & 1 == 1).collect();
@@ -28,12 +30,12 @@ fn check_with(mesh: &str, device: Device, peer_memory: bool) -> Result {
             if chosen.len() > 1 {
                 ranks.rotate_left(1);
             }
-            match device {
-                Device::Cuda => {
-                    backends::check_device_group(&rank, &ranks)?;
-                    backends::check_live_counts(&rank, &ranks)?;
+            match &stream {
+                Some(stream) => {
+                    backends::check_device_group(&rank, stream, &ranks)?;
+                    backends::check_live_counts(&rank, stream, &ranks)?;
                 }
-                _ => backends::check_host_group(&rank, &ranks)?,
+                None => backends::check_host_group(&rank, &ranks)?,
             }
         }
         Ok(())
