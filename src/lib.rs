@@ -61,4 +61,5 @@ mod manual {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/sharding.md")]
 #[doc = include_str!("../docs/planning.md")]
+#[doc = include_str!("../docs/data-sizes.md")]
 mod placements {}

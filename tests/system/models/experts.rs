@@ -46,7 +46,9 @@ fn oracle_mixtral_on_every_mesh() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_oracle_mixtral_on_threads() {
-    check(Device::Cuda, "ep=3");
+    for mesh in ["ep=1", "ep=2", "ep=3", "ep=4", "ep=2,tp=2"] {
+        check(Device::Cuda, mesh);
+    }
 }
 
 #[cfg(feature = "mpi")]
@@ -57,11 +59,12 @@ fn gpu_oracle_mixtral_under_mpirun() {
     crate::support::under_mpirun(2, || on(Device::Cuda, "ep=2", steps));
 }
 
-#[test]
-fn oracle_no_token_is_dropped_when_all_choose_the_same_experts() {
+on_each_device!(oracle_no_token_is_dropped_when_all_choose_the_same_experts);
+
+fn oracle_no_token_is_dropped_when_all_choose_the_same_experts(device: Device) {
     // Every position of such a row has the same hidden state, as attention mixes equal values.
     let (folder, ids) = (tiny("mixtral"), Array2::from_elem((3, 40), 7i64));
-    let logits = on(Device::Cpu, "ep=4", |job| {
+    let logits = on(device, "ep=4", |job| {
         Ok(job.step(Model::logits).run(&load(job, &folder, DType::F32)?.model, &ids)?.gather::<f32>()?)
     });
     let first = logits.outer_iter().next().unwrap().outer_iter().next().unwrap().to_owned();

@@ -1,7 +1,7 @@
 //! Optimizers, schedules and dropout, against arithmetic on the host.
 
 use shardstep::{
-    Array, DType, Job, Optimizer, OptimizerState, Schedule, Tensor,
+    Array, DType, Job, Optimizer, OptimizerState, Schedule, Size, Tensor,
     ndarray::{Array1, arr1},
 };
 
@@ -12,6 +12,7 @@ behaviours! {
     sgd_has_momentum_decay_and_clipping,
     adamw_spares_what_is_frozen_or_does_not_decay,
     a_gradient_that_is_not_finite_changes_nothing,
+    a_passed_bound_changes_nothing,
     the_state_lies_as_its_parameters_do,
     the_rate_follows_the_count_on_the_device,
     dropout_keeps_the_mean_and_follows_its_key,
@@ -97,6 +98,29 @@ fn a_gradient_that_is_not_finite_changes_nothing(job: &Job) -> Outcome {
         assert_eq!(disturbed.values(), calm.values());
     }
     assert_eq!(disturbed.state.steps.item::<i64>()?, 2);
+    Ok(())
+}
+
+fn a_passed_bound_changes_nothing(job: &Job) -> Outcome {
+    let mut step = job.step(|all: &mut Parameters, state: &mut OptimizerState<Parameters>, x: Tensor| {
+        let kept = x.filter(0, x.gt(0), Some(&Size::new("kept", 0..=2)));
+        let gradients = (kept.unsqueeze(1) * all[0] + all[1]).square().sum(..).grad(all);
+        state.update(all, &gradients, Tensor::full((), 0.1, DType::F32))
+    });
+    let mut train = |batches: &[[f32; 3]]| -> Outcome<_> {
+        let (mut fixture, mut refused) = (Fixture::new(job, Optimizer::adamw(0.9, 0.95, 1e-8))?, 0);
+        for x in batches {
+            if let Err(error) = step.run(&mut fixture.parameters, &mut fixture.state, &arr1(x)) {
+                assert!(error.out_of_range().is_some(), "{error}");
+                refused += 1;
+            }
+        }
+        Ok((fixture.values(), refused))
+    };
+    let (first, second) = ([1.0, 0.0, 2.0], [0.0, 3.0, 0.0]);
+    let (unbroken, _) = train(&[first, second])?;
+    assert_ne!(unbroken, train(&[first])?.0);
+    assert_eq!(train(&[first, [1.0; 3], second])?, (unbroken, 1));
     Ok(())
 }
 
