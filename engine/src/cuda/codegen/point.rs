@@ -122,7 +122,8 @@ impl<'a> Point<'a> {
         body: impl FnOnce(&mut Source),
     ) {
         let (count, step) = (Axis::points(axes), threads * width);
-        if Axis::are_fixed(axes) && count.is_multiple_of(step) && count / step <= MOST_UNROLLED {
+        // An empty nest has no threads.
+        if Axis::are_fixed(axes) && step > 0 && count.is_multiple_of(step) && count / step <= MOST_UNROLLED {
             source.count_to(count);
             source.line("#pragma unroll");
             emit!(source, "for (int turn = 0; turn < {}; turn++) {{", count / step);

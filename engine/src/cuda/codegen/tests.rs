@@ -46,6 +46,11 @@ fn a_decode_layer_compiles() {
 }
 
 #[test]
+fn an_empty_nest_compiles_beside_another() {
+    compile(&[program(|t| vec![t.input([0, 3], F32) + 1.0, t.input([5], F32).exp()])], &["exp"]);
+}
+
+#[test]
 fn every_elementwise_op_compiles_in_every_type() {
     let of_type = |dtype: DType| {
         program(|t| {
