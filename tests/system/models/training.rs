@@ -211,11 +211,15 @@ mod under_mpirun {
     #[test]
     #[ignore = "needs a GPU"]
     fn gpu_oracle_a_model_takes_two_steps_with_nccl() {
-        under_mpirun(2, || {
-            for mesh in ["dp=2", "fsdp=2", "tp=2"] {
-                on(Device::Cuda, mesh, |job| check_steps(job, &tiny("llama"), 2, |_| {}));
-            }
-        });
+        let all: [(_, &[_]); 3] =
+            [(2, &["dp=2", "fsdp=2", "tp=2"]), (3, &["dp=3", "tp=3"]), (4, &["fsdp=4", "fsdp=2,tp=2"])];
+        for (ranks, meshes) in all {
+            under_mpirun(ranks, || {
+                for mesh in meshes {
+                    on(Device::Cuda, mesh, |job| check_steps(job, &tiny("llama"), 2, |_| {}));
+                }
+            });
+        }
     }
 }
 
