@@ -52,23 +52,24 @@ fn results(job: &Job) -> Outcome<Vec<ArrayD<f32>>> {
     Ok(all)
 }
 
-fn check(run: impl Fn() -> Vec<ArrayD<f32>>) {
-    for (at, (found, alone)) in run().iter().zip(on(Device::Cpu, "a=1", results)).enumerate() {
-        assert!(*found == alone, "result {at} is {found}, not {alone}");
+fn check(device: Device, meshes: &[&str]) {
+    let unsplit = on(Device::Cpu, "a=1", results);
+    for mesh in meshes {
+        for (at, (found, alone)) in on(device, mesh, results).iter().zip(&unsplit).enumerate() {
+            assert!(found == alone, "result {at} on {mesh} is {found}, not {alone}");
+        }
     }
 }
 
 #[test]
 fn ragged_rows_give_the_results_of_one_rank() {
-    for mesh in ["a=2", "a=3", "a=5", "a=2,b=2"] {
-        check(|| on(Device::Cpu, mesh, results));
-    }
+    check(Device::Cpu, &["a=2", "a=3", "a=5", "a=2,b=2"]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_ragged_rows_on_threads() {
-    check(|| on(Device::Cuda, "a=3", results));
+    check(Device::Cuda, &["a=3"]);
 }
 
 #[cfg(feature = "mpi")]

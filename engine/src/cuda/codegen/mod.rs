@@ -31,7 +31,7 @@ use crate::{
 /// The name of the function in every generated source.
 pub(crate) const ENTRY: &str = "run";
 
-/// The threads in a block, but for attention's tiles.
+/// The threads in a block, unless a kernel sets its own number.
 const THREADS: usize = 256;
 const WARP: usize = 32;
 const MOST_BLOCKS: usize = 1 << 20;
