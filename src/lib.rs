@@ -40,8 +40,8 @@ pub use shardstep_engine::__private;
 pub use shardstep_engine::{
     Array, AttentionOptions, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed,
     Groups, Job, Keep, Launch, Links, OpInfo, Operand, Operation, OutOfRange, Output, Owner, Param, Params,
-    Part, Passes, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Size, Slice, Step, Tensor,
-    Traceable, Tree, Usage, bf16, f16, launch, ndarray, scope,
+    Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Size, Slice,
+    Step, Tensor, Traceable, Tree, Usage, bf16, f16, launch, ndarray, scope,
 };
 pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update};
 

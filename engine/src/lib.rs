@@ -10,9 +10,11 @@ mod error;
 mod executor;
 mod explain;
 mod graph;
+mod pattern;
 mod run;
 mod wire;
 
+pub use compile::Pipeline;
 pub use dtype::DType;
 pub use error::{Error, OutOfRange, Result};
 pub use graph::{

@@ -71,6 +71,8 @@ pub(crate) fn operation(
         Pattern::AllGather => Operation::AllGather { pieces: receive()? },
         Pattern::ReduceScatter(op) => Operation::ReduceScatter { op: reduction(op), pieces: send()? },
         Pattern::AllToAll => Operation::AllToAll { send: send()?, receive: receive()? },
+        Pattern::Send(to) => Operation::Send { to, count: between(member, to)?.min(pitch) },
+        Pattern::Receive(from) => Operation::Receive { from, count: between(from, member)?.min(pitch) },
     })
 }
 
@@ -84,7 +86,8 @@ pub(crate) fn sent_bytes(operation: &Operation, (member, members): (usize, usize
         Operation::ReduceScatter { pieces, .. } | Operation::AllToAll { send: pieces, .. } => {
             to_others(pieces) * dtype.bytes()
         }
-        Operation::Broadcast { .. } | Operation::Send { .. } | Operation::Receive { .. } => 0,
+        Operation::Send { count, .. } => count * dtype.bytes(),
+        Operation::Broadcast { .. } | Operation::Receive { .. } => 0,
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     config::{Activation, Gpt2Options},
     dropout::Dropout,
     history::History,
-    layers::{Embedding, LayerNorm, Linear},
+    layers::{Embedding, LayerNorm, Linear, in_layer},
 };
 
 #[derive(Tree)]
@@ -86,8 +86,10 @@ impl Gpt2 {
     ) -> Tensor {
         let mut x = dropout.forward(self.wte.forward(ids) + self.wpe.forward(positions));
         for (index, layer) in self.h.iter().enumerate() {
-            x += dropout.forward(layer.attn.forward(layer.ln_1.forward(x), history, index));
-            x += dropout.forward(layer.mlp.forward(layer.ln_2.forward(x)));
+            in_layer(index, || {
+                x += dropout.forward(layer.attn.forward(layer.ln_1.forward(x), history, index));
+                x += dropout.forward(layer.mlp.forward(layer.ln_2.forward(x)));
+            });
         }
         self.ln_f.forward(x)
     }

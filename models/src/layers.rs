@@ -1,8 +1,15 @@
 //! The layers that models are made of. Their fields have the names that checkpoints use.
 
-use shardstep::{DType, Tensor, Tree};
+use shardstep::{DType, Tensor, Tree, scope};
 
 use crate::config::Activation;
+
+/// Matches the scope of each of a model's layers.
+pub(crate) const LAYERS: &str = "layers.*";
+
+pub(crate) fn in_layer(index: usize, work: impl FnOnce()) {
+    scope(format!("layers.{index}"), work);
+}
 
 /// A product with a weight, and perhaps a bias.
 #[derive(Tree)]

@@ -11,7 +11,7 @@ use crate::{
     dropout::Dropout,
     experts::Mixture,
     history::History,
-    layers::{Embedding, Linear, RmsNorm},
+    layers::{Embedding, Linear, RmsNorm, in_layer},
     rotary::Rotary,
 };
 
@@ -83,15 +83,13 @@ impl Llama {
         let mut x = dropout.forward(self.embed_tokens.forward(ids));
         let rotary = Rotary::new(self.rope, self.head_dim, positions, x.dtype());
         for (index, layer) in self.layers.iter().enumerate() {
-            x += dropout.forward(layer.self_attn.forward(
-                layer.input_layernorm.forward(x),
-                &rotary,
-                history,
-                index,
-            ));
-            let normed = layer.post_attention_layernorm.forward(x);
-            layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
-            layer.block_sparse_moe.iter().for_each(|mixture| x += dropout.forward(mixture.forward(normed)));
+            in_layer(index, || {
+                let normed = layer.input_layernorm.forward(x);
+                x += dropout.forward(layer.self_attn.forward(normed, &rotary, history, index));
+                let normed = layer.post_attention_layernorm.forward(x);
+                layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
+                layer.block_sparse_moe.iter().for_each(|moe| x += dropout.forward(moe.forward(normed)));
+            });
         }
         self.norm.forward(x)
     }

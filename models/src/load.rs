@@ -21,7 +21,7 @@ pub struct Loaded {
 
 impl Model {
     /// Loads the checkpoint in `folder` as `dtype`, or else in the type of its largest tensor.
-    /// The weights lie as the plan for `work` says, or else as the names of the mesh axes do.
+    /// The weights lie as the names of the mesh axes say or, with a memory limit or a pipeline, as the plan for `work` does.
     pub fn load(
         job: &Job,
         config: Config,
@@ -31,7 +31,8 @@ impl Model {
     ) -> Result<Loaded> {
         hub::weight_files(folder)?;
         let dtype = dtype.or(main_dtype(&Checkpoint::open(folder)?)).unwrap_or(DType::F32);
-        let plan = work.map(|work| work.plan(job, config, dtype)).transpose()?;
+        let plan =
+            work.filter(|work| work.needs_plan(job)).map(|work| work.plan(job, config, dtype)).transpose()?;
         let model = job.create(|| Model::new(config, dtype));
         let model = match &plan {
             Some(plan) => model.follow(plan, "model"),

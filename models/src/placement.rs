@@ -1,6 +1,6 @@
 //! Which dimension of the weights and of the cache each mesh axis splits. The planner places the rest.
 
-use shardstep::{Create, Data, Job};
+use shardstep::{Create, Data, Job, Pipeline};
 
 use crate::{Config, Result, config::Family};
 
@@ -12,6 +12,11 @@ const FULL_AXIS: &str = "fsdp";
 const TENSOR_AXIS: &str = "tp";
 /// The axis that splits the experts, and a training batch for all other layers.
 const EXPERT_AXIS: &str = "ep";
+
+/// The axis that splits the layers.
+pub(crate) const STAGE_AXIS: &str = "pp";
+/// The axis that splits the tokens of a training batch's rows.
+pub(crate) const CONTEXT_AXIS: &str = "cp";
 
 /// A pattern of paths, and a dimension of the tensors that it matches.
 type Split = (&'static str, usize);
@@ -53,18 +58,24 @@ const EXPERT_WIDTHS: &[Split] =
 
 /// Refuses a mesh with an axis that splits nothing, as its ranks would only repeat each other's work.
 /// Without the `config`, it finds only what no model could use.
-pub fn check_mesh(job: &Job, config: Option<&Config>) -> Result {
+pub fn check_mesh(job: &Job, config: Option<&Config>, trains: bool) -> Result {
     let has_meaning = |name: &str| {
-        [DATA_AXIS, FULL_AXIS, TENSOR_AXIS].contains(&name)
+        [DATA_AXIS, FULL_AXIS, TENSOR_AXIS, STAGE_AXIS].contains(&name)
+            || (name == CONTEXT_AXIS && trains)
             || (name == EXPERT_AXIS && config.is_none_or(|config| config.routing().is_some()))
     };
     match job.axes().into_iter().find(|(name, _)| !has_meaning(name)) {
         Some((name, _)) => Err(format!(
-            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS}, {TENSOR_AXIS} and, for a model with experts, {EXPERT_AXIS} have a meaning; with --memory-limit, the planner uses any"
+            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS}, {TENSOR_AXIS}, {STAGE_AXIS}, in training {CONTEXT_AXIS} and, for a model with experts, {EXPERT_AXIS} have a meaning; with --memory-limit, the planner uses any"
         )
         .into()),
         None => Ok(()),
     }
+}
+
+/// The pipeline, if the mesh has its axis.
+pub(crate) fn pipeline(job: &Job) -> Option<Pipeline> {
+    job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS))
 }
 
 /// The axes of the mesh that split a batch, the outer one first.

@@ -55,7 +55,7 @@ impl Costs {
     }
 
     /// A collective over `axes` in which the busiest rank moves `bytes`. The slowest axis sets its pace.
-    pub(crate) fn collective(&self, axes: &[usize], bytes: u128) -> Cost {
+    pub fn collective(&self, axes: &[usize], bytes: u128) -> Cost {
         axes.iter().map(|&axis| self.links[axis].latency + self.links[axis].byte * bytes).max().unwrap_or(0)
     }
 

@@ -156,6 +156,13 @@ impl Layout {
         self.entries.iter().all(|entry| !matches!(*entry, (Placement::Only(at), axis) if at != coords[axis]))
     }
 
+    /// Whether `rank` keeps no elements of a tensor with `dims` dimensions, as it is outside the sub-mesh. A tensor without
+    /// dimensions has its one element there too, with no meaning.
+    pub fn is_absent(&self, dims: usize, mesh: &Mesh, rank: usize) -> bool {
+        let is_confined = self.entries.iter().any(|entry| matches!(entry.0, Placement::Only(_)));
+        is_confined && dims > 0 && !self.is_held_at(&mesh.coords(rank))
+    }
+
     /// The lowest rank that holds the same values as `rank`.
     pub fn first_replica(&self, mesh: &Mesh, rank: usize) -> usize {
         let coords = mesh.coords(rank);

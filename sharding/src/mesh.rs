@@ -81,6 +81,14 @@ impl Mesh {
         Mesh { ragged: Vec::new(), ..self.clone() }
     }
 
+    /// The sub-mesh at one coordinate of `axis`. It keeps that axis, with a size of 1.
+    #[must_use]
+    pub fn without(&self, axis: usize) -> Mesh {
+        let mut mesh = self.clone();
+        mesh.sizes[axis] = 1;
+        mesh
+    }
+
     /// How `extent` is cut, if an axis cuts it raggedly.
     pub fn ragged(&self, extent: &Expr) -> Option<&Ragged> {
         self.ragged.iter().find(|ragged| ragged.extent == *extent)

@@ -70,8 +70,9 @@ impl Common {
         &self,
         job: &Job,
         config: Option<&shardstep_models::Config>,
+        trains: bool,
     ) -> shardstep_models::Result {
-        if self.memory_limit.is_none() { shardstep_models::check_mesh(job, config) } else { Ok(()) }
+        if self.memory_limit.is_none() { shardstep_models::check_mesh(job, config, trains) } else { Ok(()) }
     }
 
     pub fn links(&self) -> shardstep::Result<Links> {
@@ -85,8 +86,8 @@ pub struct Ranks {
     /// How many ranks there are; they run as threads, unless mpirun started a process for each
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
-    /// How the ranks divide the work: dp splits the batch, tp the weights, fsdp both, and ep the experts [default: tp=*, or fsdp=*
-    /// for training]
+    /// How the ranks divide the work: dp splits the batch, tp the weights, fsdp both, ep the experts, pp the layers,
+    /// and cp the tokens of a training row [default: tp=*, or fsdp=* for training]
     #[arg(long, value_name = "dp=2,tp=2")]
     mesh: Option<String>,
 }

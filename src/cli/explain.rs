@@ -65,10 +65,11 @@ impl Explain {
     }
 
     fn plan(&self, job: &Job) -> Result<Plan> {
-        self.common.check_mesh(job, None)?;
+        let trains = matches!(self.work, Work::Train);
+        self.common.check_mesh(job, None, trains)?;
         let folder = locate(&self.common.model, None, Wanted::Config)?.folder;
         let config = Config::read(&folder)?;
-        self.common.check_mesh(job, Some(&config))?;
+        self.common.check_mesh(job, Some(&config), trains)?;
         let (rows, length) = match self.work {
             Work::Decode => (1, DEFAULT_LENGTH),
             Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
@@ -80,8 +81,8 @@ impl Explain {
                 format!("--seq-len {length} is past the model's context of {}", config.context).into()
             );
         }
-        if let Work::Train = self.work {
-            return self.recipe.training(&self.common, (rows, length), 1)?.plan(job, config);
+        if trains {
+            return self.recipe.training(job, &self.common, (rows, length), 1)?.plan(job, config);
         }
         let dtype = self.common.dtype().map_or_else(|| stored_dtype(&folder), Ok)?;
         let memory_limit = self.common.memory_limit;

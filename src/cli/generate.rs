@@ -47,10 +47,10 @@ impl Generate {
 
     fn run(&self, job: &Job) -> Result {
         let memory_limit = self.common.memory_limit;
-        self.common.check_mesh(job, None)?;
+        self.common.check_mesh(job, None, false)?;
         let folder = find_model(job, &self.common.model, Wanted::Weights)?;
         let config = Config::read(&folder)?;
-        self.common.check_mesh(job, Some(&config))?;
+        self.common.check_mesh(job, Some(&config), false)?;
         job.agree("the model's config", &config)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
@@ -62,10 +62,11 @@ impl Generate {
             memory_limit,
         };
         job.agree("the request", &request)?;
-        let work = memory_limit.map(|_| Workload::of(&request, &config)).transpose()?;
+        let work = Workload::of(&request, &config)?;
 
         let start = Instant::now();
-        let Loaded { model, bytes, plan } = Model::load(job, config, &folder, self.common.dtype(), work)?;
+        let Loaded { model, bytes, plan } =
+            Model::load(job, config, &folder, self.common.dtype(), Some(work))?;
         let loading = start.elapsed();
         let generator = Generator::new(job, &model, &request, plan.as_ref())?;
         let cache_bytes = generator.cache_bytes();

@@ -1,7 +1,10 @@
 //! Finds a plan that fits a memory limit.
 //!
 //! The solver knows nothing of fusion or of buffers that share a place. So it is charged for each byte held,
-//! the real program is measured, and the charge is bisected.
+//! the real program is measured, and the charge is bisected. Where that is not enough, or costs too much, blocks of the
+//! forward pass are recomputed, and their number is bisected.
+
+use std::rc::Rc;
 
 use shardstep_sharding::{Cost, Layout};
 
@@ -9,7 +12,13 @@ use super::{
     Request, Solution,
     local::volume,
     lower,
+    pipeline::deadlock,
     plan::{Plan, Planner},
+    ragged,
+    transform::{
+        forward::{Line, kinds},
+        transform,
+    },
 };
 use crate::{
     Error, Result,
@@ -21,63 +30,147 @@ use crate::{
 /// The last outweighs any collective.
 const POWERS: [u32; 5] = [8, 16, 24, 32, 40];
 
-/// The plan that the request follows, or else the cheapest that was found to fit.
-pub(super) fn plan<'a>(request: &'a Request<'a>) -> Result<Plan<'a>> {
-    let (planner, limit) = (Planner::new(request)?, request.options.memory_limit);
-    let first = match &request.options.solution {
-        Some(solution) => planner.adopt(check_fit(solution, request)?.clone()),
-        None => planner.solve(0),
-    };
-    let Some(limit) = limit else { return Ok(first) };
-    let mut least = measure(&first)?.total;
-    if least <= limit {
-        return Ok(first);
-    }
-    let mut attempt = |power: u32| -> Result<_> {
-        let plan = planner.solve((1 as Cost) << power);
-        let bytes = measure(&plan)?.total;
-        least = least.min(bytes);
-        Ok((bytes <= limit).then_some(plan))
-    };
-    let mut gentler = 0..0;
-    for power in POWERS.into_iter().filter(|_| request.options.solution.is_none()) {
-        gentler = gentler.end..power;
-        let Some(mut best) = attempt(power)? else { continue };
-        while !gentler.is_empty() {
-            let middle = gentler.start.midpoint(gentler.end);
-            match attempt(middle)? {
-                None => gentler.start = middle + 1,
-                Some(plan) => {
-                    (gentler.end, best) = (middle, if plan.cost <= best.cost { plan } else { best })
-                }
-            }
-        }
-        return Ok(best);
-    }
-    Err(refusal(limit, least))
+/// Which of the blocks of each forward pass are recomputed: the first `count`, each `length` narrow cuts long.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Recomputation {
+    pub count: usize,
+    length: usize,
 }
 
-fn check_fit<'s>(solution: &'s Solution, request: &Request) -> Result<&'s shardstep_sharding::Plan> {
-    if solution.digest != request.digest() {
-        return Err(Error::new("the plan to follow is for another function, mesh or shapes"));
+/// The plan that the request follows, or else the cheapest that was found to fit.
+pub(super) fn plan(request: &Request) -> Result<Plan> {
+    let mut search = Search { request, least: usize::MAX };
+    let found = match &request.options.solution {
+        Some(solution) => search.fitting(followed(request, solution)?)?,
+        None => search.best()?,
+    };
+    found.ok_or_else(|| refusal(request.options.memory_limit.unwrap_or_default(), search.least))
+}
+
+/// The forms in which the request can be planned.
+fn forms(request: &Request, recomputation: Recomputation) -> Result<Vec<Request>> {
+    let Recomputation { count, length } = recomputation;
+    let lines = if count > 0 { Line::all(request, &kinds(request)) } else { Vec::new() };
+    let blocks: Vec<_> = lines.iter().flat_map(|line| line.blocks(length).into_iter().take(count)).collect();
+    let plain = Request { recomputation, ..transform(request, &blocks)? };
+    // The debug mode reports shards, and expects equal chunks.
+    let ragged =
+        if plain.sightings.is_some() { Vec::new() } else { ragged::forms(&plain.graph, &plain.mesh) };
+    let ragged =
+        ragged.into_iter().map(|(graph, mesh)| Request { graph: Rc::new(graph), mesh, ..plain.clone() });
+    Ok([plain.clone()].into_iter().chain(ragged).collect())
+}
+
+struct Search<'a> {
+    request: &'a Request,
+    /// The least memory of any plan so far.
+    least: usize,
+}
+
+impl Search<'_> {
+    fn best(&mut self) -> Result<Option<Plan>> {
+        let planners = self.planners(Recomputation::default())?;
+        let Some(free) = planners.iter().map(|planner| planner.solve(0)).min_by_key(|plan| plan.cost) else {
+            return Err(Error::internal("there is nothing to plan"));
+        };
+        let free_cost = free.cost;
+        if let Some(plan) = self.fitting(free)? {
+            return Ok(Some(plan));
+        }
+        let charged = self.charged(&planners)?.map(|(_, plan)| plan);
+        // Recomputing everything adds a third to a step's arithmetic.
+        if !self.request.graph.has_backward()
+            || charged.as_ref().is_some_and(|plan| plan.cost <= free_cost + free_cost / 3)
+        {
+            return Ok(charged);
+        }
+        drop(planners);
+        Ok(charged.into_iter().chain(self.recomputing()?).min_by_key(|plan| plan.cost))
     }
-    let real = |layout: &Layout| layout.only(|axis| request.mesh.sizes()[axis] > 1);
-    match request
-        .inputs
-        .iter()
-        .zip(&solution.inputs)
-        .position(|(given, planned)| real(given) != real(planned))
-    {
-        None => Ok(&solution.solved),
-        Some(at) => {
-            let [given, planned] =
-                [&request.inputs[at], &solution.inputs[at]].map(|l| l.describe(request.mesh));
-            Err(Error::new(format!(
-                "`{}` is {given}, but the plan to follow has it {planned}",
-                request.graph.inputs[at].1
-            )))
+
+    /// Short blocks are tried first. Long ones save fewer inputs, but hold more while one is recomputed.
+    fn recomputing(&mut self) -> Result<Option<Plan>> {
+        let lines = Line::all(self.request, &kinds(self.request));
+        let blocks = |length: usize| lines.iter().map(|line| line.blocks(length).len()).max().unwrap_or(0);
+        let mut lengths = vec![1, blocks(1).isqrt().max(1)];
+        lengths.dedup();
+        for length in lengths.into_iter().filter(|&length| blocks(length) > 0) {
+            let planners = self.planners(Recomputation { count: blocks(length), length })?;
+            let found = match self.attempt(&planners, 0)? {
+                Some(plan) => Some((0, plan)),
+                None => self.charged(&planners)?,
+            };
+            let Some((charge, all)) = found else { continue };
+            let fewer = |count| self.attempt(&self.planners(Recomputation { count, length })?, charge);
+            return Ok(Some(bisect(1, (blocks(length), all), fewer)?.1));
+        }
+        Ok(None)
+    }
+
+    /// A plan that fits under the gentlest charge, and that charge.
+    fn charged(&mut self, planners: &[Planner]) -> Result<Option<(Cost, Plan)>> {
+        let mut gentlest = 0;
+        for power in POWERS.map(|power| power as usize) {
+            if let Some(plan) = self.attempt(planners, 1 << power)? {
+                let (power, plan) =
+                    bisect(gentlest, (power, plan), |power| self.attempt(planners, 1 << power))?;
+                return Ok(Some((1 << power, plan)));
+            }
+            gentlest = power + 1;
+        }
+        Ok(None)
+    }
+
+    fn planners(&self, recomputation: Recomputation) -> Result<Vec<Planner>> {
+        forms(self.request, recomputation)?.into_iter().map(Planner::new).collect()
+    }
+
+    /// The cheapest of the planners' plans that fit.
+    fn attempt(&mut self, planners: &[Planner], charge: Cost) -> Result<Option<Plan>> {
+        let plans = planners.iter().map(|planner| self.fitting(planner.solve(charge)));
+        Ok(plans.collect::<Result<Vec<_>>>()?.into_iter().flatten().min_by_key(|plan| plan.cost))
+    }
+
+    fn fitting(&mut self, plan: Plan) -> Result<Option<Plan>> {
+        let Some(limit) = self.request.options.memory_limit else { return Ok(Some(plan)) };
+        let bytes = measure(&plan)?.iter().map(|memory| memory.total).max().unwrap_or(0);
+        self.least = self.least.min(bytes);
+        Ok((bytes <= limit).then_some(plan))
+    }
+}
+
+/// The least number from `low` on for which `attempt` gives a plan, given one that does, and the cheapest plan seen.
+fn bisect(
+    mut low: usize,
+    (mut high, mut best): (usize, Plan),
+    mut attempt: impl FnMut(usize) -> Result<Option<Plan>>,
+) -> Result<(usize, Plan)> {
+    while low < high {
+        let middle = low.midpoint(high);
+        match attempt(middle)? {
+            None => low = middle + 1,
+            Some(plan) => (high, best) = (middle, if plan.cost <= best.cost { plan } else { best }),
         }
     }
+    Ok((high, best))
+}
+
+fn followed(request: &Request, solution: &Solution) -> Result<Plan> {
+    let foreign = || Error::new("the plan to follow is for another function, mesh, shapes or settings");
+    if solution.digest != request.digest() {
+        return Err(foreign());
+    }
+    let real = |layout: &Layout| layout.only(|axis| request.mesh.sizes()[axis] > 1);
+    if let Some(at) =
+        request.inputs.iter().zip(&solution.inputs).position(|(given, planned)| real(given) != real(planned))
+    {
+        let [given, planned] = [&request.inputs[at], &solution.inputs[at]].map(|l| l.describe(&request.mesh));
+        let path = &request.graph.inputs[at].1;
+        return Err(Error::new(format!("`{path}` is {given}, but the plan to follow has it {planned}")));
+    }
+    let form =
+        forms(request, solution.recomputation)?.into_iter().find(|form| form.digest() == solution.form);
+    Ok(Planner::new(form.ok_or_else(foreign)?)?.adopt(solution.solved.clone()))
 }
 
 fn refusal(limit: usize, least: usize) -> Error {
@@ -87,18 +180,29 @@ fn refusal(limit: usize, least: usize) -> Error {
     ))
 }
 
-/// What the first rank holds while it runs `plan`. No rank has larger shards.
-pub(super) fn measure(plan: &Plan) -> Result<Memory> {
-    let (graph, mesh) = (plan.request.graph, plan.request.mesh);
-    let bytes = |node: NodeId, layout: &Layout| {
-        let node = &graph.nodes[node];
-        volume(&layout.local_shape(&node.shape, mesh)).saturating_mul(node.dtype.bytes())
-    };
-    let arguments = graph.inputs.iter().zip(&plan.inputs).map(|((node, _), layout)| bytes(*node, layout));
-    let results = graph.outputs.iter().zip(&plan.outputs).filter(|(output, _)| output.updates.is_none());
-    let arguments = arguments.fold(0, usize::saturating_add);
-    let results = results.map(|(output, layout)| bytes(output.node, layout)).fold(0, usize::saturating_add);
-    let scratch = lower(plan, 0, None)?.0.scratch_bytes;
-    let total = arguments.saturating_add(results).saturating_add(scratch);
-    Ok(Memory { arguments, results, scratch, total, limit: plan.request.options.memory_limit })
+/// What the first rank of each stage holds while it runs `plan`. No rank of that stage has larger shards.
+pub(super) fn measure(plan: &Plan) -> Result<Vec<Memory>> {
+    let (request, graph) = (&plan.request, &plan.request.graph);
+    let (mut memories, mut ends) = (Vec::new(), Vec::new());
+    for rank in request.stages.as_ref().map_or(vec![0], |stages| stages.first_ranks()) {
+        let bytes = |node: NodeId, layout: &Layout| {
+            let is_elsewhere =
+                request.stages.as_ref().is_some_and(|stages| stages.is_elsewhere(layout, rank));
+            let node = &graph.nodes[node];
+            volume(&layout.local_shape(&node.shape, &request.mesh))
+                .saturating_mul(node.dtype.bytes() * usize::from(!is_elsewhere))
+        };
+        let arguments = graph.inputs.iter().zip(&plan.inputs).map(|((node, _), layout)| bytes(*node, layout));
+        let results = graph.outputs.iter().zip(&plan.outputs).filter(|(output, _)| output.updates.is_none());
+        let arguments = arguments.fold(0, usize::saturating_add);
+        let results =
+            results.map(|(output, layout)| bytes(output.node, layout)).fold(0, usize::saturating_add);
+        let program = lower(plan, rank, None)?.0;
+        let (scratch, host, limit) =
+            (program.scratch_bytes, program.host_bytes, request.options.memory_limit);
+        let total = arguments.saturating_add(results).saturating_add(scratch);
+        memories.push(Memory { arguments, results, scratch, total, host, limit });
+        ends.push(deadlock::ends(&program));
+    }
+    deadlock::check(&ends).map(|()| memories)
 }

@@ -7,7 +7,7 @@ use shardstep_sharding::{Role, Var};
 
 use super::{
     local::{Parcel, Pieces},
-    program::{ALIGNMENT, Action, BufferId, Collective, Place, Program},
+    program::{ALIGNMENT, Action, BufferId, Collective, Place, Program, Stream},
 };
 use crate::{Error, Result};
 
@@ -31,19 +31,15 @@ pub(super) fn check(program: &Program) -> Result {
 
 struct State<'a> {
     program: &'a Program,
-    /// The buffers whose bytes are intact, by input or result; those in scratch are under `None`.
-    present: HashMap<Option<Place>, Vec<BufferId>>,
+    /// The buffers whose bytes are intact, by their block or arena.
+    present: HashMap<Place, Vec<BufferId>>,
     writes_left: Vec<usize>,
     writers: Vec<Vec<usize>>,
     readers: Vec<Vec<usize>>,
     /// For each instruction and stream, the last instruction of that stream known to have ended before it.
-    clocks: Vec<HashMap<usize, usize>>,
-    last_on_stream: HashMap<usize, usize>,
+    clocks: Vec<HashMap<Stream, usize>>,
+    last_on_stream: HashMap<Stream, usize>,
     last_collective: Option<usize>,
-}
-
-fn region(place: Place) -> Option<Place> {
-    Some(place).filter(|place| !matches!(place, Place::Scratch(_)))
 }
 
 impl<'a> State<'a> {
@@ -58,7 +54,7 @@ impl<'a> State<'a> {
         let inputs = program.inputs.iter().enumerate();
         State {
             program,
-            present: inputs.map(|(input, &buffer)| (Some(Place::Input(input)), vec![buffer])).collect(),
+            present: inputs.map(|(input, &buffer)| (Place::Input(input), vec![buffer])).collect(),
             writes_left,
             writers: none.clone(),
             readers: none,
@@ -69,7 +65,7 @@ impl<'a> State<'a> {
     }
 
     fn is_present(&self, buffer: BufferId) -> bool {
-        let held = self.present.get(&region(self.program.buffers[buffer].place));
+        let held = self.present.get(&self.program.buffers[buffer].place.block().0);
         held.is_some_and(|held| held.contains(&buffer))
     }
 
@@ -117,8 +113,8 @@ impl<'a> State<'a> {
 
     fn bytes(&self, id: BufferId) -> std::ops::Range<usize> {
         let buffer = &self.program.buffers[id];
-        let start = if let Place::Scratch(start) = buffer.place { start } else { 0 };
-        start..start.saturating_add(buffer.len.saturating_mul(buffer.dtype.bytes()))
+        let start = buffer.place.block().1;
+        start..start.saturating_add(buffer.bytes())
     }
 
     fn write(&mut self, at: usize, id: BufferId) -> Checked {
@@ -126,6 +122,7 @@ impl<'a> State<'a> {
         let buffer = &program.buffers[id];
         let allowed = match buffer.place {
             Place::Scratch(start) => start % ALIGNMENT == 0 && bytes.end <= program.scratch_bytes,
+            Place::Host(start) => start % ALIGNMENT == 0 && bytes.end <= program.host_bytes,
             place => program.outputs.iter().any(|&(_, target)| target == place),
         };
         if !allowed {
@@ -138,14 +135,14 @@ impl<'a> State<'a> {
             {
                 return Err(format!("updates b{id} where its base is not"));
             }
-            let held = self.present.remove(&region(buffer.place)).unwrap_or_default();
+            let held = self.present.remove(&buffer.place.block().0).unwrap_or_default();
             let overlaps = |old: &BufferId| {
                 self.bytes(*old).start.max(bytes.start) < self.bytes(*old).end.min(bytes.end)
             };
             let (lost, mut kept): (Vec<_>, Vec<_>) = held.into_iter().partition(overlaps);
             lost.into_iter().try_for_each(|old| self.overwrite(at, old, id))?;
             kept.push(id);
-            self.present.insert(region(buffer.place), kept);
+            self.present.insert(buffer.place.block().0, kept);
         } else if !self.is_present(id) {
             return Err(format!("continues b{id}, which was overwritten"));
         }

@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role, Var};
 
-use crate::graph::{Attention, Callback, Contraction, Graph, Grouping, MapOp, ReduceOp, Scalar};
+use crate::graph::{Attention, Callback, Contraction, Effect, Graph, Grouping, MapOp, ReduceOp, Scalar};
 
 pub(crate) type LocalGraph = Graph<LocalOp>;
 
@@ -28,6 +28,10 @@ pub(crate) enum Pattern {
     ReduceScatter(ReduceOp),
     /// `[n, piece]`, by receiver, to `[n, piece]`, by sender.
     AllToAll,
+    /// `[piece]` to nothing. Only this member takes part, by receiving it.
+    Send(usize),
+    /// Nothing to `[piece]`, from this member.
+    Receive(usize),
 }
 
 impl Pattern {
@@ -37,6 +41,8 @@ impl Pattern {
             Pattern::AllGather => "all-gather",
             Pattern::ReduceScatter(_) => "reduce-scatter",
             Pattern::AllToAll => "all-to-all",
+            Pattern::Send(_) => "send",
+            Pattern::Receive(_) => "receive",
         }
     }
 }
@@ -125,11 +131,23 @@ pub(crate) enum LocalOp {
     Cumsum {
         dim: usize,
     },
-    Attention(Attention),
+    /// If it is causal, query `i` sees the keys up to `i` plus this.
+    Attention(Attention, Expr),
     Exchange(Exchange),
     Host(Callback),
     /// Each input at its spot. The other elements are unspecified.
     Assemble(Vec<Spot>),
+}
+
+impl Effect for LocalOp {
+    fn has_effect(&self) -> bool {
+        matches!(
+            self,
+            LocalOp::Host(_)
+                | LocalOp::SetSize(_)
+                | LocalOp::Exchange(Exchange { pattern: Pattern::Send(_), .. })
+        )
+    }
 }
 
 /// Variable `id` of role `Index`, running along `extent`. Unless the extent is constant, the variable never

@@ -23,7 +23,9 @@ pub(super) fn plan_memory(mut program: Program) -> Result<Program> {
     let mut places = vec![None; program.buffers.len()];
     program.inputs.iter().enumerate().for_each(|(input, &buffer)| places[buffer] = Some(Place::Input(input)));
     place_outputs(&mut program, &mut places);
-    place_scratch(&mut program, &mut places)?;
+    let lives = lives_beside_other_streams(&program);
+    program.host_bytes = fill_arena(&program, &mut places, &lives, Place::Host)?;
+    program.scratch_bytes = fill_arena(&program, &mut places, &lives, Place::Scratch)?;
     for id in 0..program.buffers.len() {
         program.buffers[id].place = places[origin(&program, id)].unwrap_or(Place::Scratch(0));
     }
@@ -84,10 +86,10 @@ fn copy_bases_still_needed(program: &mut Program) {
 }
 
 /// A new buffer, and an instruction that fills it from `from` on behalf of instruction `cause`.
-fn copy_of(program: &mut Program, from: BufferId, cause: usize) -> (BufferId, Instruction) {
-    let Buffer { dtype, len, place, .. } = program.buffers[from];
+pub(super) fn copy_of(program: &mut Program, from: BufferId, cause: usize) -> (BufferId, Instruction) {
+    let Buffer { dtype, len, .. } = program.buffers[from];
     let to = program.buffers.len();
-    program.buffers.push(Buffer { dtype, len, place, base: None });
+    program.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
     let extent = Expr::from(len);
     let var = index_along(0, &extent);
     let nest = Nest {
@@ -145,22 +147,31 @@ fn sources_in_step(program: &Program, at: usize, new: BufferId) -> Vec<BufferId>
         .collect()
 }
 
-/// Puts each remaining buffer, in the order of their births, in the place of one that it is made from and that dies
-/// then, or else in the tightest gap between the live ones.
-fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result {
+/// An instruction that may go to a side stream keeps its buffers for as long as it may run.
+fn lives_beside_other_streams(program: &Program) -> Vec<Life> {
     let mut lives = lives(program, |buffer| origin(program, buffer));
-    for (at, instruction) in program.instructions.iter().enumerate() {
-        if let Action::Collective(collective) = &instruction.action {
-            let last = Some(overlap::last_beside(program, at));
-            for buffer in [collective.input, collective.output] {
-                let life = &mut lives[origin(program, buffer)];
-                life.last_use = life.last_use.max(last);
-            }
+    for (at, Instruction { action, .. }) in program.instructions.iter().enumerate() {
+        let last = overlap::last_beside(program, at);
+        for buffer in (last > at).then(|| [action.reads(), action.writes()].concat()).unwrap_or_default() {
+            let life = &mut lives[origin(program, buffer)];
+            life.last_use = life.last_use.max(Some(last));
         }
     }
-    let mut waiting: Vec<_> = (0..places.len())
-        .filter_map(|id| Some((lives[id].first_write.filter(|_| places[id].is_none())?, id)))
-        .collect();
+    lives
+}
+
+/// Puts each remaining buffer of an `arena`, in the order of their births, in the place of one that it is made from
+/// and that dies then, or else in the tightest gap between the live ones. Gives the arena's size.
+fn fill_arena(
+    program: &Program,
+    places: &mut [Option<Place>],
+    lives: &[Life],
+    arena: fn(usize) -> Place,
+) -> Result<usize> {
+    let is_waiting = |id: usize| places[id].is_none() && program.buffers[id].place == arena(0);
+    let waiting =
+        (0..places.len()).filter_map(|id| Some((lives[id].first_write.filter(|_| is_waiting(id))?, id)));
+    let (mut waiting, mut end) = (waiting.collect::<Vec<_>>(), 0);
     waiting.sort();
     let mut live: Vec<(std::ops::Range<usize>, BufferId)> = Vec::new();
     for (at, id) in waiting {
@@ -168,7 +179,7 @@ fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result 
         let sources = sources_in_step(program, at, id);
         let is_spent = |old: BufferId| sources.contains(&old) && lives[old].last_use == Some(at);
         if let Some((range, owner)) = live.iter_mut().find(|(_, old)| is_spent(*old)) {
-            (places[id], *owner) = (Some(Place::Scratch(range.start)), id);
+            (places[id], *owner) = (Some(arena(range.start)), id);
             continue;
         }
         let too_large = || {
@@ -184,9 +195,9 @@ fn place_scratch(program: &mut Program, places: &mut [Option<Place>]) -> Result 
         let gap = (0..=live.len()).filter(|&gap| room(gap) >= bytes).min_by_key(|&gap| room(gap));
         let gap = gap.unwrap_or(live.len());
         let range = start(gap)..start(gap).checked_add(bytes).ok_or_else(too_large)?;
-        places[id] = Some(Place::Scratch(range.start));
-        program.scratch_bytes = program.scratch_bytes.max(range.end);
+        places[id] = Some(arena(range.start));
+        end = end.max(range.end);
         live.insert(gap, (range, id));
     }
-    Ok(())
+    Ok(end)
 }

@@ -89,7 +89,7 @@ impl Display for Program {
             let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
             write!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
             if !instruction.after.is_empty() {
-                write!(f, " on stream {} after {:?}", instruction.stream, instruction.after)?;
+                write!(f, " on stream {:?} after {:?}", instruction.stream, instruction.after)?;
             }
             writeln!(f)?;
             if let Action::Kernel(kernel) = action {

@@ -26,6 +26,19 @@ pub(crate) enum Place {
     Result(usize),
     /// At this byte offset in the pool's arena.
     Scratch(usize),
+    /// At this byte offset in pinned host memory. Only copies use it.
+    Host(usize),
+}
+
+impl Place {
+    /// The start of the block or the arena that it is in, and its offset from there.
+    pub fn block(self) -> (Place, usize) {
+        match self {
+            Place::Scratch(offset) => (Place::Scratch(0), offset),
+            Place::Host(offset) => (Place::Host(0), offset),
+            block => (block, 0),
+        }
+    }
 }
 
 /// One tensor, written once. Buffers whose lives do not overlap may share a place.
@@ -37,6 +50,12 @@ pub(crate) struct Buffer {
     pub place: Place,
     /// The buffer that this one starts as. Both have one place, and its writers change only some elements.
     pub base: Option<BufferId>,
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dtype.bytes())
+    }
 }
 
 /// A tensor inside a buffer. All counts are in elements; a stride of 0 repeats.
@@ -95,6 +114,8 @@ pub(crate) struct Attend {
     pub batch: Vec<Expr>,
     pub queries: Expr,
     pub keys: Expr,
+    /// Query `i` sees no key after `i + reach`.
+    pub reach: Expr,
     pub key_width: usize,
     pub value_width: usize,
     pub q: Strided,
@@ -174,12 +195,24 @@ pub(crate) enum Action {
     Host(HostCall),
 }
 
+/// A queue of instructions, which run in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Stream {
+    Main,
+    Collectives,
+    /// Copies of a whole buffer to the host.
+    Offload,
+    /// And back.
+    Prefetch,
+}
+
 /// One step of a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Instruction {
     pub action: Action,
-    /// Instructions on one stream run in order.
-    pub stream: usize,
+    pub stream: Stream,
+    /// For a copy on a side stream, how many instructions of the main one should pass before its buffers are reused.
+    pub beside: usize,
     /// Earlier instructions, on other streams, that must end before this one starts.
     pub after: Vec<usize>,
     pub source: Source,
@@ -190,9 +223,17 @@ pub(crate) struct Instruction {
 }
 
 impl Instruction {
-    /// An instruction on the first stream.
+    /// An instruction on the main stream.
     pub fn new(action: Action, source: Source) -> Self {
-        Instruction { action, stream: 0, after: Vec::new(), source, fused: Vec::new(), is_captured: true }
+        Instruction {
+            action,
+            stream: Stream::Main,
+            beside: 0,
+            after: Vec::new(),
+            source,
+            fused: Vec::new(),
+            is_captured: true,
+        }
     }
 
     /// Makes this stand for the ops of `other` too.
@@ -218,6 +259,7 @@ pub(crate) struct Program {
     /// The buffer of each output, and the place where the caller finds it.
     pub outputs: Vec<(BufferId, Place)>,
     pub scratch_bytes: usize,
+    pub host_bytes: usize,
     pub symbols: Vec<Symbol>,
     /// The message for each fault that an instruction can report.
     pub faults: Vec<String>,

@@ -1,6 +1,6 @@
 //! Programs for the tests of passes and generators.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, rc::Rc};
 
 use shardstep_sharding::{Costs, Layout, Mesh, Placement};
 
@@ -31,18 +31,18 @@ pub(crate) fn program(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
 /// As [`program`], but the first `updates` outputs are the new values of the first inputs.
 pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
     let mesh = Mesh::parse("tp=1", None).unwrap();
-    compile(&Request::new(&graph(updates, body), &mesh, &Costs::new(&mesh)), 0).unwrap().program
+    compile(&Request::new(graph(updates, body), &mesh, &Costs::new(&mesh)), 0).unwrap().program
 }
 
 /// As [`program`], with the rows of every input split over two ranks.
 pub(crate) fn split(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
-    let (mut graph, mesh) = (graph(0, body), Mesh::parse("tp=2", None).unwrap());
-    graph.separate_passes();
+    let (graph, mesh) = (graph(0, body), Mesh::parse("tp=2", None).unwrap());
+
     let (costs, inputs) = (Costs::new(&mesh), vec![Layout::new(&[Placement::Shard(0)]); graph.inputs.len()]);
-    compile(&Request { inputs, ..Request::new(&graph, &mesh, &costs) }, 0).unwrap().program
+    compile(&Request { inputs, ..Request::new(graph, &mesh, &costs) }, 0).unwrap().program
 }
 
-fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Graph {
+fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Rc<Graph> {
     let traced = trace(|inputs| {
         let n = inputs.symbol(Size::new("n", 1..=1000).0)?;
         let outputs = body(&Tracing { n, inputs: RefCell::new(inputs) }).into_iter().enumerate();

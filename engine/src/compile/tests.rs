@@ -2,8 +2,7 @@
 
 use super::{
     check::check,
-    overlap::SECOND,
-    program::{Action, Place, Program},
+    program::{Action, Place, Program, Stream},
     samples::{decode_layer, program, split, updating},
 };
 use crate::{
@@ -94,7 +93,11 @@ fn split_weights_and_their_gradients_travel_beside_products() {
     let collectives = both.instructions.iter().filter(|i| matches!(i.action, Action::Collective(_)));
     let streams: Vec<_> = collectives.map(|instruction| instruction.stream).collect();
     // Nothing can run beside the first gather and the last reduce-scatter.
-    assert_eq!(streams, [&[0][..], &[SECOND; 6 + 5 + 6 - 2], &[0]].concat(), "{both}");
+    assert_eq!(
+        streams,
+        [&[Stream::Main][..], &[Stream::Collectives; 6 + 5 + 6 - 2], &[Stream::Main]].concat(),
+        "{both}"
+    );
 }
 
 #[test]
@@ -128,7 +131,10 @@ fn the_checker_refuses_broken_programs() {
         program.buffers[buffer].place = place;
     };
     assert!(refusal(&|p| p.instructions.swap(0, 1)).contains("unfinished or overwritten"));
-    assert!(refusal(&|p| p.instructions[1].stream = 1).contains("without waiting for its writer"));
+    assert!(
+        refusal(&|p| p.instructions[1].stream = Stream::Collectives)
+            .contains("without waiting for its writer")
+    );
     assert!(refusal(&|p| put(p, 1, Place::Scratch(256))).contains("while it is in use"));
     assert!(refusal(&|p| put(p, 0, Place::Input(0))).contains("not the program's to write"));
     assert!(refusal(&|p| put(p, 2, Place::Scratch(0))).contains("at the end"));

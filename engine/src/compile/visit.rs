@@ -5,7 +5,7 @@ use shardstep_sharding::{Expr, Role};
 use super::{
     local::{Pieces, Window},
     nest::{Access, Axis, Def, Kernel, Nest},
-    program::{Action, BufferId, Grouped, Program, Strided},
+    program::{Action, Attend, BufferId, Grouped, Program, Strided},
 };
 
 impl Nest {
@@ -116,6 +116,37 @@ impl Action {
         }
     }
 
+    /// Each mention of a buffer that this reads.
+    pub fn reads_mut(&mut self) -> Vec<&mut BufferId> {
+        let tensors: Vec<&mut Strided> = match self {
+            Action::Kernel(Kernel { prologue, nests }) => {
+                let values = prologue.iter_mut().chain(nests).flat_map(|nest| &mut nest.values);
+                let read = values.flat_map(|value| match &mut value.def {
+                    Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
+                    Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
+                    _ => [None, None],
+                });
+                return read.flatten().map(|access| &mut access.buffer).collect();
+            }
+            Action::Matmul(matmul) => vec![&mut matmul.lhs, &mut matmul.rhs],
+            Action::Grouped(grouped) => {
+                let Grouped { matmul, starts, ends, .. } = &mut **grouped;
+                vec![&mut matmul.lhs, &mut matmul.rhs, starts, ends]
+            }
+            Action::SetSize(set) => vec![&mut set.input],
+            Action::Attend(attend) => {
+                let Attend { q, k, v, given, first_key, .. } = &mut **attend;
+                [q, k, v].into_iter().chain(given.iter_mut().flatten()).chain(first_key).collect()
+            }
+            Action::Sweep(sweep) => {
+                sweep.scatter.iter_mut().map(|s| &mut s.index).chain([&mut sweep.input]).collect()
+            }
+            Action::Collective(collective) => return vec![&mut collective.input],
+            Action::Host(call) => return vec![&mut call.input],
+        };
+        tensors.into_iter().map(|tensor| &mut tensor.buffer).collect()
+    }
+
     /// The buffers that this writes, perhaps repeated.
     pub fn writes(&self) -> Vec<BufferId> {
         match self {
@@ -140,7 +171,10 @@ impl Action {
                 let a = &mut **attend;
                 let tensors = [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.first_key);
                 let tensors = tensors.chain(a.given.iter_mut().flatten()).chain(a.outs.iter_mut().flatten());
-                (a.batch.iter_mut().chain([&mut a.queries, &mut a.keys]).collect(), tensors.collect())
+                (
+                    a.batch.iter_mut().chain([&mut a.queries, &mut a.keys, &mut a.reach]).collect(),
+                    tensors.collect(),
+                )
             }
             Action::Sweep(sweep) => {
                 let mut parts = (Vec::from_iter(&mut sweep.shape), vec![&mut sweep.input, &mut sweep.out]);

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     DType, Error, Result,
     compile::program::{Attend, Strided},
-    graph::AttentionPart,
+    graph::{Attention, AttentionPart},
 };
 
 pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
@@ -31,6 +31,8 @@ pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
 
 /// A float type of scores.
 trait Score: Lane + Multiply<Lane = Self> {
+    const UNSEEN: Self;
+
     /// Turns scores into weights that sum to 1, and gives their log-sum.
     fn softmax(scores: &mut [Self], scale: f64) -> Self;
 
@@ -47,6 +49,8 @@ trait Score: Lane + Multiply<Lane = Self> {
 macro_rules! score {
     ($($type:ty: $exp:path),*) => {$(
         impl Score for $type {
+            const UNSEEN: Self = Attention::UNSEEN as $type;
+
             fn softmax(scores: &mut [Self], scale: f64) -> Self {
                 math::update(scores, |score| score * scale as $type);
                 let most = with_simd!(_ => math::fold(scores, Lane::larger));
@@ -210,12 +214,11 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
         Some(first) => Some((frame.elements::<i64>(first.buffer)?, frame.grid(first, &batch)?)),
         None => None,
     };
-    let others = |row: usize, first: usize| match (part, attend.options.causal) {
-        (AttentionPart::OfKeys, _) if row < first => 0..0,
-        (AttentionPart::OfKeys, true) => (row + queries).saturating_sub(keys)..queries,
-        (AttentionPart::OfKeys, false) => 0..queries,
-        (_, true) => first..(keys + row + 1).saturating_sub(queries),
-        (_, false) => first..keys,
+    let reach = frame.eval(&attend.reach)? as isize;
+    let others = |row: usize, first: usize| match part {
+        AttentionPart::OfKeys if row < first => 0..0,
+        AttentionPart::OfKeys => row.saturating_add_signed(-reach)..queries,
+        _ => first..keys.min((row + 1).saturating_add_signed(reach)),
     };
 
     let (members, rows) = (inputs.q.batch.len(), frame.extent(attend.out_rows())?);
@@ -230,6 +233,8 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
             result.fill(E::Lane::default());
             if !others.is_empty() {
                 inputs.row(&Meeting { member, own: row..row + 1, others }, &mut room, &mut result)?;
+            } else if part == AttentionPart::Output {
+                result[widths[0]] = Score::UNSEEN;
             }
             let (first, second) = result.split_at(widths[0]);
             outs[0].iter().try_for_each(|out| out.store(member, row, first))?;

@@ -63,13 +63,16 @@ pub(super) struct Loaded {
     stretches: Vec<Stretch>,
     buffers: Vec<Buffer>,
     scratch_bytes: usize,
+    /// Stands for pinned memory, and so is not counted as the device's.
+    host: Bytes,
     faults: Vec<String>,
     symbols: Vec<Symbol>,
 }
 
 impl Loaded {
     pub fn new(cpu: &Cpu, program: Program) -> Result<Self> {
-        let Program { name: step, buffers, instructions, scratch_bytes, faults, symbols, .. } = program;
+        let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
+            program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
         for instruction in instructions {
             let name = instruction.to_string();
@@ -103,6 +106,7 @@ impl Loaded {
             stretches,
             buffers,
             scratch_bytes,
+            host: Bytes::new(host_bytes, &Rc::default())?,
             faults,
             symbols,
         })
@@ -153,7 +157,7 @@ impl Loaded {
 }
 
 /// The memory of `buffer` in this call.
-fn locate<'a>(buffer: &Buffer, call: &Call<'a>, arena: &'a Bytes) -> Result<Span<'a>> {
+fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a Bytes; 2]) -> Result<Span<'a>> {
     let given = |blocks: &'a [Block], index: usize| {
         bytes_of(
             blocks.get(index).ok_or_else(|| Error::internal(format!("no block for {:?}", buffer.place)))?,
@@ -163,6 +167,7 @@ fn locate<'a>(buffer: &Buffer, call: &Call<'a>, arena: &'a Bytes) -> Result<Span
         Place::Input(index) => (given(call.inputs, index)?, 0),
         Place::Result(index) => (given(call.results, index)?, 0),
         Place::Scratch(offset) => (arena, offset),
+        Place::Host(offset) => (host, offset),
     };
     bytes.span(offset, buffer.len, buffer.dtype)
 }
@@ -181,8 +186,11 @@ impl Executable for Loaded {
         self.pool.reserve(self.scratch_bytes, &self.name)?;
         let arena = self.pool.arena.borrow();
         arena.range(0, self.scratch_bytes)?.poison();
-        let buffers =
-            self.buffers.iter().map(|buffer| locate(buffer, call, &arena)).collect::<Result<_>>()?;
+        let buffers = self
+            .buffers
+            .iter()
+            .map(|buffer| locate(buffer, call, [&arena, &self.host]))
+            .collect::<Result<_>>()?;
         let mut sizes = call.sizes.to_vec();
         sizes.resize(sizes.len().max(self.symbols.len()), 0);
         self.run(&mut Frame { buffers, sizes, cores: &self.pool.cores, fault: OnceLock::new() })

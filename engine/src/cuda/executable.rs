@@ -35,6 +35,7 @@ pub(super) struct CudaExecutable {
     /// What `sizes` holds.
     uploaded: Vec<i64>,
     status: Address,
+    pinned: Address,
     /// Last, so that the graphs go before all that they point to.
     pool: SharedPool,
 }
@@ -57,6 +58,7 @@ struct Leg {
     regions: Range<usize>,
     /// The instruction of that call.
     host: Option<usize>,
+    /// On any rank.
     has_collectives: bool,
     /// For errors.
     name: Rc<str>,
@@ -94,6 +96,8 @@ impl CudaExecutable {
                 pool.group(&collective.axes)?;
             }
         }
+        let pinned =
+            pool.together("pinning memory", || pool.memory.pinned(program.host_bytes, &program.name))?;
         let votes = pool.rank.all_gather("loading a program", &library_sizes(&program))?;
         let is_bucketed = |&id: &usize| votes.iter().any(|vote| vote.get(id) == Some(&1));
         let room_for_counts = if program.symbols.iter().any(|symbol| symbol.is_from_data) {
@@ -102,14 +106,21 @@ impl CudaExecutable {
             0
         };
         let regions = program.regions(pool.rank.options().capture);
+        let mut legs = Leg::all(&program, &regions);
+        let own: Vec<_> = legs.iter().map(|leg| u8::from(leg.has_collectives)).collect();
+        let waits = pool.rank.all_gather("loading a program", &own)?;
+        for (at, leg) in legs.iter_mut().enumerate() {
+            leg.has_collectives = waits.iter().any(|vote| vote.get(at) == Some(&1));
+        }
         Ok(CudaExecutable {
             variants: Vec::new(),
             bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
-            legs: Leg::all(&program, &regions),
+            legs,
             regions,
             sizes: pool.alloc((program.symbols.len() + room_for_counts) * size_of::<i64>())?,
             uploaded: Vec::new(),
             status: pool.faults.register(&program.faults)?,
+            pinned,
             program,
             pool: pool.clone(),
         })
@@ -141,9 +152,10 @@ impl CudaExecutable {
 
     fn addresses(&self, call: &Call) -> Result<Addresses> {
         let slice = |buffer: &Buffer| {
-            let bytes = buffer.len.saturating_mul(buffer.dtype.bytes());
+            let bytes = buffer.bytes();
             let address = match buffer.place {
                 Place::Scratch(offset) => self.pool.memory.scratch() + offset as Address,
+                Place::Host(offset) => self.pinned + offset as Address,
                 place => block(call, place)?.range(0, bytes)?,
             };
             Ok(DeviceSlice { address, bytes })
@@ -276,7 +288,7 @@ fn block<'a>(call: &Call<'a>, place: Place) -> Result<&'a GpuBlock> {
     let block = match place {
         Place::Input(input) => call.inputs.get(input),
         Place::Result(result) => call.results.get(result),
-        Place::Scratch(_) => None,
+        Place::Scratch(_) | Place::Host(_) => None,
     };
     GpuBlock::of(block.ok_or_else(|| Error::internal(format!("a call has no block for {place:?}")))?)
 }

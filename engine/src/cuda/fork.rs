@@ -1,47 +1,61 @@
-//! The second stream of a sequence, and the events that tie it to the first.
+//! The side streams of a sequence, and the events that tie them to the main one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use shardstep_device::{Event, Gpu, Stream};
 
 use crate::{
     Result,
-    compile::{overlap::SECOND, program::Program},
+    compile::program::{self, Program},
 };
 
 pub(super) struct Fork {
-    stream: Stream,
+    streams: BTreeMap<program::Stream, Stream>,
     start: Event,
-    /// The end of each instruction on this stream.
+    /// The end of each instruction on those.
     ends: BTreeMap<usize, Event>,
 }
 
 impl Fork {
     /// `None` if the program has only one stream.
     pub fn new(gpu: &Gpu, program: &Program) -> Result<Option<Self>> {
-        let own =
-            program.instructions.iter().enumerate().filter(|(_, instruction)| instruction.stream == SECOND);
-        let ends = own.map(|(at, _)| Ok((at, Event::new(gpu)?))).collect::<Result<BTreeMap<_, _>>>()?;
-        if ends.is_empty() {
-            return Ok(None);
+        let (mut streams, mut ends) = (BTreeMap::new(), BTreeMap::new());
+        for (at, instruction) in program.instructions.iter().enumerate() {
+            if instruction.stream != program::Stream::Main {
+                ends.insert(at, Event::new(gpu)?);
+                if let std::collections::btree_map::Entry::Vacant(entry) = streams.entry(instruction.stream) {
+                    entry.insert(Stream::new(gpu)?);
+                }
+            }
         }
-        Ok(Some(Fork { stream: Stream::new(gpu)?, start: Event::new(gpu)?, ends }))
+        if ends.is_empty() { Ok(None) } else { Ok(Some(Fork { streams, start: Event::new(gpu)?, ends })) }
     }
 
-    /// Has `enqueue` put instruction `at` on its own stream. On the second, it follows all that `first` has so far.
-    pub fn enqueue(&self, first: &Stream, at: usize, enqueue: impl FnOnce(&Stream) -> Result) -> Result {
-        let Some(end) = self.ends.get(&at) else { return enqueue(first) };
-        first.record(&self.start)?;
-        self.stream.follow(&self.start)?;
-        enqueue(&self.stream)?;
-        Ok(self.stream.record(end)?)
-    }
-
-    /// Makes `first` wait for the last of `instructions` that is on the second stream.
-    pub fn join(&self, first: &Stream, instructions: impl Iterator<Item = usize>) -> Result {
-        match instructions.filter(|at| self.ends.contains_key(at)).max() {
-            Some(last) => Ok(first.follow(&self.ends[&last])?),
-            None => Ok(()),
+    /// Has `enqueue` put each of `instructions` on its own stream. All work starts and ends in the order of `main`.
+    pub fn enqueue(
+        &self,
+        main: &Stream,
+        program: &Program,
+        instructions: Range<usize>,
+        enqueue: impl Fn(&Stream, usize) -> Result,
+    ) -> Result {
+        let mut latest = BTreeMap::new();
+        for at in instructions.clone() {
+            let instruction = &program.instructions[at];
+            let side = self.streams.get(&instruction.stream);
+            if let Some(side) = side {
+                main.record(&self.start)?;
+                side.follow(&self.start)?;
+            }
+            let stream = side.unwrap_or(main);
+            let awaited = instruction.after.iter().filter(|earlier| instructions.contains(earlier));
+            awaited.filter_map(|earlier| self.ends.get(earlier)).try_for_each(|end| stream.follow(end))?;
+            enqueue(stream, at)?;
+            if let Some(end) = self.ends.get(&at) {
+                stream.record(end)?;
+                latest.insert(instruction.stream, end);
+            }
         }
+        Ok(latest.into_values().try_for_each(|end| main.follow(end))?)
     }
 }

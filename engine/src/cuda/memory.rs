@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use shardstep_device::{Address, Arena, Gpu, Heap, HeapMemory, Stream};
+use shardstep_device::{Address, Arena, Gpu, Heap, HeapMemory, HostMemory, Stream};
 
 use super::queue::{Queue, Ticket};
 use crate::{
@@ -99,6 +99,8 @@ pub(super) struct Allocator {
     scratch: RefCell<Arena>,
     /// Zeroed once. Generated kernels keep state in it.
     workspace: RefCell<Arena>,
+    /// Pinned host memory, which holds nothing between programs. The last is the largest; graphs may use the others.
+    pinned: RefCell<Vec<HostMemory>>,
 }
 
 impl Allocator {
@@ -110,6 +112,7 @@ impl Allocator {
             meter: Rc::default(),
             scratch: arena()?,
             workspace: arena()?,
+            pinned: RefCell::default(),
         })
     }
 
@@ -136,6 +139,15 @@ impl Allocator {
 
     pub fn workspace(&self) -> Address {
         self.workspace.borrow().address()
+    }
+
+    /// At least `bytes` of pinned host memory, for as long as the pool lasts.
+    pub fn pinned(&self, bytes: usize, program: &str) -> Result<Address> {
+        let mut all = self.pinned.borrow_mut();
+        if all.last().map_or(0, HostMemory::bytes) < bytes {
+            all.push(HostMemory::new(&self.gpu, bytes).map_err(|cause| no_scratch(program, cause))?);
+        }
+        Ok(all.last().map_or(0, HostMemory::address))
     }
 
     /// Grows both arenas to at least these sizes, after returning freed blocks to the driver.

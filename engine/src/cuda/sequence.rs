@@ -18,8 +18,7 @@ use crate::{
     Result,
     compile::{
         local::Pieces,
-        overlap::SECOND,
-        program::{ALIGNMENT, Action, BufferId, Collective, Instruction, Place, Program},
+        program::{self, ALIGNMENT, Action, BufferId, Collective, Instruction, Place, Program},
         regions::Region,
     },
     wire,
@@ -37,6 +36,8 @@ pub(super) struct Addresses {
 enum Step<K> {
     Kernel(K),
     Product(LibraryProduct),
+    /// From one whole buffer to another, by a copy engine.
+    Copy([BufferId; 2]),
     /// With the kernel that works out its counts first, if they depend on the data.
     Exchange(Exchange, Option<K>),
 }
@@ -81,7 +82,7 @@ impl Sequence {
                     workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
                 }
                 Step::Product(product) => library_bytes = product.workspace_bytes().max(library_bytes),
-                Step::Exchange(_, None) => {}
+                Step::Copy(_) | Step::Exchange(_, None) => {}
             }
         }
         let scratch_bytes = program.scratch_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
@@ -92,9 +93,7 @@ impl Sequence {
             workspace_bytes,
         )?;
 
-        // Threads on one GPU overlap each other anyway. With two streams each they could come to share a hardware
-        // queue, where a waiting kernel would hold up the one that it waits for.
-        let fork = if pool.rank.shares_context() { None } else { Fork::new(&pool.gpu, program)? };
+        let fork = if has_side_streams(pool) { Fork::new(&pool.gpu, program)? } else { None };
         let (functions, mut loaded) = (pool.kernels.load(&launches)?, 0);
         let (mut steps, mut choices) = (Vec::new(), choices.into_iter());
         for region in regions {
@@ -114,6 +113,7 @@ impl Sequence {
                 steps.push(choice.map(|choice| match choice {
                     Step::Kernel(launch) => Step::Kernel(load(launch, overlap)),
                     Step::Product(product) => Step::Product(product),
+                    Step::Copy(buffers) => Step::Copy(buffers),
                     Step::Exchange(exchange, counts) => {
                         Step::Exchange(exchange, counts.map(|launch| load(launch, false)))
                     }
@@ -146,7 +146,7 @@ impl Sequence {
             match program.buffers[product.buffers[2]].place {
                 // Another thread's set-up can spoil a rehearsal. A failure of its own will show again in the capture.
                 Place::Input(_) => drop(Graph::rehearse(&rehearsing, || enqueue(&rehearsing))),
-                Place::Result(_) | Place::Scratch(_) => enqueue(&running)?,
+                _ => enqueue(&running)?,
             }
         }
         pool.queue.finish_other(&running)
@@ -202,23 +202,14 @@ impl Sequence {
         instructions: Range<usize>,
         at: &Addresses,
     ) -> Result {
-        for index in instructions.clone() {
-            let instruction = &program.instructions[index];
-            // SAFETY: the caller vouches for it.
-            let enqueue = |stream: &Stream| unsafe { self.enqueue_step(stream, index, instruction, at) };
-            let Some(fork) = &self.fork else {
-                enqueue(stream)?;
-                continue;
-            };
-            if instruction.stream != SECOND {
-                fork.join(
-                    stream,
-                    instruction.after.iter().copied().filter(|earlier| instructions.contains(earlier)),
-                )?;
-            }
-            fork.enqueue(stream, index, enqueue)?;
+        // SAFETY: the caller vouches for it.
+        let enqueue = |stream: &Stream, index: usize| unsafe {
+            self.enqueue_step(stream, index, &program.instructions[index], at)
+        };
+        match &self.fork {
+            Some(fork) => fork.enqueue(stream, program, instructions, enqueue),
+            None => instructions.into_iter().try_for_each(|index| enqueue(stream, index)),
         }
-        self.fork.as_ref().map_or(Ok(()), |fork| fork.join(stream, instructions))
     }
 
     /// # Safety
@@ -242,6 +233,7 @@ impl Sequence {
             };
             match step {
                 Step::Kernel(kernel) => Ok(launch(kernel)?),
+                Step::Copy([from, to]) => Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?),
                 Step::Product(product) => {
                     product.enqueue(stream, product.buffers.each_ref().map(start), self.library_workspace)
                 }
@@ -257,18 +249,31 @@ impl Sequence {
     }
 }
 
+/// Threads on one GPU overlap each other anyway. With several streams each, or with the copy engines, they could come to
+/// share a hardware queue, where what waits would hold up what it waits for.
+fn has_side_streams(pool: &Pool) -> bool {
+    !pool.rank.shares_context() || pool.rank.size() == 1
+}
+
 /// How to run instruction `index`, unless the GPU has nothing to do for it.
 fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Result<Option<Step<Launch>>> {
     let action = &program.instructions[index].action;
     if let Action::Host(_) = action {
         return Ok(None);
     }
+    if matches!(program.instructions[index].stream, program::Stream::Offload | program::Stream::Prefetch)
+        && has_side_streams(pool)
+    {
+        return Ok(Some(Step::Copy([action.reads()[0], action.writes()[0]])));
+    }
     if let Action::Collective(collective) = action {
         let group = pool.group(&collective.axes)?;
         let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
         let operation = exchange::operation(collective, bucket, seat)?;
         let (element, sent_bytes) = (wire::element(dtype), wire::sent_bytes(&operation, seat, dtype));
-        let counts = group.reads_counts().then(|| wire::counts(collective, seat));
+        let may_follow_data =
+            group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
+        let counts = may_follow_data.then(|| wire::counts(collective, seat));
         let counts = counts.and_then(|counts| codegen::write_counts(program, &counts, pool.kernels.target()));
         let exchange = Exchange { collective: collective.clone(), group, operation, element, sent_bytes };
         return Ok(Some(Step::Exchange(exchange, counts)));

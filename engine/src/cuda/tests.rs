@@ -75,7 +75,8 @@ fn program() -> Program {
         output: 4,
         pieces: Pieces::Pitched { pitch: len, count },
     });
-    let source = Source { line: Location::caller(), scope: "".into(), op: "shift", call: 0, pass: 0 };
+    let source =
+        Source { line: Location::caller(), scope: "".into(), op: "shift", call: 0, pass: 0, forward: None };
     Program {
         name: "a test".into(),
         buffers: vec![
@@ -91,6 +92,7 @@ fn program() -> Program {
         inputs: vec![0, 1],
         outputs: vec![(3, Place::Result(0)), (4, Place::Result(1))],
         scratch_bytes: len * size_of::<f32>(),
+        host_bytes: 0,
         symbols: vec![Symbol {
             name: "rows".into(),
             min: 0,

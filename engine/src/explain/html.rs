@@ -65,6 +65,7 @@ impl Report {
                     }
                     @for warning in &self.warnings { p.warning { "Warning: " (warning) } }
                     h2 { "Mesh" } (self.mesh_section())
+                    @if let Some(pipeline) = &self.pipeline { h2 { "Pipeline" } (pipeline.section()) }
                     h2 { "Memory of a rank" } (self.memory_section())
                     h2 { "Costs" } (self.cost_section())
                     h2 { "Inputs" } (self.tensor_table(self.inputs.iter().collect()))
@@ -113,7 +114,7 @@ impl Report {
     }
 
     fn memory_section(&self) -> Markup {
-        let Memory { arguments, results, scratch, total, limit } = self.memory;
+        let Memory { arguments, results, scratch, total, host, limit } = self.memory;
         let parts = [
             ("arguments", arguments, "#56657a"),
             ("results", results, "#8ea0b8"),
@@ -123,6 +124,7 @@ impl Report {
             (bytes_text(total as u128)) @if let Some(limit) = limit { " of a limit of " (bytes_text(limit as u128)) }
             (bar(&parts.map(|(_, bytes, colour)| (bytes as f64, colour)), limit.unwrap_or(total) as f64))
             @for (name, bytes, colour) in parts { div { (key(colour)) (name) " " (bytes_text(bytes as u128)) } }
+            @if host > 0 { div.soft { "And " (bytes_text(host as u128)) " of pinned host memory." } }
         }
     }
 

@@ -1,8 +1,10 @@
 //! A plan as people and programs read it: as text, as JSON and as a page.
 
 mod html;
+mod pipeline;
 mod text;
 
+pub(crate) use pipeline::{Pipeline, Slot, Stage};
 use serde::Serialize;
 
 /// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
@@ -14,7 +16,9 @@ pub(crate) struct Report {
     pub collectives: Vec<Collective>,
     pub outputs: Vec<Tensor>,
     pub seconds: f64,
+    /// That of the stage which needs most.
     pub memory: Memory,
+    pub pipeline: Option<Pipeline>,
     pub warnings: Vec<String>,
 }
 
@@ -75,12 +79,14 @@ pub(crate) struct Rival {
 }
 
 /// A rank's bytes, with every unbacked size at its bound.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct Memory {
     pub arguments: usize,
     pub results: usize,
     pub scratch: usize,
     pub total: usize,
+    /// Pinned host memory, which is no part of the total.
+    pub host: usize,
     pub limit: Option<usize>,
 }
 
@@ -100,6 +106,15 @@ fn seconds_text(seconds: f64) -> String {
         ..1e-3 => format!("{:.1} µs", seconds * 1e6),
         ..1.0 => format!("{:.2} ms", seconds * 1e3),
         _ => format!("{seconds:.2} s"),
+    }
+}
+
+impl Memory {
+    fn parts_text(&self) -> String {
+        let [arguments, results, scratch, host] =
+            [self.arguments, self.results, self.scratch, self.host].map(|bytes| bytes_text(bytes as u128));
+        let host = if self.host > 0 { format!("; and {host} on the host") } else { String::new() };
+        format!("{arguments} of arguments, {results} of results, {scratch} of scratch{host}")
     }
 }
 

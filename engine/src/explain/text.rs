@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Collective, Memory, Report, bytes_text, seconds_text};
+use super::{Collective, Pipeline, Report, bytes_text, seconds_text};
 
 impl Report {
     pub(super) fn mesh_text(&self) -> String {
@@ -32,15 +32,16 @@ impl Report {
                 output.placement
             ));
         }
-        let Memory { arguments, results, scratch, total, .. } = self.memory;
-        let [arguments, results, scratch, total] =
-            [arguments, results, scratch, total].map(|b| bytes_text(b as u128));
+        lines.extend(self.pipeline.iter().flat_map(Pipeline::lines));
         lines.push(format!(
-            "memory {total} a rank: {arguments} of arguments, {results} of results, {scratch} of scratch"
+            "memory {} a rank: {}",
+            bytes_text(self.memory.total as u128),
+            self.memory.parts_text()
         ));
         let talking = self.collectives.iter().fold(0.0, |sum, collective| sum + collective.seconds);
         let (all, count) = (seconds_text(self.seconds), self.collectives.len());
-        lines.push(format!("cost {all}, of which {} in collectives ({count})", seconds_text(talking)));
+        let whose = if self.pipeline.is_some() { "and on all stages together" } else { "of which" };
+        lines.push(format!("cost {all}, {whose} {} in collectives ({count})", seconds_text(talking)));
         lines.extend(self.warnings.iter().map(|warning| format!("warning: {warning}")));
         lines
     }

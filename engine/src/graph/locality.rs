@@ -1,6 +1,6 @@
 //! Which tensors differ from rank to rank, so that the planner must leave them alone.
 
-use shardstep_sharding::{Expr, Role};
+use shardstep_sharding::Role;
 
 use super::{Graph, Node, Op, Relabel};
 use crate::{Error, Result};
@@ -26,12 +26,7 @@ pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
 }
 
 fn uses_coordinates(node: &Node) -> bool {
-    let given: Option<&Expr> = match &node.op {
-        Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
-        Op::Pad { before, .. } => Some(before),
-        _ => None,
-    };
-    node.shape.iter().chain(given).any(|size| size.uses(|var| var.role == Role::Coord))
+    node.sizes().any(|size| size.uses(|var| var.role == Role::Coord))
 }
 
 fn misuse(node: &Node, what: &str) -> Error {

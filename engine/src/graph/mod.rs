@@ -4,9 +4,11 @@ mod dim;
 pub(crate) mod locality;
 mod marks;
 mod op;
-mod passes;
+
 mod placement;
 mod prune;
+mod rewrite;
+mod scopes;
 mod size;
 mod tensor;
 #[cfg(test)]
@@ -21,8 +23,10 @@ use std::{
 };
 
 pub use dim::{Dim, Shape};
-pub(crate) use op::{Attention, AttentionPart, Contraction, Grouping, MapOp, Op, ReduceOp, Scalar};
+pub(crate) use op::{Attention, AttentionPart, Contraction, Grouping, MapOp, Op, ReduceOp, Ring, Scalar};
 pub use placement::{Placement, Reduce};
+pub(crate) use prune::Effect;
+pub(crate) use rewrite::Rewrite;
 use shardstep_sharding::{Expr, Role};
 pub use size::Size;
 pub use tensor::{AttentionOptions, Groups, Keep, Operand, Operation, Part, ReduceDims, Tensor};
@@ -49,6 +53,8 @@ pub(crate) struct Source {
     pub call: usize,
     /// Counts from 0, and grows where a backward pass begins or ends.
     pub pass: usize,
+    /// In a backward pass, the `call` of the op that this works back through.
+    pub forward: Option<usize>,
 }
 
 impl Source {
@@ -71,6 +77,22 @@ pub(crate) struct Node<O = Op> {
     pub shape: Vec<Expr>,
     pub dtype: DType,
     pub source: Source,
+}
+
+impl Node {
+    /// The inputs whose values are read.
+    pub fn operands(&self) -> &[NodeId] {
+        if self.op == Op::Like { &self.inputs[..1] } else { &self.inputs }
+    }
+
+    /// The sizes in its shape and in its op.
+    pub fn sizes(&self) -> impl Iterator<Item = &Expr> {
+        self.shape.iter().chain(match &self.op {
+            Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
+            Op::Pad { before, .. } => Some(before),
+            _ => None,
+        })
+    }
 }
 
 /// A tensor that leaves the graph.
@@ -117,6 +139,7 @@ pub(crate) struct Graph<O = Op> {
     pub outputs: Vec<Output>,
     pub symbols: Vec<Symbol>,
     pub guards: Vec<Guard>,
+    pub scopes: Vec<scopes::Scope>,
 }
 
 impl Graph {
@@ -128,6 +151,30 @@ impl Graph {
             .for_each(|node| (&node.op, &node.inputs, &node.shape, node.dtype).hash(&mut hasher));
         self.outputs.iter().for_each(|output| (output.node, output.updates).hash(&mut hasher));
         hasher.finish()
+    }
+
+    pub fn backward_passes(&self) -> usize {
+        let backward = self.nodes.iter().filter(|node| node.source.is_backward());
+        backward.map(|node| node.source.pass / 2 + 1).max().unwrap_or(0)
+    }
+
+    pub fn has_backward(&self) -> bool {
+        self.backward_passes() > 0
+    }
+
+    /// For each node, whether it is one of the `chosen` inputs, or a view or a cast of one.
+    pub fn forms_of(&self, chosen: impl Fn(NodeId) -> bool) -> Vec<bool> {
+        let mut is_form: Vec<bool> = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            is_form.push(match node.op {
+                Op::Input(_) => chosen(id),
+                Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Map(MapOp::Cast) => {
+                    node.inputs.len() == 1 && is_form[node.inputs[0]]
+                }
+                _ => false,
+            });
+        }
+        is_form
     }
 
     /// Fails if a size comes from the data, which `what` cannot have.

@@ -110,12 +110,29 @@ pub(crate) struct Attention {
     pub part: AttentionPart,
 }
 
+impl Attention {
+    /// Below any real score, yet finite, so that a query that sees no key makes no NaN.
+    pub const UNSEEN: f64 = -1e30;
+}
+
+/// An [`Attention`] whose rows are dealt out to the ranks along `axis`. The last leading dimension of each tensor has a
+/// position for each rank `r` of `n`, whose row `i` is the row `i * n + r` of the whole.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Ring {
+    pub attention: Attention,
+    pub axis: usize,
+    /// The rows of the whole. Further ones are padding.
+    pub queries: Expr,
+    pub keys: Expr,
+}
+
 /// What an [`Attention`] gives. The gradients take three more inputs after the values: the gradient of the output,
 /// the log-sums, and like those, the dot of each row of the output with its gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AttentionPart {
     Output,
-    /// The logarithm of each softmax's divisor, as `[.., queries, 1]` in the widened type; 0 where no key is seen.
+    /// The logarithm of each softmax's divisor, as `[.., queries, 1]` in the widened type;
+    /// [`Attention::UNSEEN`] where no key is seen.
     LogSums,
     // The gradients.
     OfQueries,
@@ -213,6 +230,12 @@ pub(crate) enum Op {
         dim: usize,
     },
     Attention(Attention),
+    Ring(Box<Ring>),
+    /// The input, on another stage of a pipeline, or on all for `None`.
+    Hop {
+        from: usize,
+        to: Option<usize>,
+    },
     /// The input, split along `dim` over the named mesh axis, or whole on that axis for `None`.
     Place {
         axis: String,

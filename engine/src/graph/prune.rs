@@ -2,11 +2,22 @@
 
 use super::{Graph, Op};
 
-impl Graph {
-    /// For each node, whether an output, a size or an op on the host depends on it.
+/// The ops of a graph.
+pub(crate) trait Effect {
+    /// Whether it runs even if nothing uses its result.
+    fn has_effect(&self) -> bool;
+}
+
+impl Effect for Op {
+    fn has_effect(&self) -> bool {
+        matches!(self, Op::Host(_) | Op::SetSize(_))
+    }
+}
+
+impl<O: Effect> Graph<O> {
+    /// For each node, whether an output or an effect depends on it.
     pub(super) fn needed(&self) -> Vec<bool> {
-        let mut needed: Vec<_> =
-            self.nodes.iter().map(|node| matches!(node.op, Op::Host(_) | Op::SetSize(_))).collect();
+        let mut needed: Vec<_> = self.nodes.iter().map(|node| node.op.has_effect()).collect();
         self.outputs.iter().for_each(|output| needed[output.node] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if needed[id] {
@@ -14,6 +25,13 @@ impl Graph {
             }
         }
         needed
+    }
+
+    /// Keeps only the inputs, and the nodes that are needed.
+    pub fn prune(&mut self) {
+        let mut needed = self.needed();
+        self.inputs.iter().for_each(|&(node, _)| needed[node] = true);
+        self.keep(&needed);
     }
 
     /// Keeps the marked nodes, which must include their own inputs and the graph's inputs and outputs.

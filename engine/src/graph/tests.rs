@@ -19,7 +19,7 @@ fn traced(f: impl FnOnce(Tensor, Dim) -> Tensor) -> Result<Traced> {
     })
 }
 
-fn graph(f: impl FnOnce(Tensor, Dim) -> Tensor) -> Graph {
+fn graph(f: impl FnOnce(Tensor, Dim) -> Tensor) -> std::rc::Rc<Graph> {
     traced(f).unwrap().graph
 }
 

@@ -54,7 +54,7 @@ impl Array {
         &self.form.shape
     }
 
-    /// The shape of this rank's shard.
+    /// The shape of this rank's shard. Outside the array's sub-mesh, every extent is 0.
     pub fn local_shape(&self) -> &[usize] {
         &self.form.region.extents
     }
@@ -257,7 +257,7 @@ impl Array {
         let request = Request {
             inputs: vec![layout.clone()],
             results: vec![layout.completed()],
-            ..pool.request(&graph)
+            ..pool.request(graph)
         };
         pool.run_once(GATHER, &request, &[block], &[result.block()?.clone()])?;
         Ok(result)

@@ -9,7 +9,6 @@ use super::{
     files::{self, Wanted},
     form::Form,
     lockstep::digest,
-    pattern,
     pool::Pool,
     tree::{self, Tree, Walker},
 };
@@ -17,6 +16,7 @@ use crate::{
     Error, Placement, Result,
     compile::Request,
     graph::{self, Traced},
+    pattern,
 };
 
 /// A tree whose shapes are known, but which has no data yet. [`Job::create`](super::Job::create) makes one.
@@ -193,7 +193,7 @@ impl<T: Tree> Draft<T> {
         }
         pool.run_once(
             "an init",
-            &Request { results: self.layouts.clone(), ..pool.request(&self.traced.graph) },
+            &Request { results: self.layouts.clone(), ..pool.request(self.traced.graph.clone()) },
             &inputs,
             &results,
         )?;

@@ -12,15 +12,16 @@ use crate::{
     executor::Rows,
 };
 
-/// How a shard lies in its block. It is the same on all ranks.
+/// How a shard lies in its block. It is the same on all ranks, but takes no bytes outside its sub-mesh.
 pub(super) struct Storage {
     pub strides: Vec<usize>,
     pub bytes: usize,
 }
 
 impl Storage {
-    pub fn new(dtype: DType, shape: &[Expr], layout: &Layout, mesh: &Mesh) -> Self {
-        let (strides, len) = storage(&layout.local_shape(shape, mesh));
+    pub fn new(dtype: DType, shape: &[Expr], layout: &Layout, pool: &Pool) -> Self {
+        let (strides, len) = storage(&layout.local_shape(shape, &pool.mesh));
+        let len = if layout.is_absent(shape.len(), &pool.mesh, pool.rank()) { 0 } else { len };
         Storage { strides, bytes: len.saturating_mul(dtype.bytes()) }
     }
 
@@ -39,7 +40,8 @@ impl Region {
     pub fn new(shape: &[usize], layout: &Layout, mesh: &Mesh, rank: usize) -> Self {
         let (starts, extents) =
             layout.region(shape, mesh, rank).iter().map(|part| (part.start, part.len())).unzip();
-        Region { starts, extents }
+        let is_absent = layout.is_absent(shape.len(), mesh, rank);
+        Region { starts, extents: if is_absent { vec![0; shape.len()] } else { extents } }
     }
 }
 
@@ -55,7 +57,7 @@ pub(super) struct Form {
 impl Form {
     pub fn new(dtype: DType, shape: Vec<usize>, layout: Layout, pool: &Pool) -> Self {
         let extents: Vec<_> = shape.iter().map(|&extent| Expr::from(extent)).collect();
-        let storage = Storage::new(dtype, &extents, &layout, &pool.mesh);
+        let storage = Storage::new(dtype, &extents, &layout, pool);
         let region = Region::new(&shape, &layout, &pool.mesh, pool.rank());
         Form { dtype, shape, layout, region, storage }
     }

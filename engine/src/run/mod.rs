@@ -16,7 +16,7 @@ mod links;
 mod lockstep;
 mod op_info;
 mod passes;
-mod pattern;
+
 mod plan;
 mod pool;
 mod signature;

@@ -53,7 +53,7 @@ impl Plan {
         }
         let inputs = &self.report.inputs;
         let Some(at) = inputs.iter().position(|input| input.name == path) else {
-            let paths = super::pattern::sample(inputs.iter().map(|input| &input.name));
+            let paths = crate::pattern::sample(inputs.iter().map(|input| &input.name));
             return Err(Error::new(format!("the plan has no input `{path}`; it has {paths}")));
         };
         if inputs[at].shape.len() != shape.len() {

@@ -12,7 +12,7 @@ use shardstep_sharding::{Costs, Layout, Mesh};
 use super::{Device, audit::Ledger, debug::Debugger};
 use crate::{
     Error, Result,
-    compile::{Compiled, Request, compile, program::Program},
+    compile::{Compiled, Request, compile, deadlock, program::Program},
     executor::{Block, Call, Executable, Executor, Rows},
     graph::{Graph, Guard},
 };
@@ -120,7 +120,7 @@ impl Pool {
         if self.is_dry { Err(Error::new(why)) } else { Ok(()) }
     }
 
-    pub(super) fn request<'a>(&'a self, graph: &'a Graph) -> Request<'a> {
+    pub(super) fn request(&self, graph: Rc<Graph>) -> Request {
         let uses_nccl = self.device == Device::Cuda && !self.ranks.shares_context();
         Request { loses_nan: uses_nccl, ..Request::new(graph, &self.mesh, &self.costs) }
     }
@@ -131,10 +131,20 @@ impl Pool {
         self.check_can_run()?;
         let Compiled { program, layouts, guards } =
             self.slowly("compiling", || compile(request, self.rank()))?;
+        if request.options.pipeline.is_some() {
+            self.check_pipeline(&program)?;
+        }
         let executable = self
             .slowly("loading a program", || self.executor.load(Program { name: name.into(), ..program }))?;
         self.compiles.update(|compiles| compiles + 1);
         Ok(Loaded { executable, layouts, guards })
+    }
+
+    /// Plays through the sends and receives of this rank's program and those of the other stages.
+    fn check_pipeline(&self, program: &Program) -> Result {
+        let all = self.share_words("checking a pipeline", deadlock::ends(program).into_iter().flatten())?;
+        let stages = self.mesh.group(self.rank(), deadlock::axes(program));
+        deadlock::check(&Vec::from_iter(stages.into_iter().map(|rank| all[rank].as_chunks().0.to_vec())))
     }
 
     /// Runs a program without unbacked sizes once, and waits for it. All ranks call this together.

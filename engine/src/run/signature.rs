@@ -5,10 +5,10 @@ use shardstep_sharding::{Expr, Layout, Mesh};
 use super::{
     OpInfo,
     argument::{Access, Argument, Value},
-    form, pattern,
+    form,
     tree::{Structure, Walker},
 };
-use crate::{DType, Error, Result, Size, compile::Options, graph::Symbol};
+use crate::{DType, Error, Result, Size, compile::Options, graph::Symbol, pattern};
 
 /// What the user has said about a step's parameters.
 #[derive(Default)]
@@ -43,6 +43,8 @@ pub(super) struct Input {
     pub layout: Layout,
     /// Whether the planner may split it further.
     pub is_open: bool,
+    /// Whether it is an array without data.
+    pub is_empty: bool,
     extents: Vec<Extent>,
 }
 
@@ -115,6 +117,7 @@ impl Signature {
             dtype: value.dtype(),
             layout: value.layout().cloned().unwrap_or_default(),
             is_open: matches!(value, Value::Array(array) if array.is_unplaced),
+            is_empty: matches!(value, Value::Array(array) if array.block.is_none()),
             extents: value.shape().iter().map(|&size| Extent::Fixed(size)).collect(),
         };
         let inputs = arguments.tensors.iter().zip(&arguments.tensor_paths).map(input).collect();

@@ -11,7 +11,7 @@ use super::{
     trace::Outcome,
     tree::{self, Data, Feed, Held, Inputs, Output, Param, Tree, Walker},
 };
-use crate::{Operation, Result, Size, Tensor};
+use crate::{Operation, Pipeline, Result, Size, Tensor};
 
 /// The parameters of a traced function: a tuple of up to eight [`Param`]s.
 pub trait Params: 'static {
@@ -86,10 +86,46 @@ impl<P: Params, R: Output> Step<P, R> {
     }
 
     /// Takes only a plan in which a rank's arguments, results and scratch space fit in `bytes`.
-    /// If there is none, the error gives the smallest limit that would do.
+    /// Activations are recomputed where that is needed or cheaper. If there is no such plan, the error gives the smallest limit that would do.
     #[must_use]
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.variants.declare().options.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Cuts the function into stages, each of which runs on its own ranks.
+    ///
+    /// A [plan](Step::plan) for arrays without data also says which stage holds each, so that
+    /// [`Create::follow`](super::Create::follow) makes them there alone. Results lie on every stage.
+    #[must_use]
+    pub fn pipeline(mut self, pipeline: Pipeline) -> Self {
+        self.variants.declare().options.pipeline = Some(pipeline);
+        self
+    }
+
+    /// Splits the queries and the keys of every [`attention`](Tensor::attention) over the mesh axis named `axis`,
+    /// forward and backward. The keys and values go round a ring, and all ranks get the same share of causal work.
+    ///
+    /// Split the sequence where it enters, with [`keep_sharded`](Tensor::keep_sharded), so that the other ops follow.
+    #[must_use]
+    pub fn context_parallel(mut self, axis: &str) -> Self {
+        self.variants.declare().options.context_axis = Some(axis.into());
+        self
+    }
+
+    /// Saves only what goes into each [`scope`](crate::scope) that matches `pattern`, and computes the rest again
+    /// in the backward pass. `*` matches any text, and the pattern must match something.
+    #[must_use]
+    pub fn recompute(mut self, pattern: &str) -> Self {
+        self.variants.declare().options.recomputed.push(pattern.into());
+        self
+    }
+
+    /// Parks saved activations in pinned host memory until the backward pass needs them: as many as the link to the
+    /// host can carry while the step computes.
+    #[must_use]
+    pub fn offload(mut self) -> Self {
+        self.variants.declare().options.offload = true;
         self
     }
 

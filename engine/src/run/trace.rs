@@ -1,5 +1,7 @@
 //! Tracing a step's function for one signature.
 
+use std::rc::Rc;
+
 use super::{
     argument::Access,
     pool::Pool,
@@ -51,25 +53,18 @@ pub(super) fn trace<T>(
         let updates = outcome.after.leaves.into_iter().zip(mutable).map(update);
         outcome.results.into_iter().map(|result| Ok((result, None))).chain(updates).collect()
     })?;
-    let Graph { inputs, outputs, .. } = &mut traced.graph;
+    let Graph { inputs, outputs, .. } = Rc::make_mut(&mut traced.graph);
     outputs.retain(|output| output.updates.is_none_or(|input| inputs[input].0 != output.node));
-    if pool.mesh.ranks() > 1 {
-        traced.graph.separate_passes();
-    }
+
     Ok((traced, tree.ok_or_else(|| Error::internal("a step's function did not run"))?))
 }
 
 /// What the compiler needs to know of a step's graph. A seed, its last input, is replicated.
-pub(super) fn request<'a>(
-    pool: &'a Pool,
-    signature: &Signature,
-    graph: &'a Graph,
-    options: &Options,
-) -> Request<'a> {
-    let mut request = Request { options: options.clone(), ..pool.request(graph) };
-    for (position, input) in signature.inputs.iter().enumerate() {
-        request.inputs[position] = input.layout.clone();
-        request.open.extend(input.is_open.then_some(position));
+pub(super) fn request(pool: &Pool, signature: &Signature, graph: &Rc<Graph>, options: &Options) -> Request {
+    let mut request = Request { options: options.clone(), ..pool.request(graph.clone()) };
+    for (at, input) in signature.inputs.iter().enumerate() {
+        (request.inputs[at], request.is_open[at]) = (input.layout.clone(), input.is_open);
+        (request.is_empty[at], request.is_lent[at]) = (input.is_empty, input.access != Access::ByValue);
     }
     request
 }

@@ -97,7 +97,7 @@ impl Variant {
         let Loaded { executable, layouts, guards } = pool.compile(label, &request)?;
 
         let slot = |input: &Input| {
-            let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, &pool.mesh);
+            let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, pool);
             let takes_arrays =
                 input.is_varied() || input.access == Access::ByValue && storage.bytes <= SMALL_BYTES;
             Slot { storage, takes_arrays, is_updated: false, block: None }
@@ -107,7 +107,7 @@ impl Variant {
         for (output, layout) in graph.outputs.iter().zip(layouts) {
             match output.updates {
                 Some(input) => slots[input].is_updated = true,
-                None => results.push(Returned::new(&graph.nodes[output.node], layout, &pool.mesh)),
+                None => results.push(Returned::new(&graph.nodes[output.node], layout, pool)),
             }
         }
         let block = |(position, result): (usize, &Returned)| {
@@ -280,8 +280,8 @@ impl Slot {
 }
 
 impl Returned {
-    fn new(node: &Node, layout: Layout, mesh: &Mesh) -> Self {
-        let storage = Storage::new(node.dtype, &node.shape, &layout, mesh);
+    fn new(node: &Node, layout: Layout, pool: &Pool) -> Self {
+        let storage = Storage::new(node.dtype, &node.shape, &layout, pool);
         Returned { dtype: node.dtype, shape: node.shape.clone(), layout, storage, form: None }
     }
 

@@ -80,12 +80,14 @@ impl<'a> Generator<'a> {
             None => placement::state(job, config, state).init(0)?,
         };
         let reader = |chunk: usize| -> Prefill {
-            job.step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
-                state.prefill(model, sampling, ids, rows, past)
-            })
-            .names(["model", "state", "ids", "rows", "past"])
-            .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
-            .size("past", &Size::new("past", 0..longest))
+            let step = job
+                .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
+                    state.prefill(model, sampling, ids, rows, past)
+                })
+                .names(["model", "state", "ids", "rows", "past"])
+                .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
+                .size("past", &Size::new("past", 0..longest));
+            placement::pipeline(job).into_iter().fold(step, Step::pipeline)
         };
         let mut chunk = longest.min(CHUNK_TOKENS / rows);
         let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));

@@ -31,6 +31,11 @@ impl Workload {
         Ok(Workload { rows, capacity, sampling: request.sampling, memory_limit: request.memory_limit })
     }
 
+    /// Whether only a plan can say where the weights lie.
+    pub(crate) fn needs_plan(&self, job: &Job) -> bool {
+        self.memory_limit.is_some() || placement::pipeline(job).is_some()
+    }
+
     /// The plan of the decode step. It needs no data.
     pub fn plan(&self, job: &Job, config: Config, dtype: DType) -> Result<Plan> {
         let (model, state) = (job.create(|| Model::new(config, dtype)), self.state(job, &config, dtype));
@@ -59,6 +64,7 @@ impl Workload {
             .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, sampling, past))
             .names(["model", "state", "past"])
             .size("past", &Size::new("past", 0..self.capacity));
+        let step = placement::pipeline(job).into_iter().fold(step, Step::pipeline);
         self.memory_limit.into_iter().fold(step, Step::memory_limit)
     }
 }

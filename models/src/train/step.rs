@@ -1,9 +1,13 @@
 //! The traced functions of training, and their plan from shapes alone.
 
-use shardstep::{DType, Job, Plan, Step, Tensor, Tree};
+use shardstep::{DType, Job, Output, Params, Plan, Step, Tensor, Tree};
 
 use crate::{
-    Config, Model, Optimizer, OptimizerState, Result, Schedule, dropout::Dropout, history::History, placement,
+    Config, Model, Optimizer, OptimizerState, Result, Schedule,
+    dropout::Dropout,
+    history::History,
+    layers::LAYERS,
+    placement::{self, CONTEXT_AXIS, STAGE_AXIS},
 };
 
 /// The target of a position that does not count.
@@ -21,6 +25,12 @@ pub struct Training {
     pub length: usize,
     /// Into how many parts a batch is cut. They run one after another, and their gradients add up.
     pub micro_batches: usize,
+    /// How many separate chunks of the model each stage of a pipeline has.
+    pub interleave: usize,
+    /// Whether each layer's activations are computed again in the backward pass, instead of being saved.
+    pub recompute: bool,
+    /// Whether saved activations may wait in host memory.
+    pub offload: bool,
     /// The type that the model computes in. The weights that are updated are `f32`.
     pub dtype: DType,
     /// The share of the embeddings and of each block's outputs that is dropped.
@@ -58,19 +68,30 @@ pub(super) struct Figures<T = Tensor> {
     pub skipped: T,
 }
 
+/// A dimension of a batch, and the mesh axis that splits it.
+type Split = (isize, &'static str);
+
 pub(super) type TrainingStep = Step<(&'static mut State, Vec<MicroBatch>), Result<Figures>>;
 pub(super) type LossStep = Step<(&'static Model, MicroBatch), Tensor>;
 
 impl Training {
+    /// As many as keep a pipeline's bubble below a fifth, as far as each rank of a stage still gets a row of each.
+    pub fn usual_micro_batches(job: &Job, rows: usize) -> usize {
+        let sharers: usize =
+            placement::batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product();
+        let stages = job.axis_size(STAGE_AXIS).filter(|&stages| stages > 1);
+        stages.map_or(1, |stages| (4 * stages).min(rows / sharers).clamp(1, MOST_MICRO_BATCHES))
+    }
+
     /// Finds the mistakes that need no plan.
     pub fn check(&self, job: &Job, config: Config) -> Result {
-        self.check_sizes(&config)?;
+        self.check_sizes(job, &config)?;
         Ok(job.create(|| self.new_state(config)).shapes().map(drop)?)
     }
 
     /// The plan of a step. It needs no data. All ranks call this together.
     pub fn plan(&self, job: &Job, config: Config) -> Result<Plan> {
-        self.check_sizes(&config)?;
+        self.check_sizes(job, &config)?;
         let state = job.create(|| self.new_state(config));
         let mut state = match self.memory_limit {
             Some(_) => state.unplaced()?,
@@ -84,7 +105,7 @@ impl Training {
         Ok(job.slowly(|| self.step(job).plan(&mut state, batches))?)
     }
 
-    fn check_sizes(&self, config: &Config) -> Result {
+    fn check_sizes(&self, job: &Job, config: &Config) -> Result {
         let &Training { rows, length, micro_batches, .. } = self;
         let problem = match () {
             () if length > config.context => {
@@ -98,6 +119,9 @@ impl Training {
             }
             () if micro_batches > MOST_MICRO_BATCHES => {
                 format!("there may be at most {MOST_MICRO_BATCHES} micro-batches")
+            }
+            () if self.interleave != 1 && job.axis_size(STAGE_AXIS).is_none() => {
+                format!("interleaving needs a mesh with the axis `{STAGE_AXIS}`")
             }
             () if self.dtype == DType::F16 => "gradients would underflow in f16: train in bf16 or f32".into(),
             () => return Ok(()),
@@ -119,21 +143,38 @@ impl Training {
         let (work, axes) = (self.clone(), self.batch_axes(job));
         let step =
             job.step(move |state: &mut State, batches: Vec<MicroBatch>| work.train(state, &batches, &axes));
-        self.memory_limit.into_iter().fold(step.names(["state", "batches"]), Step::memory_limit)
+        let step = self.spread(job, step.names(["state", "batches"]));
+        let step = if self.recompute { step.recompute(LAYERS) } else { step };
+        let step = if self.offload { step.offload() } else { step };
+        self.memory_limit.into_iter().fold(step, Step::memory_limit)
     }
 
     /// The step that adds up the losses of a micro-batch, without dropout.
     pub(super) fn loss_step(&self, job: &Job) -> LossStep {
         let (dtype, axes) = (self.dtype, self.batch_axes(job));
-        job.step(move |model: &Model, batch: MicroBatch| batch.loss(model, dtype, &axes, Dropout::default()))
-            .names(["model", "batch"])
+        let step = job.step(move |model: &Model, batch: MicroBatch| {
+            batch.loss(model, dtype, &axes, Dropout::default())
+        });
+        self.spread(job, step.names(["model", "batch"]))
     }
 
-    fn batch_axes(&self, job: &Job) -> Vec<&'static str> {
-        if self.memory_limit.is_some() { Vec::new() } else { placement::batch_axes(job) }
+    /// `step`, with its layers and its attention split where the mesh has axes for that.
+    fn spread<P: Params, R: Output>(&self, job: &Job, step: Step<P, R>) -> Step<P, R> {
+        let pipeline = placement::pipeline(job).map(|pipeline| pipeline.interleave(self.interleave));
+        let step = pipeline.into_iter().fold(step, Step::pipeline);
+        if job.axis_size(CONTEXT_AXIS).is_some() { step.context_parallel(CONTEXT_AXIS) } else { step }
     }
 
-    fn train(&self, state: &mut State, batches: &[MicroBatch], axes: &[&str]) -> Result<Figures> {
+    fn batch_axes(&self, job: &Job) -> Vec<Split> {
+        let by_row = if self.memory_limit.is_some() { Vec::new() } else { placement::batch_axes(job) };
+        by_row
+            .into_iter()
+            .map(|axis| (0, axis))
+            .chain(job.axis_size(CONTEXT_AXIS).map(|_| (1, CONTEXT_AXIS)))
+            .collect()
+    }
+
+    fn train(&self, state: &mut State, batches: &[MicroBatch], axes: &[Split]) -> Result<Figures> {
         let State { model, optimizer } = state;
         let counts = batches.iter().map(|batch| batch.targets.ne(IGNORED).sum(..));
         let count = counts.reduce(|a, b| a + b).ok_or("there is no micro-batch")?;
@@ -164,9 +205,9 @@ fn add<P: Tree>(a: &P, b: &P) -> P {
 }
 
 impl MicroBatch {
-    /// The sum of the losses, with the rows split over `axes`.
-    fn loss(&self, model: &Model, dtype: DType, axes: &[&str], mut dropout: Dropout) -> Tensor {
-        let split = |x: Tensor| axes.iter().fold(x, |x, axis| x.keep_sharded(0, axis));
+    /// The sum of the losses, with the batch split over `axes`.
+    fn loss(&self, model: &Model, dtype: DType, axes: &[Split], mut dropout: Dropout) -> Tensor {
+        let split = |x: Tensor| axes.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));
         let model = model.map_tensors(|_, weight| weight.cast(dtype));
         let hidden = model.hidden(split(self.ids), History::Empty, &mut dropout);
         model.head().logits(hidden).cross_entropy(split(self.targets), Some(IGNORED)).sum(..)

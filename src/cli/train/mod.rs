@@ -13,7 +13,7 @@ use std::{
 };
 
 use clap::{Args, ValueEnum};
-use shardstep::{DType, Optimizer, Schedule};
+use shardstep::{DType, Job, Optimizer, Schedule};
 use shardstep_models::{Order, Result, Training};
 
 use super::arguments::{Common, Inspection, Ranks, Running};
@@ -75,9 +75,19 @@ struct Data {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "The training step")]
 pub struct Recipe {
-    /// Cut a batch into parts that run one after another, to save memory
+    /// Cut a batch into parts that run one after another, to save memory or to fill a pipeline
+    /// [default: 1, or up to 4 for each stage]
+    #[arg(long, value_name = "N")]
+    micro_batches: Option<NonZeroUsize>,
+    /// Give each stage along pp this many separate chunks of the model, which shrinks the bubble
     #[arg(long, value_name = "N", default_value = "1")]
-    micro_batches: NonZeroUsize,
+    interleave: NonZeroUsize,
+    /// Compute each layer's activations again in the backward pass, instead of saving them
+    #[arg(long)]
+    recompute: bool,
+    /// Park saved activations in host memory, as far as that costs no time
+    #[arg(long)]
+    offload: bool,
     /// The update rule
     #[arg(long, value_enum, default_value_t = Rule::Adamw)]
     optimizer: Rule,
@@ -169,12 +179,23 @@ impl Train {
 
 impl Recipe {
     /// The step for batches of `rows` by `length`, in a run of `steps`.
-    pub fn training(&self, common: &Common, (rows, length): (usize, usize), steps: u64) -> Result<Training> {
+    pub fn training(
+        &self,
+        job: &Job,
+        common: &Common,
+        (rows, length): (usize, usize),
+        steps: u64,
+    ) -> Result<Training> {
         let rising = Schedule::new(self.lr).warm_up(self.warmup_steps);
         Ok(Training {
             rows,
             length,
-            micro_batches: self.micro_batches.get(),
+            micro_batches: self
+                .micro_batches
+                .map_or_else(|| Training::usual_micro_batches(job, rows), NonZeroUsize::get),
+            interleave: self.interleave.get(),
+            recompute: self.recompute,
+            offload: self.offload,
             dtype: common.dtype().unwrap_or(DType::F32),
             dropout: self.dropout,
             seed: self.seed,

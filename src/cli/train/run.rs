@@ -45,17 +45,17 @@ struct Survey {
 
 pub fn run(flags: &Train, job: &Job, is_told_to_stop: &AtomicBool) -> Result {
     let is_told_to_stop = || is_told_to_stop.load(Ordering::Relaxed);
-    flags.common.check_mesh(job, None)?;
+    flags.common.check_mesh(job, None, true)?;
     let wanted = if flags.from_scratch { Wanted::Tokenizer } else { Wanted::Weights };
     let model = find_model(job, &flags.common.model, wanted)?;
     let config = Config::read(&model)?;
-    flags.common.check_mesh(job, Some(&config))?;
+    flags.common.check_mesh(job, Some(&config), true)?;
     job.agree("the model's config", &config)?;
     job.agree("the flags", &(flags.from_scratch, flags.steps, &flags.data, &flags.recipe, &flags.output))?;
     let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
     let batch = flags.data.batch.get();
     // Reading the data may take long, so mistakes in the flags come first.
-    flags.recipe.training(&flags.common, (batch, length), 1)?.check(job, config)?;
+    flags.recipe.training(job, &flags.common, (batch, length), 1)?.check(job, config)?;
 
     let mut keeper = Keeper::default();
     let survey = from_first_rank(job, || keeper.survey(flags, &model, &config, length, &is_told_to_stop))?;
@@ -64,7 +64,7 @@ pub fn run(flags: &Train, job: &Job, is_told_to_stop: &AtomicBool) -> Result {
         return Ok(());
     };
     let steps = flags.steps.map_or(survey.rows.div_ceil(batch as u64), NonZeroU64::get);
-    let work = flags.recipe.training(&flags.common, (batch, survey.length), steps)?;
+    let work = flags.recipe.training(job, &flags.common, (batch, survey.length), steps)?;
     let mut position = Position::start(flags, &config, &work, survey.fingerprint);
     let out = flags.output.out.as_deref();
     let trainer = match out.zip(survey.checkpoints.split_last()) {

@@ -6,6 +6,7 @@ mod generation;
 mod plan;
 pub mod reference;
 mod sampling;
+mod stages;
 pub mod training;
 
 use std::{

@@ -18,7 +18,7 @@ fn has(folder: &Path, name: &str) -> bool {
     Checkpoint::open(folder.join("expected.safetensors")).unwrap().names().any(|own| own.starts_with(name))
 }
 
-fn trained_models() -> Vec<PathBuf> {
+pub(super) fn trained_models() -> Vec<PathBuf> {
     let folders: Vec<_> = dense_models().into_iter().filter(|folder| has(folder, "train_losses")).collect();
     assert!(folders.iter().any(|folder| has(folder, "grad.")));
     folders
@@ -35,6 +35,9 @@ pub fn training(rows: usize, length: usize) -> Training {
         rows,
         length,
         micro_batches: 1,
+        interleave: 1,
+        recompute: false,
+        offload: false,
         dtype: DType::F32,
         dropout: 0.0,
         seed: 0,
@@ -57,11 +60,11 @@ pub(super) fn trainer<'a>(
     Trainer::new(job, config, work, &plan, origin)
 }
 
-fn steps(trainer: &mut Trainer, folder: &Path, count: usize) -> Outcome<Vec<Progress>> {
+pub(super) fn steps(trainer: &mut Trainer, folder: &Path, count: usize) -> Outcome<Vec<Progress>> {
     (0..count).map(|_| trainer.step(&rows(folder))?.finish()).collect()
 }
 
-fn losses(steps: &[Progress]) -> ArrayD<f32> {
+pub(super) fn losses(steps: &[Progress]) -> ArrayD<f32> {
     shardstep::ndarray::Array1::from_iter(steps.iter().map(|step| step.loss)).into_dyn()
 }
 

@@ -22,9 +22,9 @@ use crate::{
 pub(super) fn twins(nodes: &[LocalNode], readers: &[usize]) -> HashMap<NodeId, NodeId> {
     let (mut waiting, mut twins) = (HashMap::new(), HashMap::new());
     for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| readers[id] > 0) {
-        let LocalOp::Attention(options) = node.op else { continue };
+        let LocalOp::Attention(options, ref reach) = node.op else { continue };
         let (part, slot) = options.part.pass();
-        let key = |slot: usize| (Attention { part, ..options }, slot, &node.inputs);
+        let key = |slot: usize| (Attention { part, ..options }, reach, slot, &node.inputs);
         match waiting.remove(&key(1 - slot)) {
             Some(earlier) => twins.insert(id, earlier),
             None => waiting.insert(key(slot), id),
@@ -45,7 +45,7 @@ impl Fuser<'_> {
                 input: self.strided(node.inputs[0])?,
                 output: self.buffer(id),
             }),
-            LocalOp::Attention(options) => self.attend(id, *options)?,
+            LocalOp::Attention(options, reach) => self.attend(id, *options, reach)?,
             LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
             LocalOp::Host(callback) => {
                 let (input, Strided { buffer: output, strides, .. }) =
@@ -119,7 +119,7 @@ impl Fuser<'_> {
         Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends })))
     }
 
-    fn attend(&mut self, id: NodeId, options: Attention) -> Result<Action> {
+    fn attend(&mut self, id: NodeId, options: Attention, reach: &Expr) -> Result<Action> {
         let nodes = self.nodes;
         let inputs = &nodes[id].inputs;
         let ([batch @ .., queries, key_width], [.., keys, value_width]) =
@@ -141,6 +141,7 @@ impl Fuser<'_> {
             batch: batch.to_vec(),
             queries: queries.clone(),
             keys: keys.clone(),
+            reach: if options.causal { reach } else { keys }.clone(),
             key_width: fixed(key_width)?,
             value_width: fixed(value_width)?,
             q: self.strided(inputs[0])?,

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    graph::{self, NodeId, Output, Symbol},
+    graph::{self, Effect, NodeId, Output, Symbol},
 };
 
 /// A nest's need for one element of a node at each point of its loops.
@@ -114,16 +114,14 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
         inputs,
         outputs,
         scratch_bytes: 0,
+        host_bytes: 0,
         symbols: graph.symbols,
     })
 }
 
-/// How many nodes and outputs read each node, leaving out nodes that neither an output nor the host needs.
+/// How many nodes and outputs read each node, leaving out nodes that neither an output nor an effect needs.
 fn count_readers(nodes: &[LocalNode], outputs: &[Output]) -> Vec<usize> {
-    let mut readers: Vec<_> = nodes
-        .iter()
-        .map(|node| usize::from(matches!(node.op, LocalOp::Host(_) | LocalOp::SetSize(_))))
-        .collect();
+    let mut readers: Vec<_> = nodes.iter().map(|node| usize::from(node.op.has_effect())).collect();
     outputs.iter().for_each(|output| readers[output.node] += 1);
     for (id, node) in nodes.iter().enumerate().rev() {
         if readers[id] > 0 {
@@ -171,8 +169,14 @@ impl Fuser<'_> {
 
     fn can_inline(&self, id: NodeId, demands: &[Demand]) -> bool {
         let (node, traits) = (&self.nodes[id], self.traits[id]);
+        let is_of_later_pass = |demand: &Demand| {
+            let pass = self.nodes[self.drafts[demand.draft].root].source.pass;
+            node.source.pass > 0 && pass > node.source.pass + 1
+        };
         match node.op {
             _ if demands.iter().any(|demand| is_tangled(&demand.index)) => false,
+            // A sum over micro-batches would otherwise keep all its terms to the end.
+            LocalOp::Map(_) if traits.joins_streams() && demands.iter().any(is_of_later_pass) => false,
             LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
             LocalOp::Take { .. } => policy::looks_up_once(traits, &node.shape, demands, &self.drafts),
             _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),

@@ -42,6 +42,13 @@ pub(super) struct Traits {
     pub stage: usize,
 }
 
+impl Traits {
+    /// Whether it reads several tensors of its own size.
+    pub fn joins_streams(self) -> bool {
+        self.work.is_none()
+    }
+}
+
 pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
     let mut all: Vec<Traits> = Vec::with_capacity(nodes.len());
     for Node { op, inputs, shape, .. } in nodes {
@@ -79,7 +86,7 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
                 let product = Product::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
                 if product.is_matrix_vector() { source(Some(Origin::Product)) } else { apart }
             }
-            LocalOp::Grouped(_) | LocalOp::Attention(_) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
+            LocalOp::Grouped(_) | LocalOp::Attention(..) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
             _ => source(None),
         });
     }

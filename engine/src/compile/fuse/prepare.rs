@@ -106,7 +106,7 @@ impl Rewriter {
         let strided = match node.op {
             LocalOp::ScatterAdd { .. } => 1..3,
             LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
-            LocalOp::Contract(_) | LocalOp::Grouped(_) | LocalOp::Attention(_) | LocalOp::SetSize(_) => {
+            LocalOp::Contract(_) | LocalOp::Grouped(_) | LocalOp::Attention(..) | LocalOp::SetSize(_) => {
                 0..node.inputs.len()
             }
             _ => 0..0,

@@ -50,7 +50,7 @@ impl Nodes {
         let (mut order, mut pitch) = (Vec::from_iter(0..rows.len()), row.bound());
         match node.op {
             // Heads are usually joined again as they were split.
-            LocalOp::Attention(_) if pitch > 1 => {
+            LocalOp::Attention(..) if pitch > 1 => {
                 let Some(queries) = Operand::find(self, node.inputs[0]) else { return };
                 order.sort_by_key(|&dim| Reverse(queries.strides[dim]));
             }

@@ -2,9 +2,13 @@
 
 use shardstep_sharding::{Expr, Mesh};
 
+use super::ring::Rings;
 use crate::{
     DType,
-    compile::local::{LocalOp, position},
+    compile::{
+        local::{LocalOp, position},
+        pipeline::Stages,
+    },
     graph::{Guard, MapOp, Node, NodeId, Operation, Scalar, Source, Symbol},
 };
 
@@ -21,6 +25,9 @@ pub(super) struct Builder<'a> {
     /// The step's extra rules.
     pub rules: &'a [Operation],
     pub source: &'a Source,
+    /// In a pipeline, its stages and this rank's. The mesh and the rank are then those within a stage.
+    pub stage: Option<(&'a Stages, usize)>,
+    pub rings: &'a mut Rings,
 }
 
 impl Builder<'_> {

@@ -2,10 +2,12 @@
 
 mod builder;
 mod custom;
+mod hop;
 mod moves;
 mod ops;
 mod probe;
 mod reshard;
+mod ring;
 mod selection;
 mod transfer;
 
@@ -21,20 +23,21 @@ use super::{
 };
 use crate::{
     Result,
-    graph::{Guard, MapOp, Node, NodeId, Op},
+    graph::{Guard, MapOp, Node, NodeId, Op, Output},
 };
 
 /// An argument, such as a split weight, sets out this many products before the one that needs it.
 const PREFETCH: usize = 2;
 
-/// The graph of `rank`. Apart from its transfers, it serves every rank.
+/// The graph of `rank`. Apart from its transfers, it serves every rank of a stage.
 /// With `sightings`, it reports each op's result there.
 pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<LocalGraph> {
-    let graph = plan.request.graph;
-    let (mut inputs, mut outputs) = (graph.inputs.clone(), graph.outputs.clone());
-    let probes = sightings.map(|sightings| Probes::new(graph, sightings)).transpose()?;
-    let (nodes, shards, moved) = Default::default();
-    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved };
+    let (request, graph) = (&plan.request, &plan.request.graph);
+    let (mut inputs, mut outputs) =
+        (graph.inputs.clone(), Vec::from_iter(graph.outputs.iter().copied().map(Some)));
+    let probes = sightings.map(|sightings| Probes::new(request, rank, sightings)).transpose()?;
+    let (nodes, shards, moved, rings) = Default::default();
+    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved, rings };
     for (position, operand) in order(plan, if probes.is_some() { 0 } else { PREFETCH }) {
         if let Some(operand) = operand {
             shards.operand(position, operand);
@@ -45,18 +48,25 @@ pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>)
             probes.add(&mut shards.builder(position), id, local, &task.choice.layout);
         }
         match (task.target, &plan.node(task).op) {
-            (Target::Output(output), _) => outputs[output].node = local,
-            (_, Op::Input(input)) => inputs[*input].0 = local,
+            (Target::Output(output), _) => outputs[output] = shards.output(position, output, local),
+            (_, &Op::Input(input)) => inputs[input].0 = shards.input(position, input, local),
             _ => {}
         }
     }
-    Ok(LocalGraph {
+    let (outputs, symbols) = (outputs.into_iter().flatten().collect(), graph.symbols.clone());
+    let mut graph = LocalGraph {
         nodes: shards.nodes,
         inputs,
         outputs,
-        symbols: graph.symbols.clone(),
+        symbols,
         guards: shards.guards,
-    })
+        scopes: Vec::new(),
+    };
+    // This leaves a stage its own work.
+    if request.stages.is_some() {
+        graph.prune();
+    }
+    Ok(graph)
 }
 
 /// The order of the work, which is the same on all ranks: whole tasks, and reshards of one operand of a task.
@@ -98,7 +108,7 @@ fn order(plan: &Plan, lead: usize) -> Vec<(usize, Option<usize>)> {
 
 /// The rank graph so far.
 struct Shards<'a> {
-    plan: &'a Plan<'a>,
+    plan: &'a Plan,
     rank: usize,
     nodes: Vec<Node<LocalOp>>,
     guards: Vec<Guard>,
@@ -106,22 +116,53 @@ struct Shards<'a> {
     shards: FxHashMap<(usize, &'a Layout), NodeId>,
     /// The operands that have been resharded, by their task and their position in it.
     moved: FxHashMap<(usize, usize), NodeId>,
+    rings: ring::Rings,
 }
 
 impl Shards<'_> {
     fn builder(&mut self, position: usize) -> Builder<'_> {
-        let (plan, request) = (self.plan, self.plan.request);
+        let (plan, request) = (self.plan, &self.plan.request);
+        let seat = request.stages.as_deref().map(|stages| (stages, stages.seat(self.rank)));
         Builder {
             nodes: &mut self.nodes,
             guards: &mut self.guards,
-            mesh: request.mesh,
-            rank: self.rank,
+            mesh: &request.mesh,
+            rank: seat.map_or(self.rank, |(_, (_, rank))| rank),
+            stage: seat.map(|(stages, (stage, _))| (stages, stage)),
+            rings: &mut self.rings,
             loses_nan: request.loses_nan,
             symbols: &request.graph.symbols,
             sizes: &plan.sizes,
             rules: &request.options.rules,
             source: &plan.node(&plan.tasks[position]).source,
         }
+    }
+
+    /// The node of an input. Where that has no memory, `local` becomes zeros, which reach no result.
+    fn input(&mut self, position: usize, input: usize, local: NodeId) -> NodeId {
+        let Node { shape, dtype, .. } = self.nodes[local].clone();
+        if !self.plan.inputs[input].is_absent(shape.len(), self.plan.request.whole_mesh(), self.rank) {
+            return local;
+        }
+        let mut builder = self.builder(position);
+        builder.full(0, shape, dtype);
+        builder.nodes.swap_remove(local);
+        builder.push(LocalOp::Input(input), &[], vec![0.into()], dtype)
+    }
+
+    /// The output whose value is `local`. Of one that lies elsewhere, this rank makes only what other ranks need.
+    fn output(&mut self, position: usize, output: usize, local: NodeId) -> Option<Output> {
+        let (request, layout) = (&self.plan.request, &self.plan.outputs[output]);
+        let (updates, dims, dtype) =
+            (request.graph.outputs[output].updates, self.nodes[local].shape.len(), self.nodes[local].dtype);
+        let node = if request.stages.as_ref().is_some_and(|stages| stages.is_elsewhere(layout, self.rank)) {
+            updates.is_none().then(|| self.builder(position).full(0, vec![0.into()], dtype))?
+        } else if layout.is_absent(dims, request.whole_mesh(), self.rank) {
+            self.builder(position).nothing_of(local).0
+        } else {
+            local
+        };
+        Some(Output { node, updates })
     }
 
     /// Operand `at` of a task, in the layout that the task needs.

@@ -22,6 +22,7 @@ impl Builder<'_> {
     pub fn op(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<NodeId> {
         let layout = &choice.layout;
         let shape = layout.local_shape(&node.shape, self.mesh);
+        let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         let op = match node.op.clone() {
             Op::Place { .. } | Op::Like | Op::Relabel { .. } => return Ok(operands[0].local),
             Op::Custom(custom) => {
@@ -54,10 +55,14 @@ impl Builder<'_> {
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
-            Op::Attention(options) => LocalOp::Attention(options),
+            Op::Attention(options) => {
+                let [queries, keys] = [0, 1].map(|at| &operands[at].shape[node.shape.len() - 2]);
+                LocalOp::Attention(options, keys - queries)
+            }
+            Op::Ring(ring) => return Ok(self.ring(&ring, &inputs)),
+            Op::Hop { from, to } => return Ok(self.hop(inputs[0], from, to)),
             Op::Host(callback) => LocalOp::Host(callback),
         };
-        let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         Ok(self.push(op, &inputs, shape, node.dtype))
     }
 

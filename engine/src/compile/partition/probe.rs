@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Builder;
 use crate::{
     DType, Result, bf16,
-    compile::local::LocalOp,
+    compile::{Request, local::LocalOp},
     f16,
-    graph::{Callback, Graph, HostShard, NodeId, Op, Source, locality},
+    graph::{Callback, HostShard, NodeId, Op, Source, locality},
 };
 
 /// What one rank saw of one op's result.
@@ -37,7 +37,8 @@ impl Sightings {
 
 /// Adds the calls that fill [`Sightings`].
 pub(super) struct Probes<'a> {
-    graph: &'a Graph,
+    request: &'a Request,
+    rank: usize,
     sightings: &'a Sightings,
     /// Whether each node is an argument or the result of a public op, and not a step on the way to one.
     is_visible: Vec<bool>,
@@ -45,7 +46,8 @@ pub(super) struct Probes<'a> {
 }
 
 impl<'a> Probes<'a> {
-    pub fn new(graph: &'a Graph, sightings: &'a Sightings) -> Result<Self> {
+    pub fn new(request: &'a Request, rank: usize, sightings: &'a Sightings) -> Result<Self> {
+        let graph = &request.graph;
         let mut is_visible = vec![false; graph.nodes.len()];
         graph.outputs.iter().for_each(|output| is_visible[output.node] = true);
         for node in &graph.nodes {
@@ -53,21 +55,27 @@ impl<'a> Probes<'a> {
                 is_visible[input] |= graph.nodes[input].source.call != node.source.call;
             }
         }
-        Ok(Probes { graph, sightings, is_visible, is_local: locality::find(graph)? })
+        Ok(Probes { request, rank, sightings, is_visible, is_local: locality::find(graph)? })
     }
 
     /// Looks at `local`, which is this rank's part of node `id` in `layout`.
     pub fn add(&self, builder: &mut Builder, id: NodeId, local: NodeId, layout: &Layout) {
-        let (node, mesh, rank) = (&self.graph.nodes[id], builder.mesh, builder.rank);
+        let (graph, mesh, rank) = (&self.request.graph, self.request.whole_mesh(), self.rank);
+        let node = &graph.nodes[id];
         // What grows with a size that has no bound cannot be stored, so it is a view of something that is seen.
-        let is_unbounded = |id: usize| self.graph.symbols[id].max.is_none();
+        let is_unbounded = |id: usize| graph.symbols[id].max.is_none();
         let grows =
             node.shape.iter().any(|size| size.uses(|var| var.role == Role::Size && is_unbounded(var.id)));
         if !self.is_visible[id] || grows {
             return;
         }
         let argument =
-            if let Op::Input(input) = node.op { Some(self.graph.inputs[input].1.clone()) } else { None };
+            if let Op::Input(input) = node.op { Some(graph.inputs[input].1.clone()) } else { None };
+        let layout = self
+            .request
+            .stages
+            .iter()
+            .fold(layout.clone(), |layout, stages| stages.confine(layout, stages.nodes[id]));
         let replica = if self.is_local[id] { rank } else { layout.first_replica(mesh, rank) };
         let is_held = layout.is_held_at(&mesh.coords(rank));
         let (source, dtype, sightings) = (node.source.clone(), node.dtype, self.sightings.clone());
@@ -79,6 +87,7 @@ impl<'a> Probes<'a> {
             sightings.push(Sighting { source, argument, hash, has_nan, replica });
             Ok(())
         };
+        let local = if is_held { local } else { builder.full(0, vec![0.into()], dtype) };
         let shape = builder.nodes[local].shape.clone();
         builder.push(LocalOp::Host(Callback::new(id, look)), &[local], shape, dtype);
     }

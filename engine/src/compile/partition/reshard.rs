@@ -215,7 +215,7 @@ impl Builder<'_> {
         self.map(MapOp::Select, &[is_negative, flipped, bits], dtype)
     }
 
-    fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
+    pub(super) fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
         if self.nodes[input].dtype == dtype { input } else { self.map(MapOp::Cast, &[input], dtype) }
     }
 }

@@ -113,12 +113,12 @@ impl Builder<'_> {
     }
 
     /// A part without elements. It keeps `input`, and the collectives behind it, alive on every rank.
-    fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
+    pub(super) fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
         let origin = vec![Expr::default(); self.nodes[input].shape.len()];
         (self.view(input, vec![0.into()], |_| origin), Spot { offset: 0.into(), strides: vec![1] })
     }
 
-    fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
+    pub(super) fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
         let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
     }

@@ -4,9 +4,13 @@ mod inherit;
 mod report;
 pub(super) mod reshape;
 mod rules;
+mod stages;
+
+use std::rc::Rc;
 
 use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value, solve};
 
+pub(super) use self::rules::work_of;
 use super::{Request, Solution, ragged};
 use crate::{
     Result,
@@ -31,8 +35,8 @@ pub(super) struct Task {
 }
 
 /// A task for each node and each output.
-pub(super) struct Plan<'a> {
-    pub request: &'a Request<'a>,
+pub(super) struct Plan {
+    pub request: Rc<Request>,
     pub tasks: Vec<Task>,
     pub inputs: Vec<Layout>,
     pub outputs: Vec<Layout>,
@@ -42,15 +46,15 @@ pub(super) struct Plan<'a> {
 }
 
 /// A graph as the solver takes it.
-pub(super) struct Planner<'a> {
-    request: &'a Request<'a>,
+pub(super) struct Planner {
+    request: Rc<Request>,
     targets: Vec<Target>,
     values: Vec<Value>,
 }
 
-impl<'a> Planner<'a> {
-    pub fn new(request: &'a Request<'a>) -> Result<Self> {
-        let graph = request.graph;
+impl Planner {
+    pub fn new(owned: Request) -> Result<Self> {
+        let (request, graph) = (&owned, &*owned.graph);
         let is_local = locality::find(graph)?;
         rules::check_extra_rules(request)?;
         let nodes = graph.nodes.iter().enumerate();
@@ -66,12 +70,12 @@ impl<'a> Planner<'a> {
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };
-            let operands = if node.op == Op::Like { &node.inputs[..1] } else { &node.inputs };
-            values.push(value(node, origin, operands.to_vec(), life));
+
+            values.push(value(node, origin, node.operands().to_vec(), life));
         }
         mark_saved(graph, &mut values);
-        inherit::pin_lasting_splits(graph, request.mesh, &mut values);
-        inherit::pin_updates(graph, request.mesh, &mut values);
+        inherit::pin_lasting_splits(graph, &request.mesh, &mut values);
+        inherit::pin_updates(graph, &request.mesh, &mut values);
         if request.costs.links.iter().any(|link| link.latency > 0) {
             inherit::pin_splits(graph, &mut values);
         }
@@ -86,36 +90,43 @@ impl<'a> Planner<'a> {
         }
         let targets =
             (0..graph.nodes.len()).map(Target::Node).chain((0..graph.outputs.len()).map(Target::Output));
-        Ok(Planner { request, targets: targets.collect(), values })
+        Ok(Planner { targets: targets.collect(), request: Rc::new(owned), values })
     }
 
     /// The best plan, if each byte that a rank holds is charged `held_byte`.
-    pub fn solve(&self, held_byte: Cost) -> Plan<'a> {
-        let (request, graph) = (self.request, self.request.graph);
+    pub fn solve(&self, held_byte: Cost) -> Plan {
+        let (request, graph) = (&self.request, &self.request.graph);
         let ranges = graph
             .symbols
             .iter()
             .enumerate()
-            .map(|(id, symbol)| ragged::priced_range(symbol, id, request.mesh));
+            .map(|(id, symbol)| ragged::priced_range(symbol, id, &request.mesh));
         let costs = Costs { held_byte, ..request.costs.clone() };
-        self.adopt(solve(&self.values, request.mesh, &costs, &ranges.collect::<Vec<_>>()))
+        self.adopt(solve(&self.values, &request.mesh, &costs, &ranges.collect::<Vec<_>>()))
     }
 
     /// The plan that makes the choices of `solved`.
-    pub fn adopt(&self, solved: shardstep_sharding::Plan) -> Plan<'a> {
-        let (request, graph) = (self.request, self.request.graph);
+    pub fn adopt(&self, solved: shardstep_sharding::Plan) -> Plan {
+        let (request, graph) = (&self.request, &self.request.graph);
         let chosen = |task: usize| solved.choices[task].layout.clone();
-        let input = |(input, &(node, _)): (usize, &(NodeId, String))| match request.open.contains(&input) {
+        let input = |(input, &(node, _)): (usize, &(NodeId, String))| match request.is_open[input] {
             true => chosen(node),
             false => request.inputs[input].clone(),
         };
         let output = |output| {
             given_output(request, output).map_or_else(|| chosen(graph.nodes.len() + output), Layout::clone)
         };
-        let (inputs, outputs) = (
+        let (mut inputs, mut outputs): (Vec<_>, Vec<_>) = (
             graph.inputs.iter().enumerate().map(input).collect(),
             (0..graph.outputs.len()).map(output).collect(),
         );
+        if let Some(stages) = &request.stages {
+            for (layout, &stage) in
+                inputs.iter_mut().zip(&stages.inputs).chain(outputs.iter_mut().zip(&stages.outputs))
+            {
+                *layout = stages.confine(std::mem::take(layout), stage);
+            }
+        }
         let tasks = self.targets.iter().zip(&self.values).zip(solved.choices);
         let tasks = tasks.map(|((&target, value), choice)| Task {
             target,
@@ -123,18 +134,27 @@ impl<'a> Planner<'a> {
             life: value.life,
             choice,
         });
-        Plan { request, tasks: tasks.collect(), inputs, outputs, sizes: solved.sizes, cost: solved.cost }
+        Plan {
+            request: request.clone(),
+            tasks: tasks.collect(),
+            inputs,
+            outputs,
+            sizes: solved.sizes,
+            cost: solved.cost,
+        }
     }
 }
 
-impl Plan<'_> {
-    /// What a later compilation needs in order to follow this plan.
-    pub fn into_solution(self) -> Solution {
+impl Plan {
+    /// What a later compilation needs in order to follow this plan, which is for a form of `original`.
+    pub fn into_solution(self, original: &Request) -> Solution {
         let choices = self.tasks.into_iter().map(|task| task.choice).collect();
         let solved = shardstep_sharding::Plan { choices, sizes: self.sizes, cost: self.cost };
         Solution {
-            digest: self.request.digest(),
-            mesh: self.request.mesh.even(),
+            digest: original.digest(),
+            form: self.request.digest(),
+            recomputation: self.request.recomputation,
+            mesh: original.mesh.clone(),
             inputs: self.inputs,
             solved,
         }
@@ -142,7 +162,7 @@ impl Plan<'_> {
 
     /// The node whose value a task makes.
     pub fn node(&self, task: &Task) -> &Node {
-        let graph: &Graph = self.request.graph;
+        let graph = &self.request.graph;
         &graph.nodes[match task.target {
             Target::Node(id) => id,
             Target::Output(output) => graph.outputs[output].node,
@@ -183,7 +203,7 @@ fn mark_saved(graph: &Graph, values: &mut [Value]) {
 /// An open input keeps the splits that it has, and the planner decides its other axes.
 fn input_origin(request: &Request, input: usize, node: &Node) -> Origin {
     let layout = &request.inputs[input];
-    if !request.open.contains(&input) {
+    if !request.is_open[input] {
         return Origin::at(layout.clone());
     }
     let pins = layout.placements().iter().filter_map(|&(placement, axis)| match placement {
@@ -199,16 +219,16 @@ fn like(request: &Request, argument: NodeId) -> Origin {
 }
 
 /// The layout of the node `argument`, unless the planner chooses it.
-fn settled_layout<'a>(request: &'a Request, argument: NodeId) -> Option<&'a Layout> {
+fn settled_layout(request: &Request, argument: NodeId) -> Option<&Layout> {
     match request.graph.nodes[argument].op {
-        Op::Input(input) if !request.open.contains(&input) => Some(&request.inputs[input]),
+        Op::Input(input) if !request.is_open[input] => Some(&request.inputs[input]),
         _ => None,
     }
 }
 
 /// The layout that an output must have: the caller's, that of the input it updates or lies like, or that of a
 /// `place`.
-fn given_output<'a>(request: &'a Request, position: usize) -> Option<&'a Layout> {
+fn given_output(request: &Request, position: usize) -> Option<&Layout> {
     let output = request.graph.outputs[position];
     let node = &request.graph.nodes[output.node];
     match (output.updates, &node.op) {

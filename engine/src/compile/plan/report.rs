@@ -8,20 +8,21 @@ use super::{Plan, Target, Task};
 use crate::{
     compile::local::volume,
     explain::{self, Collective, Memory, Report, Rival, Tensor, bytes_text},
-    graph::{MapOp, Node, Op},
+    graph::{AttentionPart, MapOp, Node, Op},
 };
 
 /// A tensor of this size that every rank holds whole is worth a warning.
 const LARGE_BYTES: usize = 64 << 20;
 
-fn seconds(cost: Cost) -> f64 {
+pub(super) fn seconds(cost: Cost) -> f64 {
     cost as f64 / SECOND as f64
 }
 
-impl Plan<'_> {
-    pub(in crate::compile) fn report(&self, memory: Memory) -> Report {
-        let (graph, request) = (self.request.graph, self.request);
-        let axes = request.mesh.names().iter().zip(request.mesh.sizes()).zip(&request.costs.links);
+impl Plan {
+    pub(in crate::compile) fn report(&self, memories: &[Memory]) -> Report {
+        let (graph, request) = (&self.request.graph, &self.request);
+        let axes =
+            request.whole_mesh().names().iter().zip(request.whole_mesh().sizes()).zip(&request.costs.links);
         let axes = axes.map(|((name, &size), link)| explain::Axis {
             name: name.clone(),
             size,
@@ -37,7 +38,7 @@ impl Plan<'_> {
         });
         let inputs =
             graph.inputs.iter().zip(&self.inputs).enumerate().map(|(input, ((node, path), layout))| Tensor {
-                planned: request.open.contains(&input),
+                planned: request.is_open[input],
                 ..self.tensor(path.clone(), &graph.nodes[*node], layout)
             });
         let outputs =
@@ -46,14 +47,16 @@ impl Plan<'_> {
                 planned: output.updates.is_none(),
                 ..self.tensor(position.to_string(), &graph.nodes[output.node], layout)
             });
+        let pipeline = self.pipeline(memories);
         Report {
             mesh: axes.collect(),
             sizes: sizes.collect(),
             inputs: inputs.collect(),
             collectives: self.tasks.iter().flat_map(|task| self.collectives(task)).collect(),
             outputs: outputs.collect(),
-            seconds: seconds(self.cost),
-            memory,
+            seconds: pipeline.as_ref().map_or(seconds(self.cost), |pipeline| pipeline.seconds),
+            memory: memories.iter().copied().max_by_key(|memory| memory.total).unwrap_or_default(),
+            pipeline,
             warnings: self.warnings(),
         }
     }
@@ -75,7 +78,7 @@ impl Plan<'_> {
     }
 
     fn tensor(&self, name: String, node: &Node, layout: &Layout) -> Tensor {
-        let mesh = self.request.mesh;
+        let mesh = self.request.whole_mesh();
         let names = |dim| layout.axes(dim).map(|axis| mesh.names()[axis].clone()).collect();
         Tensor {
             name,
@@ -110,7 +113,45 @@ impl Plan<'_> {
                 operand,
             ));
         }
+        all.extend(self.own_collective(task));
         all
+    }
+
+    /// The sends of a hop, or those of a whole round of a ring.
+    fn own_collective(&self, task: &Task) -> Option<Collective> {
+        let (node, mesh) = (self.node(task), self.request.whole_mesh());
+        let shard = |at: usize| {
+            let operand = self.node(&self.tasks[task.operands[at]]);
+            let shape = task.choice.operands[at].to().largest_shape(&operand.shape, mesh);
+            shape.iter().product::<Expr>() * operand.dtype.bytes()
+        };
+        let layout = &task.choice.layout;
+        let (kind, axis, [from, to], bytes, times) = match (task.target, &node.op) {
+            (Target::Node(_), &Op::Hop { from, to }) => {
+                let stages = self.request.stages.as_ref()?;
+                let ends = [Some(from), to].map(|stage| stages.confine(layout.clone(), stage));
+                ("send", stages.axis, ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
+            }
+            (Target::Node(_), Op::Ring(ring)) => {
+                let rounds = match ring.attention.part {
+                    AttentionPart::Output => 1,
+                    AttentionPart::OfKeys => 2,
+                    _ => return None,
+                };
+                let ends = [layout.clone(), layout.clone()];
+                ("ring", ring.axis, ends, shard(1) + shard(2), rounds * (mesh.sizes()[ring.axis] - 1))
+            }
+            _ => return None,
+        };
+        let (step, once) =
+            (Step { action: Move::Exchange, axes: [axis][..].into(), from, to }, self.value(&bytes) as u128);
+        Some(Collective {
+            kind,
+            bytes: self.size(&(bytes * times)),
+            moved_bytes: once * times as u128,
+            seconds: seconds(self.request.costs.collective(&[axis], once)) * times as f64,
+            ..self.collective(&step, node, task, &None)
+        })
     }
 
     /// The description of `step`, which moves `operand` for the sake of `user`.
@@ -125,7 +166,7 @@ impl Plan<'_> {
         let shape: Vec<_> = node.shape.iter().map(|size| self.value(size)).collect();
         let cargo = self.cargo(node, &shape);
         Collective {
-            bytes: self.size(&(step.elements(&node.shape, self.request.mesh) * node.dtype.bytes())),
+            bytes: self.size(&(step.elements(&node.shape, self.request.whole_mesh()) * node.dtype.bytes())),
             moved_bytes: cargo.bytes(step),
             seconds: seconds(cargo.cost(std::slice::from_ref(step))),
             ..collective
@@ -133,12 +174,17 @@ impl Plan<'_> {
     }
 
     fn cargo<'c>(&'c self, node: &Node, shape: &'c [i128]) -> Cargo<'c> {
-        Cargo { shape, element_bytes: node.dtype.bytes(), mesh: self.request.mesh, costs: self.request.costs }
+        Cargo {
+            shape,
+            element_bytes: node.dtype.bytes(),
+            mesh: self.request.whole_mesh(),
+            costs: &self.request.costs,
+        }
     }
 
     /// `collective`, with the bytes of the busiest sender of `transfer`.
     fn exchange(&self, transfer: &Transfer, collective: Collective, node: &Node) -> Collective {
-        let (mesh, priced) = (self.request.mesh, transfer.evaluate(&|size| self.value(size)));
+        let (mesh, priced) = (self.request.whole_mesh(), transfer.evaluate(&|size| self.value(size)));
         let sender = priced.traffic(mesh).sender;
         let receivers = transfer.partners(sender, mesh).into_iter();
         let pieces =
@@ -161,7 +207,7 @@ impl Plan<'_> {
         cause: &Task,
         runner_up: &Option<RunnerUp>,
     ) -> Collective {
-        let (mesh, source) = (self.request.mesh, &self.node(cause).source);
+        let (mesh, source) = (self.request.whole_mesh(), &self.node(cause).source);
         Collective {
             kind: step.collective().unwrap_or_default(),
             axes: step.axes.iter().map(|&axis| mesh.names()[axis].clone()).collect(),
@@ -177,7 +223,7 @@ impl Plan<'_> {
     }
 
     fn rival(&self, RunnerUp { value, operands, result, extra }: &RunnerUp) -> Rival {
-        let (mesh, node) = (self.request.mesh, self.node(&self.tasks[*value]));
+        let (mesh, node) = (self.request.whole_mesh(), self.node(&self.tasks[*value]));
         Rival {
             source: match node.op {
                 Op::Input(input) => format!("input {}", self.request.graph.inputs[input].1),
@@ -205,12 +251,12 @@ impl Plan<'_> {
 
     /// The path of the input that `node` is, or is a view, a cast or an update of.
     fn input_behind<'t>(&'t self, mut node: &'t Node) -> Option<&'t str> {
-        let graph = self.request.graph;
+        let graph = &self.request.graph;
         loop {
             match node.op {
                 Op::Input(input) => return Some(&graph.inputs[input].1),
                 Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => {}
-                Op::Like | Op::Update { .. } | Op::Map(MapOp::Cast) => {}
+                Op::Like | Op::Hop { .. } | Op::Update { .. } | Op::Map(MapOp::Cast) => {}
                 _ => return None,
             }
             node = &graph.nodes[node.inputs[0]];
@@ -219,7 +265,7 @@ impl Plan<'_> {
 
     /// A line for each input, and each source line, whose large tensor is whole on every rank.
     fn warnings(&self) -> Vec<String> {
-        let mesh = self.request.mesh;
+        let mesh = &self.request.mesh;
         let (mut warnings, mut seen) = (Vec::new(), HashSet::new());
         let mut note = |node: &Node, layout: &Layout, what: &dyn Fn() -> String| {
             let elements = node.shape.iter().map(|size| self.value(size) as usize);
@@ -232,7 +278,7 @@ impl Plan<'_> {
                 ));
             }
         };
-        let is_local = super::locality::find(self.request.graph).unwrap_or_default();
+        let is_local = super::locality::find(&self.request.graph).unwrap_or_default();
         for task in &self.tasks {
             let (node, line) = (self.node(task), self.node(task).source.line);
             for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {

@@ -6,7 +6,7 @@ use super::reshape::runs;
 use crate::{
     DType, Error, Result,
     compile::Request,
-    graph::{Contraction, Grouping, MapOp, Node, Op, Operation, ReduceOp},
+    graph::{Contraction, Graph, Grouping, MapOp, Node, Op, Operation, ReduceOp},
 };
 
 const SUM: &[Reduction] = &[Reduction::Sum];
@@ -41,6 +41,7 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         | Op::Map(_)
         | Op::Like
         | Op::Relabel { .. }
+        | Op::Hop { .. }
         | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
         Op::Arrange(sources) => arrange(sources, shapes[0].len()),
         Op::Reshape => reshape(shapes[0], &node.shape),
@@ -61,10 +62,15 @@ pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
         Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
+        Op::Ring(ring) => Rule {
+            pins: vec![Pin { axis: ring.axis, factor: Some(dims - 3) }],
+            reserved: Some(dims - 3),
+            ..sharing(&Vec::from_iter(0..dims - 2), &shapes, dims)
+        },
         Op::Place { .. } => Rule { pins: pins(request, node)?, ..Rule::elementwise(1, dims) },
     };
-    let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_));
-    let rule = Rule { linear: linearity(node), work: work(node, &shapes), streams, ..rule };
+    let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_) | Op::Ring(_));
+    let rule = Rule { linear: linearity(node), work: work_of(&request.graph, node), streams, ..rule };
     let ragged = of_own_selection(request, node, &rule);
     Ok([rule].into_iter().chain(ragged).collect())
 }
@@ -206,6 +212,7 @@ fn linearity(node: &Node) -> Vec<Linear> {
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
+        Op::Ring(_) | Op::Hop { .. } => Vec::new(),
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Vec::new()
         }
@@ -221,10 +228,11 @@ fn reductions(op: ReduceOp) -> &'static [Reduction] {
 }
 
 /// The arithmetic that an op does. Fusion makes views and constants free.
-fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
+pub(in crate::compile) fn work_of(graph: &Graph, node: &Node) -> Expr {
+    let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
     let elements = |shape: &[Expr]| shape.iter().product::<Expr>();
     match &node.op {
-        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Expr::default(),
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::Hop { .. } => Expr::default(),
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Expr::default()
@@ -238,6 +246,7 @@ fn work(node: &Node, shapes: &[&[Expr]]) -> Expr {
             let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
             elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()
         }
+        Op::Ring(ring) => (elements(shapes[0]) + elements(&node.shape)) * &ring.keys,
         Op::Attention(_) => (elements(shapes[0]) + elements(&node.shape)) * &shapes[1][node.shape.len() - 2],
     }
 }

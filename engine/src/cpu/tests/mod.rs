@@ -125,9 +125,10 @@ impl Machine {
         let (graph, layouts) = (traced.unwrap().graph, inputs.each_ref().map(|input| input.layout.clone()));
         let (mesh, results) = (self.mesh(), vec![Layout::default()]);
         let costs = shardstep_sharding::Costs::new(&mesh);
-        let request = Request { inputs: layouts.into(), results, ..Request::new(&graph, &mesh, &costs) };
+        let request =
+            Request { inputs: layouts.into(), results, ..Request::new(graph.clone(), &mesh, &costs) };
         let programs = (0..mesh.ranks()).map(|rank| compile(&request, rank).unwrap().program).collect();
-        Function { graph, programs, inputs: inputs.into(), size }
+        Function { graph: Rc::unwrap_or_clone(graph), programs, inputs: inputs.into(), size }
     }
 
     fn call(self, function: &Function) -> Result<Values> {

@@ -225,7 +225,7 @@ impl Operation {
         if moves || traced.seed.is_some() {
             return Err(self.blame("its function may neither place tensors nor draw random numbers"));
         }
-        Ok(traced.graph)
+        Ok(std::rc::Rc::unwrap_or_clone(traced.graph))
     }
 }
 

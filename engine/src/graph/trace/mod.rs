@@ -6,13 +6,14 @@ mod tracer;
 use std::{
     cell::RefCell,
     panic::{self, AssertUnwindSafe, Location},
+    rc::Rc,
 };
 
 use shardstep_sharding::{Expr, Mesh};
 use tracer::Call;
 pub(super) use tracer::{Handle, Tracer};
 
-use super::{Dim, Graph, Node, Op, Symbol, Tensor};
+use super::{Dim, Graph, Node, Op, Symbol, Tensor, scopes::Scope};
 use crate::{DType, Error, Result};
 
 thread_local! {
@@ -22,7 +23,7 @@ thread_local! {
 /// What a trace gives.
 #[derive(Clone, Debug)]
 pub(crate) struct Traced {
-    pub graph: Graph,
+    pub graph: Rc<Graph>,
     /// If the function draws random numbers, the position of their seed: a last input, a 0-d `I64`.
     pub seed: Option<usize>,
     /// The sizes from the data that the host must learn. The graph's last results are their values.
@@ -90,16 +91,23 @@ impl Inputs {
     }
 }
 
-/// Runs `body`, and labels the ops in it with `name` in plans and errors. Scopes nest.
+/// Runs `body`, and labels the ops in it with `name` in plans and errors. Scopes nest, and their names are joined
+/// by dots. A step finds by those names what to [recompute](crate::Step::recompute) and where to
+/// [cut](crate::Pipeline::cut_before).
 pub fn scope<T>(name: impl AsRef<str>, body: impl FnOnce() -> T) -> T {
     let outer = with(|tracer| {
         let dot = if tracer.scope.is_empty() { "" } else { "." };
         let inner = format!("{}{dot}{}", tracer.scope, name.as_ref());
-        Ok(std::mem::replace(&mut tracer.scope, inner.into()))
+        Ok((std::mem::replace(&mut tracer.scope, inner.into()), tracer.calls))
     });
     let result = body();
-    if let Ok(outer) = outer {
-        change(|tracer| tracer.scope = outer);
+    if let Ok((outer, earlier)) = outer {
+        change(|tracer| {
+            let name = std::mem::replace(&mut tracer.scope, outer);
+            if tracer.call.is_none() {
+                tracer.graph.scopes.push(Scope { name, calls: earlier + 1..tracer.calls + 1 });
+            }
+        });
     }
     result
 }

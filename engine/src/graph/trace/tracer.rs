@@ -59,7 +59,7 @@ pub(in crate::graph) struct Tracer {
     sizes: Vec<Expr>,
     pub(super) scope: Arc<str>,
     pub(super) call: Option<Call>,
-    calls: usize,
+    pub(super) calls: usize,
     pass: usize,
     pub(super) mistake: Option<Error>,
     seed: Option<NodeId>,
@@ -71,7 +71,14 @@ impl Tracer {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            graph: Graph { nodes: vec![], inputs: vec![], outputs: vec![], symbols: vec![], guards: vec![] },
+            graph: Graph {
+                nodes: vec![],
+                inputs: vec![],
+                outputs: vec![],
+                symbols: vec![],
+                guards: vec![],
+                scopes: vec![],
+            },
             marks: Marks::new(),
             mesh: Mesh::default(),
             data_sizes: DataSizes::default(),
@@ -146,7 +153,7 @@ impl Tracer {
     pub fn work_back(&mut self, forward: &Source) {
         let dot = if forward.scope.is_empty() { "" } else { "." };
         self.scope = format!("backward{dot}{}", forward.scope).into();
-        let source = self.source(forward.op, forward.line);
+        let source = Source { forward: Some(forward.call), ..self.source(forward.op, forward.line) };
         self.call = Some(Call { operands: Vec::new(), source });
     }
 
@@ -229,7 +236,7 @@ impl Tracer {
 
     pub(super) fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Source {
         self.calls += 1;
-        Source { line, scope: self.scope.clone(), op, call: self.calls, pass: self.pass }
+        Source { line, scope: self.scope.clone(), op, call: self.calls, pass: self.pass, forward: None }
     }
 
     fn call_source(&self) -> Result<Source> {
@@ -290,7 +297,7 @@ impl Tracer {
         });
         self.graph.inputs.iter().for_each(|&(node, _)| needed[node] = true);
         self.graph.keep(&needed);
-        Ok(Traced { graph: self.graph, seed, reported })
+        Ok(Traced { graph: self.graph.into(), seed, reported })
     }
 
     fn check_update(&self, input: usize, value: Tensor) -> Result {

@@ -9,7 +9,8 @@ use crate::{
     DType, Error, Result,
     boxes::{self, Position, dense_strides},
     executor::Rows,
-    run::{Array, element, form::Form, pattern, pool::Pool},
+    pattern,
+    run::{Array, element, form::Form, pool::Pool},
 };
 
 /// A shard is read in parts of at most this many elements, [`PARTS_AT_ONCE`] at a time.

@@ -115,7 +115,7 @@ impl Links {
     pub(super) fn costs(&self, mesh: &Mesh, crosses_hosts: impl Fn(usize) -> bool) -> Result<Costs> {
         self.check()?;
         if !self.axes.is_empty() && !mesh.names().iter().any(|name| self.axes.contains_key(name)) {
-            let names = super::pattern::sample(self.axes.keys());
+            let names = crate::pattern::sample(self.axes.keys());
             return Err(Error::new(format!(
                 "the links are for {names}, and the mesh `{mesh}` has no such axis"
             )));

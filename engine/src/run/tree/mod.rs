@@ -40,7 +40,7 @@ pub trait Tree: Param<Held = Self> + Sized {
     /// The paths that match `pattern`, in which `*` stands for any text. Matching none is an error.
     fn matching_paths(&self, pattern: &str) -> Result<Vec<String>> {
         let paths: Vec<_> = self.named_tensors().into_iter().map(|(path, _)| path).collect();
-        Ok(super::pattern::select(pattern, &paths)?.into_iter().map(|at| paths[at].clone()).collect())
+        Ok(crate::pattern::select(pattern, &paths)?.into_iter().map(|at| paths[at].clone()).collect())
     }
 
     /// The same structure, with what `change` makes of each path and tensor, in the order of

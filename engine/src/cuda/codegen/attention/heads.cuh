@@ -6,6 +6,9 @@
 
 enum class Part { Output, OfQueries, OfKeys };
 
+// The log-sum of a query that sees no key, as `Attention::UNSEEN` is on the host.
+constexpr float UNSEEN = -1e30f;
+
 // The operands at one position of the leading dimensions. Only the gradients have the second three.
 template <class T, class Real, class Second> struct Head {
     Matrix<const T> q, k, v, of_out;
@@ -17,16 +20,13 @@ template <class T, class Real, class Second> struct Head {
 };
 
 struct Lengths {
-    ix queries, keys;
-    bool causal;
-
-    // Query `i` sees no key after `i + reach()`.
-    __device__ ix reach() const { return causal ? keys - queries : keys; }
+    // Query `i` sees no key after `i + reach`.
+    ix queries, keys, reach;
 
     // The others that any of `own` meets.
     template <bool BY_KEY> __device__ Span met(Span own, ix first_key) const {
-        if (!BY_KEY) return {first_key, own.start < queries ? least(keys, least(own.end, queries) + reach()) : 0};
+        if (!BY_KEY) return {first_key, own.start < queries ? least(keys, least(own.end, queries) + reach) : 0};
         const ix first = most(own.start, first_key);
-        return {most(first - reach(), 0), first < least(own.end, keys) ? queries : 0};
+        return {most(first - reach, 0), first < least(own.end, keys) ? queries : 0};
     }
 };

@@ -55,8 +55,9 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     write_head(source, attend, &heads);
     let &Attend { key_width, value_width, options, .. } = attend;
     let shape = format!("{}, {key_width}, {value_width}, Part::{:?}", stored_type(dtype), options.part);
-    let [queries, keys] = [&attend.queries, &attend.keys].map(|count| source.expr(count));
-    let lengths = format!("Lengths{{{queries}, {keys}, {}}}", options.causal);
+    let [queries, keys, reach] =
+        [&attend.queries, &attend.keys, &attend.reach].map(|count| source.expr(count));
+    let lengths = format!("Lengths{{{queries}, {keys}, {reach}}}");
     let arguments = format!("{}, {lengths}, {}, head", source.points(&heads), constant(options.scale, dtype));
     if !is_tiled {
         source.include(include_str!("rows.cuh"));

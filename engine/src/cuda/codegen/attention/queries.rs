@@ -65,10 +65,7 @@ fn write_query(source: &mut Source, attend: &Attend, out: &Strided, axes: &[Axis
     let (batch, query) = (&axes[..attend.batch.len()], &axes[attend.batch.len()]);
     source.line("const auto query = [&](ix row) {");
     source.declare_point(axes, "row");
-    let end = match attend.options.causal {
-        true => &attend.keys - &attend.queries + query.var + 1,
-        false => attend.keys.clone(),
-    };
+    let end = (&attend.reach + query.var + 1).at_most(&attend.keys);
     emit!(source, "const ix end = most({}, 0);", source.expr(&end));
     let first = attend.first_key.as_ref().map_or("0".into(), |first| {
         format!("(ix)lesser(greater(*{}, 0ll), (i64)end)", source.address(&first.at(batch)))

@@ -63,7 +63,7 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
             }
             of_second.scale(total == 0 ? 0 : 1 / total);
             of_second.write(head.out, row);
-            if (head.second.start && threadIdx.x % 32 == 0) *head.second.at(row) = total == 0 ? 0 : top + log(total);
+            if (head.second.start && threadIdx.x % 32 == 0) *head.second.at(row) = total == 0 ? UNSEEN : top + log(total);
         } else {
             own_second.read(BY_KEY ? head.v : head.of_out, row);
             for (ix other = others.start; other < others.end; other++) {

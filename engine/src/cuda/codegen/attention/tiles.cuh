@@ -166,7 +166,7 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
             for (int h = 0; h < 2; h++) {
                 const ix query = own + Sums<OTHERS>::row(2 * h);
                 if (head.second.start && threadIdx.x % 4 == 0 && query < rows)
-                    *head.second.at(query) = totals[h] == 0 ? 0 : (softmax.tops[h] + log2f(totals[h])) / LOG2_E;
+                    *head.second.at(query) = totals[h] == 0 ? UNSEEN : (softmax.tops[h] + log2f(totals[h])) / LOG2_E;
             }
         }
     }

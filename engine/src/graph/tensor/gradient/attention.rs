@@ -5,9 +5,6 @@ use crate::{
     graph::{Attention, AttentionPart, Keep, Op, Tensor, tensor::node},
 };
 
-/// Below any real score, yet finite, so that a query that sees no key makes no NaN.
-const HIDDEN: f64 = -1e30;
-
 /// The gradients of the queries, the keys and the values, whose leading dimensions are equal.
 pub(super) fn pull_back(
     options: Attention,
@@ -37,7 +34,7 @@ pub(super) fn in_primitives(options: Attention, inputs: &[Tensor]) -> Result<Ten
         inputs.get(options.part.float_inputs()).map(|first| key.ge(first.unsqueeze(-1).unsqueeze(-1)));
     let is_seen = options.causal.then(|| key.le(last)).into_iter().chain(first).reduce(|a, b| a & b);
     let unless_hidden = |x: Tensor, hidden: f64| is_seen.map_or(x, |is_seen| is_seen.select(x, hidden));
-    let scores = unless_hidden(wide(q).matmul(wide(k).transpose(-1, -2)) * scale, HIDDEN);
+    let scores = unless_hidden(wide(q).matmul(wide(k).transpose(-1, -2)) * scale, Attention::UNSEEN);
     if options.part == AttentionPart::LogSums {
         let top = scores.stop_gradient().max(Keep(-1));
         return Ok(top + (scores - top).exp().sum(Keep(-1)).log());

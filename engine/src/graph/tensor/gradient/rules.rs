@@ -122,6 +122,8 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Selection
         | Op::Iota
         | Op::Attention(_)
+        | Op::Ring(_)
+        | Op::Hop { .. }
         | Op::Custom(_) => {
             return Err(Error::internal(format!("{op:?} has no gradient for one input")));
         }

@@ -6,41 +6,20 @@
 
 use std::collections::HashMap;
 
-use super::{Graph, MapOp, Node, NodeId, Op, Source};
+use crate::graph::{Graph, Node, NodeId, Op, Output, Source};
 
-impl Graph {
-    /// For each node, whether it is one of the `chosen` inputs, or a view or a cast of one.
-    pub(super) fn forms_of(&self, chosen: impl Fn(NodeId) -> bool) -> Vec<bool> {
-        let mut is_form: Vec<bool> = Vec::with_capacity(self.nodes.len());
-        for (id, node) in self.nodes.iter().enumerate() {
-            is_form.push(match node.op {
-                Op::Input(_) => chosen(id),
-                Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Map(MapOp::Cast) => {
-                    node.inputs.len() == 1 && is_form[node.inputs[0]]
-                }
-                _ => false,
-            });
-        }
-        is_form
-    }
-
-    /// Separates the passes' uses of each input, however that lies, so that a plan may still place it.
-    pub fn separate_passes(&mut self) {
-        if self.nodes.iter().all(|node| node.source.pass == 0) {
-            return;
-        }
-        let is_form = self.forms_of(|_| true);
-        let old = std::mem::take(&mut self.nodes);
-        let (new, moved, copies, first_pass) = Default::default();
-        let mut rewriter = Rewriter { old: &old, is_form, new, moved, copies, first_pass };
-        (0..old.len()).for_each(|id| rewriter.visit(id));
-        self.inputs.iter_mut().for_each(|(node, _)| *node = rewriter.moved[node]);
-        for output in &mut self.outputs {
-            let moved = rewriter.moved.get(&output.node).copied();
-            output.node = moved.unwrap_or_else(|| rewriter.operand(output.node, &old[output.node].source));
-        }
-        self.nodes = rewriter.new;
-    }
+/// Separates the passes' uses of each input, however that lies, so that a plan may still place it.
+pub(super) fn separate(graph: &Graph) -> Graph {
+    let (old, is_form) = (&graph.nodes, graph.forms_of(|_| true));
+    let (new, moved, copies, first_pass) = Default::default();
+    let mut rewriter = Rewriter { old, is_form, new, moved, copies, first_pass };
+    (0..old.len()).for_each(|id| rewriter.visit(id));
+    let output = |output: &Output| {
+        let moved = rewriter.moved.get(&output.node).copied();
+        moved.unwrap_or_else(|| rewriter.operand(output.node, &old[output.node].source))
+    };
+    let outputs: Vec<_> = graph.outputs.iter().map(output).collect();
+    graph.with_nodes(rewriter.new, |input| rewriter.moved[&input], |at, _| outputs[at])
 }
 
 struct Rewriter<'a> {

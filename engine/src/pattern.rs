@@ -1,9 +1,9 @@
-//! Patterns over the dotted paths of a tree.
+//! Patterns over dotted paths, of a tree or of scopes.
 
 use crate::{Error, Result};
 
 /// The positions of the `paths` that match `pattern`. Matching none is a mistake.
-pub(super) fn select(pattern: &str, paths: &[String]) -> Result<Vec<usize>> {
+pub(crate) fn select(pattern: &str, paths: &[String]) -> Result<Vec<usize>> {
     let selected: Vec<_> = (0..paths.len()).filter(|&i| matches(pattern, &paths[i])).collect();
     if selected.is_empty() {
         return Err(Error::new(format!(
@@ -15,7 +15,7 @@ pub(super) fn select(pattern: &str, paths: &[String]) -> Result<Vec<usize>> {
 }
 
 /// Whether all of `path` matches `pattern`, in which `*` stands for any text, dots included.
-fn matches(pattern: &str, path: &str) -> bool {
+pub(crate) fn matches(pattern: &str, path: &str) -> bool {
     let Some((head, rest)) = pattern.split_once('*') else { return pattern == path };
     let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = path.strip_prefix(head).and_then(|path| path.strip_suffix(tail));
@@ -25,7 +25,7 @@ fn matches(pattern: &str, path: &str) -> bool {
 }
 
 /// The first few of `names`, to show in an error what could have been meant.
-pub(super) fn sample<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
+pub(crate) fn sample<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
     const SHOWN: usize = 8;
     let more = names.len().saturating_sub(SHOWN);
     let shown = names.take(SHOWN).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");

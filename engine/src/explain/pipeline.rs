@@ -1,0 +1,105 @@
+//! A pipeline's schedule and stages, as text and as a picture.
+
+use maud::{Markup, html};
+use serde::Serialize;
+
+use super::{Memory, bytes_text};
+
+const WIDTH: f64 = 640.0;
+const ROW: f64 = 22.0;
+/// A slot that is narrower than this is drawn without its number.
+const LEAST_LABELLED: f64 = 14.0;
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Pipeline {
+    pub axis: String,
+    pub schedule: &'static str,
+    pub micro_batches: usize,
+    /// The share of its time that the average stage is idle.
+    pub bubble: f64,
+    #[serde(skip)]
+    pub seconds: f64,
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Stage {
+    /// The first and the last weight of each of its chunks.
+    pub weights: Vec<[String; 2]>,
+    pub slots: Vec<Slot>,
+    pub memory: Memory,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Slot {
+    pub backward: bool,
+    pub micro_batch: usize,
+    pub chunk: usize,
+    pub start_seconds: f64,
+    pub end_seconds: f64,
+}
+
+impl Stage {
+    fn weights_text(&self) -> String {
+        let chunks: Vec<_> = self.weights.iter().map(|[first, last]| format!("{first} to {last}")).collect();
+        if chunks.is_empty() { "no weights".into() } else { chunks.join(", and ") }
+    }
+
+    fn memory_text(&self) -> String {
+        format!("{} a rank: {}", bytes_text(self.memory.total as u128), self.memory.parts_text())
+    }
+}
+
+impl Pipeline {
+    fn summary(&self) -> String {
+        let Pipeline { axis, schedule, micro_batches, bubble, .. } = self;
+        let batches =
+            if *micro_batches > 0 { format!(", micro-batches {micro_batches}") } else { String::new() };
+        format!("pipeline along {axis}: {schedule}{batches}, bubble {:.1}%", 100.0 * bubble)
+    }
+
+    /// Such as `F3`, or `B3.1` for the second chunk of a stage that has several.
+    fn name(&self, slot: &Slot) -> String {
+        let is_interleaved = self.stages[0].slots.len() > 2 * self.micro_batches;
+        let chunk =
+            if is_interleaved { format!(".{}", slot.chunk / self.stages.len()) } else { String::new() };
+        format!("{}{}{chunk}", if slot.backward { 'B' } else { 'F' }, slot.micro_batch)
+    }
+
+    pub(super) fn lines(&self) -> Vec<String> {
+        let mut lines = vec![self.summary()];
+        for (number, stage) in self.stages.iter().enumerate() {
+            lines.push(format!("stage {number}: {}", stage.weights_text()));
+            if !stage.slots.is_empty() {
+                let order: Vec<_> = stage.slots.iter().map(|slot| self.name(slot)).collect();
+                lines.push(format!("  runs {}", order.join(" ")));
+            }
+            lines.push(format!("  holds {}", stage.memory_text()));
+        }
+        lines
+    }
+
+    /// Time runs across, and the stages down.
+    pub(super) fn section(&self) -> Markup {
+        let x = |seconds: f64| (WIDTH * seconds / self.seconds.max(f64::MIN_POSITIVE) * 10.0).round() / 10.0;
+        html! {
+            p { (self.summary()) }
+            @if self.micro_batches > 0 {
+                div.scroll { svg width=(WIDTH) height=(ROW * self.stages.len() as f64) role="img" aria-label="The schedule" {
+                    @for (row, stage) in self.stages.iter().enumerate() {
+                        @for slot in &stage.slots {
+                            @let (left, width) = (x(slot.start_seconds), x(slot.end_seconds - slot.start_seconds));
+                            @let (top, fill) = (ROW * row as f64, if slot.backward { "#e08a1e80" } else { "#2f7de180" });
+                            rect x=(left) y=(top) width=((width - 1.0).max(0.5)) height=(ROW - 2.0) fill=(fill) { title { (self.name(slot)) } }
+                            @if width >= LEAST_LABELLED { text x=(left + width / 2.0) y=(top + ROW / 2.0) { (slot.micro_batch) } }
+                        }
+                    }
+                } }
+                small { "A row for each stage. Forward passes are blue, and backward passes orange." }
+            }
+            @for (number, stage) in self.stages.iter().enumerate() {
+                div { "Stage " (number) " holds " (stage.memory_text()) small { (stage.weights_text()) } }
+            }
+        }
+    }
+}
