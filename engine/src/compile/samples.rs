@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use shardstep_sharding::{Costs, Layout, Mesh, Placement};
 
-use super::{Request, compile, program::Program};
+use super::{Options, Request, compile, program::Program};
 use crate::{
     AttentionOptions, DType, Dim, Shape, Size, Tensor,
     graph::{Graph, Inputs, trace},
@@ -40,6 +40,26 @@ pub(crate) fn split(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
 
     let (costs, inputs) = (Costs::new(&mesh), vec![Layout::new(&[Placement::Shard(0)]); graph.inputs.len()]);
     compile(&Request { inputs, ..Request::new(graph, &mesh, &costs) }, 0).unwrap().program
+}
+
+/// As [`program`], with offload.
+pub(crate) fn offloading(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
+    with_options("tp=1", Options { offload: true, ..Options::default() }, body).swap_remove(0)
+}
+
+/// The program of each of so many `ranks`, which split the context.
+pub(crate) fn in_a_ring(ranks: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Vec<Program> {
+    with_options(
+        &format!("cp={ranks}"),
+        Options { context_axis: Some("cp".into()), ..Options::default() },
+        body,
+    )
+}
+
+fn with_options(mesh: &str, options: Options, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Vec<Program> {
+    let mesh = Mesh::parse(mesh, None).unwrap();
+    let request = Request { options, ..Request::new(graph(0, body), &mesh, &Costs::new(&mesh)) };
+    (0..mesh.ranks()).map(|rank| compile(&request, rank).unwrap().program).collect()
 }
 
 fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Rc<Graph> {

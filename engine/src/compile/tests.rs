@@ -3,7 +3,7 @@
 use super::{
     check::check,
     program::{Action, Place, Program, Stream},
-    samples::{decode_layer, program, split, updating},
+    samples::{decode_layer, in_a_ring, offloading, program, split, updating},
 };
 use crate::{
     AttentionOptions,
@@ -138,4 +138,47 @@ fn the_checker_refuses_broken_programs() {
     assert!(refusal(&|p| put(p, 1, Place::Scratch(256))).contains("while it is in use"));
     assert!(refusal(&|p| put(p, 0, Place::Input(0))).contains("not the program's to write"));
     assert!(refusal(&|p| put(p, 2, Place::Scratch(0))).contains("at the end"));
+}
+
+#[test]
+fn a_ring_gives_all_ranks_the_same_causal_work_at_every_turn() {
+    let programs = in_a_ring(4, |t| {
+        let [q, k, v] = [0, 1, 2].map(|_| t.input([2, 4096, 16], F32));
+        vec![q.attention(k, v, AttentionOptions::new().causal())]
+    });
+    for program in &programs {
+        let scores = program.instructions.iter().filter_map(|instruction| {
+            let Action::Attend(attend) = &instruction.action else { return None };
+            let [queries, keys, reach] =
+                [&attend.queries, &attend.keys, &attend.reach].map(|size| size.known().unwrap());
+            Some((0..queries).map(|query| (query + reach + 1).clamp(0, keys)).sum::<i64>())
+        });
+        let turns: Vec<_> = scores.collect();
+        assert!(
+            turns.len() == 4 && turns.iter().all(|scores| (scores - 1024 * 1024 / 2).abs() <= 512),
+            "{turns:?}"
+        );
+    }
+}
+
+#[test]
+fn offloaded_activations_travel_beside_products_and_come_back_late() {
+    let both = offloading(|t| {
+        let (x, weights) =
+            (t.input([32_768, 8192], BF16), Vec::from_iter((0..8).map(|_| t.input([8192, 8192], BF16))));
+        weights.iter().fold(x, |x, &weight| x.matmul(weight).gelu()).square().sum(..).grad(&weights)
+    });
+    let on = |stream| {
+        Vec::from_iter((0..both.instructions.len()).filter(|&at| both.instructions[at].stream == stream))
+    };
+    let (out, back) = (on(Stream::Offload), on(Stream::Prefetch));
+    assert!(out.len() >= 3 && back.len() == out.len(), "{both}");
+    for &copy in out.iter().chain(&back) {
+        let beside = both.instructions[copy..]
+            .iter()
+            .take_while(|i| i.stream != Stream::Main || !i.after.contains(&copy));
+        let products = beside.filter(|i| matches!(i.action, Action::Matmul(_))).count();
+        // A copy takes as long as two products, and may queue behind the others.
+        assert!((2..=2 * out.len()).contains(&products), "{products} beside {copy} in {both}");
+    }
 }

@@ -17,8 +17,13 @@ use crate::support::{Outcome, on};
 type Case = (usize, usize, bool, bool);
 
 /// Each two settings meet in one of these. There are two stages.
-const STAGED: &[Case] =
-    &[(1, 3, false, false), (2, 3, true, false), (2, 1, false, true), (1, 1, true, false), (1, 3, true, true)];
+const STAGED: &[Case] = &[
+    (1, 3, false, false),
+    (2, 3, true, false),
+    (2, 1, false, true),
+    (1, 1, true, false),
+    (1, 3, true, true),
+];
 const UNSTAGED: &[Case] = &[(1, 1, false, false), (1, 3, true, false), (1, 1, true, true)];
 
 fn apply((interleave, micro_batches, recompute, offload): Case) -> impl FnOnce(&mut Training) {
@@ -66,7 +71,9 @@ fn oracle_models_train_on_longer_pipelines_and_mixed_meshes() {
     for (first, mesh) in ["pp=4", "dp=2,pp=3", "pp=2,cp=2", "fsdp=2,cp=2"].into_iter().enumerate() {
         check(Device::Cpu, mesh, &[(1, 3, false, false), (1, 2, true, true)], first);
     }
-    on(Device::Cpu, "pp=2,ep=2", |job| check_steps(job, &tiny("mixtral"), usize::MAX, apply((1, 2, true, true))));
+    on(Device::Cpu, "pp=2,ep=2", |job| {
+        check_steps(job, &tiny("mixtral"), usize::MAX, apply((1, 2, true, true)))
+    });
 }
 
 #[test]
@@ -91,7 +98,14 @@ mod under_mpirun {
         let all: [(_, &[_]); 3] = [
             (2, &[("pp=2", (2, 3, false, true)), ("cp=2", (1, 1, true, true))]),
             (3, &[("cp=3", UNSTAGED[0])]),
-            (4, &[("pp=2,tp=2", (1, 2, true, false)), ("pp=2,fsdp=2", (2, 1, false, true)), ("cp=2,tp=2", UNSTAGED[0])]),
+            (
+                4,
+                &[
+                    ("pp=2,tp=2", (1, 2, true, false)),
+                    ("pp=2,fsdp=2", (2, 1, false, true)),
+                    ("cp=2,tp=2", UNSTAGED[0]),
+                ],
+            ),
         ];
         for (ranks, meshes) in all {
             under_mpirun(ranks, || {
@@ -152,7 +166,10 @@ fn oracle_checkpoints_move_between_the_meshes() {
             let mut trainer = trainer(job, &folder, origin, apply((interleave, 2, false, false)))?;
             let loss = trainer.step(&rows)?.finish()?.loss;
             let next = trainer.total_loss(&rows)? as f32 / (rows.len() * (rows[0].len() - 1)) as f32;
-            assert!((loss - all[step]).abs().max((next - all[step + 1]).abs()) <= 2e-5, "{mesh}: {loss}, {next}");
+            assert!(
+                (loss - all[step]).abs().max((next - all[step + 1]).abs()) <= 2e-5,
+                "{mesh}: {loss}, {next}"
+            );
             trainer.checkpoint(&path(step + 1), "")
         });
     }

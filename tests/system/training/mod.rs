@@ -1,8 +1,11 @@
 //! Training a user's own struct through the public API.
 
 mod checkpoints;
+mod context;
+mod memory;
 mod optimizers;
 mod passes;
+mod pipelines;
 mod plans;
 
 use std::process::Command;

@@ -13,7 +13,7 @@ use crate::{
 
 const VOCAB: usize = 32_000;
 
-fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Training) + Sync) -> Plan {
+pub fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Training) + Sync) -> Plan {
     let config = json!({
         "model_type": "llama", "vocab_size": VOCAB, "hidden_size": 2048, "intermediate_size": 8192,
         "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8,
@@ -25,11 +25,11 @@ fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Training) +
     Launch::new(mesh).plan(|job| work.plan(job, Config::read(folder.path())?)).unwrap()
 }
 
-fn report(plan: &Plan) -> Value {
+pub fn report(plan: &Plan) -> Value {
     serde_json::from_str(&plan.to_json()).unwrap()
 }
 
-fn collectives(plan: &Plan) -> Vec<Value> {
+pub fn collectives(plan: &Plan) -> Vec<Value> {
     report(plan)["collectives"].as_array().unwrap().clone()
 }
 
@@ -39,10 +39,12 @@ fn fsdp_gathers_a_weight_in_each_pass_and_scatters_its_gradient() {
     let of_weight = |name: &str| {
         let moves =
             all.iter().filter(|one| one["moves_input"].as_str().is_some_and(|path| path.ends_with(name)));
-        Vec::from_iter(moves.map(|one| (one["kind"].as_str().unwrap(), one["scope"].as_str().unwrap())))
+        Vec::from_iter(moves.map(|one| {
+            (one["kind"].as_str().unwrap(), one["scope"].as_str().unwrap().starts_with("backward"))
+        }))
     };
     for name in ["0.mlp.up_proj.weight", "1.self_attn.q_proj.weight", "lm_head.weight"] {
-        assert_eq!(of_weight(name), [("all-gather", ""), ("all-gather", "backward")], "{name}");
+        assert_eq!(of_weight(name), [("all-gather", false), ("all-gather", true)], "{name}");
     }
     // Seven matrices in each layer, the embedding and the head.
     assert_eq!(all.iter().filter(|one| one["kind"] == "reduce-scatter").count(), 2 * 7 + 2, "{all:#?}");

@@ -124,7 +124,19 @@ impl Schedule {
         order
     }
 
-    /// When each slot of the stages' `orders` would run, if all chunks cost the same.
+    /// When a slot that is `ready` starts, ends and sends, such that its receiver is then between two slots as well.
+    ///
+    /// Interleaved stages form a ring, and so keep to rounds: a forward slot, a backward slot, and then all sends.
+    fn beat(&self, slot: Slot, ready: Cost) -> [Cost; 3] {
+        if self.interleave == 1 {
+            let end = ready + if slot.is_backward { BACKWARD } else { 1 };
+            return [ready, end, end];
+        }
+        let start = ready + (ready + Cost::from(slot.is_backward)) % 2;
+        [start, start + 1, (start + 1).next_multiple_of(2)]
+    }
+
+    /// When each slot of the stages' `orders` would start and send, if all chunks cost the same.
     fn rehearse(&self, orders: &[Vec<Slot>]) -> Result<Vec<Timing>> {
         let first = |micro_batch| (Slot { is_backward: false, micro_batch, chunk: 0 }, 0);
         let mut arrivals: HashMap<Slot, Cost> = (0..self.micro_batches).map(first).collect();
@@ -134,12 +146,11 @@ impl Schedule {
             while let Some(&slot) = orders[stage].get(done[stage])
                 && let Some(&arrival) = arrivals.get(&slot)
             {
-                let start = arrival.max(clocks[stage]);
-                let end = start + if slot.is_backward { BACKWARD } else { 1 };
+                let [start, end, sent] = self.beat(slot, arrival.max(clocks[stage]));
                 (done[stage], clocks[stage]) = (done[stage] + 1, end);
-                timings.push(Timing { slot, start, end });
+                timings.push(Timing { slot, start, end: sent });
                 if let Some(next) = self.next(slot) {
-                    arrivals.insert(next, end);
+                    arrivals.insert(next, if next.chunk == slot.chunk { end } else { sent });
                     awake.push(next.chunk % self.stages);
                 }
             }
