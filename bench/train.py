@@ -16,7 +16,7 @@ UNTIMED_STEPS = 5
 VOCAB = 50257
 
 
-def ours(program: Path, folder: Path, ranks: int) -> Result:
+def ours(program: Path, folder: Path, ranks: int, *savings: str) -> Result:
     shape = Gpt2()
     config = {"model_type": "gpt2", "vocab_size": VOCAB, "n_positions": shape.seq}
     config |= {"n_embd": shape.width, "n_head": shape.heads, "n_layer": shape.layers}
@@ -25,6 +25,7 @@ def ours(program: Path, folder: Path, ranks: int) -> Result:
     (folder / "data.jsonl").write_text(json.dumps({"input_ids": ids}))
     flags = ["--from-scratch", "--device=cuda", "--dtype=bf16", f"--ranks={ranks}", f"--steps={STEPS}"]
     flags += [f"--batch={shape.batch}", f"--seq-len={shape.seq}", "--out", str(folder / "run"), "--overwrite"]
+    flags += [f"--{saving}" for saving in savings]
     run(program, "train", "--model", folder, "--data", folder / "data.jsonl", *flags)
     metrics = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     seconds = [step["tokens"] / step["tokens_per_second"] for step in metrics]
@@ -32,6 +33,7 @@ def ours(program: Path, folder: Path, ranks: int) -> Result:
         "work": "train",
         "peer": "shardstep",
         "ranks": ranks,
+        "with": savings,
         "step_ms": round(statistics.median(seconds[UNTIMED_STEPS:]) * 1e3, 2),
         "first_step_s": round(seconds[0], 2),
         "peak_gib": round(metrics[-1]["peak_bytes"] / 2**30, 2),
@@ -43,11 +45,15 @@ def main() -> None:
     parser.add_argument("--program", type=Path, help="a shardstep binary (default: build one with cargo)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="thread counts to time")
     parser.add_argument("--peers", nargs="*", choices=["eager", "compile", "autotune"], default=["compile"])
+    parser.add_argument(
+        "--also", nargs="*", choices=["offload", "recompute"], default=[], help="time with each"
+    )
     options = parser.parse_args()
 
     program = (options.program or build()).resolve()
     with tempfile.TemporaryDirectory() as folder:
         own = [ours(program, Path(folder), ranks) for ranks in options.ranks]
+        own += [ours(program, Path(folder), options.ranks[0], saving) for saving in options.also]
     print(*map(json.dumps, own), sep="\n", flush=True)
     for mode in options.peers:
         peer = json.loads(run_peer_script("torch_train.py", mode).splitlines()[-1])

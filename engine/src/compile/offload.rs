@@ -3,6 +3,8 @@
 //! A rough clock says how long each instruction takes. The earliest activations leave, as many as the link can carry
 //! before the forward pass ends, and each sets out on its way back just in time. If the clock is wrong, work waits.
 
+use std::collections::HashMap;
+
 use super::{
     local::volume,
     memory::copy_of,
@@ -12,10 +14,14 @@ use crate::DType;
 
 /// Times are in seconds, and the speeds are those of an H100 on PCIe 5.
 const LAUNCH: f64 = 3e-6;
-const LINK_BYTES_PER_SECOND: f64 = 52e9;
+const LINK_BYTES_PER_SECOND: f64 = 48e9;
 const MEMORY_BYTES_PER_SECOND: f64 = 2.8e12;
 const HALF_PRODUCTS_PER_SECOND: f64 = 350e12;
 const OTHER_PRODUCTS_PER_SECOND: f64 = 30e12;
+
+/// Each copy interrupts the main stream. So a buffer stays unless it is large, or at least this part of what a pass saves.
+const MOST_PARTS: usize = 256;
+const LARGE_BYTES: usize = 16 << 20;
 
 /// A buffer's trip to the host. The positions are those of instructions.
 struct Trip {
@@ -38,6 +44,10 @@ pub(super) fn offload(mut program: Program) -> Program {
         starts.push(starts[starts.len() - 1] + seconds(&program, &instruction.action));
     }
     let mut trips = idle_buffers(&program);
+    let bytes = |trip: &Trip| program.buffers[trip.buffer].bytes();
+    let mut by_turn = HashMap::<usize, usize>::new();
+    trips.iter().for_each(|trip| *by_turn.entry(trip.turn).or_default() += bytes(trip));
+    trips.retain(|trip| bytes(trip) >= (by_turn[&trip.turn] / MOST_PARTS).min(LARGE_BYTES));
     let mut link_is_free = 0f64;
     trips.sort_by_key(|trip| trip.written);
     trips.retain_mut(|trip| {

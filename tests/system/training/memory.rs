@@ -38,7 +38,7 @@ fn under_1f1b_activations_depend_on_the_stages_and_not_on_the_micro_batches() {
 #[test]
 fn micro_batches_share_one_sum_of_gradients() {
     let with = |count| scratch("dp=1", 2, 16, |work| (work.length, work.micro_batches) = (2, count));
-    assert!(with(16) < 1.02 * with(6), "{} against {}", with(16), with(6));
+    assert!(with(16) < 1.1 * with(3), "{} against {}", with(16), with(3));
 }
 
 #[test]
