@@ -32,6 +32,7 @@
 //! | add ops and collectives | [`Operation`], [`Tensor::local`] |
 //! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`], [`Slice`] |
 //! | train it | [`Tensor::grad`], [`Optimizer`], [`Schedule`], [`Job::passes`], [`Job::checkpoint`] |
+//! | fit a large model or a long sequence | [`Pipeline`], [`Step::context_parallel`], [`Step::recompute`], [`Step::offload`] |
 //! | share memory and streams with other code | [`Job::wrap`], [`Array::pointer`], [`Pool`] |
 //! | look inside | [`Launch::debug`], [`Launch::trace`], [`Tensor::print`], [`Pool::audit`] |
 
@@ -56,6 +57,7 @@ mod readme {}
 #[doc = include_str!("../docs/api.md")]
 #[doc = include_str!("../docs/replay.md")]
 #[doc = include_str!("../docs/gradients.md")]
+#[doc = include_str!("../docs/large.md")]
 mod manual {}
 
 #[cfg(doctest)]

@@ -222,6 +222,9 @@ impl Command {
         if let (Command::Generate(generate), Some((_, matches))) = (&mut command, matches.subcommand()) {
             generate.order_prompts(matches);
         }
+        if let (Command::Explain(explain), Some((_, matches))) = (&command, matches.subcommand()) {
+            explain.check_flags(matches)?;
+        }
         Ok(command)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 
-use clap::{Args, ValueEnum};
+use clap::{ArgMatches, Args, ValueEnum, error::ErrorKind, parser::ValueSource};
 use shardstep::{Job, Plan};
 use shardstep_models::{Config, Result, Sampling, Wanted, Workload, locate, stored_dtype};
 
@@ -49,6 +49,20 @@ enum Work {
 }
 
 impl Explain {
+    /// Refuses a flag that would have no effect.
+    pub fn check_flags(&self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        let of_training = Recipe::augment_args(clap::Command::new(""));
+        let is_given = |flag: &&clap::Arg| {
+            matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        match (self.work, of_training.get_arguments().find(is_given).and_then(clap::Arg::get_long)) {
+            (Work::Decode, Some(flag)) => {
+                Err(clap::Error::raw(ErrorKind::ArgumentConflict, format!("--{flag} needs --work train\n")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn run(&self) -> Result {
         let mesh = match self.work {
             Work::Decode => generate::DEFAULT_MESH,

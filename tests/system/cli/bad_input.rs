@@ -89,7 +89,7 @@ fn oracle_a_bad_prompt_is_refused() {
 fn oracle_a_job_that_cannot_start_is_refused() {
     let model = Scratch::new();
     check(&model, &["--prompt", "w1", "--mesh", "tp=3"], "tp=3");
-    check(&model, &["--prompt", "w1", "--mesh", "pp=2"], "the axis `pp`");
+    check(&model, &["--prompt", "w1", "--mesh", "cp=2"], "the axis `cp`");
     check(&model, &["--prompt", "w1", "--device", "cuda"], "CUDA");
     check(&model, &["--prompt", "w1", "--top-p", "0"], "above 0");
 }

@@ -41,7 +41,7 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
 
     let text = run("--html=plan.html");
     assert!(
-        text.contains("all-reduce over tp: 32768 bytes, at models/src/llama.rs")
+        text.contains("all-reduce over tp: 32768 bytes, in layers.0 at models/src/llama.rs")
             && text.contains("  runner-up: "),
         "{text}"
     );
@@ -54,12 +54,42 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
 }
 
 #[test]
+fn a_pipeline_is_explained_with_its_schedule_and_its_stages() {
+    let folder = tempfile::tempdir().unwrap();
+    let text =
+        output_of(&mut explain(&folder, ["--work=train", "--mesh=pp=2,tp=2", "--interleave=2", "--offload"]));
+    for part in [
+        "pipeline along pp: interleaved 1F1B, micro-batches 8, bubble ",
+        "\nstage 1: state.model.",
+        "\n  runs F0.0",
+        " on the host",
+    ] {
+        assert!(text.contains(part), "{part:?} is not in {text}");
+    }
+    assert!(output_of(&mut explain(&folder, ["--mesh=pp=2"])).contains("forward only, bubble 50.0%"));
+}
+
+#[test]
+fn oracle_generate_runs_on_a_pipeline() {
+    for (launcher, model) in launchers().into_iter().zip(["gpt2", "mixtral"]) {
+        let (prompts, answers) = greedy_cases(&tiny(model));
+        let mut command = with(
+            launcher(),
+            ["--mesh=pp=2", "--device=cpu", "--max-new-tokens=4", "--prompt-ids", &list(&prompts[0])],
+        );
+        assert_eq!(new_ids(command.arg("--model").arg(tiny(model))), [&answers[0][..4]]);
+    }
+}
+
+#[test]
 fn what_cannot_be_explained_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     for (flag, cause) in [
         ("--memory-limit=1MiB", "the smallest limit that would fit is"),
         ("--memory-limit=lots", "a size such as"),
-        ("--mesh=pp=2", "the axis `pp`"),
+        ("--mesh=cp=2", "the axis `cp`"),
+        ("--mesh=pp=64", "needs 64 chunks"),
+        ("--recompute", "--recompute needs --work train"),
         ("--seq-len=9999", "context of 2048"),
         ("--links=nowhere", "cannot read links from nowhere"),
         ("--html=no/folder.html", "cannot write no/folder.html"),

@@ -70,6 +70,11 @@ fn check_reference(launcher: Command, device: &str, mesh: &str) {
 #[test]
 fn oracle_training_gives_the_reference_losses() {
     check_reference(Command::new(command_line()), "cpu", "--ranks 2");
+    check_reference(
+        Command::new(command_line()),
+        "cpu",
+        "--mesh pp=2,cp=2 --interleave 2 --recompute --offload",
+    );
     #[cfg(feature = "mpi")]
     check_reference(crate::support::mpirun(4, command_line()), "cpu", "--mesh fsdp=2,tp=2");
 }
@@ -129,6 +134,8 @@ fn oracle_bad_flags_are_refused() {
         ("--dtype f16", "train in bf16 or f32"),
         ("--freeze nothing", "`*nothing` matches nothing"),
         ("--mesh ep=2", "the axis `ep`"),
+        ("--interleave 2", "needs a mesh with the axis `pp`"),
+        ("--mesh pp=2 --interleave 99", "needs 198 chunks"),
         ("--resume", "required arguments"),
         ("--memory-limit 1kB", "the smallest limit that would fit"),
         ("--out .", "holds the model to start from"),

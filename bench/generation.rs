@@ -1,0 +1,49 @@
+//! The speed of a model on several requests, as a line of JSON for each: `generation DIR MESH BATCHxPROMPT..`.
+//!
+//! Each request runs once to compile, and is then timed. `decode.py` runs this beside the peers.
+
+use std::path::Path;
+
+use serde_json::json;
+use shardstep::{DType, Job, launch};
+use shardstep_models::{Config, Generator, Model, Request, Result, Timing};
+
+const RUNS: usize = 5;
+/// The prompt gives one token, and the first decode step another. Neither counts as decoding.
+const NEW_TOKENS: usize = 128 + 2;
+
+fn median(timings: &[Timing], figure: impl Fn(&Timing) -> f64) -> f64 {
+    let mut figures: Vec<_> = timings.iter().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
+    let config = Config::read(folder)?;
+    let loaded = Model::load(job, config, folder, Some(DType::BF16), None)?;
+    for text in requests {
+        let (batch, length) = text.split_once('x').ok_or("a request is such as 8x32")?;
+        let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut prompt = |_| (0..length).map(|_| random.u32(..config.vocab as u32)).collect();
+        let request = Request { prompts: (0..batch).map(&mut prompt).collect(), max_new_tokens: NEW_TOKENS, ..Request::default() };
+        let mut generator = Generator::new(job, &loaded.model, &request, None)?;
+        let timings = (0..=RUNS).map(|_| generator.run(|_| Ok(()))).collect::<Result<Vec<_>>>()?;
+        let needed = loaded.bytes as usize + generator.cache_bytes();
+        job.print(json!({
+            "request": text,
+            "decode_tokens_per_s": median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64()),
+            "prefill_tokens_per_s": median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64()),
+            "held_over_weights_and_cache": job.usage().held_bytes as f64 / needed as f64,
+        }));
+    }
+    Ok(())
+}
+
+fn main() -> Result {
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    let [folder, mesh, requests @ ..] = &words[..] else {
+        return Err("usage: generation DIR MESH BATCHxPROMPT..".into());
+    };
+    Ok(launch(mesh, |job| measure(job, Path::new(folder), requests))?)
+}
