@@ -8,14 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from peers.shapes import Llama
-from programs import ROOT, Result, build, run, run_peer_script
+from programs import DECODE_PEERS, ROOT, Result, build, empty_caches, run, run_peer_script
 
-PEERS = {
-    "jax": ["jax_steps.py", "decode"],
-    "torch-eager": ["torch_decode.py", "eager"],
-    "torch-graph": ["torch_decode.py", "graph"],
-    "torch-compile": ["torch_decode.py", "compile"],
-}
 RUNS = 5
 # The prompt gives one token, and the step that compiles gives another. Neither is timed.
 UNTIMED_TOKENS = 2
@@ -46,6 +40,8 @@ def ours(program: Path, checkpoint: Path, ranks: int) -> Result:
         "ranks": ranks,
         "tokens_per_s": round(statistics.median(speeds), 1),
         "range": [round(min(speeds), 1), round(max(speeds), 1)],
+        "first_step_s": round(stats[0]["first_step_seconds"], 3),
+        "warm_first_step_s": round(stats[1]["first_step_seconds"], 3),
         "memory_over_weights_and_cache": round(stats[0]["peak_bytes"] / needed, 3),
         "lockstep_share": round(lockstep_seconds(command, ranks) * statistics.median(speeds), 4),
     }
@@ -56,7 +52,7 @@ def compare(program: Path, checkpoint: Path, ranks: list[int], peers: list[str])
     own = [ours(program, checkpoint, count) for count in ranks]
     yield from own
     for name in peers:
-        peer = json.loads(run_peer_script(*PEERS[name]).splitlines()[-1])
+        peer = json.loads(run_peer_script(*DECODE_PEERS[name], "decode").splitlines()[-1])
         yield peer | {"shardstep_speedup": round(own[0]["tokens_per_s"] / peer["tokens_per_s"], 3)}
 
 
@@ -65,15 +61,16 @@ def main() -> None:
     parser.add_argument("--program", type=Path, help="a shardstep binary (default: build one with cargo)")
     parser.add_argument("--checkpoint", type=Path, default=ROOT / "dist/checkpoints/llama-1b")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="thread counts to time")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=DECODE_PEERS, default=list(DECODE_PEERS))
     options = parser.parse_args()
 
     program = (options.program or build()).resolve()
     checkpoint = options.checkpoint.resolve()
     if not (checkpoint / "expected.safetensors").exists():
         run_peer_script("make_checkpoint.py", "llama-1b", checkpoint)
-    for result in compare(program, checkpoint, options.ranks, options.peers):
-        print(json.dumps(result), flush=True)
+    with empty_caches():
+        for result in compare(program, checkpoint, options.ranks, options.peers):
+            print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

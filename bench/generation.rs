@@ -1,6 +1,7 @@
-//! The speed of a model on several requests, as a line of JSON for each: `generation DIR MESH BATCHxPROMPT..`.
+//! The speed of a model on several requests, as a line of JSON for each: `generation DIR BATCHxPROMPT..`.
 //!
-//! Each request runs once to compile, and is then timed. `decode.py` runs this beside the peers.
+//! Only the config in `DIR` is read, and the weights are random. Each request runs once to compile, and is then
+//! timed. `generation.py` runs this beside the peers.
 
 use std::path::Path;
 
@@ -20,30 +21,31 @@ fn median(timings: &[Timing], figure: impl Fn(&Timing) -> f64) -> f64 {
 
 fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
     let config = Config::read(folder)?;
-    let loaded = Model::load(job, config, folder, Some(DType::BF16), None)?;
+    let model = job.create(|| Model::new(config, DType::BF16)).init(0)?;
     for text in requests {
         let (batch, length) = text.split_once('x').ok_or("a request is such as 8x32")?;
         let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);
         let mut random = fastrand::Rng::with_seed(0);
         let mut prompt = |_| (0..length).map(|_| random.u32(..config.vocab as u32)).collect();
-        let request = Request { prompts: (0..batch).map(&mut prompt).collect(), max_new_tokens: NEW_TOKENS, ..Request::default() };
-        let mut generator = Generator::new(job, &loaded.model, &request, None)?;
+        let request = Request {
+            prompts: (0..batch).map(&mut prompt).collect(),
+            max_new_tokens: NEW_TOKENS,
+            ..Request::default()
+        };
+        let mut generator = Generator::new(job, &model, &request, None)?;
         let timings = (0..=RUNS).map(|_| generator.run(|_| Ok(()))).collect::<Result<Vec<_>>>()?;
-        let needed = loaded.bytes as usize + generator.cache_bytes();
-        job.print(json!({
-            "request": text,
-            "decode_tokens_per_s": median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64()),
-            "prefill_tokens_per_s": median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64()),
-            "held_over_weights_and_cache": job.usage().held_bytes as f64 / needed as f64,
-        }));
+
+        let decode = median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64());
+        let prefill = median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64());
+        job.print(json!({"request": text, "decode_tokens_per_s": decode, "prefill_tokens_per_s": prefill}));
     }
     Ok(())
 }
 
 fn main() -> Result {
     let words: Vec<_> = std::env::args().skip(1).collect();
-    let [folder, mesh, requests @ ..] = &words[..] else {
-        return Err("usage: generation DIR MESH BATCHxPROMPT..".into());
+    let [folder, requests @ ..] = &words[..] else {
+        return Err("usage: generation DIR BATCHxPROMPT..".into());
     };
-    Ok(launch(mesh, |job| measure(job, Path::new(folder), requests))?)
+    Ok(launch("tp=1", |job| measure(job, Path::new(folder), requests))?)
 }

@@ -4,15 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from programs import run, run_peer_script
+from programs import run_example, run_peer_script
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, help="the data_sizes example (default: run it with cargo)")
-    program = parser.parse_args().program
-    cargo = ["cargo", "run", "--release", "--no-default-features", "--example", "data_sizes"]
-    output = run(*([program.resolve()] if program else cargo)).stdout
+    output = run_example("data_sizes", parser.parse_args().program)
     print(output, end="", flush=True)
     own = {result["work"]: result for result in map(json.loads, output.splitlines())}
     for peer in map(json.loads, run_peer_script("torch_moe.py").splitlines()):

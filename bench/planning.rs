@@ -78,6 +78,9 @@ fn peak_megabytes() -> Result<u64> {
 }
 
 fn main() -> Result {
+    let empty = tempfile::tempdir()?;
+    // SAFETY: no other thread has started.
+    unsafe { std::env::set_var("SHARDSTEP_CACHE", empty.path()) };
     let times = products()?;
     println!(
         "{}",

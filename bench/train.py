@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 
 from peers.shapes import Gpt2
-from programs import Result, build, run, run_peer_script
+from programs import Result, build, empty_caches, run, run_peer_script
 
+PEERS = {mode: ["torch_train.py", mode] for mode in ("eager", "compile", "autotune")}
+PEERS["jax"] = ["jax_steps.py", "train"]
 STEPS = 30
 UNTIMED_STEPS = 5
 # The peers pad this to a multiple of 64.
@@ -44,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, help="a shardstep binary (default: build one with cargo)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="thread counts to time")
-    parser.add_argument("--peers", nargs="*", choices=["eager", "compile", "autotune"], default=["compile"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["compile"])
     parser.add_argument(
         "--also", nargs="*", choices=["offload", "recompute"], default=[], help="time with each"
     )
@@ -53,12 +55,14 @@ def main() -> None:
     program = (options.program or build()).resolve()
     with tempfile.TemporaryDirectory() as folder:
         own = [ours(program, Path(folder), ranks) for ranks in options.ranks]
+        own[0]["warm_first_step_s"] = ours(program, Path(folder), options.ranks[0])["first_step_s"]
         own += [ours(program, Path(folder), options.ranks[0], saving) for saving in options.also]
     print(*map(json.dumps, own), sep="\n", flush=True)
     for mode in options.peers:
-        peer = json.loads(run_peer_script("torch_train.py", mode).splitlines()[-1])
+        peer = json.loads(run_peer_script(*PEERS[mode]).splitlines()[-1])
         print(json.dumps(peer | {"shardstep_speedup": round(peer["step_ms"] / own[0]["step_ms"], 3)}))
 
 
 if __name__ == "__main__":
-    main()
+    with empty_caches():
+        main()

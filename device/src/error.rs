@@ -25,6 +25,11 @@ pub enum Error {
     /// NVRTC refused a source. This holds its log.
     #[error("a CUDA kernel did not compile:\n{0}")]
     Compile(String),
+    /// NVRTC was still busy at its deadline.
+    #[error(
+        "a CUDA kernel was still compiling after {0:?}; SHARDSTEP_COMPILE_TIMEOUT sets that limit, in seconds"
+    )]
+    CompileTimeout(Duration),
     /// The GPU was still busy at a deadline.
     #[error("the GPU did not finish its work within {0:?}")]
     Timeout(Duration),

@@ -16,7 +16,8 @@ mod nvrtc;
 mod nvtx;
 mod stream;
 
-pub use blas::{Element, Gemm, GemmPlan, Matrix};
+pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands};
+pub use cache::Cache;
 pub use error::{Error, Result};
 pub use gpu::{Gpu, Properties, driver_version, gpu_count};
 pub use graph::Graph;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    env,
     ffi::{CStr, CString, c_char, c_int},
     num::NonZero,
     path::{Path, PathBuf},
@@ -9,16 +10,20 @@ use std::{
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering},
+        mpsc::{self, RecvTimeoutError},
     },
     thread,
+    time::Duration,
 };
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use crate::{Error, Found, Library, Result, cache, gpu::lock, library::toolkit_names};
+use crate::{Cache, Error, Found, Library, Result, cache, gpu::lock, library::toolkit_names};
 
 /// NVRTC recurses deeply on long expressions.
 const STACK_BYTES: usize = 16 << 20;
+const FORMAT: &str = "kernels-v1";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 crate::functions! {
     struct Api {
@@ -49,9 +54,10 @@ impl Cubin {
 
 /// NVRTC behind two caches: one in memory, so that threads compile a source once, and one on disk.
 pub struct Compiler {
-    api: Api,
+    api: Arc<Api>,
     found: Found,
-    folder: Option<PathBuf>,
+    cache: Option<Cache>,
+    timeout: Duration,
     results: Mutex<HashMap<String, Arc<OnceLock<Result<Cubin>>>>>,
     compiled: AtomicUsize,
 }
@@ -60,7 +66,8 @@ impl Compiler {
     /// The process's compiler. It caches in `SHARDSTEP_CACHE`, or else in the user's cache folder.
     pub fn shared() -> Result<&'static Compiler> {
         static SHARED: OnceLock<Result<Compiler>> = OnceLock::new();
-        SHARED.get_or_init(|| Compiler::new(cache::default_folder())).as_ref().map_err(Error::clone)
+        let new = || Ok(Compiler::new(Cache::default_root())?.with_timeout(chosen_timeout()?));
+        SHARED.get_or_init(new).as_ref().map_err(Error::clone)
     }
 
     /// A compiler that caches in `folder`, as far as that can be written.
@@ -79,7 +86,19 @@ impl Compiler {
             Library::open("NVRTC's built-ins", &[format!("libnvrtc-builtins.so.{version}")])?;
         }
         let found = Found { version: version.clone(), ..library.found("nvrtcVersion", 0) };
-        Ok(Compiler { api, found, folder, results: Mutex::default(), compiled: AtomicUsize::new(0) })
+        Ok(Compiler {
+            api: Arc::new(api),
+            found,
+            cache: folder.map(|folder| Cache::new(&folder, FORMAT)),
+            timeout: DEFAULT_TIMEOUT,
+            results: Mutex::default(),
+            compiled: AtomicUsize::new(0),
+        })
+    }
+
+    /// Gives up on a source after this long.
+    pub fn with_timeout(self, timeout: Duration) -> Compiler {
+        Compiler { timeout, ..self }
     }
 
     /// Which NVRTC this is.
@@ -101,17 +120,28 @@ impl Compiler {
         let key = cache::key(&[&self.found.version, &options.join(" "), source]);
         let result = lock(&self.results).entry(key.clone()).or_default().clone();
         let build = || {
-            if let Some(image) = self.folder.as_ref().and_then(|folder| cache::read(folder, &key)) {
+            if let Some(image) = self.cache.as_ref().and_then(|cache| cache.read(&key)) {
                 return Ok(image);
             }
             self.compiled.fetch_add(1, Ordering::Relaxed);
-            let image = self.api.compile(source, &options)?;
-            if let Some(Err(error)) = self.folder.as_ref().map(|folder| cache::write(folder, &key, &image)) {
-                tracing::debug!(%error, "a compiled kernel was not cached");
-            }
+            let image = self.compile_in_time(source, options.map(String::from))?;
+            self.cache.iter().for_each(|cache| cache.write(&key, &image));
             Ok(image)
         };
         result.get_or_init(|| build().map(|image| Cubin(image.into()))).clone()
+    }
+
+    /// NVRTC cannot be interrupted, so it runs on a thread that is left behind at the deadline.
+    fn compile_in_time(&self, source: &str, options: [String; 3]) -> Result<Vec<u8>> {
+        let _span = tracing::debug_span!("nvrtc", bytes = source.len()).entered();
+        let (api, source, (sender, receiver)) = (self.api.clone(), source.to_owned(), mpsc::channel());
+        let work = move || drop(sender.send(api.compile(&source, &options)));
+        let started = thread::Builder::new().stack_size(STACK_BYTES).spawn(work);
+        started.map_err(|error| Error::Compile(format!("NVRTC's thread did not start: {error}")))?;
+        receiver.recv_timeout(self.timeout).map_err(|error| match error {
+            RecvTimeoutError::Timeout => Error::CompileTimeout(self.timeout),
+            RecvTimeoutError::Disconnected => Error::Compile("NVRTC's thread ended without a result".into()),
+        })?
     }
 
     /// Compiles `sources` on all cores, and gives the results in order.
@@ -125,16 +155,25 @@ impl Compiler {
         thread::scope(|scope| {
             for _ in 0..thread::available_parallelism().map_or(1, NonZero::get).min(sources.len()) {
                 // What no worker does is done below.
-                drop(thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work));
+                drop(thread::Builder::new().spawn_scoped(scope, work));
             }
         });
         sources.iter().map(|source| self.compile(source, capability)).collect()
     }
 }
 
+fn chosen_timeout() -> Result<Duration> {
+    let Some(text) = env::var_os("SHARDSTEP_COMPILE_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
+    let seconds = text.to_str().and_then(|text| text.parse().ok()).filter(|&seconds| seconds > 0.0);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
+        Error::Compile(format!(
+            "SHARDSTEP_COMPILE_TIMEOUT is {text:?}, which is not a positive number of seconds"
+        ))
+    })
+}
+
 impl Api {
-    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
-        let _span = tracing::debug_span!("nvrtc", bytes = source.len()).entered();
+    fn compile(&self, source: &str, options: &[String]) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).map_err(|error| Error::Compile(error.to_string()));
         let (source, options) = (text(source)?, options.iter().map(|o| text(o)).collect::<Result<Vec<_>>>()?);
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{Expr, Mesh, Number};
 
 /// How the parts of a pending reduction combine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Reduction {
     /// Their sum.
     Sum,
@@ -18,7 +19,7 @@ pub enum Reduction {
 }
 
 /// How a tensor lies along one mesh axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Placement {
     /// Every rank has the same values.
     Replicate,
@@ -77,7 +78,7 @@ impl Cut {
 
 /// A placement for each mesh axis, and the order in which the axes that share a dimension cut it.
 /// The default is replicated, for any shape and mesh. Its pending reductions must be of one kind.
-#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Layout {
     /// The axes that do not replicate, sorted by placement. Those of one dimension are outermost first.
     entries: SmallVec<[(Placement, usize); 3]>,

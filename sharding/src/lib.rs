@@ -17,3 +17,6 @@ pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
 pub use solver::{Choice, DEFAULT_MAX, Life, Origin, Plan, Reshard, RunnerUp, SizeRange, Value, solve};
 pub use transfer::{Number, Run, Runs, Side, Span, Traffic, Transfer};
+
+/// A digest of this crate's source. Builds with the same one make the same plans.
+pub const SOURCE_DIGEST: &str = env!("SHARDSTEP_PLANNER_DIGEST");

@@ -1,5 +1,7 @@
 //! Factor rules: what an op declares about itself, and the ways of running it on a mesh that follow.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction, Side, Span, Transfer};
 
 /// What splitting a factor over a mesh axis means.
@@ -66,7 +68,7 @@ pub struct Rule {
 }
 
 /// What an op does with one mesh axis, other than repeat its work along it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Use {
     /// Splits this factor.
     Split(usize),

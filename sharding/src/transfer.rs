@@ -2,6 +2,7 @@
 
 use std::ops::{Add, Mul, Sub};
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{Expr, Layout, Mesh, Placement};
@@ -67,7 +68,7 @@ impl Number for i128 {
 }
 
 /// How one side of a transfer lies along a dimension that both sides share.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Span<N = Expr> {
     /// How many positions the mesh axes cut.
     pub extent: N,
@@ -122,7 +123,7 @@ impl<N: Number> Run<N> {
 }
 
 /// The source or the target of a transfer.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Side<N = Expr> {
     /// How it is cut.
     pub layout: Layout,
@@ -142,7 +143,7 @@ impl<N: Number> Side<N> {
 }
 
 /// A move of elements between two ways of cutting them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transfer<N = Expr> {
     /// What the ranks have.
     pub from: Side<N>,

@@ -68,7 +68,7 @@ impl Generate {
         let Loaded { model, bytes, plan } =
             Model::load(job, config, &folder, self.common.dtype(), Some(work))?;
         let loading = start.elapsed();
-        let generator = Generator::new(job, &model, &request, plan.as_ref())?;
+        let mut generator = Generator::new(job, &model, &request, plan.as_ref())?;
         let cache_bytes = generator.cache_bytes();
         if job.rank() != 0 {
             return generator.run(|_| Ok(())).map(drop);

@@ -38,6 +38,14 @@ const PRODUCTS: &[Case] = &[
         x[0] + (normed.matmul(x[2]).gelu() * normed.matmul(x[3])).matmul(x[4])
     }),
     ("the library", &[&[BOUND, 72], &[72, 136]], |x, n| x[0].narrow(0, 0, n).matmul(x[1])),
+    ("a bias and a residual", &[&[2, BOUND, 72], &[72, 72], &[2, 72]], |x, n| {
+        let (rows, bias) = (x[0].narrow(1, 0, n), x[2].narrow(0, 1, 1));
+        let first = rows + (rows.matmul(x[1]) + bias);
+        first.matmul(x[1].transpose(0, 1)) + rows.matmul(x[1]) + bias
+    }),
+    ("a bias down columns", &[&[40, 72], &[72, 136], &[136], &[40, 1]], |x, _| {
+        (Tensor::einsum("mk,kn->nm", x[0], x[1]) + x[2].unsqueeze(1) + x[3].squeeze(1)).transpose(0, 1)
+    }),
 ];
 
 const REDUCTIONS: &[Case] = &[
@@ -128,6 +136,9 @@ fn in_groups(x: &[Tensor], live: Dim, count: usize, matrices: impl Fn(Tensor) ->
 
 const GROUPS: &[Case] = &[
     ("large groups", &[&[BOUND, 136], &[5, 136, 328]], |x, n| in_groups(x, n, 5, |all| all)),
+    ("large groups, transposed", &[&[BOUND, 200], &[5, 264, 200]], |x, n| {
+        in_groups(x, n, 5, |all| all.transpose(1, 2))
+    }),
     ("small groups", &[&[BOUND, 72], &[200, 24, 72]], |x, n| in_groups(x, n, 200, |all| all.transpose(1, 2))),
     ("odd widths", &[&[BOUND, 9], &[3, 9, 7]], |x, n| in_groups(x, n, 3, |all| all)),
     ("filtered rows", &[&[BOUND, 72], &[72, 136]], |x, n| {

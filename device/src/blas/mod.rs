@@ -70,8 +70,23 @@ pub struct Gemm {
     pub lhs: Matrix,
     pub rhs: Matrix,
     pub out: Matrix,
-    /// Whether the product is added to `out`.
+    /// Whether the product is added to a matrix that lies as `out` does.
     pub adds: bool,
+    /// Whether a vector is added along the contiguous side of `out`.
+    pub has_bias: bool,
+}
+
+/// Where the matrices of a [`Gemm`] start. Those that it lacks are ignored.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Operands {
+    pub lhs: Address,
+    pub rhs: Address,
+    pub out: Address,
+    /// It may be `out`, and is as aligned.
+    pub addend: Address,
+    /// A multiple of 16.
+    pub bias: Address,
 }
 
 /// A matrix as cuBLASLt sees it: contiguous columns of `rows` elements, perhaps to be transposed.
@@ -165,6 +180,7 @@ impl Gemm {
             element,
             swapped,
             adds: self.adds,
+            has_bias: self.has_bias,
         }))
     }
 
@@ -179,6 +195,12 @@ impl Gemm {
             Operation::new(create, api.cublasLtMatmulDescSetAttribute, api.cublasLtMatmulDescDestroy)?;
         operation.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(a.transposed))?;
         operation.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(b.transposed))?;
+        if self.has_bias {
+            operation
+                .set(CUBLASLT_MATMUL_DESC_EPILOGUE, sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32)?;
+            // Choosing a kernel looks only at its alignment.
+            operation.set::<Address>(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16)?;
+        }
         Ok(operation)
     }
 
@@ -231,6 +253,7 @@ pub struct GemmPlan {
     element: Element,
     swapped: bool,
     adds: bool,
+    has_bias: bool,
 }
 
 impl GemmPlan {
@@ -242,19 +265,22 @@ impl GemmPlan {
     /// Enqueues the product. The first run may load a kernel, so it must not be captured.
     ///
     /// # Safety
-    /// The matrices must be as planned, on the planned GPU, and `out` must overlap no input. `workspace`
+    /// The matrices must be as planned, on the planned GPU, and `out` must overlap no factor. `workspace`
     /// must be large enough, aligned to 256 bytes and not in use on another stream. All must outlive the work.
     pub unsafe fn launch(
         &self,
         stream: &Stream,
-        [lhs, rhs, out]: [Address; 3],
+        Operands { lhs, rhs, out, addend, bias }: Operands,
         workspace: Address,
     ) -> Result {
         let (one, zero): (*const c_void, *const c_void) = match self.element {
             Element::F64 => (ptr::from_ref(&1f64).cast(), ptr::from_ref(&0f64).cast()),
             _ => (ptr::from_ref(&1f32).cast(), ptr::from_ref(&0f32).cast()),
         };
-        let kept = if self.adds { one } else { zero };
+        let (kept, addend) = if self.adds { (one, addend) } else { (zero, out) };
+        if self.has_bias {
+            self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+        }
         let (first, second) = if self.swapped { (rhs, lhs) } else { (lhs, rhs) };
         let (api, stream, [a, b, c]) =
             (Api::get()?, stream.bind()?, self.layouts.each_ref().map(Layout::raw));
@@ -262,7 +288,7 @@ impl GemmPlan {
         #[rustfmt::skip]
         let status = unsafe {
             (api.cublasLtMatmul)(
-                self.handle.raw(), self.operation.raw(), one, first, a, second, b, kept, out, c, out, c,
+                self.handle.raw(), self.operation.raw(), one, first, a, second, b, kept, addend, c, out, c,
                 &self.choice.algo, workspace, self.workspace_bytes(), stream,
             )
         };

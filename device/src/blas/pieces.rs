@@ -12,7 +12,7 @@ impl Gemm {
     /// kernels need lines of whole packs, so a long extent that only ends unaligned is cut into those and a rest.
     pub fn pieces(self) -> Vec<(Gemm, [usize; 3])> {
         let (size, whole) = (self.element.describe().1, vec![(self, [0; 3])]);
-        let Some((stored, _)) = self.stored().filter(|_| size == 2) else { return whole };
+        let Some((stored, _)) = self.stored().filter(|_| size == 2 && !self.has_bias) else { return whole };
         let is_aligned = |one: &Stored| {
             (one.matrix.alignment | ((one.pitch | one.matrix.batch_stride) * size)).is_multiple_of(PACK)
         };

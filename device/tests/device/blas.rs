@@ -1,7 +1,7 @@
 //! Products through cuBLASLt, against a plain sum.
 
 use half::{bf16, f16};
-use shardstep_device::{DeviceMemory, Element, Gemm, Graph, Matrix, Stream};
+use shardstep_device::{DeviceMemory, Element, Gemm, Graph, Matrix, Operands, Stream};
 
 use crate::{TIMEOUT, download, stream, upload};
 
@@ -38,6 +38,7 @@ fn gemm(element: Element, [batch, m, n, k]: [usize; 4], orders: u8, gap: usize) 
         rhs: matrix(k, n, 1),
         out: matrix(m, n, 2),
         adds: false,
+        has_bias: false,
     }
 }
 
@@ -61,9 +62,9 @@ fn check(stream: &Stream, gemm: Gemm, gap: usize) {
     let [left, right, direct, replayed] =
         [left, right, blank.clone(), blank].map(|x| upload(stream, &encode(element, &x)));
     let launch = |out: &DeviceMemory| {
-        let addresses = [&left, &right, out].map(|x| x.address() + gemm.out.alignment as u64 - 256);
+        let [lhs, rhs, out] = [&left, &right, out].map(|x| x.address() + gemm.out.alignment as u64 - 256);
         // SAFETY: the matrices are as planned, and outlive the downloads.
-        unsafe { plan.launch(stream, addresses, workspace.address()) }
+        unsafe { plan.launch(stream, Operands { lhs, rhs, out, addend: out, bias: 0 }, workspace.address()) }
     };
     launch(&direct).unwrap();
     stream.finish(TIMEOUT).unwrap();

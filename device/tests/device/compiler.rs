@@ -1,6 +1,6 @@
 //! NVRTC and its caches.
 
-use std::{fs, path::Path, thread};
+use std::{fs, path::Path, thread, time::Duration};
 
 use shardstep_device::Compiler;
 
@@ -30,6 +30,17 @@ fn an_error_carries_the_log() {
     let result = Compiler::new(None).unwrap().compile_all(&[SOURCE, "int x = undeclared_name;"], 80);
     let message = result.unwrap_err().to_string();
     assert!(message.contains("undeclared_name"), "{message}");
+}
+
+#[test]
+fn a_compile_that_outlasts_its_deadline_is_an_error() {
+    let slow = r#"extern "C" __global__ void run(float* x) {
+        #pragma unroll
+        for (int i = 0; i < 4000; i++) x[i % 7] = sinf(x[i % 5] + i);
+    }"#;
+    let compiler = Compiler::new(None).unwrap().with_timeout(Duration::from_millis(200));
+    let message = compiler.compile_all(&[slow], 90).unwrap_err().to_string();
+    assert!(message.contains("still compiling after 200ms"), "{message}");
 }
 
 #[test]

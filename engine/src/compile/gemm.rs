@@ -92,7 +92,7 @@ mod tests {
         let column = |i: usize| dims.iter().map(|dim| dim[i]).collect::<Vec<_>>();
         let [lhs, rhs, out] = [1, 2, 3].map(|i| Strided { buffer: i, offset: 0.into(), strides: column(i) });
         let shape = column(0).into_iter().map(Into::into).collect();
-        Product::of(&Matmul { shape, summed, lhs, rhs, out }, &column(0))
+        Product::of(&Matmul::new(shape, summed, [lhs, rhs, out]), &column(0))
     }
 
     fn run([extent, lhs, rhs, out]: [usize; 4]) -> Run {

@@ -116,6 +116,7 @@ pub(crate) enum LocalOp {
         op: ReduceOp,
         dims: Vec<usize>,
     },
+    /// Fusion may give it one or two more inputs of the result's shape, which are added to that.
     Contract(Contraction),
     /// The groups may leave out rows at both ends, whose results are unspecified.
     Grouped(Grouping),

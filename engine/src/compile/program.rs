@@ -4,11 +4,11 @@ use shardstep_sharding::Expr;
 
 use super::{
     local::{Pattern, Pieces, Window},
-    nest::{Access, Axis, Kernel},
+    nest::{Access, Axis, Def, Kernel, Nest, Value},
 };
 use crate::{
     DType,
-    graph::{Attention, AttentionPart, Callback, Source, Symbol},
+    graph::{Attention, AttentionPart, Callback, MapOp, Source, Symbol},
 };
 
 /// A position in a program's list of buffers.
@@ -84,6 +84,33 @@ pub(crate) struct Matmul {
     pub rhs: Strided,
     /// A whole buffer, so a library may write the padding between an extent and its bound.
     pub out: Strided,
+    /// One aligned row, which is added to each of the result.
+    pub bias: Option<Strided>,
+    /// What is added to the result after that. It lies as `out` does.
+    pub addend: Option<Strided>,
+}
+
+impl Matmul {
+    pub fn new(shape: Vec<Expr>, summed: usize, [lhs, rhs, out]: [Strided; 3]) -> Self {
+        Matmul { shape, summed, lhs, rhs, out, bias: None, addend: None }
+    }
+
+    /// The nest that adds to the product and stores it. `product` gets the loops of the result, and the summed ones.
+    pub fn nest(&self, dtype: DType, product: impl FnOnce(&[Axis], Vec<Axis>) -> Def) -> Nest {
+        let mut outer = Axis::over(&self.shape);
+        let summed = outer.split_off(outer.len() - self.summed);
+        let mut defs = vec![product(&outer, summed)];
+        for term in self.bias.iter().chain(&self.addend) {
+            defs.extend([Def::Load(term.at(&outer)), Def::Map(MapOp::Add, vec![defs.len() - 1, defs.len()])]);
+        }
+        let stores = vec![(self.out.at(&outer), defs.len() - 1)];
+        Nest {
+            outer,
+            inner: Vec::new(),
+            values: defs.into_iter().map(|def| Value { dtype, def }).collect(),
+            stores,
+        }
+    }
 }
 
 /// A [`Matmul`] of `[rows, columns, depth]` for each group, over the positions of `dim` from its start to its end.

@@ -48,6 +48,15 @@ fn a_large_product_goes_to_the_library() {
 }
 
 #[test]
+fn a_large_product_adds_its_bias_and_its_residual() {
+    let layer = program(|t| {
+        let x = t.input((t.n, 64), BF16);
+        vec![x + (x.matmul(t.input([64, 64], BF16)) + t.input([64], BF16))]
+    });
+    assert_launches(&layer, 1);
+}
+
+#[test]
 fn an_update_is_in_place_unless_it_would_destroy_what_it_reads() {
     let scaled = updating(1, |t| vec![t.input([8, 8], F32) * 2.0]);
     assert_eq!((scaled.instructions.len(), scaled.scratch_bytes), (1, 0));

@@ -102,7 +102,7 @@ impl Action {
                 let own = kernel.prologue.as_ref().and_then(|nest| nest.writes().next());
                 kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
             }
-            Action::Matmul(matmul) => of(&[Some(&matmul.lhs), Some(&matmul.rhs)]),
+            Action::Matmul(m) => of(&[Some(&m.lhs), Some(&m.rhs), m.bias.as_ref(), m.addend.as_ref()]),
             Action::Grouped(g) => of(&[&g.matmul.lhs, &g.matmul.rhs, &g.starts, &g.ends].map(Some)),
             Action::SetSize(set) => vec![set.input.buffer],
             Action::Attend(a) => {
@@ -128,7 +128,9 @@ impl Action {
                 });
                 return read.flatten().map(|access| &mut access.buffer).collect();
             }
-            Action::Matmul(matmul) => vec![&mut matmul.lhs, &mut matmul.rhs],
+            Action::Matmul(m) => {
+                [&mut m.lhs, &mut m.rhs].into_iter().chain(&mut m.bias).chain(&mut m.addend).collect()
+            }
             Action::Grouped(grouped) => {
                 let Grouped { matmul, starts, ends, .. } = &mut **grouped;
                 vec![&mut matmul.lhs, &mut matmul.rhs, starts, ends]

@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     Error, Result,
-    compile::program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, SetSize, Sweep},
+    compile::{
+        nest::Def,
+        program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, SetSize, Sweep},
+    },
     executor::{Block, Call, Executable},
     graph::{Source, Symbol},
 };
@@ -24,7 +27,7 @@ use crate::{
 /// Work that involves no other rank.
 enum Task {
     Nest(Plan),
-    Matmul(Matmul),
+    Matmul(Box<Matmul>),
     Grouped(Box<Grouped>),
     Attend(Box<Attend>),
     Sweep(Sweep),
@@ -83,7 +86,14 @@ impl Loaded {
                         open.tasks.push((Task::Nest(Plan::new(nest)?), name.clone()));
                     }
                 }
-                Action::Matmul(matmul) => open.tasks.push((Task::Matmul(matmul), name)),
+                Action::Matmul(matmul) => {
+                    let sums = matmul
+                        .nest(buffers[matmul.out.buffer].dtype, |outer, _| Def::Load(matmul.out.at(outer)));
+                    open.tasks.push((Task::Matmul(Box::new(matmul)), name.clone()));
+                    if sums.values.len() > 1 {
+                        open.tasks.push((Task::Nest(Plan::new(&sums)?), name));
+                    }
+                }
                 Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),

@@ -1,6 +1,6 @@
 //! Which products go to cuBLASLt, and as what calls.
 
-use shardstep_device::{Address, Element, Gemm, GemmPlan, Gpu, Matrix, Stream};
+use shardstep_device::{Address, Element, Gemm, GemmPlan, Gpu, Matrix, Operands, Stream};
 use shardstep_sharding::Expr;
 
 use super::bucket::Bucket;
@@ -83,9 +83,17 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
         lhs: matrix(0, m.lhs, k.lhs, batch.lhs),
         rhs: matrix(1, k.rhs, n.rhs, batch.rhs),
         out: matrix(2, m.out, n.out, batch.out),
-        adds: false,
+        adds: matmul.addend.is_some(),
+        has_bias: matmul.bias.is_some(),
     };
-    gemm.is_expressible().then_some((gemm, calls))
+    // A bias runs along the contiguous side, and is the same in every call.
+    let row = matmul
+        .bias
+        .iter()
+        .flat_map(|bias| extents.iter().zip(&bias.strides).filter(|(_, stride)| **stride > 0));
+    let has_row = matmul.bias.is_none()
+        || row.map(|(extent, _)| extent).product::<usize>() == if n.out == 1 { n.extent } else { m.extent };
+    (gemm.is_expressible() && has_row).then_some((gemm, calls))
 }
 
 /// A product that cuBLASLt runs.
@@ -93,20 +101,31 @@ pub(super) struct LibraryProduct {
     /// What each call consists of, with the byte offsets of the operands within the call's.
     pieces: Vec<(GemmPlan, [usize; 3])>,
     calls: Vec<[usize; 3]>,
-    /// The left and right inputs, and the output.
-    pub buffers: [BufferId; 3],
+    /// The left and right inputs, the output, and what is added to that.
+    buffers: [BufferId; 4],
+    /// With its offset in bytes.
+    bias: Option<(BufferId, usize)>,
 }
 
 impl LibraryProduct {
     /// `None` if the product needs a generated kernel.
     pub fn plan(gpu: &Gpu, matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Result<Option<Self>> {
         let Some((gemm, calls)) = describe(matmul, buffers, bucket) else { return Ok(None) };
-        let buffers = [matmul.lhs.buffer, matmul.rhs.buffer, matmul.out.buffer];
+        let bias = matmul
+            .bias
+            .as_ref()
+            .map(|bias| (bias.buffer, bias.offset.bound() * buffers[bias.buffer].dtype.bytes()));
+        let buffers = [&matmul.lhs, &matmul.rhs, &matmul.out, matmul.addend.as_ref().unwrap_or(&matmul.out)]
+            .map(|tensor| tensor.buffer);
         let plan = |(piece, offsets): (Gemm, _)| {
             Ok(piece.plan(gpu, MOST_WORKSPACE_BYTES)?.map(|plan| (plan, offsets)))
         };
         let pieces: Option<Vec<_>> = gemm.pieces().into_iter().map(plan).collect::<Result<_>>()?;
-        Ok(pieces.map(|pieces| LibraryProduct { pieces, calls, buffers }))
+        Ok(pieces.map(|pieces| LibraryProduct { pieces, calls, buffers, bias }))
+    }
+
+    pub fn output(&self) -> BufferId {
+        self.buffers[2]
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -114,14 +133,24 @@ impl LibraryProduct {
     }
 
     /// # Safety
-    /// `starts` must be aligned places for `self.buffers`, and `workspace` one of the needed size. All must
+    /// `start` must give the aligned place of each buffer, and `workspace` one of the needed size. All must
     /// outlive the work.
-    pub unsafe fn enqueue(&self, stream: &Stream, starts: [Address; 3], workspace: Address) -> Result {
+    pub unsafe fn enqueue(
+        &self,
+        stream: &Stream,
+        start: impl Fn(&BufferId) -> Address,
+        workspace: Address,
+    ) -> Result {
+        let (starts, bias) = (
+            self.buffers.each_ref().map(&start),
+            self.bias.map_or(0, |(buffer, offset)| start(&buffer) + offset as Address),
+        );
         for call in &self.calls {
             for (plan, offsets) in &self.pieces {
-                let operands = [0, 1, 2].map(|i| starts[i] + (call[i] + offsets[i]) as Address);
+                let [lhs, rhs, out, addend] = [(0, 0), (1, 1), (2, 2), (3, 2)]
+                    .map(|(at, like)| starts[at] + (call[like] + offsets[like]) as Address);
                 // SAFETY: `describe` saw that every call stays inside the buffers.
-                unsafe { plan.launch(stream, operands, workspace) }?;
+                unsafe { plan.launch(stream, Operands { lhs, rhs, out, addend, bias }, workspace) }?;
             }
         }
         Ok(())
@@ -145,7 +174,7 @@ mod tests {
             |buffer, strides: [usize; 3]| Strided { buffer, offset: 0.into(), strides: strides.into() };
         let (lhs, rhs, out) = (operand(0, [512, 0, 1]), operand(1, [0, 512, 1]), operand(2, [256, 1, 0]));
         let buffer = |len| Buffer { dtype: DType::BF16, len, place: Place::Scratch(0), base: None };
-        let matmul = Matmul { shape: vec![size(), 256.into(), 512.into()], summed: 1, lhs, rhs, out };
+        let matmul = Matmul::new(vec![size(), 256.into(), 512.into()], 1, [lhs, rhs, out]);
         (matmul, [1000 * 512, 256 * 512, 1000 * 256].map(buffer).into())
     }
 

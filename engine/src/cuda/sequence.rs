@@ -140,10 +140,10 @@ impl Sequence {
         let (running, rehearsing) = (Stream::new(&pool.gpu)?, Stream::new(&pool.gpu)?);
         for step in self.steps.iter().flatten() {
             let Step::Product(product) = step else { continue };
-            let starts = product.buffers.map(|buffer| at.buffers[buffer].address);
+            let start = |buffer: &BufferId| at.buffers[*buffer].address;
             // SAFETY: the pool is idle, so its arena and the results are free, and the work ends below.
-            let enqueue = |stream| unsafe { product.enqueue(stream, starts, self.library_workspace) };
-            match program.buffers[product.buffers[2]].place {
+            let enqueue = |stream| unsafe { product.enqueue(stream, start, self.library_workspace) };
+            match program.buffers[product.output()].place {
                 // Another thread's set-up can spoil a rehearsal. A failure of its own will show again in the capture.
                 Place::Input(_) => drop(Graph::rehearse(&rehearsing, || enqueue(&rehearsing))),
                 _ => enqueue(&running)?,
@@ -234,9 +234,7 @@ impl Sequence {
             match step {
                 Step::Kernel(kernel) => Ok(launch(kernel)?),
                 Step::Copy([from, to]) => Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?),
-                Step::Product(product) => {
-                    product.enqueue(stream, product.buffers.each_ref().map(start), self.library_workspace)
-                }
+                Step::Product(product) => product.enqueue(stream, start, self.library_workspace),
                 Step::Exchange(Exchange { collective, group, operation, element, .. }, counts) => {
                     let _span =
                         tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();

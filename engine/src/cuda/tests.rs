@@ -59,13 +59,7 @@ fn program() -> Program {
     let product = |from, to| {
         let (lhs, rhs, out) =
             (operand(from, [WIDTH, 0, 1]), operand(1, [0, 1, WIDTH]), operand(to, [WIDTH, 1, 0]));
-        Action::Matmul(Matmul {
-            shape: vec![rows.clone(), WIDTH.into(), WIDTH.into()],
-            summed: 1,
-            lhs,
-            rhs,
-            out,
-        })
+        Action::Matmul(Matmul::new(vec![rows.clone(), WIDTH.into(), WIDTH.into()], 1, [lhs, rhs, out]))
     };
     let (pattern, count) = (Pattern::AllReduce(ReduceOp::Sum), &rows * WIDTH);
     let sum = Action::Collective(Collective {

@@ -21,7 +21,7 @@ use state::{Rows, State};
 use crate::{Model, Result, placement};
 
 /// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
-const CHUNK_TOKENS: usize = 512;
+const CHUNK_TOKENS: usize = 4096;
 
 /// News of one prompt's continuation.
 #[derive(Clone, Copy, Debug)]
@@ -110,8 +110,9 @@ impl<'a> Generator<'a> {
     }
 
     /// Continues every prompt, and passes on each token as it arrives. All ranks call this together.
-    pub fn run(mut self, mut emit: impl FnMut(Event) -> Result) -> Result<Timing> {
-        for batch in std::mem::take(&mut self.batches) {
+    pub fn run(&mut self, mut emit: impl FnMut(Event) -> Result) -> Result<Timing> {
+        self.timing = Timing::default();
+        for batch in self.batches.clone() {
             if batch.steps == 0 {
                 let mut prompts = batch.prompts;
                 prompts

@@ -6,7 +6,7 @@ use super::Sampling;
 use crate::{Config, Result};
 
 /// More prompts than this run as several batches, one after the other.
-const MAX_ROWS: usize = 32;
+const MAX_ROWS: usize = 128;
 
 /// Prompts to continue.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +35,7 @@ pub enum Stop {
 }
 
 /// Prompts that run together, padded on the left to one length.
+#[derive(Clone)]
 pub(super) struct Batch {
     pub prompts: Range<usize>,
     pub length: usize,

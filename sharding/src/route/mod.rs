@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use crate::{Cargo, Cost, Layout, Mesh, Number, Placement, Reduction, Transfer};
@@ -11,7 +12,7 @@ use crate::{Cargo, Cost, Layout, Mesh, Number, Placement, Reduction, Transfer};
 pub type Axes = SmallVec<[usize; 3]>;
 
 /// What a step does. Except in an exchange, a dimension gains or loses its innermost cut.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Move {
     /// Each rank keeps its own chunk of this dimension.
     Slice(usize),
@@ -47,7 +48,7 @@ impl Move {
 }
 
 /// One step of a route.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
     /// What it does.
     pub action: Move,

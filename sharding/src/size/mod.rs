@@ -10,8 +10,10 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
+use serde::{Deserialize, Serialize};
+
 /// What a variable stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     /// An unbacked size, known only at run time.
     Size,
@@ -26,7 +28,7 @@ pub enum Role {
 }
 
 /// A variable and the inclusive range of its values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Var {
     /// What it stands for.
     pub role: Role,
@@ -46,7 +48,7 @@ impl Var {
 }
 
 /// A factor that is not a polynomial.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Atom {
     /// A variable.
     Var(Var),
@@ -61,7 +63,7 @@ pub enum Atom {
 }
 
 /// A constant times a product of atoms.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Term {
     /// The factors, sorted; none in the constant term.
     pub atoms: Vec<Atom>,
@@ -70,7 +72,7 @@ pub struct Term {
 }
 
 /// An integer expression. Cloning is cheap, and arithmetic saturates.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Expr(Arc<[Term]>);
 
 impl Expr {

@@ -57,7 +57,7 @@ pub enum Life {
 }
 
 /// A tensor of the graph to be planned.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Value {
     /// How it comes to be.
     pub origin: Origin,

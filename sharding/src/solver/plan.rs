@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     Origin,
     prices::{ANY, LayoutId, Prices, SETTLED, Way},
@@ -13,7 +15,7 @@ use crate::{
 };
 
 /// The cheapest other way to run one of the two ops around a move, with all the rest as it is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunnerUp {
     /// The position of that op's value.
     pub value: usize,
@@ -26,7 +28,7 @@ pub struct RunnerUp {
 }
 
 /// How an operand reaches the layout that its op needs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reshard {
     /// The layout that the operand was made in, or one that an earlier reshard passed through.
     pub from: Layout,
@@ -44,7 +46,7 @@ impl Reshard {
 }
 
 /// How one value is made. By default, whole on every rank.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Choice {
     /// One for each operand, to be run in order.
     pub operands: Vec<Reshard>,
@@ -60,7 +62,7 @@ pub struct Choice {
 }
 
 /// A way to run a graph. Its layouts leave out the axes of size 1.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// One for each value.
     pub choices: Vec<Choice>,

@@ -15,7 +15,7 @@ pub const DEFAULT_MAX: usize = 1 << 16;
 const MOST_CROSSED: usize = 4;
 
 /// What is known of an unbacked size.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct SizeRange {
     /// Its least value.
     pub min: usize,

@@ -6,6 +6,7 @@ use shardstep_sharding::Expr;
 
 use super::{
     Fuser,
+    addends::Addend,
     operand::{LocalNode, Operand},
     product::{Product, stride_of},
 };
@@ -84,13 +85,18 @@ impl Fuser<'_> {
             let strides = all.iter().map(|&label| stride_of(own, &tensor.strides, label)).collect();
             Strided { strides, ..tensor }
         };
-        Ok(Action::Matmul(Matmul {
-            shape: product.extents(&all),
-            summed: product.summed.len(),
-            lhs: spread(left, &labels.lhs),
-            rhs: spread(self.strided(rhs)?, &labels.rhs),
-            out: spread(self.strided(id)?, &labels.out),
-        }))
+        let tensors = [
+            spread(left, &labels.lhs),
+            spread(self.strided(rhs)?, &labels.rhs),
+            spread(self.strided(id)?, &labels.out),
+        ];
+        let mut matmul = Matmul::new(product.extents(&all), product.summed.len(), tensors);
+        for &term in &nodes[id].inputs[2..] {
+            let kind = Addend::of(&self.operand(term)?, &nodes[id]);
+            let term = Some(spread(self.strided(term)?, &labels.out));
+            if kind == Addend::Bias { matmul.bias = term } else { matmul.addend = term }
+        }
+        Ok(Action::Matmul(matmul))
     }
 
     fn grouped(&mut self, id: NodeId, grouping: Grouping) -> Result<Action> {
@@ -115,7 +121,7 @@ impl Fuser<'_> {
         let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
         let (groups, starts, ends) =
             (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
-        let matmul = Matmul { shape, summed: 1, lhs, rhs, out };
+        let matmul = Matmul::new(shape, 1, [lhs, rhs, out]);
         Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends })))
     }
 

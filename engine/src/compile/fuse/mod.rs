@@ -5,6 +5,7 @@
 //! not computed there gets a buffer. The first nest that reads it may fill that on the side; otherwise it gets a
 //! nest of its own, which in turn makes demands on earlier nodes.
 
+mod addends;
 mod draft;
 mod library;
 mod lower;

@@ -20,7 +20,9 @@ use crate::{
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
 pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
     let (readers, is_dense) = (super::count_readers(&graph.nodes, &graph.outputs), read_densely(graph));
-    let mut new = Rewriter::default();
+    let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
+    let mut new = Rewriter { given_sizes, ..Rewriter::default() };
+
     let mut moved = Vec::new();
     for (mut node, is_dense) in std::mem::take(&mut graph.nodes).into_iter().zip(is_dense) {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
@@ -65,6 +67,8 @@ fn read_densely(graph: &LocalGraph) -> Vec<bool> {
 #[derive(Default)]
 pub(super) struct Rewriter {
     pub nodes: Nodes,
+    /// How many sizes the caller gives. The later ones are from the data.
+    pub given_sizes: usize,
     /// The copies of views that have no constant strides.
     copies: HashMap<NodeId, NodeId>,
 }

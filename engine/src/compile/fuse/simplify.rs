@@ -22,7 +22,10 @@ impl Rewriter {
     pub fn simplified(&mut self, node: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
         match self.as_view(node) {
             Some(view) => Some(self.push(view)),
-            None => self.past_concat(node, only_reader).or_else(|| self.unrolled(node)),
+            None => self
+                .past_concat(node, only_reader)
+                .or_else(|| self.unrolled(node))
+                .or_else(|| self.added_by_product(node, only_reader)),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
+mod cache;
 mod inherit;
 mod report;
 pub(super) mod reshape;
@@ -8,8 +9,9 @@ mod stages;
 
 use std::rc::Rc;
 
-use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value, solve};
+use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value};
 
+use self::cache::Problem;
 pub(super) use self::rules::work_of;
 use super::{Request, Solution, ragged};
 use crate::{
@@ -102,7 +104,10 @@ impl Planner {
             .enumerate()
             .map(|(id, symbol)| ragged::priced_range(symbol, id, &request.mesh));
         let costs = Costs { held_byte, ..request.costs.clone() };
-        self.adopt(solve(&self.values, &request.mesh, &costs, &ranges.collect::<Vec<_>>()))
+        let ranges: Vec<_> = ranges.collect();
+        self.adopt(
+            Problem { values: &self.values, mesh: &request.mesh, costs: &costs, ranges: &ranges }.solve(),
+        )
     }
 
     /// The plan that makes the choices of `solved`.

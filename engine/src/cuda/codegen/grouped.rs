@@ -20,6 +20,10 @@ const DEPTH: usize = 2;
 /// With so few rows in a group, a product is bound by reading the matrices, which takes many small tiles.
 const FEW_ROWS: usize = 32;
 
+const PIPELINE_STAGES: usize = 4;
+/// For a pipeline's barriers, and the rooms through which its warps write.
+const PIPELINE_EXTRA_BYTES: usize = 19 << 10;
+
 /// Whether our own kernel should run `matmul`, as a library would work for the bound of a size from the data.
 pub(in crate::cuda) fn follows_data(program: &Program, matmul: &Matmul, target: Target) -> bool {
     let source = Source::new(program, target);
@@ -97,9 +101,38 @@ fn write_call(source: &mut Source, matmul: &Matmul, dim: usize, groups: &Expr, s
         return elements.div_ceil(THREADS).min(source.target.blocks());
     };
     let is_few = !by_depth && rows <= FEW_ROWS * count;
+    let pack = PACK_BYTES / dtype.bytes();
+    let in_packs = [
+        matmul.out.strides[ROWS].into(),
+        steps[2].into(),
+        matmul.out.offset.clone(),
+        matmul.shape[COLUMNS].clone(),
+    ];
+    let tiles = |height: usize, width: usize| {
+        let whole = rows.div_ceil(height);
+        let down = if by_depth || count == 0 { count * whole } else { rows.min(whole + count - 1) };
+        down.saturating_mul(columns.div_ceil(width))
+    };
+    if source.target.warp_groups
+        && !is_few
+        && columns > 2 * PANEL
+        && in_packs.iter().all(|step| is_multiple(step, pack))
+    {
+        tensor_cores::include(source, &[PANEL]);
+        source.include(include_str!("grouped_tiles.cuh"));
+        source.include(include_str!("grouped_pipeline.cuh"));
+        source.threads = 3 * 4 * WARP;
+        source.reserve_stage(PIPELINE_STAGES * 6 * PANEL * PANEL * dtype.bytes() + PIPELINE_EXTRA_BYTES);
+        emit!(
+            source,
+            "multiply_in_pipeline<{element}, {by_depth}, {left}, {right}, {PIPELINE_STAGES}>({arguments}, stage);"
+        );
+        source.count_to(tiles(2 * PANEL, 4 * PANEL));
+        return tiles(2 * PANEL, 4 * PANEL).min(source.target.multiprocessors);
+    }
     let (teams, most_panels, stages) = match (source.target.warp_groups, is_few) {
         (true, true) => (1, 1, 6),
-        (true, false) => (2, 4, 4),
+        (true, false) => (2, 2, 4),
         (false, true) => (1, 1, 4),
         (false, false) => (2, 2, 2),
     };
@@ -110,10 +143,7 @@ fn write_call(source: &mut Source, matmul: &Matmul, dim: usize, groups: &Expr, s
     source.reserve_stage(stages * (teams + panels) * PANEL * (PANEL * dtype.bytes() + padding));
     let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
     emit!(source, "multiply_in_tiles<{shape}>({arguments}, stage);");
-    let whole_tiles = rows.div_ceil(teams * PANEL);
-    let row_tiles =
-        if by_depth || count == 0 { count * whole_tiles } else { rows.min(whole_tiles + count - 1) };
-    let jobs = row_tiles.saturating_mul(columns.div_ceil(panels * PANEL));
+    let jobs = tiles(teams * PANEL, panels * PANEL);
     source.count_to(jobs);
     jobs.min(MOST_BLOCKS)
 }

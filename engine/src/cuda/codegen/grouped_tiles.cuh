@@ -3,14 +3,14 @@
 
 // 64 rows of an operand by 64 of its depth, lying as they do in memory: contiguous ALONG the depth, or across it.
 template <class T, bool ALONG> struct Panel : OtherRows<T, 64, 64> {
-    // What lies past `rows` or `depth` is zeros.
-    __device__ void fetch(Matrix<const T> matrix, ix first_row, ix rows, ix first, ix depth) {
+    // What lies past `rows` or `depth` is zeros. A whole number of warps, the FETCHERS, call this together.
+    template <int FETCHERS = THREADS> __device__ void fetch(Matrix<const T> matrix, ix first_row, ix rows, ix first, ix depth) {
         const T* const corner = matrix.start + first_row * (i64)matrix.row_step + first * (i64)matrix.column_step;
         const ix pitch = ALONG ? matrix.row_step : matrix.column_step;
         const ix lines = ALONG ? rows - first_row : depth - first, length = ALONG ? depth - first : rows - first_row;
 #pragma unroll
-        for (int start = 0; start < 64; start += THREADS / 8) {
-            const int line = start + threadIdx.x % THREADS / 8, at = threadIdx.x % 8 * 8;
+        for (int start = 0; start < 64; start += FETCHERS / 8) {
+            const int line = start + threadIdx.x % FETCHERS / 8, at = threadIdx.x % 8 * 8;
             start_copy<16>(this->pack(line, at), corner + (line * pitch + at), line < lines && at < length);
         }
     }

@@ -7,7 +7,7 @@ use super::{
     source::{Source, emit},
 };
 use crate::compile::{
-    nest::{Axis, Def, Kernel, MOST_SHARED_BYTES, Nest, Value},
+    nest::{Axis, Def, Kernel, MOST_SHARED_BYTES, Nest},
     program::{BufferId, Matmul, Program},
 };
 
@@ -71,10 +71,9 @@ fn write_prepare(source: &mut Source, kernel: &Kernel, vector: BufferId) {
 
 /// A product that no library takes, as a nest that treats the rows of one side as vectors.
 pub(super) fn of_matmul(program: &Program, matmul: &Matmul) -> Kernel {
-    let mut outer = Axis::over(&matmul.shape);
-    let [matrix, vector, out] = [&matmul.rhs, &matmul.lhs, &matmul.out].map(|tensor| tensor.at(&outer));
-    let axes = outer.split_off(outer.len() - matmul.summed);
-    let values =
-        vec![Value { dtype: program.buffers[out.buffer].dtype, def: Def::Dot { axes, matrix, vector } }];
-    Kernel { prologue: None, nests: vec![Nest { outer, inner: Vec::new(), values, stores: vec![(out, 0)] }] }
+    let dot = |outer: &[Axis], axes: Vec<Axis>| {
+        let [matrix, vector] = [&matmul.rhs, &matmul.lhs].map(|tensor| tensor.at(&[outer, &axes].concat()));
+        Def::Dot { axes, matrix, vector }
+    };
+    Kernel { prologue: None, nests: vec![matmul.nest(program.buffers[matmul.out.buffer].dtype, dot)] }
 }

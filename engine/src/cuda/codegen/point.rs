@@ -7,7 +7,11 @@ use super::{
     scalar::{self, combiner, held_type, stored_type},
     source::{Source, emit, is_multiple, is_packed},
 };
-use crate::compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId};
+use crate::{
+    DType,
+    compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId},
+    graph::MapOp,
+};
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.
 const MOST_PACKED_VALUES: usize = 64;
@@ -264,6 +268,27 @@ impl<'a> Point<'a> {
         format!("({} + k{id} * {stride})", source.address(table))
     }
 
+    /// Whether value `id` is the exponential of what was rounded to a half float, or a quotient by one plus that.
+    /// Its operand's own error is then a thousand times that of the quick way.
+    fn may_approximate(&self, id: ValueId) -> bool {
+        let values = &self.nest.values;
+        let mut is_coarse: Vec<bool> = Vec::with_capacity(id);
+        for value in &values[..id] {
+            let inherits =
+                matches!(&value.def, Def::Map(_, operands) if operands.iter().any(|&at| is_coarse[at]));
+            is_coarse.push(inherits || value.dtype != value.dtype.widened());
+        }
+        let is_quick_exp =
+            |id: ValueId| matches!(&values[id].def, Def::Map(MapOp::Exp, of) if is_coarse[of[0]]);
+        let is_one = |id: ValueId| matches!(values[id].def, Def::Const(one) if one.to_f64() == 1.0);
+        match &values[id].def {
+            Def::Map(MapOp::Div, of) => {
+                matches!(&values[of[1]].def, Def::Map(MapOp::Add, terms) if is_one(terms[0]) && is_quick_exp(terms[1]))
+            }
+            _ => is_quick_exp(id),
+        }
+    }
+
     fn declare(&self, source: &mut Source, id: ValueId) {
         let values = &self.nest.values;
         let dtype = values[id].dtype;
@@ -274,7 +299,11 @@ impl<'a> Point<'a> {
             Def::Lookup { .. } => format!("k{id} < 0 ? 0 : widen(*{})", self.locate(source, id)),
             Def::Map(op, operands) => {
                 let names: Vec<_> = operands.iter().map(|operand| format!("v{operand}")).collect();
-                scalar::map(*op, &names, operands.last().map_or(dtype, |&last| values[last].dtype), dtype)
+                let quick = scalar::approximate(*op, &names)
+                    .filter(|_| dtype == DType::F32 && self.may_approximate(id));
+                quick.unwrap_or_else(|| {
+                    scalar::map(*op, &names, operands.last().map_or(dtype, |&last| values[last].dtype), dtype)
+                })
             }
             Def::Reduce { .. } | Def::Dot { .. } => return,
         };

@@ -112,6 +112,15 @@ pub(super) fn map(op: MapOp, operands: &[String], from: DType, to: DType) -> Str
     rounded(&exact, to)
 }
 
+/// `op` on `f32`, to within some millionths, where that is much quicker.
+pub(super) fn approximate(op: MapOp, operands: &[String]) -> Option<String> {
+    match op {
+        MapOp::Exp => Some(format!("__expf({})", operands[0])),
+        MapOp::Div => Some(format!("__fdividef({}, {})", operands[0], operands[1])),
+        _ => None,
+    }
+}
+
 fn cast(value: &str, from: DType, to: DType) -> String {
     match to {
         DType::Bool => format!("{value} != 0"),

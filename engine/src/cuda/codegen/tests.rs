@@ -26,7 +26,7 @@ fn compile(programs: &[Program], expected: &[&str]) {
     let compiler = Compiler::new(None).expect("these tests need NVRTC; scripts/test installs it");
     for capability in [80, 90] {
         let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, capability)).collect();
-        for text in expected {
+        for text in expected.iter().filter(|text| capability == 90 || !text.starts_with("in_pipeline")) {
             let has_it = |source: &String| source.split("__global__").last().unwrap().contains(text);
             assert!(all.iter().any(has_it), "no kernel has `{text}`");
         }
@@ -158,7 +158,8 @@ fn products_in_groups_and_with_sizes_from_the_data_compile() {
     });
     let calls = [
         "in_tiles<bf16, false, true, false, 1",
-        "in_tiles<bf16, true, false, false",
+        "in_pipeline<bf16, true, false, false",
+        "in_pipeline<bf16, false, true, true",
         "in_tiles<f16",
         "by_elements<float, float, true",
         "scatter_integers(",

@@ -48,12 +48,14 @@ impl Tensor {
     #[track_caller]
     pub fn gelu_tanh(self) -> Tensor {
         const CUBIC: f64 = 0.044715;
-        let tanh = |x: Tensor| (FRAC_2_PI.sqrt() * (x + CUBIC * (x * x * x))).tanh();
+        // Half of one plus a hyperbolic tangent is the sigmoid of twice its argument, which is quicker.
+        let steepness = 2.0 * FRAC_2_PI.sqrt();
+        let divisor = move |x: Tensor| 1.0 + (x * (-steepness - steepness * CUBIC * (x * x))).exp();
         let slope = move |x: Tensor| {
-            let inner_slope = FRAC_2_PI.sqrt() * (1.0 + 3.0 * CUBIC * (x * x));
-            0.5 * (1.0 + tanh(x) + x * (1.0 - tanh(x).square()) * inner_slope)
+            let (share, inner_slope) = (1.0 / divisor(x), steepness + 3.0 * steepness * CUBIC * (x * x));
+            share + x * share * (1.0 - share) * inner_slope
         };
-        composite("gelu_tanh", &[self], || self.with_slope(|x| 0.5 * x * (1.0 + tanh(x)), slope))
+        composite("gelu_tanh", &[self], || self.with_slope(|x| x / divisor(x), slope))
     }
 
     /// The exponentials, scaled to add up to 1 along `dim`. A row of only minus infinity gives NaN.

@@ -72,7 +72,10 @@ impl Sweep {
 
     fn add(&mut self, id: NodeId, part: Tensor) {
         if self.waiting[id].is_some() {
-            self.gradients.entry(id).and_modify(|total| *total += part).or_insert(part);
+            self.gradients
+                .entry(id)
+                .and_modify(|total| *total = adjoined(*total, part).unwrap_or_else(|| *total + part))
+                .or_insert(part);
         }
     }
 
@@ -115,6 +118,27 @@ impl Sweep {
             }
         }
         Ok(())
+    }
+}
+
+/// The sum of the gradients of neighbouring slices, which are padded with zeros, as one padded concatenation.
+fn adjoined(a: Tensor, b: Tensor) -> Option<Tensor> {
+    let run = |padded: Tensor| {
+        let (Op::Pad { dim, before }, Some(inner)) = with(|tracer| tracer.origin(padded)).ok()? else {
+            return None;
+        };
+        let start = before.known().filter(|&start| start >= 0)?;
+        Some((dim, start, start + inner.extents().ok()?[dim].known()?, inner))
+    };
+    let mut runs = [run(a)?, run(b)?];
+    runs.sort_by_key(|run| run.1);
+    let ([(dim, start, middle, first), (other, next, end, second)], shape) = (runs, a.extents().ok()?);
+    let whole = shape[dim].known().filter(|&whole| (dim, middle) == (other, next) && end <= whole)?;
+    let joined = Tensor::cat([first, second], dim as isize);
+    if end - start == whole {
+        Some(joined)
+    } else {
+        joined.derive(Op::Pad { dim, before: start.into() }, shape).ok()
     }
 }
 
