@@ -7,6 +7,8 @@ use crate::{
 };
 
 /// A decoder-only transformer and its output head.
+// Hidden, or the public pages of `Tree` and its kin would list it.
+#[doc(hidden)]
 #[derive(Tree)]
 pub struct Model<T = Tensor> {
     pub(crate) config: Config,

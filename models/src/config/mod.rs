@@ -21,6 +21,8 @@ const MAX_WIDTH: usize = 1 << 20;
 const MAX_INDEX: usize = 1 << 24;
 
 /// The sizes and options of a decoder-only transformer.
+// Hidden, or the public pages of `Tree` and its kin would list it.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Tree)]
 pub struct Config {
     /// The number of token ids.
