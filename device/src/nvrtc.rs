@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     env,
-    ffi::{CStr, CString, c_char, c_int},
+    ffi::{CStr, CString, c_char, c_int, c_void},
     num::NonZero,
     path::{Path, PathBuf},
     ptr,
@@ -139,7 +139,10 @@ impl Compiler {
         let started = thread::Builder::new().stack_size(STACK_BYTES).spawn(work);
         started.map_err(|error| Error::Compile(format!("NVRTC's thread did not start: {error}")))?;
         receiver.recv_timeout(self.timeout).map_err(|error| match error {
-            RecvTimeoutError::Timeout => Error::CompileTimeout(self.timeout),
+            RecvTimeoutError::Timeout => {
+                spare_at_exit();
+                Error::CompileTimeout(self.timeout)
+            }
             RecvTimeoutError::Disconnected => Error::Compile("NVRTC's thread ended without a result".into()),
         })?
     }
@@ -160,6 +163,22 @@ impl Compiler {
         });
         sources.iter().map(|source| self.compile(source, capability)).collect()
     }
+}
+
+/// Makes the process end without running NVRTC's destructors, which would crash a compile that still runs.
+fn spare_at_exit() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn end_now(status: c_int, _: *mut c_void) {
+        // SAFETY: a null pointer flushes all streams, and the process is ending anyway.
+        unsafe {
+            libc::fflush(ptr::null_mut());
+            libc::_exit(status)
+        }
+    }
+    // SAFETY: this is glibc's signature, and the handler ignores its argument. The latest handler runs first.
+    unsafe { on_exit(end_now, ptr::null_mut()) };
 }
 
 fn chosen_timeout() -> Result<Duration> {

@@ -134,7 +134,17 @@ fn in_groups(x: &[Tensor], live: Dim, count: usize, matrices: impl Fn(Tensor) ->
     Tensor::cat([out, of[0], of[1] * 0.25].map(flat), 0)
 }
 
+/// The products of rows that are looked up in a table, in `count` groups.
+fn looked_up_in_groups(x: &[Tensor], live: Dim, count: usize) -> Tensor {
+    let at = Tensor::arange(live);
+    let groups = (((at * 5) & 1023) * count / 1024).group_by(count);
+    x[0].take(0, (groups.order() * 3) & 63).grouped_matmul(x[1], &groups)
+}
+
 const GROUPS: &[Case] = &[
+    ("looked up, large", &[&[64, 136], &[3, 136, 264]], |x, n| looked_up_in_groups(x, n, 3)),
+    ("looked up, small", &[&[64, 72], &[200, 72, 24]], |x, n| looked_up_in_groups(x, n, 200)),
+    ("looked up, odd", &[&[64, 9], &[3, 9, 7]], |x, n| looked_up_in_groups(x, n, 3)),
     ("large groups", &[&[BOUND, 136], &[5, 136, 328]], |x, n| in_groups(x, n, 5, |all| all)),
     ("large groups, transposed", &[&[BOUND, 200], &[5, 264, 200]], |x, n| {
         in_groups(x, n, 5, |all| all.transpose(1, 2))
@@ -189,7 +199,11 @@ fn large_shapes_on_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_large_shapes_on_one_rank() {
-    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
-        .into_iter()
-        .for_each(|cases| check(Device::Cuda, cases));
+    [PRODUCTS, REDUCTIONS, GROUPS].into_iter().for_each(|cases| check(Device::Cuda, cases));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_long_attention_on_one_rank() {
+    [ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases));
 }

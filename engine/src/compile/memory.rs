@@ -5,7 +5,7 @@ use shardstep_sharding::Expr;
 
 use super::{
     local::index_along,
-    nest::{Access, Axis, Def, Kernel, Nest, Value},
+    nest::{Access, Axis, Def, Nest, Value},
     overlap,
     program::{ALIGNMENT, Action, Buffer, BufferId, Instruction, Place, Program},
 };
@@ -98,8 +98,7 @@ pub(super) fn copy_of(program: &mut Program, from: BufferId, cause: usize) -> (B
         values: vec![Value { dtype, def: Def::Load(Access { buffer: from, at: var.into() }) }],
         stores: vec![(Access { buffer: to, at: var.into() }, 0)],
     };
-    let action = Action::Kernel(Kernel { prologue: None, nests: vec![nest] });
-    (to, Instruction::new(action, program.instructions[cause].source.clone()))
+    (to, Instruction::new(nest.into(), program.instructions[cause].source.clone()))
 }
 
 /// Computes each output where the caller expects it, or else copies it there at the end.

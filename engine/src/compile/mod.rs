@@ -3,6 +3,7 @@
 mod bucket;
 mod budget;
 mod check;
+mod clock;
 mod fuse;
 pub(crate) mod gemm;
 pub(crate) mod local;
@@ -17,7 +18,9 @@ mod print;
 pub(crate) mod program;
 mod ragged;
 pub(crate) mod regions;
+mod remake;
 mod request;
+mod rows;
 #[cfg(test)]
 pub(crate) mod samples;
 mod schedule;
@@ -69,7 +72,7 @@ pub(crate) fn explain(request: &Request) -> Result<(Report, Solution)> {
 fn lower(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<(Program, Vec<Guard>)> {
     let mut graph = bucket::bucket(partition::partition(plan, rank, sightings)?);
     let guards = std::mem::take(&mut graph.guards);
-    let program = schedule::schedule(fuse::fuse(graph)?);
+    let program = schedule::schedule(remake::remake(rows::join_rows(fuse::fuse(graph)?)));
     let program = if plan.request.options.offload { offload::offload(program) } else { program };
     Ok((memory::plan_memory(program)?, guards))
 }

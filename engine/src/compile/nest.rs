@@ -128,9 +128,9 @@ impl Value {
 /// For each point of `outer`: do the reductions; then, for each point of `inner`, do the stores. A store
 /// whose address has no inner variable is done once, and the inner axes are then never empty.
 ///
-/// Points are independent. A store may replace an element that is read only at its own point, and only
-/// outside reductions, so a point does all its loads before its stores. A nest that has a `Dot` has no
-/// `Reduce` and no inner axes.
+/// Points are independent. A store may replace an element that is read only at its own point, or by the reductions
+/// of its own row. So a point does all its loads before its stores, and a row ends its reductions before any store.
+/// A nest that has a `Dot` has no `Reduce` and no inner axes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Nest {
     pub outer: Vec<Axis>,
@@ -138,6 +138,28 @@ pub(crate) struct Nest {
     /// Each value follows those that it uses.
     pub values: Vec<Value>,
     pub stores: Vec<(Access, ValueId)>,
+}
+
+impl Nest {
+    /// Adds the work of `guest`, which has the same loops. What this nest stores, the guest takes without loading it.
+    pub fn append(&mut self, guest: Nest) {
+        let mut moved = Vec::new();
+        for mut value in guest.values {
+            value.def.operands_mut().iter_mut().for_each(|operand| *operand = moved[*operand]);
+            let stored = self
+                .stores
+                .iter()
+                .find(|(access, _)| matches!(&value.def, Def::Load(load) if load == access));
+            moved.push(stored.map_or_else(|| value.intern(&mut self.values), |&(_, id)| id));
+        }
+        self.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
+    }
+
+    /// The address `at` of an inner point, as a reduction over `axes` would name it.
+    pub fn in_reduction(&self, at: &Expr, axes: &[Axis]) -> Expr {
+        let pairs = || self.inner.iter().zip(axes).filter(|(inner, own)| inner.extent == own.extent);
+        at.substitute(&|var| pairs().find(|(inner, _)| inner.var == *var).map(|(_, own)| own.var.into()))
+    }
 }
 
 /// One launch.

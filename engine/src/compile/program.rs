@@ -124,6 +124,8 @@ pub(crate) struct Grouped {
     pub steps: [usize; 3],
     pub starts: Strided,
     pub ends: Strided,
+    /// If given, the left operand is a table, in which these find the rows.
+    pub lookup: Option<Indices>,
 }
 
 /// Copies an `i64` to `output`, and gives a size that value, or the nearest in its range.
@@ -177,12 +179,12 @@ pub(crate) struct Sweep {
     pub input: Strided,
     pub out: Strided,
     /// With a scatter, element `j` is added to `out` at `index[j]`. Without, `out` gets the running sum.
-    pub scatter: Option<Scatter>,
+    pub scatter: Option<Indices>,
 }
 
-/// Where a [`Sweep`] adds its elements.
+/// Where a [`Sweep`] adds its elements, or a [`Grouped`] finds its rows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Scatter {
+pub(crate) struct Indices {
     pub index: Strided,
     pub window: Window,
     pub fault: usize,

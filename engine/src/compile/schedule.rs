@@ -65,13 +65,10 @@ fn add_nest(kernel: &mut Kernel, guest: Nest) {
             && host.values.len() + guest.values.len() <= MOST_MERGED_VALUES
             && host.reads().any(|buffer| guest.reads().any(|other| other == buffer))
     };
-    let Some(host) = kernel.nests.iter_mut().find(shares_loops) else { return kernel.nests.push(guest) };
-    let mut moved = Vec::new();
-    for mut value in guest.values {
-        value.def.operands_mut().iter_mut().for_each(|operand| *operand = moved[*operand]);
-        moved.push(value.intern(&mut host.values));
+    match kernel.nests.iter_mut().find(shares_loops) {
+        Some(host) => host.append(guest),
+        None => kernel.nests.push(guest),
     }
-    host.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
 }
 
 /// For each buffer, the one whose place it should take. It must not move ahead of that one's readers.

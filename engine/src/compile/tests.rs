@@ -75,6 +75,41 @@ fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
 }
 
 #[test]
+fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
+    let both = program(|t| {
+        let (x, targets) = (t.input([4, 64, 32], BF16), t.input([4, 64], I64));
+        let losses = x.matmul(t.input([32, 5001], BF16)).cross_entropy(targets, Some(-1));
+        let loss = losses.sum(..) / targets.ne(-1).sum(..);
+        vec![loss, loss.grad(&x)]
+    });
+    let is_large = |&buffer: &usize| both.buffers[buffer].len >= 256 * 5001;
+    let readers = both.instructions.iter().filter(|next| next.action.reads().iter().any(is_large));
+    assert_eq!(readers.count(), 2, "the loss, and the product of its gradient:\n{both}");
+    assert!(both.scratch_bytes < 256 * 5001 * 3, "{both}");
+}
+
+#[test]
+fn the_earliest_activations_are_made_again_beside_their_gradients() {
+    let both = program(|t| {
+        let weights = Vec::from_iter((0..24).map(|_| t.input([2048, 2048], BF16)));
+        let out = weights.iter().fold(t.input([8192, 2048], BF16), |x, &weight| x.matmul(weight).gelu());
+        out.square().sum(..).grad(&weights)
+    });
+    let remade = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
+    assert!((1..8).contains(&remade), "{both}");
+    assert!(both.scratch_bytes <= (48 - remade) * 8192 * 2048 * 2, "{both}");
+}
+
+#[test]
+fn a_product_in_groups_looks_its_rows_up_itself() {
+    let products = program(|t| {
+        let rows = t.input([50, 256], BF16).take(0, t.input([400], I64));
+        vec![rows.grouped_matmul(t.input([8, 256, 64], BF16), &t.input([400], I64).group_by(8))]
+    });
+    assert!(products.scratch_bytes < 400 * 256, "{products}");
+}
+
+#[test]
 fn attention_and_its_gradients_copy_no_heads() {
     let both = program(|t| {
         let (x, weights) =

@@ -43,7 +43,7 @@ impl Nest {
         })
     }
 
-    fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+    pub(super) fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         fn extents(axes: &mut [Axis]) -> impl Iterator<Item = &mut Expr> {
             axes.iter_mut().map(|axis| &mut axis.extent)
         }
@@ -78,21 +78,38 @@ impl Kernel {
     }
 
     /// Whether `new` may take the place of `old`: each element of `old` is read only by the point that
-    /// stores the same element of `new`.
+    /// stores the same element of `new`, and by the reductions of that point's row.
     pub fn can_replace(&self, old: BufferId, new: BufferId) -> bool {
         let mut involved =
             self.all_nests().filter(|n| n.reads().any(|b| b == old) || n.writes().any(|b| b == new));
         let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
         let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
         let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
+        let is_own = |at: &Expr| {
+            *at == store.at || nest.reductions().any(|axes| *at == nest.in_reduction(&store.at, axes))
+        };
         let own_element =
-            |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && load.at == store.at);
+            |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && is_own(&load.at));
         let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
         harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
     }
 }
 
+impl From<Nest> for Action {
+    fn from(nest: Nest) -> Self {
+        Action::Kernel(Kernel { prologue: None, nests: vec![nest] })
+    }
+}
+
 impl Action {
+    /// Its nest, if it is a kernel that has just one.
+    pub fn only_nest(&self) -> Option<&Nest> {
+        match self {
+            Action::Kernel(Kernel { prologue: None, nests }) if nests.len() == 1 => nests.first(),
+            _ => None,
+        }
+    }
+
     /// The buffers that must be complete before this starts, perhaps repeated.
     pub fn reads(&self) -> Vec<BufferId> {
         let of =
@@ -103,7 +120,10 @@ impl Action {
                 kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
             }
             Action::Matmul(m) => of(&[Some(&m.lhs), Some(&m.rhs), m.bias.as_ref(), m.addend.as_ref()]),
-            Action::Grouped(g) => of(&[&g.matmul.lhs, &g.matmul.rhs, &g.starts, &g.ends].map(Some)),
+            Action::Grouped(g) => {
+                let index = g.lookup.as_ref().map(|lookup| &lookup.index);
+                of(&[Some(&g.matmul.lhs), Some(&g.matmul.rhs), Some(&g.starts), Some(&g.ends), index])
+            }
             Action::SetSize(set) => vec![set.input.buffer],
             Action::Attend(a) => {
                 let tensors =
@@ -132,8 +152,9 @@ impl Action {
                 [&mut m.lhs, &mut m.rhs].into_iter().chain(&mut m.bias).chain(&mut m.addend).collect()
             }
             Action::Grouped(grouped) => {
-                let Grouped { matmul, starts, ends, .. } = &mut **grouped;
-                vec![&mut matmul.lhs, &mut matmul.rhs, starts, ends]
+                let Grouped { matmul, starts, ends, lookup, .. } = &mut **grouped;
+                let index = lookup.iter_mut().map(|lookup| &mut lookup.index);
+                [&mut matmul.lhs, &mut matmul.rhs, starts, ends].into_iter().chain(index).collect()
             }
             Action::SetSize(set) => vec![&mut set.input],
             Action::Attend(attend) => {
@@ -187,11 +208,16 @@ impl Action {
                 parts
             }
             Action::Grouped(grouped) => {
-                let Grouped { matmul: m, groups, starts, ends, .. } = &mut **grouped;
-                (
-                    m.shape.iter_mut().chain([groups]).collect(),
+                let Grouped { matmul: m, groups, starts, ends, lookup, .. } = &mut **grouped;
+                let mut parts = (
+                    Vec::from_iter(m.shape.iter_mut().chain([groups])),
                     vec![&mut m.lhs, &mut m.rhs, &mut m.out, starts, ends],
-                )
+                );
+                if let Some(lookup) = lookup {
+                    parts.0.extend(lookup.window.exprs_mut());
+                    parts.1.push(&mut lookup.index);
+                }
+                parts
             }
             Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
             Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),

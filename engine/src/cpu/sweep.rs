@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Result,
-    compile::program::{Scatter, Strided, Sweep},
+    compile::program::{Indices, Strided, Sweep},
 };
 
 /// This many lines advance together, so that neighbours in memory are visited together.
@@ -55,7 +55,7 @@ fn run_as<E: Element>(sweep: &Sweep, frame: &Frame) -> Result {
 }
 
 /// For each position of the input, the position that it is added to, if this rank holds it.
-fn targets(scatter: &Scatter, len: usize, frame: &Frame) -> Result<Vec<Option<i64>>> {
+fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i64>>> {
     let mut indices = vec![0; len];
     frame.elements::<i64>(scatter.index.buffer)?.load(&frame.grid(&scatter.index, &[len])?, &mut indices)?;
     Ok(indices.into_iter().map(frame.locate(&scatter.window, scatter.fault)?).collect())

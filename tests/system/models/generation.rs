@@ -20,7 +20,9 @@ fn continued_cases(name: &str, rest: usize) -> (Vec<Vec<u32>>, Vec<Vec<u32>>) {
 fn check_many_prompts(device: Device) {
     for (name, mesh) in [("gpt2", "tp=1"), ("qwen3", "dp=2,tp=2")] {
         let (prompts, answers) = continued_cases(name, 3);
-        let (prompts, answers) = ([&prompts[..]; 2].concat(), [&answers[..]; 2].concat());
+        let [prompts, answers] =
+            [prompts, answers].map(|all| Vec::from_iter(all.into_iter().cycle().take(255)));
+        assert!(prompts.iter().any(|prompt| prompt.len() > 4096 / 128), "no prompt is longer than a chunk");
         on(device, mesh, |job| {
             let model = load(job, &tiny(name), DType::F32)?.model;
             assert_eq!(generate(job, &model, &greedy(&prompts, 3))?, answers);

@@ -11,10 +11,10 @@ use super::{
     product::{Product, stride_of},
 };
 use crate::{
-    Error, Result,
+    DType, Error, Result,
     compile::{
-        local::{Exchange, LocalOp},
-        program::{Action, Attend, Collective, Grouped, HostCall, Matmul, Scatter, SetSize, Strided, Sweep},
+        local::{Exchange, LocalOp, Window},
+        program::{Action, Attend, Collective, Grouped, HostCall, Indices, Matmul, SetSize, Strided, Sweep},
     },
     graph::{Attention, Contraction, Grouping, NodeId},
 };
@@ -34,7 +34,7 @@ pub(super) fn twins(nodes: &[LocalNode], readers: &[usize]) -> HashMap<NodeId, N
     twins
 }
 
-impl Fuser<'_> {
+impl<'a> Fuser<'a> {
     /// The instruction for node `id`, unless it is a kind that nests compute.
     pub(super) fn instruction(&mut self, id: NodeId) -> Result<Option<Action>> {
         let node = &self.nodes[id];
@@ -63,7 +63,7 @@ impl Fuser<'_> {
             LocalOp::ScatterAdd { dim, window } => {
                 self.start_from_input(id);
                 let (index, fault) = (self.strided(node.inputs[1])?, self.fault(id, window));
-                self.sweep(id, *dim, node.inputs[2], Some(Scatter { index, window: window.clone(), fault }))?
+                self.sweep(id, *dim, node.inputs[2], Some(Indices { index, window: window.clone(), fault }))?
             }
             _ => return Ok(None),
         }))
@@ -99,6 +99,22 @@ impl Fuser<'_> {
         Ok(Action::Matmul(matmul))
     }
 
+    /// The lookup that gives the rows of a product in groups, if that can do it while it reads them.
+    pub(super) fn looked_up_rows(&self, id: NodeId) -> Option<(NodeId, &'a Window)> {
+        let nodes = self.nodes;
+        let take =
+            *nodes[id].inputs.first().filter(|_| nodes[id].op == LocalOp::Grouped(Grouping::OfRows))?;
+        let (LocalOp::Take { dim: 0, window }, &[table, index]) = (&nodes[take].op, &nodes[take].inputs[..])
+        else {
+            return None;
+        };
+        let suits = self.readers[take] == 1
+            && matches!(Operand::find(nodes, table)?.strides[..], [_, 1])
+            && nodes[index].dtype == DType::I64
+            && Operand::find(nodes, index).is_some();
+        suits.then_some((take, window))
+    }
+
     fn grouped(&mut self, id: NodeId, grouping: Grouping) -> Result<Action> {
         const GROUP: usize = 3;
         let (nodes, inputs) = (self.nodes, &self.nodes[id].inputs);
@@ -108,8 +124,10 @@ impl Fuser<'_> {
             Grouping::OfSums => (2, [&[2, 0], &[2, 1], &[GROUP, 0, 1]]),
         };
         let (mut shape, mut steps) = (vec![Expr::default(); GROUP + 1], [0; 3]);
+        let looked_up = self.looked_up_rows(id);
         let mut spread = |at: usize, node: NodeId| -> Result<Strided> {
-            let tensor = self.strided(node)?;
+            let table = looked_up.filter(|&(take, _)| take == node).map(|(take, _)| nodes[take].inputs[0]);
+            let tensor = self.strided(table.unwrap_or(node))?;
             labels[at]
                 .iter()
                 .zip(&nodes[node].shape)
@@ -121,8 +139,15 @@ impl Fuser<'_> {
         let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
         let (groups, starts, ends) =
             (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
-        let matmul = Matmul::new(shape, 1, [lhs, rhs, out]);
-        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends })))
+        let indices = |(take, window): (NodeId, &Window)| -> Result<Indices> {
+            Ok(Indices {
+                index: self.strided(nodes[take].inputs[1])?,
+                window: window.clone(),
+                fault: self.fault(take, window),
+            })
+        };
+        let (matmul, lookup) = (Matmul::new(shape, 1, [lhs, rhs, out]), looked_up.map(indices).transpose()?);
+        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends, lookup })))
     }
 
     fn attend(&mut self, id: NodeId, options: Attention, reach: &Expr) -> Result<Action> {
@@ -165,7 +190,7 @@ impl Fuser<'_> {
         })))
     }
 
-    fn sweep(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Scatter>) -> Result<Action> {
+    fn sweep(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Indices>) -> Result<Action> {
         let shape = self.nodes[input].shape.clone();
         Ok(Action::Sweep(Sweep { shape, dim, input: self.strided(input)?, out: self.strided(id)?, scatter }))
     }

@@ -28,7 +28,7 @@ use self::{
 };
 use super::{
     local::{LocalGraph, LocalOp, Window, position},
-    nest::{Axis, Kernel, ValueId},
+    nest::{Axis, ValueId},
     program::{Action, Buffer, BufferId, Instruction, Place, Program},
 };
 use crate::{
@@ -103,7 +103,7 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
     actions.extend(fuser.drafts.into_iter().map(|mut draft| {
         let (root, source) = (draft.root, |id: NodeId| nodes[id].source.clone());
         let fused = draft.inlined.drain(..).map(source).collect();
-        let action = Action::Kernel(Kernel { prologue: None, nests: vec![draft.finish()] });
+        let action = Action::from(draft.finish());
         (root, Instruction { fused, ..Instruction::new(action, source(root)) })
     }));
     actions.sort_by_key(|(id, _)| *id);
@@ -205,7 +205,8 @@ impl Fuser<'_> {
     fn note_needs(&mut self, id: NodeId) {
         let node = &self.nodes[id];
         if !matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. } | LocalOp::Concat { .. }) {
-            for &input in &node.inputs {
+            let looked_up = self.looked_up_rows(id).map(|(take, _)| &self.nodes[take].inputs[..]);
+            for &input in node.inputs.iter().chain(looked_up.unwrap_or_default()) {
                 let at = position(&self.nodes[input].shape);
                 self.needed_at[beneath_views(self.nodes, input, at).0] = id;
             }

@@ -1,10 +1,17 @@
 // Products in groups, where `span(g)` gives the rows or, BY_DEPTH, the part of the depth that group `g` has.
+// Unless `find` is InOrder, the left operand is a table, and `find(r)` says which of its rows is row `r`; -1 for zeros.
+
+struct InOrder {};
+template <class Find> constexpr bool LOOKS_UP = true;
+template <> constexpr bool LOOKS_UP<InOrder> = false;
 
 template <class T> struct Product {
     // Both have a row for each row or column of `out`, and a column for each position of the depth.
     Matrix<const T> left, right;
     Matrix<T> out;
     ix rows, columns, depth;
+    // Of a part, among all rows.
+    ix first_row = 0;
 
     template <bool BY_DEPTH> __device__ Product within(Span span) const {
         Product part = *this;
@@ -14,6 +21,7 @@ template <class T> struct Product {
         } else {
             part.left.start = left.at(span.start);
             part.out.start = out.at(span.start);
+            part.first_row = span.start;
         }
         (BY_DEPTH ? part.depth : part.rows) = span.end - span.start;
         return part;
@@ -21,8 +29,8 @@ template <class T> struct Product {
 };
 
 // In any type and at any strides, with a thread for each element.
-template <class T, class Real, bool BY_DEPTH, class Spans, class Whole>
-__device__ void multiply_by_elements(ix groups, Spans span, Whole whole) {
+template <class T, class Real, bool BY_DEPTH, class Spans, class Whole, class Find>
+__device__ void multiply_by_elements(ix groups, Spans span, Whole whole, Find find) {
     const ix rows = whole(0).rows, columns = whole(0).columns, count = (BY_DEPTH ? groups : groups > 0) * rows * columns;
     await_earlier_kernels();
     for (ix at = blockIdx.x * THREADS + threadIdx.x; at < count; at += gridDim.x * THREADS) {
@@ -36,8 +44,13 @@ __device__ void multiply_by_elements(ix groups, Spans span, Whole whole) {
         if (!BY_DEPTH) row -= span(group).start;
         if (row < 0 || row >= own.rows) continue;
         const T *left = own.left.at(row), *right = own.right.at(at % columns);
+        ix depth = own.depth;
+        if constexpr (LOOKS_UP<Find>) {
+            const ix found = find(own.first_row + row);
+            left = whole(0).left.at(found), depth = found < 0 ? 0 : depth;
+        }
         Real sum = 0;
-        for (ix d = 0; d < own.depth; d++)
+        for (ix d = 0; d < depth; d++)
             sum = mul_add(widen(left[d * own.left.column_step]), widen(right[d * own.right.column_step]), sum);
         own.out.at(row)[at % columns * own.out.column_step] = narrow<T>(sum);
     }

@@ -11,7 +11,7 @@ use super::{
 use crate::compile::{
     local::index_along,
     nest::Axis,
-    program::{Grouped, Matmul, Program, Strided},
+    program::{Grouped, Indices, Matmul, Program, Strided},
 };
 
 const ROWS: usize = 0;
@@ -57,13 +57,13 @@ fn directions(
 /// Writes a plain product as one group of all rows. Gives the number of blocks.
 pub(super) fn write_whole(source: &mut Source, matmul: &Matmul) -> usize {
     emit!(source, "const auto span = [&](ix) {{ return Span{{0, {}}}; }};", source.expr(&matmul.shape[ROWS]));
-    write_call(source, matmul, ROWS, &1.into(), [0; 3]).min(source.target.blocks())
+    write_call(source, matmul, ROWS, &1.into(), [0; 3], None).min(source.target.blocks())
 }
 
 /// Gives the number of blocks.
 pub(super) fn write(
     source: &mut Source,
-    Grouped { matmul, dim, groups, steps, starts, ends }: &Grouped,
+    Grouped { matmul, dim, groups, steps, starts, ends, lookup }: &Grouped,
 ) -> usize {
     let axes = Axis::over(std::slice::from_ref(groups));
     let [start, end] = [starts, ends].map(|list| source.address(&list.at(&axes)));
@@ -72,10 +72,17 @@ pub(super) fn write(
         "const auto span = [&](ix {}) {{ return Span{{(ix)*{start}, (ix)*{end}}}; }};",
         axes[0].var
     );
-    write_call(source, matmul, *dim, groups, *steps)
+    write_call(source, matmul, *dim, groups, *steps, lookup.as_ref())
 }
 
-fn write_call(source: &mut Source, matmul: &Matmul, dim: usize, groups: &Expr, steps: [usize; 3]) -> usize {
+fn write_call(
+    source: &mut Source,
+    matmul: &Matmul,
+    dim: usize,
+    groups: &Expr,
+    steps: [usize; 3],
+    lookup: Option<&Indices>,
+) -> usize {
     let (dtype, count) = (source.dtype(matmul.out.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
@@ -91,9 +98,21 @@ fn write_call(source: &mut Source, matmul: &Matmul, dim: usize, groups: &Expr, s
     emit!(source, "return Product<{element}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
     source.line("};");
     source.include(include_str!("grouped.cuh"));
-    let arguments = format!("{}, span, whole", source.expr(groups));
+    match lookup {
+        Some(Indices { index, window, fault }) => {
+            let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
+            let rows = Axis::over(&matmul.shape[..1]);
+            let index = source.address(&index.at(&rows));
+            emit!(source, "const auto find = [&](ix {}) {{", rows[0].var);
+            emit!(source, "return locate(*{index}, {start}, {len}, {total}, status, {fault});");
+            source.line("};");
+        }
+        None => source.line("const InOrder find = {};"),
+    }
+    let arguments = format!("{}, span, whole, find", source.expr(groups));
 
-    let Some([left, right]) = directions(source, matmul, steps) else {
+    let directions = directions(source, matmul, steps).filter(|&[is_along, _]| is_along || lookup.is_none());
+    let Some([left, right]) = directions else {
         let elements =
             rows.saturating_mul(columns).saturating_mul(if by_depth { count } else { count.min(1) });
         source.count_to(elements);

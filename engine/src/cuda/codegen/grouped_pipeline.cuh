@@ -60,8 +60,8 @@ template <class T> __device__ __forceinline__ void write_in_packs(Sums<256>& sum
     }
 }
 
-template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int STAGES, class Spans, class Whole>
-__device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whole whole, char* shared) {
+template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int STAGES, class Spans, class Whole, class Find>
+__device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whole whole, Find find, char* shared) {
     constexpr int TEAM = 128, HEIGHT = 128, WIDTH = 256;
     struct Ring {
         struct { Panel<T, LEFT_ALONG> left[2]; Panel<T, RIGHT_ALONG> right[4]; } stages[STAGES];
@@ -88,12 +88,13 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
     unsigned turn = 0;
     if (warp >= 8) {
         for (ix job = blockIdx.x; take(job); job += gridDim.x) {
+            const LeftRows<T, LEFT_ALONG, 2, TEAM, Find> left_rows(own, whole(0).left, row, find);
             for (ix first = 0; first < own.depth; first += 64, turn++) {
                 auto& stage = ring.stages[turn % STAGES];
                 ring.used[turn % STAGES].await(turn / STAGES % 2 ^ 1);
 #pragma unroll
                 for (int t = 0; t < 2; t++)
-                    if (row + t * 64 < own.rows) stage.left[t].template fetch<TEAM>(own.left, row + t * 64, own.rows, first, own.depth);
+                    if (row + t * 64 < own.rows) left_rows.fetch(stage.left[t], t, first);
 #pragma unroll
                 for (int p = 0; p < 4; p++) stage.right[p].template fetch<TEAM>(own.right, column + p * 64, own.columns, first, own.depth);
                 ring.filled[turn % STAGES].arrive_after_copies();

@@ -24,6 +24,37 @@ template <class T, bool ALONG> struct Panel : OtherRows<T, 64, 64> {
     }
 };
 
+// The left operand of a tile that is PANELS high, as one of the FETCHERS reads it.
+template <class T, bool ALONG, int PANELS, int FETCHERS, class Find> struct LeftRows {
+    static constexpr int APART = FETCHERS / 8, LINES = 64 / APART;
+    Matrix<const T> matrix;
+    ix first_row, rows, depth, found[PANELS * LINES];
+
+    __device__ LeftRows(const Product<T>& own, Matrix<const T> table, ix row, Find find)
+        : matrix(LOOKS_UP<Find> ? table : own.left), first_row(row), rows(own.rows), depth(own.depth) {
+        if constexpr (LOOKS_UP<Find>) {
+#pragma unroll
+            for (int i = 0; i < PANELS * LINES; i++) {
+                const ix line = row + i * APART + threadIdx.x % FETCHERS / 8;
+                found[i] = line < rows ? find(own.first_row + line) : -1;
+            }
+        }
+    }
+
+    __device__ void fetch(Panel<T, ALONG>& panel, int number, ix first) const {
+        if constexpr (LOOKS_UP<Find>) {
+#pragma unroll
+            for (int i = 0; i < LINES; i++) {
+                const int line = i * APART + threadIdx.x % FETCHERS / 8, at = threadIdx.x % 8 * 8;
+                const ix row = found[number * LINES + i];
+                start_copy<16>(panel.pack(line, at), matrix.at(row) + (first + at), row >= 0 && first + at < depth);
+            }
+        } else {
+            panel.template fetch<FETCHERS>(matrix, first_row + number * 64, rows, first, depth);
+        }
+    }
+};
+
 struct Tile { ix group, number; };
 
 // Counts through the groups' tiles of `height` rows, up to the `wanted` one. Past the last, its group is -1.
@@ -48,8 +79,8 @@ template <class Spans> __device__ Tile find_tile(ix groups, Spans span, int heig
     return found;
 }
 
-template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole>
-__device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, char* shared) {
+template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole, class Find>
+__device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, Find find, char* shared) {
     constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1;
     struct Stage {
         Panel<T, LEFT_ALONG> left[TEAMS];
@@ -66,13 +97,14 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
         const Product<T> own = whole(tile.group).template within<BY_DEPTH>(span(tile.group));
         const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
         const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
+        const LeftRows<T, LEFT_ALONG, TEAMS, THREADS, Find> left_rows(own, whole(0).left, row, find);
         const auto fetch = [&](ux step) {
             if (const ix first = step * 64; first < own.depth) {
                 Stage& stage = stages[step % STAGES];
 #pragma unroll
-                for (int t = 0; t < TEAMS; t++) stage.left[t].fetch(own.left, row + t * 64, own.rows, first, own.depth);
-#pragma unroll
                 for (int p = 0; p < PANELS; p++) stage.right[p].fetch(own.right, column + p * 64, own.columns, first, own.depth);
+#pragma unroll
+                for (int t = 0; t < TEAMS; t++) left_rows.fetch(stage.left[t], t, first);
             }
             end_copies();
         };

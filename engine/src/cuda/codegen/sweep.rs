@@ -8,7 +8,7 @@ use super::{
 };
 use crate::compile::{
     nest::{Access, Axis},
-    program::{Scatter, Sweep},
+    program::{Indices, Sweep},
 };
 
 /// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
@@ -71,7 +71,7 @@ fn add_slices(
     lines: &[Axis],
     along: &Axis,
     [input, out]: [Access; 2],
-    Scatter { index, window, fault }: &Scatter,
+    Indices { index, window, fault }: &Indices,
 ) -> usize {
     let (bands, warps) = (Axis::points(lines).div_ceil(WARP), source.target.blocks() * THREADS / WARP);
     let classes = (warps / bands).min(along.extent.bound() / SLICES_IN_CLASS).clamp(1, MOST_CLASSES);

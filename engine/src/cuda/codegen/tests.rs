@@ -156,6 +156,13 @@ fn products_in_groups_and_with_sizes_from_the_data_compile() {
         let rows = t.input([5000, 64], F16).filter(0, t.input([5000], Bool), None);
         vec![rows.matmul(t.input([64, 64], F16))]
     });
+    let looked_up = |dtype, rows: usize| {
+        program(move |t| {
+            let found = t.input([50, 256], dtype).take(0, t.input([rows], I64));
+            vec![found.grouped_matmul(t.input([8, 256, 320], dtype), &t.input([rows], I64).group_by(8))]
+        })
+    };
+    compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
     let calls = [
         "in_tiles<bf16, false, true, false, 1",
         "in_pipeline<bf16, true, false, false",
