@@ -25,12 +25,17 @@ pub struct Node {
     magnitude: usize,
 }
 
+/// Its values are numbered: first the nodes, and then, if there is a loss, the gradient of each input.
 #[derive(Clone, Debug)]
 pub struct Graph {
     pub dtype: DType,
+    /// The type holds all whole numbers up to this.
+    pub limit: usize,
     pub nodes: Vec<Node>,
+    /// The loss is the sum of all elements that these ops make of these nodes.
+    pub scored: Vec<(usize, Op)>,
     pub results: Vec<usize>,
-    /// For each input, the node whose value it has after a call.
+    /// For each input, the value that it has after a call.
     pub updates: Vec<usize>,
 }
 
@@ -53,15 +58,25 @@ pub fn draw(ops: usize, axes: &[String], rng: &mut Rng) -> Graph {
             draft.nodes.truncate(before);
         }
     }
-    let Draft { nodes, rng, .. } = draft;
+    let Draft { nodes, limit, rng, .. } = draft;
     let is_unused = |id| nodes.iter().all(|node| !node.operands.contains(&id));
-    let results = (0..nodes.len()).filter(|&id| is_unused(id) || rng.u8(..8) == 0).collect();
-    let update = |input: usize| {
+    let mut results: Vec<_> = (0..nodes.len()).filter(|&id| is_unused(id) || rng.u8(..8) == 0).collect();
+    let inputs: Vec<_> = (0..nodes.len()).filter(|&id| nodes[id].op.is_none()).collect();
+    let update = |&input: &usize| {
         let alike: Vec<_> = (0..nodes.len()).filter(|&id| nodes[id].shape == nodes[input].shape).collect();
         alike[rng.usize(..alike.len())]
     };
-    let updates = (0..nodes.len()).filter(|&id| nodes[id].op.is_none()).map(update).collect();
-    Graph { dtype, nodes, results, updates }
+    let (mut updates, mut scored): (Vec<_>, _) = (inputs.iter().map(update).collect(), Vec::new());
+    // A backward pass changes what the forward pass stores, so some graphs of floats go without.
+    if dtype.is_float() && rng.u8(..8) > 0 {
+        let score = |&id: &usize| (id, if rng.u8(..4) == 0 { Op::Affine } else { Op::Weigh(rng.usize(..5)) });
+        scored.extend(results.iter().map(score));
+        results.retain(|_| rng.u8(..4) > 0);
+        for (gradient, update) in (nodes.len()..).zip(&mut updates) {
+            if rng.u8(..4) == 0 { *update = gradient } else { results.push(gradient) }
+        }
+    }
+    Graph { dtype, limit, nodes, scored, results, updates }
 }
 
 fn is_fixed(extent: Extent) -> bool {
@@ -77,7 +92,6 @@ fn fits(shape: &[Extent]) -> bool {
 struct Draft<'a> {
     nodes: Vec<Node>,
     axes: &'a [String],
-    /// The type holds all whole numbers up to this.
     limit: usize,
     rng: &'a mut Rng,
 }
@@ -109,13 +123,58 @@ impl Draft<'_> {
         let count = self.nodes.len();
         let x = if self.rng.bool() { count - 1 } else { self.rng.usize(..count) };
         let shape = self.nodes[x].shape.clone();
-        let (op, others) = match self.rng.u8(..10) {
-            0..2 => self.elementwise(&shape)?,
-            2..4 => self.product(&shape)?,
-            4..6 => self.indexing(&shape)?,
+        let (op, others) = match self.rng.u8(..22) {
+            0..4 => self.elementwise(&shape)?,
+            4..8 => self.product(&shape)?,
+            8..12 => self.indexing(&shape)?,
+            12 => return self.layer(x, &shape),
+            13 => return self.pieces(x, &shape),
             _ => (self.unary(x, &shape)?, Vec::new()),
         };
-        self.push(op, [vec![x], others].concat())
+        self.push(op, [vec![x], others].concat()).map(drop)
+    }
+
+    /// A matrix product, and then a bias, a residual or both. Its widths are often those that libraries like.
+    fn layer(&mut self, mut x: usize, shape: &[Extent]) -> Option<()> {
+        let rows = &shape[..shape.len().checked_sub(1)?];
+        let [aligned, width] = [(); 2]
+            .map(|()| if self.rng.u8(..6) == 0 { self.extent() } else { [8 * self.rng.usize(1..=2); 3] });
+        if self.rng.bool() {
+            x = self.shaped([rows, &[aligned]].concat())?;
+        }
+        let (inner, letters) = (self.nodes[x].shape[rows.len()], &"abc"[..rows.len()]);
+        let (right, matrix) = if self.rng.bool() { ("kz", [inner, width]) } else { ("zk", [width, inner]) };
+        let product = Op::Einsum([format!("{letters}k"), right.into(), format!("{letters}z")]);
+        let matrix = self.shaped(matrix.into())?;
+        let mut sum = self.push(product, vec![x, matrix])?;
+        for &is_bias in
+            self.rng.choice([&[true, false][..], &[true, false], &[false, true], &[true], &[false]])?
+        {
+            let term = self.shaped(self.nodes[sum].shape[if is_bias { rows.len() } else { 0 }..].to_vec())?;
+            let operands = if self.rng.bool() && !is_bias { vec![term, sum] } else { vec![sum, term] };
+            sum = self.push(Op::Add, operands)?;
+        }
+        Some(())
+    }
+
+    /// Slices of `x` in any order. Most are neighbours, but some overlap or leave gaps, and some are multiplied.
+    fn pieces(&mut self, x: usize, shape: &[Extent]) -> Option<()> {
+        let (dim, count) = (self.rng.choice(0..shape.len())?, self.rng.usize(2..=3));
+        let (room, mut pieces) = (shape[dim][0], Vec::new());
+        if room < count {
+            return None;
+        }
+        for piece in 0..count {
+            let (start, end) = (piece * room / count, (piece + 1) * room / count);
+            let start = if self.rng.u8(..5) == 0 { self.rng.usize(..=end) } else { start };
+            pieces.push(Op::Narrow { dim, start, len: end - start });
+        }
+        self.rng.shuffle(&mut pieces);
+        let pieces: Vec<_> = pieces.into_iter().map(|op| self.push(op, vec![x])).collect::<Option<_>>()?;
+        if self.nodes[pieces[0]].shape == self.nodes[pieces[1]].shape && self.rng.bool() {
+            self.push(Op::Multiply, pieces[..2].to_vec())?;
+        }
+        Some(())
     }
 
     fn unary(&mut self, x: usize, shape: &[Extent]) -> Option<Op> {
@@ -190,7 +249,7 @@ impl Draft<'_> {
     }
 
     /// Adds the op, or, if its result might not be exact, clamps its first operand instead.
-    fn push(&mut self, op: Op, operands: Vec<usize>) -> Option<()> {
+    fn push(&mut self, op: Op, operands: Vec<usize>) -> Option<usize> {
         let [least, greatest, far] = [0, 1, 2].map(|point| {
             let at_point = |&id: &usize| self.nodes[id].shape.iter().map(|extent| extent[point]).collect();
             let shapes: Vec<Vec<_>> = operands.iter().map(at_point).collect();
@@ -201,7 +260,10 @@ impl Draft<'_> {
         if magnitude > self.limit {
             return self.push(Op::Clamp, vec![operands[0]]);
         }
-        fits(&shape).then(|| self.nodes.push(Node { op: Some(op), operands, shape, magnitude }))
+        fits(&shape).then(|| {
+            self.nodes.push(Node { op: Some(op), operands, shape, magnitude });
+            self.nodes.len() - 1
+        })
     }
 
     fn magnitude(&self, op: &Op, operands: &[usize]) -> usize {

@@ -1,143 +1,137 @@
-//! Random graphs with random shardings, unbacked sizes and updated arguments equal a plain reference exactly.
+//! Random graphs with random shardings, unbacked sizes and updated arguments equal a plain reference, and so do
+//! their gradients. Values are exact, and so are gradients wherever their type holds every partial sum.
 //!
 //! Besides the planner, this tries fusion, memory planning and the executors on programs that nobody wrote.
 
+mod case;
 mod draw;
 mod op;
+mod tape;
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    env,
+    num::NonZero,
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    process::Command,
+    thread,
+};
 
-use draw::{Extent, Graph, Node, SIZES, SMALL};
-use fastrand::Rng;
-use shardstep::{Device, Job, Links, Size, Step, Tensor, ndarray::ArrayD};
+use case::Case;
+use shardstep::{Device, Job, Links};
 
-use super::values::{Splits, Values, all_splits};
 #[cfg(feature = "mpi")]
 use crate::support::under_mpirun;
-use crate::support::{Outcome, job};
+use crate::support::{Outcome, job, output_of};
 
-/// The unbacked sizes in each call. The greatest come first, so that later calls find old data in their padding.
-const CALLS: [[usize; 2]; 4] = [[5, 6], [3, 2], [0, 1], [1, 5]];
+/// Batches take these in turn. Their number is odd, so that each meets both kinds of links.
+const MESHES: [&str; 13] = [
+    "a=1",
+    "a=2",
+    "a=2,b=2",
+    "a=1",
+    "a=3",
+    "a=2",
+    "a=3,b=1,c=2",
+    "a=1",
+    "a=4",
+    "a=2,b=2",
+    "a=2",
+    "a=1",
+    "a=2,b=2,c=2",
+];
+/// So many seeds in a row share a job, and find each other's data in its memory.
+const BATCH: u64 = 10;
+const CPU_CASES: u64 = 520;
+const GPU_CASES: u64 = 300;
 
-type Function = Step<(&'static mut Vec<Tensor>,), Vec<Tensor>>;
-
-impl Graph {
-    fn inputs(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.iter().filter(|node| node.op.is_none())
-    }
-
-    /// Replaces `inputs` by their updates and gives the results, with `apply` making each node from its operands.
-    fn evaluate<T: Clone>(&self, inputs: &mut Vec<T>, apply: impl Fn(&op::Op, &[T]) -> T) -> Vec<T> {
-        let (mut values, mut given) = (Vec::<T>::new(), inputs.iter());
-        for Node { op, operands, .. } in &self.nodes {
-            let operands: Vec<_> = operands.iter().map(|&id| values[id].clone()).collect();
-            values.push(op.as_ref().map_or_else(|| given.next().unwrap().clone(), |op| apply(op, &operands)));
-        }
-        *inputs = self.updates.iter().map(|&id| values[id].clone()).collect();
-        self.results.iter().map(|&id| values[id].clone()).collect()
-    }
-
-    fn step(self: &Arc<Self>, job: &Job) -> Function {
-        let graph = self.clone();
-        let mut step = job.step(move |inputs: &mut Vec<Tensor>| graph.evaluate(inputs, op::Op::trace));
-        for (position, input) in self.inputs().enumerate() {
-            for (dim, extent) in input.shape.iter().enumerate().filter(|(_, extent)| SIZES.contains(extent)) {
-                let size = Size::new(format!("up_to_{}", extent[1]), extent[0]..=extent[1]);
-                step = step.vary(&format!("0.{position}"), dim, &size);
-            }
-        }
-        step
-    }
-
-    fn data(&self, input: &Node, sizes: [usize; 2], rng: &mut Rng) -> Values {
-        let size =
-            |extent: &Extent| SIZES.iter().position(|size| size == extent).map_or(extent[0], |id| sizes[id]);
-        let shape: Vec<_> = input.shape.iter().map(size).collect();
-        Values {
-            dtype: self.dtype,
-            numbers: ArrayD::from_shape_simple_fn(shape, || rng.i32(-SMALL..=SMALL).into()),
-        }
-    }
-
-    fn check(self: &Arc<Self>, job: &Job, splits: &[Splits], rng: &mut Rng) -> Outcome {
-        let (mut step, compiles) = (self.step(job), job.usage().compiles);
-        for sizes in CALLS {
-            let mut inputs: Vec<_> = self.inputs().map(|input| self.data(input, sizes, rng)).collect();
-            let placed = inputs.iter().zip(splits).map(|(input, splits)| input.place(job, splits));
-            let mut arrays = placed.collect::<Outcome<Vec<_>>>()?;
-            let results = step.run(&mut arrays)?;
-            let wanted = self.evaluate(&mut inputs, |op, operands| {
-                let operands: Vec<_> = operands.iter().map(|operand| &operand.numbers).collect();
-                Values { dtype: self.dtype, numbers: op.reference(&operands) }
-            });
-            let nodes = self.results.iter().chain(&self.updates);
-            for (node, (got, want)) in
-                nodes.zip(results.iter().chain(&arrays).zip(wanted.iter().chain(&inputs)))
-            {
-                // All that this tolerance allows is the other sign of zero.
-                let checked = Values::gather(got)?.check(want, f64::MIN_POSITIVE);
-                checked.map_err(|problem| format!("node {node}, at the sizes {sizes:?}: {problem}"))?;
-            }
-        }
-        assert_eq!(job.usage().compiles, compiles + 1);
-        Ok(())
-    }
+fn variable(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is no number: {text:?}")))
 }
 
-fn check_seed(job: &Job, seed: u64) -> Outcome {
-    let mut rng = Rng::with_seed(seed);
-    let axes: Vec<_> = job.axes().into_iter().map(|(name, _)| name).collect();
-    let graph = Arc::new(draw::draw(rng.usize(2..20), &axes, &mut rng));
-    let choose = |input: &Node| rng.choice(all_splits(input.shape.len(), job)).unwrap();
-    let splits: Vec<_> = graph.inputs().map(choose).collect();
-    graph.check(job, &splits, &mut rng).map_err(|problem| {
-        let nodes: String = graph.nodes.iter().enumerate().map(|(id, node)| format!("{id}: {node:?}\n")).collect();
-        let Graph { dtype, results, updates, .. } = &*graph;
-        format!("seed {seed}: {problem}\n{nodes}{dtype}, splits {splits:?}, results {results:?}, updates {updates:?}").into()
-    })
+/// The seeds to check, in batches. A seed alone decides its graph, its data, its mesh and its links.
+fn batches(default_cases: u64) -> impl Iterator<Item = Range<u64>> {
+    let first = variable("SHARDSTEP_FIRST_SEED").unwrap_or(0);
+    let end = first + variable("SHARDSTEP_CASES").unwrap_or(default_cases);
+    (first / BATCH..end.div_ceil(BATCH))
+        .map(move |batch| first.max(batch * BATCH)..end.min((batch + 1) * BATCH))
 }
 
-fn check(device: Device, mesh: &str, seeds: Range<u64>) {
+fn mesh(batch: &Range<u64>) -> &'static str {
+    MESHES[(batch.start / BATCH) as usize % MESHES.len()]
+}
+
+fn check_case(job: &Job, case: &Case) -> Outcome {
+    let name = || format!("{}\nThat was seed {}", case.describe(job), case.seed);
+    let checked = catch_unwind(AssertUnwindSafe(|| case.check(job))).unwrap_or_else(|panic| {
+        eprintln!("{}, which panicked", name());
+        resume_unwind(panic)
+    });
+    checked.map_err(|problem| format!("{problem}\n{}", name()).into())
+}
+
+fn check_batch(device: Device, batch: Range<u64>) -> Result<(), String> {
+    let mesh = mesh(&batch);
     // Without latency, the planner takes far more roundabout routes.
-    for (links, parity) in [(Links::new(), 0), (Links::bytes_only(), 1)] {
-        let seeds = seeds.clone().filter(|seed| seed % 2 == parity);
-        let checked = job(device, mesh)
-            .links(links)
-            .run(|job| seeds.clone().try_for_each(|seed| check_seed(job, seed)));
-        checked.unwrap_or_else(|error| panic!("on {mesh}: {error}"));
-    }
+    let links = if (batch.start / BATCH).is_multiple_of(2) { Links::new() } else { Links::bytes_only() };
+    let axes: Vec<_> = mesh.split(',').map(|axis| axis[..1].to_owned()).collect();
+    println!("seeds {batch:?} on {mesh}");
+    let cases: Vec<_> = batch.clone().map(|seed| Case::new(seed, &axes)).collect();
+    let checked =
+        job(device, mesh).links(links).run(|job| cases.iter().try_for_each(|case| check_case(job, case)));
+    checked.map_err(|error| format!("{error}\n(seeds {batch:?} on {mesh})"))
+}
+
+fn check(device: Device, batches: impl Iterator<Item = Range<u64>>) {
+    let failures: Vec<_> = batches.filter_map(|batch| check_batch(device, batch).err()).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+}
+
+fn check_on_cpu(is_chosen: fn(&str) -> bool) {
+    check(Device::Cpu, batches(CPU_CASES).filter(|batch| is_chosen(mesh(batch))));
 }
 
 #[test]
 fn on_one_rank() {
-    check(Device::Cpu, "a=1", 0..300);
+    check_on_cpu(|mesh| mesh == "a=1");
 }
 
 #[test]
 fn over_one_axis() {
-    check(Device::Cpu, "a=2", 0..200);
-    check(Device::Cpu, "a=3", 200..300);
-    check(Device::Cpu, "a=4", 300..400);
+    check_on_cpu(|mesh| mesh != "a=1" && !mesh.contains(','));
 }
 
 #[test]
 fn over_several_axes() {
-    check(Device::Cpu, "a=2,b=2", 0..100);
-    check(Device::Cpu, "a=3,b=1,c=2", 100..150);
-    check(Device::Cpu, "a=2,b=2,c=2", 150..175);
+    check_on_cpu(|mesh| mesh.contains(','));
 }
 
 #[test]
 #[cfg(feature = "mpi")]
 fn under_mpirun_over_two_axes() {
-    under_mpirun(4, || check(Device::Cpu, "a=2,b=2", 400..430));
+    under_mpirun(4, || {
+        check(Device::Cpu, batches(CPU_CASES).filter(|batch| mesh(batch) == "a=2,b=2").take(3))
+    });
 }
 
-/// The CPU gives the reference's exact values for these seeds too, so the two devices agree.
+/// Compiling kernels takes most of the time, so the batches are dealt to copies of this test. Those are processes,
+/// as a job that loads a kernel would hold up the waiting ranks of another job in its process.
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_threads() {
-    check(Device::Cuda, "a=1", 0..12);
-    check(Device::Cuda, "a=2", 12..18);
-    check(Device::Cuda, "a=2,b=2", 18..22);
+    const SHARE: &str = "SHARDSTEP_TEST_SHARE";
+    let shares = thread::available_parallelism().map_or(1, NonZero::get).min(10);
+    if let Some(share) = variable(SHARE) {
+        return check(Device::Cuda, batches(GPU_CASES).skip(share as usize).step_by(shares));
+    }
+    let test = thread::current();
+    thread::scope(|scope| {
+        for share in 0..shares {
+            let mut command = Command::new(env::current_exe().unwrap());
+            command.args(["--ignored", "--nocapture", "--exact", test.name().unwrap()]);
+            scope.spawn(move || {
+                assert!(output_of(command.env(SHARE, share.to_string())).contains(" 1 passed"))
+            });
+        }
+    });
 }

@@ -2,8 +2,10 @@
 
 use shardstep::{
     DType, Dim, Tensor,
-    ndarray::{ArrayD, Dimension},
+    ndarray::{ArrayD, Dimension, indices},
 };
+
+use super::tape::{Number, Tape};
 
 /// An op on `x` and perhaps `y` and `z`, which keeps whole numbers whole. A lone number is a dimension of `x`.
 #[derive(Clone, Debug)]
@@ -15,6 +17,8 @@ pub enum Op {
     Clamp,
     /// Adds each element's position.
     AddPosition(usize),
+    /// Multiplies by a number from -2 to 2, which follows from the element's position and from this number.
+    Weigh(usize),
     Add,
     Subtract,
     Multiply,
@@ -38,6 +42,12 @@ pub enum Op {
         dim: usize,
         start: usize,
         step: usize,
+    },
+    /// The `len` positions from `start`.
+    Narrow {
+        dim: usize,
+        start: usize,
+        len: usize,
     },
     /// As many positions as the first dimension of `y` has.
     Prefix(usize),
@@ -71,13 +81,23 @@ impl Op {
         let [x, y, z] = [0, 1, 2].map(|at: usize| operands[at.min(operands.len() - 1)]);
         let shape = x.shape();
         let indices = |dim: usize| y.cast(DType::I64).clamp(0, shape[dim] - 1);
+        let positions = |dim: usize| {
+            Tensor::arange(shape[dim]).reshape(spliced(
+                &vec![Dim::from(1); shape.len()],
+                dim,
+                1,
+                &[shape[dim]],
+            ))
+        };
         match *self {
             Op::Affine => 1 - x * 2,
             Op::Abs => x.abs(),
             Op::Clamp => x.clamp(-3, 3),
-            Op::AddPosition(dim) => {
-                let column = spliced(&vec![Dim::from(1); shape.len()], dim, 1, &[shape[dim]]);
-                x + Tensor::arange(shape[dim]).reshape(column).cast(x.dtype())
+            Op::AddPosition(dim) => x + positions(dim).cast(x.dtype()),
+            Op::Weigh(first) => {
+                let first = Tensor::full((), first, DType::I64);
+                let key = (0..shape.len()).fold(first, |key, dim| key + positions(dim) * (dim + 1));
+                x * (key - key / 5 * 5 - 2).cast(x.dtype())
             }
             Op::Add => x + y,
             Op::Subtract => x - y,
@@ -92,6 +112,7 @@ impl Op {
                 x.unsqueeze(dim as isize).broadcast(spliced(&shape, dim, 0, &[size.into()]))
             }
             Op::Slice { dim, start, step } => x.slice(dim as isize, start, shape[dim], step),
+            Op::Narrow { dim, start, len } => x.narrow(dim as isize, start, len),
             Op::Shift(dim, by) => x.shift(dim as isize, by),
             Op::Pad(dim, before) => x.pad(dim as isize, before, 1),
             Op::Prefix(dim) => x.narrow(dim as isize, 0, y.dim(0)),
@@ -122,6 +143,7 @@ impl Op {
             Op::Regroup(dim) => swapped(x, dim, dim + 1),
             Op::Repeat(dim, size) => spliced(x, dim, 0, &[size]),
             Op::Slice { dim, start, step } => spliced(x, dim, 1, &[(x[dim] - start).div_ceil(step)]),
+            Op::Narrow { dim, len, .. } => spliced(x, dim, 1, &[len]),
             Op::Pad(dim, before) => spliced(x, dim, 1, &[before + x[dim] + 1]),
             Op::Prefix(dim) => spliced(x, dim, 1, &y[..1]),
             Op::Cat(dim) => spliced(x, dim, 1, &[x[dim] + y[dim]]),
@@ -132,51 +154,65 @@ impl Op {
         }
     }
 
-    pub fn reference(&self, operands: &[&ArrayD<f64>]) -> ArrayD<f64> {
+    pub fn reference(&self, operands: &[ArrayD<Number>], tape: &Tape) -> ArrayD<Number> {
         let shape = self.shape(&operands.iter().map(|operand| operand.shape()).collect::<Vec<_>>());
-        if matches!(self, Op::Merge(_) | Op::Split(..) | Op::Regroup(_)) {
-            return ArrayD::from_shape_vec(shape, operands[0].iter().copied().collect()).unwrap();
-        }
-        let operands = [0, 1, 2].map(|at: usize| operands[at.min(operands.len() - 1)]);
-        ArrayD::from_shape_fn(shape, |at| self.element(operands, at.slice()))
+        let operands @ [x, y, _] = [0, 1, 2].map(|at: usize| &operands[at.min(operands.len() - 1)]);
+        let numbers = match self {
+            Op::Merge(_) | Op::Split(..) | Op::Regroup(_) => {
+                ArrayD::from_shape_vec(shape, x.iter().copied().collect()).unwrap()
+            }
+            Op::Einsum(letters) => return einsum(letters, [x, y], shape, tape),
+            _ => ArrayD::from_shape_fn(shape, |at| self.element(operands, at.slice(), tape)),
+        };
+        // An element that only moves is a new number too, as the gradient of each node may be rounded.
+        numbers.mapv(|number| tape.affine(number, 1.0, 0.0))
     }
 
-    fn element(&self, [x, y, z]: [&ArrayD<f64>; 3], at: &[usize]) -> f64 {
-        let moved = |array: &ArrayD<f64>, dim, to| array[&*spliced(at, dim, 1, &[to])];
-        let or_zero = |dim: usize, from| if from < x.shape()[dim] { moved(x, dim, from) } else { 0.0 };
-        let line = |dim: usize| (0..x.shape()[dim]).map(move |i| x[&*spliced(at, dim, 0, &[i])]);
-        let index = |dim: usize, at: &[usize]| (y[at] as usize).min(x.shape()[dim] - 1);
+    fn element(&self, [x, y, z]: [&ArrayD<Number>; 3], at: &[usize], tape: &Tape) -> Number {
+        let moved = |array: &ArrayD<Number>, dim, to| array[&*spliced(at, dim, 1, &[to])];
+        let constant = |value: i32| tape.constant(value.into());
+        let or_zero =
+            |dim: usize, from| if from < x.shape()[dim] { moved(x, dim, from) } else { constant(0) };
+        let line = |dim: usize| Vec::from_iter((0..x.shape()[dim]).map(|i| x[&*spliced(at, dim, 0, &[i])]));
+        let index = |dim: usize, at: &[usize]| (y[at].value as usize).min(x.shape()[dim] - 1);
         let other = || y.broadcast(x.shape()).unwrap()[at];
         match *self {
-            Op::Affine => 1.0 - 2.0 * x[at],
-            Op::Abs => x[at].abs(),
-            Op::Clamp => x[at].clamp(-3.0, 3.0),
-            Op::AddPosition(dim) => x[at] + at[dim] as f64,
-            Op::Add => x[at] + other(),
-            Op::Subtract => x[at] - other(),
-            Op::Multiply => x[at] * other(),
-            Op::Maximum => x[at].max(other()),
-            Op::Pick if x[at] < other() => x[at],
-            Op::Pick => -other(),
+            Op::Affine => tape.affine(x[at], -2.0, 1.0),
+            Op::Abs => tape.affine(x[at], (x[at].value as i64).signum() as f64, 0.0),
+            Op::Clamp => tape.least(&[tape.greatest(&[x[at], constant(-3)]), constant(3)]),
+            Op::AddPosition(dim) => tape.affine(x[at], 1.0, at[dim] as f64),
+            Op::Weigh(first) => {
+                let key = first + at.iter().zip(1..).map(|(position, step)| position * step).sum::<usize>();
+                tape.affine(x[at], (key % 5) as f64 - 2.0, 0.0)
+            }
+            Op::Add => tape.sum(&[x[at], other()]),
+            Op::Subtract => tape.sum(&[x[at], tape.affine(other(), -1.0, 0.0)]),
+            Op::Multiply => tape.sum_of_products(&[[x[at], other()]]),
+            Op::Maximum => tape.greatest(&[x[at], other()]),
+            Op::Pick if x[at].value < other().value => x[at],
+            Op::Pick => tape.affine(other(), -1.0, 0.0),
             Op::Transpose(a, b) => x[&*swapped(at, a, b)],
             Op::Repeat(dim, _) => x[&*spliced(at, dim, 1, &[])],
             Op::Slice { dim, start, step } => moved(x, dim, start + at[dim] * step),
+            Op::Narrow { dim, start, .. } => moved(x, dim, start + at[dim]),
             Op::Shift(dim, by) => or_zero(dim, at[dim].wrapping_add_signed(-by)),
             Op::Pad(dim, before) => or_zero(dim, at[dim].wrapping_sub(before)),
             Op::Cat(dim) if at[dim] >= x.shape()[dim] => moved(y, dim, at[dim] - x.shape()[dim]),
             Op::Update(dim, start) if (start..start + y.shape()[dim]).contains(&at[dim]) => {
                 moved(y, dim, at[dim] - start)
             }
-            Op::Sum(dim) => line(dim).sum(),
-            Op::Max(dim, least) => line(dim).fold(least.into(), f64::max),
-            Op::Min(dim, most) => line(dim).fold(most.into(), f64::min),
-            Op::Argmax(dim) => line(dim).position(|a| line(dim).all(|b| a >= b)).unwrap() as f64,
-            Op::Cumsum(dim) => (0..=at[dim]).map(|i| moved(x, dim, i)).sum(),
-            Op::Einsum(ref letters) => sum_of_products(letters, x, y, at),
+            Op::Sum(dim) => tape.sum(&line(dim)),
+            Op::Max(dim, least) => tape.greatest(&[tape.greatest(&line(dim)), constant(least)]),
+            Op::Min(dim, most) => tape.least(&[tape.least(&line(dim)), constant(most)]),
+            Op::Argmax(dim) => {
+                let line = line(dim);
+                constant(line.iter().position(|a| line.iter().all(|b| a.value >= b.value)).unwrap() as i32)
+            }
+            Op::Cumsum(dim) => tape.sum(&Vec::from_iter((0..=at[dim]).map(|i| moved(x, dim, i)))),
             Op::Take(dim) => x[&*spliced(at, dim, y.ndim(), &[index(dim, &at[dim..dim + y.ndim()])])],
             Op::IndexAdd(dim) => {
                 let added = (0..y.len()).filter(|&j| index(dim, &[j]) == at[dim]);
-                x[at] + added.map(|j| moved(z, dim, j)).sum::<f64>()
+                tape.sum(&Vec::from_iter(added.map(|j| moved(z, dim, j)).chain([x[at]])))
             }
             _ => x[at],
         }
@@ -195,11 +231,27 @@ fn pick(wanted: &str, names: &[&str], items: &[&[usize]]) -> Vec<usize> {
     wanted.chars().map(|letter| items[names.find(letter).unwrap()]).collect()
 }
 
-fn sum_of_products([left, right, out]: &[String; 3], x: &ArrayD<f64>, y: &ArrayD<f64>, at: &[usize]) -> f64 {
+fn einsum(
+    [left, right, out]: &[String; 3],
+    [x, y]: [&ArrayD<Number>; 2],
+    shape: Vec<usize>,
+    tape: &Tape,
+) -> ArrayD<Number> {
     let summed: String = left.chars().filter(|&letter| !out.contains(letter)).collect();
-    let terms = ArrayD::from_shape_fn(pick(&summed, &[left], &[x.shape()]), |term| {
-        let position = |letters| pick(letters, &[out, &summed], &[at, term.slice()]);
-        x[&*position(left)] * y[&*position(right)]
-    });
-    terms.sum()
+    // For each position along `letters`, how far it lies into each operand in row-major order.
+    let offsets = |letters: &str| {
+        let offset = |own: &str, shape: &[usize], at: &[usize]| {
+            let position = |letter| letters.find(letter).map_or(0, |dim| at[dim]);
+            own.chars().zip(shape).fold(0, |offset, (letter, size)| offset * size + position(letter))
+        };
+        let positions = indices(pick(letters, &[left, right], &[x.shape(), y.shape()])).into_iter();
+        Vec::from_iter(
+            positions.map(|at| (offset(left, x.shape(), at.slice()), offset(right, y.shape(), at.slice()))),
+        )
+    };
+    let (terms, [x, y]) = (offsets(&summed), [x, y].map(|operand| Vec::from_iter(operand.iter().copied())));
+    let element = |(i, j): (usize, usize)| {
+        tape.sum_of_products(&Vec::from_iter(terms.iter().map(|(k, l)| [x[i + k], y[j + l]])))
+    };
+    ArrayD::from_shape_vec(shape, offsets(out).into_iter().map(element).collect()).unwrap()
 }
