@@ -147,9 +147,23 @@ impl Graph {
         }
     }
 
-    /// Random arguments and what they give, unless a gradient might overflow.
+    /// Drawing tries only three pairs of sizes, at which a product of both may be even by chance.
+    fn splits_evenly(&self, inputs: &[Values]) -> bool {
+        let given: Vec<_> = inputs.iter().map(|input| input.numbers.shape().to_vec()).collect();
+        let shapes =
+            self.evaluate(&given, |op, shapes| op.shape(&Vec::from_iter(shapes.iter().map(Vec::as_slice))));
+        self.nodes.iter().all(|node| match node.op {
+            Some(Op::Split(dim, size)) => shapes[node.operands[0]][dim].is_multiple_of(size),
+            _ => true,
+        })
+    }
+
+    /// Random arguments and what they give, unless the sizes do not suit the graph or a gradient might overflow.
     fn call(&self, sizes: [usize; 2], rng: &mut Rng) -> Option<Call> {
         let inputs: Vec<_> = self.inputs().map(|input| self.data(input, sizes, rng)).collect();
+        if !self.splits_evenly(&inputs) {
+            return None;
+        }
         let tape = Tape::default();
         let given: Vec<_> =
             inputs.iter().map(|input| input.numbers.mapv(|value| tape.constant(value))).collect();

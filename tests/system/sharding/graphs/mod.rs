@@ -61,13 +61,17 @@ fn mesh(batch: &Range<u64>) -> &'static str {
     MESHES[(batch.start / BATCH) as usize % MESHES.len()]
 }
 
-fn check_case(job: &Job, case: &Case) -> Outcome {
-    let name = || format!("{}\nThat was seed {}", case.describe(job), case.seed);
-    let checked = catch_unwind(AssertUnwindSafe(|| case.check(job))).unwrap_or_else(|panic| {
-        eprintln!("{}, which panicked", name());
+fn naming_panics<T>(seed: u64, work: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        eprintln!("seed {seed} panicked");
         resume_unwind(panic)
-    });
-    checked.map_err(|problem| format!("{problem}\n{}", name()).into())
+    })
+}
+
+fn check_case(job: &Job, case: &Case) -> Outcome {
+    let checked = naming_panics(case.seed, || case.check(job));
+    checked
+        .map_err(|problem| format!("{problem}\n{}\nThat was seed {}", case.describe(job), case.seed).into())
 }
 
 fn check_batch(device: Device, batch: Range<u64>) -> Result<(), String> {
@@ -76,7 +80,7 @@ fn check_batch(device: Device, batch: Range<u64>) -> Result<(), String> {
     let links = if (batch.start / BATCH).is_multiple_of(2) { Links::new() } else { Links::bytes_only() };
     let axes: Vec<_> = mesh.split(',').map(|axis| axis[..1].to_owned()).collect();
     println!("seeds {batch:?} on {mesh}");
-    let cases: Vec<_> = batch.clone().map(|seed| Case::new(seed, &axes)).collect();
+    let cases: Vec<_> = batch.clone().map(|seed| naming_panics(seed, || Case::new(seed, &axes))).collect();
     let checked =
         job(device, mesh).links(links).run(|job| cases.iter().try_for_each(|case| check_case(job, case)));
     checked.map_err(|error| format!("{error}\n(seeds {batch:?} on {mesh})"))
