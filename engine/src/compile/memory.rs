@@ -151,7 +151,7 @@ fn lives_beside_other_streams(program: &Program) -> Vec<Life> {
     let mut lives = lives(program, |buffer| origin(program, buffer));
     for (at, Instruction { action, .. }) in program.instructions.iter().enumerate() {
         let last = overlap::last_beside(program, at);
-        for buffer in (last > at).then(|| [action.reads(), action.writes()].concat()).unwrap_or_default() {
+        for buffer in if last > at { [action.reads(), action.writes()].concat() } else { Vec::new() } {
             let life = &mut lives[origin(program, buffer)];
             life.last_use = life.last_use.max(Some(last));
         }

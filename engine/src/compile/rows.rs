@@ -7,7 +7,7 @@ use shardstep_sharding::{Expr, Var};
 
 use super::{
     local::index_along,
-    nest::{Axis, Def, LEAST_PADDED_ROW, MANY_ROWS, Nest},
+    nest::{Access, Axis, Def, LEAST_PADDED_ROW, MANY_ROWS, Nest, ValueId},
     program::{Action, Instruction, Program},
 };
 
@@ -33,19 +33,24 @@ fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec
     let (mut host, mut before, mut after) = (first.clone(), Vec::new(), Vec::new());
     let mut late = HashSet::new();
     for (at, next) in instructions.iter().enumerate().take(REACH).skip(1) {
-        let nest = next.action.only_nest()?;
-        if nest.writes().any(|buffer| program.buffers[buffer].base.is_some()) {
+        let whole = next.action.only_nest()?;
+        if whole.writes().any(|buffer| program.buffers[buffer].base.is_some()) {
             return None;
         }
-        let is_late = nest.reads().any(|buffer| late.contains(&buffer));
-        if let Some(grown) = rows.with(nest).filter(|_| !is_late) {
-            rows = grown;
-            host.absorb(next);
-        } else if is_late || nest.reads().any(|buffer| rows.nest.writes().any(|own| own == buffer)) {
-            late.extend(nest.writes());
-            after.push(next.clone());
-        } else {
-            before.push(next.clone());
+        // A count of the rows often shares a nest with the sum of their results, and must move ahead without it.
+        let is_small = whole.vector().is_none() && visits(whole) <= Axis::points(&rows.nest.outer);
+        for nest in if is_small { by_store(whole) } else { vec![whole.clone()] } {
+            let is_late = nest.reads().any(|buffer| late.contains(&buffer));
+            let apart = Instruction { action: nest.clone().into(), ..next.clone() };
+            if let Some(grown) = rows.with(&nest).filter(|_| !is_late) {
+                rows = grown;
+                host.absorb(next);
+            } else if is_late || nest.reads().any(|buffer| rows.nest.writes().any(|own| own == buffer)) {
+                late.extend(nest.writes());
+                after.push(apart);
+            } else {
+                before.push(apart);
+            }
         }
         if !rows.nest.inner.is_empty() {
             host.action = Action::from(rows.nest);
@@ -53,6 +58,41 @@ fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec
         }
     }
     None
+}
+
+/// How often a nest's busiest loop turns.
+fn visits(nest: &Nest) -> usize {
+    let longest = nest.reductions().map(Axis::points).fold(Axis::points(&nest.inner), usize::max);
+    Axis::points(&nest.outer).saturating_mul(longest)
+}
+
+/// A nest for each store, with only the values and the loops that it needs.
+fn by_store(nest: &Nest) -> Vec<Nest> {
+    let only = |(access, value): &(Access, ValueId)| {
+        let mut own =
+            Nest { outer: nest.outer.clone(), inner: Vec::new(), values: Vec::new(), stores: Vec::new() };
+        let mut is_needed = vec![false; nest.values.len()];
+        is_needed[*value] = true;
+        let mut values = nest.values.clone();
+        for id in (0..values.len()).rev() {
+            if is_needed[id] {
+                values[id].def.operands_mut().iter().for_each(|&operand| is_needed[operand] = true);
+            }
+        }
+        let mut moved = Vec::new();
+        for (mut value, is_needed) in values.into_iter().zip(is_needed) {
+            value.def.operands_mut().iter_mut().for_each(|operand| *operand = moved[*operand]);
+            moved.push(own.values.len());
+            own.values.extend(is_needed.then_some(value));
+        }
+        own.stores.push((access.clone(), moved[*value]));
+        if !nest.is_of_row(access) {
+            let has_reductions = own.reductions().next().is_some();
+            if has_reductions { &mut own.inner } else { &mut own.outer }.extend(nest.inner.clone());
+        }
+        own
+    };
+    nest.stores.iter().map(only).collect()
 }
 
 /// A nest whose reductions all run along `columns`.
@@ -74,7 +114,8 @@ impl Rows {
 
     /// This and `guest` in one, if that goes over the same rows, and reads their results or their elements.
     fn with(&self, guest: &Nest) -> Option<Rows> {
-        let (mut nest, guest) = (self.nest.clone(), self.aligned(guest)?);
+        let (mut nest, guest) =
+            (self.nest.clone(), self.aligned(guest).filter(|_| self.nest.inner.is_empty())?);
         let is_own = |buffer| self.nest.writes().any(|own| own == buffer);
         let shares_elements = guest.values.iter().any(|value| {
             let Def::Load(load) = &value.def else { return false };

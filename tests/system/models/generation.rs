@@ -20,13 +20,15 @@ fn continued_cases(name: &str, rest: usize) -> (Vec<Vec<u32>>, Vec<Vec<u32>>) {
 fn check_many_prompts(device: Device) {
     for (name, mesh) in [("gpt2", "tp=1"), ("qwen3", "dp=2,tp=2")] {
         let (prompts, answers) = continued_cases(name, 3);
-        let [prompts, answers] =
-            [prompts, answers].map(|all| Vec::from_iter(all.into_iter().cycle().take(255)));
-        assert!(prompts.iter().any(|prompt| prompt.len() > 4096 / 128), "no prompt is longer than a chunk");
+        let [mut prompts, answers] =
+            [prompts, answers].map(|all| Vec::from_iter(all.into_iter().cycle().take(254)));
+        prompts.push((1..40).collect());
         on(device, mesh, |job| {
             let model = load(job, &tiny(name), DType::F32)?.model;
-            assert_eq!(generate(job, &model, &greedy(&prompts, 3))?, answers);
+            let found = generate(job, &model, &greedy(&prompts, 3))?;
             assert_eq!(job.usage().compiles, 3, "the cache, the prefill step and the decode step");
+            assert_eq!(found[..254], answers);
+            assert_eq!(found[254..], generate(job, &model, &greedy(&prompts[254..], 3))?);
             Ok(())
         });
     }
