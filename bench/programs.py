@@ -56,7 +56,7 @@ def run_example(name: str, program: Path | None, *arguments: object) -> str:
     return run(*([program.resolve()] if program else cargo), *arguments).stdout
 
 
-def build() -> Path:
-    run("cargo", "build", "--release", "--no-default-features")
+def build(features: str = "") -> Path:
+    run("cargo", "build", "--release", "--no-default-features", f"--features={features}")
     metadata = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1").stdout)
     return Path(metadata["target_directory"]) / "release/shardstep"

@@ -72,6 +72,11 @@ const REDUCTIONS: &[Case] = &[
         let of = by_rows(x[0], x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);
         Tensor::cat(of, 0)
     }),
+    ("a mean loss over rows that are kept", &[&[70, 8], &[20_003, 8]], |x, _| {
+        let targets = Tensor::arange(70) * 289;
+        let loss = by_rows(x[0], x[1]).cross_entropy(targets, Some(289)).sum(..) / targets.ne(289).sum(..);
+        loss.grad(&x[0]) * 70.0 + (loss - 9.9)
+    }),
     ("rows that are looked up", &[&[700, 512], &[90, 8, 1]], |x, _| {
         (x[0].take(0, ((Tensor::arange(720) * 37) & 511).reshape([90, 8])) * x[1]).sum(1)
     }),

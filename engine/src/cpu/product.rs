@@ -14,6 +14,8 @@ use super::{
 };
 use crate::Result;
 
+const CACHE_LINE: usize = 64;
+
 /// A matrix in a buffer. It has at least one element.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a, E> {
@@ -148,11 +150,16 @@ fn along_depth<S: Simd, E: Packed, const N: usize>(
     for (i, row) in rows.iter_mut().enumerate() {
         *row = matrix.run(first + i, 0, matrix.depth.0)?;
     }
+    // A processor does not see through several short runs at once, so the next rows are asked for in their order.
+    let next = rows[0].as_ptr().wrapping_offset((N as i64).wrapping_mul(matrix.rows.1) as isize);
     for column in columns {
         let (chunks, rest) = column.vector.as_chunks::<WIDTH>();
         let mut totals = [simd.load(&[0.0; WIDTH]); N];
         for (c, chunk) in chunks.iter().enumerate() {
             let factor = simd.load(chunk);
+            for line in (0..N * WIDTH).step_by(CACHE_LINE / size_of::<E>()) {
+                simd.prefetch(next.wrapping_add(c * N * WIDTH + line).cast());
+            }
             for i in 0..N {
                 totals[i] = simd.mul_add(E::load(simd, &rows[i].as_chunks().0[c]), factor, totals[i]);
             }

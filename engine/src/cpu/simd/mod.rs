@@ -25,6 +25,13 @@ pub(super) trait Simd: Copy {
     /// One lane of [`Simd::mul_add`], with the same rounding.
     fn mul_add_lane(self, a: f32, b: f32, c: f32) -> f32;
     fn sum(self, vector: Self::Vector) -> f32;
+
+    /// Asks for the memory at `address` ahead of its use. Any address will do.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        x86::prefetch(_address);
+    }
 }
 
 /// Evaluates `$body` with `$simd` as the best [`Simd`] that the processor has, and with it enabled.

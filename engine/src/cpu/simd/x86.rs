@@ -38,6 +38,12 @@ macro_rules! proof {
     };
 }
 
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 processor has this hint, which never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
 proof!(Avx2: "avx2", "fma", "f16c");
 proof!(Avx512: "avx512f", "avx512dq", "avx512bw", "avx512vl");
 

@@ -13,13 +13,16 @@ struct Turns {
     __device__ void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
-    // Waits for the end of the round with this parity. Only this block's own warps take part, so the limit of some
-    // seconds can be passed only by a fault in this file.
+    // Waits for the end of the round with this parity. Only this block's own warps take part, so the limit of
+    // half a minute can be passed only by a fault in this file.
     __device__ void await(unsigned parity) {
-        for (unsigned tries = 0, has_ended = 0; !has_ended; tries++) {
+        i64 deadline = 0;
+        for (unsigned has_ended = 0;;) {
             asm volatile("{ .reg .pred ended; mbarrier.try_wait.parity.shared.b64 ended, [%1], %2; selp.u32 %0, 1, 0, ended; }"
                          : "=r"(has_ended) : "r"(shared_address(this)), "r"(parity) : "memory");
-            if (tries >> 26) __trap();
+            if (has_ended) return;
+            if (deadline == 0) deadline = clock64() + (1ll << 36);
+            if (clock64() > deadline) __trap();
         }
     }
 };
@@ -103,7 +106,10 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
         asm volatile("cp.async.wait_all;" ::: "memory");
         return;
     }
-    const auto release = [&](unsigned done) { if (threadIdx.x % 32 == 0) ring.used[done % STAGES].arrive(); };
+    const auto release = [&](unsigned done) {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) ring.used[done % STAGES].arrive();
+    };
     for (ix job = blockIdx.x; take(job); job += gridDim.x) {
         if (row + warp / 4 * 64 >= own.rows) {
             for (ix first = 0; first < own.depth; first += 64) ring.filled[turn % STAGES].await(turn / STAGES % 2), release(turn++);

@@ -6,6 +6,7 @@
 mod attention;
 mod columns;
 mod grouped;
+mod kept_row;
 mod kernel;
 mod nest;
 mod point;

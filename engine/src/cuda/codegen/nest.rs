@@ -2,6 +2,7 @@
 
 use super::{
     MOST_BLOCKS, THREADS, WARP, columns,
+    kept_row::KeptRow,
     point::{Point, Task},
     reduction::{Pass, Reduction},
     source::{Source, emit},
@@ -37,11 +38,14 @@ pub(super) fn write(source: &mut Source, nest: &Nest, room: Room) -> usize {
     }
     source.reserve_stage(THREADS / WARP * size_of::<f64>());
     let of_row = (!of_row.is_empty()).then(|| Point::new(nest, Task::Store(of_row)));
-    let rows = Rows { nest, passes, stores, of_row };
+    let mut rows = Rows { nest, passes, stores, of_row };
     if room == Room::Device && columns::suits(nest, &rows.passes) {
         return columns::write(source, nest, &rows.passes, |source| rows.write_stores(source, 1));
     }
-    rows.write_spread(source, enough).unwrap_or_else(|| rows.write(source, enough, most))
+    rows.write_spread(source, enough).unwrap_or_else(|| {
+        let kept = KeptRow::of(source, nest).filter(|_| room == Room::Device);
+        rows.write(source, enough, most, kept)
+    })
 }
 
 struct Rows<'a> {
@@ -54,8 +58,14 @@ struct Rows<'a> {
 
 impl Rows<'_> {
     /// A team of threads for each row.
-    fn write(&self, source: &mut Source, enough_blocks: usize, most_blocks: usize) -> usize {
-        let lanes = self.lanes(enough_blocks);
+    fn write(
+        &mut self,
+        source: &mut Source,
+        enough_blocks: usize,
+        most_blocks: usize,
+        kept: Option<KeptRow>,
+    ) -> usize {
+        let lanes = if kept.is_some() { THREADS } else { self.lanes(enough_blocks) };
         let teams = THREADS / lanes;
         let blocks = Axis::points(&self.nest.outer).div_ceil(teams).min(most_blocks);
         let rows = source.points(&self.nest.outer);
@@ -64,7 +74,12 @@ impl Rows<'_> {
         emit!(source, "const ix row = tile + threadIdx.x / {lanes};");
         emit!(source, "const bool live = row < {rows};");
         source.declare_point(&self.nest.outer, "row");
+        kept.iter().for_each(|kept| kept.write(source));
         self.passes.iter().for_each(|pass| pass.write(source, "lane", lanes, lanes));
+        if kept.is_some() {
+            // So few blocks fit that nothing would hide the wait for these in each turn.
+            self.stores.declare_unvarying(source, &self.nest.inner[0]);
+        }
         self.write_stores(source, lanes);
         source.line("}");
         blocks

@@ -90,6 +90,11 @@ impl<'a> Point<'a> {
         self.values.retain(|id| !loads.contains(id));
     }
 
+    /// Computes now the values that do not change along `axis`.
+    pub fn declare_unvarying(&mut self, source: &mut Source, axis: &Axis) {
+        self.values = self.write_shared(source, axis, None);
+    }
+
     /// Does the task at the point that the variables of all axes name.
     pub fn write(&self, source: &mut Source) {
         self.write_packed(source, None);
@@ -173,7 +178,7 @@ impl<'a> Point<'a> {
             self.stores().iter().enumerate().partition(|(_, (access, _))| packs(access));
         let mut rest = self.values.clone();
         if let Some((axis, width)) = pack {
-            rest = self.write_shared(source, axis, width);
+            rest = self.write_shared(source, axis, Some(width));
             for (id, access) in self.loads().filter(|(_, access)| packs(access)) {
                 emit!(source, "const auto p{id} = load<{width}>({});", source.address(access));
             }
@@ -244,10 +249,11 @@ impl<'a> Point<'a> {
     }
 
     /// Writes what the points of a pack have in common, and gives the other values.
-    fn write_shared(&self, source: &mut Source, axis: &Axis, width: usize) -> Vec<ValueId> {
+    fn write_shared(&self, source: &mut Source, axis: &Axis, width: Option<usize>) -> Vec<ValueId> {
         let varying = self.varying(axis);
         let (rest, shared): (Vec<_>, Vec<_>) = self.values.iter().partition(|&&id| varying[id]);
         shared.into_iter().for_each(|id| self.declare(source, id));
+        let Some(width) = width else { return rest };
         for &id in rest.iter().filter(|&&id| self.is_packed_row(id, axis, width)) {
             let (dtype, row) = (stored_type(self.nest.values[id].dtype), self.locate(source, id));
             emit!(

@@ -15,6 +15,8 @@ use crate::{
     },
 };
 
+const ONLY_ON_9_0: [&str; 2] = ["in_pipeline", "keep_row"];
+
 fn sources(program: &Program, capability: u32) -> Vec<String> {
     let target = Target::new(capability, 132);
     let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
@@ -26,7 +28,8 @@ fn compile(programs: &[Program], expected: &[&str]) {
     let compiler = Compiler::new(None).expect("these tests need NVRTC; scripts/test installs it");
     for capability in [80, 90] {
         let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, capability)).collect();
-        for text in expected.iter().filter(|text| capability == 90 || !text.starts_with("in_pipeline")) {
+        let applies = |text: &&&str| capability == 90 || !ONLY_ON_9_0.iter().any(|own| text.starts_with(own));
+        for text in expected.iter().filter(applies) {
             let has_it = |source: &String| source.split("__global__").last().unwrap().contains(text);
             assert!(all.iter().any(has_it), "no kernel has `{text}`");
         }
@@ -88,8 +91,17 @@ fn reductions_of_every_shape_compile() {
         program(|t| vec![t.input([64, 1 << 20], F64).sum(0)]),
         program(|t| vec![t.input([t.n, 768.into()], BF16).sum(0), t.input([300, 41], I32).max(0)]),
         program(|t| vec![t.input([2, 128_256], BF16).argmax(-1)]),
+        program(|t| {
+            let (x, targets) = (t.input([64, 32], BF16), t.input([64], I64));
+            let loss = x.matmul(t.input([32, 20_003], BF16)).cross_entropy(targets, Some(-1)).sum(..)
+                / targets.ne(-1).sum(..);
+            vec![loss, loss.grad(&x)]
+        }),
     ];
-    compile(&programs, &["combine<1>", "combine<2>", "combine<256>", "arrives_last", "join_parts"]);
+    compile(
+        &programs,
+        &["keep_row", "combine<1>", "combine<2>", "combine<256>", "arrives_last", "join_parts"],
+    );
 }
 
 #[test]
