@@ -34,10 +34,8 @@ fn an_error_carries_the_log() {
 
 #[test]
 fn a_compile_that_outlasts_its_deadline_is_an_error() {
-    let slow = r#"extern "C" __global__ void run(float* x) {
-        #pragma unroll
-        for (int i = 0; i < 4000; i++) x[i % 7] = sinf(x[i % 5] + i);
-    }"#;
+    let lines: String = (0..20_000).map(|i| format!("x[{}] = sinf(x[{}] + {i});\n", i % 7, i % 5)).collect();
+    let slow = &format!("extern \"C\" __global__ void run(float* x) {{ {lines} }}");
     let compiler = Compiler::new(None).unwrap().with_timeout(Duration::from_millis(200));
     let message = compiler.compile_all(&[slow], 90).unwrap_err().to_string();
     assert!(message.contains("still compiling after 200ms"), "{message}");

@@ -2,12 +2,12 @@
 //! inputs anyway. That costs only a write. The earliest results go first, as they would be kept the longest.
 
 use super::{
-    clock::{MEMORY_BYTES_PER_SECOND, seconds},
+    clock::{LAUNCH, MEMORY_BYTES_PER_SECOND, seconds},
     nest::{Def, Nest},
     program::{Action, BufferId, Instruction, Program},
 };
 
-/// The part of a step's time that those writes may take.
+/// The part of a step's work that those writes may take.
 const SHARE_OF_TIME: f64 = 0.005;
 /// How far that nest may move forward, to run before the result's reader.
 const REACH: usize = 8;
@@ -15,7 +15,7 @@ const MOST_VALUES: usize = 64;
 
 /// Each kernel must have one nest.
 pub(super) fn remake(mut program: Program) -> Program {
-    let total: f64 = program.instructions.iter().map(|next| seconds(&program, &next.action)).sum();
+    let total: f64 = program.instructions.iter().map(|next| seconds(&program, &next.action) - LAUNCH).sum();
     let mut spare = total * SHARE_OF_TIME;
     let mut moves = Vec::new();
     for (buffer, maker, reader) in saved_for_one_reader(&program) {

@@ -106,9 +106,14 @@ fn oracle_the_plan_predicts_each_stages_arena(device: Device) {
 }
 
 fn a_limit_changes_no_gradient(device: Device) {
+    // With more layers, even the step without a limit makes a few activations again.
+    [16, 64].into_iter().for_each(|layers| check_limits(device, layers));
+}
+
+fn check_limits(device: Device, layers: usize) {
     on(device, "dp=1", |job| {
         let weights =
-            job.create(|| Vec::from_iter((0..16).map(|_| Tensor::randn([16, 16]) * 0.4))).init(1)?;
+            job.create(|| Vec::from_iter((0..layers).map(|_| Tensor::randn([16, 16]) * 0.4))).init(1)?;
         let x = Array2::from_shape_fn((512, 16), |(row, column)| ((row * 7 + column) % 5) as f32 - 2.0);
         let step = || {
             job.step(|weights: &Vec<Tensor>, x: Tensor| {
