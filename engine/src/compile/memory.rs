@@ -7,6 +7,7 @@ use super::{
     local::index_along,
     nest::{Access, Axis, Def, Nest, Value},
     overlap,
+    packing::{Tenancy, repack},
     program::{ALIGNMENT, Action, Buffer, BufferId, Instruction, Place, Program},
 };
 use crate::{Error, Result};
@@ -160,7 +161,8 @@ fn lives_beside_other_streams(program: &Program) -> Vec<Life> {
 }
 
 /// Puts each remaining buffer of an `arena`, in the order of their births, in the place of one that it is made from
-/// and that dies then, or else in the tightest gap between the live ones. Gives the arena's size.
+/// and that dies then, or else in the tightest gap between the live ones. Then tries to [`repack`] them.
+/// Gives the arena's size.
 fn fill_arena(
     program: &Program,
     places: &mut [Option<Place>],
@@ -170,15 +172,19 @@ fn fill_arena(
     let is_waiting = |id: usize| places[id].is_none() && program.buffers[id].place == arena(0);
     let waiting =
         (0..places.len()).filter_map(|id| Some((lives[id].first_write.filter(|_| is_waiting(id))?, id)));
-    let (mut waiting, mut end) = (waiting.collect::<Vec<_>>(), 0);
+    let mut waiting: Vec<_> = waiting.collect();
     waiting.sort();
-    let mut live: Vec<(std::ops::Range<usize>, BufferId)> = Vec::new();
+    let mut all: Vec<Tenancy> = Vec::new();
+    // Positions in `all`, in the order of their places.
+    let mut live: Vec<usize> = Vec::new();
     for (at, id) in waiting {
-        live.retain(|(_, other)| lives[*other].last_use >= Some(at));
-        let sources = sources_in_step(program, at, id);
-        let is_spent = |old: BufferId| sources.contains(&old) && lives[old].last_use == Some(at);
-        if let Some((range, owner)) = live.iter_mut().find(|(_, old)| is_spent(*old)) {
-            (places[id], *owner) = (Some(arena(range.start)), id);
+        live.retain(|&other| all[other].last >= at);
+        let (sources, last) = (sources_in_step(program, at, id), lives[id].last_use.unwrap_or(at));
+        let is_spent =
+            |old: &Tenancy| old.last == at && old.buffers.last().is_some_and(|old| sources.contains(old));
+        if let Some(&spent) = live.iter().find(|&&old| is_spent(&all[old])) {
+            all[spent].buffers.push(id);
+            all[spent].last = last;
             continue;
         }
         let too_large = || {
@@ -189,14 +195,17 @@ fn fill_arena(
         let bytes =
             len.checked_mul(dtype.bytes()).and_then(|bytes| bytes.checked_next_multiple_of(ALIGNMENT));
         let bytes = bytes.ok_or_else(too_large)?;
-        let start = |gap: usize| gap.checked_sub(1).map_or(0, |before| live[before].0.end);
-        let room = |gap: usize| live.get(gap).map_or(usize::MAX, |(next, _)| next.start - start(gap));
+        let start = |gap: usize| gap.checked_sub(1).map_or(0, |before| all[live[before]].bytes.end);
+        let room = |gap: usize| live.get(gap).map_or(usize::MAX, |&next| all[next].bytes.start - start(gap));
         let gap = (0..=live.len()).filter(|&gap| room(gap) >= bytes).min_by_key(|&gap| room(gap));
         let gap = gap.unwrap_or(live.len());
         let range = start(gap)..start(gap).checked_add(bytes).ok_or_else(too_large)?;
-        places[id] = Some(arena(range.start));
-        end = end.max(range.end);
-        live.insert(gap, (range, id));
+        live.insert(gap, all.len());
+        all.push(Tenancy { buffers: vec![id], bytes: range, first: at, last });
+    }
+    let end = repack(&mut all);
+    for Tenancy { buffers, bytes, .. } in all {
+        buffers.into_iter().for_each(|id| places[id] = Some(arena(bytes.start)));
     }
     Ok(end)
 }

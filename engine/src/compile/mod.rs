@@ -11,6 +11,7 @@ mod memory;
 pub(crate) mod nest;
 mod offload;
 mod overlap;
+mod packing;
 mod partition;
 mod pipeline;
 mod plan;
