@@ -37,6 +37,7 @@ const PRODUCTS: &[Case] = &[
         let normed = x[0].layer_norm(x[1], x[1], 1e-5);
         x[0] + (normed.matmul(x[2]).gelu() * normed.matmul(x[3])).matmul(x[4])
     }),
+    ("rows by themselves", &[&[3, 520]], |x, _| by_rows(x[0], x[0])),
     ("the library", &[&[BOUND, 72], &[72, 136]], |x, n| x[0].narrow(0, 0, n).matmul(x[1])),
     ("a bias and a residual", &[&[2, BOUND, 72], &[72, 72], &[2, 72]], |x, n| {
         let (rows, bias) = (x[0].narrow(1, 0, n), x[2].narrow(0, 1, 1));

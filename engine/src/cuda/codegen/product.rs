@@ -152,7 +152,9 @@ impl<'a> Products<'a> {
             let position = |var: &_| dot.axes.iter().position(|axis| axis.var == *var);
             let at = dot.matrix.at.substitute(&|var| position(var).map(|p| Expr::from(first.axes[p].var)));
             let condition = if number > 0 { format!("if (dot == {number}) ") } else { String::new() };
-            emit!(source, "{condition}return {load}<{pack}>({});", source.pointer(dot.matrix.buffer, &at));
+            // A matrix may be the vector too, but its first loads come before that is in shared memory.
+            let (start, at) = (source.parameter(dot.matrix.buffer), source.expr(&at));
+            emit!(source, "{condition}return {load}<{pack}>(({start} + ({at})));");
         }
         source.line("};");
     }

@@ -116,6 +116,19 @@ fn products_of_every_orientation_compile() {
 }
 
 #[test]
+fn a_matrix_that_is_also_the_vector_is_read_from_device_memory() {
+    let gram = program(|t| {
+        let x = t.input([2, 64], F32);
+        vec![Tensor::einsum("ak,bk->ab", x, x)]
+    });
+    let source = sources(&gram, 90).concat();
+    let (before, after) = source.split_once("const auto factor").unwrap();
+    let matrix = before.split_once("const auto matrix").unwrap().1;
+    assert!(after.contains("(vector + ") && !matrix.contains("(vector + "), "{source}");
+    compile(&[gram], &["product<float"]);
+}
+
+#[test]
 fn attention_lookups_and_sweeps_compile() {
     let attention = |dtype, queries: usize, width: usize| {
         program(move |t| {
