@@ -155,6 +155,11 @@ impl Nest {
         self.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
     }
 
+    /// Whether `other` is the address `at` of an inner point, or that address as one of the reductions names it.
+    pub fn is_same_element(&self, at: &Expr, other: &Expr) -> bool {
+        other == at || self.reductions().any(|axes| *other == self.in_reduction(at, axes))
+    }
+
     /// The address `at` of an inner point, as a reduction over `axes` would name it.
     pub fn in_reduction(&self, at: &Expr, axes: &[Axis]) -> Expr {
         let pairs = || self.inner.iter().zip(axes).filter(|(inner, own)| inner.extent == own.extent);

@@ -15,10 +15,14 @@ const MOST_VALUES: usize = 64;
 
 /// Each kernel must have one nest.
 pub(super) fn remake(mut program: Program) -> Program {
+    let saved = saved_for_one_reader(&program);
+    if saved.is_empty() {
+        return program;
+    }
     let total: f64 = program.instructions.iter().map(|next| seconds(&program, &next.action) - LAUNCH).sum();
     let mut spare = total * SHARE_OF_TIME;
     let mut moves = Vec::new();
-    for (buffer, maker, reader) in saved_for_one_reader(&program) {
+    for (buffer, maker, reader) in saved {
         let cost = program.buffers[buffer].bytes() as f64 / MEMORY_BYTES_PER_SECOND;
         let Some(made) = program.instructions[maker].action.only_nest().filter(|_| cost <= spare) else {
             continue;

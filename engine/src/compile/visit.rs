@@ -85,11 +85,7 @@ impl Kernel {
         let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
         let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
         let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
-        let is_own = |at: &Expr| {
-            *at == store.at || nest.reductions().any(|axes| *at == nest.in_reduction(&store.at, axes))
-        };
-        let own_element =
-            |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && is_own(&load.at));
+        let own_element = |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && nest.is_same_element(&store.at, &load.at));
         let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
         harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
     }

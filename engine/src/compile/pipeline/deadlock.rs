@@ -19,7 +19,7 @@ pub(crate) fn ends(program: &Program) -> Vec<End> {
             Pattern::Receive(from) => (false, from, &program.buffers[collective.output]),
             _ => return None,
         };
-        Some([sends.into(), other as u64, (buffer.len * buffer.dtype.bytes()) as u64])
+        Some([sends.into(), other as u64, buffer.bytes() as u64])
     };
     program.instructions.iter().filter_map(|instruction| end(&instruction.action)).collect()
 }

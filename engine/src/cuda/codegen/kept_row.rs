@@ -30,10 +30,8 @@ impl KeptRow {
                 .filter_map(|value| if let Def::Load(load) = &value.def { Some(load) } else { None })
         };
         loads().find_map(|&Access { buffer, ref at }| {
-            let is_in_row = |other: &Expr| {
-                other == at || nest.reductions().any(|axes| *other == nest.in_reduction(at, axes))
-            };
-            let in_row = loads().filter(|other| other.buffer == buffer && is_in_row(&other.at)).count();
+            let in_row =
+                loads().filter(|other| other.buffer == buffer && nest.is_same_element(at, &other.at)).count();
             let (start, size) = (at - Expr::from(axis.var), source.dtype(buffer).bytes());
             let suits = at.stride(&axis.var) == Some(1)
                 && in_row > 1
