@@ -1,4 +1,4 @@
-//! Attention and its gradients, one query or key at a time, over only the others that it meets.
+//! Attention and its gradients, a block of queries or keys at a time, over only the others that those meet.
 
 use std::ops::Range;
 
@@ -7,10 +7,11 @@ use half::{bf16, f16};
 use super::{
     element::Lane,
     frame::Frame,
+    gemm::{self, Panel},
     grid::Grid,
     math,
     memory::Elements,
-    product::{Column, Matrix, Multiply},
+    product::{FEW_VECTORS, Matrix, Multiply, add_products},
     simd::with_simd,
 };
 use crate::{
@@ -18,6 +19,9 @@ use crate::{
     compile::program::{Attend, Strided},
     graph::{Attention, AttentionPart},
 };
+
+/// The queries or keys in a block.
+const BLOCK: usize = 32;
 
 pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
     match frame.span(attend.q.buffer)?.dtype() {
@@ -52,12 +56,12 @@ macro_rules! score {
             const UNSEEN: Self = Attention::UNSEEN as $type;
 
             fn softmax(scores: &mut [Self], scale: f64) -> Self {
-                math::update(scores, |score| score * scale as $type);
+                math::update(scores, move |score| score * scale as $type);
                 let most = with_simd!(_ => math::fold(scores, Lane::larger));
-                math::update(scores, #[inline(always)] |score| $exp(score - most));
+                math::update(scores, #[inline(always)] move |score| $exp(score - most));
                 let total = with_simd!(_ => math::fold(scores, Lane::plus));
                 let share = total.recip();
-                math::update(scores, |weight| weight * share);
+                math::update(scores, move |weight| weight * share);
                 most + total.ln()
             }
 
@@ -101,48 +105,87 @@ impl<'a, E: Multiply> Operand<'a, E> {
         Matrix { elements: self.elements, start, rows: (rows.len(), self.row_stride), depth: self.width }
     }
 
-    fn store(&self, member: usize, row: usize, values: &[E::Lane]) -> Result {
+    fn store(&self, member: usize, rows: &Range<usize>, values: &[E::Lane]) -> Result {
         if values.is_empty() {
             return Ok(());
         }
-        self.elements.store(&self.rows(member, &(row..row + 1)).grid(), values)
+        self.elements.store(&self.rows(member, rows).grid(), values)
     }
 }
 
-/// One query or key, and the keys or queries that it meets, of which there is at least one.
-struct Meeting {
+/// Some queries or keys, and the keys or queries that any of them meets, of which there is at least one.
+struct Meeting<'a> {
     member: usize,
     own: Range<usize>,
     others: Range<usize>,
+    /// The others that one of them meets.
+    met_by: &'a dyn Fn(usize) -> Range<usize>,
 }
 
-impl Meeting {
-    /// Makes `dots` the products of its own row of `own` with the others' rows of `others`.
+/// Adds the product of each of `vectors` with `matrix` to its row of `sums`.
+fn multiply<E: Multiply>(
+    sums: &mut [E::Lane],
+    vectors: &[E::Lane],
+    matrix: Matrix<E>,
+    room: &mut Vec<E::Lane>,
+) -> Result {
+    let depth = matrix.depth.0;
+    match vectors.len() / depth {
+        ..=FEW_VECTORS => add_products(sums, vectors, matrix),
+        count => gemm::add_product(
+            sums,
+            Panel::new(vectors, (count, depth), (depth, 1))?,
+            Panel::of(matrix, room)?,
+        ),
+    }
+}
+
+impl Meeting<'_> {
+    /// Makes `dots` the products of its own rows of `own` with the others' rows of `others`.
     fn dots<E: Multiply>(
         &self,
         own: &Operand<E>,
         others: &Operand<E>,
-        row: &mut Vec<E::Lane>,
+        [rows, room]: &mut [Vec<E::Lane>; 2],
         dots: &mut Vec<E::Lane>,
     ) -> Result {
         dots.clear();
-        dots.resize(self.others.len(), Default::default());
+        dots.resize(self.own.len() * self.others.len(), Default::default());
         if own.width.0 == 0 {
             return Ok(());
         }
-        let vector = own.rows(self.member, &self.own).widen(row)?;
-        E::multiply(others.rows(self.member, &self.others), &mut [Column { vector, sums: dots }])
+        multiply(
+            dots,
+            own.rows(self.member, &self.own).widen(rows)?,
+            others.rows(self.member, &self.others),
+            room,
+        )
     }
 
-    /// Adds the others' rows, each times its weight, to `sums`.
-    fn mix<E: Multiply>(&self, others: &Operand<E>, weights: &[E::Lane], sums: &mut [E::Lane]) -> Result {
+    /// For each of its own rows, the dots with the others that it meets, and where those start. The rest become 0.
+    fn met<'d, L: Lane>(&self, dots: &'d mut [L]) -> impl Iterator<Item = (&'d mut [L], usize)> {
+        self.own.clone().zip(dots.chunks_mut(self.others.len())).map(|(row, dots)| {
+            let met = Some((self.met_by)(row)).filter(|met| !met.is_empty());
+            let [start, end] =
+                met.map_or([0; 2], |met| [met.start, met.end].map(|at| at - self.others.start));
+            dots[..start].fill(L::default());
+            dots[end..].fill(L::default());
+            (&mut dots[start..end], start)
+        })
+    }
+
+    /// Adds the others' rows, each times its weights, to `sums`.
+    fn mix<E: Multiply>(
+        &self,
+        others: &Operand<E>,
+        weights: &[E::Lane],
+        room: &mut Vec<E::Lane>,
+        sums: &mut [E::Lane],
+    ) -> Result {
         if sums.is_empty() {
             return Ok(());
         }
-        E::multiply(
-            others.rows(self.member, &self.others).transposed(),
-            &mut [Column { vector: weights, sums }],
-        )
+        multiply(sums, weights, others.rows(self.member, &self.others).transposed(), room)
     }
 }
 
@@ -162,27 +205,41 @@ struct Inputs<'a, E: Multiply> {
 }
 
 impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
-    /// Computes one row of both results, side by side. They start as zeros.
-    fn row(&self, meeting: &Meeting, room: &mut [Vec<E::Lane>; 4], result: &mut [E::Lane]) -> Result {
-        let (Inputs { q, k, v, .. }, [scores, slopes, first, second]) = (self, room);
+    /// Computes its rows of both results, which start as those of rows that meet nothing.
+    fn rows(
+        &self,
+        meeting: &Meeting,
+        room: &mut [[Vec<E::Lane>; 2]; 2],
+        results: &mut [Vec<E::Lane>; 2],
+    ) -> Result {
+        let (Inputs { q, k, v, .. }, [[scores, slopes], copies]) = (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
-            meeting.dots(q, k, first, scores)?;
-            let log_sum = Score::softmax(scores, self.scale);
-            let (out, rest) = result.split_at_mut(v.width.0);
-            rest.fill(log_sum);
-            return meeting.mix(v, scores, out);
+            meeting.dots(q, k, copies, scores)?;
+            for ((scores, _), log_sum) in meeting.met(scores).zip(&mut results[1]) {
+                if !scores.is_empty() {
+                    *log_sum = Score::softmax(scores, self.scale);
+                }
+            }
+            return meeting.mix(v, scores, &mut copies[0], &mut results[0]);
         };
         let is_key = self.part == AttentionPart::OfKeys;
         let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
-        meeting.dots(own[0], others[0], first, scores)?;
-        meeting.dots(own[1], others[1], first, slopes)?;
-        let queries = if is_key { &meeting.others } else { &meeting.own };
+        meeting.dots(own[0], others[0], copies, scores)?;
+        meeting.dots(own[1], others[1], copies, slopes)?;
+        let (queries, [first, second]) = (if is_key { &meeting.others } else { &meeting.own }, copies);
         let [log_sums, dots] = statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
-        let statistics = log_sums.widen(first)?.iter().zip(dots.widen(second)?).map(|(&a, &b)| [a, b]);
-        Score::work_back(scores, slopes, statistics.cycle(), self.scale);
-        let (of_own, of_value) = result.split_at_mut(q.width.0);
-        meeting.mix(others[0], slopes, of_own)?;
-        meeting.mix(others[1], scores, of_value)
+        let (log_sums, dots) = (log_sums.widen(first)?, dots.widen(second)?);
+        for (row, ((scores, start), (slopes, _))) in meeting.met(scores).zip(meeting.met(slopes)).enumerate()
+        {
+            if is_key {
+                let statistics = log_sums[start..].iter().zip(&dots[start..]).map(|(&a, &b)| [a, b]);
+                Score::work_back(scores, slopes, statistics, self.scale);
+            } else {
+                Score::work_back(scores, slopes, std::iter::repeat([log_sums[row], dots[row]]), self.scale);
+            }
+        }
+        meeting.mix(others[0], slopes, first, &mut results[0])?;
+        meeting.mix(others[1], scores, first, &mut results[1])
     }
 }
 
@@ -225,21 +282,30 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
     let work = [queries, keys, attend.key_width + attend.value_width]
         .into_iter()
         .fold(members, usize::saturating_mul);
-    frame.cores.share(members * rows, work, &|tasks| {
-        let (mut room, mut result) = (Default::default(), vec![E::Lane::default(); widths[0] + widths[1]]);
-        for (member, row) in tasks.map(|task| (task / rows, task % rows)) {
+    let blocks = rows.div_ceil(BLOCK);
+    frame.cores.share(members * blocks, work, &|tasks| {
+        let (mut room, mut results): (_, [Vec<_>; 2]) = Default::default();
+        for (member, start) in tasks.map(|task| (task / blocks, task % blocks * BLOCK)) {
+            let own = start..rows.min(start + BLOCK);
             let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
-            let others = others(row, usize::try_from(first).unwrap_or(0));
-            result.fill(E::Lane::default());
-            if !others.is_empty() {
-                inputs.row(&Meeting { member, own: row..row + 1, others }, &mut room, &mut result)?;
-            } else if part == AttentionPart::Output {
-                result[widths[0]] = Score::UNSEEN;
+            let met_by = |row: usize| others(row, usize::try_from(first).unwrap_or(0));
+            let zero = E::Lane::default();
+            let blanks = [zero, if part == AttentionPart::Output { Score::UNSEEN } else { zero }];
+            for ((result, width), blank) in results.iter_mut().zip(widths).zip(blanks) {
+                result.clear();
+                result.resize(own.len() * width, blank);
             }
-            let (first, second) = result.split_at(widths[0]);
-            outs[0].iter().try_for_each(|out| out.store(member, row, first))?;
-            outs[1].iter().try_for_each(|out| out.store(member, row, second))?;
-            log_sums.iter().try_for_each(|out| out.store(member, row, second))?;
+            let met = own.clone().map(met_by).filter(|met| !met.is_empty());
+            if let Some(others) = met.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) {
+                inputs.rows(
+                    &Meeting { member, own: own.clone(), others, met_by: &met_by },
+                    &mut room,
+                    &mut results,
+                )?;
+            }
+            outs[0].iter().try_for_each(|out| out.store(member, &own, &results[0]))?;
+            outs[1].iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+            log_sums.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
         }
         Ok(())
     })

@@ -26,7 +26,11 @@ impl<'a, L: Lane> Panel<'a, L> {
         } else {
             (matrix.widen(copy)?, [depth, 1])
         };
-        let (rows, depth) = ((rows, strides[0]), (depth, strides[1]));
+        Self::new(lanes, (rows, strides[0]), (depth, strides[1]))
+    }
+
+    /// `rows` and `depth` are each a count and a stride.
+    pub fn new(lanes: &'a [L], rows: (usize, usize), depth: (usize, usize)) -> Result<Self> {
         let reach = |(count, stride): (usize, usize)| count.checked_sub(1)?.checked_mul(stride);
         match reach(rows).zip(reach(depth)).and_then(|(a, b)| a.checked_add(b)) {
             Some(last) if last < lanes.len() => Ok(Panel { lanes, rows, depth }),

@@ -4,17 +4,24 @@ use super::{element::Lane, simd::with_simd};
 
 /// `out[i] = f(a[i])`.
 #[inline(always)]
-pub(super) fn unary<A: Copy, T>(out: &mut [T], a: &[A], f: impl Fn(A) -> T) {
-    with_simd!(_ => for (out, &a) in out.iter_mut().zip(a) {
-        *out = f(a);
+pub(super) fn unary<A: Copy, T>(out: &mut [T], a: &[A], f: impl Fn(A) -> T + Copy) {
+    with_simd!(_ => {
+        // What a copy has captured cannot be in `out`, and so stays in registers.
+        let f = f;
+        for (out, &a) in out.iter_mut().zip(a) {
+            *out = f(a);
+        }
     });
 }
 
 /// `out[i] = f(out[i])`.
 #[inline(always)]
-pub(super) fn update<T: Copy>(out: &mut [T], f: impl Fn(T) -> T) {
-    with_simd!(_ => for out in out.iter_mut() {
-        *out = f(*out);
+pub(super) fn update<T: Copy>(out: &mut [T], f: impl Fn(T) -> T + Copy) {
+    with_simd!(_ => {
+        let f = f;
+        for out in out.iter_mut() {
+            *out = f(*out);
+        }
     });
 }
 

@@ -9,7 +9,7 @@ use super::{
     gemm::{self, Panel},
     grid::Grid,
     memory::Bytes,
-    product::{Column, Matrix, Multiply},
+    product::{FEW_VECTORS, Matrix, Multiply, add_products},
 };
 use crate::{
     Error, Result,
@@ -18,9 +18,6 @@ use crate::{
         program::{Grouped, Indices, Matmul, Strided},
     },
 };
-
-/// Up to this many rows, reading the other operand as it lies beats repacking it.
-const FEW_ROWS: usize = 8;
 
 /// How much of the summed dimension is taken at once, so that widened copies stay in the cache.
 const DEPTH: usize = 768;
@@ -132,8 +129,9 @@ impl<'a, E: Element> Operand<'a, E> {
 }
 
 /// Short enough to share out small products, and long enough to pay for packing in large ones.
-fn tile_length(rows: usize) -> usize {
-    let tiles = rows.div_ceil((rows / 4).clamp(128, 384));
+fn tile_length(rows: usize, others: usize) -> usize {
+    let least = if others > 2 * rows { 256 } else { 128 };
+    let tiles = rows.div_ceil((rows / 4).clamp(least, 384));
     rows.div_ceil(tiles).next_multiple_of(16)
 }
 
@@ -152,12 +150,16 @@ fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
             batch: grid(0, &batch, stride),
             repeats: grid(0, &repeats, stride),
             out_stride: own.out as i64,
-            tile: tile_length(own.extent),
+            tile: tile_length(own.extent, m.extent.max(n.extent)),
         })
     };
     let mut operands = [operand(&matmul.lhs, m, |run| run.lhs)?, operand(&matmul.rhs, n, |run| run.rhs)?];
     operands.sort_by_key(Operand::rows);
-    let [short, long] = &operands;
+    let is_direct = operands[0].rows() <= FEW_VECTORS || !E::DTYPE.is_float();
+    let longer = usize::from(is_direct || operands[0].out_stride != 1);
+    // Packed tiles lie as the result does.
+    operands.swap(longer, 1);
+    let (short, long) = (&operands[1 - longer], &operands[longer]);
     let out = frame.elements::<E>(matmul.out.buffer)?;
     let members = grid(frame.eval(&matmul.out.offset)?, &batch, |run| run.out);
 
@@ -167,8 +169,9 @@ fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
         let mut tile = Tile::<E>::default();
         for task in tasks {
             let member = task % per_part / short.tiles();
-            let rows = [short.rows_of(task % short.tiles()), long.rows_of(task / per_part)];
-            tile.compute(&operands, member, &rows)?;
+            let mut rows = [short.rows_of(task % short.tiles()), long.rows_of(task / per_part)];
+            rows.swap(longer, 1);
+            tile.compute(&operands, member, &rows, is_direct)?;
             let sides = [0, 1].map(|side| (rows[side].len(), operands[side].out_stride));
             let corner = [0, 1].map(|side| operands[side].out_stride.wrapping_mul(rows[side].start as i64));
             let start = corner.into_iter().fold(members.at(member), i64::wrapping_add);
@@ -180,7 +183,7 @@ fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
 
 /// One thread's sums, and its room for widened operands.
 struct Tile<E: Element> {
-    /// A row for each row of the shorter operand.
+    /// A row for each row of the first operand.
     sums: Vec<E::Lane>,
     copies: [Vec<E::Lane>; 2],
 }
@@ -192,32 +195,29 @@ impl<E: Element> Default for Tile<E> {
 }
 
 impl<E: Multiply> Tile<E> {
-    fn compute(&mut self, operands: &[Operand<E>; 2], member: usize, rows: &[Range<usize>; 2]) -> Result {
+    fn compute(
+        &mut self,
+        operands: &[Operand<E>; 2],
+        member: usize,
+        rows: &[Range<usize>; 2],
+        direct: bool,
+    ) -> Result {
         self.sums.clear();
         self.sums.resize(rows[0].len() * rows[1].len(), Default::default());
-        let direct = operands[0].rows() <= FEW_ROWS || !E::DTYPE.is_float();
+
         let depth = operands[0].first.depth.0;
         let step = if direct { depth.max(1) } else { DEPTH };
         for repeat in 0..operands[0].repeats.len() {
             for first in (0..depth).step_by(step) {
                 let depths = first..depth.min(first + step);
-                let [short, long] =
-                    [0, 1].map(|side| operands[side].part(member, repeat, &rows[side], &depths));
-                if direct { self.add_directly(short, long) } else { self.add_packed(short, long) }?;
+                let [a, b] = [0, 1].map(|side| operands[side].part(member, repeat, &rows[side], &depths));
+                let [first, second] = &mut self.copies;
+                match direct {
+                    true => add_products(&mut self.sums, a.widen(first)?, b)?,
+                    false => gemm::add_product(&mut self.sums, Panel::of(a, first)?, Panel::of(b, second)?)?,
+                }
             }
         }
         Ok(())
-    }
-
-    fn add_directly(&mut self, short: Matrix<E>, long: Matrix<E>) -> Result {
-        let vectors = short.widen(&mut self.copies[0])?.chunks(short.depth.0);
-        let columns =
-            vectors.zip(self.sums.chunks_mut(long.rows.0)).map(|(vector, sums)| Column { vector, sums });
-        E::multiply(long, &mut columns.collect::<Vec<_>>())
-    }
-
-    fn add_packed(&mut self, short: Matrix<E>, long: Matrix<E>) -> Result {
-        let [first, second] = &mut self.copies;
-        gemm::add_product(&mut self.sums, Panel::of(short, first)?, Panel::of(long, second)?)
     }
 }

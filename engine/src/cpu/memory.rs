@@ -48,6 +48,7 @@ impl Bytes {
         let layout = Layout::array::<u8>(len.saturating_add(ALIGNMENT)).map_err(|_| failure())?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(failure)?;
+        prefer_huge_pages(start, len);
         tally.held.set(tally.held.get() + len);
         tally.peak.set(tally.peak.get().max(tally.held.get()));
         let padding = start.addr().get().wrapping_neg() % ALIGNMENT;
@@ -76,6 +77,17 @@ impl Bytes {
     /// The `len` bytes from `offset`.
     pub fn range(&self, offset: usize, len: usize) -> Result<Span<'_>> {
         self.span(offset, len, DType::Bool)
+    }
+}
+
+/// Products stride through large matrices, and with small pages spend much of their time on translating addresses.
+fn prefer_huge_pages(start: NonNull<u8>, len: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: this advice changes no contents, and the kernel is free to refuse it.
+        unsafe { libc::madvise(start.as_ptr().wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
     }
 }
 

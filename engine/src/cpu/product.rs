@@ -5,6 +5,7 @@
 use std::{array, ops::Range};
 
 use half::{bf16, f16};
+use smallvec::SmallVec;
 
 use super::{
     element::{Element, Lane},
@@ -67,6 +68,22 @@ impl<'a, E: Element> Matrix<'a, E> {
 pub(super) struct Column<'a, L> {
     pub vector: &'a [L],
     pub sums: &'a mut [L],
+}
+
+/// Up to this many vectors, reading the matrix as it lies beats repacking it.
+pub(super) const FEW_VECTORS: usize = 8;
+
+/// Adds the product of each of `vectors` with `matrix` to its row of `sums`.
+pub(super) fn add_products<E: Multiply>(
+    sums: &mut [E::Lane],
+    vectors: &[E::Lane],
+    matrix: Matrix<E>,
+) -> Result {
+    let pairs = vectors.chunks(matrix.depth.0).zip(sums.chunks_mut(matrix.rows.0));
+    E::multiply(
+        matrix,
+        &mut pairs.map(|(vector, sums)| Column { vector, sums }).collect::<SmallVec<[_; FEW_VECTORS]>>(),
+    )
 }
 
 /// An element type of matrices.

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::{
     dot, map,
-    plan::{Address, Linear, Plan, Stage, Step, Work},
+    plan::{Address, Level, Linear, Plan, Stage, Step, Work},
     register::Register,
     tile::Tiling,
 };
@@ -30,6 +30,8 @@ pub(super) struct Machine<'a> {
     registers: Vec<Register>,
     /// What each stage has reduced for each row.
     totals: Vec<Register>,
+    /// For each stage, whether its fixed steps have run.
+    started: Vec<bool>,
     stage: usize,
     /// The outer axes, and inside a stage's loop its own too.
     tile: Vec<(usize, usize)>,
@@ -41,7 +43,8 @@ impl<'a> Machine<'a> {
     pub fn new(plan: &'a Plan, frame: &'a Frame<'a>, numbers: &'a [i64]) -> Self {
         let registers = vec![Register::default(); plan.registers];
         let totals = vec![Register::default(); plan.stages.len()];
-        Machine { plan, frame, numbers, registers, totals, stage: 0, tile: Vec::new(), rows: 0, columns: 0 }
+        let (started, tile) = (vec![false; plan.stages.len()], Vec::new());
+        Machine { plan, frame, numbers, registers, totals, started, stage: 0, tile, rows: 0, columns: 0 }
     }
 
     /// Runs all stages for tile `index` of `rows`.
@@ -67,17 +70,20 @@ impl<'a> Machine<'a> {
         let outer = self.plan.outer.len();
         self.tile.truncate(outer);
         self.columns = 1;
-        self.run_steps(stage, false)?;
+        if !mem::replace(&mut self.started[self.stage], true) {
+            self.run_steps(stage, Level::Fixed)?;
+        }
+        self.run_steps(stage, Level::Rows)?;
         self.tile.resize(outer + stage.extents.len(), (0, 0));
         for index in 0..columns.tiles() {
             self.columns = columns.place(index, &mut self.tile[outer..]);
-            self.run_steps(stage, true)?;
+            self.run_steps(stage, Level::Columns)?;
         }
         Ok(())
     }
 
-    fn run_steps(&mut self, stage: &Stage, looped: bool) -> Result {
-        for step in stage.steps.iter().filter(|step| step.looped == looped) {
+    fn run_steps(&mut self, stage: &Stage, level: Level) -> Result {
+        for step in stage.steps.iter().filter(|step| step.level == level) {
             let mut out = mem::take(&mut self.registers[step.register]);
             with_element!(step.dtype, E => self.run_step::<E>(stage, step, &mut out))?;
             self.registers[step.register] = out;
@@ -132,8 +138,17 @@ impl<'a> Machine<'a> {
         let (Some(&last), count @ ..=3) = (step.operands.last(), step.operands.len()) else {
             return Err(Error::internal(format!("{op:?} has {} operands", step.operands.len())));
         };
-        self.match_operands(stage, step, out);
-        let operands = [0, 1, 2].map(|index| self.operand(stage, step, index.min(count - 1)));
+        if let (MapOp::Select, Some(condition)) = (op, self.operand(stage, step, 0).single::<i64>()) {
+            out.copy(step.dtype, self.operand(stage, step, if condition != 0 { 1 } else { 2 }));
+            return Ok(());
+        }
+        if count == 2 && self.operand(stage, step, 0).uniform != self.operand(stage, step, 1).uniform {
+            out.resize(self.lanes());
+        } else {
+            self.match_operands(stage, step, out);
+        }
+        let operand = |index: usize| self.operand(stage, step, index.min(count - 1));
+        let operands = [operand(0), operand(1), operand(2)];
         map::apply(op, stage.steps[last].dtype, step.dtype, &operands[..count], out)
     }
 

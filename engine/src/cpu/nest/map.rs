@@ -15,7 +15,8 @@ use crate::{
     graph::{MapOp, ReduceOp},
 };
 
-/// Fills `out` with `op` of `operands`, of which the last has the type `from`.
+/// Fills `out` with `op` of `operands`, of which the last has the type `from`. Of two operands, one may be
+/// [single](Register::single) and shorter than `out`.
 pub(super) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], out: &mut Register) -> Result {
     let done = match (op, operands, from.widened()) {
         (MapOp::Cast, [a], _) => cast(from, to, a, out),
@@ -46,16 +47,38 @@ pub(super) fn round(dtype: DType, register: &mut Register) {
 }
 
 #[inline(always)]
-fn one<A: Lane, T: Lane>(operands: &[&Register], out: &mut Register, f: impl Fn(A) -> T) -> Option<()> {
+fn one<A: Lane, T: Lane>(
+    operands: &[&Register],
+    out: &mut Register,
+    f: impl Fn(A) -> T + Copy,
+) -> Option<()> {
     let [a] = operands else { return None };
     unary(out.lanes_mut(), a.lanes(), f);
     Some(())
 }
 
 #[inline(always)]
-fn two<A: Lane, T: Lane>(operands: &[&Register], out: &mut Register, f: impl Fn(A, A) -> T) -> Option<()> {
+fn two<A: Lane, T: Lane>(
+    operands: &[&Register],
+    out: &mut Register,
+    f: impl Fn(A, A) -> T + Copy,
+) -> Option<()> {
     let [a, b] = operands else { return None };
-    binary(out.lanes_mut(), a.lanes(), b.lanes(), f);
+    match (a.single(), b.single()) {
+        (Some(a), None) => unary(
+            out.lanes_mut(),
+            b.lanes(),
+            #[inline(always)]
+            move |b| f(a, b),
+        ),
+        (None, Some(b)) => unary(
+            out.lanes_mut(),
+            a.lanes(),
+            #[inline(always)]
+            move |a| f(a, b),
+        ),
+        _ => binary(out.lanes_mut(), a.lanes(), b.lanes(), f),
+    }
     Some(())
 }
 

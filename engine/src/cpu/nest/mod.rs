@@ -12,7 +12,7 @@ mod tile;
 
 use machine::Machine;
 pub(super) use plan::Plan;
-use plan::Work;
+use plan::{Level, Work};
 use tile::{Tiling, product};
 
 use super::{cores::ELEMENT_WORK, frame::Frame};
@@ -73,7 +73,7 @@ impl Plan {
     fn runs_along_outer(&self, numbers: &[i64]) -> bool {
         let mut votes = 0;
         for stage in self.stages.iter().filter(|stage| !stage.extents.is_empty()) {
-            for step in stage.steps.iter().filter(|step| step.looped) {
+            for step in stage.steps.iter().filter(|step| step.level == Level::Columns) {
                 if let Work::Load(address) | Work::Store(address) = step.work {
                     let last_outer = address.at + self.outer.len();
                     let along_own = numbers[last_outer + 1..][..stage.extents.len()].contains(&1);

@@ -63,13 +63,23 @@ pub(super) enum Work {
     Fold(ReduceOp),
 }
 
+/// How often a step runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Level {
+    /// Once on each thread, as its value is the same at all points.
+    Fixed,
+    /// For each tile of the outer axes.
+    Rows,
+    /// For each tile of the stage's own axes.
+    Columns,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Step {
     pub work: Work,
     pub dtype: DType,
     pub operands: Vec<StepId>,
-    /// Whether it runs for each tile of the stage's own axes, or once before them.
-    pub looped: bool,
+    pub level: Level,
     pub register: usize,
 }
 
@@ -114,7 +124,7 @@ impl Plan {
             if let Def::Reduce { op, axes, body } = &value.def {
                 let mut builder = Builder::new(&mut plan, nest, &outer, axes, [*body])?;
                 let body = builder.value(*body)?;
-                builder.push(Work::Fold(*op), builder.steps[body].dtype, vec![body], true);
+                builder.push(Work::Fold(*op), builder.steps[body].dtype, vec![body], Level::Columns);
                 builder.finish(Some(identity(*op, value.dtype)));
             }
         }
@@ -123,7 +133,8 @@ impl Plan {
         for (access, value) in &nest.stores {
             let (value, (address, offset)) = (builder.value(*value)?, builder.address(access)?);
             let operands = [value].into_iter().chain(offset).collect();
-            builder.push(Work::Store(address), builder.steps[value].dtype, operands, !nest.is_of_row(access));
+            let level = if nest.is_of_row(access) { Level::Rows } else { Level::Columns };
+            builder.push(Work::Store(address), builder.steps[value].dtype, operands, level);
         }
         builder.finish(None);
         Ok(plan)
@@ -208,7 +219,7 @@ impl<'a> Builder<'a> {
     fn compute(&mut self, value: &Value, reductions: usize) -> Result<StepId> {
         let mut operands =
             operands(&value.def).iter().map(|&id| self.value(id)).collect::<Result<Vec<_>>>()?;
-        let mut looped = false;
+        let mut level = Level::Fixed;
         let work = match &value.def {
             Def::Const(scalar) => Work::Const(*scalar),
             Def::Index(expr) if value.dtype == DType::I64 => return self.index(expr),
@@ -219,7 +230,7 @@ impl<'a> Builder<'a> {
             Def::Load(access) => {
                 let (address, offset) = self.address(access)?;
                 operands.extend(offset);
-                looped = self.is_looped(&access.at);
+                level = self.level(&access.at);
                 Work::Load(address)
             }
             Def::Lookup { table, stride, window, fault, .. } => {
@@ -234,7 +245,7 @@ impl<'a> Builder<'a> {
             Def::Map(op, _) => Work::Map(*op),
             Def::Reduce { .. } => {
                 let total = if value.dtype.is_float() { DType::F64 } else { DType::I64 };
-                operands.push(self.push(Work::Total(reductions), total, Vec::new(), false));
+                operands.push(self.push(Work::Total(reductions), total, Vec::new(), Level::Rows));
                 Work::Map(MapOp::Cast)
             }
             Def::Dot { axes, matrix, vector } => {
@@ -248,21 +259,21 @@ impl<'a> Builder<'a> {
                 })
             }
         };
-        Ok(self.push(work, value.dtype, operands, looped))
+        Ok(self.push(work, value.dtype, operands, level))
     }
 
-    /// Adds a step, which is in the loop if it must be or if an operand is.
-    fn push(&mut self, work: Work, dtype: DType, mut operands: Vec<StepId>, looped: bool) -> StepId {
-        let looped = looped || operands.iter().any(|&operand| self.steps[operand].looped);
-        if looped && !self.own.is_empty() {
+    /// Adds a step, which runs at `level` or as often as its operands do.
+    fn push(&mut self, work: Work, dtype: DType, mut operands: Vec<StepId>, level: Level) -> StepId {
+        let level = operands.iter().map(|&operand| self.steps[operand].level).fold(level, Level::max);
+        if level == Level::Columns && !self.own.is_empty() {
             operands.iter_mut().for_each(|operand| *operand = self.in_loop(*operand));
         }
-        self.steps.push(Step { work, dtype, operands, looped, register: 0 });
+        self.steps.push(Step { work, dtype, operands, level, register: 0 });
         self.steps.len() - 1
     }
 
     fn in_loop(&mut self, id: StepId) -> StepId {
-        if self.steps[id].looped {
+        if self.steps[id].level != Level::Rows {
             return id;
         }
         *self.spread.entry(id).or_insert_with(|| {
@@ -271,15 +282,19 @@ impl<'a> Builder<'a> {
                 work: Work::Spread,
                 dtype,
                 operands: vec![id],
-                looped: true,
+                level: Level::Columns,
                 register: 0,
             });
             self.steps.len() - 1
         })
     }
 
-    fn is_looped(&self, expr: &Expr) -> bool {
-        expr.uses(|var| self.own.iter().any(|axis| axis.var == *var))
+    fn level(&self, expr: &Expr) -> Level {
+        match expr.uses(|var| self.own.iter().any(|axis| axis.var == *var)) {
+            true => Level::Columns,
+            false if expr.uses(is_index) => Level::Rows,
+            false => Level::Fixed,
+        }
     }
 
     fn address(&mut self, access: &Access) -> Result<(Address, Option<StepId>)> {
@@ -324,9 +339,13 @@ impl<'a> Builder<'a> {
             return Ok(step);
         }
         let (linear, rest) = self.split(expr)?;
-        let own_strides = &self.plan.numbers[linear + 1 + self.plan.outer.len()..];
-        let looped = own_strides.iter().any(|stride| stride.known() != Some(0));
-        let linear = self.push(Work::Linear(linear), DType::I64, Vec::new(), looped);
+        let level = match self.plan.numbers[linear + 1..].iter().rposition(|stride| stride.known() != Some(0))
+        {
+            Some(axis) if axis >= self.plan.outer.len() => Level::Columns,
+            Some(_) => Level::Rows,
+            None => Level::Fixed,
+        };
+        let linear = self.push(Work::Linear(linear), DType::I64, Vec::new(), level);
         let step = rest.map_or(linear, |rest| self.integer(MapOp::Add, linear, rest));
         self.indices.insert(expr.clone(), step);
         Ok(step)
@@ -346,11 +365,11 @@ impl<'a> Builder<'a> {
     }
 
     fn integer(&mut self, op: MapOp, a: StepId, b: StepId) -> StepId {
-        self.push(Work::Map(op), DType::I64, vec![a, b], false)
+        self.push(Work::Map(op), DType::I64, vec![a, b], Level::Fixed)
     }
 
     fn finish(mut self, identity: Option<Scalar>) {
-        self.plan.registers = self.plan.registers.max(assign_registers(&mut self.steps));
+        assign_registers(&mut self.steps, &mut self.plan.registers);
         let extents = self.own.iter().map(|axis| axis.extent.clone()).collect();
         self.plan.stages.push(Stage { extents, steps: self.steps, identity });
     }
@@ -366,26 +385,25 @@ fn summed(axes: &[Axis], matrix: &Access, vector: &Access) -> Result<Vec<(Expr, 
     Ok(axes)
 }
 
-/// Reuses each register after its last reader, so that deep expressions stay in the cache. Gives their count.
-fn assign_registers(steps: &mut [Step]) -> usize {
+/// Reuses each register after its last reader, so that deep expressions stay in the cache. Adds to their `count`.
+fn assign_registers(steps: &mut [Step], count: &mut usize) {
     let mut order: Vec<_> = (0..steps.len()).collect();
-    order.sort_by_key(|&id| steps[id].looped);
+    order.sort_by_key(|&id| steps[id].level);
     let mut last_reader = vec![None; steps.len()];
     for &id in &order {
         steps[id].operands.iter().for_each(|&operand| last_reader[operand] = Some(id));
     }
-    let (mut free, mut count) = (Vec::new(), 0);
+    let mut free = Vec::new();
     for id in order {
-        steps[id].register = free.pop().unwrap_or(count);
-        count = count.max(steps[id].register + 1);
+        steps[id].register = free.pop().unwrap_or(*count);
+        *count = (*count).max(steps[id].register + 1);
         for &operand in &steps[id].operands {
-            // What the loop reads from before it must last through all its tiles.
-            if steps[operand].looped == steps[id].looped
+            // What a loop reads from before it must last through all its tiles.
+            if steps[operand].level == steps[id].level
                 && last_reader[operand].take_if(|last| *last == id).is_some()
             {
                 free.push(steps[operand].register);
             }
         }
     }
-    count
 }

@@ -1,12 +1,19 @@
 //! The value of one step at each point of a tile.
 
+use bytemuck::{Pod, Zeroable};
+
 use super::super::element::Lane;
 use crate::{DType, graph::Scalar};
+
+/// Aligned, so that no vector straddles two lines of the cache.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u64; 8]);
 
 /// Lanes of any one [`Lane`] type.
 #[derive(Clone, Default)]
 pub(super) struct Register {
-    words: Vec<u64>,
+    lines: Vec<Line>,
     /// How many lanes are valid.
     len: usize,
     /// Whether all points of the tile have the value of the first lane, which alone need be valid.
@@ -15,17 +22,22 @@ pub(super) struct Register {
 
 impl Register {
     pub fn lanes<L: Lane>(&self) -> &[L] {
-        &bytemuck::cast_slice(&self.words)[..self.len]
+        &bytemuck::cast_slice(&self.lines)[..self.len]
     }
 
     pub fn lanes_mut<L: Lane>(&mut self) -> &mut [L] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.len]
+        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+    }
+
+    /// The value of all points, if they have one.
+    pub fn single<L: Lane>(&self) -> Option<L> {
+        self.uniform.then(|| self.lanes()[0])
     }
 
     /// Makes room for a value of `len` lanes. One lane stands for any number.
     pub fn resize(&mut self, len: usize) -> &mut Self {
-        if self.words.len() < len {
-            self.words.resize(len, 0);
+        if self.lines.len() < len.div_ceil(8) {
+            self.lines.resize(len.div_ceil(8), Line::default());
         }
         (self.len, self.uniform) = (len, len == 1);
         self
@@ -34,14 +46,20 @@ impl Register {
     /// Makes a uniform value valid in `len` lanes.
     pub fn expand(&mut self, dtype: DType, len: usize) {
         if self.uniform && self.len < len {
-            let first = self.words[0];
+            let first = self.lanes::<i64>()[0];
             if dtype.widened() == DType::F32 {
-                self.resize(len).lanes_mut().fill(bytemuck::cast::<u64, [f32; 2]>(first)[0]);
+                self.resize(len).lanes_mut().fill(bytemuck::cast::<i64, [f32; 2]>(first)[0]);
             } else {
-                self.resize(len).words[..len].fill(first);
+                self.resize(len).lanes_mut().fill(first);
             }
             self.uniform = true;
         }
+    }
+
+    pub fn copy(&mut self, dtype: DType, from: &Register) {
+        let len = if from.uniform { 1 } else { from.len };
+        let lines = len.div_ceil(if dtype.widened() == DType::F32 { 16 } else { 8 });
+        self.resize(len).lines[..lines].copy_from_slice(&from.lines[..lines]);
     }
 
     pub fn set(&mut self, dtype: DType, scalar: Scalar) {
