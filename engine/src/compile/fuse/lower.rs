@@ -8,6 +8,7 @@ use super::{
     Demand, Fuser,
     draft::{DotShape, Draft},
     operand::{Operand, beneath_views},
+    policy::Origin,
     product::{Product, stride_of},
 };
 use crate::{
@@ -21,6 +22,8 @@ use crate::{
 
 /// Each product in a nest takes registers for its weights and sums.
 const MOST_DOTS: usize = 4;
+/// Reductions often build on each other, as those of the top elements do, and each further nest then costs a launch.
+const MOST_REDUCTIONS: usize = 16;
 
 impl Fuser<'_> {
     /// The value that stands for element `index` of a node, as asked for on behalf of `parent`.
@@ -115,7 +118,10 @@ impl Fuser<'_> {
         // Parts of one shape share a nest, and so share whatever they have in common.
         let nodes = self.nodes;
         let groups = parts.chunk_by(|a, b| nodes[a.0].shape == nodes[b.0].shape);
-        for group in groups.flat_map(|group| group.chunks(MOST_DOTS)) {
+        let are_reduced = parts.iter().all(|(part, _)| self.traits[*part].origin == Some(Origin::Reduction));
+        for group in
+            groups.flat_map(|group| group.chunks(if are_reduced { MOST_REDUCTIONS } else { MOST_DOTS }))
+        {
             let point = self.open_draft(id, &nodes[group[0].0].shape);
             for (part, target) in group {
                 let value = self.demand(&point, *part, point.index.clone());

@@ -33,6 +33,7 @@ template <class T, class Real, bool BY_DEPTH, class Spans, class Whole, class Fi
 __device__ void multiply_by_elements(ix groups, Spans span, Whole whole, Find find) {
     const ix rows = whole(0).rows, columns = whole(0).columns, count = (BY_DEPTH ? groups : groups > 0) * rows * columns;
     await_earlier_kernels();
+    admit_next_kernel();
     for (ix at = blockIdx.x * THREADS + threadIdx.x; at < count; at += gridDim.x * THREADS) {
         ix row = at / columns % rows, group = at / columns / rows;
         for (ix last = groups - 1; !BY_DEPTH && group < last;) {

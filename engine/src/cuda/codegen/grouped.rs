@@ -11,7 +11,7 @@ use super::{
 use crate::compile::{
     local::index_along,
     nest::Axis,
-    program::{Grouped, Indices, Matmul, Program, Strided},
+    program::{Action, Grouped, Indices, Instruction, Matmul, Program, Strided},
 };
 
 const ROWS: usize = 0;
@@ -57,22 +57,27 @@ fn directions(
 /// Writes a plain product as one group of all rows. Gives the number of blocks.
 pub(super) fn write_whole(source: &mut Source, matmul: &Matmul) -> usize {
     emit!(source, "const auto span = [&](ix) {{ return Span{{0, {}}}; }};", source.expr(&matmul.shape[ROWS]));
-    write_call(source, matmul, ROWS, &1.into(), [0; 3], None).min(source.target.blocks())
+    write_call(source, matmul, ROWS, &1.into(), [0; 3], None, false).min(source.target.blocks())
 }
 
-/// Gives the number of blocks.
-pub(super) fn write(
-    source: &mut Source,
-    Grouped { matmul, dim, groups, steps, starts, ends, lookup }: &Grouped,
-) -> usize {
+/// Gives the number of blocks. All these kernels are gates. So a second product over the same groups knows them from its
+/// start, and can load constant matrices while the kernels ahead of it end.
+pub(super) fn write(source: &mut Source, grouped: &Grouped, earlier: &[Instruction]) -> usize {
+    let Grouped { matmul, dim, groups, steps, starts, ends, lookup } = grouped;
+    let are_settled = earlier.iter().any(|instruction| match &instruction.action {
+        Action::Grouped(other) => {
+            let is_launched = other.matmul.shape.iter().chain([&other.groups]).all(|size| size.bound() > 0);
+            is_launched && (&other.starts, &other.ends) == (starts, ends)
+        }
+        _ => false,
+    });
+    let early = are_settled && source.is_constant(matmul.rhs.buffer);
+    // Without a wait, the first cache may hold what was there before.
+    let read = if early { "__ldcg" } else { "*" };
     let axes = Axis::over(std::slice::from_ref(groups));
-    let [start, end] = [starts, ends].map(|list| source.address(&list.at(&axes)));
-    emit!(
-        source,
-        "const auto span = [&](ix {}) {{ return Span{{(ix)*{start}, (ix)*{end}}}; }};",
-        axes[0].var
-    );
-    write_call(source, matmul, *dim, groups, *steps, lookup.as_ref())
+    let [start, end] = [starts, ends].map(|list| format!("(ix){read}{}", source.address(&list.at(&axes))));
+    emit!(source, "const auto span = [&](ix {}) {{ return Span{{{start}, {end}}}; }};", axes[0].var);
+    write_call(source, matmul, *dim, groups, *steps, lookup.as_ref(), early)
 }
 
 fn write_call(
@@ -82,7 +87,9 @@ fn write_call(
     groups: &Expr,
     steps: [usize; 3],
     lookup: Option<&Indices>,
+    early: bool,
 ) -> usize {
+    source.is_gate = true;
     let (dtype, count) = (source.dtype(matmul.out.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
@@ -99,14 +106,7 @@ fn write_call(
     source.line("};");
     source.include(include_str!("grouped.cuh"));
     match lookup {
-        Some(Indices { index, window, fault }) => {
-            let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
-            let rows = Axis::over(&matmul.shape[..1]);
-            let index = source.address(&index.at(&rows));
-            emit!(source, "const auto find = [&](ix {}) {{", rows[0].var);
-            emit!(source, "return locate(*{index}, {start}, {len}, {total}, status, {fault});");
-            source.line("};");
-        }
+        Some(indices) => source.declare_lookup("find", &Axis::over(&matmul.shape[..1])[0], indices),
         None => source.line("const InOrder find = {};"),
     }
     let arguments = format!("{}, span, whole, find", source.expr(groups));
@@ -160,7 +160,7 @@ fn write_call(
     source.include(include_str!("grouped_tiles.cuh"));
     source.threads = teams * 4 * WARP;
     source.reserve_stage(stages * (teams + panels) * PANEL * (PANEL * dtype.bytes() + padding));
-    let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
+    let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}, {early}");
     emit!(source, "multiply_in_tiles<{shape}>({arguments}, stage);");
     let jobs = tiles(teams * PANEL, panels * PANEL);
     source.count_to(jobs);

@@ -76,15 +76,16 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
     if (threadIdx.x < STAGES) ring.filled[threadIdx.x].expect(TEAM), ring.used[threadIdx.x].expect(8);
     __syncthreads();
     await_earlier_kernels();
+    admit_next_kernel();
 
     // Moves these to the tile of `job`, if there is one.
     Product<T> own;
     ix row, column;
     const auto take = [&](ix job) {
         if (across == 0 || down == 0) return false;
-        const Tile tile = BY_DEPTH ? Tile{job / across / down, job / across % down} : find_tile(groups, span, HEIGHT, job / across);
-        if (tile.group < 0 || tile.group >= groups) return false;
-        own = whole(tile.group).template within<BY_DEPTH>(span(tile.group));
+        const Tile tile = find_tile<BY_DEPTH>(groups, span, HEIGHT, down, job / across);
+        if (tile.group < 0) return false;
+        own = whole(tile.group).template within<BY_DEPTH>(tile.span);
         row = tile.number * HEIGHT, column = job % across * WIDTH;
         return true;
     };

@@ -15,6 +15,13 @@ template <class T, bool ALONG> struct Panel : OtherRows<T, 64, 64> {
         }
     }
 
+    // Brings the panel at `first` into the L2 cache.
+    __device__ static void prefetch(Matrix<const T> matrix, ix first_row, ix rows, ix first, ix depth) {
+        const int line = threadIdx.x / 2, at = threadIdx.x % 2 * 32;
+        const ix row = first_row + (ALONG ? line : at), column = first + (ALONG ? at : line);
+        if (line < 64 && row < rows && column < depth) ::prefetch(matrix.at(row) + column * (i64)matrix.column_step);
+    }
+
     __device__ void read(OwnRows<T, 64>& own, int first_row) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -55,12 +62,17 @@ template <class T, bool ALONG, int PANELS, int FETCHERS, class Find> struct Left
     }
 };
 
-struct Tile { ix group, number; };
+struct Tile {
+    ix group, number;
+    Span span;
+};
 
 // Counts through the groups' tiles of `height` rows, up to the `wanted` one. Past the last, its group is -1.
-template <class Spans> __device__ Tile find_tile(ix groups, Spans span, int height, ix wanted) {
+// BY_DEPTH, each group has `down` tiles.
+template <bool BY_DEPTH, class Spans> __device__ Tile find_tile(ix groups, Spans span, int height, ix down, ix wanted) {
     const int lane = threadIdx.x % 32;
-    Tile found = {-1, 0};
+    Tile found = {-1};
+    if constexpr (BY_DEPTH) return wanted / down < groups ? Tile{wanted / down, wanted % down, span(wanted / down)} : found;
 #pragma unroll 4
     for (ix first = 0; first < groups; first += 32) {
         const Span rows = span(least(first + lane, groups - 1));
@@ -72,16 +84,19 @@ template <class Spans> __device__ Tile find_tile(ix groups, Spans span, int heig
             if (lane >= gap) so_far += earlier;
         }
         const int finder = __ffs(__ballot_sync(~0u, so_far - own <= wanted && wanted < so_far)) - 1;
-        const ix number = __shfl_sync(~0u, wanted - (so_far - own), finder);
-        if (finder >= 0) found = {first + finder, number};
+        const auto tell = [&](ix value) { return __shfl_sync(~0u, value, finder); };
+        if (finder >= 0) found = {first + finder, tell(wanted - (so_far - own)), {tell(rows.start), tell(rows.end)}};
         wanted -= __shfl_sync(~0u, so_far, 31);
     }
     return found;
 }
 
-template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole, class Find>
+// With EARLY, the spans and the right operand are final before the earlier kernels have ended. The next kernel starts
+// as this one's last loads do, so that its own keep the memory busy.
+template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, bool EARLY, class Spans, class Whole,
+          class Find>
 __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, Find find, char* shared) {
-    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1;
+    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1, PREFETCHED = 8, FIRST_WAVE = 256;
     struct Stage {
         Panel<T, LEFT_ALONG> left[TEAMS];
         Panel<T, RIGHT_ALONG> right[PANELS];
@@ -89,30 +104,42 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
     Stage* const stages = (Stage*)shared;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const ix across = pieces(whole(0).columns, PANELS * 64), down = pieces(whole(0).rows, HEIGHT);
-    await_earlier_kernels();
+    if constexpr (!EARLY) await_earlier_kernels();
 
     for (ix job = blockIdx.x; across > 0 && down > 0; job += gridDim.x) {
-        const Tile tile = BY_DEPTH ? Tile{job / across / down, job / across % down} : find_tile(groups, span, HEIGHT, job / across);
-        if (tile.group < 0 || tile.group >= groups) return;
-        const Product<T> own = whole(tile.group).template within<BY_DEPTH>(span(tile.group));
+        const Tile tile = find_tile<BY_DEPTH>(groups, span, HEIGHT, down, job / across);
+        if (tile.group < 0) break;
+        const Product<T> own = whole(tile.group).template within<BY_DEPTH>(tile.span);
         const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
         const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
-        const LeftRows<T, LEFT_ALONG, TEAMS, THREADS, Find> left_rows(own, whole(0).left, row, find);
-        const auto fetch = [&](ux step) {
-            if (const ix first = step * 64; first < own.depth) {
-                Stage& stage = stages[step % STAGES];
+        const auto fetch_right = [&](ux step) {
+            if (step * 64 >= own.depth) return;
 #pragma unroll
-                for (int p = 0; p < PANELS; p++) stage.right[p].fetch(own.right, column + p * 64, own.columns, first, own.depth);
-#pragma unroll
-                for (int t = 0; t < TEAMS; t++) left_rows.fetch(stage.left[t], t, first);
-            }
-            end_copies();
+            for (int p = 0; p < PANELS; p++)
+                stages[step % STAGES].right[p].fetch(own.right, column + p * 64, own.columns, step * 64, own.depth);
         };
         __syncthreads();
 #pragma unroll
-        for (int step = 0; step < AHEAD; step++) fetch(step);
+        for (int step = 0; step < AHEAD; step++) fetch_right(step);
+        if constexpr (EARLY) {
+            for (int i = 0; i < PREFETCHED * PANELS && job < FIRST_WAVE; i++)
+                Panel<T, RIGHT_ALONG>::prefetch(own.right, column + i % PANELS * 64, own.columns, (AHEAD + i / PANELS) * 64, own.depth);
+            await_earlier_kernels();
+        }
+        const LeftRows<T, LEFT_ALONG, TEAMS, THREADS, Find> left_rows(own, whole(0).left, row, find);
+        const auto fetch_left = [&](ux step) {
+            if (step * 64 < own.depth) {
+#pragma unroll
+                for (int t = 0; t < TEAMS; t++) left_rows.fetch(stages[step % STAGES].left[t], t, step * 64);
+            }
+            end_copies();
+        };
+        const auto fetch = [&](ux step) { fetch_right(step), fetch_left(step); };
+#pragma unroll
+        for (int step = 0; step < AHEAD; step++) fetch_left(step);
         Sums<64> sums[PANELS] = {};
         for (ux step = 0; step < pieces(own.depth, 64); step++) {
+            if (step + AHEAD >= pieces(own.depth, 64)) admit_next_kernel();
             await_copies<AHEAD - 1>();
             show_copies();
             __syncthreads();
@@ -139,4 +166,6 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
         }
         if (job + gridDim.x >= across * (BY_DEPTH ? groups * down : down + groups - 1)) return;
     }
+    // A kernel must not end before those ahead of it, even if it has no work.
+    await_earlier_kernels();
 }

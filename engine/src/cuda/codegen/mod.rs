@@ -85,7 +85,8 @@ pub(crate) struct Launch {
 /// The kernel for instruction `index` of a program bound to a rank; `None` if it never has work to do.
 ///
 /// With `Target::overlap`, it may be launched as a programmatic dependent of a generated kernel of the same
-/// run. It reads the caller's sizes, and the inputs that the program never writes, without waiting for that one.
+/// run. It reads the caller's sizes, the inputs that the program never writes, and what was written ahead of
+/// a [gate](Source::is_gate), without waiting for that one.
 pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Result<Option<Launch>> {
     let instruction = &program.instructions[index];
     let mut source = Source::new(program, target);
@@ -94,7 +95,7 @@ pub(crate) fn generate(program: &Program, index: usize, target: Target) -> Resul
         Action::Matmul(matmul) if follows_data(program, matmul, target) => {
             grouped::write_whole(&mut source, matmul)
         }
-        Action::Grouped(grouped) => grouped::write(&mut source, grouped),
+        Action::Grouped(grouped) => grouped::write(&mut source, grouped, &program.instructions[..index]),
         Action::SetSize(set) => set_size(&mut source, set, &program.symbols[set.symbol]),
         Action::Matmul(matmul) => kernel::write(&mut source, &kernel::of_matmul(program, matmul)),
         Action::Attend(attend) => attention::write(&mut source, attend)

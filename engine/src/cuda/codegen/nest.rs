@@ -13,6 +13,7 @@ use crate::compile::nest::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
 const PART: usize = 8 * THREADS;
 /// A thread takes about this many elements of a long row, so that few rows at a time fill the caches.
 const SHARE_OF_ROW: usize = 128;
+const FEW_PASSES: usize = 2;
 
 /// What a nest may occupy.
 #[derive(Clone, Copy, PartialEq)]
@@ -90,7 +91,9 @@ impl Rows<'_> {
         let rows = Axis::points(&self.nest.outer).max(1);
         let longest =
             self.nest.reductions().chain([&self.nest.inner[..]]).map(Axis::points).max().unwrap_or(1);
-        let to_fill = (enough_blocks * THREADS / rows).clamp(1, THREADS);
+        // A team of several warps pays for barriers in each pass.
+        let most = if self.passes.len() > FEW_PASSES && longest <= 4 * WARP { WARP } else { THREADS };
+        let to_fill = (enough_blocks * THREADS / rows).clamp(1, most);
         let is_across =
             !self.passes.is_empty() && self.passes.iter().all(|pass| pass.runs_across(&self.nest.outer));
         let for_runs = match is_across {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     DType,
-    compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId},
+    compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, Value, ValueId},
     graph::MapOp,
 };
 
@@ -183,7 +183,7 @@ impl<'a> Point<'a> {
                 emit!(source, "const auto p{id} = load<{width}>({});", source.address(access));
             }
             for (number, (access, _)) in &packed {
-                emit!(source, "Pack<{}, {width}> s{number};", stored_type(source.dtype(access.buffer)));
+                emit!(source, "{} s{number}[{width}];", held_type(source.dtype(access.buffer)));
             }
             emit!(source, "const ix first = {};", axis.var);
             source.line("#pragma unroll");
@@ -211,19 +211,24 @@ impl<'a> Point<'a> {
                     .for_each(|(id, f, body)| emit!(source, "c{id}[e] = {f}(c{id}[e], v{body});"));
             }
         }
-        let narrowed =
-            |value: ValueId| format!("narrow<{}>(v{value})", stored_type(self.nest.values[value].dtype));
+        let stored = |value: ValueId| stored_type(self.nest.values[value].dtype);
         for (_, (access, value)) in single {
-            emit!(source, "*{} = {};", source.address(access), narrowed(*value));
+            emit!(
+                source,
+                "*{} = narrow<{}>({});",
+                source.address(access),
+                stored(*value),
+                self.unrounded(*value)
+            );
         }
         for (number, (_, value)) in &packed {
-            emit!(source, "s{number}.set(e, {});", narrowed(*value));
+            emit!(source, "s{number}[e] = {};", self.unrounded(*value));
         }
         if pack.is_some() {
             source.line("}");
         }
-        for (number, (access, _)) in &packed {
-            emit!(source, "store({}, s{number});", source.address(access));
+        for (number, (access, value)) in &packed {
+            emit!(source, "store({}, narrow_all<{}>(s{number}));", source.address(access), stored(*value));
         }
     }
 
@@ -269,8 +274,7 @@ impl<'a> Point<'a> {
         let Def::Lookup { table, stride, index, window, fault } = &self.nest.values[id].def else {
             return String::new();
         };
-        let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
-        emit!(source, "const ix k{id} = locate(v{index}, {start}, {len}, {total}, status, {fault});");
+        emit!(source, "const ix k{id} = {};", source.locate(&format!("v{index}"), window, *fault));
         format!("({} + k{id} * {stride})", source.address(table))
     }
 
@@ -295,6 +299,27 @@ impl<'a> Point<'a> {
         }
     }
 
+    /// The variable that holds value `id` before it is rounded to a half float, so that a store rounds it only once.
+    fn unrounded(&self, id: ValueId) -> String {
+        let Value { dtype, def } = &self.nest.values[id];
+        let is_rounded = *dtype != dtype.widened() && matches!(def, Def::Map(op, _) if *op != MapOp::Select);
+        format!("{}{id}", if is_rounded { 'w' } else { 'v' })
+    }
+
+    fn map(&self, id: ValueId, op: MapOp, operands: &[ValueId]) -> String {
+        let values = &self.nest.values;
+        let (from, to) = (values[*operands.last().unwrap_or(&id)].dtype, values[id].dtype);
+        // An index is often narrower than its value's type, and so quicker to compare.
+        let compares_index = matches!(op, MapOp::Eq | MapOp::Lt | MapOp::Le)
+            && from == DType::I64
+            && operands.iter().any(|&operand| matches!(values[operand].def, Def::Index(_)));
+        let name =
+            |operand| if compares_index { format!("as_index(v{operand})") } else { format!("v{operand}") };
+        let names: Vec<_> = operands.iter().map(name).collect();
+        let quick = scalar::approximate(op, &names).filter(|_| to == DType::F32 && self.may_approximate(id));
+        quick.unwrap_or_else(|| scalar::map(op, &names, from, to))
+    }
+
     fn declare(&self, source: &mut Source, id: ValueId) {
         let values = &self.nest.values;
         let dtype = values[id].dtype;
@@ -303,14 +328,11 @@ impl<'a> Point<'a> {
             Def::Index(expr) => source.expr(expr),
             Def::Load(access) => format!("widen(*{})", source.address(access)),
             Def::Lookup { .. } => format!("k{id} < 0 ? 0 : widen(*{})", self.locate(source, id)),
-            Def::Map(op, operands) => {
-                let names: Vec<_> = operands.iter().map(|operand| format!("v{operand}")).collect();
-                let quick = scalar::approximate(*op, &names)
-                    .filter(|_| dtype == DType::F32 && self.may_approximate(id));
-                quick.unwrap_or_else(|| {
-                    scalar::map(*op, &names, operands.last().map_or(dtype, |&last| values[last].dtype), dtype)
-                })
+            Def::Map(op, operands) if self.unrounded(id).starts_with('w') => {
+                emit!(source, "const float w{id} = {};", self.map(id, *op, operands));
+                scalar::rounded(&format!("w{id}"), dtype)
             }
+            Def::Map(op, operands) => self.map(id, *op, operands),
             Def::Reduce { .. } | Def::Dot { .. } => return,
         };
         emit!(source, "const {} v{id} = {value};", held_type(dtype));

@@ -60,6 +60,32 @@ template <> __device__ inline f16 narrow<f16>(float x) {
     return half;
 }
 
+template <class T> constexpr bool IS_F16 = false;
+template <> constexpr bool IS_F16<f16> = true;
+
+// Two neighbouring half floats. This needs compute capability 8.0.
+template <class T> __device__ __forceinline__ unsigned pair_of(float first, float second) {
+    unsigned pair;
+    if constexpr (IS_F16<T>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+template <class T, class Wide, int N> __device__ Pack<T, N> narrow_all(const Wide (&wide)[N]) {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int e = 0; e < N; e++) {
+#if __CUDA_ARCH__ >= 800
+        if constexpr (sizeof(T) == 2 && N != 1) {
+            if (e % 2) pack.pairs[e / 2] = pair_of<T>(wide[e - 1], wide[e]);
+            continue;
+        }
+#endif
+        pack.set(e, narrow<T>(wide[e]));
+    }
+    return pack;
+}
+
 template <class T> __device__ float rounded(float x) { return widen(narrow<T>(x)); }
 
 // Rounds to odd, so that rounding again to a half float gives what one rounding would.
@@ -94,6 +120,16 @@ __device__ inline float greater(float a, float b) {
 }
 #endif
 
+// Good to some millionths. Results below the least normal number become 0.
+__device__ inline float quick_exp(float x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    return x;
+}
+__device__ inline float quick_quotient(float a, float b) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+    return mul(a, b);
+}
+
 template <class T> __device__ T floor_div(T a, T b) {
     if (b == 0 || b == -1) return mul(a, b);
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
@@ -114,14 +150,25 @@ template <class T> struct Matrix {
 
 struct Span { ix start, end; };
 
-// Where `index` lies in the local `len` elements from `start`, or -1. Outside `total`, it is a fault.
-__device__ inline ix locate(i64 index, ix start, ix len, ix total, volatile int* status, int fault) {
-    if (index < 0 || index >= total) {
-        if (*status == 0) *status = fault + 1;
-        return -1;
+// The nearest value of the index type. It compares with any index as `x` does.
+__device__ inline ix as_index(i64 x) { return x == (ix)x ? (ix)x : x < 0 ? -0x7fffffff : 0x7fffffff; }
+
+// A thread's lookups. It reports their first fault as it ends, so that no load has to wait for a check.
+struct Lookups {
+    volatile int* status;
+    int first_fault = 0;
+
+    __device__ ~Lookups() {
+        if (first_fault != 0 && *status == 0) *status = first_fault;
     }
-    return index >= start && index - start < len ? index - start : -1;
-}
+
+    // Where `index` lies in the local `len` elements from `start`, or -1. Outside `total`, it is a fault.
+    __device__ ix locate(i64 index, ix start, ix len, ix total, int fault) {
+        const bool is_bad = index < 0 || index >= total;
+        first_fault = is_bad && first_fault == 0 ? fault + 1 : first_fault;
+        return !is_bad && index >= start && index - start < len ? index - start : -1;
+    }
+};
 
 // A kernel lets the next one start at once. That one may read constants, and then waits for all before it.
 __device__ inline void admit_next_kernel() {

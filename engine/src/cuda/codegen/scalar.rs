@@ -65,12 +65,13 @@ pub(super) fn rounded(value: &str, dtype: DType) -> String {
 }
 
 /// `op` on named operands, of which the last has the type `from`, for a result of the type `to`.
+/// The result is still to be [`rounded`].
 pub(super) fn map(op: MapOp, operands: &[String], from: DType, to: DType) -> String {
     let [a, b, c] = [0, 1, 2].map(|i| operands.get(i).map_or("", String::as_str));
     let call = |function: &str| format!("{function}({})", operands.join(", "));
     let negated = format!("sub(({})0, {a})", held_type(from));
     let (unsigned, last_bit) = (if from == DType::I64 { "u64" } else { "unsigned" }, from.bytes() * 8 - 1);
-    let exact = match op {
+    match op {
         MapOp::Neg if from.is_float() => format!("-{a}"),
         MapOp::Neg => negated,
         MapOp::Abs if from.is_float() => call("fabs"),
@@ -84,7 +85,7 @@ pub(super) fn map(op: MapOp, operands: &[String], from: DType, to: DType) -> Str
         MapOp::Erf => call("erf"),
         MapOp::Floor => call("floor"),
         MapOp::Pow => call("pow"),
-        MapOp::Cast if from == to => return a.into(),
+        MapOp::Cast if from == to => a.into(),
         MapOp::Cast => cast(a, from, to),
         MapOp::Bitcast => call(match to {
             DType::I32 => "__float_as_int",
@@ -107,16 +108,15 @@ pub(super) fn map(op: MapOp, operands: &[String], from: DType, to: DType) -> Str
         MapOp::Xor => format!("{a} ^ {b}"),
         MapOp::Shl => format!("({unsigned}){a} << ({b} & {last_bit})"),
         MapOp::Shr => format!("({unsigned}){a} >> ({b} & {last_bit})"),
-        MapOp::Select => return format!("{a} ? {b} : {c}"),
-    };
-    rounded(&exact, to)
+        MapOp::Select => format!("{a} ? {b} : {c}"),
+    }
 }
 
 /// `op` on `f32`, to within some millionths, where that is much quicker.
 pub(super) fn approximate(op: MapOp, operands: &[String]) -> Option<String> {
     match op {
-        MapOp::Exp => Some(format!("__expf({})", operands[0])),
-        MapOp::Div => Some(format!("__fdividef({}, {})", operands[0], operands[1])),
+        MapOp::Exp => Some(format!("quick_exp({})", operands[0])),
+        MapOp::Div => Some(format!("quick_quotient({}, {})", operands[0], operands[1])),
         _ => None,
     }
 }

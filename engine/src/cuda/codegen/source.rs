@@ -8,8 +8,9 @@ use super::{ENTRY, Launch, THREADS, Target, scalar::stored_type};
 use crate::{
     DType,
     compile::{
+        local::Window,
         nest::{Access, Axis},
-        program::{ALIGNMENT, BufferId, Place, Program},
+        program::{ALIGNMENT, BufferId, Indices, Place, Program},
     },
 };
 
@@ -46,6 +47,9 @@ pub(super) struct Source<'a> {
     stage_bytes: usize,
     /// Whether `stage` is sized at launch, which lifts the limit of 48 KB, and aligned for the tensor cores.
     pub has_large_stage: bool,
+    /// Whether the kernel's own code admits the next one, which it does only once all earlier ones have ended.
+    pub is_gate: bool,
+    has_lookups: bool,
     counters: usize,
     workspace_bytes: usize,
 }
@@ -67,6 +71,8 @@ impl<'a> Source<'a> {
             largest_index: 0,
             stage_bytes: 1,
             has_large_stage: false,
+            is_gate: false,
+            has_lookups: false,
             counters: 0,
             workspace_bytes: 0,
         }
@@ -129,6 +135,20 @@ impl<'a> Source<'a> {
 
     pub fn address(&mut self, access: &Access) -> String {
         self.pointer(access.buffer, &access.at)
+    }
+
+    /// Where `index` lies in the local part of `window`, or -1.
+    pub fn locate(&mut self, index: &str, window: &Window, fault: usize) -> String {
+        self.has_lookups = true;
+        let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| self.expr(e));
+        format!("lookups->locate({index}, {start}, {len}, {total}, {fault})")
+    }
+
+    /// Declares `name`, a function that looks up the index at a position along `axis`.
+    pub fn declare_lookup(&mut self, name: &str, axis: &Axis, Indices { index, window, fault }: &Indices) {
+        let index = format!("*{}", self.address(&index.at(std::slice::from_ref(axis))));
+        let found = self.locate(&index, window, *fault);
+        emit!(self, "const auto {name} = [&](ix {}) {{ return {found}; }};", axis.var);
     }
 
     /// Makes the index type wide enough for `count`.
@@ -224,7 +244,12 @@ impl<'a> Source<'a> {
             };
         }
         source += "    const i64* __restrict__ sizes, int* status, char* workspace) {\n";
-        source += "    admit_next_kernel();\n";
+        if !self.is_gate {
+            source += "    admit_next_kernel();\n";
+        }
+        if self.has_lookups {
+            source += "    Lookups own_lookups = {status}, *const lookups = &own_lookups;\n";
+        }
         let shared_bytes = if self.has_large_stage { self.stage_bytes } else { 0 };
         source += &match shared_bytes {
             0 => format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes),

@@ -71,17 +71,14 @@ fn add_slices(
     lines: &[Axis],
     along: &Axis,
     [input, out]: [Access; 2],
-    Indices { index, window, fault }: &Indices,
+    indices: &Indices,
 ) -> usize {
     let (bands, warps) = (Axis::points(lines).div_ceil(WARP), source.target.blocks() * THREADS / WARP);
     let classes = (warps / bands).min(along.extent.bound() / SLICES_IN_CLASS).clamp(1, MOST_CLASSES);
     let blocks = (bands * classes).div_ceil(THREADS / WARP).min(source.target.blocks());
-    let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| source.expr(e));
+
     source.count_to(bands * classes * WARP);
-    emit!(source, "const auto target = [&](ix {}) {{", along.var);
-    let index = source.address(&index.at(std::slice::from_ref(along)));
-    emit!(source, "return locate(*{index}, {start}, {len}, {total}, status, {fault});");
-    source.line("};");
+    source.declare_lookup("target", along, indices);
     let is_exact = !source.dtype(out.buffer).is_float();
     declare_addresses(source, lines, along, [input, out]);
     let (count, slices) = (source.points(lines), source.expr(&along.extent));

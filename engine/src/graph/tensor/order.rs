@@ -31,11 +31,10 @@ impl Tensor {
     pub fn topk(self, k: usize, dim: isize) -> (Tensor, Tensor) {
         let top = || {
             ensure!((1..=MAX_TOP).contains(&k), "k is {k}, but must be from 1 to {MAX_TOP}");
-            let leaders = self.leaders(dim, k, Order::Falling)?;
-            let (positions, lowest) = (self.positions(self.locate(dim)?.0)?, lowest(self.element()?));
-            let value = |&leader: &Tensor| positions.eq(leader).select(self, lowest).max(Keep(dim));
-            let values: Vec<_> = leaders.iter().map(value).collect();
-            Ok((Tensor::cat(values, dim), Tensor::cat(leaders, dim)))
+            let (chosen, at) = (Tensor::cat(self.leaders(dim, k, Order::Falling)?, dim), self.locate(dim)?.0);
+            let (all, along) = (self.unsqueeze(at as isize), at as isize + 1);
+            let is_chosen = all.positions(at + 1)?.eq(chosen.unsqueeze(along));
+            Ok((is_chosen.select(all, lowest(self.element()?)).max(along), chosen))
         };
         record("topk", &[self], || scope("topk", top)).unwrap_or((Tensor::FAILED, Tensor::FAILED))
     }

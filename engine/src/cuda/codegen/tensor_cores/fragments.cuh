@@ -3,17 +3,6 @@
 // In a matrix of 8 x 8, lane `l` holds the two elements of row `l / 4` from column `l % 4 * 2`. A left operand of
 // 16 x 16 is four of those, first down and then across. A sum of 16 x 8 is two, one below the other.
 
-template <class T> constexpr bool IS_F16 = false;
-template <> constexpr bool IS_F16<f16> = true;
-
-// Two neighbouring half floats.
-template <class T> __device__ __forceinline__ unsigned pair_of(float first, float second) {
-    unsigned pair;
-    if constexpr (IS_F16<T>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
-}
-
 // A warp's 16 rows of sums. A lane has those for which `row(i)` and `column(i)` hold.
 template <int WIDTH> struct Sums {
     static constexpr int COUNT = WIDTH / 2;
