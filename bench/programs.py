@@ -22,10 +22,10 @@ DECODE_PEERS = {
 }
 
 
-def run(*command: object) -> subprocess.CompletedProcess[str]:
-    words = [str(word) for word in command]
+def run(*command: object, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    words, env = [str(word) for word in command], os.environ | (env or {})
     try:
-        done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT, check=False)
+        done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT, env=env, check=False)
     except OSError as error:
         sys.exit(f"cannot start {words[0]}: {error}")
     if done.returncode != 0:
