@@ -1,6 +1,6 @@
 //! What communication and arithmetic cost.
 
-use crate::{Mesh, Move, Number, Placement, Step, Traffic, Transfer};
+use crate::{Mesh, Move, Number, Step, Traffic, Transfer};
 
 /// A time in femtoseconds. It is an integer so that all ranks make the same choices.
 pub type Cost = u128;
@@ -111,8 +111,7 @@ impl Cargo<'_> {
 
     /// What a named collective sends from the average rank. At a femtosecond a byte, it only breaks ties.
     fn mean_bytes(&self, step: &Step) -> u128 {
-        let cuts = step.from.placements().iter().filter(|entry| matches!(entry.0, Placement::Shard(_)));
-        let parts = cuts.map(|entry| self.mesh.sizes()[entry.1]).product();
+        let parts = step.from.shards().map(|(_, axis)| self.mesh.sizes()[axis]).product();
         self.sent(step, self.shape.iter().product::<i128>().chunk(parts))
     }
 

@@ -138,6 +138,14 @@ impl Layout {
         self.entries.iter().filter(move |entry| entry.0 == Placement::Shard(dim)).map(|entry| entry.1)
     }
 
+    /// Each cut, as its dimension and its axis. Those of one dimension are outermost first.
+    pub fn shards(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.entries.iter().filter_map(|&(placement, axis)| match placement {
+            Placement::Shard(dim) => Some((dim, axis)),
+            _ => None,
+        })
+    }
+
     /// The reduction that is pending, if any.
     pub fn pending(&self) -> Option<Reduction> {
         match self.entries.last() {
@@ -152,6 +160,11 @@ impl Layout {
         self.only(|axis| !matches!(self.placement(axis), Placement::Partial(_)))
     }
 
+    /// Whether the tensor lies on a sub-mesh.
+    pub fn is_confined(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.0, Placement::Only(_)))
+    }
+
     /// Whether the rank at `coords` is in the tensor's sub-mesh.
     pub fn is_held_at(&self, coords: &[usize]) -> bool {
         self.entries.iter().all(|entry| !matches!(*entry, (Placement::Only(at), axis) if at != coords[axis]))
@@ -160,8 +173,7 @@ impl Layout {
     /// Whether `rank` keeps no elements of a tensor with `dims` dimensions, as it is outside the sub-mesh. A tensor without
     /// dimensions has its one element there too, with no meaning.
     pub fn is_absent(&self, dims: usize, mesh: &Mesh, rank: usize) -> bool {
-        let is_confined = self.entries.iter().any(|entry| matches!(entry.0, Placement::Only(_)));
-        is_confined && dims > 0 && !self.is_held_at(&mesh.coords(rank))
+        self.is_confined() && dims > 0 && !self.is_held_at(&mesh.coords(rank))
     }
 
     /// The lowest rank that holds the same values as `rank`.

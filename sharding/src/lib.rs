@@ -3,20 +3,24 @@
 mod cost;
 mod layout;
 mod mesh;
+mod number;
 mod route;
 mod rule;
 mod size;
 mod solver;
+mod traffic;
 mod transfer;
 
 pub use cost::{Cargo, Cost, Costs, Link, SECOND};
 pub use layout::{Cut, Layout, Placement, Reduction};
 pub use mesh::{Mesh, MeshError, Ragged};
+pub use number::Number;
 pub use route::{Move, Route, Step, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
-pub use solver::{Choice, DEFAULT_MAX, Life, Origin, Plan, Reshard, RunnerUp, SizeRange, Value, solve};
-pub use transfer::{Number, Run, Runs, Side, Span, Traffic, Transfer};
+pub use solver::{Choice, Life, Origin, Plan, Reshard, RunnerUp, SizeRange, Value, solve};
+pub use traffic::Traffic;
+pub use transfer::{Run, Runs, Side, Span, Transfer};
 
 /// A digest of this crate's source. Builds with the same one make the same plans.
 pub const SOURCE_DIGEST: &str = env!("SHARDSTEP_PLANNER_DIGEST");

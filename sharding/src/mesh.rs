@@ -75,12 +75,6 @@ impl Mesh {
         self
     }
 
-    /// This mesh, cutting everything into equal chunks.
-    #[must_use]
-    pub fn even(&self) -> Mesh {
-        Mesh { ragged: Vec::new(), ..self.clone() }
-    }
-
     /// The sub-mesh at one coordinate of `axis`. It keeps that axis, with a size of 1.
     #[must_use]
     pub fn without(&self, axis: usize) -> Mesh {

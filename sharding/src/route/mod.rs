@@ -117,8 +117,7 @@ impl Route {
 pub fn route(from: &Layout, to: &Layout, cargo: Cargo) -> Route {
     let [from, goal] = [from, to].map(|layout| layout.only(|axis| cargo.mesh.sizes()[axis] > 1));
     let priced = |steps: Vec<Step>| Route { cost: cargo.cost(&steps), steps };
-    let mut placements = from.placements().iter().chain(goal.placements());
-    if placements.any(|entry| matches!(entry.0, Placement::Only(_))) {
+    if from.is_confined() || goal.is_confined() {
         return priced(by_exchange(from, &goal, cargo));
     }
     let named = priced(Walk::from(from.clone()).follow(&goal, |now, goal| next_move(now, goal, cargo)).steps);
@@ -149,7 +148,7 @@ fn by_exchange(from: Layout, goal: &Layout, cargo: Cargo) -> Vec<Step> {
     let reduce = |now: &Layout, goal: &Layout| {
         let stays = |&(placement, axis): &(Placement, usize)| goal.placement(axis) == placement;
         now.placements().iter().find(|entry| matches!(entry.0, Placement::Partial(_)) && !stays(entry))?;
-        let cuts = shards(goal).filter_map(|(dim, axis)| match now.placement(axis) {
+        let cuts = goal.shards().filter_map(|(dim, axis)| match now.placement(axis) {
             Placement::Replicate => Some((0, Move::Slice(dim), axis)),
             Placement::Partial(op) => Some((1, Move::ReduceScatter(op, dim), axis)),
             _ => None,
@@ -205,7 +204,7 @@ fn next_move(now: &Layout, goal: &Layout, cargo: Cargo) -> Option<(Move, Axes)> 
 
 /// The cheapest move that makes a cut which `goal` has, and whose outer cuts are already in place.
 fn cut(now: &Layout, goal: &Layout) -> Option<(Move, usize)> {
-    let moves = shards(goal).filter_map(|(dim, axis)| {
+    let moves = goal.shards().filter_map(|(dim, axis)| {
         let is_next = now.axes(dim).eq(goal.axes(dim).take_while(|&outer| outer != axis));
         let (order, action) = match now.placement(axis) {
             Placement::Replicate => (0, Move::Slice(dim)),
@@ -253,20 +252,12 @@ fn all_gather(now: &Layout, goal: &Layout, cargo: Cargo) -> Option<(Move, usize)
         let ((growth_a, cost_a), (growth_b, cost_b)) = (growth_and_cost(*a), growth_and_cost(*b));
         cuts_again(a).cmp(&cuts_again(b)).then((growth_a * cost_b).total_cmp(&(growth_b * cost_a)))
     };
-    shards(now).filter(in_the_way).min_by(earlier).map(|(dim, axis)| (Move::AllGather(dim), axis))
+    now.shards().filter(in_the_way).min_by(earlier).map(|(dim, axis)| (Move::AllGather(dim), axis))
 }
 
 fn unreduce(now: &Layout, goal: &Layout) -> Option<(Move, usize)> {
     goal.placements().iter().find_map(|&(placement, axis)| match (now.placement(axis), placement) {
         (Placement::Replicate, Placement::Partial(op)) => Some((Move::Unreduce(op), axis)),
-        _ => None,
-    })
-}
-
-/// Each cut, as its dimension and its axis.
-fn shards(layout: &Layout) -> impl Iterator<Item = (usize, usize)> {
-    layout.placements().iter().filter_map(|&(placement, axis)| match placement {
-        Placement::Shard(dim) => Some((dim, axis)),
         _ => None,
     })
 }

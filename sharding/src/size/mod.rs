@@ -103,6 +103,11 @@ impl Expr {
         self.terms().iter().map(product).fold(0, i64::saturating_add)
     }
 
+    /// The value at `sizes` on the first rank, which has the largest shards.
+    pub fn on_first_rank(&self, sizes: &[usize]) -> i128 {
+        self.eval(&|var| if var.role == Role::Size { sizes[var.id] as i64 } else { 0 }).into()
+    }
+
     /// Replaces, all at once, each variable for which `with` gives an expression.
     pub fn substitute(&self, with: &dyn Fn(&Var) -> Option<Expr>) -> Expr {
         if self.known().is_some() {

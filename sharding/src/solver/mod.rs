@@ -5,6 +5,9 @@
 //! such plans when sizes are unbacked.
 
 mod eliminate;
+mod improve;
+mod menus;
+mod outline;
 mod plan;
 mod prices;
 mod search;
@@ -13,7 +16,7 @@ mod select;
 mod tests;
 
 pub use plan::{Choice, Plan, Reshard, RunnerUp};
-pub use select::{DEFAULT_MAX, SizeRange, solve};
+pub use select::{SizeRange, solve};
 
 use crate::{Expr, Layout, Rule};
 

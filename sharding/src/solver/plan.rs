@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Origin,
+    improve::Assignment,
     prices::{ANY, LayoutId, Prices, SETTLED, Way},
-    search::Assignment,
 };
 use crate::{
     Cost, Layout, Step, Transfer,
@@ -94,7 +94,7 @@ impl Prices<'_> {
             };
             let operands: Vec<_> = value.operands.iter().zip(&way.needs).map(reshard).collect();
             let layout = if way.made == ANY { operands[0].to() } else { self.layout(way.made) }.clone();
-            let rule = self.rules(id).get(way.rule);
+            let rule = self.outline.rules(id).get(way.rule);
             let transfer = rule.and_then(|rule| rule.transfer(&way.strategy, outline.mesh));
             at_hand.push(vec![decided.made]);
             let strategy = way.strategy.clone();
@@ -145,7 +145,7 @@ impl Prices<'_> {
     pub(super) fn add_runners_up(&mut self, choices: &mut [Choice]) {
         let mut ways = Vec::new();
         for (id, choice) in choices.iter().enumerate() {
-            ways.push(match self.rules(id).get(choice.rule) {
+            ways.push(match self.outline.rules(id).get(choice.rule) {
                 Some(rule) => self.way(id, choice.rule, rule, choice.strategy.clone()),
                 None => self.given_way(id, &self.outline.axes()),
             });

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Choice, Life, Origin, Value};
+use super::{Choice, Life, Origin, Value, outline::Outline};
 use crate::{
-    Cargo, Cost, Costs, Expr, Layout, Mesh, Number, Placement, Role, Route, Rule, Step, route,
+    Cargo, Cost, Costs, Layout, Number, Placement, Route, Rule, Step, route,
     rule::{Strategy, splitters},
 };
 
@@ -34,54 +34,6 @@ pub(super) struct Way {
     pub cost: Cost,
 }
 
-/// What follows from a graph's structure, whatever its sizes are.
-pub(super) struct Outline<'a> {
-    pub values: &'a [Value],
-    pub mesh: &'a Mesh,
-    /// The distinct users of each value.
-    pub users: Vec<Vec<usize>>,
-    /// For each value, the first one with the same shape and element size.
-    alike: Vec<usize>,
-    /// For each value, the first one that also has the same origin and alike operands.
-    pub twin: Vec<usize>,
-    /// For each value, whether it is an argument that the user placed, or is made from one alone.
-    pub is_resident: Vec<bool>,
-}
-
-impl<'a> Outline<'a> {
-    pub fn new(values: &'a [Value], mesh: &'a Mesh) -> Self {
-        let (mut shapes, mut ops) = (FxHashMap::default(), FxHashMap::default());
-        let (mut users, mut alike, mut twin) = (vec![Vec::new(); values.len()], Vec::new(), Vec::new());
-        let mut is_resident = Vec::new();
-        for (id, value) in values.iter().enumerate() {
-            is_resident.push(match value.operands[..] {
-                [only] => is_resident[only],
-                _ => value.argument().is_some(),
-            });
-            alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
-            let tensors: Vec<_> = value.operands.iter().chain([&id]).map(|&id| alike[id]).collect();
-            let arguments: Vec<_> = value.operands.iter().map(|&id| values[id].argument()).collect();
-            twin.push(*ops.entry((&value.origin, value.life, tensors, arguments)).or_insert(id));
-            for &operand in &value.operands {
-                if users[operand].last() != Some(&id) {
-                    users[operand].push(id);
-                }
-            }
-        }
-        Outline { values, mesh, users, alike, twin, is_resident }
-    }
-
-    /// The value whose way decides the layouts of value `id`.
-    pub fn decider(&self, id: usize) -> usize {
-        if let Origin::Like(other) = self.values[id].origin { other } else { id }
-    }
-
-    /// The mesh axes that have several ranks.
-    pub fn axes(&self) -> Vec<usize> {
-        (0..self.mesh.sizes().len()).filter(|&axis| self.mesh.sizes()[axis] > 1).collect()
-    }
-}
-
 pub(super) struct Prices<'a> {
     pub outline: &'a Outline<'a>,
     pub costs: &'a Costs,
@@ -94,16 +46,11 @@ pub(super) struct Prices<'a> {
     ways: FxHashMap<(usize, usize, Strategy), Rc<Way>>,
 }
 
-/// The value of `expr` on the first rank, which has the largest shards.
-pub(super) fn evaluate(expr: &Expr, sizes: &[usize]) -> i128 {
-    expr.eval(&|var| if var.role == Role::Size { sizes[var.id] as i64 } else { 0 }).into()
-}
-
 impl<'a> Prices<'a> {
     pub fn new(outline: &'a Outline<'a>, costs: &'a Costs, sizes: &'a [usize]) -> Self {
         let shape = |(id, value): (usize, &Value)| {
             let extents = value.shape.iter().filter(|_| outline.alike[id] == id);
-            extents.map(|extent| evaluate(extent, sizes).clamp(0, 1 << 48)).collect()
+            extents.map(|extent| extent.on_first_rank(sizes).clamp(0, 1 << 48)).collect()
         };
         let (layouts, ids, moves, ways) = Default::default();
         let shapes = outline.values.iter().enumerate().map(shape).collect();
@@ -156,7 +103,7 @@ impl<'a> Prices<'a> {
         rents.sum()
     }
 
-    /// The way of a value that has no rule. `known` tells which mesh axes count.
+    /// The way of a value that has no rule. Of the mesh, only the `known` axes count.
     pub fn given_way(&mut self, id: usize, known: &[usize]) -> Rc<Way> {
         let value = &self.outline.values[id];
         let mut id_of = |layout: &Layout| self.id(layout.only(|axis| known.contains(&axis)));
@@ -200,12 +147,12 @@ impl<'a> Prices<'a> {
             let ranks = splitters(strategy, factor).map(|axis| mesh.sizes()[axis] as u128);
             work * ranks.fold(size, u128::div_ceil) / size
         };
-        let work = (0..rule.factors.len()).fold(evaluate(&rule.work, self.sizes).max(0) as u128, share);
+        let work = (0..rule.factors.len()).fold(rule.work.on_first_rank(self.sizes).max(0) as u128, share);
         let streamed = operands.iter().enumerate().filter(|_| rule.streams);
         let streamed: u128 =
             streamed.map(|(at, &v)| self.streamed(v, &rule.operand_layout(at, strategy))).sum();
         let exchange = rule.transfer(strategy, mesh).map_or(0, |transfer| {
-            let transfer = transfer.evaluate(&|expr| evaluate(expr, self.sizes));
+            let transfer = transfer.evaluate(&|expr| expr.on_first_rank(self.sizes));
             self.costs.exchange(&transfer.axes, self.cargo(id).transfer_bytes(&transfer))
         });
         work * self.costs.operation + streamed * self.costs.streamed_byte + exchange
@@ -233,6 +180,19 @@ impl<'a> Prices<'a> {
         let cost = self.find(value, from, to).0;
         self.moves.insert(key, cost);
         cost
+    }
+
+    /// The cost of getting a value in the layout `need`, and the layout that it comes from.
+    pub fn take(
+        &mut self,
+        value: usize,
+        made: LayoutId,
+        shared: Option<LayoutId>,
+        need: LayoutId,
+    ) -> (Cost, LayoutId) {
+        let direct = (self.fetch(value, made, need), made);
+        let other = shared.filter(|_| direct.0 > 0).map(|shared| (self.fetch(value, shared, need), shared));
+        other.filter(|other| other.0 < direct.0).unwrap_or(direct)
     }
 
     /// The route behind [`Prices::fetch`].

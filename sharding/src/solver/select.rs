@@ -4,13 +4,14 @@ use std::{panic::resume_unwind, thread};
 
 use super::{
     Choice, Origin, Plan, Value,
-    prices::{Outline, Prices},
-    search::{SMALL_VALUES, THOROUGH},
+    outline::{Outline, SMALL_VALUES},
+    prices::Prices,
+    search::THOROUGH,
 };
 use crate::{Cost, Costs, Mesh};
 
 /// Planning takes a size without a bound to end here.
-pub const DEFAULT_MAX: usize = 1 << 16;
+const DEFAULT_MAX: usize = 1 << 16;
 /// With more sizes than this, only two corners of their ranges are looked at: all low, and all high.
 const MOST_CROSSED: usize = 4;
 

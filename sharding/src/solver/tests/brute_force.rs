@@ -9,7 +9,8 @@ use crate::{
     Reduction::Sum,
     Rule,
     solver::{
-        prices::{LayoutId, Outline, Prices, SETTLED},
+        outline::Outline,
+        prices::{LayoutId, Prices, SETTLED},
         solve,
     },
 };

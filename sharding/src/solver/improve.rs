@@ -1,0 +1,164 @@
+//! Chooses from given menus, by writing their costs as a sum of tables.
+//!
+//! Each value has two variables: its way, and the layout that its users share.
+
+use std::rc::Rc;
+
+use super::{
+    eliminate::{Effort, Part, Problem},
+    menus::Menus,
+    outline::SMALL_VALUES,
+    prices::{ANY, LayoutId, Prices, SETTLED, Way},
+};
+use crate::{Cost, Layout};
+
+/// A first plan counts the moves of arguments this many times. What else an op moves, its neighbours often need too.
+const RELUCTANCE: Cost = 64;
+
+/// A way for each value, and the layout that its users share, if any.
+#[derive(Clone, Default)]
+pub(super) struct Assignment {
+    pub ways: Vec<Rc<Way>>,
+    pub shared: Vec<Option<LayoutId>>,
+}
+
+impl Prices<'_> {
+    /// The distinct layouts in which `user` needs `value`, if its decider takes `way`.
+    pub(super) fn needs<'w>(
+        &self,
+        value: usize,
+        user: usize,
+        way: &'w Way,
+    ) -> impl Iterator<Item = LayoutId> + use<'w, '_> {
+        let operands = &self.outline.values[user].operands;
+        let needs =
+            if self.outline.decider(user) == user { &way.needs[..] } else { std::slice::from_ref(&way.made) };
+        let is_first = move |&at: &usize| !(0..at).any(|b| operands[b] == value && needs[b] == needs[at]);
+        (0..operands.len()).filter(move |&at| operands[at] == value).filter(is_first).map(move |at| needs[at])
+    }
+
+    /// The layouts that the users of `value` might share.
+    fn shareable(&mut self, value: usize, menus: &Menus) -> Vec<Option<LayoutId>> {
+        let (outline, mut all) = (self.outline, vec![None]);
+        let whole = self.id(Layout::default());
+        for &user in outline.users[value].iter().filter(|_| outline.users[value].len() > 1) {
+            for need in menus[outline.decider(user)].iter().flat_map(|way| self.needs(value, user, way)) {
+                let need = Some(if need == SETTLED { whole } else { need });
+                if need != Some(ANY) && !all.contains(&need) {
+                    all.push(need);
+                }
+            }
+        }
+        all
+    }
+
+    /// The best choice from `menus`, and whether that is certain. The search starts from `start`.
+    pub(super) fn improve(
+        &mut self,
+        menus: &Menus,
+        start: Option<&Assignment>,
+        effort: Effort,
+    ) -> (Assignment, bool) {
+        let count = menus.len();
+        let mut shareable: Vec<_> = (0..count).map(|value| self.shareable(value, menus)).collect();
+        let mut values = match start {
+            Some(start) => positions(start, menus, &mut shareable),
+            None => self.follow_operands(menus, &shareable),
+        };
+        let mut problem =
+            Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
+        for value in 0..count {
+            problem.add([value], |[way]| menus[value][way].cost);
+            self.add_moves(&mut problem, value, menus, &shareable[value]);
+        }
+        let is_staged = count > SMALL_VALUES && self.outline.values.iter().any(|value| value.is_backward);
+        if is_staged {
+            self.minimise_in_turn(&problem, &mut values, effort, start.is_none());
+        }
+        let exact = !is_staged && problem.minimise(&mut values, effort);
+        let ways = (0..count).map(|id| menus[id][values[id]].clone()).collect();
+        (Assignment { ways, shared: (0..count).map(|id| shareable[id][values[count + id]]).collect() }, exact)
+    }
+
+    /// Saved values tie the two passes together in a graph too wide to solve, though each alone is narrow. A first plan
+    /// of the forward pass knows nothing of the backward pass, whose costs mirror its own.
+    fn minimise_in_turn(&self, problem: &Problem, values: &mut [usize], effort: Effort, is_first: bool) {
+        let mut turn = |forward: Part, backward: Part| {
+            let part = |variable: usize| match self.outline.values.get(variable) {
+                Some(value) if value.is_backward => backward,
+                Some(_) => forward,
+                None => Part::Free,
+            };
+            problem.minimise_part(values, effort, &part);
+        };
+        turn(Part::Free, if is_first { Part::Ignored } else { Part::Fixed });
+        turn(Part::Fixed, Part::Free);
+    }
+
+    /// Adds the cost of taking `value` to its users. Its shared layout is the variable `menus.len() + value`.
+    fn add_moves(
+        &mut self,
+        problem: &mut Problem,
+        value: usize,
+        menus: &Menus,
+        shareable: &[Option<LayoutId>],
+    ) {
+        let (outline, maker) = (self.outline, self.outline.decider(value));
+        let (menu, shared) = (&menus[maker], menus.len() + value);
+        problem.add([maker, shared], |[way, to]| {
+            shareable[to].map_or(0, |to| self.fetch(value, menu[way].made, to))
+        });
+        let mut needs = Vec::new();
+        for &user in &outline.users[value] {
+            let decider = outline.decider(user);
+            let mut cost = |[way, from, wanted]: [usize; 3]| {
+                needs.clear();
+                needs.extend(self.needs(value, user, &menus[decider][wanted]));
+                needs.iter().map(|&need| self.take(value, menu[way].made, shareable[from], need).0).sum()
+            };
+            match decider == maker {
+                true => problem.add([maker, shared], |[way, from]| cost([way, from, way])),
+                false => problem.add([maker, shared, decider], cost),
+            }
+        }
+    }
+
+    /// The variables of a first plan, in which each op moves its operands as little as it can.
+    fn follow_operands(&mut self, menus: &Menus, shareable: &[Vec<Option<LayoutId>>]) -> Vec<usize> {
+        let (mut ways, mut shared) = (Vec::<usize>::new(), Vec::new());
+        let latency = self.costs.links.iter().map(|link| link.latency).min().unwrap_or(0);
+        for (id, value) in self.outline.values.iter().enumerate() {
+            let moving = |&way: &usize| -> Cost {
+                let operands =
+                    value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
+                let made = |maker: usize| menus[maker][ways[maker]].made;
+                let weight = |v: usize| if self.outline.is_resident[v] { RELUCTANCE } else { 1 };
+                let moves: Cost = operands
+                    .map(|(&v, &need)| weight(v) * self.fetch(v, made(self.outline.decider(v)), need))
+                    .sum();
+                // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
+                let cuts = menus[id][way].strategy.len() as Cost;
+                moves + moves.min(1) * cuts * latency / 2
+            };
+            let way = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
+            ways.push(way);
+            let made = Some(menus[id][way].made).filter(|&made| made != ANY).map(|made| self.layout(made));
+            let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
+            let complete = complete.map(|layout| self.id(layout));
+            shared.push(shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0));
+        }
+        [ways, shared].concat()
+    }
+}
+
+/// The variables that stand for `assignment`. Its shared layouts join those that are on offer.
+fn positions(assignment: &Assignment, menus: &Menus, shareable: &mut [Vec<Option<LayoutId>>]) -> Vec<usize> {
+    let way = |(menu, way): (&Vec<_>, _)| menu.iter().position(|other| Rc::ptr_eq(other, way)).unwrap_or(0);
+    let shared = shareable.iter_mut().zip(&assignment.shared).map(|(offered, shared)| {
+        offered.iter().position(|other| other == shared).unwrap_or_else(|| {
+            offered.push(*shared);
+            offered.len() - 1
+        })
+    });
+    menus.iter().zip(&assignment.ways).map(way).chain(shared).collect()
+}
