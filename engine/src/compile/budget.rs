@@ -10,15 +10,13 @@ use shardstep_sharding::{Cost, Layout};
 
 use super::{
     Request, Solution,
+    forward::{Line, kinds},
     local::volume,
     lower,
     pipeline::deadlock,
     plan::{Plan, Planner},
     ragged,
-    transform::{
-        forward::{Line, kinds},
-        transform,
-    },
+    transform::transform,
 };
 use crate::{
     Error, Result,
@@ -47,10 +45,9 @@ pub(super) fn plan(request: &Request) -> Result<Plan> {
     found.ok_or_else(|| refusal(request.options.memory_limit.unwrap_or_default(), search.least))
 }
 
-/// The forms in which the request can be planned.
-fn forms(request: &Request, recomputation: Recomputation) -> Result<Vec<Request>> {
+/// The forms in which the request can be planned. `lines` are its forward passes, and matter only for a recomputation.
+fn forms(request: &Request, lines: &[Line], recomputation: Recomputation) -> Result<Vec<Request>> {
     let Recomputation { count, length } = recomputation;
-    let lines = if count > 0 { Line::all(request, &kinds(request)) } else { Vec::new() };
     let blocks: Vec<_> = lines.iter().flat_map(|line| line.blocks(length).into_iter().take(count)).collect();
     let plain = Request { recomputation, ..transform(request, &blocks)? };
     // The debug mode reports shards, and expects equal chunks.
@@ -61,6 +58,10 @@ fn forms(request: &Request, recomputation: Recomputation) -> Result<Vec<Request>
     Ok([plain.clone()].into_iter().chain(ragged).collect())
 }
 
+fn planners(request: &Request, lines: &[Line], recomputation: Recomputation) -> Result<Vec<Planner>> {
+    forms(request, lines, recomputation)?.into_iter().map(Planner::new).collect()
+}
+
 struct Search<'a> {
     request: &'a Request,
     /// The least memory of any plan so far.
@@ -69,7 +70,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn best(&mut self) -> Result<Option<Plan>> {
-        let planners = self.planners(Recomputation::default())?;
+        let planners = planners(self.request, &[], Recomputation::default())?;
         let Some(free) = planners.iter().map(|planner| planner.solve(0)).min_by_key(|plan| plan.cost) else {
             return Err(Error::internal("there is nothing to plan"));
         };
@@ -90,18 +91,20 @@ impl Search<'_> {
 
     /// Short blocks are tried first. Long ones save fewer inputs, but hold more while one is recomputed.
     fn recomputing(&mut self) -> Result<Option<Plan>> {
-        let lines = Line::all(self.request, &kinds(self.request));
+        let request = self.request;
+        let lines = Line::all(request, &kinds(request));
+        let recomputed = |count, length| planners(request, &lines, Recomputation { count, length });
         let blocks = |length: usize| lines.iter().map(|line| line.blocks(length).len()).max().unwrap_or(0);
         let mut lengths = vec![1, blocks(1).isqrt().max(1)];
         lengths.dedup();
         for length in lengths.into_iter().filter(|&length| blocks(length) > 0) {
-            let planners = self.planners(Recomputation { count: blocks(length), length })?;
+            let planners = recomputed(blocks(length), length)?;
             let found = match self.attempt(&planners, 0)? {
                 Some(plan) => Some((0, plan)),
                 None => self.charged(&planners)?,
             };
             let Some((charge, all)) = found else { continue };
-            let fewer = |count| self.attempt(&self.planners(Recomputation { count, length })?, charge);
+            let fewer = |count| self.attempt(&recomputed(count, length)?, charge);
             return Ok(Some(bisect(1, (blocks(length), all), fewer)?.1));
         }
         Ok(None)
@@ -119,10 +122,6 @@ impl Search<'_> {
             gentlest = power + 1;
         }
         Ok(None)
-    }
-
-    fn planners(&self, recomputation: Recomputation) -> Result<Vec<Planner>> {
-        forms(self.request, recomputation)?.into_iter().map(Planner::new).collect()
     }
 
     /// The cheapest of the planners' plans that fit.
@@ -168,8 +167,9 @@ fn followed(request: &Request, solution: &Solution) -> Result<Plan> {
         let path = &request.graph.inputs[at].1;
         return Err(Error::new(format!("`{path}` is {given}, but the plan to follow has it {planned}")));
     }
-    let form =
-        forms(request, solution.recomputation)?.into_iter().find(|form| form.digest() == solution.form);
+    let recomputation = solution.recomputation;
+    let lines = if recomputation.count > 0 { Line::all(request, &kinds(request)) } else { Vec::new() };
+    let form = forms(request, &lines, recomputation)?.into_iter().find(|form| form.digest() == solution.form);
     Ok(Planner::new(form.ok_or_else(foreign)?)?.adopt(solution.solved.clone()))
 }
 

@@ -4,6 +4,7 @@ mod bucket;
 mod budget;
 mod check;
 mod clock;
+mod forward;
 mod fuse;
 pub(crate) mod gemm;
 pub(crate) mod local;

@@ -7,11 +7,7 @@ use super::{
     schedule::{Schedule, Slot},
 };
 use crate::{
-    compile::{
-        Request,
-        local::volume,
-        transform::forward::{Kind, kinds},
-    },
+    compile::{Request, forward::Kind, local::volume},
     graph::{Graph, MapOp, Node, NodeId, Op},
 };
 
@@ -31,15 +27,16 @@ pub(super) struct Home {
 
 pub(super) struct Homes<'a> {
     pub nodes: Vec<Home>,
+    kinds: &'a [Kind],
     cuts: &'a Cuts,
     stages: usize,
 }
 
 impl<'a> Homes<'a> {
-    pub fn new(request: &Request, cuts: &'a Cuts, schedule: &Schedule) -> Self {
-        let graph = &request.graph;
-        let mut homes = Homes { nodes: Vec::with_capacity(graph.nodes.len()), cuts, stages: schedule.stages };
-        for (node, kind) in graph.nodes.iter().zip(kinds(request)) {
+    pub fn new(graph: &Graph, kinds: &'a [Kind], cuts: &'a Cuts, schedule: &Schedule) -> Self {
+        let mut homes =
+            Homes { nodes: Vec::with_capacity(graph.nodes.len()), kinds, cuts, stages: schedule.stages };
+        for (node, kind) in graph.nodes.iter().zip(kinds) {
             let slot = |chunk: Option<usize>| {
                 let (is_backward, micro_batch) = (node.source.is_backward(), node.source.pass / 2);
                 let moments =
@@ -101,7 +98,7 @@ impl<'a> Homes<'a> {
         request: &Request,
         placed: &[Option<usize>],
     ) -> (Vec<Option<usize>>, Vec<Option<usize>>) {
-        let (graph, kinds) = (&request.graph, kinds(request));
+        let (graph, kinds) = (&request.graph, self.kinds);
         let mut chosen: Vec<_> = self.cuts.inputs.iter().map(|chunk| Some((*chunk)? % self.stages)).collect();
         for output in &graph.outputs {
             output

@@ -7,7 +7,7 @@ use shardstep_sharding::Cost;
 use super::{Chunk, Pipeline};
 use crate::compile::{
     Request,
-    transform::forward::{Line, kinds},
+    forward::{Kind, Line},
 };
 
 pub(super) struct Cuts {
@@ -24,11 +24,12 @@ pub(super) struct Cuts {
 /// weights lie as that says.
 pub(super) fn choose(
     request: &Request,
+    kinds: &[Kind],
     settings: &Pipeline,
     stages: usize,
     placed: &[Option<usize>],
 ) -> Result<Cuts, String> {
-    let lines = Line::all(request, &kinds(request));
+    let lines = Line::all(request, kinds);
     let first =
         lines.first().ok_or("the step has no forward pass through arrays that it takes by reference")?;
     let regions = request.graph.regions(&settings.marks).map_err(|error| error.to_string())?;
@@ -44,15 +45,8 @@ pub(super) fn choose(
     } else if first.uses.iter().any(|used| placed[used.weight].is_some()) {
         as_placed(first, placed, stages)
     } else {
-        between(
-            first,
-            &balanced(
-                first,
-                wanted,
-                request.costs.links[request.mesh.axis(&settings.axis).unwrap_or(0)].byte,
-            )?,
-            placed.len(),
-        )
+        let byte = request.costs.links[request.mesh.axis(&settings.axis).unwrap_or(0)].byte;
+        between(first, &balanced(first, wanted, byte)?, placed.len())
     };
 
     let count = of_weights.iter().flatten().max().map_or(1, |last| last + 1);

@@ -15,7 +15,7 @@ use std::rc::Rc;
 use shardstep_sharding::{Cost, Layout, Mesh, Placement};
 
 use self::{assign::Homes, schedule::Schedule};
-use super::Request;
+use super::{Request, forward::kinds};
 use crate::{Error, Result, graph::Op};
 
 /// The most chunks that a model is cut into.
@@ -116,10 +116,14 @@ pub(super) fn cut_into_stages(mut request: Request, settings: &Pipeline) -> Resu
     }
     request.graph.refuse_sizes_from_data("a pipeline")?;
     let placed = placed_stages(&request, axis).map_err(failed)?;
-    let cuts = cuts::choose(&request, settings, count, &placed).map_err(failed)?;
+    let old_kinds = kinds(&request);
+    let cuts = cuts::choose(&request, &old_kinds, settings, count, &placed).map_err(failed)?;
     let schedule = Schedule::new(count, cuts.chunks.len().div_ceil(count), request.graph.backward_passes())?;
-    request.graph = Rc::new(regroup::by_stage(&request.graph, &Homes::new(&request, &cuts, &schedule)));
-    let homes = Homes::new(&request, &cuts, &schedule);
+    let old_homes = Homes::new(&request.graph, &old_kinds, &cuts, &schedule);
+    // Regrouping renumbers the nodes.
+    request.graph = Rc::new(regroup::by_stage(&request.graph, &old_homes));
+    let kinds = kinds(&request);
+    let homes = Homes::new(&request.graph, &kinds, &cuts, &schedule);
     let (inputs, outputs) = homes.of_inputs_and_outputs(&request, &placed);
     let (graph, nodes) = split::split(&request.graph, &homes, &inputs, &outputs);
 

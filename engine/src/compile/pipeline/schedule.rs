@@ -51,7 +51,7 @@ impl Schedule {
         let events =
             timings.iter().flat_map(|t| [(t.start, 1, Event::Work(t.slot)), (t.end, 0, Event::Send(t.slot))]);
         let mut events: Vec<_> = events.collect();
-        events.sort_by_key(|&(time, rank, _)| (time, rank));
+        events.sort_by_key(|&(time, order, _)| (time, order));
         schedule.events = events.into_iter().map(|(.., event)| event).collect();
         schedule.moments = schedule.events.iter().copied().zip(1..).collect();
         Ok(schedule)

@@ -1,7 +1,6 @@
 //! The changes that a step asks of its graph before that is planned.
 
 mod context;
-pub(super) mod forward;
 mod passes;
 mod recompute;
 

@@ -2,16 +2,14 @@
 
 use std::{cmp::Reverse, collections::HashMap, ops::Range};
 
-use shardstep_sharding::{Cost, Placement};
+use shardstep_sharding::Cost;
 
-use crate::{
-    compile::{Request, local::volume, plan::work_of},
-    graph::{Graph, Node, NodeId, Op},
-};
+use super::{Request, local::volume, plan::work_of};
+use crate::graph::{Graph, Node, NodeId, Op};
 
 /// What a node is to a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::compile) enum Kind {
+pub(super) enum Kind {
     /// It depends on no weight, so any rank can make it.
     Free,
     /// This input, or a view of it, or elementwise work on nothing else.
@@ -23,7 +21,7 @@ pub(in crate::compile) enum Kind {
 }
 
 /// The kind of each node. A weight is an array of floats that is passed by reference, or that lies on a sub-mesh.
-pub(in crate::compile) fn kinds(request: &Request) -> Vec<Kind> {
+pub(super) fn kinds(request: &Request) -> Vec<Kind> {
     let graph = &request.graph;
     let last_backward =
         graph.nodes.iter().filter(|node| node.source.is_backward()).map(|n| n.source.pass).max();
@@ -55,14 +53,13 @@ pub(in crate::compile) fn kinds(request: &Request) -> Vec<Kind> {
 }
 
 fn is_weight(request: &Request, input: usize, node: &Node) -> bool {
-    let is_confined =
-        request.inputs[input].placements().iter().any(|entry| matches!(entry.0, Placement::Only(_)));
-    is_confined || (request.is_lent[input] && node.dtype.is_float() && !node.shape.is_empty())
+    request.inputs[input].is_confined()
+        || (request.is_lent[input] && node.dtype.is_float() && !node.shape.is_empty())
 }
 
 /// An op that reads a weight.
 #[derive(Clone, Copy)]
-pub(in crate::compile) struct Use {
+pub(super) struct Use {
     /// The position of the op's first node.
     pub at: usize,
     pub weight: usize,
@@ -71,7 +68,7 @@ pub(in crate::compile) struct Use {
 }
 
 /// The forward nodes of one pass. A *position* counts those, and a cut at one lies before its node.
-pub(in crate::compile) struct Line<'a> {
+pub(super) struct Line<'a> {
     graph: &'a Graph,
     pub nodes: Vec<NodeId>,
     pub uses: Vec<Use>,
@@ -152,7 +149,7 @@ impl<'a> Line<'a> {
         pairs.map(|pair| self.cut_between(pair[0][0].at, pair[1][0].at, &[])).collect()
     }
 
-    /// Those of [`Line::cuts`] that no more crosses than their neighbours, such as the ends of a model's blocks.
+    /// Those of [`Line::cuts`] that no neighbour beats in bytes crossing, such as the ends of a model's blocks.
     pub fn narrow_cuts(&self) -> Vec<usize> {
         let cuts = self.cuts();
         let is_narrow = |&at: &usize| {
