@@ -3,9 +3,9 @@
 //! A small all-reduce is held back, with the light work that follows it, until anything else needs its result.
 //! Only what all ranks' graphs have in common decides that, so they make the same buckets.
 
-use shardstep_sharding::Expr;
-
-use super::local::{Exchange, LocalGraph, LocalOp, Pattern, Pieces, Spot, position, storage, volume};
+use super::local::{
+    Exchange, LocalGraph, LocalOp, Pattern, Pieces, Spot, flat_index, position, storage, volume,
+};
 use crate::graph::{Node, NodeId};
 
 /// Up to here, a collective's latency costs more than its bytes.
@@ -116,9 +116,8 @@ impl Queue {
             Exchange { pieces: Pieces::Pitched { pitch: len, count: len.into() }, ..exchange.clone() };
         let reduced = self.push(flat(LocalOp::Exchange(exchange), vec![packed]));
         for ((id, member), Spot { offset, strides }) in members.iter().zip(spots) {
-            let at =
-                position(&member.shape).into_iter().zip(strides).map(|(i, stride)| i * stride).sum::<Expr>();
-            let view = Node { op: LocalOp::View(vec![at + offset]), inputs: vec![reduced], ..member.clone() };
+            let at = flat_index(&position(&member.shape), &strides) + offset;
+            let view = Node { op: LocalOp::View(vec![at]), inputs: vec![reduced], ..member.clone() };
             self.moved[*id] = Some(self.push(view));
         }
     }

@@ -163,6 +163,11 @@ pub(crate) fn position(shape: &[Expr]) -> Vec<Expr> {
     shape.iter().enumerate().map(|(d, extent)| index_along(d, extent).into()).collect()
 }
 
+/// How far the element at `index` lies from the first, in a tensor with these `strides`.
+pub(crate) fn flat_index(index: &[Expr], strides: &[usize]) -> Expr {
+    index.iter().zip(strides).map(|(i, &stride)| i * stride).sum()
+}
+
 /// The most elements that these extents can span.
 pub(crate) fn volume<'a>(extents: impl IntoIterator<Item = &'a Expr>) -> usize {
     extents.into_iter().map(Expr::bound).fold(1, usize::saturating_mul)

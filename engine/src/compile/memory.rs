@@ -135,9 +135,8 @@ fn place_outputs(program: &mut Program, places: &mut Vec<Option<Place>>) {
 
 /// The buffers that instruction `at` could turn into `new` element by element.
 fn sources_in_step(program: &Program, at: usize, new: BufferId) -> Vec<BufferId> {
-    let (action, form) = (&program.instructions[at].action, |id: BufferId| {
-        (program.buffers[id].dtype, program.buffers[id].len)
-    });
+    let action = &program.instructions[at].action;
+    let form = |id: BufferId| (program.buffers[id].dtype, program.buffers[id].len);
     let Action::Kernel(kernel) = action else { return Vec::new() };
     let reads = action.reads().into_iter().filter(|_| kernel.nests[0].vector().is_none());
     reads

@@ -3,7 +3,7 @@
 //! A rough clock says how long each instruction takes. The earliest activations leave, as many as the link can carry
 //! before the forward pass ends, and each sets out on its way back just in time. If the clock is wrong, work waits.
 
-use std::collections::HashMap;
+use std::{cmp::Reverse, collections::HashMap};
 
 use super::{
     clock::{LAUNCH, LINK_BYTES_PER_SECOND, seconds},
@@ -48,7 +48,7 @@ pub(super) fn offload(mut program: Program) -> Program {
         (trip.released < trip.turn).then(|| link_is_free = arrival).is_some()
     });
     let mut link_is_busy = f64::INFINITY;
-    trips.sort_by_key(|trip| usize::MAX - trip.needed);
+    trips.sort_by_key(|trip| Reverse(trip.needed));
     trips.retain_mut(|trip| {
         let departure = link_is_busy.min(starts[trip.needed]) - trip.seconds;
         trip.fetched = starts.partition_point(|&start| start <= departure).saturating_sub(1);

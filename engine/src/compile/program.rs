@@ -224,6 +224,12 @@ pub(crate) enum Action {
     Host(HostCall),
 }
 
+impl From<Nest> for Action {
+    fn from(nest: Nest) -> Self {
+        Action::Kernel(Kernel { prologue: None, nests: vec![nest] })
+    }
+}
+
 /// A queue of instructions, which run in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Stream {

@@ -37,7 +37,6 @@ pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor
 /// As [`program`], with the rows of every input split over two ranks.
 pub(crate) fn split(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
     let (graph, mesh) = (graph(0, body), Mesh::parse("tp=2", None).unwrap());
-
     let (costs, inputs) = (Costs::new(&mesh), vec![Layout::new(&[Placement::Shard(0)]); graph.inputs.len()]);
     compile(&Request { inputs, ..Request::new(graph, &mesh, &costs) }, 0).unwrap().program
 }

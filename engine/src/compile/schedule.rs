@@ -95,7 +95,7 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
 fn prologue_candidates(program: &Program) -> Vec<bool> {
     let mut writers = vec![0; program.buffers.len()];
     let mut fit: Vec<_> = (program.buffers.iter())
-        .map(|b| b.base.is_none() && (1..=MOST_SHARED_BYTES).contains(&b.len.saturating_mul(b.dtype.bytes())))
+        .map(|b| b.base.is_none() && (1..=MOST_SHARED_BYTES).contains(&b.bytes()))
         .collect();
     let mut unfit: Vec<_> = program.outputs.iter().map(|(buffer, _)| *buffer).collect();
     unfit.extend(program.buffers.iter().filter_map(|buffer| buffer.base));

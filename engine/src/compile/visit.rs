@@ -85,15 +85,12 @@ impl Kernel {
         let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
         let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
         let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
-        let own_element = |def: &Def| matches!(def, Def::Load(load) if load.buffer == old && nest.is_same_element(&store.at, &load.at));
+        let own_element = |def: &Def| match def {
+            Def::Load(load) => load.buffer == old && nest.is_same_element(&store.at, &load.at),
+            _ => false,
+        };
         let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
         harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
-    }
-}
-
-impl From<Nest> for Action {
-    fn from(nest: Nest) -> Self {
-        Action::Kernel(Kernel { prologue: None, nests: vec![nest] })
     }
 }
 

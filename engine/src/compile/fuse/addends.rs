@@ -1,9 +1,10 @@
 //! Lets a large product of half floats add a bias and a residual to its result, which saves passes over that.
 
-use shardstep_sharding::Role;
+use shardstep_sharding::{Expr, Role};
 
 use super::{
     operand::{LocalNode, Operand, beneath_views},
+    policy::stands_apart,
     prepare::Rewriter,
     product::Product,
 };
@@ -51,12 +52,8 @@ impl Rewriter {
     }
 
     fn may_move(&self, id: NodeId) -> bool {
-        use LocalOp::{Attention, Contract, Exchange, Grouped, Host};
-        let is_apart = |node: &&LocalNode| {
-            matches!(node.op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_))
-        };
-        matches!(self.nodes[id].op, Contract(_))
-            && self.nodes[id + 1..].iter().filter(is_apart).nth(MOST_PASSED).is_none()
+        let mut passed = self.nodes[id + 1..].iter().filter(|node| stands_apart(&node.op));
+        matches!(self.nodes[id].op, LocalOp::Contract(_)) && passed.nth(MOST_PASSED).is_none()
     }
 
     fn can_add(&self, carrier: NodeId, other: NodeId, is_only_reader: bool) -> bool {
@@ -90,7 +87,7 @@ impl Rewriter {
         let product = Product::new(labels, &self.nodes[node.inputs[0]], &self.nodes[node.inputs[1]]);
         let side = product.free.iter().find(|side| !side.is_empty() && labels.out.ends_with(side))?;
         let is_packed = |labels: &[usize]| {
-            let count = product.extents(labels).iter().product::<shardstep_sharding::Expr>().known();
+            let count = product.extents(labels).iter().product::<Expr>().known();
             count.is_some_and(|count| count > 0 && count % PACK as i64 == 0)
         };
         let follows_data = node

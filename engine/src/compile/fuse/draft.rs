@@ -27,7 +27,7 @@ pub(super) struct Draft {
     /// The node that this nest stores.
     pub root: NodeId,
     /// That of the root's traits.
-    pub stage: usize,
+    pub segment: usize,
     pub axes: Vec<Axis>,
     pub stores: Vec<(Access, ValueId)>,
     /// Which of `axes` the reductions vary with, once there is one.
@@ -45,12 +45,12 @@ pub(super) struct Draft {
 
 impl Draft {
     /// A nest over `shape`, and the index of its point.
-    pub fn over(root: NodeId, stage: usize, shape: &[Expr]) -> (Self, Vec<Expr>) {
+    pub fn over(root: NodeId, segment: usize, shape: &[Expr]) -> (Self, Vec<Expr>) {
         let (values, promised) = Default::default();
         let (axes, stores, inlined) = Default::default();
         let mut draft = Draft {
             root,
-            stage,
+            segment,
             axes,
             stores,
             outer: None,

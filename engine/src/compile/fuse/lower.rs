@@ -132,7 +132,7 @@ impl Fuser<'_> {
     }
 
     fn open_draft(&mut self, root: NodeId, shape: &[Expr]) -> Demand {
-        let (draft, index) = Draft::over(root, self.traits[root].stage, shape);
+        let (draft, index) = Draft::over(root, self.traits[root].segment, shape);
         self.drafts.push(draft);
         Demand { draft: self.drafts.len() - 1, value: 0, index, within: Vec::new(), nested: false }
     }

@@ -4,7 +4,7 @@ use shardstep_sharding::{Expr, Role};
 
 use super::storage::Nodes;
 use crate::{
-    compile::local::{LocalOp, index_along, position, storage},
+    compile::local::{LocalOp, flat_index, index_along, position, storage},
     graph::{Node, NodeId},
 };
 
@@ -38,8 +38,7 @@ impl Operand {
     }
 
     pub fn address(&self, index: &[Expr]) -> Expr {
-        let steps = index.iter().zip(&self.strides).map(|(i, &stride)| i * stride);
-        (steps.sum::<Expr>() + &self.offset).join_digits()
+        (flat_index(index, &self.strides) + &self.offset).join_digits()
     }
 }
 

@@ -37,9 +37,9 @@ pub(super) struct Traits {
     work: Option<usize>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
     slim: bool,
-    /// How many ops up to it are instructions of their own. A reduction moves past none, as that would keep its large
-    /// input alive.
-    pub stage: usize,
+    /// How many ops up to it [stand apart](stands_apart), not counting the products that nests compute. A reduction
+    /// moves past none, as that would keep its large input alive.
+    pub segment: usize,
 }
 
 impl Traits {
@@ -49,33 +49,40 @@ impl Traits {
     }
 }
 
+/// Whether an op is a product, attention, a collective or a call on the host. Work that moves past one keeps its
+/// inputs alive for long.
+pub(super) fn stands_apart(op: &LocalOp) -> bool {
+    use LocalOp::{Attention, Contract, Exchange, Grouped, Host};
+    matches!(op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_))
+}
+
 pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
     let mut all: Vec<Traits> = Vec::with_capacity(nodes.len());
     for Node { op, inputs, shape, .. } in nodes {
         let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
-        let stage = all.last().map_or(0, |last| last.stage);
+        let segment = all.last().map_or(0, |last| last.segment);
         let handed_on = |input: &NodeId| {
             let shared = full.iter().all(|&other| all[other].origin == Some(Origin::Reduction));
-            let is_near = |origin: &Origin| *origin == Origin::Product || all[*input].stage == stage;
+            let is_near = |origin: &Origin| *origin == Origin::Product || all[*input].segment == segment;
             all[*input].origin.filter(|origin| is_near(origin) && (shared || readers[*input] == 1))
         };
         let origin = full.iter().find_map(handed_on);
         let inherited = |input: &NodeId| all[*input].work.filter(|_| all[*input].origin.is_none());
         let work = inputs.iter().filter_map(inherited).fold(0, usize::saturating_add);
-        let source = |origin| Traits { origin, stage, ..Traits::default() };
-        let apart = Traits { stage: stage + 1, ..Traits::default() };
+        let source = |origin| Traits { origin, segment, ..Traits::default() };
+        let apart = Traits { segment: segment + 1, ..Traits::default() };
         all.push(match op {
             LocalOp::Const(_) | LocalOp::Index(_) => {
-                Traits { origin: None, work: Some(0), slim: true, stage }
+                Traits { origin: None, work: Some(0), slim: true, segment }
             }
             LocalOp::View(_) if volume(shape) > volume(&nodes[inputs[0]].shape) => {
-                Traits { origin: None, work: Some(work), slim: true, stage }
+                Traits { origin: None, work: Some(work), slim: true, segment }
             }
-            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty(), stage },
+            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty(), segment },
             LocalOp::Map(op) => {
                 let one_stream = full.iter().all(|input| *input == full[0]);
                 let work = one_stream.then(|| work.saturating_add(cost(*op)));
-                Traits { origin, work, slim: full.is_empty(), stage }
+                Traits { origin, work, slim: full.is_empty(), segment }
             }
             LocalOp::Reduce { dims, .. } => {
                 let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
@@ -86,7 +93,7 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
                 let product = Product::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
                 if product.is_matrix_vector() { source(Some(Origin::Product)) } else { apart }
             }
-            LocalOp::Grouped(_) | LocalOp::Attention(..) | LocalOp::Exchange(_) | LocalOp::Host(_) => apart,
+            op if stands_apart(op) => apart,
             _ => source(None),
         });
     }
@@ -104,7 +111,7 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
     }
     if let Some(origin) = traits.origin {
         let is_near =
-            |demand: &Demand| origin == Origin::Product || drafts[demand.draft].stage == traits.stage;
+            |demand: &Demand| origin == Origin::Product || drafts[demand.draft].segment == traits.segment;
         return demands.iter().all(is_near) && joins_once(origin, shape, demands, drafts);
     }
     let loops = |demand: &Demand| {
@@ -127,7 +134,7 @@ pub(super) fn looks_up_once(traits: Traits, shape: &[Expr], demands: &[Demand], 
         let draft = &drafts[demand.draft];
         let moves_one = |axis: &Axis| demand.index.contains(&axis.var.into());
         !demand.nested
-            && draft.stage == traits.stage
+            && draft.segment == traits.segment
             && draft.size() <= MOST_VALUES
             && Axis::are_fixed(&draft.axes)
             && draft.axes.iter().all(moves_one)
@@ -156,7 +163,7 @@ pub(super) fn stores_beside(traits: Traits, shape: &[Expr], demand: &Demand, dra
         }
         Some(_) => false,
     };
-    is_whole && suits && draft.stage == traits.stage && draft.dot.is_none() && draft.size() <= MOST_VALUES
+    is_whole && suits && draft.segment == traits.segment && draft.dot.is_none() && draft.size() <= MOST_VALUES
 }
 
 /// Whether one nest can run the loop behind a node, no more than once for each element.

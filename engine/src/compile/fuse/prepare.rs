@@ -22,7 +22,6 @@ pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
     let (readers, is_dense) = (super::count_readers(&graph.nodes, &graph.outputs), read_densely(graph));
     let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
     let mut new = Rewriter { given_sizes, ..Rewriter::default() };
-
     let mut moved = Vec::new();
     for (mut node, is_dense) in std::mem::take(&mut graph.nodes).into_iter().zip(is_dense) {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();

@@ -16,7 +16,7 @@ const ALIGNED_ROW: usize = 8;
 /// A row that is padded anyway gets whole cache lines.
 const PADDED_ROW: usize = 64;
 
-/// The nodes of a rank graph.
+/// The nodes of a rank graph, and how the buffer of each is laid out.
 #[derive(Default)]
 pub(super) struct Nodes {
     list: Vec<LocalNode>,
@@ -43,7 +43,7 @@ impl Nodes {
         self.special.get(&id).cloned().unwrap_or_else(|| storage(&self[id].shape))
     }
 
-    /// Lays a node out as suits its likely readers. None may have been added yet.
+    /// Lays a node out as suits its likely readers. It must have none yet.
     pub fn tailor(&mut self, id: NodeId) {
         let node = &self[id];
         let Some((row, rows)) = node.shape.split_last() else { return };

@@ -6,7 +6,7 @@ use super::ring::Rings;
 use crate::{
     DType,
     compile::{
-        local::{LocalOp, position},
+        local::{LocalOp, Spot, position},
         pipeline::Stages,
     },
     graph::{Guard, MapOp, Node, NodeId, Operation, Scalar, Source, Symbol},
@@ -50,6 +50,10 @@ impl Builder<'_> {
         self.push(LocalOp::Map(op), inputs, self.nodes[inputs[0]].shape.clone(), dtype)
     }
 
+    pub fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
+        if self.nodes[input].dtype == dtype { input } else { self.map(MapOp::Cast, &[input], dtype) }
+    }
+
     /// `value` in the shape and the type of `like`.
     pub fn constant(&mut self, value: i64, like: NodeId) -> NodeId {
         self.full(value, self.nodes[like].shape.clone(), self.nodes[like].dtype)
@@ -58,5 +62,16 @@ impl Builder<'_> {
     pub fn full(&mut self, value: i64, shape: Vec<Expr>, dtype: DType) -> NodeId {
         let value = if dtype.is_float() { Scalar::float(value as f64) } else { Scalar::Int(value) };
         self.push(LocalOp::Const(value), &[], shape, dtype)
+    }
+
+    /// A part without elements. It keeps `input`, and the collectives behind it, alive on every rank.
+    pub fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
+        let origin = vec![Expr::default(); self.nodes[input].shape.len()];
+        (self.view(input, vec![0.into()], |_| origin), Spot { offset: 0.into(), strides: vec![1] })
+    }
+
+    pub fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
+        let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
     }
 }

@@ -27,9 +27,8 @@ impl Builder<'_> {
         let blame = |cause| Error::new(format!("on shards, at {}, {cause}", node.source.line));
         let body = operation.trace(&equation, &runs, &dtypes, self.symbols).map_err(blame)?;
         let result = &body.nodes[body.outputs[0].node];
-        if (result.dtype, equation.result.iter().map(|&letter| &equation.letters[letter].1).eq(&node.shape))
-            != (node.dtype, true)
-        {
+        let shape = equation.result.iter().map(|&letter| &equation.letters[letter].1);
+        if result.dtype != node.dtype || !shape.eq(&node.shape) {
             let (name, line) = (operation.name(), node.source.line);
             return Err(Error::new(format!(
                 "at {line}, the rules of the op `{name}` give different types or shapes"

@@ -3,6 +3,7 @@
 mod builder;
 mod custom;
 mod hop;
+mod keys;
 mod moves;
 mod ops;
 mod probe;
@@ -29,7 +30,7 @@ use crate::{
 /// An argument, such as a split weight, sets out this many products before the one that needs it.
 const PREFETCH: usize = 2;
 
-/// The graph of `rank`. Apart from its transfers, it serves every rank of a stage.
+/// The graph of `rank`. Apart from its transfers and rings, it serves every rank of a stage.
 /// With `sightings`, it reports each op's result there.
 pub(super) fn partition(plan: &Plan, rank: usize, sightings: Option<&Sightings>) -> Result<LocalGraph> {
     let (request, graph) = (&plan.request, &plan.request.graph);

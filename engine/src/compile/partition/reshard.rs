@@ -64,9 +64,7 @@ impl Builder<'_> {
         }
         let keys = self.ordered_keys(input, op);
         let winners = self.exchange(keys, pattern, axes, (None, cut), after);
-        let bits = self.flip_negatives(winners);
-        let values = self.map(MapOp::Bitcast, &[bits], dtype.widened());
-        self.cast(values, dtype)
+        self.floats_of_keys(winners, dtype)
     }
 
     /// A collective that joins the chunks of one dimension, cuts another, does both, or neither.
@@ -94,25 +92,14 @@ impl Builder<'_> {
             list.swap(0, lead);
             list
         };
-        let moved = |dim: Option<usize>| {
-            dim.map(|dim| {
-                if dim == 0 {
-                    lead
-                } else if dim == lead {
-                    0
-                } else {
-                    dim
-                }
-            })
+        let moved = |dim: usize| match dim {
+            0 => lead,
+            _ if dim == lead => 0,
+            _ => dim,
         };
+        let dims = (dims.0.map(moved), dims.1.map(moved));
         let input = self.view(input, swapped(before), swapped);
-        let output = self.exchange_in_order(
-            input,
-            pattern,
-            axes,
-            (moved(dims.0), moved(dims.1)),
-            &swapped(after.to_vec()),
-        );
+        let output = self.exchange_in_order(input, pattern, axes, dims, &swapped(after.to_vec()));
         self.view(output, after.to_vec(), swapped)
     }
 
@@ -128,12 +115,12 @@ impl Builder<'_> {
         let mut piece = self.nodes[input].shape.clone();
         let mut sent = input;
         if let Some(dim) = cut {
-            piece[dim] = self.for_member(&after[dim], axis, Role::Receiver);
+            piece[dim] = for_member(&after[dim], axis, Role::Receiver);
             sent = self.cut_into_pieces(input, dim, axis);
         }
         let mut received = after.to_vec();
         if let Some(dim) = join {
-            piece[dim] = self.for_member(&piece[dim], axis, Role::Sender);
+            piece[dim] = for_member(&piece[dim], axis, Role::Sender);
             received = self.pieces_shape(after, dim, axis);
         }
         let stored = &received[usize::from(join.is_some())..];
@@ -141,13 +128,6 @@ impl Builder<'_> {
         let exchange = LocalOp::Exchange(Exchange { pattern, axes: axes.to_vec(), pieces });
         let received = self.push(exchange, &[sent], received, dtype);
         join.map_or(received, |dim| self.join_pieces(received, dim, after))
-    }
-
-    /// `extent` as it is on the sending or the receiving member of the group along `axis`.
-    fn for_member(&self, extent: &Expr, axis: usize, role: Role) -> Expr {
-        extent.substitute(&|var| {
-            ((var.role, var.id) == (Role::Coord, axis)).then(|| Var { role, id: 0, ..*var }.into())
-        })
     }
 
     /// The shape `[n, piece]` that holds a tensor of `shape` as full chunks of `dim`.
@@ -192,34 +172,11 @@ impl Builder<'_> {
         let zero = self.constant(0, input);
         self.map(MapOp::Select, &[is_later, zero, input], dtype)
     }
-
-    /// Integers in the order of the floats of `input`, in which NaN wins under `op`. NCCL would
-    /// lose a NaN if they compared the floats themselves.
-    fn ordered_keys(&mut self, input: NodeId, op: ReduceOp) -> NodeId {
-        let values = self.cast(input, self.nodes[input].dtype.widened());
-        let dtype = if self.nodes[values].dtype == DType::F64 { DType::I64 } else { DType::I32 };
-        let bits = self.map(MapOp::Bitcast, &[values], dtype);
-        let keys = self.flip_negatives(bits);
-        let is_number = self.map(MapOp::Eq, &[values, values], DType::Bool);
-        // Both ends of the integers' range are the keys of NaNs.
-        let nan = self.constant(if op == ReduceOp::Max { greatest(dtype) } else { !greatest(dtype) }, keys);
-        self.map(MapOp::Select, &[is_number, keys, nan], dtype)
-    }
-
-    /// Reverses the order of the negative integers, which turns a float's bits into its key and back.
-    fn flip_negatives(&mut self, bits: NodeId) -> NodeId {
-        let dtype = self.nodes[bits].dtype;
-        let (zero, magnitude) = (self.constant(0, bits), self.constant(greatest(dtype), bits));
-        let is_negative = self.map(MapOp::Lt, &[bits, zero], DType::Bool);
-        let flipped = self.map(MapOp::Xor, &[bits, magnitude], dtype);
-        self.map(MapOp::Select, &[is_negative, flipped, bits], dtype)
-    }
-
-    pub(super) fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
-        if self.nodes[input].dtype == dtype { input } else { self.map(MapOp::Cast, &[input], dtype) }
-    }
 }
 
-fn greatest(dtype: DType) -> i64 {
-    if dtype == DType::I32 { i32::MAX.into() } else { i64::MAX }
+/// `extent` as it is on the sending or the receiving member of the group along `axis`.
+fn for_member(extent: &Expr, axis: usize, role: Role) -> Expr {
+    extent.substitute(&|var| {
+        ((var.role, var.id) == (Role::Coord, axis)).then(|| Var { role, id: 0, ..*var }.into())
+    })
 }

@@ -1,12 +1,14 @@
 //! A [`Transfer`] on one rank: it packs the boxes that others lack, exchanges them, and assembles its own shard.
 //!
-//! Each rank has other neighbours, so this is the one part of a rank graph that is written for given coordinates.
+//! Each rank has other neighbours, so this part of a rank graph is written for given coordinates, as a ring is.
 
-use shardstep_sharding::{Expr, Role, Run, Runs, Traffic, Transfer};
+use shardstep_sharding::{Expr, Run, Runs, Traffic, Transfer};
 
 use super::Builder;
 use crate::{
-    compile::local::{Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, live_span, storage, volume},
+    compile::local::{
+        Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, flat_index, live_span, storage, volume,
+    },
     graph::NodeId,
 };
 
@@ -68,12 +70,8 @@ impl Builder<'_> {
             parts.push(self.nothing_of(received));
             for (parcel, runs) in receives.parcels.iter().zip(&receives.boxes) {
                 let strides = storage(&lens(runs)).0;
-                let flat =
-                    |index: Vec<Expr>| index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<Expr>();
-                parts.push((
-                    self.view(received, lens(runs), |index| vec![flat(index) + parcel.offset]),
-                    spot(runs),
-                ));
+                let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + parcel.offset];
+                parts.push((self.view(received, lens(runs), at), spot(runs)));
             }
         }
         self.assemble(parts, after)
@@ -88,11 +86,8 @@ impl Builder<'_> {
         sends: &Packing,
         receives: &Packing,
     ) -> NodeId {
-        let size = |var: &shardstep_sharding::Var| {
-            if var.role == Role::Size { self.sizes[var.id] as i64 } else { 0 }
-        };
         let Traffic { sent, received, .. } =
-            transfer.evaluate(&|expr| expr.eval(&size).into()).traffic(self.mesh);
+            transfer.evaluate(&|expr| expr.on_first_rank(self.sizes)).traffic(self.mesh);
         let mut parts = vec![self.nothing_of(input)];
         for (parcel, runs) in sends.parcels.iter().zip(&sends.boxes) {
             let spot = Spot { offset: parcel.offset.into(), strides: storage(&lens(runs)).0 };
@@ -110,16 +105,5 @@ impl Builder<'_> {
         self.view(input, lens(runs), |index| {
             index.iter().zip(runs).zip(has).map(|((i, run), own)| i + &run.start - &own.start).collect()
         })
-    }
-
-    /// A part without elements. It keeps `input`, and the collectives behind it, alive on every rank.
-    pub(super) fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
-        let origin = vec![Expr::default(); self.nodes[input].shape.len()];
-        (self.view(input, vec![0.into()], |_| origin), Spot { offset: 0.into(), strides: vec![1] })
-    }
-
-    pub(super) fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
-        let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
     }
 }

@@ -98,12 +98,10 @@ fn result_layout(rule: &Rule, splits: &[(usize, usize)]) -> Layout {
 
 /// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.
 fn splits(rule: &Rule, operands: &[&Layout]) -> Vec<(usize, usize)> {
-    let of_operands = operands.iter().zip(&rule.operands).flat_map(|(layout, dims)| {
-        layout.placements().iter().filter_map(|&(placement, axis)| match placement {
-            Placement::Shard(dim) => Some((axis, dims[dim])),
-            _ => None,
-        })
-    });
+    let of_operands = operands
+        .iter()
+        .zip(&rule.operands)
+        .flat_map(|(layout, dims)| layout.shards().map(|(dim, axis)| (axis, dims[dim])));
     let free = of_operands.filter(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
     let all: Vec<_> = free.chain(rule.pins.iter().map(|pin| (pin.axis, pin.factor))).collect();
     let agreed = all.iter().enumerate().filter(|&(at, claim)| {

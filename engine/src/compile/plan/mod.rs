@@ -1,6 +1,7 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
 mod cache;
+mod collectives;
 mod inherit;
 mod report;
 pub(super) mod reshape;
@@ -9,7 +10,7 @@ mod stages;
 
 use std::rc::Rc;
 
-use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Placement, Rule, Value};
+use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, Value};
 
 use self::cache::Problem;
 pub(super) use self::rules::work_of;
@@ -50,7 +51,7 @@ pub(super) struct Plan {
 /// A graph as the solver takes it.
 pub(super) struct Planner {
     request: Rc<Request>,
-    targets: Vec<Target>,
+    /// One for each node, and then one for each output.
     values: Vec<Value>,
 }
 
@@ -59,9 +60,8 @@ impl Planner {
         let (request, graph) = (&owned, &*owned.graph);
         let is_local = locality::find(graph)?;
         rules::check_extra_rules(request)?;
-        let nodes = graph.nodes.iter().enumerate();
         let mut values = Vec::new();
-        for (id, node) in nodes {
+        for (id, node) in graph.nodes.iter().enumerate() {
             let (origin, life) = match &node.op {
                 Op::Input(input) => (input_origin(request, *input, node), Life::Long),
                 Op::Relabel { from, to, .. } => {
@@ -72,7 +72,6 @@ impl Planner {
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(request, node)?), life(&node.op)),
             };
-
             values.push(value(node, origin, node.operands().to_vec(), life));
         }
         mark_saved(graph, &mut values);
@@ -90,24 +89,16 @@ impl Planner {
             let life = if output.updates.is_some() { Life::None } else { Life::Long };
             values.push(value(&graph.nodes[output.node], origin, vec![output.node], life));
         }
-        let targets =
-            (0..graph.nodes.len()).map(Target::Node).chain((0..graph.outputs.len()).map(Target::Output));
-        Ok(Planner { targets: targets.collect(), request: Rc::new(owned), values })
+        Ok(Planner { request: Rc::new(owned), values })
     }
 
     /// The best plan, if each byte that a rank holds is charged `held_byte`.
     pub fn solve(&self, held_byte: Cost) -> Plan {
-        let (request, graph) = (&self.request, &self.request.graph);
-        let ranges = graph
-            .symbols
-            .iter()
-            .enumerate()
-            .map(|(id, symbol)| ragged::priced_range(symbol, id, &request.mesh));
-        let costs = Costs { held_byte, ..request.costs.clone() };
-        let ranges: Vec<_> = ranges.collect();
-        self.adopt(
-            Problem { values: &self.values, mesh: &request.mesh, costs: &costs, ranges: &ranges }.solve(),
-        )
+        let Request { graph, mesh, costs, .. } = &*self.request;
+        let symbols = graph.symbols.iter().enumerate();
+        let ranges: Vec<_> = symbols.map(|(id, symbol)| ragged::priced_range(symbol, id, mesh)).collect();
+        let costs = Costs { held_byte, ..costs.clone() };
+        self.adopt(Problem { values: &self.values, mesh, costs: &costs, ranges: &ranges }.solve())
     }
 
     /// The plan that makes the choices of `solved`.
@@ -132,8 +123,10 @@ impl Planner {
                 *layout = stages.confine(std::mem::take(layout), stage);
             }
         }
-        let tasks = self.targets.iter().zip(&self.values).zip(solved.choices);
-        let tasks = tasks.map(|((&target, value), choice)| Task {
+        let targets =
+            (0..graph.nodes.len()).map(Target::Node).chain((0..graph.outputs.len()).map(Target::Output));
+        let tasks = targets.zip(&self.values).zip(solved.choices);
+        let tasks = tasks.map(|((target, value), choice)| Task {
             target,
             operands: value.operands.clone(),
             life: value.life,
@@ -211,10 +204,7 @@ fn input_origin(request: &Request, input: usize, node: &Node) -> Origin {
     if !request.is_open[input] {
         return Origin::at(layout.clone());
     }
-    let pins = layout.placements().iter().filter_map(|&(placement, axis)| match placement {
-        Placement::Shard(dim) => Some(Pin { axis, factor: Some(dim) }),
-        _ => None,
-    });
+    let pins = layout.shards().map(|(dim, axis)| Pin { axis, factor: Some(dim) });
     Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(0, node.shape.len()) }])
 }
 
