@@ -110,15 +110,20 @@ fn seconds_text(seconds: f64) -> String {
 }
 
 impl Memory {
-    fn parts_text(&self) -> String {
-        let [arguments, results, scratch, host] =
-            [self.arguments, self.results, self.scratch, self.host].map(|bytes| bytes_text(bytes as u128));
+    fn text(&self) -> String {
+        let [total, arguments, results, scratch, host] =
+            [self.total, self.arguments, self.results, self.scratch, self.host]
+                .map(|bytes| bytes_text(bytes as u128));
         let host = if self.host > 0 { format!("; and {host} on the host") } else { String::new() };
-        format!("{arguments} of arguments, {results} of results, {scratch} of scratch{host}")
+        format!("{total} a rank: {arguments} of arguments, {results} of results, {scratch} of scratch{host}")
     }
 }
 
 impl Tensor {
+    fn text(&self) -> String {
+        format!("{}: {}, {}", self.name, self.type_text(), self.placement)
+    }
+
     fn type_text(&self) -> String {
         format!("{}[{}]", self.dtype, self.shape.join(", "))
     }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde::Serialize;
 
-use super::{Memory, bytes_text};
+use super::Memory;
 
 const WIDTH: f64 = 640.0;
 const ROW: f64 = 22.0;
@@ -44,10 +44,6 @@ impl Stage {
         let chunks: Vec<_> = self.weights.iter().map(|[first, last]| format!("{first} to {last}")).collect();
         if chunks.is_empty() { "no weights".into() } else { chunks.join(", and ") }
     }
-
-    fn memory_text(&self) -> String {
-        format!("{} a rank: {}", bytes_text(self.memory.total as u128), self.memory.parts_text())
-    }
 }
 
 impl Pipeline {
@@ -74,7 +70,7 @@ impl Pipeline {
                 let order: Vec<_> = stage.slots.iter().map(|slot| self.name(slot)).collect();
                 lines.push(format!("  runs {}", order.join(" ")));
             }
-            lines.push(format!("  holds {}", stage.memory_text()));
+            lines.push(format!("  holds {}", stage.memory.text()));
         }
         lines
     }
@@ -98,7 +94,7 @@ impl Pipeline {
                 small { "A row for each stage. Forward passes are blue, and backward passes orange." }
             }
             @for (number, stage) in self.stages.iter().enumerate() {
-                div { "Stage " (number) " holds " (stage.memory_text()) small { (stage.weights_text()) } }
+                div { "Stage " (number) " holds " (stage.memory.text()) small { (stage.weights_text()) } }
             }
         }
     }

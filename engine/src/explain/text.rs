@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Collective, Pipeline, Report, bytes_text, seconds_text};
+use super::{Collective, Pipeline, Report, seconds_text};
 
 impl Report {
     pub(super) fn mesh_text(&self) -> String {
@@ -14,7 +14,7 @@ impl Report {
         lines.extend(self.sizes.iter().map(|size| format!("size {}", size.text())));
         for input in &self.inputs {
             let planned = if input.planned { ", planned" } else { "" };
-            lines.push(format!("input {}: {}, {}{planned}", input.name, input.type_text(), input.placement));
+            lines.push(format!("input {}{planned}", input.text()));
         }
         for collective @ Collective { kind, axes, bytes, source, scope, moves_input, .. } in &self.collectives
         {
@@ -25,19 +25,10 @@ impl Report {
         }
         for output in &self.outputs {
             let updates = output.updates.as_ref().map(|path| format!(", updates {path}")).unwrap_or_default();
-            lines.push(format!(
-                "output {}: {}, {}{updates}",
-                output.name,
-                output.type_text(),
-                output.placement
-            ));
+            lines.push(format!("output {}{updates}", output.text()));
         }
         lines.extend(self.pipeline.iter().flat_map(Pipeline::lines));
-        lines.push(format!(
-            "memory {} a rank: {}",
-            bytes_text(self.memory.total as u128),
-            self.memory.parts_text()
-        ));
+        lines.push(format!("memory {}", self.memory.text()));
         let talking = self.collectives.iter().fold(0.0, |sum, collective| sum + collective.seconds);
         let (all, count) = (seconds_text(self.seconds), self.collectives.len());
         let whose = if self.pipeline.is_some() { "and on all stages together" } else { "of which" };

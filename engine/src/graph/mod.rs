@@ -4,7 +4,6 @@ mod dim;
 pub(crate) mod locality;
 mod marks;
 mod op;
-
 mod placement;
 mod prune;
 mod rewrite;
@@ -27,8 +26,9 @@ pub(crate) use op::{Attention, AttentionPart, Contraction, Grouping, MapOp, Op, 
 pub use placement::{Placement, Reduce};
 pub(crate) use prune::Effect;
 pub(crate) use rewrite::Rewrite;
-use shardstep_sharding::{Expr, Role};
+use shardstep_sharding::Expr;
 pub use size::Size;
+pub(crate) use size::{Symbol, is_from_data, show};
 pub use tensor::{AttentionOptions, Groups, Keep, Operand, Operation, Part, ReduceDims, Tensor};
 pub(crate) use tensor::{Backward, Callback, Custom, HostShard, Relabel};
 #[cfg(test)]
@@ -36,7 +36,7 @@ pub(crate) use trace::Inputs;
 pub use trace::scope;
 pub(crate) use trace::{Traced, trace};
 
-use crate::DType;
+use crate::{DType, Error, Result};
 
 /// A position in a graph's list of nodes.
 pub(crate) type NodeId = usize;
@@ -60,6 +60,11 @@ pub(crate) struct Source {
 impl Source {
     pub fn is_backward(&self) -> bool {
         self.pass % 2 == 1
+    }
+
+    /// Text such as ` in layer.mlp`, or none outside all scopes.
+    pub fn in_scope(&self) -> String {
+        if self.scope.is_empty() { String::new() } else { format!(" in {}", self.scope) }
     }
 }
 
@@ -101,22 +106,6 @@ pub(crate) struct Output {
     pub node: NodeId,
     /// The input whose new value this is, with the same shape, type and layout. `None` for a result.
     pub updates: Option<usize>,
-}
-
-/// An unbacked size. Expressions name it by its position, as a variable of role `Size`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Symbol {
-    pub name: String,
-    pub min: usize,
-    /// Without a bound, the variable's range ends at [`Symbol::UNBOUNDED`], and no buffer may depend on it.
-    pub max: Option<usize>,
-    pub hint: Option<usize>,
-    /// Whether an [`Op::SetSize`] gives its value. Such sizes follow those that the caller gives.
-    pub is_from_data: bool,
-}
-
-impl Symbol {
-    pub const UNBOUNDED: usize = i32::MAX as usize;
 }
 
 /// A condition on the unbacked sizes that tracing could not prove, and that each call must meet.
@@ -178,12 +167,11 @@ impl Graph {
     }
 
     /// Fails if a size comes from the data, which `what` cannot have.
-    pub fn refuse_sizes_from_data(&self, what: &str) -> crate::Result {
+    pub fn refuse_sizes_from_data(&self, what: &str) -> Result {
         match self.nodes.iter().find(|node| matches!(node.op, Op::SetSize(_))) {
-            Some(node) => Err(crate::Error::new(format!(
-                "{what} cannot take a size from the data, as {} does",
-                node.source
-            ))),
+            Some(node) => {
+                Err(Error::new(format!("{what} cannot take a size from the data, as {} does", node.source)))
+            }
             None => Ok(()),
         }
     }
@@ -191,18 +179,4 @@ impl Graph {
     pub fn show(&self, size: &Expr) -> String {
         show(size, &self.symbols)
     }
-}
-
-/// Whether `size` depends on the data.
-pub(crate) fn is_from_data(size: &Expr, symbols: &[Symbol]) -> bool {
-    size.uses(|var| var.role == Role::Size && symbols.get(var.id).is_some_and(|symbol| symbol.is_from_data))
-}
-
-/// A size as text, with the names of `symbols`.
-pub(crate) fn show(size: &Expr, symbols: &[Symbol]) -> String {
-    size.render(&|var| match (var.role, symbols.get(var.id)) {
-        (Role::Size, Some(symbol)) => symbol.name.clone(),
-        (Role::Coord, _) => format!("coordinate{}", var.id),
-        _ => var.to_string(),
-    })
 }

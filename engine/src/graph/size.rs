@@ -1,10 +1,9 @@
-//! Declaring a size that changes from call to call.
+//! Sizes that change from call to call.
 
 use std::ops::{Bound, RangeBounds};
 
 use shardstep_sharding::{Expr, Role, SizeRange, Var};
 
-use super::Symbol;
 use crate::{Error, Result};
 
 /// A named size that may change from call to call without a new compilation.
@@ -39,7 +38,21 @@ impl Size {
     }
 }
 
+/// An unbacked size. Expressions name it by its position, as a variable of role `Size`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Symbol {
+    pub name: String,
+    pub min: usize,
+    /// Without a bound, the variable's range ends at [`Symbol::UNBOUNDED`], and no buffer may depend on it.
+    pub max: Option<usize>,
+    pub hint: Option<usize>,
+    /// Whether an [`Op::SetSize`](super::Op::SetSize) gives its value. Such sizes follow those that the caller gives.
+    pub is_from_data: bool,
+}
+
 impl Symbol {
+    pub const UNBOUNDED: usize = i32::MAX as usize;
+
     /// The expression for this symbol, if it is a graph's symbol number `id`.
     pub fn expr(&self, id: usize) -> Expr {
         Var { role: Role::Size, id, min: self.min as i64, max: self.greatest() as i64 }.into()
@@ -70,4 +83,18 @@ impl Symbol {
         };
         Err(Error::new(format!("the range of the size `{}` {problem}", self.name)))
     }
+}
+
+/// Whether `size` depends on the data.
+pub(crate) fn is_from_data(size: &Expr, symbols: &[Symbol]) -> bool {
+    size.uses(|var| var.role == Role::Size && symbols.get(var.id).is_some_and(|symbol| symbol.is_from_data))
+}
+
+/// A size as text, with the names of `symbols`.
+pub(crate) fn show(size: &Expr, symbols: &[Symbol]) -> String {
+    size.render(&|var| match (var.role, symbols.get(var.id)) {
+        (Role::Size, Some(symbol)) => symbol.name.clone(),
+        (Role::Coord, _) => format!("coordinate{}", var.id),
+        _ => var.to_string(),
+    })
 }

@@ -36,7 +36,10 @@ pub struct Operation {
 }
 
 /// The part of each letter that one run of an [`Operation`]'s function is given.
-pub struct Part(Vec<(char, Expr, Expr)>);
+pub struct Part(
+    /// Each letter, with its start and its global size.
+    Vec<(char, Expr, Expr)>,
+);
 
 impl Part {
     /// The global position at which the shards start along `letter`.
@@ -94,9 +97,8 @@ impl Operation {
     pub fn apply(&self, operands: impl AsRef<[Tensor]>) -> Tensor {
         let operands = operands.as_ref();
         op("apply", operands, || {
-            let shapes = operands.iter().map(|operand| operand.extents()).collect::<Result<Vec<_>>>()?;
             let dtypes = operands.iter().map(|operand| operand.element()).collect::<Result<Vec<_>>>()?;
-            let equation = self.fit(&shapes.iter().map(|shape| &shape[..]).collect::<Vec<_>>())?;
+            let equation = self.fit_tensors(operands)?;
             let symbols = with(|tracer| Ok(tracer.symbols().to_vec()))?;
             let whole = equation.letters.iter().map(|(_, size)| Run { start: 0.into(), len: size.clone() });
             let body = self.trace(&equation, &whole.collect::<Vec<_>>(), &dtypes, &symbols)?;
@@ -111,12 +113,9 @@ impl Operation {
 
     /// The ops of the function, on global tensors of the trace under way.
     pub(super) fn on_whole_tensors(&self, operands: &[Tensor]) -> Result<Tensor> {
-        let shapes = operands.iter().map(|operand| operand.extents()).collect::<Result<Vec<_>>>()?;
-        let letters = self.fit(&shapes.iter().map(|shape| &shape[..]).collect::<Vec<_>>())?.letters;
-        Ok((self.body)(
-            operands,
-            &Part(letters.into_iter().map(|(letter, size)| (letter, 0.into(), size)).collect()),
-        ))
+        let letters = self.fit_tensors(operands)?.letters;
+        let whole = Part(letters.into_iter().map(|(letter, size)| (letter, 0.into(), size)).collect());
+        Ok((self.body)(operands, &whole))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -130,6 +129,11 @@ impl Operation {
     /// The equation, for operands of these shapes.
     pub(crate) fn fit(&self, shapes: &[&[Expr]]) -> Result<Equation> {
         self.read(shapes).map_err(|cause| self.blame(cause))
+    }
+
+    fn fit_tensors(&self, operands: &[Tensor]) -> Result<Equation> {
+        let shapes = operands.iter().map(|operand| operand.extents()).collect::<Result<Vec<_>>>()?;
+        self.fit(&shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())
     }
 
     fn read(&self, shapes: &[&[Expr]]) -> Result<Equation> {

@@ -67,13 +67,11 @@ impl Inputs {
     /// What becomes of `input` if it is updated to `new`. It stays as it is if a size has left its stated range.
     pub fn updated(&self, input: usize, new: Tensor) -> Result<Tensor> {
         let (old, is_valid) = with(|tracer| {
-            let (old, new) = (&tracer.graph.nodes[tracer.graph.inputs[input].0], tracer.node(new)?);
+            let id = tracer.graph.inputs[input].0;
+            let (old, new) = (&tracer.graph.nodes[id], tracer.node(new)?);
             // Another shape or type is refused when the trace ends.
             let is_changed = old.op != new.op && (&old.shape, old.dtype) == (&new.shape, new.dtype);
-            Ok((
-                tracer.tensor(tracer.graph.inputs[input].0),
-                tracer.data_sizes.are_valid.filter(|_| is_changed),
-            ))
+            Ok((tracer.tensor(id), tracer.data_sizes.are_valid.filter(|_| is_changed)))
         })?;
         Ok(is_valid.map_or(new, |is_valid| is_valid.select(new, old)))
     }
@@ -86,7 +84,7 @@ impl Inputs {
             let (op, source) = (Op::Input(tracer.graph.inputs.len()), tracer.source("argument", line));
             let node = tracer.push(Node { op, inputs: Vec::new(), shape, dtype, source });
             tracer.graph.inputs.push((node, path.to_owned()));
-            Ok(Tensor(tracer.handle(node)))
+            Ok(tracer.tensor(node))
         })
     }
 }

@@ -97,27 +97,27 @@ impl Tracer {
     }
 
     pub fn node(&self, tensor: Tensor) -> Result<&Node> {
-        Ok(&self.graph.nodes[self.index(tensor.0, "tensor")?])
+        Ok(&self.graph.nodes[self.id(tensor)?])
     }
 
     /// The op that made `tensor` and its first operand, if it has any.
     pub fn origin(&self, tensor: Tensor) -> Result<(Op, Option<Tensor>)> {
         let node = self.node(tensor)?;
-        Ok((node.op.clone(), node.inputs.first().map(|&input| Tensor(self.handle(input)))))
+        Ok((node.op.clone(), node.inputs.first().map(|&input| self.tensor(input))))
     }
 
     /// Adds a node, unless an equal one is there.
     pub fn add(&mut self, op: Op, inputs: &[Tensor], shape: Vec<Expr>, dtype: DType) -> Result<Tensor> {
-        let inputs = inputs.iter().map(|input| self.index(input.0, "tensor")).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.iter().map(|&input| self.id(input)).collect::<Result<Vec<_>>>()?;
         let key = (op, inputs, shape, dtype);
         if let Some(&node) = self.nodes_seen.get(&key) {
-            return Ok(Tensor(self.handle(node)));
+            return Ok(self.tensor(node));
         }
         let (op, inputs, shape, dtype) = key.clone();
         self.check_shape(&shape)?;
         let node = self.push(Node { op, inputs, shape, dtype, source: self.call_source()? });
         self.nodes_seen.insert(key, node);
-        Ok(Tensor(self.handle(node)))
+        Ok(self.tensor(node))
     }
 
     /// Adds a mark, which has the value of its first input. One that `is_shared` is merged with an earlier
@@ -195,7 +195,7 @@ impl Tracer {
         Ok((seed, self.draws))
     }
 
-    /// A number that no other node of this trace is made with.
+    /// The position that the next node will have.
     pub fn next_node(&self) -> usize {
         self.graph.nodes.len()
     }
@@ -217,7 +217,7 @@ impl Tracer {
         self.node(tensor).map_or_else(|_| "an invalid tensor".into(), show)
     }
 
-    pub(super) fn handle(&self, index: usize) -> Handle {
+    fn handle(&self, index: usize) -> Handle {
         Handle { trace: self.id, index, on_this_thread: PhantomData }
     }
 
@@ -274,7 +274,7 @@ impl Tracer {
         let (None, Some(Call { operands, source })) = (&self.mistake, &self.call) else { return };
         let operands: Vec<_> = operands.iter().map(|&operand| self.show(operand)).collect();
         let of = if operands.is_empty() { String::new() } else { format!(" of {}", operands.join(" and ")) };
-        let scope = if source.scope.is_empty() { String::new() } else { format!(" in {}", source.scope) };
+        let scope = source.in_scope();
         self.mistake = Some(Error::new(format!("`{}`{of}{scope} at {}: {cause}", source.op, source.line)));
     }
 
@@ -303,7 +303,7 @@ impl Tracer {
     fn check_update(&self, input: usize, value: Tensor) -> Result {
         let (old, path) =
             self.graph.inputs.get(input).ok_or_else(|| Error::internal("no input to update"))?;
-        let old = Tensor(self.handle(*old));
+        let old = self.tensor(*old);
         let (before, after) = (self.node(old)?, self.node(value)?);
         if (&before.shape, before.dtype) != (&after.shape, after.dtype) {
             let (old, new, line) = (self.show(old), self.show(value), after.source.line);

@@ -31,10 +31,7 @@ impl Backward {
             super::next_pass()?;
             let end = with(|tracer| Ok(tracer.next_node()))?;
             let unknown = |result: &Tensor| {
-                Ok((
-                    *result,
-                    Tensor::zeros(result.shape(), result.element()?).marked(&[], |_| Vec::new(), false)?,
-                ))
+                Ok((*result, Tensor::zeros(result.shape(), result.element()?).stopped(false)?))
             };
             let pairs = results.iter().map(unknown).collect::<Result<Vec<_>>>()?;
             let gradients = scope("backward", || sweep::pull_back(&pairs, &[parameters, others].concat()))?;

@@ -57,7 +57,7 @@ impl Tensor {
     /// The same values, through which no gradient flows.
     #[track_caller]
     pub fn stop_gradient(self) -> Tensor {
-        op("stop_gradient", &[self], || self.marked(&[], |_| Vec::new(), true))
+        op("stop_gradient", &[self], || self.stopped(true))
     }
 
     /// The same values, with a gradient rule of your own in the place of the ops that made them.
@@ -75,6 +75,11 @@ impl Tensor {
     /// As [`Tensor::with_gradient`], for a function of `input` that has no other rule.
     pub(super) fn derived(self, input: Tensor, rule: impl Fn(Tensor) -> Tensor + 'static) -> Result<Tensor> {
         self.marked(&[input], move |gradient| vec![rule(gradient)], true)
+    }
+
+    /// A mark that passes no gradient on.
+    fn stopped(self, is_shared: bool) -> Result<Tensor> {
+        self.marked(&[], |_| Vec::new(), is_shared)
     }
 
     fn marked(
