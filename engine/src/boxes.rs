@@ -15,11 +15,6 @@ impl<'a> Position<'a> {
         Position { offset: 0, strides }
     }
 
-    /// With its first element at `offset`.
-    pub fn new(offset: usize, strides: &'a [usize]) -> Self {
-        Position { offset, strides }
-    }
-
     /// With its first element at `index`.
     pub fn at(index: &[usize], strides: &'a [usize]) -> Self {
         Position { offset: index.iter().zip(strides).map(|(i, stride)| i * stride).sum(), strides }

@@ -23,10 +23,19 @@ pub use graph::{
 };
 pub use half::{bf16, f16};
 pub use ndarray;
-#[doc(hidden)]
-pub use run::private as __private;
 pub use run::{
     Array, Check, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, OpInfo, Output, Owner,
     Param, Params, Passes, Plan, Pool, Saved, Slice, Step, Traceable, Tree, Usage, launch,
 };
 pub use shardstep_derive::Tree;
+
+/// What the code of `#[derive(Tree)]` and the optimizers refer to. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::run::{Argument, Arrays, Held, Inputs, Walker};
+
+    /// An error with this message.
+    pub fn error(message: impl std::fmt::Display) -> crate::Error {
+        crate::Error::new(message)
+    }
+}

@@ -8,7 +8,6 @@ use super::{
     Array, Checkpoint, Data, Plan,
     files::{self, Wanted},
     form::Form,
-    lockstep::digest,
     pool::Pool,
     tree::{self, Tree, Walker},
 };
@@ -22,7 +21,7 @@ use crate::{
 /// A tree whose shapes are known, but which has no data yet. [`Job::create`](super::Job::create) makes one.
 ///
 /// All ranks finish it together. Each makes or reads only its own shards, and any mistake shows then.
-#[must_use = "nothing is made until `init`, `load` or `shapes`"]
+#[must_use = "nothing is made until `init`, `load`, `shapes` or `unplaced`"]
 pub struct Create<'a, D: Data> {
     pool: Rc<Pool>,
     draft: Result<Draft<D::Traced>>,
@@ -92,8 +91,7 @@ impl<'a, D: Data> Create<'a, D> {
         let (draft, pool) = (self.draft?, &self.pool);
         let _span = tracing::info_span!("load", rank = pool.rank()).entered();
         let forms = draft.forms(pool);
-        let details = draft.details(&forms, pool);
-        pool.agree("a load", digest(&details), &|| details.clone())?;
+        pool.agree_on_lines("a load", &draft.details(&forms, pool))?;
         let named =
             draft.paths.iter().zip(forms).map(|(path, form)| Wanted { name: (self.rename)(path), form });
         let wanted: Vec<_> = named.collect();
@@ -181,7 +179,7 @@ impl<T: Tree> Draft<T> {
         let mut details = self.details(&forms, pool);
         details.push(format!("the seed {seed}"));
         details.push(format!("the constructor {:016x}", self.traced.graph.digest()));
-        pool.agree("an init", digest(&details), &|| details.clone())?;
+        pool.agree_on_lines("an init", &details)?;
 
         let allocate = |(form, path)| Array::allocate(pool, form, format!("the init of `{path}`"));
         let arrays = forms.into_iter().zip(&self.paths).map(allocate).collect::<Result<Vec<_>>>()?;

@@ -59,9 +59,7 @@ impl Debugger {
     /// All ranks call this together.
     pub fn new(pool: &Pool, check: &Check) -> Result<Self> {
         let mut log = Log::None;
-        pool.on_first_rank(|| {
-            Log::open(check, &pool.mesh.to_string()).map(|opened| log = opened).map(|()| String::new())
-        })?;
+        pool.do_on_first_rank(|| Log::open(check, &pool.mesh.to_string()).map(|opened| log = opened))?;
         Ok(Debugger(RefCell::new(log)))
     }
 
@@ -83,8 +81,7 @@ impl Debugger {
                 if let Some(finding) =
                     log.enter(&Entry { step, call, op, source: line, hashes })?.or(find(&views))
                 {
-                    let scope =
-                        if source.scope.is_empty() { String::new() } else { format!(" in {}", source.scope) };
+                    let scope = source.in_scope();
                     let what = argument.as_ref().map_or(format!("the result of {source}{scope}"), |path| {
                         format!("the argument `{path}`")
                     });
@@ -92,9 +89,9 @@ impl Debugger {
                     return Err(Error::new(format!("{label}, call {call}: {what} {finding}")));
                 }
             }
-            log.flush().map(|()| String::new())
+            log.flush()
         };
-        pool.on_first_rank(verdict).map(drop)
+        pool.do_on_first_rank(verdict)
     }
 }
 

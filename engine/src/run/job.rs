@@ -27,7 +27,8 @@ pub struct Job {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Usage {
-    /// How many programs were compiled: one per variant of a step, and one per [`Create::init`].
+    /// How many programs were compiled: one per variant of a step, per [`Create::init`], and per gather or save of
+    /// an array with a pending reduction.
     pub compiles: usize,
     /// How many CUDA graphs were captured.
     pub captures: usize,

@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, rc::Rc, time::Duration};
 use shardstep_launch::{Options, Rank};
 use shardstep_sharding::Mesh;
 
-use super::{Check, Job, Links, debug::Debugger, lockstep::digest, pool::Pool, timeline};
+use super::{Check, Job, Links, debug::Debugger, pool::Pool, timeline};
 use crate::{Error, Result};
 
 /// Whatever a rank's work fails with.
@@ -178,8 +178,7 @@ impl Launch {
             format!("trace set to {}", self.trace.is_some()),
         ];
         // A pool on a GPU compiles a kernel, which one rank may find in its cache and another not.
-        pool.ranks
-            .patiently(|| pool.agree("the start of a job", digest(&settings), &|| settings.to_vec()))?;
+        pool.ranks.patiently(|| pool.agree_on_lines("the start of a job", &settings))?;
         pool.debugger = self.debug.as_ref().map(|check| Debugger::new(&pool, check)).transpose()?;
         Ok(Job::new(pool))
     }

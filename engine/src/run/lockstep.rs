@@ -62,6 +62,11 @@ impl Pool {
         self.agree_on(action, &Stance::new(digest, details)).map(drop)
     }
 
+    /// Checks that all ranks are at `action` with the same `lines`.
+    pub(super) fn agree_on_lines(&self, action: &str, lines: &[String]) -> Result {
+        self.agree(action, digest(lines), &|| lines.to_vec())
+    }
+
     /// As [`Pool::agree`]. The same exchange compares the claims, and tells whether any rank's vote is true.
     pub(super) fn agree_on(&self, action: &str, stance: &Stance) -> Result<bool> {
         let _span = tracing::debug_span!("agree", rank = self.rank()).entered();
@@ -134,6 +139,11 @@ impl Pool {
         self.ranks.barrier(ACTION)?;
         let result = if self.rank() == 0 { work() } else { Ok(String::new()) };
         self.share(ACTION, result.as_deref().map_err(E::to_string))?.swap_remove(0)
+    }
+
+    /// As [`Pool::on_first_rank`], for work that gives no text.
+    pub(super) fn do_on_first_rank<E: Display>(&self, work: impl FnOnce() -> Result<(), E>) -> Result {
+        self.on_first_rank(|| work().map(|()| String::new())).map(drop)
     }
 
     /// Every rank's `result`.

@@ -10,13 +10,13 @@ mod element;
 mod files;
 mod foreign;
 mod form;
+mod gather;
 mod job;
 mod launch;
 mod links;
 mod lockstep;
 mod op_info;
 mod passes;
-
 mod plan;
 mod pool;
 mod signature;
@@ -27,6 +27,7 @@ mod trace;
 mod tree;
 mod variant;
 
+pub use argument::Argument;
 pub use array::Array;
 pub use audit::Owner;
 pub use create::Create;
@@ -42,12 +43,4 @@ pub use plan::Plan;
 pub use pool::Pool;
 pub use slice::Slice;
 pub use step::{Params, Step, Traceable};
-pub use tree::{Data, Feed, Output, Param, Tree};
-
-/// What the code of `#[derive(Tree)]` refers to. It may change in any release.
-pub mod private {
-    pub use super::{
-        argument::Argument,
-        tree::{Arrays, Held, Inputs, Walker},
-    };
-}
+pub use tree::{Arrays, Data, Feed, Held, Inputs, Output, Param, Tree, Walker};

@@ -6,7 +6,7 @@ use super::{
     Array, Job, Step, Traceable,
     argument::Argument,
     call::Delivery,
-    tree::{self, Arrays, Data, Feed, Held, Inputs, Param, Tree, Walker},
+    tree::{self, Arrays, Data, Feed, Held, Inputs, Param, Tree, Walker, leaves},
 };
 use crate::{Error, Result, Tensor, graph::Backward};
 
@@ -96,12 +96,6 @@ impl<P: Tree, X: Tree, R: Tree> Passes<P, X, R> {
         })?;
         self.backward.run(saved.parameters, record, gradients)
     }
-}
-
-fn leaves(tree: &impl Tree) -> Vec<Tensor> {
-    let mut walker = Walker::new();
-    tree.tensors(&mut walker);
-    walker.leaves
 }
 
 struct ForwardPass<F, R>(F, PhantomData<fn() -> R>);

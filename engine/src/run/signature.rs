@@ -214,8 +214,8 @@ impl Signature {
     pub fn sizes(&self, arguments: &Arguments) -> Result<Vec<i64>> {
         let mut found = vec![None; self.symbols.len()];
         let mut note = |id: usize, value: usize, path| {
-            let Symbol { name, min, max, .. } = &self.symbols[id];
-            let max = max.unwrap_or(Symbol::UNBOUNDED);
+            let symbol @ Symbol { name, min, .. } = &self.symbols[id];
+            let max = symbol.greatest();
             let problem = match *found[id].get_or_insert((value, path)) {
                 (other, place) if other != value => format!("but {other} in `{place}`"),
                 _ if value > max => format!("above its bound of {max}"),

@@ -9,7 +9,7 @@ use super::{
     call::{Delivery, Variants},
     pool::Pool,
     trace::Outcome,
-    tree::{self, Data, Feed, Held, Inputs, Output, Param, Tree, Walker},
+    tree::{self, Data, Feed, Held, Inputs, Output, Param, Walker},
 };
 use crate::{Operation, Pipeline, Result, Size, Tensor};
 
@@ -86,7 +86,8 @@ impl<P: Params, R: Output> Step<P, R> {
     }
 
     /// Takes only a plan in which a rank's arguments, results and scratch space fit in `bytes`.
-    /// Activations are recomputed where that is needed or cheaper. If there is no such plan, the error gives the smallest limit that would do.
+    /// Activations are recomputed where that is needed or cheaper. If there is no such plan, the error gives the
+    /// smallest limit that would do.
     #[must_use]
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.variants.declare().options.memory_limit = Some(bytes);
@@ -211,9 +212,7 @@ fn trace<P: Params, R: Output>(
     let mut held = arguments.to_traced(&mut inputs);
     let before = P::updates(&held);
     let tree = function.trace(&mut held).into_tree()?;
-    let mut results = Walker::new();
-    tree.tensors(&mut results);
-    Ok(Outcome { tree, results: results.leaves, before, after: P::updates(&held) })
+    Ok(Outcome { results: tree::leaves(&tree), tree, before, after: P::updates(&held) })
 }
 
 /// The arguments of one call, as a tuple.

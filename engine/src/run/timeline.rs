@@ -32,9 +32,7 @@ const MOST_SPANS: usize = 500_000;
 pub(super) fn record<T>(pool: &Pool, path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let unwritable = |cause| Error::new(format!("cannot write the timeline to {}: {cause}", path.display()));
     let mut file = None;
-    pool.on_first_rank(|| {
-        File::create(path).map(|made| file = Some(made)).map(|()| String::new()).map_err(unwritable)
-    })?;
+    pool.do_on_first_rank(|| File::create(path).map(|made| file = Some(made)).map_err(unwritable))?;
     // The ranks leave that call together, which aligns clocks that hosts do not share.
     let (rank, events) = (pool.rank(), Arc::new(Mutex::new(Vec::new())));
     let recorder = Recorder { rank, start: Instant::now(), events: events.clone() };

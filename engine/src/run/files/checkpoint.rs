@@ -10,7 +10,6 @@ use std::{
 
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{

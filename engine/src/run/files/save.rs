@@ -49,9 +49,8 @@ pub(in crate::run) fn save(
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());
     let header = header(&mut entries, FRAMEWORK)?;
     let mut file = None;
-    let done = |()| String::new();
-    pool.on_first_rank(|| {
-        file.insert(create_beside(path).map_err(failed)?).write_all(&header).map(done).map_err(failed)
+    pool.do_on_first_rank(|| {
+        file.insert(create_beside(path).map_err(failed)?).write_all(&header).map_err(failed)
     })?;
     // Neighbours are the parts of one array, which may also have been given twice.
     for parts in entries.chunk_by(|a, b| std::ptr::eq(a.array, b.array)) {
@@ -59,9 +58,9 @@ pub(in crate::run) fn save(
         let elements: usize = parts.iter().map(|part| part.shape.iter().product::<usize>()).sum();
         let times = elements * parts[0].array.dtype().bytes() / bytes.len().max(1);
         let write = |file: &mut NamedTempFile| (0..times).try_for_each(|_| file.write_all(&bytes));
-        pool.on_first_rank(|| file.iter_mut().try_for_each(write).map(done).map_err(failed))?;
+        pool.do_on_first_rank(|| file.iter_mut().try_for_each(write).map_err(failed))?;
     }
-    pool.on_first_rank(|| file.map_or(Ok(()), |file| publish(file, path)).map(done).map_err(failed)).map(drop)
+    pool.do_on_first_rank(|| file.map_or(Ok(()), |file| publish(file, path)).map_err(failed))
 }
 
 fn create_beside(path: &Path) -> io::Result<NamedTempFile> {

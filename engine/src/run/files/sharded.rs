@@ -26,16 +26,14 @@ pub(in crate::run) fn checkpoint(pool: &Pool, path: &Path, arrays: Vec<Named>, n
     require_values(&arrays)?;
     let failed = |error: io::Error| Error::new(format!("cannot save {}: {error}", path.display()));
     let draft = draft_of(path).map_err(failed)?;
-    pool.on_first_rank(|| begin(path, &draft).map(|()| String::new()).map_err(failed))?;
+    pool.do_on_first_rank(|| begin(path, &draft).map_err(failed))?;
     let finish = || {
         let (bytes, hash) = pool.slowly(ACTION, || write_own(pool, &draft, arrays, &failed))?;
         let all = pool.share_words(ACTION, [bytes, hash].into_iter())?;
         let seals = all.iter().map(|words| Seal { bytes: words[0], xxh3: hex(words[1]) }).collect();
-        pool.on_first_rank(|| {
-            publish(&draft, path, &Manifest::new(note, seals)).map(|()| String::new()).map_err(failed)
-        })
+        pool.do_on_first_rank(|| publish(&draft, path, &Manifest::new(note, seals)).map_err(failed))
     };
-    finish().map(drop).inspect_err(|_| {
+    finish().inspect_err(|_| {
         // A disk that is full needs the room, and the next attempt removes whatever stays.
         let _stays = (pool.rank() == 0).then(|| fs::remove_dir_all(&draft));
     })

@@ -139,6 +139,13 @@ impl<T> Held<T> {
     }
 }
 
+/// The tensors of `tree`, in the order of its walk.
+pub(super) fn leaves(tree: &impl Tree) -> Vec<Tensor> {
+    let mut walker = Walker::new();
+    tree.tensors(&mut walker);
+    walker.leaves
+}
+
 /// The arrays that fill a tree, in the order of its walk.
 pub struct Arrays(vec::IntoIter<Array>);
 
