@@ -4,7 +4,7 @@
 
 use std::{env, path::Path};
 
-use shardstep::{Optimizer, OptimizerState, Schedule, Tensor, Tree, launch, ndarray::Array2};
+use shardstep::{Optimizer, OptimizerState, Result, Schedule, Tensor, Tree, launch, ndarray::Array2};
 
 const SAVE_EVERY: usize = 50;
 
@@ -26,10 +26,8 @@ impl Mlp {
     }
 }
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-
 /// One update towards the length of each row of `x`.
-fn train((mlp, optimizer): &mut (Mlp, OptimizerState<Mlp>), x: Tensor) -> Result<Tensor, Failure> {
+fn train((mlp, optimizer): &mut (Mlp, OptimizerState<Mlp>), x: Tensor) -> Result<Tensor> {
     let x = x.keep_sharded(0, "fsdp");
     let loss = (mlp.forward(x).squeeze(1) - x.square().sum(1).sqrt()).square().mean(..);
     let rate = Schedule::new(0.02).warm_up(10).cosine(200, 0.0).rate(optimizer.steps);
@@ -44,7 +42,7 @@ fn batch(step: usize) -> Array2<f32> {
     })
 }
 
-fn main() -> Result<(), Failure> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     let folder = env::args().nth(1).ok_or("usage: train FOLDER [STEPS]")?;
     let steps = env::args().nth(2).map_or(Ok(200), |steps| steps.parse())?;
     let checkpoint = |step: usize| Path::new(&folder).join(format!("step-{step}"));

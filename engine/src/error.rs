@@ -62,6 +62,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+#[doc(hidden)]
 impl From<shardstep_launch::Error> for Error {
     fn from(error: shardstep_launch::Error) -> Self {
         Error::new(error)

@@ -1,8 +1,6 @@
 //! AdamW and SGD, for any tree of parameters.
 
-use shardstep::{DType, Tensor, Tree, scope};
-
-use crate::Result;
+use shardstep::{__private::error, DType, Result, Tensor, Tree, scope};
 
 /// How gradients change parameters. By default nothing decays, and nothing is clipped or frozen.
 ///
@@ -127,20 +125,20 @@ impl Optimizer {
     fn roles(&self, parameters: &impl Tree) -> Result<Vec<Role>> {
         let matching = |patterns: &[String]| -> Result<Vec<String>> {
             let lists = patterns.iter().map(|pattern| parameters.matching_paths(pattern));
-            Ok(lists.collect::<Result<Vec<_>, _>>()?.concat())
+            Ok(lists.collect::<Result<Vec<_>>>()?.concat())
         };
         let (frozen, undecayed) = (matching(&self.frozen)?, matching(&self.undecayed)?);
         let role = |(path, parameter): (String, Tensor)| match parameter.dtype() {
             dtype if !dtype.is_float() || frozen.contains(&path) => Ok(Role::Frozen),
             dtype @ (DType::F16 | DType::BF16) => {
-                Err(format!("`{path}` is {dtype}: train it in f32, and cast it where it is used"))
+                Err(error(format!("`{path}` is {dtype}: train it in f32, and cast it where it is used")))
             }
             _ if undecayed.contains(&path) => Ok(Role::Undecayed),
             _ => Ok(Role::Decayed),
         };
-        let roles = parameters.named_tensors().into_iter().map(role).collect::<Result<Vec<_>, _>>()?;
+        let roles = parameters.named_tensors().into_iter().map(role).collect::<Result<Vec<_>>>()?;
         if roles.iter().all(|&role| role == Role::Frozen) {
-            return Err("there is nothing to train: every parameter is frozen".into());
+            return Err(error("there is nothing to train: every parameter is frozen"));
         }
         Ok(roles)
     }
@@ -164,7 +162,7 @@ impl Settings {
         limits.extend(self.clip.map(|norm| positive("the norm to clip at", norm)));
         match limits.into_iter().find(|(_, value, range, _)| !range.contains(value)) {
             Some((name, value, _, expected)) => {
-                Err(format!("{name} is {value}, but must be {expected}").into())
+                Err(error(format!("{name} is {value}, but must be {expected}")))
             }
             None => Ok(()),
         }
@@ -174,7 +172,7 @@ impl Settings {
 impl<P: Tree> OptimizerState<P> {
     /// Moves `parameters` against their `gradients` at the learning `rate`, a float without dimensions.
     ///
-    /// Fails if the trees are not like the one that the state was started with.
+    /// Fails if either tree has another number of tensors than the one that the state was started with.
     pub fn update(&mut self, parameters: &mut P, gradients: &P, rate: Tensor) -> Result<Update> {
         scope("optimizer", || {
             let mut slots = self.slots(parameters, gradients)?;
@@ -205,10 +203,9 @@ impl<P: Tree> OptimizerState<P> {
         let counts = [parameters.len(), gradients.len(), self.roles.len()];
         if counts != [counts[0]; 3] {
             let [parameters, gradients, known] = counts;
-            return Err(format!(
+            return Err(error(format!(
                 "an optimizer of {known} tensors got {parameters} and {gradients} gradients"
-            )
-            .into());
+            )));
         }
         let slot = |at: usize| Slot {
             parameter: parameters[at],
