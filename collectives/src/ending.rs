@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::{
     Endpoint, Error,
-    endpoint::Backoff,
+    backoff::Backoff,
     mailbox::{Kind, Message},
 };
 

@@ -3,6 +3,7 @@
 //! A [`Collective`] says what moves. A [`HostGroup`] runs it on host memory, and a [`DeviceGroup`] on GPU
 //! memory. Both rest on the rank's [`Endpoint`], which keeps the deadline and tells the others when it fails.
 
+mod backoff;
 mod collective;
 mod device;
 mod element;

@@ -136,8 +136,10 @@ impl Queues {
 
     /// The lowest rank whose failure is queued, and its error.
     pub fn failure(&self) -> Option<(usize, String)> {
-        let queues = self.by_sender.iter().enumerate().take_while(|_| self.failures > 0);
-        queues.into_iter().find_map(|(rank, queue)| {
+        if self.failures == 0 {
+            return None;
+        }
+        self.by_sender.iter().enumerate().find_map(|(rank, queue)| {
             queue.iter().find(|message| message.kind() == Kind::Failed).map(|message| (rank, message.text()))
         })
     }

@@ -15,7 +15,7 @@ use mpi::{Threading, environment::Universe, ffi, traits::Communicator};
 
 use crate::{
     Error, Mailbox, Result,
-    endpoint::Backoff,
+    backoff::Backoff,
     mailbox::{Kind, Message, Transport},
     pulse,
 };

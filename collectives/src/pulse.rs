@@ -13,11 +13,11 @@ const FEWEST_MISSED: u32 = 8;
 /// What a rank has heard of the one before it.
 pub(crate) struct Pulse {
     watched: usize,
-    /// This rank's own beats since then. Unlike a clock, they stop while the whole job is suspended.
+    /// This rank's own beats since it last heard of that one. Unlike a clock, they stop while the whole job is suspended.
     missed: u32,
     /// Whether that rank has exited, and owes no more beats.
     is_excused: bool,
-    /// Whether this one has.
+    /// Whether this rank has said that it exits, and so beats no more.
     #[cfg(feature = "mpi")]
     pub is_mute: bool,
     /// Whether the transport may no longer be used.

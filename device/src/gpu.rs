@@ -2,13 +2,12 @@
 
 use std::{
     ffi::CStr,
-    ptr,
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
-use crate::{Error, Result, error::driver};
+use crate::{Error, Result, error::driver, handle::Handle};
 
 /// The first version that can load a function ahead of its launch.
 const OLDEST_DRIVER: (u32, u32) = (12, 4);
@@ -103,33 +102,6 @@ fn device(ordinal: usize) -> Result<sys::CUdevice> {
     // SAFETY: CUDA has started, and the pointer is to a local.
     unsafe { driver!(cuDeviceGet(&mut device, ordinal as i32)) }?;
     Ok(device)
-}
-
-/// A handle that CUDA lets any thread use.
-#[derive(Debug)]
-pub(crate) struct Handle<T>(*mut T);
-
-// SAFETY: Rust never follows the pointer, and the libraries lock what lies behind it.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
-
-impl<T> Handle<T> {
-    /// The handle that `create` writes to its argument.
-    pub(crate) fn new(create: impl FnOnce(*mut *mut T) -> Result) -> Result<Self> {
-        let mut raw = ptr::null_mut();
-        create(&mut raw)?;
-        Ok(Handle(raw))
-    }
-
-    pub(crate) fn raw(&self) -> *mut T {
-        self.0
-    }
-
-    /// A second name for the same object, for its destructor to take along.
-    pub(crate) fn alias(&self) -> Self {
-        Handle(self.0)
-    }
 }
 
 type Release = Box<dyn FnOnce() -> Result + Send>;

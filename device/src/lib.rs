@@ -9,6 +9,7 @@ mod cache;
 mod error;
 mod gpu;
 mod graph;
+mod handle;
 mod library;
 mod memory;
 mod module;

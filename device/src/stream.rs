@@ -13,7 +13,7 @@ use cudarc::driver::sys;
 use crate::{
     Address, Error, Gpu, Result,
     error::{check, driver},
-    gpu::Handle,
+    handle::Handle,
 };
 
 /// The largest row pitch that a two-dimensional copy takes.

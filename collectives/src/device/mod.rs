@@ -45,7 +45,8 @@ pub struct DeviceEndpoint {
 }
 
 impl DeviceEndpoint {
-    /// With a `board`, all ranks are threads that share it and `gpu`. Without, they use NCCL.
+    /// With a `board`, all ranks are threads that share it and `gpu`. Without, they use NCCL, except among
+    /// [neighbours](DeviceEndpoint::with_neighbours).
     pub fn new(endpoint: &Rc<Endpoint>, gpu: Gpu, board: Option<Arc<PeerBoard>>) -> Self {
         if let Some(board) = &board {
             endpoint.watch(Rc::new(Arc::clone(board)));

@@ -8,11 +8,7 @@ use std::{
 
 use cudarc::{cublaslt::sys::*, driver::sys::CUstream};
 
-use crate::{
-    Error, Gpu, Library, Result,
-    gpu::{Handle, lock},
-    library::toolkit_names,
-};
+use crate::{Error, Gpu, Library, Result, gpu::lock, handle::Handle, library::toolkit_names};
 
 /// The status with which cuBLASLt says that it has no kernel for a product.
 pub(super) const NOT_SUPPORTED: c_int = cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as c_int;

@@ -11,7 +11,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayoutAttribute_t::*, cudaDataType_t::*,
 };
 
-use crate::{Address, Gpu, Result, Stream, gpu::Handle};
+use crate::{Address, Gpu, Result, Stream, handle::Handle};
 
 type Layout = Descriptor<sys::cublasLtMatrixLayoutOpaque_t, sys::cublasLtMatrixLayoutAttribute_t>;
 type Operation = Descriptor<sys::cublasLtMatmulDescOpaque_t, sys::cublasLtMatmulDescAttributes_t>;

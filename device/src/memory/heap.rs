@@ -5,7 +5,7 @@ use std::{mem, sync::Arc};
 use cudarc::driver::sys;
 
 use super::{Address, allocated, check_fits, location};
-use crate::{Result, Stream, error::driver, gpu::Handle};
+use crate::{Result, Stream, error::driver, handle::Handle};
 
 /// A driver memory pool for one stream. It packs blocks tightly, where plain allocations round up to
 /// 2 MiB, and freeing waits for nothing. The stream must never be captured.

@@ -14,7 +14,7 @@ pub use shared::ForeignMemory;
 use crate::{
     Error, Gpu, Result,
     error::{check, driver},
-    gpu::Handle,
+    handle::Handle,
 };
 
 /// An address as kernels and copies take it.
