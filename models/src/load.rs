@@ -29,8 +29,8 @@ impl Model {
         dtype: Option<DType>,
         work: Option<Workload>,
     ) -> Result<Loaded> {
-        hub::weight_files(folder)?;
-        let dtype = dtype.or(main_dtype(&Checkpoint::open(folder)?)).unwrap_or(DType::F32);
+        let weights = Weights::open(folder)?;
+        let dtype = dtype.or(weights.main_dtype()).unwrap_or(DType::F32);
         let plan =
             work.filter(|work| work.needs_plan(job)).map(|work| work.plan(job, config, dtype)).transpose()?;
         let model = job.create(|| Model::new(config, dtype));
@@ -38,48 +38,67 @@ impl Model {
             Some(plan) => model.follow(plan, "model"),
             None => placement::weights(job, &config, model),
         };
-        let (model, bytes) = weights(job, &config, folder, model)?;
+        let (model, bytes) = weights.fill(job, &config, model)?;
         Ok(Loaded { model, bytes, plan })
     }
 }
 
-/// Fills `model` from the checkpoint in `folder`. Also gives the size of this rank's shards.
-pub(crate) fn weights(
-    job: &Job,
-    config: &Config,
-    folder: &Path,
-    model: Create<'static, Model<Array>>,
-) -> Result<(Model<Array>, u64)> {
-    hub::weight_files(folder)?;
-    let checkpoint = Checkpoint::open(folder)?;
-    let stored: BTreeSet<_> = checkpoint.names().collect();
-    let unused = RefCell::new(stored.clone());
-    let experts = config.routing().map_or(0, |routing| routing.experts);
-    let rename = |path: &str| {
-        let name = stored_name(path, &stored);
-        let name = by_expert(name);
-        let count = if name.contains("{}") { experts } else { 1 };
-        (0..count)
-            .for_each(|expert| _ = unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string())));
-        name
-    };
-    let (mut bar, mut bytes) = (None, 0);
-    let report = |done, total| {
-        bytes = total;
-        if job.rank() == 0 {
-            bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
+/// The stored weights of a Hugging Face model.
+pub(crate) struct Weights<'a> {
+    folder: &'a Path,
+    checkpoint: Checkpoint,
+}
+
+impl<'a> Weights<'a> {
+    pub fn open(folder: &'a Path) -> Result<Self> {
+        // This words a missing or damaged index in Hugging Face's terms.
+        hub::weight_files(folder)?;
+        Ok(Weights { folder, checkpoint: Checkpoint::open(folder)? })
+    }
+
+    /// The type of the largest weight, if that is a float.
+    fn main_dtype(&self) -> Option<DType> {
+        let size = |name: &&str| self.checkpoint.shape(name).map(|shape| shape.iter().product::<usize>());
+        let largest = self.checkpoint.names().filter(|name| name.ends_with(".weight")).max_by_key(size)?;
+        self.checkpoint.dtype(largest).filter(|dtype| dtype.is_float())
+    }
+
+    /// Fills `model`, which must have a place for every weight. Also gives the size of this rank's shards.
+    pub fn fill(
+        &self,
+        job: &Job,
+        config: &Config,
+        model: Create<'static, Model<Array>>,
+    ) -> Result<(Model<Array>, u64)> {
+        let stored: BTreeSet<_> = self.checkpoint.names().collect();
+        let unused = RefCell::new(stored.clone());
+        let experts = config.routing().map_or(0, |routing| routing.experts);
+        let rename = |path: &str| {
+            let name = by_expert(stored_name(path, &stored));
+            let count = if name.contains("{}") { experts } else { 1 };
+            for expert in 0..count {
+                unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string()));
+            }
+            name
+        };
+        let (mut bar, mut bytes) = (None, 0);
+        let report = |done, total| {
+            bytes = total;
+            if job.rank() == 0 {
+                bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
+            }
+        };
+        let model = model.rename(rename).progress(report).load(self.folder)?;
+        match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
+            Some(name) => {
+                let folder = self.folder.display();
+                Err(format!(
+                    "the weights in {folder} do not match its config.json, which has no place for `{name}`"
+                )
+                .into())
+            }
+            None => Ok((model, bytes)),
         }
-    };
-    let model = model.rename(rename).progress(report).load(folder)?;
-    match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
-        Some(name) => {
-            let folder = folder.display();
-            Err(format!(
-                "the weights in {folder} do not match its config.json, which has no place for `{name}`"
-            )
-            .into())
-        }
-        None => Ok((model, bytes)),
     }
 }
 
@@ -88,11 +107,4 @@ fn stored_name<'a>(path: &'a str, stored: &BTreeSet<&str>) -> &'a str {
     let full = path.strip_prefix("decoder.").unwrap_or(path);
     let short = full.strip_prefix("transformer.").or_else(|| full.strip_prefix("model."));
     short.filter(|short| !stored.contains(full) && stored.contains(short)).unwrap_or(full)
-}
-
-fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
-    let weights = checkpoint.names().filter(|name| name.ends_with(".weight"));
-    let largest =
-        weights.max_by_key(|name| checkpoint.shape(name).map(|shape| shape.iter().product::<usize>()))?;
-    checkpoint.dtype(largest).filter(|dtype| dtype.is_float())
 }

@@ -10,7 +10,7 @@ fn parse(changes: Value) -> Result<Config> {
         "num_hidden_layers": 2, "num_attention_heads": 6, "n_embd": 48, "n_head": 6, "n_layer": 2,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Config::from_fields(&Fields::parse("config.json", &config.to_string())?)
+    parse::config(&Fields::parse("config.json", &config.to_string())?)
 }
 
 #[test]

@@ -72,7 +72,8 @@ impl<'a> Generator<'a> {
         plan: Option<&Plan>,
     ) -> Result<Self> {
         let (config, sampling) = (&model.config, request.sampling);
-        let (batches, work) = (request.batches(config)?, Workload::of(request, config)?);
+        let batches = request.batches(config)?;
+        let work = Workload::of_batches(request, &batches);
         let (rows, longest) = (work.rows, batches.iter().map(|batch| batch.length).max().unwrap_or(1));
         let state = work.state(job, config, model.dtype);
         let mut state = match plan {
@@ -89,6 +90,7 @@ impl<'a> Generator<'a> {
                 .size("past", &Size::new("past", 0..longest));
             placement::pipeline(job).into_iter().fold(step, Step::pipeline)
         };
+        // Under a memory limit, chunks shrink until reading one fits.
         let mut chunk = longest.min(CHUNK_TOKENS / rows);
         let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));
         while let Some(limit) = work.memory_limit

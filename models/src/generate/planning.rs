@@ -2,7 +2,7 @@
 
 use shardstep::{Array, DType, Dim, Job, Plan, Size, Step, Tensor};
 
-use super::{Request, Sampling, state::State};
+use super::{Batch, Request, Sampling, state::State};
 use crate::{Config, Model, Result, placement};
 
 pub(super) type Decode = Step<(&'static Model, &'static mut State, Dim), Tensor>;
@@ -24,11 +24,14 @@ pub struct Workload {
 impl Workload {
     /// What `request` needs.
     pub fn of(request: &Request, config: &Config) -> Result<Self> {
-        let batches = request.batches(config)?;
+        Ok(Self::of_batches(request, &request.batches(config)?))
+    }
+
+    pub(super) fn of_batches(request: &Request, batches: &[Batch]) -> Self {
         // No step reads the last token.
         let capacity = batches.iter().map(|batch| batch.length + batch.steps.saturating_sub(1)).max();
         let (rows, capacity) = (batches[0].prompts.len(), capacity.unwrap_or(1));
-        Ok(Workload { rows, capacity, sampling: request.sampling, memory_limit: request.memory_limit })
+        Workload { rows, capacity, sampling: request.sampling, memory_limit: request.memory_limit }
     }
 
     /// Whether only a plan can say where the weights lie.

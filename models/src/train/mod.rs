@@ -10,7 +10,7 @@ use shardstep::{Array, DType, Job, Plan, ndarray::Array2};
 pub use step::Training;
 use step::{Figures, IGNORED, LossStep, MicroBatch, State, TrainingStep};
 
-use crate::{Config, Model, Result, load};
+use crate::{Config, Model, Result, load::Weights};
 
 /// Where the weights of a run come from.
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +71,7 @@ impl<'a> Trainer<'a> {
             Origin::Pretrained(folder) => {
                 let model = job.create(|| Model::new(config, DType::F32)).follow(plan, "state.model");
                 let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
-                let (model, _bytes) = load::weights(job, &config, folder, model)?;
+                let (model, _bytes) = Weights::open(folder)?.fill(job, &config, model)?;
                 State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
             }
         };

@@ -140,9 +140,9 @@ impl Training {
     }
 
     pub(super) fn step(&self, job: &Job) -> TrainingStep {
-        let (work, axes) = (self.clone(), self.batch_axes(job));
+        let (work, splits) = (self.clone(), self.batch_splits(job));
         let step =
-            job.step(move |state: &mut State, batches: Vec<MicroBatch>| work.train(state, &batches, &axes));
+            job.step(move |state: &mut State, batches: Vec<MicroBatch>| work.train(state, &batches, &splits));
         let step = self.spread(job, step.names(["state", "batches"]));
         let step = if self.recompute { step.recompute(LAYERS) } else { step };
         let step = if self.offload { step.offload() } else { step };
@@ -151,9 +151,9 @@ impl Training {
 
     /// The step that adds up the losses of a micro-batch, without dropout.
     pub(super) fn loss_step(&self, job: &Job) -> LossStep {
-        let (dtype, axes) = (self.dtype, self.batch_axes(job));
+        let (dtype, splits) = (self.dtype, self.batch_splits(job));
         let step = job.step(move |model: &Model, batch: MicroBatch| {
-            batch.loss(model, dtype, &axes, Dropout::default())
+            batch.loss(model, dtype, &splits, Dropout::default())
         });
         self.spread(job, step.names(["model", "batch"]))
     }
@@ -165,7 +165,8 @@ impl Training {
         if job.axis_size(CONTEXT_AXIS).is_some() { step.context_parallel(CONTEXT_AXIS) } else { step }
     }
 
-    fn batch_axes(&self, job: &Job) -> Vec<Split> {
+    /// Under a memory limit, how the rows are split is left to the planner.
+    fn batch_splits(&self, job: &Job) -> Vec<Split> {
         let by_row = if self.memory_limit.is_some() { Vec::new() } else { placement::batch_axes(job) };
         by_row
             .into_iter()
@@ -174,7 +175,7 @@ impl Training {
             .collect()
     }
 
-    fn train(&self, state: &mut State, batches: &[MicroBatch], axes: &[Split]) -> Result<Figures> {
+    fn train(&self, state: &mut State, batches: &[MicroBatch], splits: &[Split]) -> Result<Figures> {
         let State { model, optimizer } = state;
         let counts = batches.iter().map(|batch| batch.targets.ne(IGNORED).sum(..));
         let count = counts.reduce(|a, b| a + b).ok_or("there is no micro-batch")?;
@@ -182,9 +183,12 @@ impl Training {
         for (batch, rows) in batches.iter().zip(self.micro_rows()) {
             let keys = self.keys(optimizer.steps, Tensor::arange(rows) + first_row);
             first_row += rows;
-            let loss = batch.loss(model, self.dtype, axes, Dropout::new(self.dropout, keys)) / count;
+            let loss = batch.loss(model, self.dtype, splits, Dropout::new(self.dropout, keys)) / count;
             let part = (loss, loss.grad(model));
-            total = total.into_iter().chain([part]).reduce(|a, b| add(&a, &b));
+            total = Some(match total {
+                Some(total) => add(&total, &part),
+                None => part,
+            });
         }
         let (loss, gradients) = total.ok_or("there is no micro-batch")?;
         let rate = self.schedule.rate(optimizer.steps);
@@ -205,9 +209,9 @@ fn add<P: Tree>(a: &P, b: &P) -> P {
 }
 
 impl MicroBatch {
-    /// The sum of the losses, with the batch split over `axes`.
-    fn loss(&self, model: &Model, dtype: DType, axes: &[Split], mut dropout: Dropout) -> Tensor {
-        let split = |x: Tensor| axes.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));
+    /// The sum of the losses, with the batch laid out as `splits` say.
+    fn loss(&self, model: &Model, dtype: DType, splits: &[Split], mut dropout: Dropout) -> Tensor {
+        let split = |x: Tensor| splits.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));
         let model = model.map_tensors(|_, weight| weight.cast(dtype));
         let hidden = model.hidden(split(self.ids), History::Empty, &mut dropout);
         model.head().logits(hidden).cross_entropy(split(self.targets), Some(IGNORED)).sum(..)
