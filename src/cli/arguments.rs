@@ -1,28 +1,12 @@
-//! The flags of the command line.
+//! The flags that several commands share.
 
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
-
+use clap::{Args, ValueEnum};
 use shardstep::{Check, Job, Launch, Links};
+use shardstep_models::{Config, Result, Wanted, check_mesh};
 
-use super::{doctor::Doctor, explain::Explain, links::MeasureLinks, prompts::Source, train::Train};
-
-/// Runs language models sharded over threads, processes and GPUs.
-#[derive(Parser)]
-#[command(name = "shardstep", version)]
-pub enum Command {
-    /// Continue prompts with a Hugging Face model
-    Generate(Box<Generate>),
-    /// Train a Hugging Face model on a file of text or token ids
-    Train(Box<Train>),
-    /// Show a model's plan on any mesh, from its config alone and without a GPU
-    Explain(Box<Explain>),
-    /// Measure the connections along each mesh axis
-    Links(MeasureLinks),
-    /// Report the GPUs and libraries that are found, and test a collective
-    Doctor(Doctor),
-}
+use super::sharing::find_model;
 
 /// The flags that say which model is meant, and what its plan must respect.
 #[derive(Args)]
@@ -54,25 +38,27 @@ impl Common {
     }
 
     /// Runs `work` with the links that were asked for.
-    pub fn run(
-        &self,
-        launch: Launch,
-        work: impl Fn(&Job) -> shardstep_models::Result + Sync,
-    ) -> shardstep_models::Result {
+    pub fn run(&self, launch: Launch, work: impl Fn(&Job) -> Result + Sync) -> Result {
         let links = self.links();
         // An error from within the job is reported once, however many processes there are.
         let work = |job: &Job| links.clone().map_err(Into::into).and_then(|_| work(job));
         Ok(launch.links(links.clone().unwrap_or_default()).run(work)?)
     }
 
-    /// Refuses an axis without a meaning, unless the planner is to give it one.
-    pub fn check_mesh(
-        &self,
-        job: &Job,
-        config: Option<&shardstep_models::Config>,
-        trains: bool,
-    ) -> shardstep_models::Result {
-        if self.memory_limit.is_none() { shardstep_models::check_mesh(job, config, trains) } else { Ok(()) }
+    /// The model's folder, and the config that all ranks agree on.
+    pub fn find_model(&self, job: &Job, wanted: Wanted, trains: bool) -> Result<(PathBuf, Config)> {
+        self.check_mesh(job, None, trains)?;
+        let folder = find_model(job, &self.model, wanted)?;
+        let config = Config::read(&folder)?;
+        self.check_mesh(job, Some(&config), trains)?;
+        job.agree("the model's config", &config)?;
+        Ok((folder, config))
+    }
+
+    /// Refuses an axis without a meaning, unless the planner is to give it one. Most mistakes show without the
+    /// `config`, and so before a download.
+    pub fn check_mesh(&self, job: &Job, config: Option<&Config>, trains: bool) -> Result {
+        if self.memory_limit.is_none() { check_mesh(job, config, trains) } else { Ok(()) }
     }
 
     pub fn links(&self) -> shardstep::Result<Links> {
@@ -165,89 +151,6 @@ enum DType {
     F16,
 }
 
-#[derive(Args)]
-#[command(allow_negative_numbers = true)]
-pub struct Generate {
-    #[command(flatten)]
-    pub common: Common,
-    #[command(flatten)]
-    pub ranks: Ranks,
-    #[command(flatten)]
-    pub running: Running,
-    /// A text to continue; repeatable. With no prompt, each line of standard input is one
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Vec<String>,
-    /// A prompt as token ids; repeatable
-    #[arg(long, value_name = "5,7,9", value_parser = token_ids, conflicts_with = "chat")]
-    prompt_ids: Vec<TokenIds>,
-    /// A file with a prompt on each line; repeatable
-    #[arg(long, value_name = "FILE|-")]
-    prompt_file: Vec<PathBuf>,
-    /// The three kinds of prompt, in the order in which they were given.
-    #[arg(skip)]
-    pub prompts: Vec<Source>,
-    /// Wrap each prompt in the model's chat template, as a user's message
-    #[arg(long)]
-    pub chat: bool,
-    /// The most tokens to add to each prompt
-    #[arg(long, value_name = "N", default_value_t = 128)]
-    pub max_new_tokens: usize,
-    /// Go on past the end-of-text token
-    #[arg(long)]
-    pub ignore_eos: bool,
-    /// Sample at this temperature; 0 is greedy [default: 0, or 1 with --top-p]
-    #[arg(long, value_name = "X", value_parser = temperature)]
-    pub temperature: Option<f32>,
-    /// Sample only from the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", value_parser = probability)]
-    pub top_p: Option<f32>,
-    /// The seed for sampling
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    /// Print times and memory use as a line of JSON on standard error
-    #[arg(long)]
-    pub stats: bool,
-    #[command(flatten)]
-    pub inspection: Inspection,
-}
-
-/// Under this name clap takes a list for one value, not for the values of one occurrence.
-type TokenIds = Vec<u32>;
-
-impl Command {
-    /// The command that this process was given.
-    pub fn read() -> Result<Self, clap::Error> {
-        let matches = Self::command().try_get_matches()?;
-        let mut command = Self::from_arg_matches(&matches)?;
-        if let (Command::Generate(generate), Some((_, matches))) = (&mut command, matches.subcommand()) {
-            generate.order_prompts(matches);
-        }
-        if let (Command::Explain(explain), Some((_, matches))) = (&command, matches.subcommand()) {
-            explain.check_flags(matches)?;
-        }
-        Ok(command)
-    }
-}
-
-impl Generate {
-    fn order_prompts(&mut self, matches: &ArgMatches) {
-        let positions = |flag| matches.indices_of(flag).into_iter().flatten();
-        let mut prompts: Vec<_> = (positions("prompt").zip(self.prompt.drain(..).map(Source::Text)))
-            .chain(positions("prompt_ids").zip(self.prompt_ids.drain(..).map(Source::Ids)))
-            .chain(positions("prompt_file").zip(self.prompt_file.drain(..).map(Source::File)))
-            .collect();
-        prompts.sort_by_key(|(position, _)| *position);
-        self.prompts = prompts.into_iter().map(|(_, source)| source).collect();
-    }
-}
-
-fn token_ids(text: &str) -> Result<TokenIds, String> {
-    if text.trim().is_empty() {
-        return Err("the prompt is empty".to_owned());
-    }
-    text.split(',').map(|id| id.trim().parse().map_err(|_| format!("{id:?} is not a token id"))).collect()
-}
-
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=1e7).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 10000000")
@@ -267,20 +170,6 @@ fn byte_count(text: &str) -> Result<usize, &'static str> {
         _ => return Err(EXPECTED),
     };
     Ok((number.parse::<f64>().map_err(|_| EXPECTED)? * base.powi(power)) as usize)
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..f32::INFINITY).contains(value))
-        .ok_or("expected a number, 0 or more")
-}
-
-fn probability(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&value| value > 0.0 && value <= 1.0)
-        .ok_or("expected a number above 0, at most 1")
 }
 
 #[cfg(test)]

@@ -4,19 +4,49 @@ mod arguments;
 mod doctor;
 mod explain;
 mod generate;
-mod lines;
 mod links;
 mod output;
-mod prompts;
 mod sharing;
 mod train;
 
 use std::process::ExitCode;
 
-use arguments::Command;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use shardstep::Launch;
 
+use self::{doctor::Doctor, explain::Explain, generate::Generate, links::MeasureLinks, train::Train};
+
 const USAGE_FAILURE: u8 = 2;
+
+/// Runs language models sharded over threads, processes and GPUs.
+#[derive(Parser)]
+#[command(name = "shardstep", version)]
+enum Command {
+    /// Continue prompts with a Hugging Face model
+    Generate(Box<Generate>),
+    /// Train a Hugging Face model on a file of text or token ids
+    Train(Box<Train>),
+    /// Show a model's plan on any mesh, from its config alone and without a GPU
+    Explain(Box<Explain>),
+    /// Measure the connections along each mesh axis
+    Links(MeasureLinks),
+    /// Report the GPUs and libraries that are found, and test a collective
+    Doctor(Doctor),
+}
+
+impl Command {
+    /// The command that this process was given.
+    fn read() -> Result<Self, clap::Error> {
+        let matches = Self::command().try_get_matches()?;
+        let mut command = Self::from_arg_matches(&matches)?;
+        match (&mut command, matches.subcommand()) {
+            (Command::Generate(generate), Some((_, matches))) => generate.order_prompts(matches),
+            (Command::Explain(explain), Some((_, matches))) => explain.check_flags(matches)?,
+            _ => {}
+        }
+        Ok(command)
+    }
+}
 
 pub fn main() -> ExitCode {
     let outcome = match Command::read() {

@@ -20,7 +20,7 @@ use super::{
     log::{Log, Record},
     position::Position,
 };
-use crate::cli::sharing::{find_model, from_first_rank};
+use crate::cli::sharing::from_first_rank;
 
 /// What rank 0 holds. On the other ranks it stays empty.
 #[derive(Default)]
@@ -45,12 +45,8 @@ struct Survey {
 
 pub fn run(flags: &Train, job: &Job, is_told_to_stop: &AtomicBool) -> Result {
     let is_told_to_stop = || is_told_to_stop.load(Ordering::Relaxed);
-    flags.common.check_mesh(job, None, true)?;
     let wanted = if flags.from_scratch { Wanted::Tokenizer } else { Wanted::Weights };
-    let model = find_model(job, &flags.common.model, wanted)?;
-    let config = Config::read(&model)?;
-    flags.common.check_mesh(job, Some(&config), true)?;
-    job.agree("the model's config", &config)?;
+    let (model, config) = flags.common.find_model(job, wanted, true)?;
     job.agree("the flags", &(flags.from_scratch, flags.steps, &flags.data, &flags.recipe, &flags.output))?;
     let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
     let batch = flags.data.batch.get();

@@ -1,11 +1,16 @@
-//! `shardstep generate`, as each rank runs it.
+//! `shardstep generate`: its flags, and what each rank does with them.
+
+mod answers;
+mod lines;
+mod prompts;
 
 use std::{
     io,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
+use clap::{ArgMatches, Args};
 use serde::Serialize;
 use shardstep::Job;
 use shardstep_models::{
@@ -13,14 +18,65 @@ use shardstep_models::{
     Workload, end_ids,
 };
 
+use self::{
+    answers::Printer,
+    prompts::{Encoder, Source},
+};
 use super::{
-    arguments::Generate,
-    output::Printer,
-    prompts::Encoder,
-    sharing::{find_model, from_first_rank},
+    arguments::{Common, Inspection, Ranks, Running},
+    sharing::from_first_rank,
 };
 
 pub const DEFAULT_MESH: &str = "tp=*";
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Generate {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    ranks: Ranks,
+    #[command(flatten)]
+    running: Running,
+    /// A text to continue; repeatable. With no prompt, each line of standard input is one
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// A prompt as token ids; repeatable
+    #[arg(long, value_name = "5,7,9", value_parser = token_ids, conflicts_with = "chat")]
+    prompt_ids: Vec<TokenIds>,
+    /// A file with a prompt on each line; repeatable
+    #[arg(long, value_name = "FILE|-")]
+    prompt_file: Vec<PathBuf>,
+    /// The three kinds of prompt, in the order in which they were given.
+    #[arg(skip)]
+    prompts: Vec<Source>,
+    /// Wrap each prompt in the model's chat template, as a user's message
+    #[arg(long)]
+    chat: bool,
+    /// The most tokens to add to each prompt
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    max_new_tokens: usize,
+    /// Go on past the end-of-text token
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Sample at this temperature; 0 is greedy [default: 0, or 1 with --top-p]
+    #[arg(long, value_name = "X", value_parser = temperature)]
+    temperature: Option<f32>,
+    /// Sample only from the likeliest tokens that together have this probability
+    #[arg(long, value_name = "X", value_parser = probability)]
+    top_p: Option<f32>,
+    /// The seed for sampling
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Print times and memory use as a line of JSON on standard error
+    #[arg(long)]
+    stats: bool,
+    #[command(flatten)]
+    inspection: Inspection,
+}
+
+/// Under this name clap takes a list for one value, not for the values of one occurrence.
+type TokenIds = Vec<u32>;
 
 /// The line of `--stats`. Counts and bytes are those of rank 0.
 #[derive(Serialize)]
@@ -40,18 +96,24 @@ struct Stats {
 }
 
 impl Generate {
+    /// Merges the three flags of prompts into `prompts`.
+    pub fn order_prompts(&mut self, matches: &ArgMatches) {
+        let positions = |flag| matches.indices_of(flag).into_iter().flatten();
+        let mut prompts: Vec<_> = (positions("prompt").zip(self.prompt.drain(..).map(Source::Text)))
+            .chain(positions("prompt_ids").zip(self.prompt_ids.drain(..).map(Source::Ids)))
+            .chain(positions("prompt_file").zip(self.prompt_file.drain(..).map(Source::File)))
+            .collect();
+        prompts.sort_by_key(|(position, _)| *position);
+        self.prompts = prompts.into_iter().map(|(_, source)| source).collect();
+    }
+
     pub fn launch(&self) -> Result {
         let launch = self.inspection.apply(self.running.apply(self.ranks.launch(DEFAULT_MESH)));
         self.common.run(launch, |job| self.run(job))
     }
 
     fn run(&self, job: &Job) -> Result {
-        let memory_limit = self.common.memory_limit;
-        self.common.check_mesh(job, None, false)?;
-        let folder = find_model(job, &self.common.model, Wanted::Weights)?;
-        let config = Config::read(&folder)?;
-        self.common.check_mesh(job, Some(&config), false)?;
-        job.agree("the model's config", &config)?;
+        let (folder, config) = self.common.find_model(job, Wanted::Weights, false)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
         let request = Request {
@@ -59,7 +121,7 @@ impl Generate {
             max_new_tokens: self.max_new_tokens,
             end_ids,
             sampling: self.sampling(),
-            memory_limit,
+            memory_limit: self.common.memory_limit,
         };
         job.agree("the request", &request)?;
         let work = Workload::of(&request, &config)?;
@@ -122,4 +184,25 @@ impl Stats {
             cache_bytes,
         }
     }
+}
+
+fn token_ids(text: &str) -> Result<TokenIds, String> {
+    if text.trim().is_empty() {
+        return Err("the prompt is empty".to_owned());
+    }
+    text.split(',').map(|id| id.trim().parse().map_err(|_| format!("{id:?} is not a token id"))).collect()
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..f32::INFINITY).contains(value))
+        .ok_or("expected a number, 0 or more")
+}
+
+fn probability(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&value| value > 0.0 && value <= 1.0)
+        .ok_or("expected a number above 0, at most 1")
 }
