@@ -6,6 +6,7 @@ mod explain;
 #[cfg(feature = "hub")]
 mod hub;
 mod inside;
+mod json_fields;
 mod output;
 mod train;
 
