@@ -1,4 +1,4 @@
-//! Optimizers, and language models from Hugging Face checkpoints, written with shardstep's public API alone.
+//! Optimizers, and language models from Hugging Face checkpoints, written as users of shardstep would.
 
 extern crate shardstep_engine as shardstep;
 

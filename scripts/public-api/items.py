@@ -11,7 +11,7 @@ FOREIGN = {"bf16", "f16"}
 REPEATED = ("blanket-implementations", "deref-methods")
 # What the compiler implements by itself, other than `Send` and `Sync`, and what a type does not implement.
 INCIDENTAL = re.compile(r"(!\w+|Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq) for ")
-FOR_NUMBER = re.compile(r"impl \S+ for [fiu]\d+\b")
+FOR_NUMBER = re.compile(r"impl \S+ for [fiu](\d+|size)\b")
 
 SECTION = re.compile(r'<h2 id="([^"]+)" class="(?:[^"]* )?section-header')
 DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.S)

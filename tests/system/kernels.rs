@@ -85,6 +85,10 @@ const REDUCTIONS: &[Case] = &[
         let at = Tensor::arange(n);
         x[0].index_add(0, (at * at) & 511, x[1].narrow(0, 0, n))
     }),
+    ("positions against far numbers", &[&[3, BOUND]], |x, _| {
+        let (at, far) = (Tensor::arange(BOUND), ((Tensor::arange(3) - 1) * (1i64 << 32) + 40).unsqueeze(1));
+        at.lt(far).select(x[0], 2.0) + at.eq(far).select(3.0, x[0])
+    }),
     ("a running sum", &[&[300, BOUND]], |x, n| x[0].narrow(1, 0, n).cumsum(1)),
 ];
 
@@ -147,7 +151,16 @@ fn looked_up_in_groups(x: &[Tensor], live: Dim, count: usize) -> Tensor {
     x[0].take(0, (groups.order() * 3) & 63).grouped_matmul(x[1], &groups)
 }
 
+/// A few rows, of which some share a group, through two products in turn.
+fn few_in_groups(x: &[Tensor], live: Dim) -> Tensor {
+    let groups = ((Tensor::arange(live.min(9)) * 16 + 7) & 31).group_by(36);
+    let through = |rows: Tensor, matrices: Tensor| rows.grouped_matmul(matrices.transpose(1, 2), &groups);
+    through(through(x[0].take(0, groups.order() / 2), x[1]).sin(), x[2])
+}
+
 const GROUPS: &[Case] = &[
+    ("few rows", &[&[5, 520], &[36, 72, 520], &[36, 70, 72]], few_in_groups),
+    ("few long rows", &[&[5, 2312], &[36, 8, 2312], &[36, 2, 8]], few_in_groups),
     ("looked up, large", &[&[64, 136], &[3, 136, 264]], |x, n| looked_up_in_groups(x, n, 3)),
     ("looked up, small", &[&[64, 72], &[200, 72, 24]], |x, n| looked_up_in_groups(x, n, 200)),
     ("looked up, odd", &[&[64, 9], &[3, 9, 7]], |x, n| looked_up_in_groups(x, n, 3)),

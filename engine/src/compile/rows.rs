@@ -11,7 +11,7 @@ use super::{
     program::{Action, Instruction, Program},
 };
 
-/// How many nests may lie between the reductions and that work.
+/// How many instructions may lie between the reductions and that work.
 const REACH: usize = 12;
 const MOST_VALUES: usize = 96;
 
@@ -33,10 +33,16 @@ fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec
     let (mut host, mut before, mut after) = (first.clone(), Vec::new(), Vec::new());
     let mut late = HashSet::new();
     for (at, next) in instructions.iter().enumerate().take(REACH).skip(1) {
-        let whole = next.action.only_nest()?;
-        if whole.writes().any(|buffer| program.buffers[buffer].base.is_some()) {
+        if next.action.writes().iter().any(|&buffer| program.buffers[buffer].base.is_some()) {
             return None;
         }
+        // Collectives, such as that of the loss, all stay behind, and so keep their order on every rank.
+        if let Action::Collective(collective) = &next.action {
+            late.insert(collective.output);
+            after.push(next.clone());
+            continue;
+        }
+        let whole = next.action.only_nest()?;
         // A count of the rows often shares a nest with the sum of their results, and must move ahead without it.
         let is_small = whole.vector().is_none() && visits(whole) <= Axis::points(&rows.nest.outer);
         for nest in if is_small { by_store(whole) } else { vec![whole.clone()] } {

@@ -3,7 +3,7 @@
 use super::{
     check::check,
     program::{Action, Place, Program, Stream},
-    samples::{decode_layer, in_a_ring, offloading, program, split, updating},
+    samples::{Tracing, decode_layer, in_a_ring, offloading, program, split, updating},
 };
 use crate::{
     AttentionOptions,
@@ -76,16 +76,20 @@ fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
 
 #[test]
 fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
-    let both = program(|t| {
+    let body = |t: &Tracing| {
         let (x, targets) = (t.input([4, 64, 32], BF16), t.input([4, 64], I64));
-        let losses = x.matmul(t.input([32, 5001], BF16)).cross_entropy(targets, Some(-1));
-        let loss = losses.sum(..) / targets.ne(-1).sum(..);
+        let count = targets.ne(-1).sum(..).replicate("tp");
+        let losses =
+            x.matmul(Tensor::randn([32, 5001]).cast(BF16).replicate("tp")).cross_entropy(targets, Some(-1));
+        let loss = losses.sum(..) / count;
         vec![loss, loss.grad(&x)]
-    });
-    let is_large = |&buffer: &usize| both.buffers[buffer].len >= 256 * 5001;
-    let readers = both.instructions.iter().filter(|next| next.action.reads().iter().any(is_large));
-    assert_eq!(readers.count(), 2, "the loss, and the product of its gradient:\n{both}");
-    assert!(both.scratch_bytes < 256 * 5001 * 3, "{both}");
+    };
+    for (both, rows) in [(program(body), 256), (split(body), 128)] {
+        let is_large = |&buffer: &usize| both.buffers[buffer].len >= rows * 5001;
+        let readers = both.instructions.iter().filter(|next| next.action.reads().iter().any(is_large));
+        assert_eq!(readers.count(), 2, "the loss, and the product of its gradient:\n{both}");
+        assert!(both.scratch_bytes < rows * 5001 * 3, "{both}");
+    }
 }
 
 #[test]

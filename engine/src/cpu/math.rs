@@ -4,9 +4,12 @@ use super::{element::Lane, simd::with_simd};
 
 /// `out[i] = f(a[i])`.
 #[inline(always)]
+#[expect(
+    clippy::redundant_locals,
+    reason = "what a copy has captured cannot be in `out`, and so stays in registers"
+)]
 pub(super) fn unary<A: Copy, T>(out: &mut [T], a: &[A], f: impl Fn(A) -> T + Copy) {
     with_simd!(_ => {
-        // What a copy has captured cannot be in `out`, and so stays in registers.
         let f = f;
         for (out, &a) in out.iter_mut().zip(a) {
             *out = f(a);
@@ -16,6 +19,7 @@ pub(super) fn unary<A: Copy, T>(out: &mut [T], a: &[A], f: impl Fn(A) -> T + Cop
 
 /// `out[i] = f(out[i])`.
 #[inline(always)]
+#[expect(clippy::redundant_locals, reason = "as in `unary`")]
 pub(super) fn update<T: Copy>(out: &mut [T], f: impl Fn(T) -> T + Copy) {
     with_simd!(_ => {
         let f = f;

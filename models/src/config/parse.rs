@@ -68,7 +68,8 @@ fn llama(fields: &Fields, model_type: &str) -> Result<Config> {
         let problem = format!("which does not divide num_attention_heads ({heads})");
         return Err(fields.refuse("num_key_value_heads", problem));
     }
-    let head_dim = fields.count("head_dim", Some(width / heads), MAX_HEADS)?;
+    let head_dim =
+        fields.count("head_dim", Some(if model_type == "qwen3" { 128 } else { width / heads }), MAX_HEADS)?;
     if head_dim == 0 || head_dim % 2 != 0 {
         return Err(fields.refuse("head_dim", format_args!("so heads have size {head_dim}; it must be even")));
     }

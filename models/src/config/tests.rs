@@ -26,6 +26,7 @@ fn both_spellings_of_rope_agree() {
 fn absent_and_null_fields_take_their_defaults() {
     let llama = parse(json!({"head_dim": null, "rope_scaling": null, "partial_rotary_factor": 1.0})).unwrap();
     assert_eq!((llama.kv_heads, llama.group, llama.head_dim, llama.tied), (6, 1, 8, false));
+    assert_eq!(parse(json!({"model_type": "qwen3"})).unwrap().head_dim, 128);
     let gpt2 = parse(json!({"model_type": "gpt2", "n_inner": null})).unwrap();
     assert_eq!((gpt2.hidden, gpt2.tied, gpt2.activation), (192, true, Activation::GeluTanh));
     parse(json!({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": false})).unwrap();

@@ -4,6 +4,7 @@ use shardstep_sharding::Expr;
 
 use super::{
     MOST_BLOCKS, PACK_BYTES, THREADS, Target, WARP,
+    product::LOADS_IN_FLIGHT,
     scalar::{held_type, stored_type},
     source::{Source, emit, is_multiple},
     tensor_cores::{self, PANEL},
@@ -19,6 +20,9 @@ const COLUMNS: usize = 1;
 const DEPTH: usize = 2;
 /// With so few rows in a group, a product is bound by reading the matrices, which takes many small tiles.
 const FEW_ROWS: usize = 32;
+
+/// With this many groups for each row, rows seldom share a matrix.
+const GROUPS_FOR_ROW: usize = 4;
 
 const PIPELINE_STAGES: usize = 4;
 /// For a pipeline's barriers, and the rooms through which its warps write.
@@ -119,8 +123,17 @@ fn write_call(
         emit!(source, "multiply_by_elements<{element}, {}, {by_depth}>({arguments});", held_type(dtype));
         return elements.div_ceil(THREADS).min(source.target.blocks());
     };
-    let is_few = !by_depth && rows <= FEW_ROWS * count;
     let pack = PACK_BYTES / dtype.bytes();
+    if !by_depth && left && right && rows.saturating_mul(GROUPS_FOR_ROW) <= count {
+        let loads = matmul.shape[DEPTH].bound().div_ceil(WARP * pack).clamp(1, LOADS_IN_FLIGHT);
+        let abreast = LOADS_IN_FLIGHT.div_ceil(loads);
+        source.include(include_str!("product.cuh"));
+        source.include(include_str!("grouped_vectors.cuh"));
+        source.resident_blocks = 4;
+        emit!(source, "multiply_by_vectors<{element}, {abreast}, {loads}, {early}>({arguments});");
+        return rows * columns.div_ceil(abreast * THREADS / WARP);
+    }
+    let is_few = !by_depth && rows <= FEW_ROWS * count;
     let in_packs = [
         matmul.out.strides[ROWS].into(),
         steps[2].into(),
@@ -160,7 +173,7 @@ fn write_call(
     source.include(include_str!("grouped_tiles.cuh"));
     source.threads = teams * 4 * WARP;
     source.reserve_stage(stages * (teams + panels) * PANEL * (PANEL * dtype.bytes() + padding));
-    let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}, {early}");
+    let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
     emit!(source, "multiply_in_tiles<{shape}>({arguments}, stage);");
     let jobs = tiles(teams * PANEL, panels * PANEL);
     source.count_to(jobs);

@@ -15,13 +15,6 @@ template <class T, bool ALONG> struct Panel : OtherRows<T, 64, 64> {
         }
     }
 
-    // Brings the panel at `first` into the L2 cache.
-    __device__ static void prefetch(Matrix<const T> matrix, ix first_row, ix rows, ix first, ix depth) {
-        const int line = threadIdx.x / 2, at = threadIdx.x % 2 * 32;
-        const ix row = first_row + (ALONG ? line : at), column = first + (ALONG ? at : line);
-        if (line < 64 && row < rows && column < depth) ::prefetch(matrix.at(row) + column * (i64)matrix.column_step);
-    }
-
     __device__ void read(OwnRows<T, 64>& own, int first_row) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -91,12 +84,9 @@ template <bool BY_DEPTH, class Spans> __device__ Tile find_tile(ix groups, Spans
     return found;
 }
 
-// With EARLY, the spans and the right operand are final before the earlier kernels have ended. The next kernel starts
-// as this one's last loads do, so that its own keep the memory busy.
-template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, bool EARLY, class Spans, class Whole,
-          class Find>
+template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole, class Find>
 __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, Find find, char* shared) {
-    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1, PREFETCHED = 8, FIRST_WAVE = 256;
+    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1;
     struct Stage {
         Panel<T, LEFT_ALONG> left[TEAMS];
         Panel<T, RIGHT_ALONG> right[PANELS];
@@ -104,11 +94,12 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
     Stage* const stages = (Stage*)shared;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const ix across = pieces(whole(0).columns, PANELS * 64), down = pieces(whole(0).rows, HEIGHT);
-    if constexpr (!EARLY) await_earlier_kernels();
+    await_earlier_kernels();
+    admit_next_kernel();
 
     for (ix job = blockIdx.x; across > 0 && down > 0; job += gridDim.x) {
         const Tile tile = find_tile<BY_DEPTH>(groups, span, HEIGHT, down, job / across);
-        if (tile.group < 0) break;
+        if (tile.group < 0) return;
         const Product<T> own = whole(tile.group).template within<BY_DEPTH>(tile.span);
         const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
         const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
@@ -119,13 +110,9 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
                 stages[step % STAGES].right[p].fetch(own.right, column + p * 64, own.columns, step * 64, own.depth);
         };
         __syncthreads();
+        // The matrix sets out first, as the left rows may have to be looked up.
 #pragma unroll
         for (int step = 0; step < AHEAD; step++) fetch_right(step);
-        if constexpr (EARLY) {
-            for (int i = 0; i < PREFETCHED * PANELS && job < FIRST_WAVE; i++)
-                Panel<T, RIGHT_ALONG>::prefetch(own.right, column + i % PANELS * 64, own.columns, (AHEAD + i / PANELS) * 64, own.depth);
-            await_earlier_kernels();
-        }
         const LeftRows<T, LEFT_ALONG, TEAMS, THREADS, Find> left_rows(own, whole(0).left, row, find);
         const auto fetch_left = [&](ux step) {
             if (step * 64 < own.depth) {
@@ -139,7 +126,6 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
         for (int step = 0; step < AHEAD; step++) fetch_left(step);
         Sums<64> sums[PANELS] = {};
         for (ux step = 0; step < pieces(own.depth, 64); step++) {
-            if (step + AHEAD >= pieces(own.depth, 64)) admit_next_kernel();
             await_copies<AHEAD - 1>();
             show_copies();
             __syncthreads();
@@ -166,6 +152,4 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
         }
         if (job + gridDim.x >= across * (BY_DEPTH ? groups * down : down + groups - 1)) return;
     }
-    // A kernel must not end before those ahead of it, even if it has no work.
-    await_earlier_kernels();
 }

@@ -18,6 +18,7 @@ mod sweep;
 mod tensor_cores;
 #[cfg(test)]
 mod tests;
+mod value;
 
 use shardstep_sharding::Expr;
 

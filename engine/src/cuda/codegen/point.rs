@@ -4,14 +4,11 @@ use shardstep_sharding::Expr;
 
 use super::{
     PACK_BYTES,
-    scalar::{self, combiner, held_type, stored_type},
+    scalar::{combiner, held_type, stored_type},
     source::{Source, emit, is_multiple, is_packed},
+    value,
 };
-use crate::{
-    DType,
-    compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, Value, ValueId},
-    graph::MapOp,
-};
+use crate::compile::nest::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId};
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.
 const MOST_PACKED_VALUES: usize = 64;
@@ -31,8 +28,7 @@ pub(super) enum Task {
     FoldApart(Vec<ValueId>),
 }
 
-/// A task, and the values that it computes. Value `n` is the variable `vn`, and those of reductions and
-/// products are already declared.
+/// A task, and the values that it computes. Those of reductions and products are already declared.
 pub(super) struct Point<'a> {
     nest: &'a Nest,
     task: Task,
@@ -86,7 +82,7 @@ impl<'a> Point<'a> {
     /// Loads now what [`Point::write`] would load later.
     pub fn load_ahead(&mut self, source: &mut Source) {
         let loads: Vec<_> = self.loads().map(|(id, _)| id).collect();
-        loads.iter().for_each(|&id| self.declare(source, id));
+        loads.iter().for_each(|&id| value::declare(source, self.nest, id));
         self.values.retain(|id| !loads.contains(id));
     }
 
@@ -198,7 +194,7 @@ impl<'a> Point<'a> {
                 {
                     emit!(source, "const auto v{id} = widen(p{id}[e]);");
                 }
-                _ => self.declare(source, id),
+                _ => value::declare(source, self.nest, id),
             }
         }
         match &self.task {
@@ -218,11 +214,11 @@ impl<'a> Point<'a> {
                 "*{} = narrow<{}>({});",
                 source.address(access),
                 stored(*value),
-                self.unrounded(*value)
+                value::unrounded(self.nest, *value)
             );
         }
         for (number, (_, value)) in &packed {
-            emit!(source, "s{number}[e] = {};", self.unrounded(*value));
+            emit!(source, "s{number}[e] = {};", value::unrounded(self.nest, *value));
         }
         if pack.is_some() {
             source.line("}");
@@ -257,85 +253,17 @@ impl<'a> Point<'a> {
     fn write_shared(&self, source: &mut Source, axis: &Axis, width: Option<usize>) -> Vec<ValueId> {
         let varying = self.varying(axis);
         let (rest, shared): (Vec<_>, Vec<_>) = self.values.iter().partition(|&&id| varying[id]);
-        shared.into_iter().for_each(|id| self.declare(source, id));
+        shared.into_iter().for_each(|id| value::declare(source, self.nest, id));
         let Some(width) = width else { return rest };
         for &id in rest.iter().filter(|&&id| self.is_packed_row(id, axis, width)) {
-            let (dtype, row) = (stored_type(self.nest.values[id].dtype), self.locate(source, id));
+            let (dtype, row) =
+                (stored_type(self.nest.values[id].dtype), value::locate(source, self.nest, id));
             emit!(
                 source,
                 "const auto p{id} = k{id} < 0 ? Pack<{dtype}, {width}>{{}} : load<{width}>({row});"
             );
         }
         rest
-    }
-
-    /// Declares `kn`, the row that lookup `n` finds, and gives the address in that row.
-    fn locate(&self, source: &mut Source, id: ValueId) -> String {
-        let Def::Lookup { table, stride, index, window, fault } = &self.nest.values[id].def else {
-            return String::new();
-        };
-        emit!(source, "const ix k{id} = {};", source.locate(&format!("v{index}"), window, *fault));
-        format!("({} + k{id} * {stride})", source.address(table))
-    }
-
-    /// Whether value `id` is the exponential of what was rounded to a half float, or a quotient by one plus that.
-    /// Its operand's own error is then a thousand times that of the quick way.
-    fn may_approximate(&self, id: ValueId) -> bool {
-        let values = &self.nest.values;
-        let mut is_coarse: Vec<bool> = Vec::with_capacity(id);
-        for value in &values[..id] {
-            let inherits =
-                matches!(&value.def, Def::Map(_, operands) if operands.iter().any(|&at| is_coarse[at]));
-            is_coarse.push(inherits || value.dtype != value.dtype.widened());
-        }
-        let is_quick_exp =
-            |id: ValueId| matches!(&values[id].def, Def::Map(MapOp::Exp, of) if is_coarse[of[0]]);
-        let is_one = |id: ValueId| matches!(values[id].def, Def::Const(one) if one.to_f64() == 1.0);
-        match &values[id].def {
-            Def::Map(MapOp::Div, of) => {
-                matches!(&values[of[1]].def, Def::Map(MapOp::Add, terms) if is_one(terms[0]) && is_quick_exp(terms[1]))
-            }
-            _ => is_quick_exp(id),
-        }
-    }
-
-    /// The variable that holds value `id` before it is rounded to a half float, so that a store rounds it only once.
-    fn unrounded(&self, id: ValueId) -> String {
-        let Value { dtype, def } = &self.nest.values[id];
-        let is_rounded = *dtype != dtype.widened() && matches!(def, Def::Map(op, _) if *op != MapOp::Select);
-        format!("{}{id}", if is_rounded { 'w' } else { 'v' })
-    }
-
-    fn map(&self, id: ValueId, op: MapOp, operands: &[ValueId]) -> String {
-        let values = &self.nest.values;
-        let (from, to) = (values[*operands.last().unwrap_or(&id)].dtype, values[id].dtype);
-        // An index is often narrower than its value's type, and so quicker to compare.
-        let compares_index = matches!(op, MapOp::Eq | MapOp::Lt | MapOp::Le)
-            && from == DType::I64
-            && operands.iter().any(|&operand| matches!(values[operand].def, Def::Index(_)));
-        let name =
-            |operand| if compares_index { format!("as_index(v{operand})") } else { format!("v{operand}") };
-        let names: Vec<_> = operands.iter().map(name).collect();
-        let quick = scalar::approximate(op, &names).filter(|_| to == DType::F32 && self.may_approximate(id));
-        quick.unwrap_or_else(|| scalar::map(op, &names, from, to))
-    }
-
-    fn declare(&self, source: &mut Source, id: ValueId) {
-        let values = &self.nest.values;
-        let dtype = values[id].dtype;
-        let value = match &values[id].def {
-            Def::Const(scalar) => scalar::constant(*scalar, dtype),
-            Def::Index(expr) => source.expr(expr),
-            Def::Load(access) => format!("widen(*{})", source.address(access)),
-            Def::Lookup { .. } => format!("k{id} < 0 ? 0 : widen(*{})", self.locate(source, id)),
-            Def::Map(op, operands) if self.unrounded(id).starts_with('w') => {
-                emit!(source, "const float w{id} = {};", self.map(id, *op, operands));
-                scalar::rounded(&format!("w{id}"), dtype)
-            }
-            Def::Map(op, operands) => self.map(id, *op, operands),
-            Def::Reduce { .. } | Def::Dot { .. } => return,
-        };
-        emit!(source, "const {} v{id} = {value};", held_type(dtype));
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::compile::nest::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId};
 
 /// The packs that a thread loads before it uses any.
-const LOADS_IN_FLIGHT: usize = 8;
+pub(super) const LOADS_IN_FLIGHT: usize = 8;
 /// With up to this many tiles for each block, claiming them costs more than it evens out.
 const FEW_TILES: usize = 2;
 /// The most sums that a thread keeps in registers.

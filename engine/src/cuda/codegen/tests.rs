@@ -187,6 +187,13 @@ fn products_in_groups_and_with_sizes_from_the_data_compile() {
             vec![found.grouped_matmul(t.input([8, 256, 320], dtype), &t.input([rows], I64).group_by(8))]
         })
     };
+    let in_turn = program(|t| {
+        let groups = t.input([2], I64).group_by(8);
+        let through =
+            |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
+        vec![through(through(t.input([50, 256], F16).take(0, groups.order())))]
+    });
+    compile(&[in_turn], &["by_vectors<f16, 8, 1, false", "by_vectors<f16, 8, 1, true"]);
     compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
     let calls = [
         "in_tiles<bf16, false, true, false, 1",

@@ -38,8 +38,7 @@ pub(super) fn pull_back(
     let relabel =
         |g: Tensor, from: Layout, to: Layout, kind| g.derive(Op::Relabel { from, to, kind }, x.extents()?);
     let (whole, sizes) = (Layout::default(), sizes()?);
-    let is_only =
-        |layout: &Layout| layout.placements().iter().any(|entry| matches!(entry.0, Placement::Only(_)));
+
     match kind {
         Relabel::Place => relabel(g, from.completed(), from.completed(), kind),
         Relabel::ToLocal => {
@@ -48,7 +47,7 @@ pub(super) fn pull_back(
         }
         Relabel::ToGlobal => {
             ensure!(
-                !is_only(to) && to.pending().is_none_or(|op| op == Reduction::Sum),
+                !to.is_confined() && to.pending().is_none_or(|op| op == Reduction::Sum),
                 "only shards and sums have a gradient"
             );
             let replicas = (0..sizes.len()).filter(|&axis| to.placement(axis) == Placement::Replicate);

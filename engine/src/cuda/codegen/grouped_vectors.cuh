@@ -1,0 +1,56 @@
+// The products of `grouped.cuh` for so few rows that most have a matrix to themselves. Both operands are contiguous along
+// the depth. A warp takes COLUMNS columns of one row, with LOADS packs of each in flight. Neighbouring blocks take
+// neighbouring rows, so those of one group meet in the cache.
+// With EARLY, the spans and the matrices are final before the earlier kernels have ended.
+template <class T, int COLUMNS, int LOADS, bool EARLY, class Spans, class Whole, class Find>
+__device__ __forceinline__ void multiply_by_vectors(ix groups, Spans span, Whole whole, Find find) {
+    constexpr int PACK = 16 / sizeof(T), STEP = 32 * PACK;
+    const int lane = threadIdx.x % 32;
+    const ix rows = whole(0).rows, columns = whole(0).columns, depth = whole(0).depth;
+    const ix row = modulo(blockIdx.x, rows), first = (quotient(blockIdx.x, rows) * (THREADS / 32) + threadIdx.x / 32) * COLUMNS;
+    if constexpr (!EARLY) await_earlier_kernels();
+    int group = -1;
+#pragma unroll 4
+    for (ix start = 0; start < groups; start += 32) {
+        const ix own = least(start + lane, groups - 1);
+        const Span rows = span(own);
+        group = rows.start <= row && row < rows.end ? own : group;
+    }
+    group = __reduce_max_sync(~0u, group);
+    const bool has_work = row < rows && group >= 0 && first < columns;
+
+    const Product<T> own = whole(group);
+    Pack<T, PACK> held[LOADS][COLUMNS];
+    const auto fetch = [&](ix start) {
+#pragma unroll
+        for (int i = 0; i < LOADS * COLUMNS; i++) {
+            const ix at = start + i % LOADS * STEP + lane * PACK, column = least(first + i / LOADS, columns - 1);
+            if (at < depth) held[i % LOADS][i / LOADS] = stream<PACK>(own.right.at(column) + at);
+        }
+    };
+    if (has_work) fetch(0);
+    if constexpr (EARLY) await_earlier_kernels();
+    admit_next_kernel();
+    if (!has_work) return;
+
+    ix found = row;
+    if constexpr (LOOKS_UP<Find>) found = find(row);
+    float sums[COLUMNS] = {};
+    for (ix start = 0; start < depth && found >= 0; start += LOADS * STEP) {
+        if (start > 0) fetch(start);
+#pragma unroll
+        for (int l = 0; l < LOADS; l++) {
+            const ix at = start + l * STEP + lane * PACK;
+            if (at >= depth) break;
+            const auto vector = load<PACK>(own.left.at(found) + at);
+#pragma unroll
+            for (int i = 0; i < PACK * COLUMNS; i++)
+                sums[i % COLUMNS] = mul_add(widen(held[l][i % COLUMNS][i / COLUMNS]), widen(vector[i / COLUMNS]), sums[i % COLUMNS]);
+        }
+    }
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+        const float sum = combine<32>(sums[c], [](float a, float b) { return a + b; }, nullptr);
+        if (lane == c && first + c < columns) *own.out.at(row, first + c) = narrow<T>(sum);
+    }
+}
