@@ -79,8 +79,7 @@ fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
     let body = |t: &Tracing| {
         let (x, targets) = (t.input([4, 64, 32], BF16), t.input([4, 64], I64));
         let count = targets.ne(-1).sum(..).replicate("tp");
-        let losses =
-            x.matmul(Tensor::randn([32, 5001]).cast(BF16).replicate("tp")).cross_entropy(targets, Some(-1));
+        let losses = x.matmul(t.input([32, 5001], BF16).replicate("tp")).cross_entropy(targets, Some(-1));
         let loss = losses.sum(..) / count;
         vec![loss, loss.grad(&x)]
     };
