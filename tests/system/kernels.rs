@@ -85,6 +85,7 @@ const REDUCTIONS: &[Case] = &[
         let at = Tensor::arange(n);
         x[0].index_add(0, (at * at) & 511, x[1].narrow(0, 0, n))
     }),
+    ("a scatter of one row", &[&[9, 70], &[1, 70]], |x, _| x[0].index_add(0, Tensor::arange(1) + 5, x[1])),
     ("positions against far numbers", &[&[3, BOUND]], |x, _| {
         let (at, far) = (Tensor::arange(BOUND), ((Tensor::arange(3) - 1) * (1i64 << 32) + 40).unsqueeze(1));
         at.lt(far).select(x[0], 2.0) + at.eq(far).select(3.0, x[0])

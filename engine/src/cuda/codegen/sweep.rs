@@ -21,7 +21,12 @@ pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
     if Axis::points(&lines) == 0 {
         return 0;
     }
-    let (input, out) = (sweep.input.at(&lines), sweep.out.at(&lines));
+    // A scatter's result has an extent of its own, and addresses leave out a variable that can only be 0.
+    let mut out_shape = sweep.shape.clone();
+    if let Some(scatter) = &sweep.scatter {
+        out_shape[sweep.dim] = scatter.window.len.clone();
+    }
+    let (input, out) = (sweep.input.at(&lines), sweep.out.at(&Axis::over(&out_shape)));
     let along = lines.remove(sweep.dim);
     source.line("await_earlier_kernels();");
     match &sweep.scatter {

@@ -129,6 +129,14 @@ fn a_matrix_that_is_also_the_vector_is_read_from_device_memory() {
 }
 
 #[test]
+fn a_scatter_of_one_slice_goes_where_its_index_says() {
+    let one = program(|t| vec![t.input([9, 4], F32).index_add(0, t.input([1], I64), t.input([1, 4], F32))]);
+    let source = sources(&one, 90).concat();
+    let target = source.split_once("const auto to = [&](ix line, ix i0)").unwrap().1;
+    assert!(target.split_once("};").unwrap().0.contains("i0 * 4"), "{source}");
+}
+
+#[test]
 fn attention_lookups_and_sweeps_compile() {
     let attention = |dtype, queries: usize, width: usize| {
         program(move |t| {
