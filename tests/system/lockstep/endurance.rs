@@ -88,5 +88,8 @@ fn a_hundred_thousand_replays_leak_nothing(device: Device) {
         });
         Ok(())
     });
-    program::start(program::command(None), "").finish().assert_success();
+    let mut command = program::command(None);
+    // glibc counts the freed blocks that it keeps for each thread as in use, and they can pass the limit.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    program::start(command, "").finish().assert_success();
 }
