@@ -5,12 +5,14 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::{
+    ahead::Ahead,
     element::Lane,
     frame::Frame,
-    gemm::{self, Panel},
     grid::Grid,
+    lines::Lines,
     math,
     memory::Elements,
+    packed::{Product, Source},
     product::{FEW_VECTORS, Matrix, Multiply, add_products},
     simd::with_simd,
 };
@@ -123,30 +125,32 @@ struct Meeting<'a> {
 }
 
 /// Adds the product of each of `vectors` with `matrix` to its row of `sums`.
-fn multiply<E: Multiply>(
+fn multiply<E: Multiply<Lane: Score>>(
     sums: &mut [E::Lane],
     vectors: &[E::Lane],
     matrix: Matrix<E>,
-    room: &mut Vec<E::Lane>,
+    [first, second]: &mut [Lines; 2],
 ) -> Result {
     let depth = matrix.depth.0;
     match vectors.len() / depth {
         ..=FEW_VECTORS => add_products(sums, vectors, matrix),
-        count => gemm::add_product(
-            sums,
-            Panel::new(vectors, (count, depth), (depth, 1))?,
-            Panel::of(matrix, room)?,
-        ),
+        count => {
+            let a = E::Lane::pack(Source::new(vectors, (count, depth), (depth, 1))?, first);
+            let b = E::pack(matrix.source()?, second);
+            E::multiply_panels(Product { a, b, sums, adds: true, ahead: &mut Ahead::default() });
+            Ok(())
+        }
     }
 }
 
 impl Meeting<'_> {
     /// Makes `dots` the products of its own rows of `own` with the others' rows of `others`.
-    fn dots<E: Multiply>(
+    fn dots<E: Multiply<Lane: Score>>(
         &self,
         own: &Operand<E>,
         others: &Operand<E>,
-        [rows, room]: &mut [Vec<E::Lane>; 2],
+        rows: &mut Vec<E::Lane>,
+        room: &mut [Lines; 2],
         dots: &mut Vec<E::Lane>,
     ) -> Result {
         dots.clear();
@@ -175,11 +179,11 @@ impl Meeting<'_> {
     }
 
     /// Adds the others' rows, each times its weights, to `sums`.
-    fn mix<E: Multiply>(
+    fn mix<E: Multiply<Lane: Score>>(
         &self,
         others: &Operand<E>,
         weights: &[E::Lane],
-        room: &mut Vec<E::Lane>,
+        room: &mut [Lines; 2],
         sums: &mut [E::Lane],
     ) -> Result {
         if sums.is_empty() {
@@ -195,6 +199,15 @@ struct Given<'a, E: Multiply> {
     statistics: [Operand<'a, E::Lane>; 2],
 }
 
+/// What one thread works in.
+#[derive(Default)]
+struct Room<L> {
+    scores: Vec<L>,
+    slopes: Vec<L>,
+    copies: [Vec<L>; 2],
+    packed: [Lines; 2],
+}
+
 struct Inputs<'a, E: Multiply> {
     part: AttentionPart,
     scale: f64,
@@ -206,27 +219,22 @@ struct Inputs<'a, E: Multiply> {
 
 impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
     /// Computes its rows of both results, which start as those of rows that meet nothing.
-    fn rows(
-        &self,
-        meeting: &Meeting,
-        room: &mut [[Vec<E::Lane>; 2]; 2],
-        results: &mut [Vec<E::Lane>; 2],
-    ) -> Result {
-        let (Inputs { q, k, v, .. }, [[scores, slopes], copies]) = (self, room);
+    fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
+        let (Inputs { q, k, v, .. }, Room { scores, slopes, copies: [first, second], packed }) = (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
-            meeting.dots(q, k, copies, scores)?;
+            meeting.dots(q, k, first, packed, scores)?;
             for ((scores, _), log_sum) in meeting.met(scores).zip(&mut results[1]) {
                 if !scores.is_empty() {
                     *log_sum = Score::softmax(scores, self.scale);
                 }
             }
-            return meeting.mix(v, scores, &mut copies[0], &mut results[0]);
+            return meeting.mix(v, scores, packed, &mut results[0]);
         };
         let is_key = self.part == AttentionPart::OfKeys;
         let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
-        meeting.dots(own[0], others[0], copies, scores)?;
-        meeting.dots(own[1], others[1], copies, slopes)?;
-        let (queries, [first, second]) = (if is_key { &meeting.others } else { &meeting.own }, copies);
+        meeting.dots(own[0], others[0], first, packed, scores)?;
+        meeting.dots(own[1], others[1], first, packed, slopes)?;
+        let queries = if is_key { &meeting.others } else { &meeting.own };
         let [log_sums, dots] = statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
         let (log_sums, dots) = (log_sums.widen(first)?, dots.widen(second)?);
         for (row, ((scores, start), (slopes, _))) in meeting.met(scores).zip(meeting.met(slopes)).enumerate()
@@ -238,8 +246,8 @@ impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
                 Score::work_back(scores, slopes, std::iter::repeat([log_sums[row], dots[row]]), self.scale);
             }
         }
-        meeting.mix(others[0], slopes, first, &mut results[0])?;
-        meeting.mix(others[1], scores, first, &mut results[1])
+        meeting.mix(others[0], slopes, packed, &mut results[0])?;
+        meeting.mix(others[1], scores, packed, &mut results[1])
     }
 }
 

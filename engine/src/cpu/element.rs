@@ -9,7 +9,6 @@ use crate::DType;
 pub(super) trait Lane: Pod + Default + PartialOrd + Send + Sync {
     /// The type that long sums are kept in.
     type Total: Lane + From<Self>;
-    const ONE: Self;
 
     fn from_total(total: Self::Total) -> Self;
     fn plus(self, other: Self) -> Self;
@@ -32,7 +31,6 @@ macro_rules! lane {
     ($type:ty, $total:ty, $plus:path, $times:path) => {
         impl Lane for $type {
             type Total = $total;
-            const ONE: Self = 1 as $type;
 
             #[inline(always)]
             fn from_total(total: $total) -> Self {

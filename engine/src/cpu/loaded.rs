@@ -9,7 +9,7 @@ use super::{
     Cpu, Pool, attend, bytes_of,
     collective::Exchange,
     frame::Frame,
-    matmul,
+    grouped, matmul,
     memory::{Bytes, Span},
     nest::Plan,
     sweep,
@@ -38,7 +38,7 @@ impl Task {
         match self {
             Task::Nest(plan) => plan.run(frame),
             Task::Matmul(matmul) => matmul::run(matmul, frame),
-            Task::Grouped(grouped) => matmul::run_groups(grouped, frame),
+            Task::Grouped(grouped) => grouped::run(grouped, frame),
             Task::Attend(attend) => attend::run(attend, frame),
             Task::Sweep(sweep) => sweep::run(sweep, frame),
         }

@@ -187,7 +187,7 @@ pub(super) struct Elements<'a, E> {
 
 impl<'a, E: Element> Elements<'a, E> {
     #[inline(always)]
-    fn pointer(self, address: i64) -> *mut E {
+    pub fn pointer(self, address: i64) -> *mut E {
         self.span.start.cast::<E>().wrapping_offset(address as isize)
     }
 

@@ -1,17 +1,20 @@
 //! The CPU executor. Its work is done by the time that a call returns.
 
+mod ahead;
 mod attend;
 mod collective;
 mod cores;
 mod element;
 mod frame;
-mod gemm;
 mod grid;
+mod grouped;
+mod lines;
 mod loaded;
 mod math;
 mod matmul;
 mod memory;
 mod nest;
+mod packed;
 mod product;
 mod simd;
 mod sweep;

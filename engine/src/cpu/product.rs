@@ -10,12 +10,12 @@ use smallvec::SmallVec;
 use super::{
     element::{Element, Lane},
     grid::{Dim, Grid},
+    lines::{LINE, Lines},
     memory::Elements,
-    simd::{Simd, WIDTH, with_simd},
+    packed::{self, Panels, Product, Source},
+    simd::{Portable, Simd, WIDTH, prefetch, with_simd},
 };
 use crate::Result;
-
-const CACHE_LINE: usize = 64;
 
 /// A matrix in a buffer. It has at least one element.
 #[derive(Clone, Copy)]
@@ -40,6 +40,11 @@ impl<'a, E: Element> Matrix<'a, E> {
 
     pub fn grid(&self) -> Grid {
         Grid::new(self.start, [self.rows, self.depth])
+    }
+
+    pub fn source(&self) -> Result<Source<'a, E>> {
+        let [rows, depth] = [self.rows, self.depth].map(|(count, stride)| (count, stride as usize));
+        Source::new(self.elements.slice(self.grid().bounds())?, rows, depth)
     }
 
     /// The elements as lanes, row by row, in `room`.
@@ -70,6 +75,12 @@ pub(super) struct Column<'a, L> {
     pub sums: &'a mut [L],
 }
 
+/// The parts of a matrix that are read side by side. One run alone does not keep the memory busy.
+const STREAMS: usize = 8;
+
+/// How far ahead each of them is asked for.
+const LEAD: usize = 16 * LINE;
+
 /// Up to this many vectors, reading the matrix as it lies beats repacking it.
 pub(super) const FEW_VECTORS: usize = 8;
 
@@ -88,6 +99,14 @@ pub(super) fn add_products<E: Multiply>(
 
 /// An element type of matrices.
 pub(super) trait Multiply: Element {
+    fn pack<'a>(source: Source<Self>, room: &'a mut Lines) -> Panels<'a, Self::Lane> {
+        packed::pack(Portable, source, room)
+    }
+
+    fn multiply_panels(product: Product<Self::Lane>) {
+        multiply_portably(product);
+    }
+
     fn multiply(matrix: Matrix<Self>, columns: &mut [Column<Self::Lane>]) -> Result {
         for Column { vector, sums } in columns {
             for (row, sum) in sums.iter_mut().enumerate() {
@@ -98,6 +117,14 @@ pub(super) trait Multiply: Element {
         }
         Ok(())
     }
+}
+
+fn multiply_portably<L: Lane>(product: Product<L>) {
+    with_simd!(_ => product.run(Portable));
+}
+
+fn multiply_floats(product: Product<f32>) {
+    with_simd!(simd => product.run(simd));
 }
 
 impl Multiply for u8 {}
@@ -120,6 +147,14 @@ macro_rules! packed {
         }
 
         impl Multiply for $type {
+            fn pack<'a>(source: Source<Self>, room: &'a mut Lines) -> Panels<'a, f32> {
+                with_simd!(simd => packed::pack(simd, source, room))
+            }
+
+            fn multiply_panels(product: Product<f32>) {
+                multiply_floats(product);
+            }
+
             fn multiply(matrix: Matrix<Self>, columns: &mut [Column<f32>]) -> Result {
                 with_simd!(simd => multiply_packed(simd, matrix, columns))
             }
@@ -138,11 +173,11 @@ pub(super) fn multiply_packed<S: Simd, E: Packed>(
 ) -> Result {
     let (rows, depth) = (matrix.rows.0, matrix.depth.0);
     if matrix.depth.1 == 1 {
-        for row in (0..rows / 4).map(|block| block * 4) {
-            along_depth::<S, E, 4>(simd, matrix, row, columns)?;
+        for row in 0..rows / STREAMS {
+            along_depth::<S, E, STREAMS>(simd, matrix, (row, rows / STREAMS), columns)?;
         }
-        for row in rows / 4 * 4..rows {
-            along_depth::<S, E, 1>(simd, matrix, row, columns)?;
+        for row in rows / STREAMS * STREAMS..rows {
+            along_depth::<S, E, 1>(simd, matrix, (row, 0), columns)?;
         }
     } else {
         for first in (0..depth / 8).map(|block| block * 8) {
@@ -155,30 +190,29 @@ pub(super) fn multiply_packed<S: Simd, E: Packed>(
     Ok(())
 }
 
-/// Adds the products of `N` rows from `first`, each of which is contiguous.
+/// Adds the products of `N` contiguous rows, which are `apart` from `first` on.
 #[inline(always)]
 fn along_depth<S: Simd, E: Packed, const N: usize>(
     simd: S,
     matrix: Matrix<E>,
-    first: usize,
+    (first, apart): (usize, usize),
     columns: &mut [Column<f32>],
 ) -> Result {
     let mut rows: [&[E]; N] = [&[]; N];
     for (i, row) in rows.iter_mut().enumerate() {
-        *row = matrix.run(first + i, 0, matrix.depth.0)?;
+        *row = matrix.run(first + i * apart, 0, matrix.depth.0)?;
     }
-    // A processor does not see through several short runs at once, so the next rows are asked for in their order.
-    let next = rows[0].as_ptr().wrapping_offset((N as i64).wrapping_mul(matrix.rows.1) as isize);
+
     for column in columns {
         let (chunks, rest) = column.vector.as_chunks::<WIDTH>();
-        let mut totals = [simd.load(&[0.0; WIDTH]); N];
+        let whole: [_; N] = array::from_fn(|i| &rows[i].as_chunks().0[..chunks.len()]);
+        let mut totals = [simd.splat(0.0); N];
         for (c, chunk) in chunks.iter().enumerate() {
             let factor = simd.load(chunk);
-            for line in (0..N * WIDTH).step_by(CACHE_LINE / size_of::<E>()) {
-                simd.prefetch(next.wrapping_add(c * N * WIDTH + line).cast());
-            }
             for i in 0..N {
-                totals[i] = simd.mul_add(E::load(simd, &rows[i].as_chunks().0[c]), factor, totals[i]);
+                let elements = &whole[i][c];
+                prefetch(elements.as_ptr().addr().wrapping_add(LEAD));
+                totals[i] = simd.mul_add(E::load(simd, elements), factor, totals[i]);
             }
         }
         for i in 0..N {
@@ -186,7 +220,7 @@ fn along_depth<S: Simd, E: Packed, const N: usize>(
             for (element, &factor) in rows[i].as_chunks::<WIDTH>().1.iter().zip(rest) {
                 total = simd.mul_add_lane(element.widen(), factor, total);
             }
-            column.sums[first + i] += total;
+            column.sums[first + i * apart] += total;
         }
     }
     Ok(())

@@ -89,8 +89,8 @@ pub(super) struct Step {
 pub(super) struct Stage {
     pub extents: Vec<Expr>,
     pub steps: Vec<Step>,
-    /// For a reduction, its result over nothing.
-    pub identity: Option<Scalar>,
+    /// For a reduction, its op and its result over nothing.
+    pub reduction: Option<(ReduceOp, Scalar)>,
 }
 
 /// A nest, ready to interpret.
@@ -125,7 +125,7 @@ impl Plan {
                 let mut builder = Builder::new(&mut plan, nest, &outer, axes, [*body])?;
                 let body = builder.value(*body)?;
                 builder.push(Work::Fold(*op), builder.steps[body].dtype, vec![body], Level::Columns);
-                builder.finish(Some(identity(*op, value.dtype)));
+                builder.finish(Some((*op, identity(*op, value.dtype))));
             }
         }
         let stored = nest.stores.iter().map(|&(_, value)| value);
@@ -368,10 +368,10 @@ impl<'a> Builder<'a> {
         self.push(Work::Map(op), DType::I64, vec![a, b], Level::Fixed)
     }
 
-    fn finish(mut self, identity: Option<Scalar>) {
+    fn finish(mut self, reduction: Option<(ReduceOp, Scalar)>) {
         assign_registers(&mut self.steps, &mut self.plan.registers);
         let extents = self.own.iter().map(|axis| axis.extent.clone()).collect();
-        self.plan.stages.push(Stage { extents, steps: self.steps, identity });
+        self.plan.stages.push(Stage { extents, steps: self.steps, reduction });
     }
 }
 

@@ -1,19 +1,12 @@
 //! The value of one step at each point of a tile.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::super::element::Lane;
+use super::super::{element::Lane, lines::Lines};
 use crate::{DType, graph::Scalar};
-
-/// Aligned, so that no vector straddles two lines of the cache.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([u64; 8]);
 
 /// Lanes of any one [`Lane`] type.
 #[derive(Clone, Default)]
 pub(super) struct Register {
-    lines: Vec<Line>,
+    lines: Lines,
     /// How many lanes are valid.
     len: usize,
     /// Whether all points of the tile have the value of the first lane, which alone need be valid.
@@ -22,11 +15,11 @@ pub(super) struct Register {
 
 impl Register {
     pub fn lanes<L: Lane>(&self) -> &[L] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
+        self.lines.values(self.len)
     }
 
     pub fn lanes_mut<L: Lane>(&mut self) -> &mut [L] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+        self.lines.values_mut(self.len)
     }
 
     /// The value of all points, if they have one.
@@ -36,9 +29,7 @@ impl Register {
 
     /// Makes room for a value of `len` lanes. One lane stands for any number.
     pub fn resize(&mut self, len: usize) -> &mut Self {
-        if self.lines.len() < len.div_ceil(8) {
-            self.lines.resize(len.div_ceil(8), Line::default());
-        }
+        self.lines.reserve::<u64>(len);
         (self.len, self.uniform) = (len, len == 1);
         self
     }
@@ -58,8 +49,8 @@ impl Register {
 
     pub fn copy(&mut self, dtype: DType, from: &Register) {
         let len = if from.uniform { 1 } else { from.len };
-        let lines = len.div_ceil(if dtype.widened() == DType::F32 { 16 } else { 8 });
-        self.resize(len).lines[..lines].copy_from_slice(&from.lines[..lines]);
+        let bytes = len * if dtype.widened() == DType::F32 { 4 } else { 8 };
+        self.resize(len).lines.values_mut::<u8>(bytes).copy_from_slice(from.lines.values(bytes));
     }
 
     pub fn set(&mut self, dtype: DType, scalar: Scalar) {

@@ -33,6 +33,12 @@ impl Tiling {
         product(self.axes.iter().map(|&(_, count)| count))
     }
 
+    /// The axis along which most tiles follow the one before, and how far on they are. `None` if there is one tile.
+    pub fn advance(&self) -> Option<(usize, usize)> {
+        let axis = self.axes.iter().rposition(|(extent, count)| count < extent)?;
+        Some((axis, self.axes[axis].1))
+    }
+
     /// Puts tile `index` in `tile`, and gives its number of points.
     pub fn place(&self, mut index: usize, tile: &mut Tile) -> usize {
         for (&(extent, count), side) in self.axes.iter().zip(&mut *tile).rev() {

@@ -4,34 +4,54 @@ use std::array;
 
 use half::{bf16, f16};
 
-use super::element::Element;
+use super::element::{Element, Lane};
 
-/// The number of `f32`s in a [`Simd::Vector`].
+/// The number of lanes in a vector.
 pub(super) const WIDTH: usize = 16;
 
-/// A set of vector instructions. A value of the type proves that the processor has them.
-pub(super) trait Simd: Copy {
+/// Vectors of `L`.
+pub(super) trait Arithmetic<L: Lane>: Copy {
     type Vector: Copy;
+    /// How many vectors of `f32` fit the registers.
+    const REGISTERS: usize;
 
-    /// Calls `body` with these instructions enabled. They reach only the code that is inlined into it.
-    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
-    fn load(self, values: &[f32; WIDTH]) -> Self::Vector;
-    fn load_bf16(self, values: &[bf16; WIDTH]) -> Self::Vector;
-    fn load_f16(self, values: &[f16; WIDTH]) -> Self::Vector;
-    fn store(self, vector: Self::Vector) -> [f32; WIDTH];
+    fn load(self, values: &[L; WIDTH]) -> Self::Vector;
+    fn store(self, vector: Self::Vector) -> [L; WIDTH];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// One lane of [`Simd::mul_add`], with the same rounding.
+    /// `a[0], b[0], a[1], b[1]` and so on.
+    fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+
+    #[inline(always)]
+    fn splat(self, value: L) -> Self::Vector {
+        self.load(&[value; WIDTH])
+    }
+}
+
+/// A set of vector instructions. A value of the type proves that the processor has them.
+pub(super) trait Simd: Arithmetic<f32> {
+    /// Calls `body` with these instructions enabled. They reach only the code that is inlined into it.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+    fn load_bf16(self, values: &[bf16; WIDTH]) -> Self::Vector;
+    fn load_f16(self, values: &[f16; WIDTH]) -> Self::Vector;
+    /// One lane of [`Arithmetic::mul_add`], with the same rounding.
     fn mul_add_lane(self, a: f32, b: f32, c: f32) -> f32;
     fn sum(self, vector: Self::Vector) -> f32;
+}
 
-    /// Asks for the memory at `address` ahead of its use. Any address will do.
-    #[inline(always)]
-    fn prefetch(self, _address: *const u8) {
-        #[cfg(target_arch = "x86_64")]
-        x86::prefetch(_address);
-    }
+/// Asks for the memory at `address` in the first cache. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address);
+}
+
+/// The same, in the second cache.
+#[inline(always)]
+pub(super) fn prefetch_far(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address);
 }
 
 /// Evaluates `$body` with `$simd` as the best [`Simd`] that the processor has, and with it enabled.
@@ -59,17 +79,43 @@ pub(super) use with_simd;
 #[derive(Clone, Copy)]
 pub(super) struct Portable;
 
-impl Simd for Portable {
-    type Vector = [f32; WIDTH];
+impl<L: Lane> Arithmetic<L> for Portable {
+    type Vector = [L; WIDTH];
+    const REGISTERS: usize = 8;
 
     #[inline(always)]
-    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
-        body()
+    fn load(self, values: &[L; WIDTH]) -> Self::Vector {
+        *values
     }
 
     #[inline(always)]
-    fn load(self, values: &[f32; WIDTH]) -> Self::Vector {
-        *values
+    fn store(self, vector: Self::Vector) -> [L; WIDTH] {
+        vector
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        array::from_fn(|i| a[i].plus(b[i]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, mut c: Self::Vector) -> Self::Vector {
+        for i in 0..WIDTH {
+            c[i] = a[i].times(b[i]).plus(c[i]);
+        }
+        c
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        [0, WIDTH / 2].map(|first| array::from_fn(|i| if i % 2 == 0 { a } else { b }[first + i / 2]))
+    }
+}
+
+impl Simd for Portable {
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
     }
 
     #[inline(always)]
@@ -80,21 +126,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn load_f16(self, values: &[f16; WIDTH]) -> Self::Vector {
         values.map(Element::widen)
-    }
-
-    #[inline(always)]
-    fn store(self, vector: Self::Vector) -> [f32; WIDTH] {
-        vector
-    }
-
-    #[inline(always)]
-    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        array::from_fn(|i| a[i] + b[i])
-    }
-
-    #[inline(always)]
-    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        array::from_fn(|i| a[i] * b[i] + c[i])
     }
 
     #[inline(always)]

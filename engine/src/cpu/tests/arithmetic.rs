@@ -6,9 +6,12 @@ use super::{input, list, run};
 use crate::{
     DType::{BF16, F64, I64},
     cpu::{
+        ahead::Ahead,
         element::Element,
+        lines::Lines,
         math,
         memory::Bytes,
+        packed::{Product, Source, pack},
         product::{Column, Matrix, Packed, multiply_packed},
         simd::{Portable, Simd},
     },
@@ -65,12 +68,38 @@ fn check_products<E: Packed>(simd: impl Simd) {
     }
 }
 
+/// Covers whole and ragged blocks of every shape, with operands that lie along their depth, across it, and spread out.
+fn check_panels<E: Packed>(simd: impl Simd) {
+    let entry = |address: usize| (address * address % 23) as f32 - 11.0;
+    let elements: Vec<_> = (0..1 << 13).map(|address| E::narrow(entry(address))).collect();
+    for [rows, columns, depth] in [[1, 1, 1], [16, 48, 16], [21, 32, 35], [39, 67, 18], [7, 96, 3]] {
+        for [across, down] in [[37, 1], [1, 97], [71, 2]] {
+            let [mut first, mut second] = <[Lines; 2]>::default();
+            let source = |start: usize, rows| Source::new(&elements[start..], (rows, across), (depth, down));
+            let a = pack(simd, source(0, rows).unwrap(), &mut first);
+            let b = pack(simd, source(5, columns).unwrap(), &mut second);
+            let mut sums = vec![f32::NAN; rows * columns];
+            for adds in [false, true] {
+                Product { a, b, sums: &mut sums, adds, ahead: &mut Ahead::default() }.run(simd);
+            }
+            for (index, sum) in sums.into_iter().enumerate() {
+                let (a, b) = (index / columns * across, 5 + index % columns * across);
+                let expected: f32 = (0..depth).map(|at| entry(a + at * down) * entry(b + at * down)).sum();
+                assert_eq!(sum, 2.0 * expected, "sum {index} of {rows} x {columns} x {depth}");
+            }
+        }
+    }
+}
+
 #[test]
 fn every_instruction_set_multiplies() {
     fn check(simd: impl Simd) {
         check_products::<f32>(simd);
         check_products::<bf16>(simd);
         check_products::<f16>(simd);
+        check_panels::<f32>(simd);
+        check_panels::<bf16>(simd);
+        check_panels::<f16>(simd);
     }
     check(Portable);
     #[cfg(target_arch = "x86_64")]

@@ -2,7 +2,7 @@
 
 use ndarray::{Axis, concatenate, s};
 
-use super::{Values, assert_close, input, list, numbers, run};
+use super::{Machine, Values, assert_close, input, list, numbers, run};
 use crate::{
     DType::{BF16, F32, F64, I32, I64},
     Tensor,
@@ -62,6 +62,21 @@ fn reductions_cover_long_short_and_empty_rows() {
         let most = x.fold_axis(Axis(1), f64::NEG_INFINITY, |a, b| a.max(*b));
         assert_eq!(run([input(F32, &x).unbacked(1)], |[x]| x.max(1)), most);
     }
+}
+
+#[test]
+fn threads_share_a_long_reduction_and_change_no_bit() {
+    let mut x = numbers(&[2, 150_000]);
+    x[[1, 149_990]] = 20.0;
+    for dtype in [F32, I64] {
+        let actual = run([input(dtype, &x).unbacked(1)], |[x]| x.sum(1) + x.max(1));
+        assert_eq!(actual, x.sum_axis(Axis(1)) + list(&[8.0, 20.0]));
+    }
+    let sums = [1, 2, 3].map(|cores| {
+        Machine { ranks: 1, cores }.run([input(F64, &(&x / 7.0))], |[x]| x.exp().sum(..)).unwrap()
+    });
+    assert_close(&sums[0], &ndarray::arr0((x / 7.0).exp().sum()).into_dyn(), 1e-12);
+    assert!(sums[0] == sums[1] && sums[0] == sums[2]);
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn products_are_exact_in_every_type_and_orientation() {
 
 #[test]
 fn large_products_are_cut_into_tiles() {
-    check(F32, "mk,nk->mn", &[150, 20], &[290, 20]);
+    check(F32, "mk,nk->mn", &[390, 3], &[790, 3]);
+    check(F32, "km,kn->nm", &[270, 20], &[270, 101]);
     check(BF16, "mk,kn->mn", &[17, 800], &[800, 140]);
     check(BF16, "k,nk->n", &[70], &[9000, 70]);
     check(F16, "k,kn->n", &[70], &[70, 9000]);

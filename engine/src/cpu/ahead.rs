@@ -1,0 +1,45 @@
+//! Asking for memory before it is used, so that it arrives while a thread computes.
+
+use super::{element::Element, grid::Grid, lines::LINE, memory::Elements};
+
+/// The lines that a thread will soon use. It asks for a few at a time, as a core that waits for many stalls.
+#[derive(Default)]
+pub(super) struct Ahead {
+    lines: Vec<usize>,
+    /// The first address of each grid.
+    starts: Vec<usize>,
+    taken: usize,
+}
+
+impl Ahead {
+    pub fn clear(&mut self) {
+        self.lines.clear();
+        self.starts.clear();
+        self.taken = 0;
+    }
+
+    pub fn len(&self) -> usize {
+        self.lines.len()
+    }
+
+    /// Adds the runs of `grid`, if they are contiguous and no other grid starts there. They need not lie in the buffer.
+    pub fn add<E: Element>(&mut self, elements: Elements<E>, grid: &Grid) {
+        let start = elements.pointer(grid.start).addr();
+        if grid.run.1 == 1 && !self.starts.contains(&start) {
+            self.starts.push(start);
+            for (address, points) in grid.runs() {
+                let start = elements.pointer(address).addr();
+                let lines = (start % LINE + points.len() * size_of::<E>()).div_ceil(LINE);
+                self.lines.extend((0..lines).map(|line| start.wrapping_add(line * LINE)));
+            }
+        }
+    }
+
+    /// The addresses of the next `count` lines, or of all that are left.
+    #[inline(always)]
+    pub fn take(&mut self, count: usize) -> &[usize] {
+        let first = self.taken;
+        self.taken = self.lines.len().min(first + count);
+        &self.lines[first..self.taken]
+    }
+}
