@@ -29,10 +29,12 @@ pub(super) struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
+    #[inline]
     pub fn span(&self, buffer: BufferId) -> Result<Span<'a>> {
         self.buffers.get(buffer).copied().ok_or_else(|| Error::internal(format!("no buffer {buffer}")))
     }
 
+    #[inline]
     pub fn elements<E: Element>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
         self.span(buffer)?.elements()
     }

@@ -16,8 +16,8 @@ use crate::{Error, Result};
 /// The rows of the second operand that are best multiplied at once.
 pub(super) const STRIP: usize = 3 * WIDTH;
 
-/// The depths that are multiplied for each line that is fetched from afar.
-const STEPS: usize = 4;
+/// The depths of a panel that are multiplied for each line that is fetched from afar.
+const STEPS: usize = 8;
 
 /// How far ahead a panel is asked for.
 const LEAD: usize = 8 * LINE;
@@ -176,12 +176,21 @@ impl<L: Lane> Product<'_, L> {
         if first_row >= self.a.rows {
             return;
         }
+        let (width, first) = (self.b.rows, column * WIDTH);
+        let sums = &mut self.sums[first_row * width..];
+        for i in 0..ROWS {
+            for j in 0..COLUMNS {
+                prefetch(sums.as_ptr().wrapping_add(i * width + first + j * WIDTH).addr());
+            }
+        }
         let (a, a_rest) = self.a.panel(panel).as_chunks::<STEPS>();
         let b: [_; COLUMNS] = array::from_fn(|j| self.b.panel(column + j).as_chunks::<STEPS>());
         let mut totals = [[simd.splat(L::default()); COLUMNS]; ROWS];
-        let (whole, lines) = (b.map(|b| &b.0[..a.len()]), self.ahead.take(a.len()));
+        let (whole, lines) = (b.map(|b| &b.0[..a.len()]), self.ahead.take(a.len() * COLUMNS));
         for (at, a) in a.iter().enumerate() {
-            lines.get(at).into_iter().copied().for_each(prefetch_far);
+            for j in 0..COLUMNS {
+                lines.get(at * COLUMNS + j).into_iter().copied().for_each(prefetch_far);
+            }
             for i in 0..STEPS {
                 add_depth(simd, &a[i][FIRST..], array::from_fn(|j| &whole[j][at][i]), &mut totals);
             }
@@ -190,8 +199,6 @@ impl<L: Lane> Product<'_, L> {
             add_depth(simd, &a[FIRST..], array::from_fn(|j| &b[j].1[at]), &mut totals);
         }
 
-        let (width, first) = (self.b.rows, column * WIDTH);
-        let sums = &mut self.sums[first_row * width..];
         if sums.len() >= ROWS * width && first + COLUMNS * WIDTH <= width {
             for i in 0..ROWS {
                 let sums = sums[i * width + first..][..COLUMNS * WIDTH].as_chunks_mut().0;
@@ -227,7 +234,9 @@ fn add_depth<L: Lane, A: Arithmetic<L>, const ROWS: usize, const COLUMNS: usize>
 ) {
     let mut factors = totals[0];
     for j in 0..COLUMNS {
-        prefetch(b[j].as_ptr().addr().wrapping_add(LEAD));
+        if A::PREFETCHES {
+            prefetch(b[j].as_ptr().addr().wrapping_add(LEAD));
+        }
         factors[j] = simd.load(b[j]);
     }
     for i in 0..ROWS {

@@ -75,10 +75,7 @@ pub(super) struct Column<'a, L> {
     pub sums: &'a mut [L],
 }
 
-/// The parts of a matrix that are read side by side. One run alone does not keep the memory busy.
-const STREAMS: usize = 8;
-
-/// How far ahead each of them is asked for.
+/// How far ahead a row is asked for.
 const LEAD: usize = 16 * LINE;
 
 /// Up to this many vectors, reading the matrix as it lies beats repacking it.
@@ -173,10 +170,15 @@ pub(super) fn multiply_packed<S: Simd, E: Packed>(
 ) -> Result {
     let (rows, depth) = (matrix.rows.0, matrix.depth.0);
     if matrix.depth.1 == 1 {
-        for row in 0..rows / STREAMS {
-            along_depth::<S, E, STREAMS>(simd, matrix, (row, rows / STREAMS), columns)?;
+        // One run alone does not keep the memory busy, so several parts of the matrix are read side by side.
+        let parts = if S::REGISTERS >= 32 { 8 } else { 4 };
+        for row in 0..rows / parts {
+            match parts {
+                8 => along_depth::<S, E, 8>(simd, matrix, (row, rows / parts), columns)?,
+                _ => along_depth::<S, E, 4>(simd, matrix, (row, rows / parts), columns)?,
+            }
         }
-        for row in rows / STREAMS * STREAMS..rows {
+        for row in rows / parts * parts..rows {
             along_depth::<S, E, 1>(simd, matrix, (row, 0), columns)?;
         }
     } else {
@@ -211,7 +213,9 @@ fn along_depth<S: Simd, E: Packed, const N: usize>(
             let factor = simd.load(chunk);
             for i in 0..N {
                 let elements = &whole[i][c];
-                prefetch(elements.as_ptr().addr().wrapping_add(LEAD));
+                if S::PREFETCHES {
+                    prefetch(elements.as_ptr().addr().wrapping_add(LEAD));
+                }
                 totals[i] = simd.mul_add(E::load(simd, elements), factor, totals[i]);
             }
         }

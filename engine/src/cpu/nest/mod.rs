@@ -18,8 +18,8 @@ use tile::{Tiling, product};
 use super::{cores::ELEMENT_WORK, frame::Frame};
 use crate::Result;
 
-/// The most points in a tile. A few registers of this size fit the first cache.
-const LANES: usize = 1024;
+/// The most points in a tile. Fewer would not pay for starting each step, and more would leave the first cache.
+const LANES: usize = 2048;
 
 /// The most points in a tile of products, which are faster the longer the runs of the matrix that they read.
 const PRODUCT_LANES: usize = 8192;

@@ -14,6 +14,8 @@ pub(super) trait Arithmetic<L: Lane>: Copy {
     type Vector: Copy;
     /// How many vectors of `f32` fit the registers.
     const REGISTERS: usize;
+    /// Whether it pays to ask for memory that is read in order. It does on a Xeon with AVX-512, and not on an EPYC with AVX2.
+    const PREFETCHES: bool = false;
 
     fn load(self, values: &[L; WIDTH]) -> Self::Vector;
     fn store(self, vector: Self::Vector) -> [L; WIDTH];

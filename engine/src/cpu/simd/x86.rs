@@ -116,6 +116,7 @@ impl Simd for Avx2 {
 impl Arithmetic<f32> for Avx512 {
     type Vector = __m512;
     const REGISTERS: usize = 32;
+    const PREFETCHES: bool = true;
 
     methods! {
         fn load(values: &[f32; WIDTH]) -> __m512 {
