@@ -172,7 +172,7 @@ impl Settings {
 impl<P: Tree> OptimizerState<P> {
     /// Moves `parameters` against their `gradients` at the learning `rate`, a float without dimensions.
     ///
-    /// Fails if either tree has another number of tensors than the one that the state was started with.
+    /// Fails if either tree has other tensors, in number or in shape, than the one that the state was started with.
     pub fn update(&mut self, parameters: &mut P, gradients: &P, rate: Tensor) -> Result<Update> {
         scope("optimizer", || {
             let mut slots = self.slots(parameters, gradients)?;
@@ -198,7 +198,8 @@ impl<P: Tree> OptimizerState<P> {
 
     fn slots(&self, parameters: &P, gradients: &P) -> Result<Vec<Slot>> {
         let tensors = |tree: &P| tree.named_tensors().into_iter().map(|named| named.1).collect::<Vec<_>>();
-        let [parameters, gradients] = [parameters, gradients].map(tensors);
+        let (paths, parameters): (Vec<_>, Vec<_>) = parameters.named_tensors().into_iter().unzip();
+        let gradients = tensors(gradients);
         let [first, second] = [&self.first, &self.second].map(|means| means.as_ref().map(tensors));
         let counts = [parameters.len(), gradients.len(), self.roles.len()];
         if counts != [counts[0]; 3] {
@@ -214,7 +215,7 @@ impl<P: Tree> OptimizerState<P> {
             second: second.as_ref().map(|second| second[at]),
             role: self.roles[at],
         };
-        Ok((0..counts[0]).map(slot).collect())
+        paths.iter().enumerate().map(|(at, path)| slot(at).checked(path)).collect()
     }
 }
 
@@ -225,6 +226,22 @@ struct Slot {
     first: Option<Tensor>,
     second: Option<Tensor>,
     role: Role,
+}
+
+impl Slot {
+    /// Refuses other shapes than the parameter's, as the update would broadcast them.
+    fn checked(self, path: &str) -> Result<Self> {
+        let sizes = |tensor: Tensor| tensor.shape().into_iter().map(|size| size.known()).collect::<Vec<_>>();
+        for (name, tensor) in [("gradient", Some(self.gradient)), ("state", self.first)] {
+            let differs =
+                |&tensor: &Tensor| self.role != Role::Frozen && sizes(tensor) != sizes(self.parameter);
+            if let Some(tensor) = tensor.filter(differs) {
+                let [own, other] = [self.parameter, tensor].map(Tensor::shape);
+                return Err(error(format!("`{path}` has the shape {own:?}, but its {name} has {other:?}")));
+            }
+        }
+        Ok(self)
+    }
 }
 
 /// What the updates of all parameters share.

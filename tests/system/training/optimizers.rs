@@ -17,6 +17,7 @@ behaviours! {
     the_rate_follows_the_count_on_the_device,
     dropout_keeps_the_mean_and_follows_its_key,
     bad_settings_are_named,
+    an_update_refuses_other_tensors,
 }
 
 type Parameters<T = Tensor> = Vec<T>;
@@ -185,5 +186,23 @@ fn bad_settings_are_named(job: &Job) -> Outcome {
     let half = job.create(|| Optimizer::sgd(0.0).start(&Tensor::ones([2], DType::BF16)));
     assert_fails(half.shapes(), &["is bf16: train it in f32"]);
     assert_fails(job.step(|x: Tensor| x.dropout(1.0, x)).run(1), &["the rate, 1,"]);
+    Ok(())
+}
+
+fn an_update_refuses_other_tensors(job: &Job) -> Outcome {
+    let cases: [([&[usize]; 3], _); 3] = [
+        ([&[4], &[4], &[4, 4]], "an optimizer of 1 tensors got 1 and 2 gradients"),
+        ([&[4], &[4], &[1]], "`0` has the shape [4], but its gradient has [1]"),
+        ([&[1], &[4], &[4]], "`0` has the shape [4], but its state has [1]"),
+    ];
+    for (lengths, cause) in cases {
+        let update = || {
+            let [first, mut parameters, gradients]: [Parameters; 3] =
+                lengths.map(|tree| tree.iter().map(|&len| Tensor::ones([len], DType::F32)).collect());
+            let rate = Tensor::ones((), DType::F32);
+            Optimizer::sgd(0.9).start(&first)?.update(&mut parameters, &gradients, rate)
+        };
+        assert_fails(job.create(update).shapes(), &[cause]);
+    }
     Ok(())
 }
