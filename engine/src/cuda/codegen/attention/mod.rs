@@ -73,8 +73,8 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
         (true, _) => (2, 64),
         (false, _) => (2, 32),
     };
-    let together =
-        CACHED_BYTES.div_ceil(attend.queries.bound().max(attend.keys.bound()).saturating_mul(row_bytes));
+    let head_bytes = attend.queries.bound().max(attend.keys.bound()).saturating_mul(row_bytes);
+    let together = CACHED_BYTES.div_ceil(head_bytes).saturating_mul(sharers(attend)).min(MOST_BLOCKS);
     (source.threads, source.resident_blocks) = (TILE_WARPS * WARP, resident_blocks);
     let padding = 2 * tensor_cores::include(source, &[key_width, value_width]);
     source.reserve_stage(
@@ -83,6 +83,17 @@ pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, Strin
     source.include(include_str!("tiles.cuh"));
     emit!(source, "attend_in_tiles<{shape}, {others}, {STAGES}, {together}>({arguments}, stage);");
     Ok(count.saturating_mul(rows.div_ceil(TILE_WARPS * FRAGMENT)).min(MOST_BLOCKS))
+}
+
+/// How many heads in a row meet the same other rows, as a group's queries do its keys and values.
+fn sharers(attend: &Attend) -> usize {
+    let is_shared = |&dim: &usize| {
+        attend.options.part != AttentionPart::OfKeys
+            && attend.k.strides[dim] == 0
+            && attend.v.strides[dim] == 0
+    };
+    let shared = (0..attend.batch.len()).rev().take_while(is_shared);
+    shared.map(|dim| attend.batch[dim].bound()).fold(1, usize::saturating_mul)
 }
 
 /// Whether all of a tensor's rows of `width` can be loaded in aligned packs of `count`.
