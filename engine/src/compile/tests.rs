@@ -131,6 +131,19 @@ fn attention_and_its_gradients_copy_no_heads() {
 }
 
 #[test]
+fn queries_that_were_joined_from_halves_copy_no_heads() {
+    let layer = program(|t| {
+        let (x, [input, output]) = (t.input([2, 80, 32], BF16), [0, 1].map(|_| t.input([32, 4, 16], BF16)));
+        let [k, v] = [0, 1].map(|_| t.input([2, 4, 80, 16], BF16));
+        let q = Tensor::einsum("btw,wkd->btkd", x, input);
+        let q = Tensor::cat([-q.narrow(-1, 8, 8), q.narrow(-1, 0, 8)], -1).transpose(1, 2);
+        vec![Tensor::einsum("bktd,wkd->btw", q.attention(k, v, AttentionOptions::new()), output)]
+    });
+    // A product, the halves, attention and a product.
+    assert_launches(&layer, 4);
+}
+
+#[test]
 fn split_weights_and_their_gradients_travel_beside_products() {
     let both = split(|t| {
         let (x, weights) =

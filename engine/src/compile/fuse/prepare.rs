@@ -14,20 +14,23 @@ use super::{
 };
 use crate::{
     compile::local::{LocalGraph, LocalOp, position, storage},
-    graph::{Contraction, MapOp, Node, NodeId},
+    graph::{Contraction, MapOp, Node, NodeId, Output},
 };
 
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
 pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
-    let (readers, is_dense) = (super::count_readers(&graph.nodes, &graph.outputs), read_densely(graph));
+    let readers = super::count_readers(&graph.nodes, &graph.outputs);
+    let is_dense = first_inputs(&graph.nodes, reads_densely, &graph.outputs);
+    let is_queries = first_inputs(&graph.nodes, |op| matches!(op, LocalOp::Attention(..)), &[]);
     let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
     let mut new = Rewriter { given_sizes, ..Rewriter::default() };
     let mut moved = Vec::new();
-    for (mut node, is_dense) in std::mem::take(&mut graph.nodes).into_iter().zip(is_dense) {
+    for (old, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
         node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
-        let id = new.simplified(&node, &only_reader).unwrap_or_else(|| new.with_operands(node));
-        if !is_dense {
+        let simplified = new.simplified(&node, &only_reader, is_queries[old]);
+        let id = simplified.unwrap_or_else(|| new.with_operands(node));
+        if !is_dense[old] {
             new.nodes.tailor(id);
         }
         moved.push(id);
@@ -51,16 +54,16 @@ fn reads_densely(op: &LocalOp) -> bool {
     )
 }
 
-/// For each node, whether it is such an input or an output, or lies beneath a view that is.
-fn read_densely(graph: &LocalGraph) -> Vec<bool> {
-    let mut is_dense = vec![false; graph.nodes.len()];
-    graph.outputs.iter().for_each(|output| is_dense[output.node] = true);
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
-        if reads_densely(&node.op) || (is_dense[id] && matches!(node.op, LocalOp::View(_))) {
-            is_dense[node.inputs[0]] = true;
+/// For each node, whether it is the first input of a chosen op or one of `outputs`, or lies beneath a view that is.
+fn first_inputs(nodes: &[LocalNode], is_chosen: fn(&LocalOp) -> bool, outputs: &[Output]) -> Vec<bool> {
+    let mut marks = vec![false; nodes.len()];
+    outputs.iter().for_each(|output| marks[output.node] = true);
+    for (id, node) in nodes.iter().enumerate().rev() {
+        if is_chosen(&node.op) || (marks[id] && matches!(node.op, LocalOp::View(_))) {
+            marks[node.inputs[0]] = true;
         }
     }
-    is_dense
+    marks
 }
 
 #[derive(Default)]

@@ -19,9 +19,12 @@ const LEAST_TERM: usize = 256;
 
 impl Rewriter {
     /// Adds what stands for `node`, if there is such a spelling. `only_reader` is true for the inputs that nothing else reads.
-    pub fn simplified(&mut self, node: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+    pub fn simplified(&mut self, node: &LocalNode, only_reader: &[bool], is_queries: bool) -> Option<NodeId> {
         match self.as_view(node) {
             Some(view) => Some(self.push(view)),
+            None if is_queries && matches!(node.op, LocalOp::View(_)) => {
+                self.over_late_concat(node, only_reader)
+            }
             None => self
                 .past_concat(node, only_reader)
                 .or_else(|| self.unrolled(node))
@@ -70,6 +73,15 @@ impl Rewriter {
         let terms: Vec<_> = (0..count).map(term).collect();
         let add = |a, b| self.push(Node { op: LocalOp::Map(MapOp::Add), inputs: vec![a, b], ..node.clone() });
         terms.into_iter().reduce(add)
+    }
+
+    /// `view` of a concatenation that only it reads, which moves here to share a kernel with its neighbours.
+    /// Unlike [`Self::past_concat`], this keeps the order of dimensions, which attention passes on to its result.
+    fn over_late_concat(&mut self, view: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+        let input = &self.nodes[view.inputs[0]];
+        let concat = (only_reader[0] && matches!(input.op, LocalOp::Concat { .. })).then(|| input.clone())?;
+        let inputs = vec![self.push(concat)];
+        Some(self.push(Node { inputs, ..view.clone() }))
     }
 
     /// `node` as a concatenation of its own results on the parts of a concatenation that only it reads.
