@@ -8,6 +8,7 @@ mod hub;
 mod inside;
 mod json_fields;
 mod output;
+mod stored;
 mod train;
 
 use std::{
