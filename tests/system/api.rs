@@ -1,6 +1,7 @@
 //! The public API, used as a program would use it.
 
 mod files;
+mod random;
 mod ranks;
 mod steps;
 

@@ -88,8 +88,7 @@ impl<T> Variants<T> {
         };
         let sizes = self.compiled[index].0.sizes(&arguments).map_err(|error| self.blame(error))?;
         let (pool, variant) = (&self.pool, &mut self.compiled[index].0);
-        // No other call of any step has this seed, and it does not depend on the mesh.
-        let inputs = variant.bind(pool, &arguments, self.number << 40 | self.calls)?;
+        let inputs = variant.bind(pool, &arguments)?;
         let is_stale = variant.is_stale(&inputs, &sizes);
         let anyone_stale = self.agree(&self.compiled[index].0, &arguments, &sizes, is_stale)?;
 

@@ -86,7 +86,8 @@ impl<'a, D: Data> Create<'a, D> {
     /// Reads the tensors from anything that [`Checkpoint::open`] takes.
     ///
     /// Floats are converted to the constructor's type. A stored shape may merge consecutive dimensions of
-    /// the constructor's. Stored tensors that the tree does not have are ignored.
+    /// the constructor's. Stored tensors that the tree does not have are ignored. If the files are from a job with this
+    /// job's [seed](super::Job::set_seed), it skips the random numbers which that one had drawn.
     pub fn load(mut self, path: impl AsRef<Path>) -> Result<D> {
         let (draft, pool) = (self.draft?, &self.pool);
         let _span = tracing::info_span!("load", rank = pool.rank()).entered();
@@ -95,8 +96,12 @@ impl<'a, D: Data> Create<'a, D> {
         let named =
             draft.paths.iter().zip(forms).map(|(path, form)| Wanted { name: (self.rename)(path), form });
         let wanted: Vec<_> = named.collect();
-        let read = || files::load(pool, &Checkpoint::open(path)?, &wanted, &mut self.progress);
-        Ok(tree::fill(&draft.tree, pool.slowly("loading", read)?))
+        let (arrays, random) = pool.slowly("loading", || {
+            let checkpoint = Checkpoint::open(path)?;
+            Ok((files::load(pool, &checkpoint, &wanted, &mut self.progress)?, checkpoint.random))
+        })?;
+        pool.random.update(|own| own.caught_up(random));
+        Ok(tree::fill(&draft.tree, arrays))
     }
 
     /// Arrays that hold no memory. A step can be planned for them, but not run.

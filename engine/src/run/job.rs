@@ -12,7 +12,7 @@ use ndarray::{ArrayRef, Dimension};
 
 use super::{
     Array, Create, Data, Device, Element, Output, Params, Step, Traceable, files, lockstep::digest,
-    pool::Pool,
+    pool::Pool, random::RandomState,
 };
 use crate::{Error, Placement, Result};
 
@@ -119,6 +119,16 @@ impl Job {
         Ok(self.pool.share_words("a vote", [vote.into()].into_iter())?.iter().any(|words| words[0] != 0))
     }
 
+    /// Starts the random numbers that steps draw anew, from `seed`. A job begins with the seed 0. All ranks call
+    /// this together, with the same seed.
+    ///
+    /// [`Job::save`] and [`Job::checkpoint`] store how far the numbers have come, and [`Job::restore`] goes on from there.
+    pub fn set_seed(&self, seed: u64) -> Result {
+        self.agree("the seed", &seed)?;
+        self.pool.random.set(RandomState { seed, calls: 0 });
+        Ok(())
+    }
+
     /// Traces `constructor`, to learn the shapes of a tree that is then initialised or loaded.
     pub fn create<'a, R: Output>(&self, constructor: impl FnOnce() -> R) -> Create<'a, R::Data> {
         Create::new(self.pool.clone(), || constructor().into_tree())
@@ -182,6 +192,8 @@ impl Job {
 
     /// Gives the arrays of `data` the values that are stored under their paths, from anything that [`Create::load`]
     /// takes. All ranks call this together. If a tensor is missing, damaged or does not fit, no array changes.
+    ///
+    /// The job's [random numbers](Job::set_seed) go on as they did in the job that wrote the files.
     pub fn restore(&self, path: impl AsRef<Path>, data: &mut impl Data) -> Result {
         files::restore(&self.pool, path.as_ref(), files::named(data))
     }

@@ -19,6 +19,7 @@ mod op_info;
 mod passes;
 mod plan;
 mod pool;
+mod random;
 mod signature;
 mod slice;
 mod step;

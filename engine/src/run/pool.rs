@@ -32,6 +32,7 @@ pub struct Pool {
     pub(super) copied_bytes: Cell<u64>,
     pub(super) ledger: RefCell<Ledger>,
     pub(super) debugger: Option<Debugger>,
+    pub(super) random: Cell<super::random::RandomState>,
     steps: Cell<u64>,
 }
 
@@ -82,6 +83,7 @@ impl Pool {
             copied_bytes: Cell::new(0),
             ledger: RefCell::default(),
             debugger: None,
+            random: Cell::default(),
             steps: Cell::new(0),
         })
     }

@@ -11,6 +11,7 @@ use super::{
     form::{Form, Storage},
     lockstep::digest,
     pool::{Loaded, Pool},
+    random::RandomState,
     signature::{Arguments, Declared, Input, Signature},
     trace,
 };
@@ -163,7 +164,7 @@ impl Variant {
     }
 
     /// A block for each input, to which those that need it have been copied.
-    pub fn bind(&mut self, pool: &Pool, arguments: &Arguments, seed: u64) -> Result<Vec<Block>> {
+    pub fn bind(&mut self, pool: &Pool, arguments: &Arguments) -> Result<Vec<Block>> {
         let mut inputs = Vec::with_capacity(self.slots.len() + 1);
         for ((slot, input), (_, value)) in
             self.slots.iter_mut().zip(&self.signature.inputs).zip(&arguments.tensors)
@@ -171,7 +172,7 @@ impl Variant {
             inputs.push(slot.bind(pool, value, || format!("room for `{}` in {}", input.path, self.label))?);
         }
         if let Some(block) = &self.seed {
-            pool.executor.write(block, 0, &seed.to_ne_bytes())?;
+            pool.executor.write(block, 0, &pool.random.get().key().to_ne_bytes())?;
             inputs.push(block.clone());
         }
         Ok(inputs)
@@ -197,6 +198,9 @@ impl Variant {
         }
         let _span = tracing::debug_span!("replay", rank = pool.rank()).entered();
         self.executable.launch(&call)?;
+        if self.seed.is_some() {
+            pool.random.update(RandomState::advanced);
+        }
         for ((slot, block), (_, value)) in self.slots.iter().zip(inputs).zip(&arguments.tensors) {
             if let Value::Array(array) = value
                 && slot.is_updated

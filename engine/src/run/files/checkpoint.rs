@@ -13,10 +13,10 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    DTYPES, VERSION, VERSION_KEY,
+    DTYPES, RANDOM_KEY, VERSION, VERSION_KEY,
     manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, file_name, hex},
 };
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, run::random::RandomState};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -27,6 +27,7 @@ pub struct Checkpoint {
     pub(super) path: PathBuf,
     files: Vec<Mmap>,
     manifest: Option<Manifest>,
+    pub(in crate::run) random: Option<RandomState>,
     pub(super) tensors: BTreeMap<String, Stored>,
 }
 
@@ -65,8 +66,13 @@ impl Checkpoint {
     /// [`Job::checkpoint`](crate::Job::checkpoint) wrote.
     pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
-        let mut checkpoint =
-            Checkpoint { path: path.into(), files: Vec::new(), manifest: None, tensors: BTreeMap::new() };
+        let mut checkpoint = Checkpoint {
+            path: path.into(),
+            files: Vec::new(),
+            manifest: None,
+            random: None,
+            tensors: BTreeMap::new(),
+        };
         if !path.is_dir() {
             checkpoint.tensors = checkpoint.add_file(path)?;
         } else if path.join(MANIFEST_FILE).exists() {
@@ -125,8 +131,8 @@ impl Checkpoint {
         let data = map(path)?;
         let (header, contents) =
             SafeTensors::read_metadata(&data).map_err(|e| unreadable(path, explain(e)))?;
-        let version = contents.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY));
-        if let Some(version) = version.filter(|version| *version != VERSION) {
+        let entry = |key: &str| contents.metadata().as_ref().and_then(|metadata| metadata.get(key));
+        if let Some(version) = entry(VERSION_KEY).filter(|version| *version != VERSION) {
             return Err(unreadable(
                 path,
                 format!("it has format {version}, and this shardstep reads {VERSION}"),
@@ -136,9 +142,11 @@ impl Checkpoint {
         if contents.data_len() > data.len() {
             return Err(unreadable(path, explain(SafeTensorError::MetadataIncompleteBuffer)));
         }
-        let boxes = contents.metadata().as_ref().and_then(|metadata| metadata.get(BOXES_KEY));
-        let boxes = boxes.map_or(Ok(Boxes::new()), |text| serde_json::from_str(text));
-        let mut boxes = boxes.map_err(|error| unreadable(path, format!("it is damaged: {error}")))?;
+        let damaged = |error| unreadable(path, format!("it is damaged: {error}"));
+        let mut boxes =
+            entry(BOXES_KEY).map_or(Ok(Boxes::new()), |text| serde_json::from_str(text)).map_err(damaged)?;
+        self.random =
+            entry(RANDOM_KEY).map(|text| serde_json::from_str(text)).transpose().map_err(damaged)?;
         let file = self.files.len();
         self.files.push(data);
         let tensors = contents.tensors().into_iter().map(|(name, info)| {

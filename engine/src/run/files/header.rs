@@ -1,11 +1,17 @@
 //! The start of a safetensors file.
 
-use std::{cmp::Reverse, collections::HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{DTYPES, VERSION, VERSION_KEY};
-use crate::{Error, Result, run::Array};
+use super::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY};
+use crate::{
+    Error, Result,
+    run::{Array, pool::Pool, random::RandomState},
+};
 
 /// A tensor to store, which has the elements of an array or of its shard.
 pub(super) struct Entry<'a> {
@@ -14,8 +20,8 @@ pub(super) struct Entry<'a> {
     pub array: &'a Array,
 }
 
-/// Puts `entries` in the order in which their data must follow. `metadata` joins the format's version.
-pub(super) fn header(entries: &mut [Entry], metadata: (&str, &str)) -> Result<Vec<u8>> {
+/// Puts `entries` in the order in which their data must follow. `metadata` joins the format's version and the job's random state.
+pub(super) fn header(pool: &Pool, entries: &mut [Entry], metadata: (&str, &str)) -> Result<Vec<u8>> {
     // With the widest elements first, every tensor is aligned.
     entries.sort_by_key(|entry| Reverse(entry.array.dtype().bytes()));
     let (mut tensors, mut names, mut end) = (Vec::new(), HashSet::new(), 0);
@@ -29,8 +35,13 @@ pub(super) fn header(entries: &mut [Entry], metadata: (&str, &str)) -> Result<Ve
         end += shape.iter().product::<usize>() * array.dtype().bytes();
         tensors.push((name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) }));
     }
-    let metadata = [(VERSION_KEY, VERSION), metadata].map(|(key, value)| (key.into(), value.into()));
-    let metadata = Metadata::new(Some(metadata.into()), tensors).map_err(Error::internal)?;
+    let mut metadata =
+        HashMap::from([(VERSION_KEY, VERSION), metadata].map(|(key, value)| (key.into(), value.into())));
+    if pool.random.get() != RandomState::default() {
+        metadata
+            .insert(RANDOM_KEY.into(), serde_json::to_string(&pool.random.get()).map_err(Error::internal)?);
+    }
+    let metadata = Metadata::new(Some(metadata), tensors).map_err(Error::internal)?;
     // A value sorts its keys, so that equal arrays give equal files.
     let mut text = serde_json::to_value(metadata).map_err(Error::internal)?.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(size_of::<u64>()), b' ');

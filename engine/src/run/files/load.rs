@@ -61,7 +61,9 @@ pub(in crate::run) fn restore(pool: &Rc<Pool>, path: &Path, arrays: Vec<Named>) 
             old.claim.set(None);
         }
         Ok(())
-    })
+    })?;
+    pool.random.update(|own| checkpoint.random.unwrap_or(own));
+    Ok(())
 }
 
 /// Makes arrays, through buffers on the host that it keeps.

@@ -25,6 +25,8 @@ use crate::{DType, Error, Result};
 /// The metadata entry that holds the version of a saved file's format.
 const VERSION_KEY: &str = "shardstep_format";
 const VERSION: &str = "1";
+/// The metadata entry with the job's random state as JSON. A job that has neither a seed nor draws leaves it out.
+const RANDOM_KEY: &str = "shardstep_random";
 
 /// In a stored name, stands for each position of the first dimension.
 const POSITION: &str = "{}";

@@ -47,7 +47,7 @@ pub(in crate::run) fn save(
         }
     }
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());
-    let header = header(&mut entries, FRAMEWORK)?;
+    let header = header(pool, &mut entries, FRAMEWORK)?;
     let mut file = None;
     pool.do_on_first_rank(|| {
         file.insert(create_beside(path).map_err(failed)?).write_all(&header).map_err(failed)

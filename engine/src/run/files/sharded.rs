@@ -74,7 +74,7 @@ fn write_own(
     let entries =
         arrays.into_iter().map(|(name, array)| Entry { name, shape: array.local_shape().into(), array });
     let mut entries: Vec<_> = entries.collect();
-    let header = header(&mut entries, (BOXES_KEY, &boxes))?;
+    let header = header(pool, &mut entries, (BOXES_KEY, &boxes))?;
 
     let unshared = || io::Error::other("this rank does not see the folder of rank 0; all must share it");
     let file = File::create_new(draft.join(file_name(rank)));
