@@ -21,7 +21,7 @@ type Preference =
 /// The largest batch that every kernel takes: the limit of a grid's third dimension.
 const MAX_BATCH: usize = u16::MAX as usize;
 
-/// The type of all three matrices of a product.
+/// The type of a product's matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
     /// Accumulated in `F32`.
@@ -62,7 +62,10 @@ pub struct Matrix {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Gemm {
+    /// The type of both factors.
     pub element: Element,
+    /// The same, or `F32` for half floats.
+    pub out_element: Element,
     pub batch: usize,
     pub m: usize,
     pub n: usize,
@@ -97,6 +100,7 @@ struct Stored {
     pitch: usize,
     transposed: bool,
     matrix: Matrix,
+    element: Element,
 }
 
 impl Matrix {
@@ -104,11 +108,11 @@ impl Matrix {
         Matrix { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
 
-    fn stored(self, rows: usize, columns: usize) -> Option<Stored> {
+    fn stored(self, element: Element, rows: usize, columns: usize) -> Option<Stored> {
         let by_columns = |matrix: Matrix, rows: usize, columns: usize, transposed| {
             let pitch = if columns == 1 { rows } else { matrix.column_stride };
             let fits = (rows == 1 || matrix.row_stride == 1) && (rows..=i32::MAX as usize).contains(&pitch);
-            fits.then_some(Stored { rows, columns, pitch, transposed, matrix })
+            fits.then_some(Stored { rows, columns, pitch, transposed, matrix, element })
         };
         // A vector can be read either way, and one long column is the faster.
         let ways =
@@ -126,17 +130,17 @@ impl Gemm {
 
     /// The three matrices, and whether the inputs changed places to make the output column-major.
     fn stored(&self) -> Option<([Stored; 3], bool)> {
-        let Gemm { batch, m, n, k, lhs, rhs, out, .. } = *self;
+        let Gemm { element, batch, m, n, k, lhs, rhs, out, .. } = *self;
         if ![m, n, k].iter().all(|extent| (1..=i32::MAX as usize).contains(extent))
             || !(1..=MAX_BATCH).contains(&batch)
         {
             return None;
         }
-        let out = out.stored(m, n)?;
+        let out = out.stored(self.out_element, m, n)?;
         Some(if out.transposed {
-            ([rhs.transposed().stored(n, k)?, lhs.transposed().stored(k, m)?, out], true)
+            ([rhs.transposed().stored(element, n, k)?, lhs.transposed().stored(element, k, m)?, out], true)
         } else {
-            ([lhs.stored(m, k)?, rhs.stored(k, n)?, out], false)
+            ([lhs.stored(element, m, k)?, rhs.stored(element, k, n)?, out], false)
         })
     }
 
@@ -204,8 +208,12 @@ impl Gemm {
         Ok(operation)
     }
 
-    fn layout(&self, api: &Api, Stored { rows, columns, pitch, matrix, .. }: Stored) -> Result<Layout> {
-        let (element, _) = self.element.describe();
+    fn layout(
+        &self,
+        api: &Api,
+        Stored { rows, columns, pitch, matrix, element, .. }: Stored,
+    ) -> Result<Layout> {
+        let (element, _) = element.describe();
         // SAFETY: the arguments are plain values.
         let create = |out| unsafe {
             (api.cublasLtMatrixLayoutCreate)(out, element, rows as u64, columns as u64, pitch as i64)
@@ -237,7 +245,7 @@ impl Gemm {
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c),
         ] {
-            let steps = (stored.pitch | stored.matrix.batch_stride) * self.element.describe().1;
+            let steps = (stored.pitch | stored.matrix.batch_stride) * stored.element.describe().1;
             preference.set(attribute, 1u32 << (stored.matrix.alignment | steps | 256).trailing_zeros())?;
         }
         Ok(preference)

@@ -14,7 +14,8 @@ impl Gemm {
         let (size, whole) = (self.element.describe().1, vec![(self, [0; 3])]);
         let Some((stored, _)) = self.stored().filter(|_| size == 2 && !self.has_bias) else { return whole };
         let is_aligned = |one: &Stored| {
-            (one.matrix.alignment | ((one.pitch | one.matrix.batch_stride) * size)).is_multiple_of(PACK)
+            (one.matrix.alignment | ((one.pitch | one.matrix.batch_stride) * one.element.describe().1))
+                .is_multiple_of(PACK)
         };
         let Gemm { m, n, k, lhs, rhs, out, .. } = self;
         let steps = [
@@ -29,11 +30,13 @@ impl Gemm {
             return whole;
         };
         let (extent, is_summed) = ([m, n, k][dim], dim == 2);
+        let sizes = [size, size, self.out_element.describe().1];
         let cut = extent - extent % (PACK / size);
         // The rest of a sum goes first, so that only its small share is rounded twice.
         let parts = [(cut..extent, self.adds), (0..cut, self.adds || is_summed)].into_iter();
         let pieces = parts.flat_map(|(range, adds)| {
-            let (mut extents, starts) = ([m, n, k], steps[dim].map(|step| step * range.start * size));
+            let start = |at: usize| steps[dim][at] * range.start * sizes[at];
+            let (mut extents, starts) = ([m, n, k], [0, 1, 2].map(start));
             extents[dim] = range.len();
             let moved = |matrix: Matrix, start: usize| Matrix {
                 alignment: 1 << (matrix.alignment | start).trailing_zeros(),

@@ -30,6 +30,7 @@ fn gemm(element: Element, [batch, m, n, k]: [usize; 4], orders: u8, gap: usize) 
         |rows, columns, bit: u8| Matrix { alignment, ..matrix(rows, columns, orders >> bit & 1 == 1, gap) };
     Gemm {
         element,
+        out_element: element,
         batch,
         m,
         n,

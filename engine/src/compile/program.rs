@@ -76,6 +76,7 @@ impl Strided {
 
 /// `out = lhs * rhs`, summed over the last `summed` dimensions of `shape`; zeros if those are empty.
 /// Each operand has a stride for every dimension of `shape`, which is 0 where it lacks that dimension.
+/// `out` has the type of the factors, or the one that they are widened to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Matmul {
     pub shape: Vec<Expr>,

@@ -22,29 +22,28 @@ const SMALL_VOLUME: usize = 1 << 24;
 /// The extents of `matmul` that are worth a capture for each bucket.
 pub(super) fn bucketed_extents<'a>(matmul: &'a Matmul, buffers: &[Buffer]) -> &'a [Expr] {
     let volume = matmul.shape.iter().map(Expr::bound).fold(1, usize::saturating_mul);
-    if volume > SMALL_VOLUME && element(matmul, buffers).is_some() { &matmul.shape } else { &[] }
+    if volume > SMALL_VOLUME && elements(matmul, buffers).is_some() { &matmul.shape } else { &[] }
 }
 
-/// The type of a product that a library can run at frozen extents and addresses. Padding along a summed
-/// dimension would reach the result, so those must be fixed.
-fn element(matmul: &Matmul, buffers: &[Buffer]) -> Option<Element> {
+/// The types of the factors and of the result, if a library can run the product at frozen extents and addresses.
+/// Padding along a summed dimension would reach the result, so those must be fixed.
+fn elements(matmul: &Matmul, buffers: &[Buffer]) -> Option<(Element, Element)> {
     let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
     let summed = matmul.shape.iter().rev().take(matmul.summed);
     let is_fixed = summed.chain(operands.map(|operand| &operand.offset)).all(|expr| expr.known().is_some());
-    let dtype = buffers[matmul.out.buffer].dtype;
-    match dtype {
-        _ if !is_fixed || operands.iter().any(|operand| buffers[operand.buffer].dtype != dtype) => None,
+    let [lhs, _, out] = operands.map(|operand| match buffers[operand.buffer].dtype {
         DType::F16 => Some(Element::F16),
         DType::BF16 => Some(Element::BF16),
         DType::F32 => Some(Element::F32),
         DType::F64 => Some(Element::F64),
         DType::Bool | DType::I32 | DType::I64 => None,
-    }
+    });
+    lhs.zip(out).filter(|_| is_fixed)
 }
 
 /// `matmul` as a batched product, and the byte offsets of the three operands in each call of it.
 fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gemm, Vec<[usize; 3]>)> {
-    let (element, size) = (element(matmul, buffers)?, buffers[matmul.out.buffer].dtype.bytes());
+    let (element, out_element) = elements(matmul, buffers)?;
     let extents: Vec<_> = matmul.shape.iter().map(|extent| bucket.bound(extent)).collect();
     let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
     // A view's padding can lie past the end of its buffer.
@@ -63,19 +62,22 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
     if !(1..=MOST_CALLS).contains(&outer.iter().map(|run| run.extent).fold(1, usize::saturating_mul)) {
         return None;
     }
+    let sizes = operands.map(|operand| buffers[operand.buffer].dtype.bytes());
+    let in_bytes = |counts: [usize; 3]| [0, 1, 2].map(|at| counts[at] * sizes[at]);
     let repeat = |calls: Vec<[usize; 3]>, run: &Run| {
-        let step = [run.lhs, run.rhs, run.out].map(|stride| stride * size);
+        let step = in_bytes([run.lhs, run.rhs, run.out]);
         let along =
             |start: [usize; 3]| (0..run.extent).map(move |i| [0, 1, 2].map(|j| start[j] + i * step[j]));
         calls.into_iter().flat_map(along).collect()
     };
-    let calls = outer.iter().fold(vec![operands.map(|operand| operand.offset.bound() * size)], repeat);
+    let calls = outer.iter().fold(vec![in_bytes(operands.map(|operand| operand.offset.bound()))], repeat);
     let matrix = |operand: usize, row_stride, column_stride, batch_stride| {
         let offsets = calls.iter().fold(ALIGNMENT, |all, call| all | call[operand]);
         Matrix { row_stride, column_stride, batch_stride, alignment: 1 << offsets.trailing_zeros() }
     };
     let gemm = Gemm {
         element,
+        out_element,
         batch: batch.extent,
         m: m.extent,
         n: n.extent,

@@ -33,6 +33,9 @@ impl Builder<'_> {
             Op::Const(value) => LocalOp::Const(value),
             Op::Size(size) => LocalOp::Index(size),
             Op::Iota => LocalOp::Index(&layout.offsets(&node.shape, self.mesh)[0] + &position(&shape)[0]),
+            Op::Map(MapOp::Cast) if let Some(narrow) = self.widened_from(inputs[0], node.dtype) => {
+                return Ok(narrow);
+            }
             Op::Map(op) => LocalOp::Map(op),
             Op::Arrange(sources) => {
                 LocalOp::View(arranged(&sources, operands[0].shape.len(), position(&shape)))
@@ -63,7 +66,19 @@ impl Builder<'_> {
             Op::Hop { from, to } => return Ok(self.hop(inputs[0], from, to)),
             Op::Host(callback) => LocalOp::Host(callback),
         };
-        Ok(self.push(op, &inputs, shape, node.dtype))
+        let is_whole_product =
+            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.pending().is_none();
+        let dtype = if is_whole_product { self.nodes[inputs[0]].dtype } else { node.dtype };
+        let result = self.push(op, &inputs, shape, dtype);
+        Ok(if dtype == node.dtype { result } else { self.map(MapOp::Cast, &[result], node.dtype) })
+    }
+
+    /// The node of `dtype` that `wide` is an exact cast of, if there is one.
+    fn widened_from(&self, wide: NodeId, dtype: DType) -> Option<NodeId> {
+        let Node { op: LocalOp::Map(MapOp::Cast), inputs, dtype: found, .. } = &self.nodes[wide] else {
+            return None;
+        };
+        Some(inputs[0]).filter(|&narrow| self.nodes[narrow].dtype == dtype && *found == dtype.widened())
     }
 
     /// The products of the rows in this rank's groups, and zeros for the others.

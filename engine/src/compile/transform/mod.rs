@@ -3,6 +3,7 @@
 mod context;
 mod passes;
 mod recompute;
+mod widen;
 
 use std::{ops::Range, rc::Rc};
 
@@ -21,6 +22,9 @@ pub(super) fn transform(request: &Request, chosen: &[Range<usize>]) -> Result<Re
     }
     if request.mesh.ranks() > 1 && graph.has_backward() {
         graph = Rc::new(passes::separate(&graph));
+    }
+    if request.mesh.ranks() > 1 {
+        graph = widen::widen_products(&graph).map_or(graph, Rc::new);
     }
     let request = Request { graph, ..request.clone() };
     match &options.pipeline {

@@ -5,10 +5,11 @@ mod tile;
 
 use std::cell::Cell;
 
+use half::f16;
 use tile::{Operand, Room, Tile, part_of};
 
 use super::{
-    element::with_element,
+    element::{Element, with_element},
     frame::Frame,
     grid::Grid,
     packed::STRIP,
@@ -16,7 +17,7 @@ use super::{
     simd::WIDTH,
 };
 use crate::{
-    Error, Result,
+    DType, Error, Result,
     compile::{
         gemm::{Product, Run},
         program::{Matmul, Strided},
@@ -32,7 +33,10 @@ thread_local! {
 }
 
 pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
-    with_element!(frame.span(matmul.out.buffer)?.dtype(), E => run_as::<E>(matmul, frame))
+    match (frame.span(matmul.lhs.buffer)?.dtype(), frame.span(matmul.out.buffer)?.dtype()) {
+        (DType::F16, DType::F32) => run_as::<f16, f32>(matmul, frame),
+        (dtype, _) => with_element!(dtype, E => run_as::<E, E>(matmul, frame)),
+    }
 }
 
 /// The product, and the summed dimensions that did not merge into its own.
@@ -68,7 +72,7 @@ fn tile_lengths(rows: [usize; 2], members: usize, threads: usize) -> [usize; 2] 
     }
 }
 
-fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
+fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Frame) -> Result {
     let extents = frame.shape(&matmul.shape)?;
     if extents[..extents.len() - matmul.summed].contains(&0) {
         return Ok(());
@@ -92,7 +96,7 @@ fn run_as<E: Multiply>(matmul: &Matmul, frame: &Frame) -> Result {
     if !is_direct && operands[0].out_stride == 1 {
         operands.reverse();
     }
-    let out = frame.elements::<E>(matmul.out.buffer)?;
+    let out = frame.elements::<Out>(matmul.out.buffer)?;
     let members = grid(frame.eval(&matmul.out.offset)?, &batch, |run| run.out);
     let rows = operands.each_ref().map(Operand::rows);
     let lengths = tile_lengths(rows, members.len(), frame.cores.threads(work));

@@ -52,16 +52,16 @@ pub(super) struct Room {
 }
 
 /// The part of the result that some rows of each operand give.
-pub(super) struct Tile<'a, E> {
+pub(super) struct Tile<'a, E, Out> {
     pub operands: &'a [Operand<'a, E>; 2],
     pub member: usize,
     pub rows: [Range<usize>; 2],
-    pub out: Elements<'a, E>,
+    pub out: Elements<'a, Out>,
     /// Where the member's result starts.
     pub origin: i64,
 }
 
-impl<'a, E: Multiply> Tile<'a, E> {
+impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
     /// Where the sums go that these `columns`, which are rows of the second operand, give.
     fn place(&self, columns: &Range<usize>) -> Grid {
         let sides =

@@ -5,13 +5,20 @@ struct InOrder {};
 template <class Find> constexpr bool LOOKS_UP = true;
 template <> constexpr bool LOOKS_UP<InOrder> = false;
 
-template <class T> struct Product {
+template <class T, class Out> struct Product {
     // Both have a row for each row or column of `out`, and a column for each position of the depth.
     Matrix<const T> left, right;
-    Matrix<T> out;
+    Matrix<Out> out;
     ix rows, columns, depth;
     // Of a part, among all rows.
     ix first_row = 0;
+
+    __device__ void store(ix row, ix column, decltype(widen(T())) sum) const {
+        out.at(row)[column * out.column_step] = narrow<Out>(sum);
+    }
+
+    // Of the result, whose rows are contiguous.
+    __device__ Matrix<Out> corner(ix row, ix column) const { return {out.at(row) + column, out.row_step, 1}; }
 
     template <bool BY_DEPTH> __device__ Product within(Span span) const {
         Product part = *this;
@@ -41,7 +48,7 @@ __device__ void multiply_by_elements(ix groups, Spans span, Whole whole, Find fi
             if (span(middle).end <= row) group = middle + 1;
             else last = middle;
         }
-        const Product<T> own = whole(group).template within<BY_DEPTH>(span(group));
+        const auto own = whole(group).template within<BY_DEPTH>(span(group));
         if (!BY_DEPTH) row -= span(group).start;
         if (row < 0 || row >= own.rows) continue;
         const T *left = own.left.at(row), *right = own.right.at(at % columns);
@@ -53,6 +60,6 @@ __device__ void multiply_by_elements(ix groups, Spans span, Whole whole, Find fi
         Real sum = 0;
         for (ix d = 0; d < depth; d++)
             sum = mul_add(widen(left[d * own.left.column_step]), widen(right[d * own.right.column_step]), sum);
-        own.out.at(row)[at % columns * own.out.column_step] = narrow<T>(sum);
+        own.store(row, at % columns, sum);
     }
 }

@@ -43,7 +43,7 @@ fn directions(
     Matmul { shape, lhs, rhs, out, .. }: &Matmul,
     steps: [usize; 3],
 ) -> Option<[bool; 2]> {
-    let dtype = source.dtype(out.buffer);
+    let dtype = source.dtype(lhs.buffer);
     let runs_along = |tensor: &Strided, step: usize, [dim, other]: [usize; 2], pack: usize| {
         let steps = [tensor.strides[other].into(), step.into(), tensor.offset.clone(), shape[dim].clone()];
         tensor.strides[dim] == 1 && steps.iter().all(|step: &Expr| is_multiple(step, pack))
@@ -94,7 +94,7 @@ fn write_call(
     early: bool,
 ) -> usize {
     source.is_gate = true;
-    let (dtype, count) = (source.dtype(matmul.out.buffer), groups.bound());
+    let (dtype, count) = (source.dtype(matmul.lhs.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
     let operands =
@@ -106,7 +106,8 @@ fn write_call(
     let matrices: Vec<_> = operands.into_iter().zip(steps).map(matrix).collect();
     let extents: Vec<_> = matmul.shape.iter().map(|extent| source.expr(extent)).collect();
     emit!(source, "const auto whole = [&](ix {group}) {{");
-    emit!(source, "return Product<{element}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
+    let result = stored_type(source.dtype(matmul.out.buffer));
+    emit!(source, "return Product<{element}, {result}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
     source.line("};");
     source.include(include_str!("grouped.cuh"));
     match lookup {

@@ -79,7 +79,7 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
     admit_next_kernel();
 
     // Moves these to the tile of `job`, if there is one.
-    Product<T> own;
+    decltype(whole(0)) own;
     ix row, column;
     const auto take = [&](ix job) {
         if (across == 0 || down == 0) return false;
@@ -132,7 +132,9 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
         }
         await_products<0>(sums);
         if (own.depth > 0) release(turn - 1);
-        const Matrix<T> out = {own.out.at(row + warp * 16) + column, own.out.row_step, 1};
-        write_in_packs(sums, ring.rooms[warp], out, own.rows - row - warp * 16, own.columns - column);
+        const auto out = own.corner(row + warp * 16, column);
+        const ix rows = own.rows - row - warp * 16, columns = own.columns - column;
+        if constexpr (sizeof *out.start == sizeof(T)) write_in_packs(sums, ring.rooms[warp], out, rows, columns);
+        else sums.write(out, 0, rows, {1, 1}, columns);
     }
 }

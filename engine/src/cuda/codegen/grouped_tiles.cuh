@@ -30,7 +30,8 @@ template <class T, bool ALONG, int PANELS, int FETCHERS, class Find> struct Left
     Matrix<const T> matrix;
     ix first_row, rows, depth, found[PANELS * LINES];
 
-    __device__ LeftRows(const Product<T>& own, Matrix<const T> table, ix row, Find find)
+    template <class Out>
+    __device__ LeftRows(const Product<T, Out>& own, Matrix<const T> table, ix row, Find find)
         : matrix(LOOKS_UP<Find> ? table : own.left), first_row(row), rows(own.rows), depth(own.depth) {
         if constexpr (LOOKS_UP<Find>) {
 #pragma unroll
@@ -100,7 +101,7 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
     for (ix job = blockIdx.x; across > 0 && down > 0; job += gridDim.x) {
         const Tile tile = find_tile<BY_DEPTH>(groups, span, HEIGHT, down, job / across);
         if (tile.group < 0) return;
-        const Product<T> own = whole(tile.group).template within<BY_DEPTH>(tile.span);
+        const auto own = whole(tile.group).template within<BY_DEPTH>(tile.span);
         const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
         const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
         const auto fetch_right = [&](ux step) {
@@ -146,10 +147,8 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
             for (int p = 0; p < PANELS; p++) await_products<0>(sums[p]);
         }
 #pragma unroll
-        for (int p = 0; p < PANELS; p++) {
-            const Matrix<T> out = {own.out.start + column + p * 64, own.out.row_step, 1};
-            sums[p].write(out, row + warp * 16, own.rows, {1, 1}, own.columns - column - p * 64);
-        }
+        for (int p = 0; p < PANELS; p++)
+            sums[p].write(own.corner(0, column + p * 64), row + warp * 16, own.rows, {1, 1}, own.columns - column - p * 64);
         if (job + gridDim.x >= across * (BY_DEPTH ? groups * down : down + groups - 1)) return;
     }
 }

@@ -19,7 +19,7 @@ __device__ __forceinline__ void multiply_by_vectors(ix groups, Spans span, Whole
     group = __reduce_max_sync(~0u, group);
     const bool has_work = row < rows && group >= 0 && first < columns;
 
-    const Product<T> own = whole(group);
+    const auto own = whole(group);
     Pack<T, PACK> held[LOADS][COLUMNS];
     const auto fetch = [&](ix start) {
 #pragma unroll
@@ -51,6 +51,6 @@ __device__ __forceinline__ void multiply_by_vectors(ix groups, Spans span, Whole
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
         const float sum = combine<32>(sums[c], [](float a, float b) { return a + b; }, nullptr);
-        if (lane == c && first + c < columns) *own.out.at(row, first + c) = narrow<T>(sum);
+        if (lane == c && first + c < columns) own.store(row, first + c, sum);
     }
 }

@@ -4,7 +4,7 @@ use super::Machine;
 use crate::{
     DType, Error, Result,
     cpu::{
-        element::Element,
+        element::{Element, with_element},
         grid::Grid,
         memory::Elements,
         nest::{
@@ -102,7 +102,8 @@ impl Machine<'_> {
             Work::Dot(dot) => {
                 self.match_operands(stage, step, out);
                 let starts = [0, 1].map(|index| self.operand(stage, step, index).lanes());
-                dot::run::<E>(dot, self.frame, starts, out.lanes_mut())?;
+                let dtype = self.frame.span(dot.matrix)?.dtype();
+                with_element!(dtype, Factor => dot::run::<Factor>(dot, self.frame, starts, out.lanes_mut()))?;
                 map::round(step.dtype, out);
             }
             Work::Fold(op) => {

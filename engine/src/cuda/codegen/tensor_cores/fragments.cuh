@@ -18,10 +18,13 @@ template <int WIDTH> struct Sums {
     template <class T>
     __device__ void write(Matrix<T> out, ix first_row, ix end, const float (&factors)[2], ix columns = WIDTH) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i += 2)
-            if (out.start && first_row + row(i) < end && column(i) < columns)
-                *(unsigned*)out.at(first_row + row(i), column(i)) =
-                    pair_of<T>(all[i] * factors[half(i)], all[i + 1] * factors[half(i)]);
+        for (int i = 0; i < COUNT; i += 2) {
+            if (!out.start || first_row + row(i) >= end || column(i) >= columns) continue;
+            T* const place = out.at(first_row + row(i), column(i));
+            const float first = all[i] * factors[half(i)], second = all[i + 1] * factors[half(i)];
+            if constexpr (sizeof(T) == sizeof(float)) *(float2*)place = {first, second};
+            else *(unsigned*)place = pair_of<T>(first, second);
+        }
     }
 };
 
