@@ -1,11 +1,13 @@
 //! The traced graph: a pure function of tensors with global shapes.
 
 mod dim;
+pub(crate) mod factors;
 pub(crate) mod locality;
 mod marks;
 mod op;
 mod placement;
 mod prune;
+pub(crate) mod reshape;
 mod rewrite;
 mod scopes;
 mod size;
@@ -13,6 +15,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod variation;
 
 use std::{
     fmt,
@@ -87,7 +90,7 @@ pub(crate) struct Node<O = Op> {
 impl Node {
     /// The inputs whose values are read.
     pub fn operands(&self) -> &[NodeId] {
-        if self.op == Op::Like { &self.inputs[..1] } else { &self.inputs }
+        if self.op == Op::Like || self.op == marks::MARK { &self.inputs[..1] } else { &self.inputs }
     }
 
     /// The sizes in its shape and in its op.

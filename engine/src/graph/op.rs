@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardstep_sharding::{Expr, Layout};
+use shardstep_sharding::{Expr, Layout, Reduction};
 
 use super::{Callback, Custom, Relabel};
 
@@ -88,6 +88,17 @@ pub(crate) enum ReduceOp {
     Sum,
     Max,
     Min,
+}
+
+impl ReduceOp {
+    /// What is pending where the reduced dimension is split.
+    pub fn reduction(self) -> Reduction {
+        match self {
+            ReduceOp::Sum => Reduction::Sum,
+            ReduceOp::Max => Reduction::Max,
+            ReduceOp::Min => Reduction::Min,
+        }
+    }
 }
 
 /// A label for each dimension of a product's operands and result, as in an einsum.
@@ -207,7 +218,7 @@ pub(crate) enum Op {
         op: ReduceOp,
         dims: Vec<usize>,
     },
-    /// Operands and result have one type, not `Bool`. Half floats accumulate in `f32`.
+    /// The operands have one type, not `Bool`. Half floats accumulate in `f32`, and the result has either type.
     Contract(Contraction),
     Grouped(Grouping),
     /// The input, a 0-d `I64`. From here on, this size has that value, or the nearest in its range.

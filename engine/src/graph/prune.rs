@@ -1,6 +1,6 @@
 //! Removing the nodes that nothing depends on.
 
-use super::{Graph, Op};
+use super::{Graph, NodeId, Op};
 
 /// The ops of a graph.
 pub(crate) trait Effect {
@@ -17,8 +17,17 @@ impl Effect for Op {
 impl<O: Effect> Graph<O> {
     /// For each node, whether an output or an effect depends on it.
     pub(super) fn needed(&self) -> Vec<bool> {
+        self.needed_by(&self.output_nodes())
+    }
+
+    pub(super) fn output_nodes(&self) -> Vec<NodeId> {
+        self.outputs.iter().map(|output| output.node).collect()
+    }
+
+    /// For each node, whether one of `results` or an effect depends on it.
+    pub(super) fn needed_by(&self, results: &[NodeId]) -> Vec<bool> {
         let mut needed: Vec<_> = self.nodes.iter().map(|node| node.op.has_effect()).collect();
-        self.outputs.iter().for_each(|output| needed[output.node] = true);
+        results.iter().for_each(|&result| needed[result] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if needed[id] {
                 node.inputs.iter().for_each(|&input| needed[input] = true);

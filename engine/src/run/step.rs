@@ -138,7 +138,8 @@ impl<P: Params, R: Output> Step<P, R> {
         self
     }
 
-    /// Lets results keep a pending reduction, for a later step or a gather to complete.
+    /// Lets results keep a pending reduction, for a later step or a gather to complete. The step then computes on
+    /// each rank's part of a sum as DTensor does, so it may also multiply or divide the parts instead of their sum.
     #[must_use]
     pub fn keep_pending(mut self) -> Self {
         self.variants.declare().options.keep_pending = true;

@@ -5,6 +5,8 @@ mod edges;
 mod extending;
 mod graphs;
 mod limits;
+mod local;
+mod pending;
 mod plans;
 mod ragged;
 mod reshards;

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod context;
+mod intermediates;
 mod memory;
 mod optimizers;
 mod passes;

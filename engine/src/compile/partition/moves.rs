@@ -5,11 +5,8 @@ use shardstep_sharding::{Choice, Expr, Layout, Side, Span, Transfer};
 use super::{Builder, ops::Shard};
 use crate::{
     DType,
-    compile::{
-        local::{LocalOp, position},
-        plan::reshape::runs,
-    },
-    graph::{MapOp, Node, NodeId},
+    compile::local::{LocalOp, position},
+    graph::{MapOp, Node, NodeId, reshape::runs},
 };
 
 impl Builder<'_> {

@@ -3,8 +3,8 @@
 mod cache;
 mod collectives;
 mod inherit;
+mod linearity;
 mod report;
-pub(super) mod reshape;
 mod rules;
 mod stages;
 

@@ -1,19 +1,13 @@
-//! The factor rule of each op.
+//! The rules that the solver gets for each op: its factors, with the user's placements and its work.
 
-use shardstep_sharding::{Expr, Factor, Linear, Pin, Reduction, Rule, Shared, Span};
+use shardstep_sharding::{Expr, Pin, Rule};
 
-use super::reshape::runs;
+use super::linearity::linearity;
 use crate::{
-    DType, Error, Result,
+    Error, Result,
     compile::Request,
-    graph::{Contraction, Graph, Grouping, MapOp, Node, Op, Operation, ReduceOp},
+    graph::{Graph, Node, Op, Operation, factors},
 };
-
-const SUM: &[Reduction] = &[Reduction::Sum];
-const MAX: &[Reduction] = &[Reduction::Max];
-const MIN: &[Reduction] = &[Reduction::Min];
-/// An op that only moves elements commutes with every reduction.
-const ANY: &[Reduction] = &[Reduction::Sum, Reduction::Max, Reduction::Min];
 
 /// Fails if a step has an extra rule for an op that it never applies.
 pub(super) fn check_extra_rules(request: &Request) -> Result {
@@ -30,47 +24,19 @@ pub(super) fn check_extra_rules(request: &Request) -> Result {
 }
 
 pub(super) fn rules(request: &Request, node: &Node) -> Result<Vec<Rule>> {
-    let shapes: Vec<_> = node.inputs.iter().map(|&input| &request.graph.nodes[input].shape[..]).collect();
-    let dims = node.shape.len();
-    let rule = match &node.op {
-        Op::Input(_)
-        | Op::Const(_)
-        | Op::Size(_)
-        | Op::SetSize(_)
-        | Op::Iota
-        | Op::Map(_)
-        | Op::Like
-        | Op::Relabel { .. }
-        | Op::Hop { .. }
-        | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
-        Op::Arrange(sources) => arrange(sources, shapes[0].len()),
-        Op::Reshape => reshape(shapes[0], &node.shape),
-        Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
-        Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
-        Op::Custom(custom) => {
-            let rule = |operation: &Operation| Ok(operation.rule(&operation.fit(&shapes)?));
-            return custom.operations(&request.options.rules).map(rule).collect();
-        }
-        Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
-            let kept: Vec<_> = (0..dims).filter(|other| other != dim).collect();
-            sharing(&kept, &shapes, dims)
-        }
-        Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
-        Op::Contract(labels) => contract(labels),
-        Op::Selection => Rule { operands: vec![vec![None]; 2], ..Rule::elementwise(0, 1) },
-        Op::Grouped(grouping) => grouped(*grouping),
-        Op::Take { dim } => take(*dim, shapes[1].len(), dims),
-        Op::ScatterAdd { dim } => scatter_add(*dim, dims),
-        Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
-        Op::Ring(ring) => Rule {
-            pins: vec![Pin { axis: ring.axis, factor: Some(dims - 3) }],
-            reserved: Some(dims - 3),
-            ..sharing(&Vec::from_iter(0..dims - 2), &shapes, dims)
-        },
-        Op::Place { .. } => Rule { pins: pins(request, node)?, ..Rule::elementwise(1, dims) },
-    };
+    if let Op::Custom(custom) = &node.op {
+        let rule = |operation| factors::of_operation(&request.graph, node, operation);
+        return custom.operations(&request.options.rules).map(rule).collect();
+    }
+    let mut rule = factors::of(&request.graph, node)?;
+    rule.pins.extend(pins(request, node)?);
     let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_) | Op::Ring(_));
-    let rule = Rule { linear: linearity(node), work: work_of(&request.graph, node), streams, ..rule };
+    let rule = Rule {
+        linear: linearity(&request.graph, node, request.options.keep_pending),
+        work: work_of(&request.graph, node),
+        streams,
+        ..rule
+    };
     let ragged = of_own_selection(request, node, &rule);
     Ok([rule].into_iter().chain(ragged).collect())
 }
@@ -103,128 +69,6 @@ fn pins<'a>(request: &'a Request, mut node: &'a Node) -> Result<Vec<Pin>> {
         node = &request.graph.nodes[node.inputs[0]];
     }
     Ok(pins)
-}
-
-/// The rule in which all operands and the result share the dimensions `kept`, and keep the others whole.
-fn sharing(kept: &[usize], shapes: &[&[Expr]], dims: usize) -> Rule {
-    let factors = |dims: usize| (0..dims).map(|dim| kept.iter().position(|&other| other == dim)).collect();
-    let operands = shapes.iter().map(|shape| factors(shape.len())).collect();
-    Rule { factors: vec![Factor::Free; kept.len()], operands, result: factors(dims), ..Rule::default() }
-}
-
-fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
-    let input = (0..input_dims).map(|dim| sources.iter().position(|&source| source == Some(dim)));
-    Rule { operands: vec![input.collect()], ..Rule::elementwise(0, sources.len()) }
-}
-
-/// The rule of an op whose position `i` along `dim` is its input's `origin + i * step`.
-fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) -> Rule {
-    let shared = |factor: usize| Shared {
-        factor,
-        spans: [input, &node.shape].map(|s| Span::plain(s[factor].clone())),
-    };
-    let mut shared: Vec<_> = (0..input.len()).map(shared).collect();
-    shared[dim].spans[1] = Span { extent: node.shape[dim].clone(), unit: step.into(), origin };
-    Rule { shared, ..Rule::elementwise(1, input.len()) }
-}
-
-fn reshape(from: &[Expr], to: &[Expr]) -> Rule {
-    let mut rule =
-        Rule { operands: vec![vec![None; from.len()]], result: vec![None; to.len()], ..Rule::default() };
-    for (factor, run) in runs(from, to).into_iter().enumerate() {
-        rule.factors.push(Factor::Free);
-        rule.operands[0][run[0].start] = Some(factor);
-        rule.result[run[1].start] = Some(factor);
-        let span = |dims: &[Expr]| Span { unit: dims[1..].iter().product(), ..Span::plain(dims[0].clone()) };
-        rule.shared.push(Shared { factor, spans: [span(&from[run[0].clone()]), span(&to[run[1].clone()])] });
-    }
-    rule
-}
-
-fn reduce(op: ReduceOp, reduced: &[usize], dims: usize) -> Rule {
-    let mut rule = Rule::elementwise(1, dims);
-    for &dim in reduced {
-        rule.operands[0].insert(dim, Some(rule.factors.len()));
-        rule.factors.push(Factor::Reduced(reductions(op)[0]));
-    }
-    rule
-}
-
-fn contract(labels: &Contraction) -> Rule {
-    let summed = labels.lhs.iter().filter(|label| !labels.out.contains(label));
-    let order: Vec<_> = labels.out.iter().chain(summed).collect();
-    let factors =
-        |dims: &[usize]| dims.iter().map(|label| order.iter().position(|&other| other == label)).collect();
-    let mut rule = Rule::elementwise(0, labels.out.len());
-    rule.factors.resize(order.len(), Factor::Reduced(Reduction::Sum));
-    rule.operands = vec![factors(&labels.lhs), factors(&labels.rhs)];
-    rule
-}
-
-/// The rows stay whole. A rank gives zeros for those of the groups that it lacks, so splitting these leaves a sum pending.
-fn grouped(grouping: Grouping) -> Rule {
-    let (groups, depth, columns, sum) = (Some(0), Some(1), Some(2), Factor::Reduced(Reduction::Sum));
-    let (factors, second, result) = match grouping {
-        Grouping::OfRows => (vec![sum, sum, Factor::Free], vec![groups, depth, columns], vec![None, columns]),
-        Grouping::OfSums => (vec![Factor::Free; 3], vec![None, columns], vec![groups, depth, columns]),
-    };
-    Rule {
-        factors,
-        operands: vec![vec![None, depth], second, vec![groups], vec![groups]],
-        result,
-        ..Rule::default()
-    }
-}
-
-/// A rank reads zeros for the rows that it lacks, so splitting the rows leaves a sum pending.
-fn take(dim: usize, index_dims: usize, dims: usize) -> Rule {
-    let mut rule = Rule::elementwise(1, dims);
-    let index = rule.operands[0].splice(dim..dim + index_dims, [Some(dims)]).collect();
-    rule.operands.push(index);
-    rule.factors.push(Factor::Reduced(Reduction::Sum));
-    rule
-}
-
-/// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too.
-fn scatter_add(dim: usize, dims: usize) -> Rule {
-    let mut rule = Rule::elementwise(3, dims);
-    rule.factors.push(Factor::Reduced(Reduction::Sum));
-    rule.operands[1] = vec![Some(dims)];
-    rule.operands[2][dim] = Some(dims);
-    Rule { accumulator: Some(0), ..rule }
-}
-
-fn linearity(node: &Node) -> Vec<Linear> {
-    let linear = |operands: &[usize], over| Linear { operands: operands.to_vec(), over };
-    let jointly = |over| vec![Linear { operands: (0..node.inputs.len()).collect(), over }];
-    match node.op {
-        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => jointly(ANY),
-        Op::Pad { .. } | Op::Concat { .. } | Op::Update { .. } => jointly(ANY),
-        Op::Map(MapOp::Select) => vec![linear(&[1, 2], ANY)],
-        // Bools are summed as bytes, which is right only while at most one rank has `true`.
-        Op::Map(_) if node.dtype == DType::Bool => Vec::new(),
-        Op::Map(MapOp::Neg | MapOp::Add | MapOp::Sub) | Op::Cumsum { .. } => jointly(SUM),
-        Op::Map(MapOp::Max) => jointly(MAX),
-        Op::Map(MapOp::Min) => jointly(MIN),
-        Op::Map(MapOp::Mul) | Op::Contract(_) | Op::Grouped(_) => vec![linear(&[0], SUM), linear(&[1], SUM)],
-        Op::Map(MapOp::Div) if node.dtype.is_float() => vec![linear(&[0], SUM)],
-        Op::Reduce { op, .. } => jointly(reductions(op)),
-        Op::Take { .. } => vec![linear(&[0], SUM)],
-        Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
-        Op::Map(_) | Op::Attention(_) | Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota => Vec::new(),
-        Op::Ring(_) | Op::Hop { .. } => Vec::new(),
-        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
-            Vec::new()
-        }
-    }
-}
-
-fn reductions(op: ReduceOp) -> &'static [Reduction] {
-    match op {
-        ReduceOp::Sum => SUM,
-        ReduceOp::Max => MAX,
-        ReduceOp::Min => MIN,
-    }
 }
 
 /// The arithmetic that an op does. Fusion makes views and constants free.

@@ -34,12 +34,14 @@ impl Tensor {
     }
 
     /// The same values as another type. Floats round to the nearest even float, but towards zero and into
-    /// the range of an integer type, where NaN gives 0. Anything but zero is true.
+    /// the range of an integer type, where NaN gives 0. Anything but zero is true. A cast to its own type
+    /// gives this very tensor, as in PyTorch.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Tensor {
-        op("cast", &[self], || {
-            if self.element()? == dtype { Ok(self) } else { map(MapOp::Cast, &[self], dtype) }
-        })
+        if self.element() == Ok(dtype) {
+            return self;
+        }
+        op("cast", &[self], || map(MapOp::Cast, &[self], dtype))
     }
 
     /// The greatest whole number that is not greater, in the same type.

@@ -8,6 +8,7 @@ use crate::{
     graph::{
         Dim, Op, Placement, Reduce, Shape,
         trace::{record, with},
+        variation::uses_coordinate,
     },
 };
 
@@ -61,7 +62,8 @@ impl Tensor {
     }
 
     /// The tensor of `shape` that the ranks' local tensors make, if they lie as `placement` says.
-    /// Ranks must have equal values along the axes that it does not name.
+    /// Along an axis that it does not name, the ops must show that the ranks have equal values, as an
+    /// [`all_reduce`](Tensor::all_reduce) does. Anything else is an error.
     #[track_caller]
     pub fn global(self, shape: impl Into<Shape>, placement: impl Into<Placement>) -> Tensor {
         let (shape, placement) = (shape.into(), placement.into());
@@ -144,7 +146,7 @@ impl Tensor {
         let (mesh, (dim, len)) = (mesh()?, self.locate(dim)?);
         let axis = mesh.axis(name).map_err(Error::new)?;
         let mut wholes = with(|tracer| Ok(tracer.cut_extents.clone()))?.into_iter().rev();
-        let whole = match depends_on(&len, axis) {
+        let whole = match uses_coordinate(&len, axis) {
             true => wholes.find(|whole| Cut::new(whole, &mesh, axis).len == len),
             false => Some(&len * mesh.sizes()[axis]),
         };
@@ -156,7 +158,10 @@ impl Tensor {
     /// The tensor that the local tensors along one axis make.
     fn among(self, shape: Vec<Expr>, layout: Layout, name: &str) -> Result<Tensor> {
         let axis = mesh()?.axis(name).map_err(Error::new)?;
-        ensure!(!shape.iter().any(|extent| depends_on(extent, axis)), "the shapes differ along `{name}`");
+        ensure!(
+            !shape.iter().any(|extent| uses_coordinate(extent, axis)),
+            "the shapes differ along `{name}`"
+        );
         self.part_of(shape, layout, Relabel::Collective)
     }
 }
@@ -180,10 +185,6 @@ impl Dim {
             || mesh().and_then(|mesh| Dim::new(mesh.coord(mesh.axis(axis).map_err(Error::new)?)));
         record("coordinate", &[], coordinate).unwrap_or(Dim::FAILED)
     }
-}
-
-fn depends_on(extent: &Expr, axis: usize) -> bool {
-    extent.uses(|var| (var.role, var.id) == (Role::Coord, axis))
 }
 
 fn mesh() -> Result<Mesh> {

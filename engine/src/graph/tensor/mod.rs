@@ -186,7 +186,14 @@ impl fmt::Debug for Tensor {
 /// A public op that makes one tensor.
 #[track_caller]
 fn op(name: &'static str, operands: &[Tensor], body: impl FnOnce() -> Result<Tensor>) -> Tensor {
-    record(name, operands, body).unwrap_or(Tensor::FAILED)
+    record(name, operands, || variable(body)).unwrap_or(Tensor::FAILED)
+}
+
+/// What `body` gives, as a tensor whose gradient counts no uses but its own.
+fn variable(body: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+    let first_new = with(|tracer| Ok(tracer.next_node()))?;
+    let result = body()?;
+    with(|tracer| tracer.hand_out(result, first_new))
 }
 
 /// A public op of many primitives, which lie in a scope of its name so that later passes can find them.

@@ -101,7 +101,8 @@ impl Tensor {
     }
 
     /// The loss of each row of these logits `[.., classes]` for its class in `targets [..]`, in at least
-    /// `f32`. A target equal to `ignore` gives 0; any other that is no class fails the call.
+    /// `f32`. A target equal to `ignore` gives a loss and a gradient of 0, whatever its row holds. Any other
+    /// that is no class fails the call.
     ///
     /// The mean over the rows that count is `losses.sum(..) / targets.ne(ignore).sum(..)`.
     #[track_caller]
@@ -114,7 +115,11 @@ impl Tensor {
             let unless_ignored = |x: Tensor| ignore.map_or(x, |ignore| targets.eq(ignore).select(0, x));
             // Looking the targets up in the list of classes is what reports one out of range.
             let checked = Tensor::arange(Dim::new(classes)?).take(0, unless_ignored(targets));
-            let logits = self.widened()?.1;
+            let mut logits = self.widened()?.1;
+            if let Some(ignore) = ignore {
+                // The chain rule would multiply an ignored row's zero by whatever its logits give, such as NaN.
+                logits = logits.derived(logits, move |g| targets.eq(ignore).unsqueeze(-1).select(0, g))?;
+            }
             let top = logits.stop_gradient().max(-1);
             // A mask leaves each rank with its own classes, where a lookup would gather them.
             let chosen = self.positions(last)?.eq(checked.unsqueeze(-1)).select(logits, 0).sum(-1);

@@ -1,6 +1,6 @@
 //! Finding the greatest and least elements by reductions, which need no gathered input.
 
-use super::{Keep, Operand, Tensor, composite, elementwise::map, require};
+use super::{Keep, Operand, Tensor, composite, elementwise::map, require, variable};
 use crate::{
     DType, Result,
     graph::{MapOp, scope, trace::record},
@@ -34,7 +34,7 @@ impl Tensor {
             let (chosen, at) = (Tensor::cat(self.leaders(dim, k, Order::Falling)?, dim), self.locate(dim)?.0);
             let (all, along) = (self.unsqueeze(at as isize), at as isize + 1);
             let is_chosen = all.positions(at + 1)?.eq(chosen.unsqueeze(along));
-            Ok((is_chosen.select(all, lowest(self.element()?)).max(along), chosen))
+            Ok((variable(|| Ok(is_chosen.select(all, lowest(self.element()?)).max(along)))?, chosen))
         };
         record("topk", &[self], || scope("topk", top)).unwrap_or((Tensor::FAILED, Tensor::FAILED))
     }

@@ -7,7 +7,11 @@ use shardstep_sharding::Expr;
 use super::{Tensor, composite, is_one, positions};
 use crate::{
     DType, Result,
-    graph::{Dim, MapOp, Shape, trace::with},
+    graph::{
+        Dim, MapOp, Op, Shape,
+        marks::MARK,
+        trace::{Draw, with},
+    },
 };
 
 /// The step between the states of SplitMix64.
@@ -17,7 +21,11 @@ const PRECISION: i64 = f32::MANTISSA_DIGITS as i64;
 
 impl Tensor {
     /// `f32` numbers from 0 to below 1, evenly spread. Each draw in a function gives other numbers, which
-    /// depend on the seed but not on the mesh.
+    /// depend on the [job's seed](crate::Job::set_seed) but not on the mesh.
+    ///
+    /// Numbers that are combined with a [local](Tensor::local) tensor, or become the shards of a global one, are
+    /// each rank's own. They stay the same on all ranks where they are repeated along the dimension that is cut, as
+    /// a weight or a bias is, and where they are also used as a global tensor, such as by `local(&[])`.
     #[track_caller]
     pub fn uniform(shape: impl Into<Shape>) -> Tensor {
         let shape = shape.into();
@@ -39,7 +47,8 @@ impl Tensor {
 
     /// As [`uniform`](Tensor::uniform), but a function of the integers in `key` alone, which broadcast to
     /// `shape`. Each key fills the dimensions along which it is repeated, so with keys `[rows, 1]` a row's
-    /// numbers do not depend on the other rows, or on its place among them.
+    /// numbers do not depend on the other rows, or on its place among them. Ranks that have the same key still get
+    /// their own numbers for a local tensor, where `uniform` would.
     #[track_caller]
     pub fn uniform_keyed(shape: impl Into<Shape>, key: Tensor) -> Tensor {
         let shape = shape.into();
@@ -65,8 +74,21 @@ fn next_key() -> Result<Tensor> {
     Ok(mix(seed)? + draw)
 }
 
-/// 64 random bits for each position of `shape`: the SplitMix64 sequence that starts from the mixed key.
-fn random_bits(key: Tensor, shape: &[Expr]) -> Result<Tensor> {
+/// 64 random bits for each position of `shape`. Their uses decide later whether each rank gets its own.
+fn random_bits(plain_key: Tensor, shape: &[Expr]) -> Result<Tensor> {
+    let integer = Tensor::zeros((), DType::I64);
+    let salt = with(|tracer| tracer.add_unique(Op::Size(Expr::default()), &[], integer))?;
+    let salted_key = plain_key + mix(salt)?;
+    let key = with(|tracer| tracer.add_unique(MARK, &[plain_key], plain_key))?;
+    let bits = sequence(key, shape)?;
+    with(|tracer| {
+        tracer.draws.unsettled.push(Draw { key, salted_key, salt, bits });
+        Ok(bits)
+    })
+}
+
+/// The SplitMix64 sequence that starts from the mixed key, in `shape`.
+fn sequence(key: Tensor, shape: &[Expr]) -> Result<Tensor> {
     let mut state = mix(key)?.expand(shape)?;
     let own = key.extents()?;
     let mut stride = Expr::from(1);

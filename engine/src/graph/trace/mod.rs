@@ -1,5 +1,6 @@
 //! Recording what a function does to its tensors as a graph. Each thread has its own current trace.
 
+mod draws;
 mod sizes;
 mod tracer;
 
@@ -9,6 +10,7 @@ use std::{
     rc::Rc,
 };
 
+pub(super) use draws::Draw;
 use shardstep_sharding::{Expr, Mesh};
 use tracer::Call;
 pub(super) use tracer::{Handle, Tracer};
@@ -119,17 +121,19 @@ pub(super) fn record<T>(
     body: impl FnOnce() -> Result<T>,
 ) -> Option<T> {
     let line = Location::caller();
-    let outermost = with(|tracer| {
-        let outermost = tracer.call.is_none();
-        if outermost {
+    change(|tracer| {
+        tracer.depth += 1;
+        if tracer.depth == 1 {
             tracer.call = Some(Call { operands: operands.to_vec(), source: tracer.source(name, line) });
         }
-        Ok(outermost)
     });
     let result = body().map_err(|cause| change(|tracer| tracer.fail(&cause))).ok();
-    if outermost == Ok(true) {
-        change(|tracer| tracer.call = None);
-    }
+    change(|tracer| {
+        tracer.depth -= 1;
+        if tracer.depth == 0 {
+            tracer.call = None;
+        }
+    });
     result
 }
 

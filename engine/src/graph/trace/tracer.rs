@@ -10,15 +10,16 @@ use std::{
     },
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
-use super::{Traced, sizes::DataSizes};
+use super::{Traced, draws::Draws, sizes::DataSizes};
 use crate::{
     DType, Error, Result,
     graph::{
         Graph, Guard, Node, NodeId, Op, Output, Source, Symbol, Tensor, is_from_data,
         marks::{MARK, Marks, Pullback},
+        variation,
     },
 };
 
@@ -52,18 +53,24 @@ pub(in crate::graph) struct Tracer {
     pub marks: Marks,
     pub mesh: Mesh,
     pub data_sizes: DataSizes,
+    pub draws: Draws,
     /// The extents that local tensors have chunks of.
     pub cut_extents: Vec<Expr>,
+    /// For each node, the first that has the same values.
+    pub originals: Vec<NodeId>,
+    /// The floats that the user holds, which no other op may share.
+    variables: FxHashSet<NodeId>,
+    /// The latest node for each op on the originals of its inputs.
     nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
     guards_seen: HashSet<Expr>,
     sizes: Vec<Expr>,
     pub(super) scope: Arc<str>,
     pub(super) call: Option<Call>,
+    /// How many ops are under way, one inside another.
+    pub(super) depth: usize,
     pub(super) calls: usize,
     pass: usize,
     pub(super) mistake: Option<Error>,
-    seed: Option<NodeId>,
-    draws: i64,
 }
 
 impl Tracer {
@@ -82,17 +89,19 @@ impl Tracer {
             marks: Marks::new(),
             mesh: Mesh::default(),
             data_sizes: DataSizes::default(),
+            draws: Draws::default(),
             cut_extents: Vec::new(),
+            originals: Vec::new(),
+            variables: FxHashSet::default(),
             nodes_seen: FxHashMap::default(),
             guards_seen: HashSet::new(),
             sizes: Vec::new(),
             scope: "".into(),
             call: None,
+            depth: 0,
             calls: 0,
             pass: 0,
             mistake: None,
-            seed: None,
-            draws: 0,
         }
     }
 
@@ -106,32 +115,56 @@ impl Tracer {
         Ok((node.op.clone(), node.inputs.first().map(|&input| self.tensor(input))))
     }
 
-    /// Adds a node, unless an equal one is there.
+    /// Adds a node, unless an equal one is there that no gradient could tell from it.
     pub fn add(&mut self, op: Op, inputs: &[Tensor], shape: Vec<Expr>, dtype: DType) -> Result<Tensor> {
-        let inputs = inputs.iter().map(|&input| self.id(input)).collect::<Result<Vec<_>>>()?;
-        let key = (op, inputs, shape, dtype);
-        if let Some(&node) = self.nodes_seen.get(&key) {
-            return Ok(self.tensor(node));
+        let inputs = self.ids(inputs)?;
+        let key = (op, inputs.iter().map(|&input| self.originals[input]).collect(), shape, dtype);
+        let twin = self.nodes_seen.get(&key).copied();
+        let is_shared = |twin: &NodeId| {
+            !dtype.is_float() || self.graph.nodes[*twin].inputs == inputs && !self.variables.contains(twin)
+        };
+        if let Some(twin) = twin.filter(is_shared) {
+            return Ok(self.tensor(twin));
         }
-        let (op, inputs, shape, dtype) = key.clone();
+        let (op, shape) = (key.0.clone(), key.2.clone());
         self.check_shape(&shape)?;
         let node = self.push(Node { op, inputs, shape, dtype, source: self.call_source()? });
+        self.originals[node] = twin.map_or(node, |twin| self.originals[twin]);
         self.nodes_seen.insert(key, node);
         Ok(self.tensor(node))
     }
 
-    /// Adds a mark, which has the value of its first input. One that `is_shared` is merged with an earlier
-    /// one on the same inputs.
-    pub fn mark(&mut self, inputs: &[Tensor], pullback: Pullback, is_shared: bool) -> Result<Tensor> {
-        let Node { shape, dtype, .. } = self.node(inputs[0])?.clone();
-        let id = if is_shared {
-            self.add(MARK, inputs, shape, dtype)?.0.index
-        } else {
-            let inputs = inputs.iter().map(|&input| self.id(input)).collect::<Result<_>>()?;
-            self.push(Node { op: MARK, inputs, shape, dtype, source: self.call_source()? })
-        };
-        self.marks.insert(id, pullback);
-        Ok(self.tensor(id))
+    /// Adds a node that equals no other, with the shape and the type of `like`.
+    pub fn add_unique(&mut self, op: Op, inputs: &[Tensor], like: Tensor) -> Result<Tensor> {
+        let (Node { shape, dtype, .. }, inputs) = (self.node(like)?.clone(), self.ids(inputs)?);
+        let node = self.push(Node { op, inputs, shape, dtype, source: self.call_source()? });
+        Ok(self.tensor(node))
+    }
+
+    /// Adds a mark, which has the value of its first input. Without a `pullback`, it hands its gradient to that.
+    pub fn mark(&mut self, inputs: &[Tensor], pullback: Option<Pullback>) -> Result<Tensor> {
+        let mark = self.add_unique(MARK, inputs, inputs[0])?;
+        self.originals[mark.0.index] = self.originals[inputs[0].0.index];
+        self.marks.extend(pullback.map(|pullback| (mark.0.index, pullback)));
+        Ok(mark)
+    }
+
+    /// `result` as a variable of its own, if the user is about to get it. Nodes before `first_new` may have other uses.
+    /// Constants and views stay shared, as `grad` refuses them.
+    pub fn hand_out(&mut self, result: Tensor, first_new: NodeId) -> Result<Tensor> {
+        let (id, node) = (self.id(result)?, self.node(result)?);
+        if self.depth > 1 || !node.dtype.is_float() || matches!(node.op, Op::Const(_) | Op::Arrange(_)) {
+            return Ok(result);
+        }
+        if id < first_new {
+            return self.mark(&[result], None);
+        }
+        self.variables.insert(id);
+        Ok(result)
+    }
+
+    pub fn ids(&self, tensors: &[Tensor]) -> Result<Vec<NodeId>> {
+        tensors.iter().map(|&tensor| self.id(tensor)).collect()
     }
 
     pub fn id(&self, tensor: Tensor) -> Result<NodeId> {
@@ -186,15 +219,6 @@ impl Tracer {
         Ok(())
     }
 
-    /// The seed, and a number that no other draw of this trace gets.
-    pub fn draw(&mut self) -> Result<(Tensor, i64)> {
-        // `finish` gives the seed its position, behind all declared inputs.
-        let seed = self.add(Op::Input(usize::MAX), &[], Vec::new(), DType::I64)?;
-        self.seed = Some(seed.0.index);
-        self.draws += 1;
-        Ok((seed, self.draws))
-    }
-
     /// The position that the next node will have.
     pub fn next_node(&self) -> usize {
         self.graph.nodes.len()
@@ -230,6 +254,7 @@ impl Tracer {
 
     /// Adds a node as it is.
     pub fn push(&mut self, node: Node) -> NodeId {
+        self.originals.push(self.graph.nodes.len());
         self.graph.nodes.push(node);
         self.graph.nodes.len() - 1
     }
@@ -287,9 +312,10 @@ impl Tracer {
             self.graph.outputs.push(Output { node, updates });
         }
         let reported = self.report_sizes();
-        self.graph.bypass(&self.marks);
+        self.settle_draws(&self.graph.output_nodes())?;
+        self.graph.bypass(&self.originals);
         let mut needed = self.graph.needed();
-        let seed = self.seed.filter(|&node| needed[node]).map(|node| {
+        let seed = self.draws.seed.filter(|&node| needed[node]).map(|node| {
             let position = self.graph.inputs.len();
             self.graph.nodes[node].op = Op::Input(position);
             self.graph.inputs.push((node, "seed".into()));
@@ -297,6 +323,7 @@ impl Tracer {
         });
         self.graph.inputs.iter().for_each(|&(node, _)| needed[node] = true);
         self.graph.keep(&needed);
+        variation::check_replicas(&self.graph, &self.mesh)?;
         Ok(Traced { graph: self.graph.into(), seed, reported })
     }
 

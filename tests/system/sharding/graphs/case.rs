@@ -75,11 +75,12 @@ impl Case {
     }
 
     pub fn describe(&self, job: &Job) -> String {
-        let Graph { dtype, nodes, scored, results, updates, .. } = &*self.graph;
+        let Graph { dtype, nodes, scored, sources, results, updates, .. } = &*self.graph;
         let nodes: String = nodes.iter().enumerate().map(|(id, node)| format!("{id}: {node:?}\n")).collect();
         let splits = self.splits(job);
         format!(
-            "{nodes}{dtype}, splits {splits:?}, scored {scored:?}, results {results:?}, updates {updates:?}"
+            "{nodes}{dtype}, splits {splits:?}, scored {scored:?}, sources {sources:?}, \
+             results {results:?}, updates {updates:?}"
         )
     }
 }
@@ -119,7 +120,7 @@ impl Graph {
         let mut values = self.evaluate(inputs, Op::trace);
         let terms = self.scored.iter().map(|(id, op)| op.trace(&[values[*id]]).sum(..));
         if let Some(loss) = terms.reduce(|loss, term| loss + term) {
-            values.extend(loss.grad(inputs));
+            values.extend(loss.grad(&Vec::from_iter(self.sources.iter().map(|&id| values[id]))));
         }
         *inputs = self.updates.iter().map(|&id| values[id]).collect();
         self.results.iter().map(|&id| values[id]).collect()
@@ -176,9 +177,9 @@ impl Graph {
         }
         let wanted = |id: usize| match id.checked_sub(nodes.len()) {
             None => nodes[id].mapv(|number| (number.value, 0.0)),
-            Some(input) => {
-                given[input].mapv(|number| derivatives.by(number)).mapv(|sum| (sum.value, sum.slack))
-            }
+            Some(source) => nodes[self.sources[source]]
+                .mapv(|number| derivatives.by(number))
+                .mapv(|sum| (sum.value, sum.slack)),
         };
         Some(Call { sizes, inputs, wanted: self.outputs().map(wanted).map(Wanted).collect() })
     }

@@ -25,7 +25,7 @@ pub struct Node {
     magnitude: usize,
 }
 
-/// Its values are numbered: first the nodes, and then, if there is a loss, the gradient of each input.
+/// Its values are numbered: first the nodes, and then, if there is a loss, the gradient of each source.
 #[derive(Clone, Debug)]
 pub struct Graph {
     pub dtype: DType,
@@ -34,6 +34,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// The loss is the sum of all elements that these ops make of these nodes.
     pub scored: Vec<(usize, Op)>,
+    /// The nodes that the loss is differentiated by: all inputs, and then some intermediates.
+    pub sources: Vec<usize>,
     pub results: Vec<usize>,
     /// For each input, the value that it has after a call.
     pub updates: Vec<usize>,
@@ -67,6 +69,7 @@ pub fn draw(ops: usize, axes: &[String], rng: &mut Rng) -> Graph {
         alike[rng.usize(..alike.len())]
     };
     let (mut updates, mut scored): (Vec<_>, _) = (inputs.iter().map(update).collect(), Vec::new());
+    let mut sources = inputs.clone();
     // A backward pass changes what the forward pass stores, so some graphs of floats go without.
     if dtype.is_float() && rng.u8(..8) > 0 {
         let score = |&id: &usize| (id, if rng.u8(..4) == 0 { Op::Affine } else { Op::Weigh(rng.usize(..5)) });
@@ -75,8 +78,27 @@ pub fn draw(ops: usize, axes: &[String], rng: &mut Rng) -> Graph {
         for (gradient, update) in (nodes.len()..).zip(&mut updates) {
             if rng.u8(..4) == 0 { *update = gradient } else { results.push(gradient) }
         }
+        let is_intermediate = |&id: &usize| nodes[id].op.is_some() && !may_be_view(&nodes, id);
+        sources.extend((0..nodes.len()).filter(is_intermediate).filter(|_| rng.u8(..3) == 0));
+        results.extend(nodes.len() + inputs.len()..nodes.len() + sources.len());
     }
-    Graph { dtype, limit, nodes, scored, results, updates }
+    Graph { dtype, limit, nodes, scored, sources, results, updates }
+}
+
+/// Whether `grad` might refuse the node as a transpose or a broadcast. A slice of everything is its operand.
+fn may_be_view(nodes: &[Node], id: usize) -> bool {
+    match nodes[id].op {
+        Some(Op::Transpose(..) | Op::Repeat(..) | Op::Merge(_) | Op::Split(..) | Op::Regroup(_)) => true,
+        Some(
+            Op::Slice { .. }
+            | Op::Narrow { .. }
+            | Op::Prefix(_)
+            | Op::Shift(..)
+            | Op::Cat(_)
+            | Op::Update(..),
+        ) => nodes[id].operands.iter().any(|&operand| may_be_view(nodes, operand)),
+        _ => false,
+    }
 }
 
 fn is_fixed(extent: Extent) -> bool {
@@ -123,15 +145,27 @@ impl Draft<'_> {
         let count = self.nodes.len();
         let x = if self.rng.bool() { count - 1 } else { self.rng.usize(..count) };
         let shape = self.nodes[x].shape.clone();
-        let (op, others) = match self.rng.u8(..22) {
+        let (op, others) = match self.rng.u8(..25) {
             0..4 => self.elementwise(&shape)?,
             4..8 => self.product(&shape)?,
             8..12 => self.indexing(&shape)?,
             12 => return self.layer(x, &shape),
             13 => return self.pieces(x, &shape),
+            14..17 => return self.repeat(x).map(drop),
             _ => (self.unary(x, &shape)?, Vec::new()),
         };
         self.push(op, [vec![x], others].concat()).map(drop)
+    }
+
+    /// Computes `x` once more in the same way, and often its operands too.
+    fn repeat(&mut self, x: usize) -> Option<usize> {
+        let mut twin = self.nodes[x].clone();
+        twin.op.as_ref()?;
+        for operand in &mut twin.operands {
+            *operand = self.rng.bool().then(|| self.repeat(*operand)).flatten().unwrap_or(*operand);
+        }
+        self.nodes.push(twin);
+        Some(self.nodes.len() - 1)
     }
 
     /// A matrix product, and then a bias, a residual or both. Its widths are often those that libraries like.

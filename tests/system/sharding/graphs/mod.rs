@@ -1,5 +1,6 @@
 //! Random graphs with random shardings, unbacked sizes and updated arguments equal a plain reference, and so do
-//! their gradients. Values are exact, and so are gradients wherever their type holds every partial sum.
+//! their gradients, by arguments and by intermediates, some of which repeat others.
+//! Values are exact, and so are gradients wherever their type holds every partial sum.
 //!
 //! Besides the planner, this tries fusion, memory planning and the executors on programs that nobody wrote.
 

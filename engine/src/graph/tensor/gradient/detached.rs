@@ -28,10 +28,12 @@ impl Backward {
         others: &[Tensor],
     ) -> Result<(Self, Vec<Tensor>)> {
         let detached = record("backward", &[], || {
+            with(|tracer| tracer.settle_draws(&tracer.ids(results)?))?;
             super::next_pass()?;
             let end = with(|tracer| Ok(tracer.next_node()))?;
-            let unknown = |result: &Tensor| {
-                Ok((*result, Tensor::zeros(result.shape(), result.element()?).stopped(false)?))
+            // `cut` gives these inputs their positions.
+            let unknown = |&result: &Tensor| {
+                Ok((result, with(|tracer| tracer.add_unique(Op::Input(usize::MAX), &[], result))?))
             };
             let pairs = results.iter().map(unknown).collect::<Result<Vec<_>>>()?;
             let gradients = scope("backward", || sweep::pull_back(&pairs, &[parameters, others].concat()))?;
@@ -76,14 +78,10 @@ fn cut(
     gradients: &[Tensor],
 ) -> Result<(Graph, Vec<Tensor>)> {
     tracer.graph.refuse_sizes_from_data("a forward pass that is a step of its own")?;
-    let ids =
-        |tensors: &[Tensor]| tensors.iter().map(|&tensor| tracer.id(tensor)).collect::<Result<Vec<_>>>();
-    let (parameters, given) = (ids(parameters)?, ids(given)?);
-    let outputs = ids(gradients)?.into_iter().map(|node| Output { node, updates: None }).collect();
+    let (parameters, given) = (tracer.ids(parameters)?, tracer.ids(given)?);
+    let outputs = tracer.ids(gradients)?.into_iter().map(|node| Output { node, updates: None }).collect();
     let mut graph = Graph { inputs: Vec::new(), outputs, ..tracer.graph.clone() };
-    let mut marks = tracer.marks.clone();
-    marks.retain(|id, _| !given.contains(id));
-    graph.bypass(&marks);
+    graph.bypass(&tracer.originals);
 
     let is_parameter = graph.forms_of(|id| parameters.contains(&id));
     let mut needed = vec![false; graph.nodes.len()];

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 pub(crate) use detached::Backward;
 
-use super::{Tensor, op};
+use super::{Tensor, op, variable};
 use crate::{
     Result, Tree,
     graph::{
@@ -24,6 +24,7 @@ impl Tensor {
     ///
     /// It is zero for a tensor that this does not depend on, and for integers. Equal elements share the
     /// gradient of a maximum or minimum. A tensor of `of` may not be a constant, a transpose or a broadcast.
+    /// Only a tensor's own uses count, not those of another that was computed in the same way.
     /// The gradient of an argument lies as the argument does.
     #[track_caller]
     pub fn grad<P: Tree>(self, of: &P) -> P {
@@ -42,12 +43,16 @@ impl Tensor {
                     "{source:?} is a constant or a view: use the tensor that it is made from"
                 );
             }
+            with(|tracer| tracer.settle_draws(&[tracer.id(self)?]))?;
             let is_local = with(|tracer| Ok(locality::find(&tracer.graph)?[tracer.id(self)?]))?;
             ensure!(!is_local, "it is a local tensor: call `global` on it first");
             let one = Tensor::ones((), self.element()?);
             next_pass()?;
             // The scope is restored when this ends.
             let gradients = scope("backward", || sweep::pull_back(&[(self, one)], &sources))?;
+            // Two sources may have one gradient.
+            let gradients = gradients.into_iter().map(|gradient| variable(|| Ok(gradient)));
+            let gradients = gradients.collect::<Result<Vec<_>>>()?;
             next_pass().map(|()| gradients)
         });
         let mut gradients = gradients.into_iter().flatten();
@@ -57,7 +62,7 @@ impl Tensor {
     /// The same values, through which no gradient flows.
     #[track_caller]
     pub fn stop_gradient(self) -> Tensor {
-        op("stop_gradient", &[self], || self.stopped(true))
+        op("stop_gradient", &[self], || self.stopped())
     }
 
     /// The same values, with a gradient rule of your own in the place of the ops that made them.
@@ -69,26 +74,21 @@ impl Tensor {
         inputs: impl AsRef<[Tensor]>,
         rule: impl Fn(Tensor) -> Vec<Tensor> + 'static,
     ) -> Tensor {
-        op("with_gradient", &[self], || self.marked(inputs.as_ref(), rule, false))
+        op("with_gradient", &[self], || self.marked(inputs.as_ref(), rule))
     }
 
-    /// As [`Tensor::with_gradient`], for a function of `input` that has no other rule.
+    /// As [`Tensor::with_gradient`], for a function of one `input`.
     pub(super) fn derived(self, input: Tensor, rule: impl Fn(Tensor) -> Tensor + 'static) -> Result<Tensor> {
-        self.marked(&[input], move |gradient| vec![rule(gradient)], true)
+        self.marked(&[input], move |gradient| vec![rule(gradient)])
     }
 
     /// A mark that passes no gradient on.
-    fn stopped(self, is_shared: bool) -> Result<Tensor> {
-        self.marked(&[], |_| Vec::new(), is_shared)
+    fn stopped(self) -> Result<Tensor> {
+        self.marked(&[], |_| Vec::new())
     }
 
-    fn marked(
-        self,
-        inputs: &[Tensor],
-        rule: impl Fn(Tensor) -> Vec<Tensor> + 'static,
-        is_shared: bool,
-    ) -> Result<Tensor> {
-        with(|tracer| tracer.mark(&[&[self], inputs].concat(), Rc::new(rule), is_shared))
+    fn marked(self, inputs: &[Tensor], rule: impl Fn(Tensor) -> Vec<Tensor> + 'static) -> Result<Tensor> {
+        with(|tracer| tracer.mark(&[&[self], inputs].concat(), Some(Rc::new(rule))))
     }
 }
 

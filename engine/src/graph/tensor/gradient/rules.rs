@@ -44,7 +44,7 @@ fn through(
     definition: impl FnOnce(&[Tensor]) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
     // Marks of their own keep apart operands that are one tensor, or are made from each other.
-    let fresh = inputs.iter().map(|input| input.stopped(false)).collect::<Result<Vec<_>>>()?;
+    let fresh = inputs.iter().map(|input| input.stopped()).collect::<Result<Vec<_>>>()?;
     sweep::pull_back(&[(definition(&fresh)?, gradient)], &fresh)
 }
 

@@ -14,9 +14,8 @@ use crate::{
 
 /// The gradients of `sources`, given each result with its own.
 pub(super) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Result<Vec<Tensor>> {
-    let id = |tensor: Tensor| with(|tracer| tracer.id(tensor));
-    let starts = sources.iter().copied().map(id).collect::<Result<Vec<_>>>()?;
-    let ends = results.iter().map(|pair| id(pair.0)).collect::<Result<Vec<_>>>()?;
+    let starts = with(|tracer| tracer.ids(sources))?;
+    let ends = with(|tracer| results.iter().map(|pair| tracer.id(pair.0)).collect::<Result<Vec<_>>>())?;
     let mut sweep = with(|tracer| Sweep::new(tracer, &starts, &ends))?;
     ends.iter().zip(results).for_each(|(&end, pair)| sweep.add(end, pair.1));
     for id in (0..sweep.waiting.len()).rev() {

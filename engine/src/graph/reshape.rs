@@ -5,7 +5,7 @@ use std::ops::Range;
 use shardstep_sharding::Expr;
 
 /// Runs of dimensions of `from` and of `to` that hold the same elements. Any before the first have size 1.
-pub(in crate::compile) fn runs(from: &[Expr], to: &[Expr]) -> Vec<[Range<usize>; 2]> {
+pub(crate) fn runs(from: &[Expr], to: &[Expr]) -> Vec<[Range<usize>; 2]> {
     let starts = aligned_dims(from, to);
     let ends = starts.iter().copied().skip(1).chain([(from.len(), to.len())]);
     starts.iter().zip(ends).map(|(start, end)| [start.0..end.0, start.1..end.1]).collect()
