@@ -51,7 +51,12 @@ __device__ inline float widen(f16 x) {
 template <class T, class Wide> __device__ T narrow(Wide x) { return x; }
 template <> __device__ inline bf16 narrow<bf16>(float x) {
     bf16 half;
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+#else
+    const unsigned bits = __float_as_uint(x);
+    half.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
     return half;
 }
 template <> __device__ inline f16 narrow<f16>(float x) {

@@ -49,6 +49,15 @@ fn a_decode_layer_compiles() {
 }
 
 #[test]
+fn bf16_compiles_for_a_card_without_its_instructions() {
+    let (compiler, sources) = (Compiler::new(None).unwrap(), sources(&decode_layer(BF16, 1), 75));
+    assert!(sources.iter().any(|source| source.split("__global__").last().unwrap().contains("bf16")));
+    for source in &sources {
+        compiler.compile(source, 75).unwrap_or_else(|error| panic!("{error}"));
+    }
+}
+
+#[test]
 fn an_empty_nest_compiles_beside_another() {
     compile(&[program(|t| vec![t.input([0, 3], F32) + 1.0, t.input([5], F32).exp()])], &["exp"]);
 }
