@@ -1,13 +1,12 @@
 //! Pauses between polls.
 
-use std::{
-    hint, thread,
-    time::{Duration, Instant},
-};
+use std::{hint, thread, time::Duration};
+
+use shardstep_device::Stopwatch;
 
 /// One wait. Short ones stay fast, and long ones leave the core to others.
 pub(crate) struct Backoff {
-    start: Instant,
+    stopwatch: Stopwatch,
     may_spin: bool,
 }
 
@@ -17,11 +16,12 @@ impl Backoff {
     const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
     pub fn new(may_spin: bool) -> Self {
-        Backoff { start: Instant::now(), may_spin }
+        Backoff { stopwatch: Stopwatch::start(), may_spin }
     }
 
+    /// Leaves out the time for which the process was suspended.
     pub fn waited(&self) -> Duration {
-        self.start.elapsed()
+        self.stopwatch.elapsed()
     }
 
     pub fn pause(&self) {

@@ -1,6 +1,6 @@
 //! How the ranks of a job find out together whether it failed, and which of them reports that.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::{
     Endpoint, Error,
@@ -47,7 +47,8 @@ impl Endpoint {
             let complete = self.gather_farewells(&mut farewells);
             let failure = self.first_failure(&farewells);
             let grace = if self.is_interrupted() { HASTY_GRACE } else { GRACE };
-            if complete || failure.is_some() && failed_at.get_or_insert_with(Instant::now).elapsed() > grace {
+            let waited = backoff.waited();
+            if complete || failure.is_some() && waited - *failed_at.get_or_insert(waited) > grace {
                 let failure = failure.map(|(rank, message)| {
                     let notes = notes(&farewells, rank, &message);
                     Failure { rank, message, notes }

@@ -15,6 +15,7 @@ mod memory;
 mod module;
 mod nvrtc;
 mod nvtx;
+mod stopwatch;
 mod stream;
 
 pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands};
@@ -27,4 +28,5 @@ pub use memory::{Address, Arena, DeviceMemory, ForeignMemory, Heap, HeapMemory, 
 pub use module::{Function, Grid};
 pub use nvrtc::{Compiler, Cubin};
 pub use nvtx::Range;
+pub use stopwatch::Stopwatch;
 pub use stream::{Event, Stream};

@@ -33,6 +33,13 @@ pub fn leave_mark(name: &str) {
     File::create(PathBuf::from(env::var_os(FOLDER).unwrap()).join(name)).unwrap();
 }
 
+/// In a program, waits for a mark of the test's.
+pub fn await_mark(name: &str) {
+    while !PathBuf::from(env::var_os(FOLDER).unwrap()).join(name).exists() {
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
 /// The command that starts the calling test's program, as threads or as `processes` under `mpirun`.
 pub fn command(processes: Option<usize>) -> Command {
     let binary = env::current_exe().unwrap();
@@ -84,6 +91,20 @@ impl Running {
     pub fn signal(&self, signal: libc::c_int) {
         // SAFETY: the child has not been waited for, so its number is still its own.
         unsafe { libc::kill(self.child.id() as libc::pid_t, signal) };
+    }
+
+    /// Stops all its processes for `pause`, and leaves the mark `continued`.
+    pub fn suspend(&self, pause: Duration) {
+        let ranks = live_processes(self.folder.path());
+        let signal_all = |signal| {
+            self.signal(signal);
+            // SAFETY: the program started these processes, which still run.
+            ranks.iter().for_each(|&pid| _ = unsafe { libc::kill(pid, signal) });
+        };
+        signal_all(libc::SIGSTOP);
+        thread::sleep(pause);
+        signal_all(libc::SIGCONT);
+        File::create(self.folder.path().join("continued")).unwrap();
     }
 
     /// Waits for the program, and checks that it leaves no process behind.

@@ -6,3 +6,4 @@ mod faults;
 #[cfg(feature = "mpi")]
 mod network;
 mod stopping;
+mod suspending;
