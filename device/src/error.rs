@@ -1,8 +1,6 @@
 //! What can go wrong with CUDA.
 
-use std::{ffi::CStr, ptr, time::Duration};
-
-use cudarc::driver::sys;
+use std::time::Duration;
 
 /// The result of a call into CUDA.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
@@ -11,7 +9,18 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A library or a GPU is absent or too old.
+    /// The host has no GPU, or shows this process none. This holds how that is known.
+    #[error("{0}")]
+    NoGpu(String),
+    /// The driver or a library cannot be used, and the user can mend that.
+    #[error("{problem}; {remedy}")]
+    Unusable {
+        /// What is wrong.
+        problem: String,
+        /// What to do.
+        remedy: String,
+    },
+    /// Something else is absent or too old.
     #[error("{0}")]
     Missing(String),
     /// An allocation did not fit.
@@ -43,23 +52,9 @@ pub enum Error {
     },
 }
 
-/// Calls a driver function and turns its status into a [`Result`].
-macro_rules! driver {
-    ($call:ident($($argument:expr),* $(,)?)) => {
-        $crate::error::check(stringify!($call), cudarc::driver::sys::$call($($argument),*))
-    };
-}
-pub(crate) use driver;
-
-pub(crate) fn check(call: &'static str, status: sys::CUresult) -> Result {
-    if status == sys::CUresult::CUDA_SUCCESS {
-        return Ok(());
+impl Error {
+    /// This error, with what to do about it.
+    pub fn remedied_by(self, remedy: impl Into<String>) -> Error {
+        Error::Unusable { problem: self.to_string(), remedy: remedy.into() }
     }
-    let mut text = ptr::null();
-    // SAFETY: the driver leaves `text` null, or points it at a static string.
-    let reason = unsafe {
-        let _ = sys::cuGetErrorString(status, &mut text);
-        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
-    };
-    Err(Error::Call { call, reason: format!("{reason} (CUDA error {})", status as u32) })
 }

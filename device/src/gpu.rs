@@ -1,51 +1,13 @@
-//! The driver, its GPUs and their primary contexts.
+//! GPUs and their primary contexts.
 
 use std::{
     ffi::CStr,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
-use crate::{Error, Result, error::driver, handle::Handle};
-
-/// The first version that can load a function ahead of its launch.
-const OLDEST_DRIVER: (u32, u32) = (12, 4);
-
-/// The newest CUDA version that the driver supports. Asking does not start CUDA.
-pub fn driver_version() -> Result<(u32, u32)> {
-    static VERSION: OnceLock<Result<(u32, u32)>> = OnceLock::new();
-    let find = || {
-        // SAFETY: the driver asks nothing of the process that loads it.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::Missing("the NVIDIA driver was not found: there is no libcuda.so.1".into()));
-        }
-        let mut number = 0;
-        // SAFETY: the library is present, and the pointer is to a local.
-        unsafe { driver!(cuDriverGetVersion(&mut number)) }?;
-        let (major, minor) = (number.unsigned_abs() / 1000, number.unsigned_abs() % 1000 / 10);
-        if (major, minor) < OLDEST_DRIVER {
-            return Err(Error::Missing(format!(
-                "the NVIDIA driver supports CUDA {major}.{minor}, but {}.{} or later is needed",
-                OLDEST_DRIVER.0, OLDEST_DRIVER.1
-            )));
-        }
-        Ok((major, minor))
-    };
-    VERSION.get_or_init(find).clone()
-}
-
-/// Starts CUDA and counts the visible GPUs. Where there is none, the error says why.
-pub fn gpu_count() -> Result<usize> {
-    driver_version()?;
-    let mut count = 0;
-    // SAFETY: the driver is present, and the pointer is to a local.
-    match unsafe { driver!(cuInit(0)).and_then(|()| driver!(cuDeviceGetCount(&mut count))) } {
-        Ok(()) if count > 0 => Ok(count as usize),
-        Ok(()) => Err(Error::Missing("no GPU is visible".into())),
-        Err(error) => Err(Error::Missing(format!("no GPU is usable: {error}"))),
-    }
-}
+use crate::{Error, Result, driver::call::driver, gpu_count, handle::Handle};
 
 /// What does not change about a GPU.
 #[derive(Clone, Debug)]

@@ -4,7 +4,7 @@ use std::{cell::Cell, marker::PhantomData, mem::ManuallyDrop};
 
 use cudarc::driver::sys;
 
-use crate::{Error, Gpu, Result, Stream, error::driver, handle::Handle};
+use crate::{Error, Gpu, Result, Stream, driver::call::driver, handle::Handle};
 
 /// Work that is ready to replay on any stream of its GPU. It owns nothing that the work points to.
 pub struct Graph {

@@ -6,6 +6,8 @@
 
 mod blas;
 mod cache;
+mod driver;
+mod environment;
 mod error;
 mod gpu;
 mod graph;
@@ -18,12 +20,14 @@ mod nvtx;
 mod stopwatch;
 mod stream;
 
-pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands};
+pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands, find_cublas};
 pub use cache::Cache;
+pub use driver::{find_driver, gpu_count, newest_toolkit};
+pub use environment::{default_variable, set_variable};
 pub use error::{Error, Result};
-pub use gpu::{Gpu, Properties, driver_version, gpu_count};
+pub use gpu::{Gpu, Properties};
 pub use graph::Graph;
-pub use library::{Found, Library, find_cublas, find_cudnn};
+pub use library::{Found, Library, find_cudnn};
 pub use memory::{Address, Arena, DeviceMemory, ForeignMemory, Heap, HeapMemory, HostMemory};
 pub use module::{Function, Grid};
 pub use nvrtc::{Compiler, Cubin};

@@ -3,19 +3,20 @@
 use std::{
     env,
     ffi::{CStr, OsStr},
-    fs, mem,
+    fs,
+    mem::{self, ManuallyDrop},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use crate::{Error, Result};
+use crate::{Error, Result, newest_toolkit};
 
 /// A shared library, which stays loaded until the process ends.
 #[derive(Debug)]
 pub struct Library {
     title: &'static str,
     path: PathBuf,
-    handle: &'static libloading::Library,
+    handle: ManuallyDrop<libloading::Library>,
 }
 
 /// Which copy of a library was loaded.
@@ -31,24 +32,48 @@ impl Library {
     /// Opens the first of `names` that exists: on the loader's path, in a CUDA toolkit, or among NVIDIA's
     /// pip wheels. `title` names the library in errors.
     pub fn open(title: &'static str, names: &[impl AsRef<str>]) -> Result<Library> {
-        let folders = folders();
-        let mut broken = String::new();
+        Ok(Library::choose(title, names, |_| Ok(()))?.0)
+    }
+
+    /// As [`Library::open`], but the first that passes `test`, with the value of that. A copy that fails is unloaded,
+    /// so that other libraries do not find it under its name, and `test` must keep none of its functions.
+    pub fn choose<T>(
+        title: &'static str,
+        names: &[impl AsRef<str>],
+        test: impl Fn(&Library) -> Result<T>,
+    ) -> Result<(Library, T)> {
+        let (folders, mut rejected) = (folders(), Vec::new());
         for path in names.iter().flat_map(|name| folders.iter().map(|folder| folder.join(name.as_ref()))) {
             // SAFETY: NVIDIA's libraries ask nothing of the process that loads them.
-            match unsafe { libloading::Library::new(&path) } {
-                Ok(handle) => return Ok(Library { title, path, handle: Box::leak(Box::new(handle)) }),
-                Err(error) if path.is_file() => {
-                    let cause = std::error::Error::source(&error).unwrap_or(&error);
-                    broken = format!(" ({} did not load: {cause})", path.display());
+            let reason = match unsafe { libloading::Library::new(&path) } {
+                Ok(handle) => {
+                    let library = Library { title, path: path.clone(), handle: ManuallyDrop::new(handle) };
+                    let error = match test(&library) {
+                        Ok(value) => return Ok((library, value)),
+                        Err(error) => error,
+                    };
+                    drop(ManuallyDrop::into_inner(library.handle));
+                    error.to_string()
                 }
-                Err(_) => {}
-            }
+                Err(error) if path.is_file() => {
+                    std::error::Error::source(&error).unwrap_or(&error).to_string()
+                }
+                Err(_) => continue,
+            };
+            // The loader's find comes up again under its whole path, which says more.
+            rejected.retain(|(_, earlier)| *earlier != reason);
+            rejected.push((path, reason));
         }
-        let names = names.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" or ");
-        Err(Error::Missing(format!(
-            "{title} was not found: there is no {names} on LD_LIBRARY_PATH, under CUDA_HOME or in the active \
-             Python environment{broken}"
-        )))
+        if rejected.is_empty() {
+            let names = names.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" or ");
+            return Err(Error::Missing(format!(
+                "{title} was not found: there is no {names} on LD_LIBRARY_PATH, under CUDA_HOME or in the active \
+                 Python environment"
+            )));
+        }
+        let rejected =
+            Vec::from_iter(rejected.iter().map(|(path, reason)| format!("{} ({reason})", path.display())));
+        Err(Error::Missing(format!("{title} was found only as {}", rejected.join(" and "))))
     }
 
     /// The name under which the library was opened: a bare one if the loader found it.
@@ -100,13 +125,19 @@ macro_rules! functions {
     };
 }
 
-/// The file names of a toolkit library that the installed driver can run, newest first.
-pub(crate) fn toolkit_names(stem: &str) -> Vec<String> {
-    let newest = crate::driver_version().map_or(13, |(major, _)| major.min(13));
-    (12..=newest).rev().map(|major| format!("{stem}.so.{major}")).collect()
+/// The file names of a toolkit library that may suit the driver and a GPU of `capability`, newest first.
+pub(crate) fn toolkit_names(stem: &str, capability: Option<u32>) -> Vec<String> {
+    (12..=newest_toolkit(capability)).rev().map(|major| format!("{stem}.so.{major}")).collect()
 }
 
-/// Where to look, in order. The empty path leaves the search to the loader.
+/// How to install the first of those.
+pub(crate) fn pip_install(wheel: &str, capability: Option<u32>) -> String {
+    let suffix = if newest_toolkit(capability) == 12 { "-cu12" } else { "" };
+    format!("run `pip install --upgrade {wheel}{suffix}`")
+}
+
+/// Where to look, in order. The empty path leaves the search to the loader. That stops at its first find, so the
+/// folders that it usually searches are listed too.
 fn folders() -> Vec<PathBuf> {
     let variable = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(variable);
@@ -114,14 +145,20 @@ fn folders() -> Vec<PathBuf> {
     let pythons = pythons
         .chain(variable("HOME").map(|home| home.join(".local")))
         .chain(["/usr/local".into(), "/usr".into()]);
-    let mut folders = vec![PathBuf::new()];
+    let list = |name: &str| {
+        Vec::from_iter(
+            env::split_paths(&env::var_os(name).unwrap_or_default()).filter(|path| path.is_absolute()),
+        )
+    };
+    let mut folders = [vec![PathBuf::new()], list("LD_LIBRARY_PATH")].concat();
     for root in toolkits.chain(["/usr/local/cuda".into()]) {
         folders.extend([root.join("lib64"), root.join("lib")]);
     }
-    let targets = env::var_os("PYTHONPATH").unwrap_or_default();
-    let sites =
-        env::split_paths(&targets).filter(|path| path.is_absolute()).chain(pythons.flat_map(site_folders));
+    let sites = list("PYTHONPATH").into_iter().chain(pythons.flat_map(site_folders));
     folders.extend(sites.flat_map(|site| children(&site.join("nvidia"))).map(|wheel| wheel.join("lib")));
+    folders.push(format!("/usr/lib/{}-linux-gnu", env::consts::ARCH).into());
+    folders
+        .extend(["/usr/lib64", "/usr/lib", "/usr/local/nvidia/lib64", "/usr/lib/wsl/lib"].map(PathBuf::from));
     folders
 }
 
@@ -133,27 +170,18 @@ fn site_folders(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
         .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
 }
 
-fn children(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
     paths.sort();
     paths
 }
 
-/// The cuBLASLt that products would load.
-pub fn find_cublas() -> Result<Found> {
-    find("cuBLASLt", &toolkit_names("libcublasLt"), "cublasLtGetVersion")
-}
-
 /// The cuDNN that is installed.
 pub fn find_cudnn() -> Result<Found> {
-    find("cuDNN", &["libcudnn.so.9".into()], "cudnnGetVersion")
-}
-
-fn find(title: &'static str, names: &[String], function: &str) -> Result<Found> {
-    let library = Library::open(title, names)?;
-    // SAFETY: both libraries declare theirs as `size_t f(void)`.
-    let version = unsafe { library.function::<extern "C" fn() -> usize>(function) }?;
-    Ok(library.found(function, version()))
+    let library = Library::open("cuDNN", &["libcudnn.so.9"])?;
+    // SAFETY: this is the signature in cudnn.h.
+    let version = unsafe { library.function::<extern "C" fn() -> usize>("cudnnGetVersion") }?;
+    Ok(library.found("cudnnGetVersion", version()))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::{ffi::CString, ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use crate::{Cubin, Error, Gpu, Result, Stream, error::driver, handle::Handle};
+use crate::{Cubin, Error, Gpu, Result, Stream, driver::call::driver, handle::Handle};
 
 /// How a kernel is launched.
 #[derive(Clone, Copy, Debug)]

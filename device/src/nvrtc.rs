@@ -1,7 +1,7 @@
 //! Compiling CUDA source to machine code, which needs no GPU.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     env,
     ffi::{CStr, CString, c_char, c_int, c_void},
     num::NonZero,
@@ -18,7 +18,11 @@ use std::{
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use crate::{Cache, Error, Found, Library, Result, cache, gpu::lock, library::toolkit_names};
+use crate::{
+    Cache, Error, Found, Library, Result, Stopwatch, cache,
+    gpu::lock,
+    library::{pip_install, toolkit_names},
+};
 
 /// NVRTC recurses deeply on long expressions.
 const STACK_BYTES: usize = 16 << 20;
@@ -28,6 +32,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 crate::functions! {
     struct Api {
         fn nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+        fn nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
+        fn nvrtcGetSupportedArchs(*mut c_int) -> c_int;
         fn nvrtcGetErrorString(c_int) -> *const c_char;
         fn nvrtcCreateProgram(
             *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char,
@@ -63,29 +69,29 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// The process's compiler. It caches in `SHARDSTEP_CACHE`, or else in the user's cache folder.
-    pub fn shared() -> Result<&'static Compiler> {
-        static SHARED: OnceLock<Result<Compiler>> = OnceLock::new();
-        let new = || Ok(Compiler::new(Cache::default_root())?.with_timeout(chosen_timeout()?));
-        SHARED.get_or_init(new).as_ref().map_err(Error::clone)
+    /// The process's compiler for GPUs of `capability`: the first NVRTC that knows them, and whose output the driver
+    /// can load. It caches in `SHARDSTEP_CACHE`, or else in the user's cache folder.
+    pub fn shared(capability: u32) -> Result<&'static Compiler> {
+        static SHARED: Mutex<BTreeMap<u32, Result<&'static Compiler>>> = Mutex::new(BTreeMap::new());
+        let new = || {
+            let compiler = Compiler::open(Cache::default_root(), Some(capability))?;
+            Ok(&*Box::leak(Box::new(compiler.with_timeout(chosen_timeout()?))))
+        };
+        lock(&SHARED).entry(capability).or_insert_with(new).clone()
     }
 
-    /// A compiler that caches in `folder`, as far as that can be written.
+    /// A compiler for no GPU in particular. It caches in `folder`, as far as that can be written.
     pub fn new(folder: Option<PathBuf>) -> Result<Compiler> {
-        let library = Library::open("NVRTC", &toolkit_names("libnvrtc"))?;
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the signatures are those of nvrtc.h, and the pointers are to locals.
-        let api = unsafe {
-            let api = Api::load(&library)?;
-            api.check("nvrtcVersion", (api.nvrtcVersion)(&mut major, &mut minor))?;
-            api
-        };
-        let version = format!("{major}.{minor}");
-        if library.path().parent() != Some(Path::new("")) {
-            // NVRTC looks for this only on the loader's path, but takes one that is already loaded.
-            Library::open("NVRTC's built-ins", &[format!("libnvrtc-builtins.so.{version}")])?;
-        }
-        let found = Found { version: version.clone(), ..library.found("nvrtcVersion", 0) };
+        Compiler::open(folder, None)
+    }
+
+    fn open(folder: Option<PathBuf>, capability: Option<u32>) -> Result<Compiler> {
+        let (library, (api, version)) =
+            Library::choose("NVRTC", &toolkit_names("libnvrtc", capability), |library| {
+                Api::of(library, capability)
+            })
+            .map_err(|error| error.remedied_by(pip_install("nvidia-cuda-nvrtc", capability)))?;
+        let found = Found { version, ..library.found("nvrtcVersion", 0) };
         Ok(Compiler {
             api: Arc::new(api),
             found,
@@ -138,7 +144,7 @@ impl Compiler {
         let work = move || drop(sender.send(api.compile(&source, &options)));
         let started = thread::Builder::new().stack_size(STACK_BYTES).spawn(work);
         started.map_err(|error| Error::Compile(format!("NVRTC's thread did not start: {error}")))?;
-        receiver.recv_timeout(self.timeout).map_err(|error| match error {
+        Stopwatch::start().receive(&receiver, self.timeout).map_err(|error| match error {
             RecvTimeoutError::Timeout => {
                 spare_at_exit();
                 Error::CompileTimeout(self.timeout)
@@ -192,6 +198,31 @@ fn chosen_timeout() -> Result<Duration> {
 }
 
 impl Api {
+    /// The functions and the version of an NVRTC that can compile for `capability`.
+    fn of(library: &Library, capability: Option<u32>) -> Result<(Api, String)> {
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        // SAFETY: the signatures are those of nvrtc.h. The pointers are to locals, and to a list of the stated length.
+        let (api, known) = unsafe {
+            let api = Api::load(library)?;
+            api.check("nvrtcVersion", (api.nvrtcVersion)(&mut major, &mut minor))?;
+            api.check("nvrtcGetNumSupportedArchs", (api.nvrtcGetNumSupportedArchs)(&mut count))?;
+            let mut known = vec![0; count as usize];
+            api.check("nvrtcGetSupportedArchs", (api.nvrtcGetSupportedArchs)(known.as_mut_ptr()))?;
+            (api, known)
+        };
+        let version = format!("{major}.{minor}");
+        if let Some(capability) = capability.filter(|&capability| !known.contains(&(capability as c_int))) {
+            return Err(Error::Missing(format!(
+                "version {version} does not know this GPU, an sm_{capability}"
+            )));
+        }
+        if library.path().parent() != Some(Path::new("")) {
+            // NVRTC looks for this only on the loader's path, but takes one that is already loaded.
+            Library::open("NVRTC's built-ins", &[format!("libnvrtc-builtins.so.{version}")])?;
+        }
+        Ok((api, version))
+    }
+
     fn compile(&self, source: &str, options: &[String]) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).map_err(|error| Error::Compile(error.to_string()));
         let (source, options) = (text(source)?, options.iter().map(|o| text(o)).collect::<Result<Vec<_>>>()?);

@@ -5,14 +5,14 @@ use std::{
     ptr,
     sync::atomic::{AtomicPtr, Ordering},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use cudarc::driver::sys;
 
 use crate::{
-    Address, Error, Gpu, Result,
-    error::{check, driver},
+    Address, Error, Gpu, Result, Stopwatch,
+    driver::call::{Status, check, driver, status},
     handle::Handle,
 };
 
@@ -59,14 +59,14 @@ impl Stream {
     /// Whether all its work has ended.
     pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
-        readiness("cuStreamQuery", unsafe { sys::cuStreamQuery(self.bind()?) })
+        readiness("cuStreamQuery", unsafe { status!(cuStreamQuery(self.bind()?)) }?)
     }
 
     /// Polls until all its work has ended, for at most `timeout`.
     pub fn finish(&self, timeout: Duration) -> Result {
-        let start = Instant::now();
+        let stopwatch = Stopwatch::start();
         while !self.is_idle()? {
-            if start.elapsed() > timeout {
+            if stopwatch.elapsed() > timeout {
                 return Err(Error::Timeout(timeout));
             }
             thread::yield_now();
@@ -174,7 +174,7 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         self.gpu.bind()?;
         // SAFETY: the event is alive.
-        readiness("cuEventQuery", unsafe { sys::cuEventQuery(self.handle.raw()) })
+        readiness("cuEventQuery", unsafe { status!(cuEventQuery(self.handle.raw())) }?)
     }
 }
 
@@ -186,6 +186,10 @@ impl Drop for Event {
     }
 }
 
-fn readiness(call: &'static str, status: sys::CUresult) -> Result<bool> {
-    if status == sys::CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(call, status).map(|()| true) }
+fn readiness(call: &'static str, status: Status) -> Result<bool> {
+    if status == sys::CUresult::CUDA_ERROR_NOT_READY as Status {
+        Ok(false)
+    } else {
+        check(call, status).map(|()| true)
+    }
 }

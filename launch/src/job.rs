@@ -14,8 +14,6 @@ pub(crate) struct Seat {
     pub host: String,
     /// Of shardstep.
     pub version: &'static str,
-    /// The rank's position on its host, if its launcher said.
-    pub local_rank: Option<usize>,
     /// Present if the ranks are threads.
     pub board: Option<SharedBoard>,
 }
@@ -74,7 +72,7 @@ mod tests {
     #[test]
     fn ranks_of_different_versions_all_learn_both() {
         let ranks = connect(3).into_iter().zip(["1.0.0", "1.0.0", "1.1.0"]).map(|(mailbox, version)| {
-            let seat = Seat { mailbox, host: String::new(), version, local_rank: None, board: None };
+            let seat = Seat { mailbox, host: String::new(), version, board: None };
             std::thread::spawn(move || run_rank(seat, &Options::default(), |_| Ok::<_, Error>(())).result)
         });
         for rank in ranks.collect::<Vec<_>>() {

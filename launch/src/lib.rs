@@ -1,5 +1,6 @@
 //! Starting and ending a job: as threads of one process, or as one rank per process under a launcher.
 
+mod assignment;
 mod cores;
 mod discovery;
 mod gpus;

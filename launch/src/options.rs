@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Where ranks compute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
-    /// On GPUs if every rank has one, else on the CPU.
+    /// On the CPU if no rank sees a GPU, else on GPUs.
     #[default]
     Auto,
     /// On the CPU.

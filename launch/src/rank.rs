@@ -40,8 +40,8 @@ impl Rank {
         let allowed = endpoint.all_gather(CALL, cores::allowed().as_bytes())?;
         let neighbours: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[index]).collect();
         let cores = cores::share(neighbours.iter().filter(|&&rank| allowed[rank] == allowed[index]).count());
-        let local_index = seat.local_rank.unwrap_or_else(|| neighbours.partition_point(|&rank| rank < index));
-        let device = gpus::choose(endpoint, seat, options, local_index, &neighbours)?;
+        let local_index = neighbours.partition_point(|&rank| rank < index);
+        let device = gpus::choose(endpoint, seat, options, &neighbours)?;
         endpoint.patience().update(|usual| Patience {
             timeout: Some(options.timeout),
             may_spin: cores > 0,

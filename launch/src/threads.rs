@@ -41,13 +41,7 @@ where
         let (mut threads, (reporter, reports)) = (Vec::new(), channel());
         // If a thread cannot start, dropping the remaining mailboxes ends the ranks that did.
         for (index, mailbox) in connect(size).into_iter().enumerate() {
-            let seat = Seat {
-                mailbox,
-                host: String::new(),
-                version: VERSION,
-                local_rank: Some(index),
-                board: Some(board.clone()),
-            };
+            let seat = Seat { mailbox, host: String::new(), version: VERSION, board: Some(board.clone()) };
             let builder = thread::Builder::new().name(format!("rank {index}")).stack_size(STACK_BYTES);
             let reporter = reporter.clone();
             let thread = builder.spawn_scoped(scope, move || {

@@ -1,12 +1,12 @@
 //! `shardstep doctor`: what this host has, and whether its ranks can add up a number.
 
-use std::{fmt::Display, num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::Args;
 use serde::Serialize;
 use shardstep::{Device, Job, Launch, Tensor, ndarray::Array1};
 use shardstep_collectives::find_nccl;
-use shardstep_device::{Compiler, Found, Properties, driver_version, find_cublas, find_cudnn, gpu_count};
+use shardstep_device::{Compiler, Error, Found, Properties, find_cublas, find_cudnn, find_driver, gpu_count};
 use shardstep_models::Result;
 
 use super::{arguments::Running, output::print};
@@ -97,37 +97,33 @@ fn add_up(job: &Job) -> Result<Trial> {
 
 impl Report {
     fn new(collective: Trial) -> Self {
-        let cuda = driver_version().map_or(13, |(major, _)| major.min(13));
-        let pip = |wheel: &str, is_suffixed: bool| {
-            format!(
-                "pip install {wheel}{}",
-                if is_suffixed || cuda < 13 { format!("-cu{cuda}") } else { String::new() }
-            )
-        };
-        let nameless = |version: String| Found { path: PathBuf::new(), version };
-        let driver =
-            gpu_count().and(driver_version()).map(|(major, minor)| nameless(format!("CUDA {major}.{minor}")));
-        let mpi = shardstep_launch::mpi_library().map(nameless).ok_or("this build has no MPI");
-        let libraries = vec![
-            Library::new("driver", driver, "install NVIDIA's driver for CUDA 12.4 or later".into()),
-            Library::new(
-                "NVRTC",
-                Compiler::shared().map(|nvrtc| nvrtc.library().clone()),
-                pip("nvidia-cuda-nvrtc", false),
-            ),
-            Library::new("cuBLASLt", find_cublas(), pip("nvidia-cublas", false)),
-            Library::new("NCCL", find_nccl(), pip("nvidia-nccl", true)),
-            Library::new("cuDNN", find_cudnn(), "nothing needs it".into()),
-            Library::new("MPI", mpi, "build with `--features mpi` to run under mpirun or srun".into()),
-        ];
         let gpus =
-            (0..gpu_count().unwrap_or(0)).filter_map(|index| Properties::of(index).ok()).map(|gpu| Gpu {
-                index: gpu.ordinal,
-                capability: format!("{}.{}", gpu.capability / 10, gpu.capability % 10),
-                multiprocessors: gpu.multiprocessors,
-                memory_bytes: gpu.total_bytes,
-                name: gpu.name,
+            Vec::from_iter((0..gpu_count().unwrap_or(0)).filter_map(|index| Properties::of(index).ok()));
+        let capability = gpus.first().map(|gpu| gpu.capability);
+        let compilers = gpus.iter().map(|gpu| Ok(Compiler::shared(gpu.capability)?.library().clone()));
+        let nvrtc = compilers.reduce(|first, other| first.and_then(|first| other.and(Ok(first))));
+        let nvrtc = nvrtc.unwrap_or_else(|| Ok(Compiler::new(None)?.library().clone()));
+        let mpi = shardstep_launch::mpi_library()
+            .map(|version| Found { path: PathBuf::new(), version })
+            .ok_or_else(|| {
+                Error::Missing("this build has no MPI".into())
+                    .remedied_by("build with `--features mpi` to run under mpirun or srun")
             });
+        let libraries = vec![
+            Library::new("driver", find_driver()),
+            Library::new("NVRTC", nvrtc),
+            Library::new("cuBLASLt", find_cublas(capability)),
+            Library::new("NCCL", find_nccl()),
+            Library::new("cuDNN", find_cudnn().map_err(|error| error.remedied_by("nothing needs it"))),
+            Library::new("MPI", mpi),
+        ];
+        let gpus = gpus.into_iter().map(|gpu| Gpu {
+            index: gpu.ordinal,
+            capability: format!("{}.{}", gpu.capability / 10, gpu.capability % 10),
+            multiprocessors: gpu.multiprocessors,
+            memory_bytes: gpu.total_bytes,
+            name: gpu.name,
+        });
         Report { version: env!("CARGO_PKG_VERSION"), gpus: gpus.collect(), libraries, collective }
     }
 
@@ -157,18 +153,18 @@ impl Report {
 }
 
 impl Library {
-    fn new(name: &'static str, found: Result<Found, impl Display>, remedy: String) -> Self {
-        match found {
+    fn new(name: &'static str, found: Result<Found, Error>) -> Self {
+        let (problem, remedy) = match found {
             Ok(Found { path, version }) => {
                 let path = Some(path.display().to_string()).filter(|path| !path.is_empty());
-                Library { name, version: Some(version), path, ..Library::default() }
+                return Library { name, version: Some(version), path, ..Library::default() };
             }
-            Err(problem) => Library {
-                name,
-                problem: Some(problem.to_string()),
-                remedy: Some(remedy),
-                ..Library::default()
-            },
-        }
+            Err(Error::Unusable { problem, remedy }) => (problem, remedy),
+            Err(Error::NoGpu(problem)) => {
+                (problem, "jobs run on the CPU; a GPU needs NVIDIA's driver for CUDA 12.4 or later".into())
+            }
+            Err(other) => (other.to_string(), "mend that, or pass `--device cpu`".into()),
+        };
+        Library { name, problem: Some(problem), remedy: Some(remedy), ..Library::default() }
     }
 }

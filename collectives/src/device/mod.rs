@@ -4,6 +4,7 @@ mod nccl;
 mod nccl_library;
 mod peer;
 mod staged;
+mod status;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 

@@ -7,12 +7,19 @@ use std::{
 };
 
 use cudarc::driver::sys::CUstream;
-use shardstep_device::{Address, Found, Library};
+use shardstep_device::{Address, Found, Library, newest_toolkit, set_variable};
 
 use crate::{Element, Error, Reduce, Result};
 
 /// The version whose [`Config`] we pass, which later versions accept.
 const OLDEST_VERSION: c_int = 21700;
+/// Each is a variable, the value that we need, and the first version that does not need it.
+const WORKAROUNDS: [(&str, &str, c_int); 2] = [
+    // Between threads, NCCL would write straight into the peer's buffer, which only that one's GPU may access.
+    ("NCCL_P2P_DIRECT_DISABLE", "1", 22300),
+    // Of a captured buffer it would register only the first mapping, and an arena gains one each time it grows.
+    ("NCCL_GRAPH_REGISTER", "0", 22803),
+];
 const IN_PROGRESS: Status = 7;
 
 pub(super) type Status = c_int;
@@ -70,20 +77,34 @@ impl Nccl {
     /// The process's copy of the library.
     pub fn shared() -> Result<&'static Nccl> {
         static SHARED: OnceLock<Result<Nccl>> = OnceLock::new();
-        SHARED.get_or_init(|| Ok(Nccl::open()?.0)).as_ref().map_err(Error::clone)
+        let start = || {
+            let (_, (nccl, version)) = Nccl::open()?;
+            for (name, value, _) in WORKAROUNDS.into_iter().filter(|&(.., mended_in)| version < mended_in) {
+                set_variable(name, value);
+            }
+            Ok(nccl)
+        };
+        SHARED.get_or_init(start).as_ref().map_err(Error::clone)
     }
 
-    fn open() -> Result<(Nccl, Found)> {
-        let library = Library::open("NCCL", &["libnccl.so.2"])?;
-        // SAFETY: the signatures are those of nccl.h, where pointers have the size of an `Address`.
-        let nccl = unsafe { Nccl::load(&library) }?;
-        let mut number = 0;
-        // SAFETY: the pointer is to a local.
-        nccl.is_done(unsafe { (nccl.ncclGetVersion)(&mut number) })?;
-        if number < OLDEST_VERSION {
-            return Err(Error::Other(format!("NCCL 2.17 or later is needed, but this is version {number}")));
-        }
-        Ok((nccl, library.found("ncclGetVersion", number.unsigned_abs() as usize)))
+    /// The first copy that is new enough, with its version. It has not read its variables yet.
+    fn open() -> shardstep_device::Result<(Library, (Nccl, c_int))> {
+        let test = |library: &Library| {
+            // SAFETY: the signatures are those of nccl.h, where pointers have the size of an `Address`.
+            let nccl = unsafe { Nccl::load(library) }?;
+            let mut version = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { (nccl.ncclGetVersion)(&mut version) };
+            if version < OLDEST_VERSION {
+                return Err(shardstep_device::Error::Missing(format!(
+                    "2.17 or later is needed, but this is version {version}"
+                )));
+            }
+            Ok((nccl, version))
+        };
+        Library::choose("NCCL", &["libnccl.so.2"], test).map_err(|error| {
+            error.remedied_by(format!("run `pip install --upgrade nvidia-nccl-cu{}`", newest_toolkit(None)))
+        })
     }
 
     /// Whether `status` means that a call has ended, and not that it is still under way.
@@ -101,8 +122,9 @@ impl Nccl {
 }
 
 /// The NCCL that jobs would load.
-pub fn find_nccl() -> Result<Found> {
-    Ok(Nccl::open()?.1)
+pub fn find_nccl() -> shardstep_device::Result<Found> {
+    let (library, (_, version)) = Nccl::open()?;
+    Ok(library.found("ncclGetVersion", version.unsigned_abs() as usize))
 }
 
 pub(super) fn data_type(element: Element) -> c_int {

@@ -36,13 +36,16 @@ __device__ void fence() { IS_STAGED ? __threadfence_system() : __threadfence(); 
 
 // ---- Waiting ----
 
+// In host memory. `cause` is 0, or a cause, this rank and the other one, a byte each. The host keeps the time.
+struct Status { u32 cause; u64 nanoseconds; };
+
 struct Waiter {
     volatile Board* board;
-    volatile u32* status;  // in host memory: a cause, this rank and the other one, a byte each
+    volatile Status* status;
     u64 rank, other, timeout;
 
     __device__ bool give_up(u32 cause) {
-        if (*status == 0) *status = cause | rank << 8 | other << 16;
+        if (status->cause == 0) status->cause = cause | rank << 8 | other << 16;
         // The host must know the cause before any kernel ends early.
         __threadfence_system();
         board->broken = 1;
@@ -62,9 +65,8 @@ struct Waiter {
             if ((seen.address != 0) == full && (seen.tag != 0) == full) return true;
             // Host memory is slow to read, so a short wait never looks at it.
             if (spins % 256 != 0) continue;
-            if (*status != 0) return give_up(ABORTED);
-            u64 now;
-            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+            if (status->cause != 0) return give_up(ABORTED);
+            u64 now = status->nanoseconds;
             if (start == 0) start = now;
             if (now > start && now - start > timeout) return give_up(TIMED_OUT);
         }
@@ -207,7 +209,7 @@ static_assert(MOST_RANKS == 16, "EACH_MEMBER lists them all");
 // In each block, thread `m` deals with member `m`. `counts` may hold the elements that really go to each member, and
 // then those that come from each.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) exchange(
-    volatile Board* board, volatile u32* status, u64 timeout, u32 rank, u32 members, u32 op, u32 element,
+    volatile Board* board, volatile Status* status, u64 timeout, u32 rank, u32 members, u32 op, u32 element,
     const u64* counts, u64 element_bytes, u64 input, u64 stage EACH_MEMBER(PARAMETERS)) {
     __shared__ Link links[MOST_RANKS];
     __shared__ u64 sources[MOST_RANKS];

@@ -2,16 +2,13 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use shardstep_device::{Address, Compiler, DeviceMemory, Function, Gpu, Grid, HostMemory, Stream};
+use shardstep_device::{Address, Compiler, DeviceMemory, Function, Gpu, Grid, Stream};
 
-use super::Transfer;
+use super::{Transfer, status::Status};
 use crate::{Element, Error, Reduce, Result, collective::Route, endpoint::Watch};
 
 const THREADS: u32 = 512;
@@ -34,8 +31,7 @@ pub struct PeerBoard {
     _memory: Box<dyn Send + Sync>,
     /// The rank in each of the board's seats.
     ranks: Vec<usize>,
-    /// Zero, or why all kernels must stop waiting.
-    status: HostMemory,
+    status: Status,
     kernel: Function,
     timeout: Duration,
     most_blocks: usize,
@@ -74,11 +70,12 @@ impl PeerBoard {
         staged: bool,
         timeout: Duration,
     ) -> Result<Self> {
-        let cubin = Compiler::shared()?.compile(&source(staged), gpu.properties().capability)?;
+        let capability = gpu.properties().capability;
+        let cubin = Compiler::shared(capability)?.compile(&source(staged), capability)?;
         Ok(PeerBoard {
             board,
             _memory: owner,
-            status: HostMemory::new(gpu, size_of::<AtomicU32>())?,
+            status: Status::new(gpu)?,
             kernel: Function::load(gpu, &cubin, "exchange")?,
             timeout,
             // Half of the GPU stays free for the work of the ranks that are being waited for.
@@ -121,11 +118,6 @@ impl PeerBoard {
         // waits, and only if both agree on its size.
         Ok(unsafe { self.kernel.launch(stream, Grid::new(blocks as u32, THREADS), &arguments) }?)
     }
-
-    fn status(&self) -> &AtomicU32 {
-        // SAFETY: the memory is aligned and lives as long as `self`, and the host uses it only through this.
-        unsafe { AtomicU32::from_ptr(self.status.as_ptr().cast()) }
-    }
 }
 
 /// The last four words of the kernel's `Link` for each member.
@@ -147,7 +139,7 @@ fn pieces(transfer: &Transfer) -> [[u64; 4]; PeerBoard::MOST_RANKS] {
 
 impl Watch for Arc<PeerBoard> {
     fn check(&self) -> Result {
-        let [cause, rank, other, _] = self.status().load(Ordering::Acquire).to_le_bytes();
+        let [cause, rank, other, _] = self.status.cause().load(Ordering::Acquire).to_le_bytes();
         let [rank, other] = [rank, other].map(|seat| self.ranks.get(usize::from(seat)).copied().unwrap_or(0));
         match cause {
             0 => Ok(()),
@@ -168,7 +160,7 @@ impl Watch for Arc<PeerBoard> {
 
     fn abort(&self) {
         // A cause that a kernel has recorded says more, and stops the others just as well.
-        let _ = self.status().compare_exchange(0, ABORTED.into(), Ordering::Release, Ordering::Relaxed);
+        let _ = self.status.cause().compare_exchange(0, ABORTED.into(), Ordering::Release, Ordering::Relaxed);
     }
 }
 

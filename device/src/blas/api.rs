@@ -1,4 +1,4 @@
-//! The functions of cuBLASLt, which is loaded when a product first needs it.
+//! The functions of cuBLASLt.
 
 use std::{
     collections::BTreeMap,
@@ -8,13 +8,19 @@ use std::{
 
 use cudarc::{cublaslt::sys::*, driver::sys::CUstream};
 
-use crate::{Error, Gpu, Library, Result, gpu::lock, handle::Handle, library::toolkit_names};
+use crate::{
+    Error, Found, Gpu, Library, Result,
+    gpu::lock,
+    handle::Handle,
+    library::{pip_install, toolkit_names},
+};
 
 /// The status with which cuBLASLt says that it has no kernel for a product.
 pub(super) const NOT_SUPPORTED: c_int = cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as c_int;
 
 crate::functions! {
     pub(super) struct Api {
+        fn cublasLtGetVersion() -> usize;
         fn cublasLtCreate(*mut cublasLtHandle_t) -> c_int;
         fn cublasLtGetStatusString(c_int) -> *const c_char;
         fn cublasLtMatmulDescCreate(*mut cublasLtMatmulDesc_t, cublasComputeType_t, cudaDataType) -> c_int;
@@ -46,12 +52,28 @@ crate::functions! {
     }
 }
 
+/// The process's cuBLASLt. The first call chooses it, for a GPU of `capability` if there is one.
+pub fn find_cublas(capability: Option<u32>) -> Result<Found> {
+    let (library, api) = load(capability)?;
+    // SAFETY: it asks nothing of its caller.
+    Ok(library.found("cublasLtGetVersion", unsafe { (api.cublasLtGetVersion)() }))
+}
+
+fn load(capability: Option<u32>) -> Result<&'static (Library, Api)> {
+    static LOADED: OnceLock<Result<(Library, Api)>> = OnceLock::new();
+    let choose = || {
+        // SAFETY: the signatures are those of cublasLt.h, with device pointers as addresses.
+        Library::choose("cuBLASLt", &toolkit_names("libcublasLt", capability), |library| unsafe {
+            Api::load(library)
+        })
+        .map_err(|error| error.remedied_by(pip_install("nvidia-cublas", capability)))
+    };
+    LOADED.get_or_init(choose).as_ref().map_err(Error::clone)
+}
+
 impl Api {
     pub(super) fn get() -> Result<&'static Api> {
-        static API: OnceLock<Result<Api>> = OnceLock::new();
-        // SAFETY: the signatures are those of cublasLt.h, with device pointers as addresses.
-        let load = || unsafe { Api::load(&Library::open("cuBLASLt", &toolkit_names("libcublasLt"))?) };
-        API.get_or_init(load).as_ref().map_err(Error::clone)
+        Ok(&load(None)?.1)
     }
 
     /// The GPU's one handle. It is never destroyed, because that waits for the whole GPU.

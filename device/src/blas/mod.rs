@@ -5,6 +5,7 @@ mod pieces;
 
 use std::{ffi::c_void, mem, ptr};
 
+pub use api::find_cublas;
 use api::{Api, Descriptor, NOT_SUPPORTED};
 use cudarc::cublaslt::sys::{
     self, cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,

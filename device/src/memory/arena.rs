@@ -5,7 +5,10 @@ use std::mem;
 use cudarc::driver::sys;
 
 use super::{Address, allocated, check_fits, location};
-use crate::{Gpu, Result, error::driver};
+use crate::{
+    Gpu, Result,
+    driver::call::{driver, status},
+};
 
 /// Addresses for as much memory as the GPU has, of which a growing prefix is backed.
 /// Work that uses it must end before it is dropped.
@@ -59,11 +62,11 @@ impl Arena {
                 "cuMemCreate",
                 "GPU",
                 bytes,
-                sys::cuMemCreate(&mut memory, more, &backing(&self.gpu), 0),
+                status!(cuMemCreate(&mut memory, more, &backing(&self.gpu), 0))?,
             )?;
             driver!(cuMemMap(end, more, 0, memory, 0)).and(driver!(cuMemRelease(memory)))?;
             if let Err(error) = driver!(cuMemSetAccess(end, more, &access, 1)) {
-                let _ = sys::cuMemUnmap(end, more);
+                let _ = driver!(cuMemUnmap(end, more));
                 return Err(error);
             }
         }

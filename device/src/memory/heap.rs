@@ -5,7 +5,11 @@ use std::{mem, sync::Arc};
 use cudarc::driver::sys;
 
 use super::{Address, allocated, check_fits, location};
-use crate::{Result, Stream, error::driver, handle::Handle};
+use crate::{
+    Result, Stream,
+    driver::call::{driver, status},
+    handle::Handle,
+};
 
 /// A driver memory pool for one stream. It packs blocks tightly, where plain allocations round up to
 /// 2 MiB, and freeing waits for nothing. The stream must never be captured.
@@ -34,8 +38,9 @@ impl Heap {
         check_fits(self.stream.gpu(), bytes)?;
         let (stream, mut address) = (self.stream.bind()?, 0);
         // SAFETY: the pool and the stream are alive, and the pointer is to a local.
-        let status =
-            unsafe { sys::cuMemAllocFromPoolAsync(&mut address, bytes.max(1), self.handle.raw(), stream) };
+        let status = unsafe {
+            status!(cuMemAllocFromPoolAsync(&mut address, bytes.max(1), self.handle.raw(), stream))
+        }?;
         allocated("cuMemAllocFromPoolAsync", "GPU", bytes, status)?;
         Ok(HeapMemory { heap: self.clone(), address, bytes })
     }

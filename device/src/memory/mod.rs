@@ -13,7 +13,7 @@ pub use shared::ForeignMemory;
 
 use crate::{
     Error, Gpu, Result,
-    error::{check, driver},
+    driver::call::{Status, check, driver, status},
     handle::Handle,
 };
 
@@ -34,7 +34,9 @@ impl DeviceMemory {
         gpu.bind()?;
         let mut address = 0;
         // SAFETY: a context is bound, and the pointer is to a local.
-        allocated("cuMemAlloc", "GPU", bytes, unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) })?;
+        allocated("cuMemAlloc", "GPU", bytes, unsafe {
+            status!(cuMemAlloc_v2(&mut address, bytes.max(1)))
+        }?)?;
         Ok(DeviceMemory { gpu: *gpu, address, bytes })
     }
 
@@ -73,7 +75,7 @@ impl HostMemory {
         let start = Handle::new(|out| {
             // SAFETY: a context is bound.
             allocated("cuMemHostAlloc", "pinned host", bytes, unsafe {
-                sys::cuMemHostAlloc(out, bytes.max(1), flags)
+                status!(cuMemHostAlloc(out, bytes.max(1), flags))?
             })
         })?;
         let mut memory = HostMemory { gpu: *gpu, start, address: 0, bytes };
@@ -110,11 +112,11 @@ impl Drop for HostMemory {
 }
 
 /// Checks the status of an allocation of `wanted` bytes.
-fn allocated(call: &'static str, kind: &'static str, wanted: usize, status: sys::CUresult) -> Result {
-    match status {
-        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { kind, wanted }),
-        _ => check(call, status),
+fn allocated(call: &'static str, kind: &'static str, wanted: usize, status: Status) -> Result {
+    if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status {
+        return Err(Error::OutOfMemory { kind, wanted });
     }
+    check(call, status)
 }
 
 /// Refuses a size that the GPU could not hold even if empty, which the driver may call an invalid value.

@@ -3,7 +3,7 @@
 use cudarc::driver::sys;
 
 use super::{Address, DeviceMemory};
-use crate::{Gpu, Result, error::driver};
+use crate::{Gpu, Result, driver::call::driver};
 
 /// Another process's [`DeviceMemory`], at an address in this one.
 pub struct ForeignMemory {

@@ -24,7 +24,8 @@ extern "C" __global__ void hold(volatile unsigned* flag) {
 "#;
 
 fn load(stream: &Stream, name: &str) -> Function {
-    let cubin = Compiler::shared().unwrap().compile(SOURCE, stream.gpu().properties().capability).unwrap();
+    let capability = stream.gpu().properties().capability;
+    let cubin = Compiler::shared(capability).unwrap().compile(SOURCE, capability).unwrap();
     Function::load(stream.gpu(), &cubin, "mix").unwrap().sibling(name).unwrap()
 }
 

@@ -8,7 +8,7 @@ use crate::{TIMEOUT, download, stream, upload};
 
 #[test]
 fn a_device_that_is_not_there_is_an_error() {
-    assert!(matches!(Gpu::open(usize::MAX), Err(Error::Missing(_))));
+    assert!(matches!(Gpu::open(usize::MAX), Err(Error::Missing(_) | Error::NoGpu(_))));
 }
 
 #[test]

@@ -32,7 +32,8 @@ impl Kernels {
         new.dedup_by(|a, b| a.source == b.source);
         let _span = tracing::info_span!("kernels", launches = launches.len(), new = new.len()).entered();
         let sources: Vec<_> = new.iter().map(|launch| &launch.source[..]).collect();
-        let cubins = Compiler::shared()?.compile_all(&sources, self.gpu.properties().capability)?;
+        let capability = self.gpu.properties().capability;
+        let cubins = Compiler::shared(capability)?.compile_all(&sources, capability)?;
         for (launch, cubin) in new.into_iter().zip(cubins) {
             let function = Function::load(&self.gpu, &cubin, ENTRY)?;
             function.allow_shared(launch.shared_bytes)?;

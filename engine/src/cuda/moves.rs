@@ -34,7 +34,8 @@ pub(super) struct Moves {
 
 impl Moves {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let cubin = Compiler::shared()?.compile(&source(), gpu.properties().capability)?;
+        let capability = gpu.properties().capability;
+        let cubin = Compiler::shared(capability)?.compile(&source(), capability)?;
         Ok(Moves { kernel: Function::load(gpu, &cubin, "run")?, tape: Vec::new(), blocks: Vec::new() })
     }
 

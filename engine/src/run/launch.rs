@@ -68,7 +68,8 @@ impl Launch {
         self
     }
 
-    /// Where the ranks compute. By default on GPUs if every rank has one, and otherwise on the CPU.
+    /// Where the ranks compute. By default on the CPU if no rank sees a GPU, and otherwise on GPUs: one that cannot
+    /// be used is then an error.
     pub fn device(mut self, device: Device) -> Self {
         self.options.device = match device {
             Device::Cpu => shardstep_launch::Device::Cpu,

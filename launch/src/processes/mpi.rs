@@ -47,13 +47,7 @@ where
         Some(world) => world,
         None => world.insert(start(launch)?),
     };
-    let seat = Seat {
-        mailbox: world.mailbox().clone(),
-        host: world.host(),
-        version: VERSION,
-        local_rank: launch.local_rank,
-        board: None,
-    };
+    let seat = Seat { mailbox: world.mailbox().clone(), host: world.host(), version: VERSION, board: None };
     let Outcome { result, ending, .. } = run_rank(seat, options, |rank| {
         check_threads(launch, options)?;
         work(rank)

@@ -1,6 +1,12 @@
 //! Kernels that wait for another rank end when the job fails.
 
-use std::{env, rc::Rc, time::Duration};
+use std::{
+    env,
+    process::{self, Command},
+    rc::Rc,
+    thread,
+    time::Duration,
+};
 
 use shardstep_collectives::{Collective, Element, Reduce};
 use shardstep_device::{DeviceMemory, Graph, Stream};
@@ -72,6 +78,22 @@ fn gpu_peer_kernels_time_out() {
     };
     start(&on_one_gpu(), || run(&options, work))
         .assert_one_error("rank 0 timed out after 1s, waiting for rank 1 in a collective on the GPU");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_kernels_wait_through_a_suspension() {
+    let options = Options { timeout: Duration::from_secs(2), ..options(2, Device::Cuda) };
+    let work = |rank: Rc<Rank>| {
+        let sum = Sum::new(&rank, 64)?;
+        if rank.index() == 1 {
+            thread::sleep(Duration::from_millis(200));
+            let script = format!("kill -STOP {0}; sleep 4; kill -CONT {0}", process::id());
+            assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        }
+        sum.launch().and_then(|()| sum.finish(&rank))
+    };
+    start(&on_one_gpu(), || run(&options, work)).assert_success();
 }
 
 #[test]

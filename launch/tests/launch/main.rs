@@ -2,6 +2,9 @@
 
 mod failures;
 mod gpu_failures;
+mod hosts;
+#[path = "../../../tests/stand_in/mod.rs"]
+mod stand_in;
 mod starting;
 mod suite;
 mod support;

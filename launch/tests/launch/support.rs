@@ -64,9 +64,14 @@ impl Report {
     }
 }
 
+/// Whether this process is a test's program.
+pub fn is_program() -> bool {
+    env::var_os(IS_PROGRAM).is_some()
+}
+
 /// Runs `main` as a program, behind the words of `launcher`.
 pub fn start(launcher: &[String], main: impl FnOnce() -> Result) -> Report {
-    if env::var_os(IS_PROGRAM).is_some() {
+    if is_program() {
         // One write, so that a launcher cannot mix it with other lines.
         let result = main().inspect_err(|error| eprint!("{}", &format!("error: {error}\n")));
         process::exit(result.is_err().into());

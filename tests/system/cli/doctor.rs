@@ -1,10 +1,13 @@
 //! `shardstep doctor`.
 
+#[path = "../../stand_in/mod.rs"]
+mod stand_in;
+
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{command_line, compile_library, output_of};
+use crate::support::{command_line, oracle, output_of};
 
 fn report(command: &mut Command) -> Value {
     serde_json::from_str(&output_of(command.args(["doctor", "--json"]))).unwrap()
@@ -49,12 +52,28 @@ fn processes_print_one_report() {
     assert_eq!(text.matches("works among 3 ranks").count(), 1, "{text}");
 }
 
-/// A library with NCCL's functions, of which only the first does anything.
-fn nccl_source() -> String {
-    let others = "GetErrorString GetLastError GetUniqueId CommInitRankConfig CommGetAsyncError CommAbort GroupStart \
-                  GroupEnd AllReduce AllGather ReduceScatter Reduce Broadcast Send Recv";
-    let others: String = others.split(' ').map(|name| format!("void nccl{name}(void) {{}}\n")).collect();
-    format!("int ncclGetVersion(int *version) {{ *version = 29907; return 0; }}\n{others}")
+#[test]
+fn a_card_that_stops_jobs_is_reported_alike_and_the_cpu_is_the_way_round() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = stand_in::library_path(folder.path(), &["libcuda.so.1 SM=990", "libnvrtc.so.13"]);
+    let model = oracle().join("models/llama");
+    let on_host = |arguments: &str| {
+        let mut command = Command::new(command_line());
+        command.env("LD_LIBRARY_PATH", &path).env_remove("CUDA_VISIBLE_DEVICES").args(arguments.split(' '));
+        command
+    };
+    let doctor = on_host("doctor --json").output().unwrap();
+    let job = on_host("generate --prompt a --model").arg(&model).output().unwrap();
+    assert_eq!([doctor.status.code(), job.status.code()], [Some(1); 2]);
+    let nvrtc = library(&serde_json::from_slice(&doctor.stdout).unwrap(), "NVRTC");
+    let [problem, remedy] = ["problem", "remedy"].map(|field| nvrtc[field].as_str().unwrap());
+    let error = String::from_utf8(job.stderr).unwrap();
+    assert!(
+        problem.contains("sm_990") && error.contains(&format!("{problem}; {remedy}")),
+        "{nvrtc}\n{error}"
+    );
+    assert!(output_of(&mut on_host("doctor --device cpu")).ends_with("ranks on cpu\n"));
+    output_of(on_host("explain --model").arg(&model));
 }
 
 #[test]
@@ -62,7 +81,9 @@ fn nccl_is_found_under_its_run_time_name_and_among_pips_wheels() {
     let folder = tempfile::tempdir().unwrap();
     let site = folder.path().join("lib/python3.12/site-packages");
     let (lib, file) = (site.join("nvidia/nccl/lib"), site.join("nvidia/nccl/lib/libnccl.so.2"));
-    compile_library(&nccl_source(), &file);
+    let built = stand_in::library_path(folder.path(), &["libnccl.so.2 VERSION=29907"]);
+    std::fs::create_dir_all(lib.parent().unwrap()).unwrap();
+    std::fs::rename(built, &lib).unwrap();
     let nccl = |variables: &[(&str, &std::path::Path)]| {
         library(
             &report(
