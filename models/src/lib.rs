@@ -34,7 +34,7 @@ pub use optimizer::{Optimizer, OptimizerState, Update};
 pub use placement::check_mesh;
 pub use schedule::Schedule;
 pub use tokenizer::{TextStream, Tokenizer};
-pub use train::{Dataset, Order, Origin, Progress, Reading, Row, Started, Trainer, Training};
+pub use train::{Dataset, Order, Origin, Progress, Reading, Row, Rules, Started, Trainer, Training};
 
 /// A failure, with a message that names its cause.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -5,7 +5,7 @@ mod step;
 
 use std::path::Path;
 
-pub use data::{Dataset, Order, Reading, Row};
+pub use data::{Dataset, Order, Reading, Row, Rules};
 use shardstep::{Array, DType, Job, Plan, ndarray::Array2};
 pub use step::Training;
 use step::{Figures, IGNORED, LossStep, MicroBatch, State, TrainingStep};

@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use shardstep::{Device, Job};
 use shardstep_models::{
-    Config, Dataset, Order, Origin, Reading, Result, Row, Started, Tokenizer, Trainer, Wanted,
+    Config, Dataset, Order, Origin, Reading, Result, Row, Rules, Started, Tokenizer, Trainer, Wanted,
 };
 
 use super::{
@@ -138,6 +138,7 @@ impl Keeper {
             length,
             spool: &spool,
             is_cancelled,
+            rules: Rules::Current,
         };
         let read = |path: &Path| {
             let data = reading.read(path)?;

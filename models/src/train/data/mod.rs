@@ -18,6 +18,15 @@ pub use store::{Dataset, Row};
 
 use crate::{Result, Tokenizer, progress};
 
+/// Which rules turn a file into tokens. A run keeps those that it began with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rules {
+    /// Those of a run whose note has `shardstep_train` = 1.
+    Version1,
+    /// Those of a new run.
+    Current,
+}
+
 /// How a file becomes rows.
 pub struct Reading<'a> {
     /// For text.
@@ -30,6 +39,8 @@ pub struct Reading<'a> {
     pub spool: &'a Path,
     /// Is asked now and then whether to give up.
     pub is_cancelled: &'a (dyn Fn() -> bool + Sync),
+    /// The rules to read by.
+    pub rules: Rules,
 }
 
 impl Reading<'_> {
@@ -53,7 +64,7 @@ impl Reading<'_> {
         if (self.is_cancelled)() {
             return Ok(None);
         }
-        match source.rows.finish()? {
+        match source.rows.finish(if is_json { "JSON Lines" } else { "text" })? {
             data if data.rows == 0 => {
                 Err(format!("{} has nothing to train on: that takes two tokens in a row", path.display())
                     .into())

@@ -17,7 +17,13 @@ pub type Row = Vec<u32>;
 
 /// The rows of a file.
 pub struct Dataset {
-    /// How many there are.
+    /// What the file was read as, such as "text" or "JSON Lines".
+    pub format: &'static str,
+    /// How many documents the rows come from.
+    pub documents: u64,
+    /// How many tokens those documents have.
+    pub tokens: u64,
+    /// How many rows there are.
     pub rows: u64,
     /// The most targets that one has.
     pub longest: usize,
@@ -59,6 +65,8 @@ pub(super) struct Writer {
     rows: u64,
     longest: u64,
     too_short: u64,
+    documents: u64,
+    tokens: u64,
 }
 
 fn unwritable(spool: &Path, error: io::Error) -> Error {
@@ -70,7 +78,7 @@ impl Writer {
         let file =
             || tempfile::tempfile_in(spool).map(BufWriter::new).map_err(|error| unwritable(spool, error));
         let (spool, ids, spans, length) = (spool.into(), file()?, file()?, length as u64);
-        let [document, start, end, rows, longest, too_short] = [0; 6];
+        let [document, start, end, rows, longest, too_short, documents, tokens] = [0; 8];
         Ok(Writer {
             spool,
             ids,
@@ -83,6 +91,8 @@ impl Writer {
             rows,
             longest,
             too_short,
+            documents,
+            tokens,
         })
     }
 
@@ -101,7 +111,10 @@ impl Writer {
         if self.end - self.start > 1 {
             self.add_row(self.end - self.start - 1)?;
         }
-        self.too_short += u64::from(self.end - self.document < 2);
+        match self.end - self.document {
+            0 | 1 => self.too_short += 1,
+            tokens => (self.documents, self.tokens) = (self.documents + 1, self.tokens + tokens),
+        }
         (self.document, self.start) = (self.end, self.end);
         Ok(())
     }
@@ -115,12 +128,15 @@ impl Writer {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Dataset> {
-        let Writer { spool, rows, too_short, .. } = self;
+    pub fn finish(self, format: &'static str) -> Result<Dataset> {
+        let Writer { spool, rows, too_short, documents, tokens, .. } = self;
         let flushed =
             |file: BufWriter<File>| file.into_inner().map_err(|error| unwritable(&spool, error.into()));
         let (ids, spans) = (flushed(self.ids)?, flushed(self.spans)?);
         Ok(Dataset {
+            format,
+            documents,
+            tokens,
             rows,
             longest: self.longest as usize,
             too_short,
