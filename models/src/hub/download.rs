@@ -16,8 +16,14 @@ use hf_hub::{
 use super::{Repository, WEIGHT_INDEX, WEIGHTS, Wanted, variable, weight_files};
 use crate::{Config, Result, progress};
 
-const OPTIONAL_FILES: [&str; 4] =
-    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+const OPTIONAL_FILES: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Repository {

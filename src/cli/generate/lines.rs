@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use shardstep_models::Result;
+use shardstep_models::{Format, Result};
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -39,6 +39,14 @@ fn split(name: &str, bytes: &[u8]) -> Result<Vec<(String, String)>> {
         if !line.trim().is_empty() {
             prompts.push((place, line.to_owned()));
         }
+    }
+    let format = Format::of(Path::new(name), &text);
+    if format != Format::Text {
+        return Err(format!(
+            "{name} is {}, but a file of prompts is plain text with one on each line; --prompt takes any text",
+            format.name()
+        )
+        .into());
     }
     if prompts.is_empty() {
         return Err(format!("there is no prompt in {name}").into());

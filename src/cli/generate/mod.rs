@@ -20,7 +20,7 @@ use shardstep_models::{
 
 use self::{
     answers::Printer,
-    prompts::{Encoder, Source},
+    prompts::{Encoder, NO_TOKENIZER, Source},
 };
 use super::{
     arguments::{Common, Inspection, Ranks, Running},
@@ -153,7 +153,8 @@ impl Generate {
         let mut tokenizer = None;
         let prompts = from_first_rank(job, || {
             tokenizer = Tokenizer::read(folder)?;
-            let chat = self.chat.then(|| ChatTemplate::read(folder)).transpose()?;
+            let template = || ChatTemplate::read(folder, tokenizer.as_ref().ok_or(NO_TOKENIZER)?);
+            let chat = self.chat.then(template).transpose()?;
             let encoder = Encoder { config, tokenizer: tokenizer.as_ref(), chat };
             encoder.encode(&self.prompts)
         })?;

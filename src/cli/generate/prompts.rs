@@ -12,6 +12,8 @@ use super::lines;
 /// No real text has longer tokens on average, so a longer one is refused without the wait for its tokens.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
+pub const NO_TOKENIZER: &str = "the model has no tokenizer.json, so it needs --prompt-ids";
+
 /// One flag's worth of prompts.
 pub enum Source {
     Text(String),
@@ -23,7 +25,7 @@ pub enum Source {
 pub struct Encoder<'a> {
     pub config: &'a Config,
     pub tokenizer: Option<&'a Tokenizer>,
-    pub chat: Option<ChatTemplate>,
+    pub chat: Option<ChatTemplate<'a>>,
 }
 
 impl Encoder<'_> {
@@ -62,9 +64,9 @@ impl Encoder<'_> {
             )
             .into());
         }
-        let tokenizer = self.tokenizer.ok_or("the model has no tokenizer.json, so it needs --prompt-ids")?;
+        let tokenizer = self.tokenizer.ok_or(NO_TOKENIZER)?;
         let ids = match &self.chat {
-            Some(chat) => tokenizer.encode_verbatim(&chat.render(text)?),
+            Some(chat) => chat.encode(text),
             None => tokenizer.encode(text),
         };
         self.checked(place, ids.map_err(|error| format!("cannot tokenize {place}: {error}"))?)

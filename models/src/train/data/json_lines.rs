@@ -3,25 +3,23 @@
 use std::io::{BufRead, Read};
 
 use rayon::prelude::*;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::Source;
+use super::{Source, Writer, fields::Object};
 use crate::Result;
 
 pub(super) const MOST_LINE_BYTES: u64 = 64 << 20;
 const BYTES_AT_ONCE: usize = 4 << 20;
 
-pub(super) fn is_row(line: &[u8]) -> bool {
-    let first = lines_in(line).find(|line| !line.trim_ascii().is_empty());
-    first.is_some_and(|line| serde_json::from_slice::<Map<String, Value>>(line).is_ok())
-}
+/// Gives the ids of the row on a line.
+type Ids<'a> = &'a (dyn Fn(usize, &Object) -> Result<Vec<u32>> + Sync);
 
 /// The lines of what was read up to a line feed. There are several where carriage returns alone end them.
 fn lines_in(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.strip_suffix(b"\r\n").unwrap_or(bytes).split(|&byte| byte == b'\r')
 }
 
-pub(super) fn read(source: &mut Source, input: &mut dyn BufRead) -> Result {
+pub(super) fn read(source: &Source, input: &mut dyn BufRead, rows: &mut Writer, ids: Ids) -> Result {
     let (mut number, mut is_over) = (0, false);
     while !is_over && !(source.reading.is_cancelled)() {
         let (mut lines, mut total) = (Vec::new(), 0);
@@ -41,11 +39,11 @@ pub(super) fn read(source: &mut Source, input: &mut dyn BufRead) -> Result {
             }
         }
         let documents: Vec<_> =
-            lines.par_iter().map(|(number, line)| document(source, *number, line)).collect();
+            lines.par_iter().map(|(number, line)| document(source, *number, line, ids)).collect();
         for ((number, _), ids) in lines.iter().zip(documents) {
             if let Some(ids) = ids? {
-                source.push(*number, &ids)?;
-                source.rows.end_document()?;
+                source.push(rows, *number, &ids)?;
+                rows.end_document()?;
             }
         }
     }
@@ -53,7 +51,7 @@ pub(super) fn read(source: &mut Source, input: &mut dyn BufRead) -> Result {
 }
 
 /// The ids of a line, unless it is blank.
-fn document(source: &Source, number: usize, line: &[u8]) -> Result<Option<Vec<u32>>> {
+fn document(source: &Source, number: usize, line: &[u8], ids: Ids) -> Result<Option<Vec<u32>>> {
     let line = source.text(number, line)?.trim_start_matches('\u{feff}').trim();
     if line.is_empty() {
         return Ok(None);
@@ -66,37 +64,5 @@ fn document(source: &Source, number: usize, line: &[u8]) -> Result<Option<Vec<u3
             return Err(source.refuse(number, format_args!("is not a whole JSON object: {cause}")));
         }
     };
-    let field = |name: &str| row.get(name).filter(|value| !value.is_null());
-    Ok(Some(match (field("input_ids"), field("text")) {
-        (Some(ids), _) => kept_ids(ids, field("attention_mask"), field("labels"))
-            .map_err(|why| source.refuse(number, why))?,
-        (None, Some(Value::String(text))) => source.encode(number, text, true)?,
-        (None, Some(_)) => return Err(source.refuse(number, "has a `text` that is not a string")),
-        (None, None) => return Err(source.refuse(number, "has neither `text` nor `input_ids`")),
-    }))
-}
-
-/// The ids without the padding that a mask marks.
-fn kept_ids(ids: &Value, mask: Option<&Value>, labels: Option<&Value>) -> Result<Vec<u32>, String> {
-    let ids = ids.as_array().ok_or("has `input_ids` that are not a list")?;
-    let beside = |name: &str, list: &'_ Value| match list.as_array() {
-        Some(list) if list.len() == ids.len() => Ok(list.clone()),
-        _ => Err(format!("has a `{name}` field that is not a list as long as `input_ids`")),
-    };
-    let mask = mask.map(|mask| beside("attention_mask", mask)).transpose()?;
-    let labels = labels.map(|labels| beside("labels", labels)).transpose()?;
-    let mut kept = Vec::with_capacity(ids.len());
-    for (at, id) in ids.iter().enumerate() {
-        if mask.as_ref().is_some_and(|mask| mask[at].as_f64() == Some(0.0) || mask[at] == false) {
-            continue;
-        }
-        if labels.as_ref().is_some_and(|labels| labels[at] != *id) {
-            return Err("has `labels` that differ from its `input_ids`, which is not supported".into());
-        }
-        let whole = id.as_f64().filter(|id| id.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(id));
-        kept.push(whole.ok_or_else(|| {
-            format!("has {:.40} among its `input_ids`, which is no token id", id.to_string())
-        })? as u32);
-    }
-    Ok(kept)
+    ids(number, &row).map(Some)
 }

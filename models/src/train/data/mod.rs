@@ -1,11 +1,16 @@
 //! A file of training data as rows of token ids, which lie in temporary files and not in memory.
 
+mod fields;
 mod json_lines;
 mod order;
 mod store;
+#[cfg(test)]
+mod tests;
 mod text;
+mod version1;
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{self, BufRead, BufReader, Read},
     path::Path,
@@ -16,7 +21,11 @@ pub use order::Order;
 use store::Writer;
 pub use store::{Dataset, Row};
 
-use crate::{Result, Tokenizer, progress};
+use crate::{Error, Format, Result, Tokenizer, progress, tokenizer::Document};
+
+/// The format is told from at least this many bytes and lines of a file.
+const HEAD_BYTES: usize = 64 << 10;
+const HEAD_LINES: usize = 4;
 
 /// Which rules turn a file into tokens. A run keeps those that it began with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,27 +53,26 @@ pub struct Reading<'a> {
 }
 
 impl Reading<'_> {
-    /// Reads a whole file, or gives `None` if that is cancelled. It is JSON Lines if its name or its first line says so.
+    /// Reads a whole file of text or JSON Lines, or gives `None` if that is cancelled.
     pub fn read(&self, path: &Path) -> Result<Option<Dataset>> {
-        let unreadable = |error: io::Error| format!("cannot read {}: {error}", path.display());
+        let source = Source { reading: self, path };
+        let unreadable = |error| source.unreadable(error);
         let file = File::open(path).map_err(unreadable)?;
         let bar = progress::bytes("reading", file.metadata().map_err(unreadable)?.len());
         let decoded =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bar.wrap_read(file));
-        let (mut rest, mut head) = (BufReader::new(decoded), Vec::new());
-        let mut limited = rest.by_ref().take(json_lines::MOST_LINE_BYTES);
-        while limited.read_until(b'\n', &mut head).map_err(unreadable)? > 0 && head.trim_ascii().is_empty() {}
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let is_json =
-            ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known) || json_lines::is_row(&head);
+        let mut rest = BufReader::new(decoded);
+        let head = head(&mut rest).map_err(unreadable)?;
 
-        let input = &mut head.as_slice().chain(rest);
-        let mut source = Source { reading: self, path, rows: Writer::new(self.spool, self.length)? };
-        if is_json { json_lines::read(&mut source, input) } else { text::read(&mut source, input) }?;
+        let (input, mut rows) = (&mut head.as_slice().chain(rest), Writer::new(self.spool, self.length)?);
+        let format = match self.rules {
+            Rules::Version1 => version1::read(&source, &head, input, &mut rows),
+            Rules::Current => source.read(&head, input, &mut rows),
+        }?;
         if (self.is_cancelled)() {
             return Ok(None);
         }
-        match source.rows.finish(if is_json { "JSON Lines" } else { "text" })? {
+        match rows.finish(format.name())? {
             data if data.rows == 0 => {
                 Err(format!("{} has nothing to train on: that takes two tokens in a row", path.display())
                     .into())
@@ -74,20 +82,75 @@ impl Reading<'_> {
     }
 }
 
+/// The first lines of `input`.
+fn head(input: &mut dyn BufRead) -> io::Result<Vec<u8>> {
+    let (mut input, mut head, mut lines) = (input.take(json_lines::MOST_LINE_BYTES), Vec::new(), 0);
+    while head.len() < HEAD_BYTES || lines < HEAD_LINES {
+        let start = head.len();
+        if input.read_until(b'\n', &mut head)? == 0 {
+            break;
+        }
+        lines += usize::from(!head[start..].trim_ascii().is_empty());
+    }
+    Ok(head)
+}
+
 /// A file that is being read.
 struct Source<'a> {
     reading: &'a Reading<'a>,
     path: &'a Path,
-    rows: Writer,
 }
 
 impl Source<'_> {
-    fn refuse(&self, line: usize, problem: impl std::fmt::Display) -> crate::Error {
+    /// Reads `input`, which starts with `head`, into `rows`.
+    fn read(&self, head: &[u8], input: &mut dyn BufRead, rows: &mut Writer) -> Result<Format> {
+        if head.contains(&0) {
+            self.text(1, head)?;
+        }
+        let format = Format::of(self.path, &String::from_utf8_lossy(head));
+        let end_ids = self.reading.tokenizer.map(Tokenizer::end_ids).transpose()?.unwrap_or_default();
+        let document = |line| {
+            self.tokenizer(line, self.reading.tokenizer).map(|tokenizer| Document::new(tokenizer, &end_ids))
+        };
+        let refuse = |remedy: &str| {
+            let (path, format) = (self.path.display(), format.name());
+            Err(format!("{path} is {format}, but the data must be text or JSON Lines; {remedy}").into())
+        };
+        match format {
+            Format::Text => text::read(self, input, rows, document(1)?),
+            Format::JsonLines => json_lines::read(self, input, rows, &|line, row| {
+                fields::check_all_is_learnt(row).map_err(|why| self.refuse(line, why))?;
+                fields::ids(self, line, row, |text| {
+                    let mut document = document(line)?;
+                    let mut ids = document.push(text).map_err(|error| self.untokenizable(line, error))?;
+                    ids.extend(document.finish().map_err(|error| self.untokenizable(line, error))?);
+                    Ok(ids)
+                })
+            }),
+            Format::JsonArray => refuse("put each object on a line of its own, as `jq -c '.[]'` does"),
+            Format::Table => refuse("write each row as {\"text\": \"...\"}, or name plain text *.txt"),
+            Format::LfsPointer => refuse("fetch the file itself with `git lfs pull`"),
+        }?;
+        Ok(format)
+    }
+
+    fn refuse(&self, line: usize, problem: impl Display) -> Error {
         format!("line {line} of {} {problem}", self.path.display()).into()
     }
 
-    fn unreadable(&self, error: io::Error) -> crate::Error {
+    fn unreadable(&self, error: io::Error) -> Error {
         format!("cannot read {}: {error}", self.path.display()).into()
+    }
+
+    fn untokenizable(&self, line: usize, error: Error) -> Error {
+        format!("cannot tokenize the text from line {line} of {}: {error}", self.path.display()).into()
+    }
+
+    /// The tokenizer that the text on `line` needs.
+    fn tokenizer<T>(&self, line: usize, tokenizer: Option<T>) -> Result<T> {
+        tokenizer.ok_or_else(|| {
+            self.refuse(line, "is text, but the model has no tokenizer.json; give `input_ids`")
+        })
     }
 
     /// `bytes`, which begin on `line`, as text.
@@ -103,23 +166,14 @@ impl Source<'_> {
         Ok(valid)
     }
 
-    fn encode(&self, line: usize, text: &str, begins_document: bool) -> Result<Vec<u32>, String> {
-        let place = || format!("line {line} of {}", self.path.display());
-        let lacking =
-            || format!("{} is text, but the model has no tokenizer.json; give `input_ids`", place());
-        let tokenizer = self.reading.tokenizer.ok_or_else(lacking)?;
-        let ids = if begins_document { tokenizer.encode(text) } else { tokenizer.encode_verbatim(text) };
-        ids.map_err(|error| format!("cannot tokenize {}: {error}", place()))
-    }
-
-    /// Adds `ids`, which are from `line` or soon after it, to the current document.
-    fn push(&mut self, line: usize, ids: &[u32]) -> Result {
+    /// Adds `ids`, which are from `line` or after it, to the current document of `rows`.
+    fn push(&self, rows: &mut Writer, line: usize, ids: &[u32]) -> Result {
         let vocab = self.reading.vocab;
         match ids.iter().find(|&&id| id as usize >= vocab) {
             Some(id) => {
                 Err(self.refuse(line, format_args!("has the token id {id}, but the model has only {vocab}")))
             }
-            None => self.rows.push(ids),
+            None => rows.push(ids),
         }
     }
 }

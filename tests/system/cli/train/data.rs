@@ -13,19 +13,20 @@ fn run(model: &Scratch, name: &str, contents: impl AsRef<[u8]>, flags: &str) -> 
 #[test]
 fn oracle_every_form_of_the_same_rows_gives_the_same_steps() {
     let (model, flags) = (Scratch::new(), "--batch 2 --seq-len 3");
-    let rows = [&[1, 2, 3, 4][..], &[4, 5, 6, 7], &[7, 8]];
+    let end = model.size("eos_token_id") as u32;
+    let rows = [&[1, 2, 3, end][..], &[end, 5, 6, end], &[end, end]];
     let ids = json_lines(rows.map(|row| json!({"input_ids": row})));
     let expected = run(&model, "ids.jsonl", &ids, flags);
     assert_eq!(column(&expected, "tokens"), [6.0, 4.0]);
 
-    let text = "w1 w2\n\nw3 w4 w5\n w6 w7 w8";
+    let text = &format!("w1 w2\n\nw3 w{end} w5\n w6 w{end} w{end}");
     let windows = |text: &str| format!("\u{feff}\r\n{}\r\n \r\n", text.replace('\n', "\r\n\r\n"));
     let masked = |row: &[u32]| {
         let (ids, mask) = ([row, &[0]].concat(), [vec![1; row.len()], vec![0]].concat());
         json!({"id": "x", "input_ids": ids, "labels": ids, "attention_mask": mask})
     };
     let files: [(&str, Vec<u8>); 8] = [
-        ("book.txt", text.into()),
+        ("book.txt", text.as_str().into()),
         ("windows.txt", windows(text).into()),
         ("wide.txt", windows(text).encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("windows.data", windows(&ids).into()),
@@ -54,7 +55,8 @@ fn oracle_every_form_of_the_same_rows_gives_the_same_steps() {
 fn oracle_a_long_text_loses_no_token_between_its_pieces() {
     let (model, ids) = (Scratch::new(), Vec::from_iter((0..60_001).map(|at| at * 7 % 53)));
     let flags = "--batch 500 --seq-len 8 --steps 1 --shuffle";
-    let expected = run(&model, "ids.jsonl", json!({"input_ids": ids}).to_string(), flags);
+    let ended = [&ids[..], &[model.size("eos_token_id") as u32]].concat();
+    let expected = run(&model, "ids.jsonl", json!({"input_ids": ended}).to_string(), flags);
     assert_eq!(run(&model, "book.txt", words(&ids), flags), expected);
 }
 
@@ -101,7 +103,7 @@ fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
         );
     }
     model.write("bad.txt", ["w1 w2\n".repeat(30_000).as_bytes(), b"caf\xe9"].concat());
-    model.write("short.txt", "w1\n");
+    model.write("short.txt", "\n");
     for (file, cause) in [
         ("bad.txt", "line 30001 of bad.txt is not valid text"),
         ("short.txt", "short.txt has nothing to train on"),
@@ -113,4 +115,41 @@ fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
     }
     fs::remove_file(model.file("tokenizer.json")).unwrap();
     assert_refused(&mut model.train("--data short.txt"), "the model has no tokenizer.json");
+}
+
+#[test]
+fn oracle_rows_in_another_format_are_refused_from_a_file_and_from_a_pipe() {
+    let model = Scratch::new();
+    for (contents, cause) in [
+        ("id,text\n1,w1 w2\n", "is a table (CSV or TSV), but"),
+        ("[\n  {\"text\": \"w1 w2\"}\n]", "is a JSON array, but"),
+        ("xt\": \"w1\"}\n{\"text\": \"w1 w2\"}\n", "is not a whole JSON object"),
+        ("{\"input_ids\": [1, 2], \"completion_mask\": [0, 1]}", "has a `completion_mask` field"),
+    ] {
+        model.write("data.txt", contents);
+        assert_refused(&mut model.train("--data data.txt"), &format!("data.txt {cause}"));
+        let (pipe, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(contents.as_bytes()).unwrap();
+        drop(writer);
+        assert_refused(model.train("--data /dev/stdin").stdin(pipe), &format!("/dev/stdin {cause}"));
+    }
+}
+
+#[test]
+fn oracle_a_long_row_takes_little_memory() {
+    let model = Scratch::new();
+    model.write("long.jsonl", json!({"text": "w1 w2 w3 ".repeat(350_000)}).to_string());
+    let mut command = model.train("--data long.jsonl --steps 1 --batch 1 --seq-len 8");
+    #[expect(clippy::zombie_processes, reason = "`wait4` waits for it")]
+    let child =
+        command.env("RAYON_NUM_THREADS", "2").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let mut status = 0;
+    // SAFETY: zeros are a valid `rusage`, and `wait4` only writes to that and to `status`.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        assert!(libc::wait4(child.id() as i32, &mut status, 0, &mut usage) > 0);
+        usage
+    };
+    // Tokenizing these 3 MB at once takes over 400 MB.
+    assert!(status == 0 && usage.ru_maxrss < 250_000, "{status}, with {} kB", usage.ru_maxrss);
 }

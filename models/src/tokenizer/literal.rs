@@ -1,0 +1,104 @@
+//! Keeping a user's text from becoming the control tokens that give a conversation its structure.
+//!
+//! Where a message spells such a token, a private-use character stands in for the spelling's first character. The
+//! template renders that message, the tokenizer finds the template's own tokens, and the characters are put back
+//! before the text between those tokens is tokenized.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
+
+use super::Tokenizer;
+use crate::Result;
+
+/// The tokens that only a chat template may write.
+pub(crate) struct Controls<'a> {
+    tokenizer: &'a Tokenizer,
+    spellings: BTreeMap<u32, &'a str>,
+}
+
+impl<'a> Controls<'a> {
+    /// The special tokens, and the other added tokens that `template` uses as markup, such as `<think>`.
+    pub fn new(tokenizer: &'a Tokenizer, template: &str) -> Self {
+        let added = tokenizer.inner.get_added_vocabulary().get_added_tokens_decoder().iter();
+        let is_markup = |spelling: &str| {
+            spelling.contains(|c: char| c.is_ascii_punctuation())
+                && spelling.len() > 1
+                && template.contains(spelling)
+        };
+        let is_named = |spelling: &str| tokenizer.named.values().any(|named| named == spelling);
+        let spellings = added
+            .filter(|(_, token)| token.special || is_named(&token.content) || is_markup(&token.content))
+            .filter(|(_, token)| !token.content.trim().is_empty())
+            .map(|(&id, token)| (id, token.content.as_str()));
+        Controls { tokenizer, spellings: spellings.collect() }
+    }
+
+    /// The ids of what `render` makes of `message`, with control tokens only where `render` wrote them.
+    pub fn encode(&self, message: &str, render: impl FnOnce(&str) -> Result<String>) -> Result<Vec<u32>> {
+        let starts = self.starts(message);
+        if starts.is_empty() {
+            return self.tokenizer.encode_verbatim(&render(message)?);
+        }
+        let hidden = BTreeSet::from_iter(starts.iter().filter_map(|&start| message[start..].chars().next()));
+        let used = BTreeSet::from_iter(message.chars());
+        let unused = ('\u{f0000}'..=char::MAX).filter(|stand_in| !used.contains(stand_in));
+        let stand_ins = BTreeMap::from_iter(hidden.iter().copied().zip(unused));
+        if stand_ins.len() < hidden.len() {
+            return Err("it has every private-use character".into());
+        }
+        let hide = |(at, character)| if starts.contains(&at) { stand_ins[&character] } else { character };
+        let reveal = |found| stand_ins.iter().find(|pair| *pair.1 == found).map_or(found, |pair| *pair.0);
+
+        let mut text = self.split(&render(&message.char_indices().map(hide).collect::<String>())?);
+        text.normalize(|part| {
+            part.map(reveal);
+            Ok(())
+        })?;
+        self.tokenizer
+            .inner
+            .get_pre_tokenizer()
+            .iter()
+            .try_for_each(|cutter| cutter.pre_tokenize(&mut text))?;
+        text.tokenize(|word| self.plain_tokens(word.get()))?;
+        Ok(text.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+
+    /// `text`, normalized and cut at the added tokens.
+    fn split(&self, text: &str) -> PreTokenizedString {
+        let tokenizer = &self.tokenizer.inner;
+        tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text)
+    }
+
+    /// Where control tokens start in `text`, as it is or once it is normalized.
+    fn starts(&self, text: &str) -> BTreeSet<usize> {
+        let present = self.spellings.values().filter(|spelling| text.contains(**spelling));
+        let mut starts = Vec::from_iter(present.flat_map(|spelling| {
+            text.char_indices().map(|(at, _)| at).filter(move |&at| text[at..].starts_with(spelling))
+        }));
+        for (_, (start, _), tokens) in
+            self.split(text).get_splits(OffsetReferential::Original, OffsetType::Byte)
+        {
+            if tokens.iter().flatten().any(|token| self.spellings.contains_key(&token.id)) {
+                starts.push(start);
+            }
+        }
+        starts.into_iter().map(|start| text.len() - text[start..].trim_start().len()).collect()
+    }
+
+    /// The tokens of a word. A control token that the vocabulary itself would make is spelt by its characters.
+    fn plain_tokens(&self, word: &str) -> Result<Vec<Token>> {
+        let (model, mut tokens) = (self.tokenizer.inner.get_model(), Vec::new());
+        for token in model.tokenize(word)? {
+            let source = word.get(token.offsets.0..token.offsets.1).unwrap_or_default();
+            if self.spellings.get(&token.id) == Some(&source) {
+                for character in source.split_inclusive(|_| true) {
+                    tokens.extend(model.tokenize(character)?);
+                }
+            } else {
+                tokens.push(token);
+            }
+        }
+        Ok(tokens)
+    }
+}
