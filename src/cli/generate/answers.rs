@@ -8,7 +8,7 @@ use std::{
 use serde::Serialize;
 use shardstep_models::{Event, Result, Stop, TextStream, Tokenizer};
 
-use crate::cli::output::unwritable;
+use crate::cli::output::{may_be_terminal, unwritable, without_controls};
 
 /// A line of `--json`.
 #[derive(Serialize)]
@@ -46,8 +46,9 @@ impl Answer<'_> {
 }
 
 /// Streams the first unfinished answer, and holds back the later ones.
-pub struct Printer<'a, W> {
-    out: W,
+pub struct Printer<'a> {
+    /// Whether the output may reach a terminal.
+    is_shown: bool,
     json: bool,
     prompts: &'a [Vec<u32>],
     tokenizer: Option<&'a Tokenizer>,
@@ -57,9 +58,10 @@ pub struct Printer<'a, W> {
     begun: bool,
 }
 
-impl<'a, W: Write> Printer<'a, W> {
-    pub fn new(out: W, json: bool, prompts: &'a [Vec<u32>], tokenizer: Option<&'a Tokenizer>) -> Self {
-        Printer { out, json, prompts, tokenizer, answers: BTreeMap::new(), current: 0, begun: false }
+impl<'a> Printer<'a> {
+    pub fn new(json: bool, prompts: &'a [Vec<u32>], tokenizer: Option<&'a Tokenizer>) -> Self {
+        let is_shown = may_be_terminal();
+        Printer { is_shown, json, prompts, tokenizer, answers: BTreeMap::new(), current: 0, begun: false }
     }
 
     pub fn record(&mut self, event: Event) -> Result {
@@ -81,23 +83,21 @@ impl<'a, W: Write> Printer<'a, W> {
     fn print_current(&mut self) -> io::Result<bool> {
         let Some(answer) = self.answers.get_mut(&self.current) else { return Ok(false) };
         let (number, prompt_ids) = (self.current + 1, &self.prompts[self.current]);
+        let mut printed = String::new();
         if !self.json {
             // Every line carries its prompt's number, so no generated text can pass for another answer.
             let label = if self.prompts.len() > 1 { format!("[{number}] ") } else { String::new() };
             let start = if std::mem::replace(&mut self.begun, true) { "" } else { &label };
-            write!(
-                self.out,
-                "{start}{}",
-                std::mem::take(&mut answer.text).replace('\n', &format!("\n{label}"))
-            )?;
+            printed =
+                format!("{start}{}", std::mem::take(&mut answer.text).replace('\n', &format!("\n{label}")));
         } else if answer.stop.is_some() {
             let text = answer.stream.is_some().then_some(answer.text.as_str());
-            write!(self.out, "{}", serde_json::to_string(&Record { prompt_ids, ids: &answer.ids, text })?)?;
+            printed = serde_json::to_string(&Record { prompt_ids, ids: &answer.ids, text })?;
         }
-        if answer.stop.is_some() {
-            writeln!(self.out)?;
-        }
-        self.out.flush()?;
+        printed.extend(answer.stop.map(|_| '\n'));
+        let mut out = io::stdout();
+        out.write_all(if self.is_shown { without_controls(&printed) } else { printed }.as_bytes())?;
+        out.flush()?;
         if answer.stop == Some(Stop::Context) {
             let length = prompt_ids.len() + answer.ids.len();
             eprintln!("note: prompt {number} stopped at the model's context of {length} tokens");

@@ -5,8 +5,9 @@ mod lines;
 mod prompts;
 
 use std::{
-    io,
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -132,15 +133,29 @@ impl Generate {
         let loading = start.elapsed();
         let mut generator = Generator::new(job, &model, &request, plan.as_ref())?;
         let cache_bytes = generator.cache_bytes();
-        if job.rank() != 0 {
-            return generator.run(|_| Ok(())).map(drop);
-        }
-        let mut printer = Printer::new(io::stdout(), self.common.json, &request.prompts, tokenizer.as_ref());
-        let timing = generator.run(|event| printer.record(event))?;
-        if self.stats {
-            eprintln!("{}", serde_json::to_string(&Stats::new(job, loading, timing, bytes, cache_bytes))?);
-        }
-        Ok(())
+        // A thread does the printing, so that a slow reader holds up no step, and so no other rank.
+        thread::scope(|scope| {
+            let (sender, events) = mpsc::channel();
+            let mut printer = Printer::new(self.common.json, &request.prompts, tokenizer.as_ref());
+            let printing =
+                scope.spawn(move || events.into_iter().try_for_each(|event| printer.record(event)));
+            let printed = || printing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            let timing =
+                generator.run(|event| if job.rank() == 0 { Ok(sender.send(event)?) } else { Ok(()) });
+            drop(sender);
+            match timing {
+                // If printing failed, that is the cause.
+                Err(error) => printed().and(Err(error)),
+                Ok(timing) => from_first_rank(job, || {
+                    printed()?;
+                    if self.stats {
+                        let stats = Stats::new(job, loading, timing, bytes, cache_bytes);
+                        eprintln!("{}", serde_json::to_string(&stats)?);
+                    }
+                    Ok(())
+                }),
+            }
+        })
     }
 
     /// The ids of the prompts, and on rank 0 the tokenizer. Only that rank has standard input.

@@ -9,6 +9,7 @@ mod inside;
 mod json_fields;
 mod output;
 mod stored;
+mod text;
 mod train;
 
 use std::{
