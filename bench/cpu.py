@@ -40,6 +40,7 @@ def decode(program: Path, dtype: str) -> float:
 
 def train(program: Path) -> float:
     flags = ["--device=cpu", "--dtype=f32", "--model=openai-community/gpt2", f"--steps={RUNS + 1}"]
+    flags += ["--weight-decay=0.1"]
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder) / "data.jsonl", Path(folder) / "run"
         data.write_text(json.dumps({"input_ids": token_ids(Cpu.batch * Cpu.seq + 1)}))

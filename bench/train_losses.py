@@ -71,7 +71,8 @@ def compare(options: argparse.Namespace, folder: Path) -> Result:
     if len(rows) < options.batch * options.steps:
         raise SystemExit(f"{options.text} has only {len(rows)} whole rows")
     held_out.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in batches[0].tolist()))
-    flags += [f"--steps={options.steps}", f"--lr={RATE}", "--validation", held_out]
+    flags += [f"--steps={options.steps}", f"--lr={RATE}", "--weight-decay=0.1", "--no-shuffle"]
+    flags += ["--validation", held_out]
     lines = run(program, "train", *flags, "--model", start, "--out", end).stdout.splitlines()
     records = [json.loads(line) for line in lines]
 

@@ -23,13 +23,14 @@ mod rotary;
 mod schedule;
 mod tokenizer;
 mod train;
+mod trained;
 
 pub use chat::ChatTemplate;
 pub use config::{Config, end_ids, stored_dtype};
-pub use export::is_exported;
+pub use export::{CONFIG, Companions, exported_names};
 pub use format::Format;
 pub use generate::{Event, Generator, Request, Sampling, Stop, Timing, Workload};
-pub use hub::{Located, Wanted, locate};
+pub use hub::{Located, WEIGHTS, Wanted, cached_snapshots, locate};
 pub use load::Loaded;
 pub use model::Model;
 pub use optimizer::{Optimizer, OptimizerState, Update};
@@ -37,6 +38,7 @@ pub use placement::check_mesh;
 pub use schedule::Schedule;
 pub use tokenizer::{TextStream, Tokenizer};
 pub use train::{Dataset, Order, Origin, Progress, Reading, Row, Rules, Started, Trainer, Training};
+pub use trained::has_head;
 
 /// A failure, with a message that names its cause.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeSet, path::Path};
 
 use shardstep::{Array, Checkpoint, Create, DType, Job, Plan};
 
-use crate::{Config, Model, Result, Workload, export::by_expert, hub, placement, progress};
+use crate::{Config, Model, Result, Workload, export::by_expert, hub, placement, progress, trained};
 
 /// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
 const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
@@ -52,7 +52,9 @@ pub(crate) struct Weights<'a> {
 impl<'a> Weights<'a> {
     pub fn open(folder: &'a Path) -> Result<Self> {
         // This words a missing or damaged index in Hugging Face's terms.
-        hub::weight_files(folder)?;
+        if !trained::is_checkpoint(folder) {
+            hub::weight_files(folder)?;
+        }
         Ok(Weights { folder, checkpoint: Checkpoint::open(folder)? })
     }
 
@@ -70,11 +72,13 @@ impl<'a> Weights<'a> {
         config: &Config,
         model: Create<'static, Model<Array>>,
     ) -> Result<(Model<Array>, u64)> {
-        let stored: BTreeSet<_> = self.checkpoint.names().collect();
+        let of_run = trained::weight_names(&self.checkpoint);
+        let stored = of_run.clone().unwrap_or_else(|| self.checkpoint.names().collect());
         let unused = RefCell::new(stored.clone());
         let experts = config.routing().map_or(0, |routing| routing.experts);
         let rename = |path: &str| {
             let name = by_expert(stored_name(path, &stored));
+            let name = if of_run.is_some() { trained::stored_name(path) } else { name };
             let count = if name.contains("{}") { experts } else { 1 };
             for expert in 0..count {
                 unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string()));

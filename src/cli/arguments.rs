@@ -4,17 +4,21 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
 use shardstep::{Check, Job, Launch, Links};
+use shardstep_device::Properties;
 use shardstep_models::{Config, Result, Wanted, check_mesh};
 
-use super::sharing::find_model;
+use super::model::ModelFolders;
+
+/// The first compute capability with tensor cores for `bf16`.
+const BF16_CAPABILITY: u32 = 80;
 
 /// The flags that say which model is meant, and what its plan must respect.
 #[derive(Args)]
 pub struct Common {
-    /// A folder with config.json and safetensors weights, or a name on the Hugging Face hub
+    /// A folder with config.json and safetensors weights, a run or a checkpoint of `train`, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_NAME")]
     pub model: String,
-    /// The type to compute in [default: the checkpoint's, or f32 for training]
+    /// The type to compute in [default: the checkpoint's; for training, bf16 on GPUs that have it, or else f32]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
     /// The most that a rank may hold, such as 40GiB. The planner then places the weights
@@ -37,6 +41,16 @@ impl Common {
         })
     }
 
+    /// The type that a training step computes in. All ranks call this together.
+    pub fn training_dtype(&self, job: &Job) -> Result<shardstep::DType> {
+        let gpu = job.gpu().map(Properties::of).transpose()?;
+        let has_bf16 = match gpu {
+            Some(gpu) => !job.any(gpu.capability < BF16_CAPABILITY)?,
+            None => false,
+        };
+        Ok(self.dtype().unwrap_or(if has_bf16 { shardstep::DType::BF16 } else { shardstep::DType::F32 }))
+    }
+
     /// Runs `work` with the links that were asked for.
     pub fn run(&self, launch: Launch, work: impl Fn(&Job) -> Result + Sync) -> Result {
         let links = self.links();
@@ -45,14 +59,15 @@ impl Common {
         Ok(launch.links(links.clone().unwrap_or_default()).run(work)?)
     }
 
-    /// The model's folder, and the config that all ranks agree on.
-    pub fn find_model(&self, job: &Job, wanted: Wanted, trains: bool) -> Result<(PathBuf, Config)> {
+    /// The model's folders, and the config that all ranks agree on.
+    pub fn find_model(&self, job: &Job, wanted: Wanted, trains: bool) -> Result<(ModelFolders, Config)> {
         self.check_mesh(job, None, trains)?;
-        let folder = find_model(job, &self.model, wanted)?;
+        let found = ModelFolders::find(job, &self.model, wanted)?;
+        let folder = found.folder.clone();
         let config = Config::read(&folder)?;
         self.check_mesh(job, Some(&config), trains)?;
         job.agree("the model's config", &config)?;
-        Ok((folder, config))
+        Ok((found, config))
     }
 
     /// Refuses an axis without a meaning, unless the planner is to give it one. Most mistakes show without the
@@ -129,6 +144,10 @@ pub struct Inspection {
 }
 
 impl Inspection {
+    pub fn compares(&self) -> bool {
+        self.compare_hashes.is_some()
+    }
+
     pub fn apply(&self, launch: Launch) -> Launch {
         let check = (self.record_hashes.clone().map(Check::Record))
             .or(self.compare_hashes.clone().map(Check::Compare))

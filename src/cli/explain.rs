@@ -9,6 +9,7 @@ use shardstep_models::{Config, Result, Sampling, Wanted, Workload, locate, store
 use super::{
     arguments::{Common, Ranks},
     generate,
+    model::ModelFolders,
     output::print,
     train::{self, Recipe},
 };
@@ -81,7 +82,7 @@ impl Explain {
     fn plan(&self, job: &Job) -> Result<Plan> {
         let trains = matches!(self.work, Work::Train);
         self.common.check_mesh(job, None, trains)?;
-        let folder = locate(&self.common.model, None, Wanted::Config)?.folder;
+        let folder = ModelFolders::latest(&locate(&self.common.model, None, Wanted::Config)?.folder)?.folder;
         let config = Config::read(&folder)?;
         self.common.check_mesh(job, Some(&config), trains)?;
         let (rows, length) = match self.work {
@@ -96,7 +97,7 @@ impl Explain {
             );
         }
         if trains {
-            return self.recipe.training(job, &self.common, (rows, length), 1)?.plan(job, config);
+            return self.recipe.training(job, &self.common, (rows, length), 1, false)?.plan(job, config);
         }
         let dtype = self.common.dtype().map_or_else(|| stored_dtype(&folder), Ok)?;
         let memory_limit = self.common.memory_limit;

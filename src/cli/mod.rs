@@ -5,11 +5,16 @@ mod doctor;
 mod explain;
 mod generate;
 mod links;
+mod model;
 mod output;
+mod overwriting;
 mod sharing;
 mod train;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use shardstep::Launch;
@@ -38,6 +43,7 @@ impl Command {
     /// The command that this process was given.
     fn read() -> Result<Self, clap::Error> {
         let matches = Self::command().try_get_matches()?;
+        matches.subcommand().map_or(Ok(()), |(name, matches)| overwriting::check(name, matches))?;
         let mut command = Self::from_arg_matches(&matches)?;
         match (&mut command, matches.subcommand()) {
             (Command::Generate(generate), Some((_, matches))) => generate.order_prompts(matches),
@@ -61,7 +67,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.to_string().starts_with(output::READER_LEFT) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {error}");
+            let _nobody_reads = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }
     }

@@ -11,7 +11,8 @@ use std::{
 
 use crate::{Result, config::Fields};
 
-pub(crate) const WEIGHTS: &str = "model.safetensors";
+/// The file of a model's weights, unless they are in several.
+pub const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
 /// Which of a model's files are needed. Each includes those before it.
@@ -52,6 +53,13 @@ pub fn locate(model: &str, commit: Option<&str>, wanted: Wanted) -> Result<Locat
     let repository = Repository { name: model.to_owned(), cache: cache_folder()?, wanted };
     let commit = repository.fetch(commit)?;
     Ok(Located { folder: repository.snapshot(&commit), commit: Some(commit) })
+}
+
+/// The folders of the cache that hold a commit of the hub's `model`.
+pub fn cached_snapshots(model: &str) -> Vec<PathBuf> {
+    let Ok(cache) = cache_folder() else { return Vec::new() };
+    let all = Repository { name: model.to_owned(), cache, wanted: Wanted::Config }.snapshot("");
+    fs::read_dir(all).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
 /// The files that hold the weights of the checkpoint in a folder.

@@ -17,7 +17,7 @@ use crate::{Config, Model, Result, load::Weights};
 pub enum Origin<'a> {
     /// Random numbers.
     Scratch,
-    /// The folder of a Hugging Face model.
+    /// The weights in the folder of a Hugging Face model, or in another run's checkpoint.
     Pretrained(&'a Path),
     /// What [`Trainer::checkpoint`] wrote, which has the optimizer's state too.
     Checkpoint(&'a Path),
@@ -109,9 +109,9 @@ impl<'a> Trainer<'a> {
         Ok(self.job.checkpoint(folder, &self.state, note)?)
     }
 
-    /// Writes the model to `folder` in Hugging Face's format, with the config and the tokenizer in `original`.
-    pub fn export(&self, original: &Path, folder: &Path) -> Result {
-        self.state.model.export(self.job, original, folder)
+    /// Writes the weights to `folder` in Hugging Face's format. [`Companions`](crate::Companions) make them a model.
+    pub fn export(&self, folder: &Path) -> Result {
+        self.state.model.export(self.job, folder)
     }
 
     /// A micro-batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.

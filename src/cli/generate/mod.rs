@@ -25,6 +25,7 @@ use self::{
 };
 use super::{
     arguments::{Common, Inspection, Ranks, Running},
+    model::ModelFolders,
     sharing::from_first_rank,
 };
 
@@ -114,7 +115,8 @@ impl Generate {
     }
 
     fn run(&self, job: &Job) -> Result {
-        let (folder, config) = self.common.find_model(job, Wanted::Weights, false)?;
+        let (ModelFolders { folder, weights }, config) =
+            self.common.find_model(job, Wanted::Weights, false)?;
         let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
         let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
         let request = Request {
@@ -129,7 +131,7 @@ impl Generate {
 
         let start = Instant::now();
         let Loaded { model, bytes, plan } =
-            Model::load(job, config, &folder, self.common.dtype(), Some(work))?;
+            Model::load(job, config, &weights, self.common.dtype(), Some(work))?;
         let loading = start.elapsed();
         let mut generator = Generator::new(job, &model, &request, plan.as_ref())?;
         let cache_bytes = generator.cache_bytes();

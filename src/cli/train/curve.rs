@@ -17,6 +17,14 @@ pub struct Point {
     pub validation_loss: Option<f64>,
 }
 
+/// How every picture begins.
+pub fn opening() -> String {
+    format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {HEIGHT}' font-family='sans-serif' font-size='13'>\n\
+         <title>Loss by step</title>\n<rect width='100%' height='100%' fill='white'/>\n"
+    )
+}
+
 /// An SVG image. Losses that are not finite are left out.
 pub fn draw(points: &[Point]) -> String {
     let curves = [
@@ -28,10 +36,7 @@ pub fn draw(points: &[Point]) -> String {
     let up = Axis::over(all().map(|point| point.1), 1e-4, [HEIGHT - MARGIN, MARGIN / 2.0]);
     let ([left, right], [bottom, top]) = (across.ends, up.ends);
 
-    let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {HEIGHT}' font-family='sans-serif' font-size='13'>\n\
-         <title>Loss by step</title>\n<rect width='100%' height='100%' fill='white'/>\n"
-    );
+    let mut svg = opening();
     let rule = |path: String| format!("<path d='{path}' stroke='#ddd'/>\n");
     let label = |x: f64, y: f64, anchor: &str, colour: &str, text: &str| {
         format!("<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}' fill='{colour}'>{text}</text>\n")

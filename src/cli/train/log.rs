@@ -1,22 +1,22 @@
-//! What rank 0 reports of each step: on standard output, in a progress bar, and in the run's folder.
+//! What rank 0 reports of each step: on the console, and in the run's metrics.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, BufRead, BufReader, Write},
     ops::Range,
     path::{Path, PathBuf},
     time::Instant,
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use shardstep_models::Result;
 
 use super::{
+    console::Console,
+    contents::METRICS,
     curve::{self, Point},
-    folder::{CURVE, METRICS},
 };
-use crate::cli::output::print;
 
 /// Without `--json`, a line is printed once in this many steps.
 const TEXT_EVERY: u64 = 10;
@@ -43,30 +43,50 @@ struct Metrics<'a> {
     peak_bytes: usize,
 }
 
+/// Whether a run wrote this line of a metrics file, though a crash may have cut it short or left zeros.
+pub fn is_metrics(line: &[u8]) -> bool {
+    const START: &[u8] = b"{\"step\":";
+    match serde_json::from_slice::<Value>(line) {
+        Ok(line) => {
+            ["step", "skipped", "tokens_per_second", "peak_bytes"].iter().all(|key| line.get(key).is_some())
+        }
+        Err(_) => line.iter().zip(START).take_while(|pair| *pair.0 != 0).all(|(a, b)| a == b),
+    }
+}
+
 pub struct Log {
     json: bool,
     /// The steps before the first and up to the last.
     steps: Range<u64>,
-    bar: ProgressBar,
+    pub console: Console,
     lap: Instant,
-    files: Option<Files>,
-}
-
-struct Files {
-    folder: PathBuf,
-    metrics: File,
+    file: Option<(PathBuf, File)>,
+    /// The lines that wait for the file.
+    unwritten: String,
     points: Vec<Point>,
 }
 
 impl Log {
-    pub fn new(json: bool, steps: Range<u64>, folder: Option<&Path>) -> Result<Self> {
-        let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
-        let bar = ProgressBar::new(steps.end).with_style(style).with_finish(ProgressFinish::AndClear);
-        let bar = bar.with_position(steps.start).with_message("compiling");
-        bar.tick();
-        let open =
-            |folder| Files::open(folder, steps.start).map_err(|error| unwritable(folder, METRICS, error));
-        Ok(Log { json, files: folder.map(open).transpose()?, steps, bar, lap: Instant::now() })
+    pub fn new(json: bool, steps: Range<u64>) -> Result<Self> {
+        let (console, lap) = (Console::new(steps.clone())?, Instant::now());
+        Ok(Log { json, steps, console, lap, file: None, unwritten: String::new(), points: Vec::new() })
+    }
+
+    /// Begins to write the metrics in `folder`, if that has not begun. Its lines of steps that are done again go.
+    pub fn write_to(&mut self, folder: &Path) -> Result {
+        if self.file.is_none() {
+            let path = folder.join(METRICS);
+            let (file, points) = reopen(&path, self.steps.start).map_err(|error| unwritable(&path, error))?;
+            self.points.splice(..0, points);
+            self.file = Some((path, file));
+        }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result {
+        let Some((path, file)) = &mut self.file else { return Ok(()) };
+        let lines = std::mem::take(&mut self.unwritten);
+        Ok(file.write_all(lines.as_bytes()).map_err(|error| unwritable(path, error))?)
     }
 
     /// The tokens per second of a step that has just ended.
@@ -79,68 +99,61 @@ impl Log {
         self.lap = Instant::now();
     }
 
-    pub fn note(&self, text: &str) {
-        self.bar.suspend(|| eprintln!("note: {text}"));
+    /// Adds a step to the metrics.
+    pub fn record(&mut self, record: &Record, tokens_per_second: f64, peak_bytes: usize) -> Result {
+        let &Record { step, loss, validation_loss, .. } = record;
+        self.unwritten +=
+            &(serde_json::to_string(&Metrics { record, tokens_per_second, peak_bytes })? + "\n");
+        self.points.push(Point { step, loss: Some(loss.into()), validation_loss });
+        self.flush()
     }
 
-    pub fn record(&mut self, record: &Record, tokens_per_second: f64, peak_bytes: usize) -> Result {
+    /// Shows a step on the console.
+    pub fn show(&self, record: &Record, tokens_per_second: f64) -> Result {
         let &Record { step, loss, grad_norm, validation_loss, .. } = record;
-        if let Some(Files { folder, metrics, points }) = &mut self.files {
-            let line = serde_json::to_string(&Metrics { record, tokens_per_second, peak_bytes })? + "\n";
-            metrics.write_all(line.as_bytes()).map_err(|error| unwritable(folder, METRICS, error))?;
-            points.push(Point { step, loss: Some(loss.into()), validation_loss });
-        }
         if record.skipped {
-            self.note(&format!("step {step} changed nothing, as the norm of its gradients is {grad_norm}"));
+            self.console
+                .note(format!("step {step} changed nothing, as the norm of its gradients is {grad_norm}"));
         }
-        let is_first = step == self.steps.start + 1;
+        let is_at_an_end = step == self.steps.start + 1 || step == self.steps.end;
         let status = format!("loss {loss:.4}, {tokens_per_second:.0} tokens/s");
         if self.json {
-            self.bar.suspend(|| print(&(serde_json::to_string(record)? + "\n")))?;
-        } else if is_first || step == self.steps.end || step % TEXT_EVERY == 0 || validation_loss.is_some() {
+            self.console.line(serde_json::to_string(record)?);
+        } else if is_at_an_end || step % TEXT_EVERY == 0 || validation_loss.is_some() {
             let validation =
                 validation_loss.map(|loss| format!(", validation loss {loss:.4}")).unwrap_or_default();
-            self.bar.suspend(|| print(&format!("step {step}: {status}{validation}\n")))?;
+            self.console.line(format!("step {step}: {status}{validation}"));
         }
-        self.bar.set_message(status);
-        self.bar.set_position(step);
-        if is_first {
-            // Its time is mostly that of compiling.
-            self.bar.reset_eta();
-        }
+        self.console.status(step, status);
         Ok(())
     }
 
-    /// Makes the metrics so far outlast a crash, and draws them.
-    pub fn save(&self) -> Result {
-        let Some(Files { folder, metrics, points }) = &self.files else { return Ok(()) };
-        metrics.sync_all().map_err(|error| unwritable(folder, METRICS, error))?;
-        Ok(fs::write(folder.join(CURVE), curve::draw(points))
-            .map_err(|error| unwritable(folder, CURVE, error))?)
+    /// Makes the metrics so far outlast a crash, and gives their picture. `None` while they wait for the file.
+    pub fn save(&self) -> Result<Option<String>> {
+        let Some((path, file)) = &self.file else { return Ok(None) };
+        file.sync_all().map_err(|error| unwritable(path, error))?;
+        Ok(Some(curve::draw(&self.points)))
     }
 }
 
-fn unwritable(folder: &Path, name: &str, error: io::Error) -> String {
-    format!("cannot write {}: {error}", folder.join(name).display())
+fn unwritable(path: &Path, error: io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
 }
 
-impl Files {
-    /// Keeps the lines up to `step`. Later ones are of steps that will be done again.
-    fn open(folder: &Path, step: u64) -> io::Result<Self> {
-        let metrics = File::options().read(true).append(true).create(true).open(folder.join(METRICS))?;
-        let (mut reader, mut line, mut points, mut end) =
-            (BufReader::new(&metrics), Vec::new(), Vec::new(), 0);
-        let mut kept = 0;
-        while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-            end += line.len() as u64;
-            match Point::deserialize(&mut serde_json::Deserializer::from_slice(&std::mem::take(&mut line))) {
-                Ok(point) if point.step > step => break,
-                Ok(point) => points.push(point),
-                Err(_) => continue,
-            }
-            kept = end;
+/// Keeps the lines up to `step`, and gives their points.
+fn reopen(path: &Path, step: u64) -> io::Result<(File, Vec<Point>)> {
+    let metrics = File::options().read(true).append(true).create(true).open(path)?;
+    let (mut reader, mut line, mut points, mut end) = (BufReader::new(&metrics), Vec::new(), Vec::new(), 0);
+    let mut kept = 0;
+    while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        end += line.len() as u64;
+        match Point::deserialize(&mut serde_json::Deserializer::from_slice(&std::mem::take(&mut line))) {
+            Ok(point) if point.step > step => break,
+            Ok(point) => points.push(point),
+            Err(_) => continue,
         }
-        metrics.set_len(kept)?;
-        Ok(Files { folder: folder.into(), metrics, points })
+        kept = end;
     }
+    metrics.set_len(kept)?;
+    Ok((metrics, points))
 }

@@ -1,27 +1,36 @@
 //! `shardstep train`: its flags, and what follows from them alone.
 
+mod console;
+pub mod contents;
 mod curve;
 mod folder;
+mod health;
+mod keeper;
 mod log;
 mod position;
+mod recipe;
 mod run;
+mod saving;
+mod start;
+mod stopping;
 
 use std::{
+    env,
     num::{NonZeroU64, NonZeroUsize},
     path::PathBuf,
-    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
 };
 
-use clap::{Args, ValueEnum};
-use shardstep::{DType, Job, Optimizer, Schedule};
-use shardstep_models::{Order, Result, Training};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use shardstep_models::{Order, Result};
 
+pub use self::recipe::Recipe;
+use self::{position::Position, recipe::Shape, stopping::Signals};
 use super::arguments::{Common, Inspection, Ranks, Running};
 
 pub const DEFAULT_MESH: &str = "fsdp=*";
 pub const DEFAULT_BATCH: usize = 8;
 pub const DEFAULT_LENGTH: usize = 1024;
-const ADAM_EPSILON: f64 = 1e-8;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -60,9 +69,12 @@ struct Data {
     /// The most tokens to predict in a row [default: 1024, or the model's context]
     #[arg(long, value_name = "N")]
     seq_len: Option<NonZeroUsize>,
-    /// Take the rows in a new random order in each pass
-    #[arg(long)]
+    /// Take the rows in a new random order in each pass, as is the default
+    #[arg(long, default_value = "true")]
     shuffle: bool,
+    /// Take the rows in the file's order
+    #[arg(long, overrides_with = "shuffle")]
+    no_shuffle: bool,
     /// A second file, whose loss is reported
     #[arg(long, value_name = "FILE")]
     validation: Option<PathBuf>,
@@ -71,177 +83,76 @@ struct Data {
     validate_every: NonZeroU64,
 }
 
-/// The flags that say what a step does with a batch.
-#[derive(Args, Debug)]
-#[command(next_help_heading = "The training step")]
-pub struct Recipe {
-    /// Cut a batch into parts that run one after another, to save memory or to fill a pipeline
-    /// [default: 1, or up to 4 for each stage]
-    #[arg(long, value_name = "N")]
-    micro_batches: Option<NonZeroUsize>,
-    /// Give each stage along pp this many separate chunks of the model, which shrinks the bubble
-    #[arg(long, value_name = "N", default_value = "1")]
-    interleave: NonZeroUsize,
-    /// Compute each layer's activations again in the backward pass, instead of saving them
-    #[arg(long)]
-    recompute: bool,
-    /// Park saved activations in host memory, as far as that costs no time
-    #[arg(long)]
-    offload: bool,
-    /// The update rule
-    #[arg(long, value_enum, default_value_t = Rule::Adamw)]
-    optimizer: Rule,
-    /// The learning rate
-    #[arg(long, value_name = "X", default_value = "3e-4", value_parser = not_negative)]
-    lr: f64,
-    /// Raise the rate from 0 over this many steps
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    warmup_steps: u64,
-    /// What the rate does after that
-    #[arg(long, value_enum, default_value_t = Shape::Constant)]
-    schedule: Shape,
-    /// Where the cosine ends [default: 0]
-    #[arg(long, value_name = "X", value_parser = not_negative)]
-    min_lr: Option<f64>,
-    /// For adamw [default: 0.9,0.95]
-    #[arg(long, value_name = "A,B", value_parser = betas)]
-    betas: Option<(f64, f64)>,
-    /// For sgd [default: 0]
-    #[arg(long, value_name = "X", value_parser = fraction)]
-    momentum: Option<f64>,
-    /// [default: 0.1 for adamw, 0 for sgd]
-    #[arg(long, value_name = "X", value_parser = not_negative)]
-    weight_decay: Option<f64>,
-    /// The greatest length of all gradients together; 0 for no limit
-    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = not_negative)]
-    clip: f64,
-    /// The share of the embeddings and of each block's outputs to drop
-    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = fraction)]
-    dropout: f64,
-    /// Do not train the weights whose names end so, where * is any text; repeatable
-    #[arg(long, value_name = "PATTERN")]
-    freeze: Vec<String>,
-    /// Do not decay the weights whose names end so; repeatable
-    #[arg(long, value_name = "PATTERN")]
-    no_decay: Vec<String>,
-    /// For random weights, dropout and shuffling
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
-}
-
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Output")]
 struct Output {
-    /// The folder for checkpoints, metrics and the final model; all ranks must see it
+    /// The folder for checkpoints, metrics and the final model; all ranks must see it [default: a new one in runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Write a checkpoint at every Nth step, as well as at the end and on SIGTERM
-    #[arg(long, value_name = "N", requires = "out")]
+    /// Write nothing, as for a benchmark
+    #[arg(long, conflicts_with_all = ["out", "save_every", "save_minutes", "keep", "resume", "overwrite"])]
+    no_save: bool,
+    /// Write a checkpoint at every Nth step, as well as at the end and when the run is stopped
+    #[arg(long, value_name = "N")]
     save_every: Option<NonZeroU64>,
+    /// Write one after this long without any, and keep the latest two of those
+    #[arg(long, value_name = "X", default_value = "10", value_parser = minutes)]
+    save_minutes: Duration,
     /// Keep only the latest N checkpoints
-    #[arg(long, value_name = "N", requires = "out")]
+    #[arg(long, value_name = "N")]
     keep: Option<NonZeroUsize>,
-    /// Go on from the latest checkpoint, if there is one
+    /// Go on from the latest checkpoint, if there is one, with its settings as the defaults
     #[arg(long, requires = "out", conflicts_with = "overwrite")]
     resume: bool,
-    /// Remove what an earlier run left in the folder
+    /// Remove what an earlier run wrote in the folder, once this one has begun well
     #[arg(long, requires = "out")]
     overwrite: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Rule {
-    Adamw,
-    Sgd,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Shape {
-    Constant,
-    /// Half a cosine, which ends with the run
-    Cosine,
-}
-
 impl Train {
     pub fn launch(&self) -> Result {
-        let is_told_to_stop = Arc::new(AtomicBool::new(false));
-        if self.output.out.is_some() {
-            signal_hook::flag::register(signal_hook::consts::SIGTERM, is_told_to_stop.clone())?;
-        }
+        let signals = if self.output.no_save { Signals::default() } else { Signals::take()? };
         let launch = self.inspection.apply(self.running.apply(self.ranks.launch(DEFAULT_MESH)));
-        self.common.run(launch, |job| run::run(self, job, &is_told_to_stop))
+        self.common.run(launch, |job| start::run(self, job, &signals))
+    }
+
+    /// This process's flags, with the settings of the `saved` run for defaults.
+    fn matches(saved: Option<&Position>) -> Result<ArgMatches> {
+        let with_default = |flag: Arg| {
+            let values =
+                saved.zip(flag.get_long()).map(|(saved, name)| saved.values_of(&format!("--{name}")));
+            match values.filter(|values| !values.is_empty() && !flag.is_required_set()) {
+                Some(values) => flag.default_values(values),
+                None => flag,
+            }
+        };
+        let command = Train::augment_args(Command::new("train")).mut_args(with_default);
+        Ok(command.try_get_matches_from(env::args_os().skip(1))?)
+    }
+
+    /// The flags of a run that goes on from `saved`.
+    fn resuming(&self, saved: &Position) -> Result<Train> {
+        let mut flags = Train::from_arg_matches(&Train::matches(Some(saved))?)?;
+        if flags.recipe.schedule == Shape::Constant {
+            flags.recipe.min_lr = self.recipe.min_lr;
+        }
+        Ok(flags)
     }
 
     fn order(&self) -> Order {
-        if self.data.shuffle { Order::Shuffled(self.recipe.seed) } else { Order::File }
+        if self.data.is_shuffled() { Order::Shuffled(self.recipe.seed) } else { Order::File }
     }
 }
 
-impl Recipe {
-    /// The step for batches of `rows` by `length`, in a run of `steps`.
-    pub fn training(
-        &self,
-        job: &Job,
-        common: &Common,
-        (rows, length): (usize, usize),
-        steps: u64,
-    ) -> Result<Training> {
-        let rising = Schedule::new(self.lr).warm_up(self.warmup_steps);
-        Ok(Training {
-            rows,
-            length,
-            micro_batches: self
-                .micro_batches
-                .map_or_else(|| Training::usual_micro_batches(job, rows), NonZeroUsize::get),
-            interleave: self.interleave.get(),
-            recompute: self.recompute,
-            offload: self.offload,
-            dtype: common.dtype().unwrap_or(DType::F32),
-            dropout: self.dropout,
-            seed: self.seed,
-            optimizer: self.optimizer()?,
-            schedule: match (self.schedule, self.min_lr) {
-                (Shape::Constant, None) => rising,
-                (Shape::Constant, Some(_)) => return Err("--min-lr needs --schedule cosine".into()),
-                (Shape::Cosine, last) => rising.cosine(steps, last.unwrap_or(0.0)),
-            },
-            memory_limit: common.memory_limit,
-        })
-    }
-
-    fn optimizer(&self) -> Result<Optimizer> {
-        let (optimizer, decay) = match (self.optimizer, self.betas, self.momentum) {
-            (Rule::Adamw, betas, None) => {
-                let (first, second) = betas.unwrap_or((0.9, 0.95));
-                (Optimizer::adamw(first, second, ADAM_EPSILON), 0.1)
-            }
-            (Rule::Sgd, None, momentum) => (Optimizer::sgd(momentum.unwrap_or(0.0)), 0.0),
-            (Rule::Adamw, ..) => return Err("--momentum needs --optimizer sgd".into()),
-            (Rule::Sgd, ..) => return Err("--betas needs --optimizer adamw".into()),
-        };
-        let mut optimizer = optimizer.weight_decay(self.weight_decay.unwrap_or(decay));
-        if self.clip > 0.0 {
-            optimizer = optimizer.clip(self.clip);
-        }
-        let optimizer = self.freeze.iter().fold(optimizer, |all, end| all.freeze(&format!("*{end}")));
-        Ok(self.no_decay.iter().fold(optimizer, |all, end| all.no_decay(&format!("*{end}"))))
+impl Data {
+    fn is_shuffled(&self) -> bool {
+        self.shuffle && !self.no_shuffle
     }
 }
 
-fn not_negative(text: &str) -> Result<f64, &'static str> {
-    let is_usable = |value: &f64| (0.0..f32::MAX.into()).contains(value);
-    text.parse().ok().filter(is_usable).ok_or("expected a number, 0 or more")
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|value| (0.0..1.0).contains(value))
-        .ok_or("expected a number from 0 to below 1")
-}
-
-fn betas(text: &str) -> Result<(f64, f64), &'static str> {
-    let (first, second) = text.split_once(',').ok_or("expected two numbers, such as 0.9,0.95")?;
-    Ok((fraction(first)?, fraction(second)?))
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    let minutes = text.parse::<f64>().ok().filter(|&minutes| minutes > 0.0 && minutes <= 1e9);
+    minutes
+        .map(|minutes| Duration::from_secs_f64(60.0 * minutes))
+        .ok_or("expected a number above 0, at most 1e9")
 }

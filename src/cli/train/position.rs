@@ -4,27 +4,41 @@ use std::{collections::BTreeMap, fmt::Debug, path::Path};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardstep::Checkpoint;
-use shardstep_models::{Config, Result, Training};
+use shardstep::{Checkpoint, DType};
+use shardstep_models::{Config, Result, Rules, has_head};
 
-use super::Train;
+use super::{Train, contents::Occasion};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
+const TYING: &str = "tie_word_embeddings";
+const DATA: &str = "--data and --seq-len";
+
+/// Values by their flags.
+type Settings = BTreeMap<String, Value>;
 
 /// How far a run has come, and how it got there. With the seed, the step is all of its random state.
 #[derive(Serialize, Deserialize)]
 pub struct Position {
     shardstep_train: u64,
+    /// The version of the note that the run began with.
+    #[serde(default)]
+    began_with: u64,
     pub step: u64,
     /// How many rows it has read, over all passes.
     pub rows: u64,
-    /// The settings without which the rest has no meaning, by their flags.
-    fixed: BTreeMap<String, Value>,
+    /// The step at which it was to end.
+    pub last_step: Option<u64>,
+    /// The loss of its first good step.
+    pub first_loss: Option<f32>,
+    #[serde(default)]
+    pub occasion: Occasion,
+    /// The settings without which the rest has no meaning.
+    fixed: Settings,
     /// Those that may change when it is resumed.
-    free: BTreeMap<String, Value>,
+    free: Settings,
 }
 
-fn by_flag<const N: usize>(settings: [(&str, Value); N]) -> BTreeMap<String, Value> {
+fn by_flag<const N: usize>(settings: [(&str, Value); N]) -> Settings {
     settings.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
 }
 
@@ -32,70 +46,127 @@ fn word(value: impl Debug) -> Value {
     format!("{value:?}").to_lowercase().into()
 }
 
+fn shown(value: &Value) -> String {
+    match value {
+        Value::Null => "the default".to_owned(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// A line for each setting that both have, and that differs.
+fn changes(old: &Settings, new: &Settings) -> Vec<String> {
+    let changed =
+        old.iter().filter_map(|(flag, old)| Some((flag, old, new.get(flag).filter(|new| *new != old)?)));
+    changed.map(|(flag, old, new)| format!("{flag}: {} before, {} now", shown(old), shown(new))).collect()
+}
+
+/// The error for a `change` that a run cannot take.
+pub fn refusal(change: &str) -> String {
+    format!(
+        "the run cannot go on with another {change}. For a new run from its weights, give its folder as --model"
+    )
+}
+
 impl Position {
-    /// The start of a run on the data that has `fingerprint`.
-    pub fn start(flags: &Train, config: &Config, work: &Training, fingerprint: u64) -> Self {
+    /// The start of a run whose rows have up to `length` targets.
+    pub fn start(flags: &Train, config: &Config, declares_tying: bool, dtype: DType, length: usize) -> Self {
         let recipe = &flags.recipe;
         let fixed = by_flag([
             ("--model", json!(config.sizes())),
-            ("--data and --seq-len", json!(format!("rows with the hash {fingerprint:016x}"))),
-            ("--shuffle", json!(flags.data.shuffle)),
+            (TYING, json!(declares_tying)),
+            ("--shuffle", json!(flags.data.is_shuffled())),
             ("--seed", json!(recipe.seed)),
             ("--optimizer", word(recipe.optimizer)),
             ("--freeze", json!(recipe.freeze)),
         ]);
         let free = by_flag([
-            ("--batch", json!(work.rows)),
-            ("--dtype", word(work.dtype)),
-            ("--lr", json!(recipe.lr.to_string())),
+            ("--batch", json!(flags.data.batch)),
+            ("--seq-len", json!(length)),
+            ("--dtype", word(dtype)),
+            ("--lr", json!(recipe.rate(flags.from_scratch).to_string())),
             ("--warmup-steps", json!(recipe.warmup_steps)),
             ("--schedule", word(recipe.schedule)),
             ("--min-lr", json!(recipe.min_lr.map(|rate| rate.to_string()))),
             ("--betas", json!(recipe.betas.map(|(a, b)| format!("{a},{b}")))),
             ("--momentum", json!(recipe.momentum.map(|momentum| momentum.to_string()))),
-            ("--weight-decay", json!(recipe.weight_decay.map(|decay| decay.to_string()))),
+            ("--weight-decay", json!(recipe.decay(flags.from_scratch).to_string())),
             ("--no-decay", json!(recipe.no_decay)),
             ("--clip", json!(recipe.clip.to_string())),
             ("--dropout", json!(recipe.dropout.to_string())),
         ]);
-        Position { shardstep_train: VERSION, step: 0, rows: 0, fixed, free }
+        Position {
+            shardstep_train: VERSION,
+            began_with: VERSION,
+            step: 0,
+            rows: 0,
+            last_step: None,
+            first_loss: None,
+            occasion: Occasion::Asked,
+            fixed,
+            free,
+        }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
         let (checkpoint, name) = (Checkpoint::open(folder)?, folder.display());
         let note: Value = serde_json::from_str(checkpoint.note().unwrap_or_default()).unwrap_or_default();
+        let parsed = || Position::deserialize(&note).map_err(|error| format!("{name} is damaged: {error}"));
         match note["shardstep_train"].as_u64() {
-            Some(VERSION) => {
-                Ok(Position::deserialize(note).map_err(|error| format!("{name} is damaged: {error}"))?)
-            }
+            Some(1) => Ok(parsed()?.upgraded(&checkpoint)),
+            Some(VERSION) => Ok(parsed()?),
             Some(other) => {
-                Err(format!("{name} has format {other}, and this shardstep reads {VERSION}").into())
+                Err(format!("{name} has format {other}, and this shardstep reads 1 to {VERSION}").into())
             }
-            None => Err(format!("{name} was not written by `shardstep train`").into()),
+            None => Err(format!("{name} is damaged: it has no note of `shardstep train`").into()),
         }
+    }
+
+    /// Version 1 has no number for a weight decay that was left at its default, and only its weights show the tying.
+    fn upgraded(mut self, checkpoint: &Checkpoint) -> Self {
+        self.fixed.insert(TYING.into(), json!(!has_head(checkpoint)));
+        let default =
+            if self.fixed.get("--optimizer").is_some_and(|rule| rule == "adamw") { "0.1" } else { "0" };
+        if let Some(decay @ Value::Null) = self.free.get_mut("--weight-decay") {
+            *decay = default.into();
+        }
+        Position { began_with: 1, ..self }
+    }
+
+    /// The values that the run has for `flag`, as they would be typed.
+    pub fn values_of(&self, flag: &str) -> Vec<String> {
+        match self.fixed.get(flag).or(self.free.get(flag)) {
+            None | Some(Value::Null) => Vec::new(),
+            Some(Value::Array(values)) => values.iter().map(shown).collect(),
+            Some(value) => vec![shown(value)],
+        }
+    }
+
+    /// How the run's data becomes rows.
+    pub fn rules(&self) -> Rules {
+        if self.began_with == 1 { Rules::Version1 } else { Rules::Current }
     }
 
     /// Moves to where `saved` is, and gives a line for each setting that has changed since.
     pub fn resume(&mut self, saved: &Position) -> Result<Vec<String>, String> {
-        let changes = |old: &BTreeMap<String, Value>, new: &BTreeMap<String, Value>| {
-            let shown = |value: &Value| match value {
-                Value::Null => "the default".to_owned(),
-                Value::String(text) => text.clone(),
-                other => other.to_string(),
-            };
-            let changed = old
-                .iter()
-                .filter_map(|(flag, old)| Some((flag, old, new.get(flag).filter(|new| *new != old)?)));
-            Vec::from_iter(
-                changed.map(|(flag, old, new)| format!("{flag}: {} before, {} now", shown(old), shown(new))),
-            )
-        };
-        if let Some(change) = changes(&saved.fixed, &self.fixed).first() {
-            return Err(format!(
-                "the run cannot go on with another {change}. Start a new run from its final model instead"
-            ));
-        }
-        (self.step, self.rows) = (saved.step, saved.rows);
+        let own = std::mem::replace(&mut self.fixed, saved.fixed.clone());
+        self.fix(own)?;
+        (self.began_with, self.step, self.rows) = (saved.began_with, saved.step, saved.rows);
+        (self.last_step, self.first_loss) = (saved.last_step, saved.first_loss);
         Ok(changes(&saved.free, &self.free))
+    }
+
+    /// Ties the run to the data that has `fingerprint`, unless it is tied to other data.
+    pub fn use_data(&mut self, fingerprint: u64) -> Result<(), String> {
+        self.fix(by_flag([(DATA, json!(format!("rows with the hash {fingerprint:016x}")))]))
+    }
+
+    /// Adds fixed settings, none of which may have another value already.
+    fn fix(&mut self, more: Settings) -> Result<(), String> {
+        if let Some(change) = changes(&self.fixed, &more).first() {
+            return Err(refusal(change));
+        }
+        self.fixed.extend(more);
+        Ok(())
     }
 }

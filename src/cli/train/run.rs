@@ -1,198 +1,45 @@
-//! A training run, as each rank takes part in it. Only rank 0 reads the data and keeps the folder and the log.
+//! The steps of a run, as each rank takes part in them.
 
 use std::{
-    env,
-    num::{NonZeroU64, NonZeroUsize},
+    num::NonZeroU64,
     ops::Range,
-    path::Path,
-    sync::atomic::{AtomicBool, Ordering},
+    path::{Path, PathBuf},
+    time::Instant,
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Serialize, de::DeserializeOwned};
 use shardstep::{Device, Job};
-use shardstep_models::{
-    Config, Dataset, Order, Origin, Reading, Result, Row, Rules, Started, Tokenizer, Trainer, Wanted,
-};
+use shardstep_models::{Result, Row, Started, Trainer};
 
 use super::{
-    DEFAULT_LENGTH, Train,
-    folder::{self, Folder},
-    log::{Log, Record},
+    Train,
+    contents::{self, Occasion, Saved},
+    folder::Folder,
+    keeper::{Keeper, Outcome},
     position::Position,
+    stopping::Signals,
 };
 use crate::cli::sharing::from_first_rank;
 
-/// What rank 0 holds. On the other ranks it stays empty.
-#[derive(Default)]
-struct Keeper {
-    folder: Option<Folder>,
-    data: Option<Dataset>,
-    validation: Option<Dataset>,
-    log: Option<Log>,
-}
-
-/// What rank 0 has found.
-#[derive(Serialize, Deserialize)]
-struct Survey {
-    rows: u64,
-    validation_rows: u64,
-    /// The most targets in any row.
-    length: usize,
-    fingerprint: u64,
-    /// The steps that can be resumed from.
-    checkpoints: Vec<u64>,
-}
-
-pub fn run(flags: &Train, job: &Job, is_told_to_stop: &AtomicBool) -> Result {
-    let is_told_to_stop = || is_told_to_stop.load(Ordering::Relaxed);
-    let wanted = if flags.from_scratch { Wanted::Tokenizer } else { Wanted::Weights };
-    let (model, config) = flags.common.find_model(job, wanted, true)?;
-    job.agree("the flags", &(flags.from_scratch, flags.steps, &flags.data, &flags.recipe, &flags.output))?;
-    let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
-    let batch = flags.data.batch.get();
-    // Reading the data may take long, so mistakes in the flags come first.
-    flags.recipe.training(job, &flags.common, (batch, length), 1)?.check(job, config)?;
-
-    let mut keeper = Keeper::default();
-    let survey = from_first_rank(job, || keeper.survey(flags, &model, &config, length, &is_told_to_stop))?;
-    let Some(survey) = survey else {
-        note(job, "SIGTERM came before the first step, so nothing was saved");
-        return Ok(());
-    };
-    let steps = flags.steps.map_or(survey.rows.div_ceil(batch as u64), NonZeroU64::get);
-    let work = flags.recipe.training(job, &flags.common, (batch, survey.length), steps)?;
-    let mut position = Position::start(flags, &config, &work, survey.fingerprint);
-    let out = flags.output.out.as_deref();
-    let trainer = match out.zip(survey.checkpoints.split_last()) {
-        Some((out, (&latest, earlier))) => {
-            let path = folder::checkpoint(out, latest);
-            let advise = |error: shardstep_models::Error| match earlier.last() {
-                Some(step) => format!("{error}. To resume from step {step}, remove {}", path.display()),
-                None => error.to_string(),
-            };
-            let saved = job.slowly(|| Position::read(&path).map_err(advise))?;
-            let changes = position.resume(&saved)?;
-            if position.step > steps {
-                return Err(
-                    format!("{} is past the run's {steps} steps; give more --steps", path.display()).into()
-                );
-            }
-            let plan = work.plan(job, config)?;
-            let trainer =
-                Trainer::new(job, config, work, &plan, Origin::Checkpoint(&path)).map_err(advise)?;
-            note(job, &format!("resuming from {}", path.display()));
-            changes.iter().for_each(|change| note(job, change));
-            trainer
-        }
-        None => {
-            let origin = if flags.from_scratch { Origin::Scratch } else { Origin::Pretrained(&model) };
-            let plan = work.plan(job, config)?;
-            Trainer::new(job, config, work, &plan, origin)?
-        }
-    };
-    from_first_rank(job, || keeper.begin(flags, position.step..steps))?;
-
-    let mut run = Run { flags, job, keeper, trainer, position, validation_rows: survey.validation_rows };
-    if run.train(steps, &is_told_to_stop)?
-        && let Some(out) = out
-    {
-        run.trainer.export(&model, out)?;
-        run.keeper.note(&format!("the model is in {}", out.display()));
-    }
-    Ok(())
-}
-
-fn note(job: &Job, text: &str) {
-    if job.rank() == 0 {
-        eprintln!("note: {text}");
-    }
-}
-
-impl Keeper {
-    /// Checks the folder and reads the data. `None` if that was cancelled.
-    fn survey(
-        &mut self,
-        flags: &Train,
-        model: &Path,
-        config: &Config,
-        length: usize,
-        is_cancelled: &(dyn Fn() -> bool + Sync),
-    ) -> Result<Option<Survey>> {
-        let (output, mut checkpoints) = (&flags.output, Vec::new());
-        if let Some(out) = &output.out {
-            let folder = self.folder.insert(Folder::open(out, model)?);
-            if output.resume {
-                checkpoints = folder.checkpoints()?;
-            }
-            if checkpoints.is_empty() && !output.overwrite {
-                folder.require_vacant(output.resume)?;
-            }
-            if checkpoints.is_empty() && output.resume {
-                eprintln!("note: {} has no checkpoint, so the run starts afresh", out.display());
-            }
-        }
-        let (tokenizer, spool) = (Tokenizer::read(model)?, output.out.clone().unwrap_or_else(env::temp_dir));
-        let reading = Reading {
-            tokenizer: tokenizer.as_ref(),
-            vocab: config.vocab,
-            length,
-            spool: &spool,
-            is_cancelled,
-            rules: Rules::Current,
-        };
-        let read = |path: &Path| {
-            let data = reading.read(path)?;
-            if let Some(count @ 1..) = data.as_ref().map(|data| data.too_short) {
-                eprintln!(
-                    "note: {} has rows of fewer than two tokens, which are left out: {count}",
-                    path.display()
-                );
-            }
-            Ok::<_, shardstep_models::Error>(data)
-        };
-        self.data = read(&flags.data.data)?;
-        self.validation = flags.data.validation.as_deref().map(read).transpose()?.flatten();
-        let Some(data) = self.data.as_ref().filter(|_| !is_cancelled()) else { return Ok(None) };
-        let (validation_rows, longest) =
-            self.validation.as_ref().map_or((0, 0), |data| (data.rows, data.longest));
-        let (rows, length) = (data.rows, data.longest.max(longest));
-        Ok(Some(Survey { rows, validation_rows, length, fingerprint: data.fingerprint, checkpoints }))
-    }
-
-    /// Makes the first changes to the folder.
-    fn begin(&mut self, flags: &Train, steps: Range<u64>) -> Result {
-        self.folder.iter().try_for_each(|folder| folder.clear(flags.output.overwrite))?;
-        let log = self.log.insert(Log::new(flags.common.json, steps, flags.output.out.as_deref())?);
-        if self.folder.is_none() {
-            log.note("there is no --out, so nothing will be saved");
-        }
-        Ok(())
-    }
-
-    fn note(&self, text: &str) {
-        self.log.iter().for_each(|log| log.note(text));
-    }
-}
-
-struct Run<'a> {
-    flags: &'a Train,
-    job: &'a Job,
-    keeper: Keeper,
-    trainer: Trainer<'a>,
-    position: Position,
-    validation_rows: u64,
+pub struct Run<'a> {
+    pub flags: &'a Train,
+    pub job: &'a Job,
+    pub signals: &'a Signals,
+    /// Only rank 0 has one.
+    pub keeper: Option<Keeper>,
+    pub trainer: Trainer<'a>,
+    pub position: Position,
+    /// `None` with `--no-save`.
+    pub out: Option<PathBuf>,
+    pub validation_rows: u64,
 }
 
 /// A step that is yet to be reported.
 struct Pending {
     step: u64,
+    positions: Range<u64>,
     tokens: usize,
     started: Started,
-}
-
-/// The rows at `positions` of the data that rank 0 has.
-fn rows(job: &Job, data: Option<&Dataset>, order: Order, positions: Range<u64>) -> Result<Vec<Row>> {
-    from_first_rank(job, || positions.filter_map(|position| Some(data?.row(order, position))).collect())
 }
 
 fn targets(rows: &[Row]) -> usize {
@@ -200,71 +47,155 @@ fn targets(rows: &[Row]) -> usize {
 }
 
 impl Run<'_> {
-    /// Goes on to step `last`, and tells whether it got there.
-    fn train(&mut self, last: u64, is_told_to_stop: &dyn Fn() -> bool) -> Result<bool> {
+    /// Goes on to step `last`, unless it is told to stop.
+    pub fn go(mut self, last: u64) -> Result {
+        let signals = self.signals;
+        match self.train(last)? {
+            Some(cause) => self.stop(cause)?,
+            None => self.finish()?,
+        }
+        self.keep(|Keeper { log, .. }| {
+            log.console.finish(|| signals.has_arrived());
+            // What a signal ends may well be a whole pipeline.
+            log.console.failure().filter(|_| !signals.has_arrived()).map_or(Ok(()), |error| Err(error.into()))
+        })
+    }
+
+    /// Does `work` on rank 0, and gives every rank its value or its error.
+    fn keep<T: Serialize + DeserializeOwned>(
+        &mut self,
+        work: impl FnOnce(&mut Keeper) -> Result<T>,
+    ) -> Result<T> {
+        from_first_rank(self.job, || work(self.keeper.as_mut().ok_or("rank 0 keeps no run")?))
+    }
+
+    fn next_positions(&self) -> Range<u64> {
+        self.position.rows..self.position.rows + self.flags.data.batch.get() as u64
+    }
+
+    /// Gives what stopped the run short of step `last`, if anything did.
+    fn train(&mut self, last: u64) -> Result<Option<&'static str>> {
         let (flags, mut pending) = (self.flags, None);
         while self.position.step < last {
-            let positions = self.position.rows..self.position.rows + flags.data.batch.get() as u64;
-            (self.position.step, self.position.rows) = (self.position.step + 1, positions.end);
-            let (step, rows) =
-                (self.position.step, rows(self.job, self.keeper.data.as_ref(), flags.order(), positions)?);
+            let (step, positions) = (self.position.step + 1, self.next_positions());
+            (self.position.step, self.position.rows) = (step, positions.end);
+            let rows = self.keep(|keeper| keeper.rows(positions.clone()))?;
             // A step starts before the one ahead of it is read, so that a GPU never waits for the host.
-            let earlier =
-                pending.replace(Pending { step, tokens: targets(&rows), started: self.trainer.step(&rows)? });
+            let started = self.trainer.step(&rows)?;
+            let earlier = pending.replace(Pending { step, positions, tokens: targets(&rows), started });
             self.report(earlier, false)?;
 
             let is_due = |every: NonZeroU64| step % every == 0;
-            let stops = step < last && self.job.any(is_told_to_stop())?;
             let validates = self.validation_rows > 0 && (step == last || is_due(flags.data.validate_every));
-            let saves = step == last || stops || flags.output.save_every.is_some_and(is_due);
-            if validates || saves || self.job.device() == Device::Cpu {
+            if validates || self.job.device() == Device::Cpu {
                 self.report(pending.take(), validates)?;
             }
-            if let Some(out) = flags.output.out.as_deref().filter(|_| saves) {
-                self.save(out)?;
+            let signal = self.signals.on_any_rank(self.job)?;
+            let (is_unread, by_the_clock) =
+                self.keep(|keeper| Ok((keeper.log.console.failure().is_some(), keeper.timer.due())))?;
+            let cause = signal.or(is_unread.then_some("the loss of standard output")).filter(|_| step < last);
+            let is_asked = step == last || cause.is_some() || flags.output.save_every.is_some_and(is_due);
+            let occasion = if is_asked { Some(Occasion::Asked) } else { by_the_clock };
+            if is_asked || (occasion.is_some() && self.out.is_some()) {
+                self.report(pending.take(), false)?;
             }
-            if stops {
-                self.keeper.note(&format!(
-                    "stopped by SIGTERM after step {step}, which is saved; go on with --resume"
-                ));
-                return Ok(false);
+            if let Some((out, occasion)) = self.out.clone().zip(occasion) {
+                self.save(&out, occasion)?;
+            }
+            if cause.is_some() {
+                return Ok(cause);
             }
         }
-        Ok(true)
+        Ok(None)
     }
 
     fn report(&mut self, pending: Option<Pending>, validates: bool) -> Result {
-        let Some(Pending { step, tokens, started }) = pending else { return Ok(()) };
+        let Some(Pending { step, positions, tokens, started }) = pending else { return Ok(()) };
         let progress = started.finish()?;
-        let speed = self.keeper.log.as_mut().map_or(0.0, |log| log.speed(tokens));
+        let tokens_per_second = self.keeper.as_mut().map_or(0.0, |keeper| keeper.log.speed(tokens));
         let validation_loss = validates.then(|| self.validation_loss()).transpose()?;
-        let (loss, grad_norm, lr, skipped) =
-            (progress.loss, progress.grad_norm, progress.rate, progress.skipped);
-        let record = Record { step, loss, grad_norm, lr, tokens, skipped, validation_loss };
-        self.keeper.log.iter_mut().try_for_each(|log| log.record(&record, speed, self.job.usage().peak_bytes))
+        let peak_bytes = self.job.usage().peak_bytes;
+        let outcome =
+            Outcome { step, positions, tokens, progress, validation_loss, tokens_per_second, peak_bytes };
+        self.keep(|keeper| keeper.record(outcome))
     }
 
     fn validation_loss(&mut self) -> Result<f64> {
         let (batch, mut total, mut count) = (self.flags.data.batch.get(), 0.0, 0);
         for first in (0..self.validation_rows).step_by(batch) {
             let positions = first..self.validation_rows.min(first + batch as u64);
-            let rows = rows(self.job, self.keeper.validation.as_ref(), Order::File, positions)?;
+            let rows = self.keep(|keeper| keeper.validation_rows(positions))?;
             (total, count) = (total + self.trainer.total_loss(&rows)?, count + targets(&rows));
         }
-        self.keeper.log.iter_mut().for_each(Log::restart_clock);
+        self.keeper.iter_mut().for_each(|keeper| keeper.log.restart_clock());
         Ok(total / count as f64)
     }
 
-    fn save(&mut self, out: &Path) -> Result {
-        let Keeper { folder, log, .. } = &mut self.keeper;
-        from_first_rank(self.job, || log.iter().try_for_each(Log::save))?;
-        self.trainer.checkpoint(
-            &folder::checkpoint(out, self.position.step),
-            &serde_json::to_string(&self.position)?,
-        )?;
-        let surplus = folder.as_ref().zip(self.flags.output.keep);
-        from_first_rank(self.job, || surplus.map_or(Ok(()), |(folder, count)| folder.keep(count.get())))?;
-        log.iter_mut().for_each(Log::restart_clock);
-        Ok(())
+    /// Writes a checkpoint, unless no step has gone well yet.
+    fn save(&mut self, out: &Path, occasion: Occasion) -> Result {
+        let start = Instant::now();
+        let prepared = self.keep(|keeper| {
+            let first_loss = keeper.health.first_loss;
+            keeper.health.good_rows.is_some().then(|| Ok((keeper.drafts()?, first_loss))).transpose()
+        })?;
+        let Some((drafts, first_loss)) = prepared else { return Ok(()) };
+        (self.position.first_loss, self.position.occasion) = (first_loss, occasion);
+        let (step, drafts) = (self.position.step, out.join(drafts));
+        let note = serde_json::to_string(&self.position)?;
+        let written = self.trainer.checkpoint(&contents::checkpoint(&drafts, step), &note);
+        written.map_err(|error| as_published(&error.to_string(), &drafts, out))?;
+        self.keep(|keeper| keeper.add_checkpoint(Saved { step, occasion }, start))
     }
+
+    /// Fails if the last update has ruined the weights. Only one more step can show that, so they are of no use
+    /// afterwards. It takes rows that have gone well before, so that the fault cannot be theirs.
+    fn try_weights(&mut self) -> Result {
+        let (step, next) = (self.position.step, self.next_positions());
+        let rows =
+            self.keep(|keeper| match (keeper.health.good_rows.clone(), keeper.health.symptom.clone()) {
+                (None, Some(symptom)) => Err(keeper.give_up(step, &symptom)),
+                (positions, _) => keeper.rows(positions.unwrap_or(next)),
+            })?;
+        let progress = self.trainer.step(&rows)?.finish()?;
+        self.keep(|keeper| keeper.judge(step, &progress))
+    }
+
+    /// As [`Run::try_weights`], but only if the last step gave a reason.
+    fn try_doubtful_weights(&mut self) -> Result {
+        if self.keep(|keeper| Ok(keeper.health.symptom.is_some()))? { self.try_weights() } else { Ok(()) }
+    }
+
+    fn stop(&mut self, cause: &str) -> Result {
+        self.try_doubtful_weights()?;
+        let step = self.position.step;
+        self.keep(|Keeper { folder, log, .. }| {
+            let words = |folder: &Folder| {
+                let out = folder.path().display();
+                if folder.has_earlier_run() {
+                    format!("stopped by {cause} after step {step}, so the earlier run in {out} stays as it was")
+                } else {
+                    format!("stopped by {cause} after step {step}, which is saved; go on with --out {out} --resume")
+                }
+            };
+            folder.iter().for_each(|folder| log.console.note(words(folder)));
+            Ok(())
+        })
+    }
+
+    fn finish(&mut self) -> Result {
+        let Some(out) = self.out.clone() else { return self.try_doubtful_weights() };
+        let drafts = out.join(self.keep(|keeper| {
+            let drafts = keeper.drafts()?;
+            keeper.companions.write(&out.join(&drafts)).map(|()| drafts)
+        })?);
+        self.trainer.export(&drafts).map_err(|error| as_published(&error.to_string(), &drafts, &out))?;
+        // A recorded run may have no hashes for a step after its last.
+        if self.flags.inspection.compares() { self.try_doubtful_weights() } else { self.try_weights() }?;
+        self.keep(Keeper::add_model)
+    }
+}
+
+/// A message about a draft, with the path that the user knows it by.
+fn as_published(message: &str, drafts: &Path, out: &Path) -> String {
+    message.replace(&*drafts.join("").to_string_lossy(), &out.join("").to_string_lossy())
 }

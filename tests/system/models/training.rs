@@ -276,7 +276,7 @@ fn fsdp_holds_a_share_of_the_state_while_it_loads_too() {
                 let trainer = Trainer::new(job, config, work.clone(), &work.plan(job, config)?, origin)?;
                 if job.ranks() == 1 {
                     trainer.checkpoint(&checkpoint, "")?;
-                    trainer.export(folder, folder)?;
+                    trainer.export(folder)?;
                 }
                 Ok(job.usage().peak_bytes as f64)
             })

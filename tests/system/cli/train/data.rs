@@ -7,7 +7,7 @@ use crate::cli::words;
 
 fn run(model: &Scratch, name: &str, contents: impl AsRef<[u8]>, flags: &str) -> Vec<Value> {
     model.write(name, contents);
-    records(&mut model.train(&format!("--data {name} --lr 0 {flags}")))
+    records(&mut model.train(&format!("--data {name} --lr 0 --no-shuffle {flags}")))
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn oracle_every_form_of_the_same_rows_gives_the_same_steps() {
     for (name, contents) in files {
         assert_eq!(run(&model, name, contents, flags), expected, "{name}");
     }
-    let mut piped = model.train(&format!("--data /dev/stdin --lr 0 --json {flags}"));
+    let mut piped = model.train(&format!("--data /dev/stdin --lr 0 --no-shuffle --json {flags}"));
     let mut child = piped.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(ids.as_bytes()).unwrap();
     let printed = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
@@ -63,7 +63,8 @@ fn oracle_a_long_text_loses_no_token_between_its_pieces() {
 #[test]
 fn oracle_rows_repeat_are_shuffled_on_request_and_count_by_their_tokens() {
     let model = Scratch::with_rows(7);
-    let run = |flags: &str| records(&mut model.train(&format!("--data data.jsonl --lr 0 {flags}")));
+    let run =
+        |flags: &str| records(&mut model.train(&format!("--data data.jsonl --lr 0 --no-shuffle {flags}")));
     let alone = run("--batch 1 --steps 14");
     let (losses, tokens) = (column(&alone, "loss"), column(&alone, "tokens"));
     assert_eq!((&losses[..7], &tokens[..7]), (&losses[7..], &[2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0][..]));

@@ -1,10 +1,16 @@
 //! `shardstep train`, as a user runs it.
 
 mod data;
+mod keeping;
 mod output;
 mod resuming;
+mod stopping;
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
 
 use serde_json::{Value, json};
 
@@ -32,6 +38,13 @@ impl Scratch {
         self.train_with(Command::new(command_line()), "cpu", flags)
     }
 
+    /// Any subcommand, in the model's folder and on the CPU.
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(command_line());
+        command.args(arguments.split_whitespace()).current_dir(self.path()).env("CUDA_VISIBLE_DEVICES", "");
+        command
+    }
+
     fn train_with(&self, launcher: Command, device: &str, flags: &str) -> Command {
         let mut command = with(launcher, ["train", "--device", device, "--model", "."]);
         command.args(flags.split_whitespace()).current_dir(self.path());
@@ -41,6 +54,12 @@ impl Scratch {
 
 fn json_lines(rows: impl IntoIterator<Item = Value>) -> String {
     rows.into_iter().map(|row| format!("{row}\n")).collect()
+}
+
+fn stderr_of(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
 }
 
 fn column(records: &[Value], field: &str) -> Vec<f64> {
@@ -60,7 +79,7 @@ fn check_reference(launcher: Command, device: &str, mesh: &str) {
     let losses = Vec::from_iter(expected(&tiny("llama"), "train_losses").iter().map(|&loss| f64::from(loss)));
     let (steps, batch) = (losses.len(), rows(&tiny("llama")).len());
     let flags = format!(
-        "--data data --steps {steps} --batch {batch} --lr 1e-3 --betas 0.9,0.95 --weight-decay 0.1 --clip 1"
+        "--data data --steps {steps} --batch {batch} --lr 1e-3 --betas 0.9,0.95 --weight-decay 0.1 --clip 1 --dtype f32"
     );
     let found = records(&mut model.train_with(launcher, device, &format!("{flags} {mesh} --out run")));
     assert_eq!(column(&found, "step"), Vec::from_iter((1..=steps).map(|step| step as f64)));
@@ -118,6 +137,30 @@ fn oracle_a_step_whose_gradients_overflow_is_skipped_and_says_so() {
 }
 
 #[test]
+fn oracle_the_defaults_spare_a_pretrained_model_and_shuffle() {
+    let model = Scratch::with_rows(7);
+    let run =
+        |flags: &str| records(&mut model.train(&format!("--data data.jsonl --batch 1 --no-save {flags}")));
+    assert_eq!(run(""), run("--lr 2e-5 --weight-decay 0 --shuffle --dtype f32"));
+    assert_eq!(run("--lr 0.01"), run("--lr 0.01 --weight-decay 0"));
+    assert_eq!(run("--from-scratch"), run("--from-scratch --lr 3e-4 --weight-decay 0.1"));
+    assert_ne!(column(&run(""), "tokens"), column(&run("--no-shuffle"), "tokens"));
+    assert!(!model.file("runs").exists());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn oracle_gpu_training_is_in_bf16_by_default() {
+    let model = Scratch::with_rows(7);
+    let run = |flags: &str| {
+        let flags = format!("--data data.jsonl --ranks 2 --no-save {flags}");
+        records(&mut model.train_with(Command::new(command_line()), "cuda", &flags))
+    };
+    assert_eq!(run(""), run("--dtype bf16"));
+    assert_ne!(run(""), run("--dtype f32"));
+}
+
+#[test]
 fn oracle_bad_flags_are_refused() {
     let model = Scratch::with_rows(2);
     for (flags, cause) in [
@@ -136,6 +179,8 @@ fn oracle_bad_flags_are_refused() {
         ("--mesh ep=2", "the axis `ep`"),
         ("--interleave 2", "needs a mesh with the axis `pp`"),
         ("--mesh pp=2 --interleave 99", "needs 198 chunks"),
+        ("--no-save --keep 1", "cannot be used with"),
+        ("--save-minutes 0", "above 0"),
         ("--resume", "required arguments"),
         ("--memory-limit 1kB", "the smallest limit that would fit"),
         ("--out .", "holds the model to start from"),

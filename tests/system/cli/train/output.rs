@@ -4,7 +4,10 @@ use std::path::Path;
 
 use safetensors::SafeTensors;
 
-use super::*;
+use super::{
+    stopping::{await_steps, checkpoints, send, start},
+    *,
+};
 use crate::models::{json, reference::dense_models};
 
 pub fn listing(folder: &Path) -> Vec<String> {
@@ -64,6 +67,74 @@ fn oracle_the_folder_has_the_trained_model_its_metrics_and_the_last_checkpoints(
     );
     let loss = column(&records(again.current_dir(model.path())), "loss");
     assert_near(&loss, &column(&steps[6..], "validation_loss"), 1e-5);
+}
+
+#[test]
+fn oracle_a_run_says_what_it_read_and_where_it_saves() {
+    let model = Scratch::with_rows(3);
+    assert_refused(&mut model.train("--data missing"), "cannot read missing");
+    for name in ["runs/run-1", "runs/run-2"] {
+        let said = stderr_of(model.train("--data data.jsonl --seq-len 3 --ranks 2"));
+        assert!(said.contains("read data.jsonl as JSON Lines: 3 documents, 12 tokens, 4 rows"), "{said}");
+        assert!(said.contains(&format!("the run is saved in {name}")), "{said}");
+        assert!(model.file(name).join("model.safetensors").exists());
+    }
+}
+
+/// The weights that `--model source` stands for, read on another mesh than the one that wrote them.
+fn weights_of(model: &Scratch, source: &str) -> Vec<(String, Vec<usize>, Vec<u8>)> {
+    let flags = format!("--model {source} --data data.jsonl --lr 0 --mesh tp=2 --out copy --overwrite");
+    records(&mut model.command(&format!("train {flags}")));
+    weights(&model.file("copy"))
+}
+
+#[test]
+fn oracle_every_checkpoint_is_a_model() {
+    for family in ["gpt2", "llama", "mixtral"] {
+        let model = Scratch::with_rows(4);
+        for file in ["config.json", "model.safetensors"] {
+            model.write(file, fs::read(tiny(family).join(file)).unwrap());
+        }
+        let train = |flags: &str| {
+            records(&mut model.train(&format!("--data data.jsonl --lr 0.01 --ranks 2 {flags}")))
+        };
+        train("--steps 2 --out short");
+        train("--steps 3 --save-every 2 --out long");
+        assert!(weights_of(&model, "long/checkpoint-2") == weights(&model.file("short")), "{family}");
+        for work in ["generate --prompt w1 --max-new-tokens 8 --ranks 2", "explain --ranks 2 --json"] {
+            let [saved, exported] = ["long/checkpoint-2", "short"]
+                .map(|source| output_of(&mut model.command(&format!("{work} --model {source}"))));
+            assert_eq!(saved, exported, "{family}");
+        }
+    }
+}
+
+#[test]
+fn oracle_a_run_stands_for_its_latest_weights_with_the_files_that_it_started_with() {
+    let model = Scratch::with_rows(4);
+    let train = |steps: usize| {
+        model.train(&format!("--data data.jsonl --lr 1e-3 --out run --resume --steps {steps}"))
+    };
+    let [config, tokenizer] =
+        ["config.json", "tokenizer.json"].map(|name| fs::read(model.file(name)).unwrap());
+    for is_exported in [false, true] {
+        let mut child = start(train(1_000_000_000));
+        await_steps(&mut child, 2);
+        model.configure("hidden_act", "relu");
+        model.write("tokenizer.json", "{}");
+        send(&child, libc::SIGTERM);
+        assert!(child.wait_with_output().unwrap().status.success());
+        model.write("config.json", &config);
+
+        let step = *checkpoints(&model).last().unwrap();
+        assert_eq!(model.file("run/model.safetensors").exists(), is_exported);
+        assert!(weights_of(&model, "run") == weights_of(&model, &format!("run/checkpoint-{step}")));
+        records(&mut train(step + 1));
+        assert_eq!(json(model.file("run/config.json"))["hidden_act"], "silu");
+        assert_eq!(fs::read(model.file("run/tokenizer.json")).unwrap(), tokenizer);
+        fs::remove_dir_all(model.file(&format!("run/checkpoint-{}", step + 1))).unwrap();
+        assert!(weights_of(&model, "run") == weights(&model.file("run")));
+    }
 }
 
 #[test]

@@ -1,38 +1,21 @@
 //! Runs that are cut short, and go on.
 
-use std::{
-    io::{BufRead, BufReader},
-    os::unix::process::CommandExt,
-    process::{Child, Stdio},
-    thread,
-    time::Duration,
-};
+use std::{os::unix::process::CommandExt, thread, time::Duration};
 
-use super::{output::listing, *};
+use super::{
+    output::listing,
+    stopping::{await_steps, send, start},
+    *,
+};
 
 /// Everything that has a state of its own.
 const RUN: &str = "--data data.jsonl --batch 3 --shuffle --dropout 0.2 --lr 0.003 --warmup-steps 3 --ranks 2";
-
-fn start(mut command: Command) -> Child {
-    command.arg("--json").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-}
-
-/// Waits until `count` steps are reported, or the run ends.
-fn await_steps(child: &mut Child, count: usize) {
-    BufReader::new(child.stdout.as_mut().unwrap()).lines().take(count).for_each(drop);
-}
 
 /// The losses in a run's metrics, and the bytes of its model.
 fn outcome(model: &Scratch, out: &str) -> (Vec<f64>, Vec<u8>) {
     let metrics = fs::read_to_string(model.file(out).join("metrics.jsonl")).unwrap();
     let metrics: Vec<Value> = metrics.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     (column(&metrics, "loss"), fs::read(model.file(out).join("model.safetensors")).unwrap())
-}
-
-fn stderr_of(mut command: Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stderr).unwrap()
 }
 
 #[test]
@@ -66,8 +49,7 @@ fn check_sigterm(device: &str) {
         |flags: &str| model.train_with(Command::new(command_line()), device, &format!("{RUN} {flags}"));
     let mut child = start(train("--out stopped --steps 1000000000"));
     await_steps(&mut child, 2);
-    // SAFETY: the child has not been waited for, so its number is still its own.
-    unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGTERM) };
+    send(&child, libc::SIGTERM);
     let output = child.wait_with_output().unwrap();
     assert!(
         output.status.success() && String::from_utf8_lossy(&output.stderr).contains("stopped by SIGTERM"),
@@ -115,6 +97,75 @@ fn oracle_a_run_resumes_on_any_mesh_but_only_with_its_own_data() {
     assert_refused(&mut train("--out moved --steps 9 --seed 1"), "another --seed: 0 before, 1 now");
     assert_refused(&mut train("--out moved --steps 9 --seq-len 3"), "another --data and --seq-len");
     assert!(stderr_of(train("--out moved --steps 9 --clip 2")).contains("--clip: 1 before, 2 now"));
+}
+
+#[test]
+fn oracle_a_resumed_run_keeps_the_settings_that_it_is_not_given() {
+    let model = Scratch::with_rows(10);
+    let flags = "--data data.jsonl --no-shuffle --batch 3 --seq-len 4 --seed 5 --optimizer sgd --momentum 0.5 --lr 0.1 \
+                 --weight-decay 0.01 --freeze norm.weight --freeze o_proj.weight --dropout 0.1 --dtype bf16";
+    records(&mut model.train(&format!("{flags} --out whole --steps 5")));
+    records(&mut model.train(&format!("{flags} --out run --steps 2")));
+    assert!(!stderr_of(model.train("--data data.jsonl --out run --steps 5 --resume")).contains("before,"));
+    assert!(outcome(&model, "run") == outcome(&model, "whole"));
+
+    let resume = |flags: &str| model.train(&format!("--data data.jsonl --out run --resume {flags}"));
+    assert_refused(&mut resume("--steps 6 --shuffle"), "another --shuffle: false before, true now");
+    assert_refused(&mut resume("--steps 6 --optimizer adamw"), "another --optimizer: sgd before");
+    let said = stderr_of(resume("--steps 6 --schedule cosine --min-lr 0.01"));
+    assert!(said.contains("--steps: 5 before, 6 now"), "{said}");
+    assert_eq!(column(&records(&mut resume("--steps 7 --schedule constant")), "lr"), [0.1]);
+}
+
+#[test]
+fn oracle_a_run_does_not_resume_as_another_model() {
+    let model = Scratch::with_rows(2);
+    model.configure("tie_word_embeddings", false);
+    records(&mut model.train("--data data.jsonl --out run --steps 1"));
+    let original = fs::read(model.file("config.json")).unwrap();
+    for (field, value, cause) in [
+        ("hidden_act", json!("relu"), "`activation: Silu` before, `activation: Relu` now"),
+        ("rope_theta", json!(123.0), "`theta: 123.0` now"),
+        ("rms_norm_eps", json!(0.5), "`epsilon: 0.5` now"),
+        ("tie_word_embeddings", json!(true), "another tie_word_embeddings: false before, true now"),
+    ] {
+        model.configure(field, value);
+        assert_refused(&mut model.train("--data data.jsonl --out run --steps 2 --resume"), cause);
+        model.write("config.json", &original);
+    }
+}
+
+#[test]
+fn oracle_another_batch_still_ends_with_the_pass() {
+    let model = Scratch::with_rows(20);
+    for (batch, steps) in [(4, 3), (1, 10)] {
+        let train = |flags: &str| model.train(&format!("--data data.jsonl --out run-{batch} {flags}"));
+        records(&mut train("--batch 2 --steps 5"));
+        assert_eq!(records(&mut train(&format!("--batch {batch} --resume"))).len(), steps);
+        assert!(records(&mut train("--resume")).is_empty());
+        records(&mut train("--resume --steps 20"));
+        assert_refused(&mut train("--resume"), "is past one pass over the data");
+    }
+}
+
+#[test]
+fn oracle_only_damage_gets_the_advice_to_remove_a_checkpoint() {
+    let model = Scratch::with_rows(2);
+    let train = |flags: &str| model.train(&format!("--data data.jsonl --out run --resume {flags}"));
+    records(&mut train("--optimizer sgd --steps 2 --save-every 1"));
+    let advice = |flags: &str| {
+        let output = train(flags).output().unwrap();
+        assert!(!output.status.success());
+        String::from_utf8(output.stderr).unwrap().contains("remove")
+    };
+    // The checkpoint has no velocities, and loading it fails.
+    assert!(!advice("--steps 3 --momentum 0.5"));
+    let manifest = fs::read_to_string(model.file("run/checkpoint-2/checkpoint.json")).unwrap();
+    let newer = manifest.replacen("\"shardstep_checkpoint\": ", "\"shardstep_checkpoint\": 9", 1);
+    for (text, is_damaged) in [(&*newer, false), (&manifest[..40], true)] {
+        model.write("run/checkpoint-2/checkpoint.json", text);
+        assert_eq!(advice("--steps 3"), is_damaged);
+    }
 }
 
 #[test]

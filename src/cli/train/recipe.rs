@@ -1,0 +1,161 @@
+//! The flags that say what a step does with a batch, and the step that follows from them.
+
+use std::num::NonZeroUsize;
+
+use clap::{Args, ValueEnum};
+use shardstep::{Job, Optimizer, Schedule};
+use shardstep_models::{Result, Training};
+
+use crate::cli::arguments::Common;
+
+const ADAM_EPSILON: f64 = 1e-8;
+
+/// The flags that say what a step does with a batch.
+#[derive(Args, Debug)]
+#[command(next_help_heading = "The training step")]
+pub struct Recipe {
+    /// Cut a batch into parts that run one after another, to save memory or to fill a pipeline
+    /// [default: 1, or up to 4 for each stage]
+    #[arg(long, value_name = "N")]
+    micro_batches: Option<NonZeroUsize>,
+    /// Give each stage along pp this many separate chunks of the model, which shrinks the bubble
+    #[arg(long, value_name = "N", default_value = "1")]
+    interleave: NonZeroUsize,
+    /// Compute each layer's activations again in the backward pass, instead of saving them
+    #[arg(long)]
+    recompute: bool,
+    /// Park saved activations in host memory, as far as that costs no time
+    #[arg(long)]
+    offload: bool,
+    /// The update rule
+    #[arg(long, value_enum, default_value_t = Rule::Adamw)]
+    pub(super) optimizer: Rule,
+    /// The learning rate [default: 2e-5, or 3e-4 from scratch]
+    #[arg(long, value_name = "X", value_parser = not_negative)]
+    lr: Option<f64>,
+    /// Raise the rate from 0 over this many steps
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(super) warmup_steps: u64,
+    /// What the rate does after that
+    #[arg(long, value_enum, default_value_t = Shape::Constant)]
+    pub(super) schedule: Shape,
+    /// Where the cosine ends [default: 0]
+    #[arg(long, value_name = "X", value_parser = not_negative)]
+    pub(super) min_lr: Option<f64>,
+    /// For adamw [default: 0.9,0.95]
+    #[arg(long, value_name = "A,B", value_parser = betas)]
+    pub(super) betas: Option<(f64, f64)>,
+    /// For sgd [default: 0]
+    #[arg(long, value_name = "X", value_parser = fraction)]
+    pub(super) momentum: Option<f64>,
+    /// [default: 0, or 0.1 for adamw from scratch]
+    #[arg(long, value_name = "X", value_parser = not_negative)]
+    weight_decay: Option<f64>,
+    /// The greatest length of all gradients together; 0 for no limit
+    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = not_negative)]
+    pub(super) clip: f64,
+    /// The share of the embeddings and of each block's outputs to drop
+    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = fraction)]
+    pub(super) dropout: f64,
+    /// Do not train the weights whose names end so, where * is any text; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    pub(super) freeze: Vec<String>,
+    /// Do not decay the weights whose names end so; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    pub(super) no_decay: Vec<String>,
+    /// For random weights, dropout and shuffling
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(super) seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(super) enum Rule {
+    Adamw,
+    Sgd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(super) enum Shape {
+    Constant,
+    /// Half a cosine, which ends with the run
+    Cosine,
+}
+
+impl Recipe {
+    /// A pretrained model loses what it knows at the rate that suits random weights.
+    pub(super) fn rate(&self, from_scratch: bool) -> f64 {
+        self.lr.unwrap_or(if from_scratch { 3e-4 } else { 2e-5 })
+    }
+
+    pub(super) fn decay(&self, from_scratch: bool) -> f64 {
+        self.weight_decay.unwrap_or(if from_scratch && self.optimizer == Rule::Adamw { 0.1 } else { 0.0 })
+    }
+
+    /// The step for batches of `rows` by `length`, in a run of `steps`.
+    pub fn training(
+        &self,
+        job: &Job,
+        common: &Common,
+        (rows, length): (usize, usize),
+        steps: u64,
+        from_scratch: bool,
+    ) -> Result<Training> {
+        let rising = Schedule::new(self.rate(from_scratch)).warm_up(self.warmup_steps);
+        Ok(Training {
+            rows,
+            length,
+            micro_batches: self
+                .micro_batches
+                .map_or_else(|| Training::usual_micro_batches(job, rows), NonZeroUsize::get),
+            interleave: self.interleave.get(),
+            recompute: self.recompute,
+            offload: self.offload,
+            dtype: common.training_dtype(job)?,
+            dropout: self.dropout,
+            seed: self.seed,
+            optimizer: self.optimizer(self.decay(from_scratch))?,
+            schedule: match (self.schedule, self.min_lr) {
+                (Shape::Constant, None) => rising,
+                (Shape::Constant, Some(_)) => return Err("--min-lr needs --schedule cosine".into()),
+                (Shape::Cosine, last) => rising.cosine(steps, last.unwrap_or(0.0)),
+            },
+            memory_limit: common.memory_limit,
+        })
+    }
+
+    fn optimizer(&self, decay: f64) -> Result<Optimizer> {
+        let optimizer = match (self.optimizer, self.betas, self.momentum) {
+            (Rule::Adamw, betas, None) => {
+                let (first, second) = betas.unwrap_or((0.9, 0.95));
+                Optimizer::adamw(first, second, ADAM_EPSILON)
+            }
+            (Rule::Sgd, None, momentum) => Optimizer::sgd(momentum.unwrap_or(0.0)),
+            (Rule::Adamw, ..) => return Err("--momentum needs --optimizer sgd".into()),
+            (Rule::Sgd, ..) => return Err("--betas needs --optimizer adamw".into()),
+        };
+        let mut optimizer = optimizer.weight_decay(decay);
+        if self.clip > 0.0 {
+            optimizer = optimizer.clip(self.clip);
+        }
+        let optimizer = self.freeze.iter().fold(optimizer, |all, end| all.freeze(&format!("*{end}")));
+        Ok(self.no_decay.iter().fold(optimizer, |all, end| all.no_decay(&format!("*{end}"))))
+    }
+}
+
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    let is_usable = |value: &f64| (0.0..f32::MAX.into()).contains(value);
+    text.parse().ok().filter(is_usable).ok_or("expected a number, 0 or more")
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|value| (0.0..1.0).contains(value))
+        .ok_or("expected a number from 0 to below 1")
+}
+
+fn betas(text: &str) -> Result<(f64, f64), &'static str> {
+    let (first, second) = text.split_once(',').ok_or("expected two numbers, such as 0.9,0.95")?;
+    Ok((fraction(first)?, fraction(second)?))
+}
