@@ -5,7 +5,8 @@ use shardstep::{DType, Tensor, Tree};
 use crate::{
     Config,
     config::{Activation, Routing},
-    layers::Linear,
+    dropout::Dropout,
+    layers::{Init, Linear},
 };
 
 #[derive(Tree)]
@@ -25,10 +26,10 @@ struct Experts<T = Tensor> {
 }
 
 impl Mixture {
-    pub fn new(&Config { width, hidden, activation, .. }: &Config, routing: Routing, dtype: DType) -> Self {
-        let stack = |outputs, inputs| Linear::new(&[routing.experts, outputs], &[inputs], false, dtype);
+    pub fn new(&Config { width, hidden, activation, .. }: &Config, routing: Routing, init: Init) -> Self {
+        let stack = |outputs, inputs| Linear::new(&[routing.experts, outputs], &[inputs], false, init);
         Mixture {
-            gate: Linear::new(&[routing.experts], &[width], false, dtype),
+            gate: Linear::new(&[routing.experts], &[width], false, init),
             experts: Experts { w1: stack(hidden, width), w2: stack(width, hidden), w3: stack(hidden, width) },
             routing,
             activation,
@@ -36,8 +37,9 @@ impl Mixture {
     }
 
     /// For `x [batch, t, width]`.
-    pub fn forward(&self, x: Tensor) -> Tensor {
-        let (Routing { experts, chosen }, Experts { w1, w2, w3 }) = (self.routing, &self.experts);
+    pub fn forward(&self, x: Tensor, dropout: &mut Dropout) -> Tensor {
+        let x = dropout.jitter(x, self.routing.jitter);
+        let (Routing { experts, chosen, .. }, Experts { w1, w2, w3 }) = (self.routing, &self.experts);
         let tokens = x.dim(0) * x.dim(1);
         // The softmax of the top scores equals the top of all scores' softmax, scaled to add up to 1.
         let (scores, choices) = self.gate.forward("btw,ew->bte", x).topk(chosen, -1);

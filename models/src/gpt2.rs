@@ -3,14 +3,14 @@
 //! In equations, `b` is the batch, `t` the token, `w` the width, `k` the head, `d` the element of a head,
 //! and `h` the MLP's hidden dimension.
 
-use shardstep::{DType, Tensor, Tree};
+use shardstep::{Tensor, Tree};
 
 use crate::{
     Config,
     config::{Activation, Gpt2Options},
     dropout::Dropout,
     history::History,
-    layers::{Embedding, LayerNorm, Linear, in_layer},
+    layers::{Embedding, Init, LayerNorm, Linear, in_layer},
 };
 
 #[derive(Tree)]
@@ -45,9 +45,9 @@ struct Mlp<T = Tensor> {
 }
 
 impl Gpt2 {
-    pub fn new(config: &Config, options: Gpt2Options, dtype: DType) -> Self {
+    pub fn new(config: &Config, options: Gpt2Options, init: Init) -> Self {
         let &Config { width, hidden, kv_heads: heads, head_dim, activation, .. } = config;
-        let norm = || LayerNorm::new(width, config.epsilon, dtype);
+        let norm = || LayerNorm::new(width, config.epsilon, init);
         let scale = if options.scale_by_head_dim { (head_dim as f64).powf(-0.5) } else { 1.0 };
         // Each layer adds to the hidden state twice, and all together start as large as one would.
         let shrunk = |linear: Linear| Linear {
@@ -57,20 +57,20 @@ impl Gpt2 {
         let layer = |number: usize| Layer {
             ln_1: norm(),
             attn: Attention {
-                c_attn: Linear::transposed(&[width], &[3, heads, head_dim], dtype),
-                c_proj: shrunk(Linear::transposed(&[heads, head_dim], &[width], dtype)),
+                c_attn: Linear::transposed(&[width], &[3, heads, head_dim], init),
+                c_proj: shrunk(Linear::transposed(&[heads, head_dim], &[width], init)),
                 scale: if options.scale_by_layer { scale / number as f64 } else { scale },
             },
             ln_2: norm(),
             mlp: Mlp {
-                c_fc: Linear::transposed(&[width], &[hidden], dtype),
-                c_proj: shrunk(Linear::transposed(&[hidden], &[width], dtype)),
+                c_fc: Linear::transposed(&[width], &[hidden], init),
+                c_proj: shrunk(Linear::transposed(&[hidden], &[width], init)),
                 activation,
             },
         };
         Gpt2 {
-            wte: Embedding::new(config.vocab, width, dtype),
-            wpe: Embedding::new(config.context, width, dtype),
+            wte: Embedding::new(config.vocab, width, init),
+            wpe: Embedding::new(config.context, width, init),
             h: (1..=config.layers).map(layer).collect(),
             ln_f: norm(),
         }

@@ -11,6 +11,20 @@ pub(crate) fn in_layer(index: usize, work: impl FnOnce()) {
     scope(format!("layers.{index}"), work);
 }
 
+/// How new weights are made.
+#[derive(Clone, Copy)]
+pub(crate) struct Init {
+    pub dtype: DType,
+    /// The standard deviation of matrices and embeddings.
+    pub deviation: f64,
+}
+
+impl Init {
+    fn random(self, shape: &[usize]) -> Tensor {
+        (Tensor::randn(shape) * self.deviation).cast(self.dtype)
+    }
+}
+
 /// A product with a weight, and perhaps a bias.
 #[derive(Tree)]
 pub(crate) struct Linear<T = Tensor> {
@@ -20,16 +34,16 @@ pub(crate) struct Linear<T = Tensor> {
 
 impl Linear {
     /// A weight of `[outputs.., inputs..]`, as PyTorch's `Linear` stores it.
-    pub fn new(outputs: &[usize], inputs: &[usize], bias: bool, dtype: DType) -> Self {
-        let weight = random(&[outputs, inputs].concat(), dtype);
-        Linear { weight, bias: bias.then(|| Tensor::zeros(outputs, dtype)) }
+    pub fn new(outputs: &[usize], inputs: &[usize], bias: bool, init: Init) -> Self {
+        let weight = init.random(&[outputs, inputs].concat());
+        Linear { weight, bias: bias.then(|| Tensor::zeros(outputs, init.dtype)) }
     }
 
     /// A weight of `[inputs.., outputs..]` with a bias, as GPT-2 stores it.
-    pub fn transposed(inputs: &[usize], outputs: &[usize], dtype: DType) -> Self {
+    pub fn transposed(inputs: &[usize], outputs: &[usize], init: Init) -> Self {
         Linear {
-            weight: random(&[inputs, outputs].concat(), dtype),
-            bias: Some(Tensor::zeros(outputs, dtype)),
+            weight: init.random(&[inputs, outputs].concat()),
+            bias: Some(Tensor::zeros(outputs, init.dtype)),
         }
     }
 
@@ -45,15 +59,25 @@ impl Linear {
 #[derive(Tree)]
 pub(crate) struct Embedding<T = Tensor> {
     weight: T,
+    padding_id: Option<usize>,
 }
 
 impl Embedding {
-    pub fn new(count: usize, width: usize, dtype: DType) -> Self {
-        Embedding { weight: random(&[count, width], dtype) }
+    pub fn new(count: usize, width: usize, init: Init) -> Self {
+        Embedding { weight: init.random(&[count, width]), padding_id: None }
+    }
+
+    /// The vector of `padding_id` starts as zeros, and gets no gradient from a lookup, as with PyTorch's `padding_idx`.
+    pub fn padded(self, padding_id: Option<usize>) -> Self {
+        let Some(id) = padding_id else { return self };
+        let is_padding = Tensor::arange(self.weight.dim(0)).eq(id).unsqueeze(1);
+        Embedding { weight: is_padding.select(0, self.weight), padding_id }
     }
 
     pub fn forward(&self, ids: Tensor) -> Tensor {
-        self.weight.take(0, ids)
+        let vectors = self.weight.take(0, ids);
+        let Some(id) = self.padding_id else { return vectors };
+        vectors.with_gradient([vectors], move |gradient| vec![ids.eq(id).unsqueeze(-1).select(0, gradient)])
     }
 
     /// The product of `x [batch, t, width]` with each id's vector.
@@ -69,8 +93,8 @@ pub(crate) struct RmsNorm<T = Tensor> {
 }
 
 impl RmsNorm {
-    pub fn new(width: usize, epsilon: f64, dtype: DType) -> Self {
-        RmsNorm { weight: Tensor::ones([width], dtype), epsilon }
+    pub fn new(width: usize, epsilon: f64, init: Init) -> Self {
+        RmsNorm { weight: Tensor::ones([width], init.dtype), epsilon }
     }
 
     pub fn forward(&self, x: Tensor) -> Tensor {
@@ -86,8 +110,12 @@ pub(crate) struct LayerNorm<T = Tensor> {
 }
 
 impl LayerNorm {
-    pub fn new(width: usize, epsilon: f64, dtype: DType) -> Self {
-        LayerNorm { weight: Tensor::ones([width], dtype), bias: Tensor::zeros([width], dtype), epsilon }
+    pub fn new(width: usize, epsilon: f64, init: Init) -> Self {
+        LayerNorm {
+            weight: Tensor::ones([width], init.dtype),
+            bias: Tensor::zeros([width], init.dtype),
+            epsilon,
+        }
     }
 
     pub fn forward(&self, x: Tensor) -> Tensor {
@@ -104,8 +132,4 @@ impl Activation {
             Activation::Silu => x.silu(),
         }
     }
-}
-
-fn random(shape: &[usize], dtype: DType) -> Tensor {
-    (Tensor::randn(shape) * 0.02).cast(dtype)
 }

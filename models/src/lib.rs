@@ -24,6 +24,7 @@ mod schedule;
 mod tokenizer;
 mod train;
 mod trained;
+mod tying;
 
 pub use chat::ChatTemplate;
 pub use config::{Config, end_ids, stored_dtype};

@@ -3,7 +3,7 @@
 //! In equations, `b` is the batch, `t` the token, `w` the width, `k` the key-value head, `g` the query head
 //! within its group, `d` the element of a head, and `h` the MLP's hidden dimension.
 
-use shardstep::{DType, Tensor, Tree};
+use shardstep::{Tensor, Tree};
 
 use crate::{
     Config,
@@ -11,7 +11,7 @@ use crate::{
     dropout::Dropout,
     experts::Mixture,
     history::History,
-    layers::{Embedding, Linear, RmsNorm, in_layer},
+    layers::{Embedding, Init, Linear, RmsNorm, in_layer},
     rotary::Rotary,
 };
 
@@ -54,17 +54,17 @@ struct Mlp<T = Tensor> {
 }
 
 impl Llama {
-    pub fn new(config: &Config, options: LlamaOptions, dtype: DType) -> Self {
-        let norm = || RmsNorm::new(config.width, config.epsilon, dtype);
+    pub fn new(config: &Config, options: LlamaOptions, init: Init) -> Self {
+        let norm = || RmsNorm::new(config.width, config.epsilon, init);
         let layer = |_| Layer {
             input_layernorm: norm(),
-            self_attn: Attention::new(config, options, dtype),
+            self_attn: Attention::new(config, options, init),
             post_attention_layernorm: norm(),
-            mlp: options.routing.is_none().then(|| Mlp::new(config, options.mlp_bias, dtype)),
-            block_sparse_moe: options.routing.map(|routing| Mixture::new(config, routing, dtype)),
+            mlp: options.routing.is_none().then(|| Mlp::new(config, options.mlp_bias, init)),
+            block_sparse_moe: options.routing.map(|routing| Mixture::new(config, routing, init)),
         };
         Llama {
-            embed_tokens: Embedding::new(config.vocab, config.width, dtype),
+            embed_tokens: Embedding::new(config.vocab, config.width, init).padded(options.padding_id),
             layers: (0..config.layers).map(layer).collect(),
             norm: norm(),
             rope: options.rope,
@@ -88,7 +88,10 @@ impl Llama {
                 x += dropout.forward(layer.self_attn.forward(normed, &rotary, history, index));
                 let normed = layer.post_attention_layernorm.forward(x);
                 layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
-                layer.block_sparse_moe.iter().for_each(|moe| x += dropout.forward(moe.forward(normed)));
+                if let Some(moe) = &layer.block_sparse_moe {
+                    let answer = moe.forward(normed, dropout);
+                    x += dropout.forward(answer);
+                }
             });
         }
         self.norm.forward(x)
@@ -96,15 +99,15 @@ impl Llama {
 }
 
 impl Attention {
-    fn new(config: &Config, options: LlamaOptions, dtype: DType) -> Self {
+    fn new(config: &Config, options: LlamaOptions, init: Init) -> Self {
         let &Config { width, kv_heads, group, head_dim, epsilon, .. } = config;
         let (queries, keys) = ([kv_heads, group, head_dim], [kv_heads, head_dim]);
-        let norm = || options.qk_norm.then(|| RmsNorm::new(head_dim, epsilon, dtype));
+        let norm = || options.qk_norm.then(|| RmsNorm::new(head_dim, epsilon, init));
         Attention {
-            q_proj: Linear::new(&queries, &[width], options.qkv_bias, dtype),
-            k_proj: Linear::new(&keys, &[width], options.qkv_bias, dtype),
-            v_proj: Linear::new(&keys, &[width], options.qkv_bias, dtype),
-            o_proj: Linear::new(&[width], &queries, options.output_bias, dtype),
+            q_proj: Linear::new(&queries, &[width], options.qkv_bias, init),
+            k_proj: Linear::new(&keys, &[width], options.qkv_bias, init),
+            v_proj: Linear::new(&keys, &[width], options.qkv_bias, init),
+            o_proj: Linear::new(&[width], &queries, options.output_bias, init),
             q_norm: norm(),
             k_norm: norm(),
             scale: (head_dim as f64).powf(-0.5),
@@ -121,11 +124,11 @@ impl Attention {
 }
 
 impl Mlp {
-    fn new(&Config { width, hidden, activation, .. }: &Config, bias: bool, dtype: DType) -> Self {
+    fn new(&Config { width, hidden, activation, .. }: &Config, bias: bool, init: Init) -> Self {
         Mlp {
-            gate_proj: Linear::new(&[hidden], &[width], bias, dtype),
-            up_proj: Linear::new(&[hidden], &[width], bias, dtype),
-            down_proj: Linear::new(&[width], &[hidden], bias, dtype),
+            gate_proj: Linear::new(&[hidden], &[width], bias, init),
+            up_proj: Linear::new(&[hidden], &[width], bias, init),
+            down_proj: Linear::new(&[width], &[hidden], bias, init),
             activation,
         }
     }

@@ -4,10 +4,13 @@ use std::{cell::RefCell, collections::BTreeSet, path::Path};
 
 use shardstep::{Array, Checkpoint, Create, DType, Job, Plan};
 
-use crate::{Config, Model, Result, Workload, export::by_expert, hub, placement, progress, trained};
+use crate::{
+    Config, Model, Result, Workload, config::declared_dtype, export::by_expert, hub, placement, progress,
+    trained, tying,
+};
 
 /// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
-const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
+const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", tying::HEAD];
 
 /// A model with its weights, split over a job's mesh.
 pub struct Loaded {
@@ -20,7 +23,7 @@ pub struct Loaded {
 }
 
 impl Model {
-    /// Loads the checkpoint in `folder` as `dtype`, or else in the type of its largest tensor.
+    /// Loads the checkpoint in `folder` as `dtype`, or else in the type that its config gives, or that of its largest tensor.
     /// The weights lie as the names of the mesh axes say or, with a memory limit or a pipeline, as the plan for `work` does.
     pub fn load(
         job: &Job,
@@ -30,6 +33,7 @@ impl Model {
         work: Option<Workload>,
     ) -> Result<Loaded> {
         let weights = Weights::open(folder)?;
+        let dtype = if dtype.is_some() { dtype } else { declared_dtype(folder)? };
         let dtype = dtype.or(weights.main_dtype()).unwrap_or(DType::F32);
         let plan =
             work.filter(|work| work.needs_plan(job)).map(|work| work.plan(job, config, dtype)).transpose()?;
@@ -77,7 +81,7 @@ impl<'a> Weights<'a> {
         let unused = RefCell::new(stored.clone());
         let experts = config.routing().map_or(0, |routing| routing.experts);
         let rename = |path: &str| {
-            let name = by_expert(stored_name(path, &stored));
+            let name = by_expert(tied_name(stored_name(path, &stored), config, &stored));
             let name = if of_run.is_some() { trained::stored_name(path) } else { name };
             let count = if name.contains("{}") { experts } else { 1 };
             for expert in 0..count {
@@ -104,6 +108,12 @@ impl<'a> Weights<'a> {
             None => Ok((model, bytes)),
         }
     }
+}
+
+/// A tied embedding may be stored only as the head.
+fn tied_name<'a>(name: &'a str, config: &Config, stored: &BTreeSet<&str>) -> &'a str {
+    let is_head = config.tied && tying::is_embedding(name) && !stored.contains(name);
+    if is_head && stored.contains(tying::HEAD) { tying::HEAD } else { name }
 }
 
 /// A checkpoint that was saved without its head lacks the first part of each name.

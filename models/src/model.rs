@@ -3,7 +3,13 @@
 use shardstep::{DType, Tensor, Tree};
 
 use crate::{
-    Config, config::Family, dropout::Dropout, gpt2::Gpt2, history::History, layers::Embedding, llama::Llama,
+    Config,
+    config::Family,
+    dropout::Dropout,
+    gpt2::Gpt2,
+    history::History,
+    layers::{Embedding, Init},
+    llama::Llama,
 };
 
 /// A decoder-only transformer and its output head.
@@ -28,11 +34,12 @@ enum Decoder<T = Tensor> {
 impl Model {
     /// A model with random weights of type `dtype`.
     pub fn new(config: Config, dtype: DType) -> Self {
+        let init = Init { dtype, deviation: config.deviation };
         let decoder = match config.family {
-            Family::Gpt2(options) => Decoder::Gpt2 { transformer: Gpt2::new(&config, options, dtype) },
-            Family::Llama(options) => Decoder::Llama { model: Llama::new(&config, options, dtype) },
+            Family::Gpt2(options) => Decoder::Gpt2 { transformer: Gpt2::new(&config, options, init) },
+            Family::Llama(options) => Decoder::Llama { model: Llama::new(&config, options, init) },
         };
-        let lm_head = (!config.tied).then(|| Embedding::new(config.vocab, config.width, dtype));
+        let lm_head = (!config.tied).then(|| Embedding::new(config.vocab, config.width, init));
         Model { config, dtype, decoder, lm_head }
     }
 

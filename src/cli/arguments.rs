@@ -63,8 +63,8 @@ impl Common {
     pub fn find_model(&self, job: &Job, wanted: Wanted, trains: bool) -> Result<(ModelFolders, Config)> {
         self.check_mesh(job, None, trains)?;
         let found = ModelFolders::find(job, &self.model, wanted)?;
-        let folder = found.folder.clone();
-        let config = Config::read(&folder)?;
+        let read = if wanted == Wanted::Weights { Config::read } else { Config::declared };
+        let config = job.slowly(|| read(&found.folder))?;
         self.check_mesh(job, Some(&config), trains)?;
         job.agree("the model's config", &config)?;
         Ok((found, config))

@@ -39,6 +39,30 @@ impl Fields {
         self.values.get(name).filter(|value| !value.is_null())
     }
 
+    /// Whether the field is there, if only as null.
+    pub fn is_stated(&self, name: &str) -> bool {
+        self.values.contains_key(name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    /// The name under which to read a field that has two. The first wins.
+    pub fn spelling<'a>(&self, name: &'a str, other: &'a str) -> &'a str {
+        if self.get(name).is_none() && self.get(other).is_some() { other } else { name }
+    }
+
+    /// Refuses a field that has different values under its two names.
+    pub fn check_alias(&self, name: &str, alias: &str) -> Result {
+        match self.get(name).zip(self.get(alias)) {
+            Some((a, b)) if a != b => {
+                Err(self.refuse(alias, format_args!("which differs from {name} ({a}); keep one of them")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// An error that shows the field's value, followed by `problem`.
     pub fn refuse(&self, name: &str, problem: impl Display) -> Error {
         let value = self.get(name).map_or("missing".to_owned(), |value| format!("{:.80}", value.to_string()));
@@ -66,6 +90,12 @@ impl Fields {
     pub fn positive(&self, name: &str, default: Option<f64>) -> Result<f64> {
         self.read_as(name, default, "a positive number in the range of f32", |value| {
             value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
+        })
+    }
+
+    pub fn non_negative(&self, name: &str, default: f64) -> Result<f64> {
+        self.read_as(name, Some(default), "0 or a positive number in the range of f32", |value| {
+            value.as_f64().filter(|&number| number >= 0.0 && (number as f32).is_finite())
         })
     }
 

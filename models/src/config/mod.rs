@@ -2,8 +2,10 @@
 
 mod fields;
 mod parse;
+mod rope;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::path::Path;
 
@@ -11,7 +13,7 @@ pub(crate) use fields::{Fields, read_text};
 use serde_json::Value;
 use shardstep::{DType, Tree};
 
-use crate::Result;
+use crate::{Result, hub, tying};
 
 /// The sizes and options of a decoder-only transformer.
 // Hidden, or the public pages of `Tree` and its kin would list it.
@@ -34,6 +36,8 @@ pub struct Config {
     pub(crate) activation: Activation,
     /// Whether the embedding is also the output head.
     pub(crate) tied: bool,
+    /// The standard deviation of new, random weights.
+    pub(crate) deviation: f64,
     pub(crate) family: Family,
 }
 
@@ -53,6 +57,8 @@ pub(crate) struct Gpt2Options {
 #[derive(Clone, Copy, Debug, PartialEq, Tree)]
 pub(crate) struct LlamaOptions {
     pub rope: Rope,
+    /// The id whose embedding starts as zeros, and learns nothing from being looked up.
+    pub padding_id: Option<usize>,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub mlp_bias: bool,
@@ -65,6 +71,10 @@ pub(crate) struct LlamaOptions {
 pub(crate) struct Routing {
     pub experts: usize,
     pub chosen: usize,
+    /// In training, the layer's input is multiplied by uniform noise that is at most this far from 1.
+    pub jitter: f64,
+    /// Whether training is to add a loss that spreads the tokens over the experts.
+    pub has_balancing_loss: bool,
 }
 
 /// The frequencies of the rotary position embedding.
@@ -100,10 +110,33 @@ pub(crate) enum Activation {
 }
 
 impl Config {
-    /// Reads the `config.json` in a folder.
+    /// The architecture of the checkpoint in a folder. That is what its `config.json` declares, except that a stored
+    /// head which differs from the embedding is not tied to it.
     pub fn read(folder: &Path) -> Result<Self> {
-        let fields = Fields::read(&folder.join("config.json"))?;
-        parse::config(&fields.ok_or_else(|| format!("{} has no config.json", folder.display()))?)
+        hub::refuse_adapter(folder)?;
+        let config = Config::declared(folder)?;
+        Ok(Config { tied: config.tied && !tying::has_own_head(folder)?, ..config })
+    }
+
+    /// What the `config.json` in a folder says, whichever weights lie beside it.
+    pub fn declared(folder: &Path) -> Result<Self> {
+        let Some(fields) = Fields::read(&folder.join("config.json"))? else {
+            hub::refuse_adapter(folder)?;
+            return Err(format!("{} has no config.json", folder.display()).into());
+        };
+        parse::config(&fields)
+    }
+
+    /// Refuses the options that are not implemented, and that change only training.
+    pub(crate) fn check_training(&self) -> Result {
+        if self.routing().is_some_and(|routing| routing.has_balancing_loss) {
+            return Err(
+                "config.json: output_router_logits is true, which adds a loss that balances the experts; \
+                        that is not supported, so set it to false to train without one"
+                    .into(),
+            );
+        }
+        Ok(())
     }
 
     /// The sizes that decide the shapes of the weights, in words.
@@ -120,14 +153,21 @@ impl Config {
     }
 }
 
-/// The type in which `config.json` says that the weights are stored; `f32` if it does not say.
+/// The type that `config.json` gives the weights; `f32` if it gives none.
 pub fn stored_dtype(folder: &Path) -> Result<DType> {
-    let Some(fields) = Fields::read(&folder.join("config.json"))? else { return Ok(DType::F32) };
-    let name = if fields.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
-    match fields.text(name, Some("float32"))? {
-        "float32" => Ok(DType::F32),
-        "bfloat16" => Ok(DType::BF16),
-        "float16" => Ok(DType::F16),
+    Ok(declared_dtype(folder)?.unwrap_or(DType::F32))
+}
+
+/// The type that `config.json` gives the weights, if it does.
+pub(crate) fn declared_dtype(folder: &Path) -> Result<Option<DType>> {
+    let Some(fields) = Fields::read(&folder.join("config.json"))? else { return Ok(None) };
+    let name = fields.spelling("dtype", "torch_dtype");
+    match fields.text(name, Some("auto"))? {
+        "auto" => Ok(None),
+        "float64" => Ok(Some(DType::F64)),
+        "float32" => Ok(Some(DType::F32)),
+        "bfloat16" => Ok(Some(DType::BF16)),
+        "float16" => Ok(Some(DType::F16)),
         _ => Err(fields.refuse(name, "which is not supported; give --dtype")),
     }
 }

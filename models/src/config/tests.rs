@@ -33,18 +33,101 @@ fn absent_and_null_fields_take_their_defaults() {
 }
 
 #[test]
+fn fields_that_change_nothing_are_accepted() {
+    let window = ["full_attention", "sliding_attention"];
+    let cases = [
+        ("llama", json!({"architectures": ["FSDPLlamaForCausalLM"]})),
+        ("llama", json!({"architectures": ["MistralForCausalLM"]})),
+        (
+            "llama",
+            json!({"architectures": ["LlamaForCausalLM"], "auto_map": {"AutoModelForCausalLM": "a.B"}}),
+        ),
+        ("llama", json!({"sliding_window": 2048, "attention_chunk_size": 2048})),
+        ("llama", json!({"sliding_window": 128, "layer_types": ["full_attention", "attention"]})),
+        ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 4}})),
+        ("llama", json!({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 1e4}})),
+        ("llama", json!({"add_cross_attention": true, "output_router_logits": true, "pretraining_tp": 2})),
+        ("llama", json!({"transformers_weights": "model.safetensors", "per_layer_config": {}})),
+        ("llama", json!({"pad_token_id": 100, "initializer_range": 0, "hidden_act": "swish"})),
+        ("qwen2", json!({"use_sliding_window": true, "sliding_window": 128, "max_window_layers": 2})),
+        ("qwen2", json!({"use_sliding_window": true, "sliding_window": null, "max_window_layers": 0})),
+        ("qwen2", json!({"dual_chunk_attention_config": {"chunk_size": 64}})),
+        ("qwen3", json!({"use_sliding_window": true, "sliding_window": 32768, "layer_types": window})),
+        ("mixtral", json!({"sliding_window": 131_072, "rope_scaling": {}, "rope_parameters": {}})),
+        ("mixtral", json!({"output_router_logits": true, "router_aux_loss_coef": 0})),
+        ("gpt2", json!({"reorder_and_upcast_attn": true, "pad_token_id": 1, "n_ctx": 7})),
+    ];
+    for (model_type, mut changes) in cases {
+        let plain = json!({"model_type": model_type, "num_key_value_heads": 2});
+        changes.as_object_mut().unwrap().extend(plain.as_object().unwrap().clone());
+        assert_eq!(parse(changes.clone()).unwrap(), parse(plain).unwrap(), "{changes}");
+    }
+}
+
+#[test]
+fn sizes_are_read_under_their_other_names() {
+    let gpt2 =
+        json!({"model_type": "gpt2", "n_head": null, "num_attention_heads": 3, "max_position_embeddings": 9});
+    assert_eq!(parse(gpt2).map(|config| (config.kv_heads, config.context)).unwrap(), (3, 9));
+    let mixtral = parse(json!({"model_type": "mixtral", "num_key_value_heads": 2, "num_experts": 3}));
+    assert_eq!(mixtral.unwrap().routing().unwrap().experts, 3);
+}
+
+#[test]
+fn the_original_context_is_the_top_levels_or_the_scalings_or_the_context() {
+    let with = |top: Option<u32>, own: Option<u32>| {
+        let scaling = json!({
+            "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+            "original_max_position_embeddings": own,
+        });
+        parse(json!({"original_max_position_embeddings": top, "rope_scaling": scaling})).unwrap()
+    };
+    assert_eq!(with(Some(64), Some(256)), with(None, Some(64)));
+    assert_eq!(with(None, None), with(None, Some(2048)));
+    assert_ne!(with(None, None), with(None, Some(64)));
+}
+
+#[test]
 fn unsupported_and_absurd_values_are_refused_by_name() {
     let cases = [
         (json!({"model_type": "bert"}), "model_type is \"bert\""),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "architectures"),
         (json!({"hidden_act": "mish"}), "hidden_act is \"mish\""),
         (json!({"rope_scaling": {"rope_type": "yarn", "factor": 4}}), "rope_scaling.rope_type is \"yarn\""),
-        (json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "rope_scaling.type is \"dynamic\""),
+        (json!({"rope_scaling": {"type": "longrope", "factor": 4}}), "rope_scaling.type is \"longrope\""),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "rope_parameters.full_attention"),
         (json!({"rope_scaling": {"factor": 4}}), "rope_scaling.rope_type is missing"),
         (json!({"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {}}), "differs"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor is 0.5"),
         (json!({"sliding_window": 128}), "sliding_window is 128"),
-        (json!({"model_type": "qwen2", "use_sliding_window": true}), "use_sliding_window is true"),
+        (json!({"sliding_window": 2047}), "sliding_window is 2047"),
+        (json!({"model_type": "gpt2", "sliding_window": 128}), "sliding_window is 128"),
+        (json!({"attention_chunk_size": 128}), "attention_chunk_size is 128"),
+        (
+            json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 1}),
+            "use_sliding_window is true",
+        ),
+        (
+            json!({"model_type": "qwen3", "use_sliding_window": true, "layer_types": ["full_attention", "sliding_attention"]}),
+            "only 4096 of",
+        ),
+        (
+            json!({"model_type": "mixtral", "num_key_value_heads": 2, "sliding_window": 128, "layer_types": ["full_attention", "full_attention"]}),
+            "sliding_window is 128",
+        ),
+        (json!({"layer_types": ["full_attention", "linear_attention"]}), "layer_types"),
+        (json!({"layer_types": ["full_attention"]}), "a list of 2 strings"),
+        (
+            json!({"architectures": ["OwnForCausalLM"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}),
+            "auto_map",
+        ),
+        (json!({"is_causal": false}), "is_causal is false"),
+        (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
+        (json!({"transformers_weights": "other.safetensors"}), "transformers_weights"),
+        (json!({"configuration_files": ["config.4.0.0.json"]}), "configuration_files"),
+        (json!({"model_type": "gpt2", "n_head": 3}), "num_attention_heads is 6, which differs from n_head"),
+        (json!({"pad_token_id": "0"}), "pad_token_id"),
+        (json!({"initializer_range": -1}), "initializer_range"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
         (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         (json!({"model_type": "gpt2", "add_cross_attention": true}), "add_cross_attention"),

@@ -14,6 +14,7 @@ use crate::{Result, config::Fields};
 /// The file of a model's weights, unless they are in several.
 pub const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+const ADAPTER: &str = "adapter_config.json";
 
 /// Which of a model's files are needed. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +80,19 @@ pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     })
 }
 
+/// Transformers applies a peft adapter that it finds in a model's folder, so the weights alone are another model.
+pub(crate) fn refuse_adapter(folder: &Path) -> Result {
+    if !folder.join(ADAPTER).exists() {
+        return Ok(());
+    }
+    Err(format!(
+        "{} holds a peft adapter ({ADAPTER}), which is not supported; merge it into its base model with peft's \
+         merge_and_unload, and save that in a new folder",
+        folder.display()
+    )
+    .into())
+}
+
 fn is_plain_name(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
@@ -115,10 +129,14 @@ impl Repository {
         self.folder().join("snapshots").join(commit)
     }
 
+    /// The latest commit that the cache has seen.
+    fn latest(&self) -> Option<String> {
+        Some(fs::read_to_string(self.folder().join("refs/main")).ok()?.trim().to_owned())
+    }
+
     /// `commit`, or else the latest one seen, if the cache has what is wanted.
     fn cached(&self, commit: Option<&str>) -> Option<String> {
-        let latest = || Some(fs::read_to_string(self.folder().join("refs/main")).ok()?.trim().to_owned());
-        let commit = commit.map(str::to_owned).or_else(latest)?;
+        let commit = commit.map(str::to_owned).or_else(|| self.latest())?;
         let snapshot = self.snapshot(&commit);
         let has = |file: &str| snapshot.join(file).exists();
         let is_enough = match self.wanted {
@@ -134,17 +152,23 @@ impl Repository {
 
     /// Brings `commit`, or else the latest one, into the cache, and returns it.
     fn fetch(&self, commit: Option<&str>) -> Result<String> {
-        let offline = variable("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+        let switch = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+            .into_iter()
+            .find_map(|name| Some((name, variable(name)?)));
+        let offline =
+            switch.filter(|(_, value)| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
         #[cfg(feature = "hub")]
-        if !offline {
+        if offline.is_none() {
             return self.update(commit);
         }
-        self.cached(commit).ok_or_else(|| {
-            let reason = if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the `hub` feature" };
-            let (name, cache) = (&self.name, self.cache.display());
-            format!("there is no folder {name:?}, no such model is cached in {cache}, and it cannot be downloaded: {reason}")
-                .into()
-        })
+        if let Some(commit) = self.cached(commit) {
+            return Ok(commit);
+        }
+        self.latest().map_or(Ok(()), |latest| refuse_adapter(&self.snapshot(&latest)))?;
+        let reason = offline
+            .map_or("this build lacks the `hub` feature".to_owned(), |(name, _)| format!("{name} is set"));
+        let (name, cache) = (&self.name, self.cache.display());
+        Err(format!("there is no folder {name:?}, no such model is cached in {cache}, and it cannot be downloaded: {reason}")
+            .into())
     }
 }

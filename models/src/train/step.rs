@@ -106,6 +106,7 @@ impl Training {
     }
 
     fn check_sizes(&self, job: &Job, config: &Config) -> Result {
+        config.check_training()?;
         let &Training { rows, length, micro_batches, .. } = self;
         let problem = match () {
             () if length > config.context => {

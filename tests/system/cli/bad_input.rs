@@ -73,6 +73,18 @@ fn oracle_an_unsupported_model_is_refused() {
 }
 
 #[test]
+fn oracle_an_adapter_is_refused() {
+    let add = |model: &Scratch| model.write("adapter_config.json", json!({"peft_type": "LORA"}).to_string());
+    check_model(add, "holds a peft adapter");
+    let alone = |model: &Scratch| {
+        add(model);
+        remove("config.json")(model);
+        remove("model.safetensors")(model);
+    };
+    check_model(alone, "holds a peft adapter");
+}
+
+#[test]
 fn oracle_a_bad_prompt_is_refused() {
     let model = Scratch::new();
     let (vocab, context) = (model.size("vocab_size"), model.size("max_position_embeddings"));

@@ -1,6 +1,7 @@
 //! Language models against transformers' logits and tokens.
 
 mod checkpoints;
+mod configs;
 mod experts;
 mod generation;
 mod plan;
