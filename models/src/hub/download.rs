@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
     sync::mpsc::{self, Sender},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use hf_hub::{
@@ -13,7 +13,7 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
-use super::{Repository, WEIGHT_INDEX, WEIGHTS, Wanted, variable, weight_files};
+use super::{ADAPTER, Repository, WEIGHT_INDEX, WEIGHTS, Wanted, refuse_adapter, variable, weight_files};
 use crate::{Config, Result, progress};
 
 const OPTIONAL_FILES: [&str; 6] = [
@@ -25,6 +25,10 @@ const OPTIONAL_FILES: [&str; 6] = [
     "chat_template.jinja",
 ];
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+/// Xet reports bytes only when a block of up to 64 MiB is whole, and begins with four blocks at once.
+const XET_UNREPORTED_BYTES: u64 = 256 << 20;
+/// So that a slow link is not taken for a stall, the patience counts again for each such part of them.
+const XET_BYTES_PER_PATIENCE: u64 = 16 << 20;
 
 impl Repository {
     /// Downloads what the cache lacks of `commit`, or else of the latest one, and returns that commit.
@@ -44,10 +48,18 @@ impl Repository {
     /// The wait ends, as a download that stalls gives up.
     fn lock(&self) -> Result<File> {
         let folder = self.cache.join(".locks").join(self.folder().file_name().unwrap_or_default());
-        let lock = fs::create_dir_all(&folder)
+        let cache = self.cache.display();
+        let file = fs::create_dir_all(&folder)
             .and_then(|()| File::create(folder.join("shardstep.lock")))
-            .and_then(|file| file.lock().map(|()| file));
-        Ok(lock.map_err(|error| format!("cannot write to the cache {}: {error}", self.cache.display()))?)
+            .map_err(|error| format!("cannot write to the cache {cache}: {error}"))?;
+        file.lock().map_err(|error| {
+            format!(
+                "cannot lock a file in the cache {cache}: {error}. Downloads need a file system with flock: set \
+                 HF_HUB_CACHE to a folder on a local disk, or run `hf download {}` and then set HF_HUB_OFFLINE=1",
+                self.name
+            )
+        })?;
+        Ok(file)
     }
 }
 
@@ -64,6 +76,9 @@ impl<'a> Downloader<'a> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let client =
             HFClient::builder().endpoint(&endpoint).cache_dir(&repository.cache).retry_max_attempts(3);
+        let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
+        let token = token.filter(|_| variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none());
+        let client = token.into_iter().fold(client, |client, token| client.token(token));
         let client =
             client.build_sync().map_err(|error| format!("cannot use the hub at {endpoint}: {error}"))?;
         let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT")
@@ -74,13 +89,14 @@ impl<'a> Downloader<'a> {
 
     fn model(&self, commit: Option<&str>) -> Result<String> {
         let name = &self.repository.name;
-        let mut snapshot = self
-            .file(commit.unwrap_or("main"), "config.json")
-            .map_err(|error| format!("there is no folder {name:?}, and {error}"))?
-            .ok_or_else(|| format!("there is no folder {name:?}, and the hub has no model of that name"))?;
+        let first = |file| self.file(commit.unwrap_or("main"), file).transpose();
+        let mut snapshot = first("config.json")
+            .or_else(|| first(ADAPTER))
+            .ok_or_else(|| format!("there is no folder {name:?}, and the hub has no model of that name"))?
+            .map_err(|error| format!("there is no folder {name:?}, and {error}"))?;
         snapshot.pop();
         // An unsupported model is refused before gigabytes of it arrive.
-        Config::read(&snapshot)?;
+        Config::declared(&snapshot)?;
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
         if self.repository.wanted == Wanted::Config {
             return Ok(commit);
@@ -91,6 +107,8 @@ impl<'a> Downloader<'a> {
         if self.repository.wanted == Wanted::Tokenizer {
             return Ok(commit);
         }
+        self.file(&commit, ADAPTER)?;
+        refuse_adapter(&snapshot)?;
         if self.file(&commit, WEIGHTS)?.is_none() {
             self.file(&commit, WEIGHT_INDEX)?;
         }
@@ -106,8 +124,12 @@ impl<'a> Downloader<'a> {
             return Ok(None);
         }
         let failed = |reason: &str| format!("cannot download {file} of {}: {reason}", self.repository.name);
-        let outcome = self.transfer(revision, file);
-        match outcome.ok_or_else(|| failed(&format!("the hub was silent for {:?}", self.patience)))? {
+        let stalled = |waited: Duration| {
+            failed(&format!(
+                "the hub was silent for {waited:.1?}; try again, or raise HF_HUB_DOWNLOAD_TIMEOUT"
+            ))
+        };
+        match self.transfer(revision, file).map_err(stalled)? {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
             Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => Err(failed(
@@ -118,8 +140,9 @@ impl<'a> Downloader<'a> {
         }
     }
 
-    /// The client has no timeouts, so it runs on a thread that is left behind if it reports no progress.
-    fn transfer(&self, revision: &str, file: &str) -> Option<Result<PathBuf, HFError>> {
+    /// The client has no timeouts, so it runs on a thread that is left behind if no more bytes arrive.
+    /// The outer error is how long they were waited for.
+    fn transfer(&self, revision: &str, file: &str) -> Result<Result<PathBuf, HFError>, Duration> {
         let (sender, events) = mpsc::channel();
         let (owner, name) = hf_hub::split_id(&self.repository.name);
         let (model, revision, filename) =
@@ -129,20 +152,33 @@ impl<'a> Downloader<'a> {
             let outcome = request.progress(Reporter(sender.clone())).send();
             sender.send(Event::Done(outcome)).ok();
         });
-        let mut bar = None;
+        let (mut bar, mut arrived, mut since, mut patience) = (None, 0, Instant::now(), self.patience);
         loop {
-            match events.recv_timeout(self.patience).ok()? {
-                Event::Done(outcome) => return Some(outcome),
-                Event::Progress { done, total } => {
+            let left = patience.checked_sub(since.elapsed()).ok_or(patience)?;
+            match events.recv_timeout(left).map_err(|_| patience)? {
+                Event::Done(outcome) => return Ok(outcome),
+                Event::Progress { done, total, is_xet } => {
                     bar.get_or_insert_with(|| progress::bytes(file, total)).set_position(done);
+                    // Xet reports ten times a second, whether or not bytes arrive.
+                    if done > arrived {
+                        (arrived, since) = (done, Instant::now());
+                    }
+                    if is_xet {
+                        patience = xet_patience(self.patience, total.saturating_sub(done));
+                    }
                 }
             }
         }
     }
 }
 
+/// How long a Xet transfer that lacks `missing` bytes may report no new ones.
+fn xet_patience(patience: Duration, missing: u64) -> Duration {
+    patience.saturating_mul(1 + (missing.min(XET_UNREPORTED_BYTES) / XET_BYTES_PER_PATIENCE) as u32)
+}
+
 enum Event {
-    Progress { done: u64, total: u64 },
+    Progress { done: u64, total: u64, is_xet: bool },
     Done(Result<PathBuf, HFError>),
 }
 
@@ -150,17 +186,28 @@ struct Reporter(Sender<Event>);
 
 impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
-        let (done, total) = match event {
+        let (done, total, is_xet) = match event {
             ProgressEvent::Download(DownloadEvent::Progress { files }) if !files.is_empty() => {
-                (files[0].bytes_completed, files[0].total_bytes)
+                (files[0].bytes_completed, files[0].total_bytes, false)
             }
             ProgressEvent::Download(DownloadEvent::AggregateProgress {
                 bytes_completed,
                 total_bytes,
                 ..
-            }) => (*bytes_completed, *total_bytes),
+            }) => (*bytes_completed, *total_bytes, true),
             _ => return,
         };
-        self.0.send(Event::Progress { done, total }).ok();
+        self.0.send(Event::Progress { done, total, is_xet }).ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn xet_is_given_time_for_the_bytes_that_it_does_not_report() {
+        let seconds = |missing| xet_patience(DEFAULT_PATIENCE, missing).as_secs();
+        assert_eq!([0, 1 << 20, 64 << 20, u64::MAX].map(seconds), [30, 30, 150, 510]);
     }
 }

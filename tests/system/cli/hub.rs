@@ -8,12 +8,23 @@ use std::{
     process::Command,
     sync::{Arc, Mutex},
     thread,
+    time::{Duration, Instant},
 };
 
+use serde_json::json;
+
 use super::{assert_refused, generate, launchers, list, new_ids};
-use crate::models::{greedy_cases, tiny};
+use crate::{
+    models::{greedy_cases, tiny},
+    support::compile_library,
+};
 
 const MODEL: &str = "owner/tiny";
+/// A repository with a peft adapter beside the weights, and one with nothing else.
+const ADAPTED: &str = "owner/adapted";
+const ADAPTER: &str = "owner/adapter";
+/// Its weights are in Xet storage, which never answers.
+const STALLED: &str = "owner/stalled";
 const TOKEN: &str = "a-made-up-token";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -30,13 +41,26 @@ impl Hub {
         let hub =
             Hub { endpoint: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
         let requests = hub.requests.clone();
-        thread::spawn(move || listener.incoming().for_each(|stream| answer(&stream.unwrap(), &requests)));
+        thread::spawn(move || {
+            for stream in listener.incoming() {
+                let requests = requests.clone();
+                thread::spawn(move || answer(&stream.unwrap(), &requests));
+            }
+        });
         hub
     }
 
     /// Points `command` at this hub, and at the cache in `home`.
     fn serve<'a>(&self, command: &'a mut Command, home: &Path) -> &'a mut Command {
-        for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"] {
+        for name in [
+            "HF_HUB_CACHE",
+            "HUGGINGFACE_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+            "TRANSFORMERS_OFFLINE",
+            "HF_TOKEN_PATH",
+            "HUGGING_FACE_HUB_TOKEN",
+            "HF_XET_CACHE",
+        ] {
             command.env_remove(name);
         }
         command.env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", home).env("HF_TOKEN", TOKEN);
@@ -58,17 +82,29 @@ fn answer(mut stream: &TcpStream, requests: &Mutex<Vec<(String, String)>>) {
     let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("not HTTP: {head:?}") };
     let file = path.rsplit('/').next().unwrap();
     requests.lock().unwrap().push((method.into(), file.into()));
+    if path.starts_with("/xet/") {
+        // This waits until the client hangs up.
+        return drop(std::io::copy(&mut stream, &mut std::io::sink()));
+    }
+    let is_in = |models: &[&str]| models.iter().any(|model| path.starts_with(&format!("/{model}/resolve/")));
     let (status, body) = match fs::read(tiny("llama_bf16").join(file)) {
         _ if !head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}"))) => {
             ("401 Unauthorized", Vec::new())
         }
-        Ok(body) if path.starts_with(&format!("/{MODEL}/resolve/")) => ("200 OK", body),
+        Ok(body) if is_in(&[MODEL, ADAPTED, STALLED]) => ("200 OK", body),
+        _ if file == "adapter_config.json" && is_in(&[ADAPTED, ADAPTER]) => ("200 OK", b"{}".into()),
+        _ if path.contains("/xet-read-token/") => {
+            let storage = format!("http://{}/xet", stream.local_addr().unwrap());
+            ("200 OK", json!({"casUrl": storage, "accessToken": TOKEN, "exp": u32::MAX}).to_string().into())
+        }
         _ => ("404 Not Found", Vec::new()),
     };
     let length = body.len();
+    let is_in_xet = is_in(&[STALLED]) && file.ends_with(".safetensors");
+    let xet = if is_in_xet { format!("X-Xet-Hash: {}\r\n", "1".repeat(64)) } else { String::new() };
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nETag: \"{file}\"\r\n\
-         X-Repo-Commit: {COMMIT}\r\nConnection: close\r\n\r\n"
+         {xet}X-Repo-Commit: {COMMIT}\r\nConnection: close\r\n\r\n"
     );
     stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat()).unwrap();
 }
@@ -121,6 +157,7 @@ fn oracle_a_model_that_cannot_be_downloaded_is_refused() {
         );
     };
     check(MODEL, ("HF_HUB_OFFLINE", "1"), "HF_HUB_OFFLINE is set");
+    check(MODEL, ("TRANSFORMERS_OFFLINE", "1"), "TRANSFORMERS_OFFLINE is set");
     assert_eq!(hub.take_requests(), []);
     check(MODEL, ("HF_TOKEN", ""), "set HF_TOKEN");
     check("owner/other", ("HF_TOKEN", TOKEN), "the hub has no model of that name");
@@ -133,4 +170,54 @@ fn oracle_a_model_that_cannot_be_downloaded_is_refused() {
         command.env("HF_HUB_DOWNLOAD_TIMEOUT", "0.2").args(["--prompt-ids", "1"]),
         "the hub was silent",
     );
+}
+
+#[test]
+fn oracle_the_older_name_of_the_token_is_read() {
+    let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+    let mut command = generate(MODEL);
+    hub.serve(&mut command, home.path()).env_remove("HF_TOKEN").env("HUGGING_FACE_HUB_TOKEN", TOKEN);
+    assert_eq!(new_ids(command.args(["--prompt-ids", "1", "--max-new-tokens", "1"]))[0].len(), 1);
+}
+
+#[test]
+fn oracle_an_adapter_is_refused_before_any_weights_arrive() {
+    let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+    for (model, offline) in [(ADAPTED, "0"), (ADAPTED, "1"), (ADAPTER, "0"), (ADAPTER, "1")] {
+        let mut command = generate(model);
+        hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline);
+        assert_refused(command.args(["--prompt-ids", "1"]), "holds a peft adapter");
+    }
+    assert!(!hub.take_downloads().iter().any(|file| file.contains("safetensors")));
+}
+
+#[test]
+fn oracle_a_stalled_xet_transfer_times_out() {
+    let (hub, home, start) = (Hub::start(), tempfile::tempdir().unwrap(), Instant::now());
+    let mut command = generate(STALLED);
+    hub.serve(&mut command, home.path()).env("HF_HUB_DOWNLOAD_TIMEOUT", "5");
+    assert_refused(
+        command.args(["--prompt-ids", "1"]),
+        &format!(".safetensors of {STALLED}: the hub was silent"),
+    );
+    assert!(hub.take_downloads().iter().any(|file| file.starts_with("1111")), "Xet was never asked");
+    assert!(start.elapsed() < Duration::from_secs(60));
+}
+
+#[test]
+fn oracle_a_cache_without_flock_gets_a_remedy_and_is_still_read() {
+    let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+    let library = home.path().join("no_flock.so");
+    compile_library(
+        "#include <errno.h>\nint flock(int file, int how) { errno = ENOSYS; return -1; }",
+        &library,
+    );
+    let command = || {
+        let mut command = super::with(generate(MODEL), ["--prompt-ids", "1", "--max-new-tokens", "1"]);
+        hub.serve(&mut command, home.path());
+        command
+    };
+    assert_refused(command().env("LD_PRELOAD", &library), "with flock: set HF_HUB_CACHE");
+    let answer = new_ids(&mut command());
+    assert_eq!(new_ids(command().env("LD_PRELOAD", &library).env("HF_HUB_OFFLINE", "1")), answer);
 }
