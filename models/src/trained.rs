@@ -42,6 +42,15 @@ impl Config {
         Ok(Config { tied: !has_head(&Checkpoint::open(folder)?), ..self })
     }
 
+    /// The same without the options of training that a run of version 1 ignored, and must go on ignoring.
+    pub fn trained_as_in_version_1(mut self) -> Self {
+        if let Family::Llama(options) = &mut self.family {
+            options.padding_id = None;
+            options.routing.iter_mut().for_each(|routing| routing.jitter = 0.0);
+        }
+        self
+    }
+
     /// The first option in which the two differ, as each has it.
     pub fn difference(&self, other: &Config) -> Option<[String; 2]> {
         let [own, other] = [self, other].map(|config| format!("{config:#?}"));

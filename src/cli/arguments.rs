@@ -18,7 +18,7 @@ pub struct Common {
     /// A folder with config.json and safetensors weights, a run or a checkpoint of `train`, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_NAME")]
     pub model: String,
-    /// The type to compute in [default: the checkpoint's; for training, bf16 on GPUs that have it, or else f32]
+    /// The type to compute in [default: the config's; for training, bf16 on GPUs that have it, or else f32]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
     /// The most that a rank may hold, such as 40GiB. The planner then places the weights

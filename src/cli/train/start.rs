@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use shardstep::Job;
 use shardstep_models::{
-    Companions, Config, Dataset, Error, Origin, Reading, Result, Tokenizer, Trainer, Wanted,
+    Companions, Config, Dataset, Error, Origin, Reading, Result, Rules, Tokenizer, Trainer, Wanted,
 };
 
 use super::{
@@ -113,6 +113,9 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
         changes = position.resume(saved)?;
         config = config.tied_as_in(&latest.path)?;
         described_in = latest.description(&config)?.unwrap_or(described_in);
+    }
+    if position.rules() == Rules::Version1 {
+        config = config.trained_as_in_version_1();
     }
     let training =
         |length, steps| flags.recipe.training(job, &flags.common, (batch, length), steps, flags.from_scratch);

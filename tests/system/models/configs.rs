@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::{Value, json};
 use shardstep::{DType, Device, ndarray::Axis};
-use shardstep_models::{Config, Model, Origin};
+use shardstep_models::{Companions, Config, Model, Origin};
 use tempfile::TempDir;
 
 use super::{
@@ -45,6 +45,11 @@ fn edit_weights(folder: &Path, edit: impl FnOnce(&mut Tensors)) {
     fs::write(file, safetensors::serialize(views, None).unwrap()).unwrap();
 }
 
+/// Gives the weights that were exported to `out` the config of the model in `folder`.
+fn describe(folder: &Path, out: &Path) {
+    Companions::read(folder, &Config::read(folder).unwrap()).unwrap().write(out).unwrap();
+}
+
 fn check_logits(device: Device, mesh: &str, folder: &Path) {
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
     let logits = on(device, mesh, |job| {
@@ -76,10 +81,11 @@ fn oracle_a_head_that_is_wrongly_called_tied_is_trained_resumed_and_exported() {
     let rest = on(Device::Cpu, "pp=2", |job| {
         let mut trainer = trainer(job, folder, Origin::Checkpoint(&saved), |_| {})?;
         let rest = steps(&mut trainer, folder, wanted.len() - first.len())?;
-        trainer.export(folder, out.path()).map(|()| rest)
+        trainer.export(out.path()).map(|()| rest)
     });
     assert_close(&losses(&[first, rest].concat()), &wanted, 2e-5, folder);
 
+    describe(folder, out.path());
     assert_eq!(json(out.path().join("config.json"))["tie_word_embeddings"], false);
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
     let logits = on(Device::Cpu, "tp=1", |job| {
@@ -201,7 +207,8 @@ fn oracle_a_balancing_loss_is_refused_only_in_training() {
 fn oracle_new_weights_follow_the_config() {
     let model = variant("llama", json!({"initializer_range": 0.5, "pad_token_id": -2}));
     let (folder, out) = (model.path(), tempfile::tempdir().unwrap());
-    on(Device::Cpu, "tp=2", |job| trainer(job, folder, Origin::Scratch, |_| {})?.export(folder, out.path()));
+    on(Device::Cpu, "tp=2", |job| trainer(job, folder, Origin::Scratch, |_| {})?.export(out.path()));
+    describe(folder, out.path());
     let weight = |name| stored(&out.path().join("model.safetensors"), name);
     for name in [EMBEDDING, HEAD, "model.layers.0.mlp.up_proj.weight"] {
         assert!((weight(name).std(0.0) - 0.5).abs() < 0.05, "{name}");
