@@ -56,7 +56,10 @@ fn magnitudes(graph: &Graph, id: NodeId) -> (f64, f64) {
         _ if node.dtype == DType::Bool => (0.0, 1.0),
         Op::Const(value) => (value.to_f64().abs(), value.to_f64().abs()),
         Op::Size(size) => (size.range().0.max(0) as f64, f64::INFINITY),
-        Op::Arrange(_) | Op::Reshape => magnitudes(graph, node.inputs[0]),
+        Op::Map(MapOp::Sin | MapOp::Cos | MapOp::Tanh | MapOp::Erf) => (0.0, 1.0),
+        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => {
+            magnitudes(graph, node.inputs[0])
+        }
         Op::Map(MapOp::Cast) if node.dtype.is_float() => magnitudes(graph, node.inputs[0]),
         _ => (0.0, f64::INFINITY),
     }
