@@ -1,6 +1,6 @@
 //! Copies of a box of elements between two strided buffers, as few runs of bytes as possible.
 
-use crate::executor::Rows;
+use crate::backend::executor::Rows;
 
 /// Where a box lies in a buffer, in elements.
 #[derive(Clone, Copy)]

@@ -1,38 +1,64 @@
 //! The tracer, compiler and executors of shardstep.
 
+mod backend;
 mod boxes;
-mod callback;
-mod compile;
-mod cpu;
-mod cuda;
+mod cost;
 mod dtype;
 mod error;
-mod executor;
 mod explain;
-mod graph;
+mod ir;
+mod passes;
 mod pattern;
-mod run;
-mod wire;
+mod runtime;
+mod trace;
 
-pub use compile::Pipeline;
 pub use dtype::DType;
 pub use error::{Error, OutOfRange, Result};
-pub use graph::{
-    AttentionOptions, Dim, Groups, Keep, Operand, Operation, Part, Placement, Reduce, ReduceDims, Shape,
-    Size, Tensor, scope,
+pub use ir::size::Size;
+pub use passes::options::Pipeline;
+pub use runtime::{
+    array::Array,
+    audit::Owner,
+    create::Create,
+    debug::Check,
+    element::Element,
+    files::checkpoint::Checkpoint,
+    job::{Job, Usage},
+    launch::{Device, Launch, launch},
+    links::Links,
+    op_info::OpInfo,
+    passes::{Passes, Saved},
+    plan::Plan,
+    pool::Pool,
+    slice::Slice,
+    step::{Params, Step, Traceable},
+    tree::{Data, Feed, Output, Param, Tree},
 };
+pub use trace::{
+    dim::{Dim, Shape},
+    handle::Tensor,
+    placement::{Placement, Reduce},
+    record::scope,
+    tensor::{
+        attention::AttentionOptions,
+        custom::{Operation, Part},
+        groups::Groups,
+        operand::Operand,
+        reduce::{Keep, ReduceDims},
+    },
+};
+
 pub use half::{bf16, f16};
 pub use ndarray;
-pub use run::{
-    Array, Check, Checkpoint, Create, Data, Device, Element, Feed, Job, Launch, Links, OpInfo, Output, Owner,
-    Param, Params, Passes, Plan, Pool, Saved, Slice, Step, Traceable, Tree, Usage, launch,
-};
 pub use shardstep_derive::Tree;
 
 /// What the code of `#[derive(Tree)]` and the optimizers refer to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::run::{Argument, Arrays, Held, Inputs, Walker};
+    pub use crate::runtime::{
+        argument::Argument,
+        tree::{Arrays, Held, Inputs, walker::Walker},
+    };
 
     /// An error with this message.
     pub fn error(message: impl std::fmt::Display) -> crate::Error {

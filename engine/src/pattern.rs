@@ -1,6 +1,6 @@
 //! Patterns over dotted paths, of a tree or of scopes.
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The positions of the `paths` that match `pattern`. Matching none is a mistake.
 pub(crate) fn select(pattern: &str, paths: &[String]) -> Result<Vec<usize>> {

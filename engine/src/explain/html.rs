@@ -2,7 +2,11 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{Collective, Memory, Report, Tensor, bytes_text, seconds_text};
+use super::{
+    Collective, Report, Tensor,
+    memory::{Memory, bytes_text},
+    seconds_text,
+};
 
 const COLOURS: [&str; 6] = ["#2f7de1", "#e08a1e", "#2fa36b", "#b65ad1", "#d9534f", "#6c7a89"];
 /// The mesh is drawn up to this many rows and columns, and a tensor with up to this many cuts a side.

@@ -1,11 +1,14 @@
 //! A plan as people and programs read it: as text, as JSON and as a page.
 
+mod describe;
 mod html;
+pub(crate) mod memory;
 mod pipeline;
 mod text;
 
-pub(crate) use pipeline::{Pipeline, Slot, Stage};
 use serde::Serialize;
+
+use self::{memory::Memory, pipeline::Pipeline};
 
 /// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
 #[derive(Clone, Debug, Serialize)]
@@ -78,44 +81,11 @@ pub(crate) struct Rival {
     pub extra_seconds: f64,
 }
 
-/// A rank's bytes, with every unbacked size at its bound.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(crate) struct Memory {
-    pub arguments: usize,
-    pub results: usize,
-    pub scratch: usize,
-    pub total: usize,
-    /// Pinned host memory, which is no part of the total.
-    pub host: usize,
-    pub limit: Option<usize>,
-}
-
-/// A size such as `1.5 MiB`.
-pub(crate) fn bytes_text(bytes: u128) -> String {
-    match (bytes.max(1).ilog2() / 10).min(5) {
-        0 => format!("{bytes} B"),
-        power => {
-            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB"][power as usize - 1];
-            format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
-        }
-    }
-}
-
 fn seconds_text(seconds: f64) -> String {
     match seconds {
         ..1e-3 => format!("{:.1} µs", seconds * 1e6),
         ..1.0 => format!("{:.2} ms", seconds * 1e3),
         _ => format!("{seconds:.2} s"),
-    }
-}
-
-impl Memory {
-    fn text(&self) -> String {
-        let [total, arguments, results, scratch, host] =
-            [self.total, self.arguments, self.results, self.scratch, self.host]
-                .map(|bytes| bytes_text(bytes as u128));
-        let host = if self.host > 0 { format!("; and {host} on the host") } else { String::new() };
-        format!("{total} a rank: {arguments} of arguments, {results} of results, {scratch} of scratch{host}")
     }
 }
 

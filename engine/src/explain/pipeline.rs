@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde::Serialize;
 
-use super::Memory;
+use super::memory::Memory;
 
 const WIDTH: f64 = 640.0;
 const ROW: f64 = 22.0;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Collective, Pipeline, Report, seconds_text};
+use super::{Collective, Report, pipeline::Pipeline, seconds_text};
 
 impl Report {
     pub(super) fn mesh_text(&self) -> String {

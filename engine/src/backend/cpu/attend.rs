@@ -1,0 +1,323 @@
+//! Attention and its gradients, a block of queries or keys at a time, over only the others that those meet.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::{
+    ahead::Ahead,
+    element::Lane,
+    frame::Frame,
+    grid::Grid,
+    lines::Lines,
+    math,
+    memory::Elements,
+    packed::{Product, Source},
+    product::{FEW_VECTORS, Matrix, Multiply, add_products},
+    simd::with_simd,
+};
+use crate::{
+    dtype::DType,
+    error::{Error, Result},
+    ir::{
+        graph::op::{Attention, AttentionPart},
+        program::{Attend, Strided},
+    },
+};
+
+/// The queries or keys in a block.
+const BLOCK: usize = 32;
+
+pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
+    match frame.span(attend.q.buffer)?.dtype() {
+        DType::F16 => run_as::<f16>(attend, frame),
+        DType::BF16 => run_as::<bf16>(attend, frame),
+        DType::F32 => run_as::<f32>(attend, frame),
+        DType::F64 => run_as::<f64>(attend, frame),
+        other => Err(Error::internal(format!("attention on {other}"))),
+    }
+}
+
+/// A float type of scores.
+trait Score: Lane + Multiply<Lane = Self> {
+    const UNSEEN: Self;
+
+    /// Turns scores into weights that sum to 1, and gives their log-sum.
+    fn softmax(scores: &mut [Self], scale: f64) -> Self;
+
+    /// Turns scores into weights, and `slopes` from the gradients of those into the gradients of the scores.
+    /// `statistics` has the log-sum and the dot of each one's query.
+    fn work_back(
+        scores: &mut [Self],
+        slopes: &mut [Self],
+        statistics: impl Iterator<Item = [Self; 2]>,
+        scale: f64,
+    );
+}
+
+macro_rules! score {
+    ($($type:ty: $exp:path),*) => {$(
+        impl Score for $type {
+            const UNSEEN: Self = Attention::UNSEEN as $type;
+
+            fn softmax(scores: &mut [Self], scale: f64) -> Self {
+                math::update(scores, move |score| score * scale as $type);
+                let most = with_simd!(_ => math::fold(scores, Lane::larger));
+                math::update(scores, #[inline(always)] move |score| $exp(score - most));
+                let total = with_simd!(_ => math::fold(scores, Lane::plus));
+                let share = total.recip();
+                math::update(scores, move |weight| weight * share);
+                most + total.ln()
+            }
+
+            fn work_back(
+                scores: &mut [Self],
+                slopes: &mut [Self],
+                statistics: impl Iterator<Item = [Self; 2]>,
+                scale: f64,
+            ) {
+                for ((score, slope), [log_sum, dot]) in scores.iter_mut().zip(&mut *slopes).zip(statistics) {
+                    (*score, *slope) = (*score * scale as $type - log_sum, (*slope - dot) * scale as $type);
+                }
+                math::update(scores, #[inline(always)] |score| $exp(score));
+                slopes.iter_mut().zip(scores).for_each(|(slope, weight)| *slope *= *weight);
+            }
+        }
+    )*};
+}
+
+score!(f32: math::exp, f64: f64::exp);
+
+/// A batch of matrices with a row per query or key.
+struct Operand<'a, E> {
+    elements: Elements<'a, E>,
+    batch: Grid,
+    row_stride: i64,
+    width: (usize, i64),
+}
+
+impl<'a, E: Multiply> Operand<'a, E> {
+    fn new(frame: &Frame<'a>, tensor: &Strided, batch: &[usize], width: usize) -> Result<Self> {
+        let Some(&[row_stride, stride]) = tensor.strides.get(batch.len()..) else {
+            return Err(Error::internal("an operand of attention has the wrong number of strides"));
+        };
+        let (elements, batch) = (frame.elements(tensor.buffer)?, frame.grid(tensor, batch)?);
+        Ok(Operand { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64) })
+    }
+
+    fn rows(&self, member: usize, rows: &Range<usize>) -> Matrix<'a, E> {
+        let start = self.batch.at(member).wrapping_add(self.row_stride.wrapping_mul(rows.start as i64));
+        Matrix { elements: self.elements, start, rows: (rows.len(), self.row_stride), depth: self.width }
+    }
+
+    fn store(&self, member: usize, rows: &Range<usize>, values: &[E::Lane]) -> Result {
+        if values.is_empty() {
+            return Ok(());
+        }
+        self.elements.store(&self.rows(member, rows).grid(), values)
+    }
+}
+
+/// Some queries or keys, and the keys or queries that any of them meets, of which there is at least one.
+struct Meeting<'a> {
+    member: usize,
+    own: Range<usize>,
+    others: Range<usize>,
+    /// The others that one of them meets.
+    met_by: &'a dyn Fn(usize) -> Range<usize>,
+}
+
+/// Adds the product of each of `vectors` with `matrix` to its row of `sums`.
+fn multiply<E: Multiply<Lane: Score>>(
+    sums: &mut [E::Lane],
+    vectors: &[E::Lane],
+    matrix: Matrix<E>,
+    [first, second]: &mut [Lines; 2],
+) -> Result {
+    let depth = matrix.depth.0;
+    match vectors.len() / depth {
+        ..=FEW_VECTORS => add_products(sums, vectors, matrix),
+        count => {
+            let a = E::Lane::pack(Source::new(vectors, (count, depth), (depth, 1))?, first);
+            let b = E::pack(matrix.source()?, second);
+            E::multiply_panels(Product { a, b, sums, adds: true, ahead: &mut Ahead::default() });
+            Ok(())
+        }
+    }
+}
+
+impl Meeting<'_> {
+    /// Makes `dots` the products of its own rows of `own` with the others' rows of `others`.
+    fn dots<E: Multiply<Lane: Score>>(
+        &self,
+        own: &Operand<E>,
+        others: &Operand<E>,
+        rows: &mut Vec<E::Lane>,
+        room: &mut [Lines; 2],
+        dots: &mut Vec<E::Lane>,
+    ) -> Result {
+        dots.clear();
+        dots.resize(self.own.len() * self.others.len(), Default::default());
+        if own.width.0 == 0 {
+            return Ok(());
+        }
+        multiply(
+            dots,
+            own.rows(self.member, &self.own).widen(rows)?,
+            others.rows(self.member, &self.others),
+            room,
+        )
+    }
+
+    /// For each of its own rows, the dots with the others that it meets, and where those start. The rest become 0.
+    fn met<'d, L: Lane>(&self, dots: &'d mut [L]) -> impl Iterator<Item = (&'d mut [L], usize)> {
+        self.own.clone().zip(dots.chunks_mut(self.others.len())).map(|(row, dots)| {
+            let met = Some((self.met_by)(row)).filter(|met| !met.is_empty());
+            let [start, end] =
+                met.map_or([0; 2], |met| [met.start, met.end].map(|at| at - self.others.start));
+            dots[..start].fill(L::default());
+            dots[end..].fill(L::default());
+            (&mut dots[start..end], start)
+        })
+    }
+
+    /// Adds the others' rows, each times its weights, to `sums`.
+    fn mix<E: Multiply<Lane: Score>>(
+        &self,
+        others: &Operand<E>,
+        weights: &[E::Lane],
+        room: &mut [Lines; 2],
+        sums: &mut [E::Lane],
+    ) -> Result {
+        if sums.is_empty() {
+            return Ok(());
+        }
+        multiply(sums, weights, others.rows(self.member, &self.others).transposed(), room)
+    }
+}
+
+/// What the gradients read besides the queries, the keys and the values.
+struct Given<'a, E: Multiply> {
+    of_out: Operand<'a, E>,
+    statistics: [Operand<'a, E::Lane>; 2],
+}
+
+/// What one thread works in.
+#[derive(Default)]
+struct Room<L> {
+    scores: Vec<L>,
+    slopes: Vec<L>,
+    copies: [Vec<L>; 2],
+    packed: [Lines; 2],
+}
+
+struct Inputs<'a, E: Multiply> {
+    part: AttentionPart,
+    scale: f64,
+    q: Operand<'a, E>,
+    k: Operand<'a, E>,
+    v: Operand<'a, E>,
+    given: Option<Given<'a, E>>,
+}
+
+impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
+    /// Computes its rows of both results, which start as those of rows that meet nothing.
+    fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
+        let (Inputs { q, k, v, .. }, Room { scores, slopes, copies: [first, second], packed }) = (self, room);
+        let Some(Given { of_out, statistics }) = &self.given else {
+            meeting.dots(q, k, first, packed, scores)?;
+            for ((scores, _), log_sum) in meeting.met(scores).zip(&mut results[1]) {
+                if !scores.is_empty() {
+                    *log_sum = Score::softmax(scores, self.scale);
+                }
+            }
+            return meeting.mix(v, scores, packed, &mut results[0]);
+        };
+        let is_key = self.part == AttentionPart::OfKeys;
+        let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
+        meeting.dots(own[0], others[0], first, packed, scores)?;
+        meeting.dots(own[1], others[1], first, packed, slopes)?;
+        let queries = if is_key { &meeting.others } else { &meeting.own };
+        let [log_sums, dots] = statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
+        let (log_sums, dots) = (log_sums.widen(first)?, dots.widen(second)?);
+        for (row, ((scores, start), (slopes, _))) in meeting.met(scores).zip(meeting.met(slopes)).enumerate()
+        {
+            if is_key {
+                let statistics = log_sums[start..].iter().zip(&dots[start..]).map(|(&a, &b)| [a, b]);
+                Score::work_back(scores, slopes, statistics, self.scale);
+            } else {
+                Score::work_back(scores, slopes, std::iter::repeat([log_sums[row], dots[row]]), self.scale);
+            }
+        }
+        meeting.mix(others[0], slopes, packed, &mut results[0])?;
+        meeting.mix(others[1], scores, packed, &mut results[1])
+    }
+}
+
+fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
+    let (batch, part, widths) = (frame.shape(&attend.batch)?, attend.options.part, attend.out_widths());
+    let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
+    let operand = |tensor, width| Operand::<E>::new(frame, tensor, &batch, width);
+    let statistic = |tensor| Operand::<E::Lane>::new(frame, tensor, &batch, 1);
+    let given = attend.given.as_ref().map(|[of_out, log_sums, dots]| -> Result<_> {
+        Ok(Given {
+            of_out: operand(of_out, attend.value_width)?,
+            statistics: [statistic(log_sums)?, statistic(dots)?],
+        })
+    });
+    let inputs = Inputs {
+        part,
+        scale: attend.options.scale.to_f64(),
+        q: operand(&attend.q, attend.key_width)?,
+        k: operand(&attend.k, attend.key_width)?,
+        v: operand(&attend.v, attend.value_width)?,
+        given: given.transpose()?,
+    };
+    let out = |at: usize| attend.outs[at].as_ref().map(|out| operand(out, widths[at])).transpose();
+    let (outs, log_sums) = match part {
+        AttentionPart::Output => ([out(0)?, None], attend.outs[1].as_ref().map(statistic).transpose()?),
+        _ => ([out(0)?, out(1)?], None),
+    };
+    let first_key = match &attend.first_key {
+        Some(first) => Some((frame.elements::<i64>(first.buffer)?, frame.grid(first, &batch)?)),
+        None => None,
+    };
+    let reach = frame.eval(&attend.reach)? as isize;
+    let others = |row: usize, first: usize| match part {
+        AttentionPart::OfKeys if row < first => 0..0,
+        AttentionPart::OfKeys => row.saturating_add_signed(-reach)..queries,
+        _ => first..keys.min((row + 1).saturating_add_signed(reach)),
+    };
+
+    let (members, rows) = (inputs.q.batch.len(), frame.extent(attend.out_rows())?);
+    let work = [queries, keys, attend.key_width + attend.value_width]
+        .into_iter()
+        .fold(members, usize::saturating_mul);
+    let blocks = rows.div_ceil(BLOCK);
+    frame.cores.share(members * blocks, work, &|tasks| {
+        let (mut room, mut results): (_, [Vec<_>; 2]) = Default::default();
+        for (member, start) in tasks.map(|task| (task / blocks, task % blocks * BLOCK)) {
+            let own = start..rows.min(start + BLOCK);
+            let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
+            let met_by = |row: usize| others(row, usize::try_from(first).unwrap_or(0));
+            let zero = E::Lane::default();
+            let blanks = [zero, if part == AttentionPart::Output { Score::UNSEEN } else { zero }];
+            for ((result, width), blank) in results.iter_mut().zip(widths).zip(blanks) {
+                result.clear();
+                result.resize(own.len() * width, blank);
+            }
+            let met = own.clone().map(met_by).filter(|met| !met.is_empty());
+            if let Some(others) = met.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) {
+                inputs.rows(
+                    &Meeting { member, own: own.clone(), others, met_by: &met_by },
+                    &mut room,
+                    &mut results,
+                )?;
+            }
+            outs[0].iter().try_for_each(|out| out.store(member, &own, &results[0]))?;
+            outs[1].iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+            log_sums.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+        }
+        Ok(())
+    })
+}

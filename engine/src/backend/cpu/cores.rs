@@ -1,0 +1,51 @@
+//! The threads of one executor.
+
+use std::ops::Range;
+
+use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+
+use crate::error::{Error, Result};
+
+/// Work is counted in multiplications of a product. Less than this is done before a thread would wake.
+const LEAST_SHARED_WORK: usize = 100_000;
+
+/// The work of one elementwise op on one element.
+pub(super) const ELEMENT_WORK: usize = 2;
+
+/// A rank's share of the cores.
+pub(super) struct Cores(Option<ThreadPool>);
+
+impl Cores {
+    pub fn new(count: usize) -> Result<Self> {
+        let builder =
+            ThreadPoolBuilder::new().num_threads(count).thread_name(|i| format!("shardstep-cpu-{i}"));
+        let pool = (count > 1).then(|| builder.build()).transpose();
+        pool.map(Cores).map_err(|error| Error::new(format!("cannot start {count} CPU threads: {error}")))
+    }
+
+    fn pool(&self, work: usize) -> Option<&ThreadPool> {
+        self.0.as_ref().filter(|_| work >= LEAST_SHARED_WORK)
+    }
+
+    /// How many threads will share `work`.
+    pub fn threads(&self, work: usize) -> usize {
+        self.pool(work).map_or(1, ThreadPool::current_num_threads)
+    }
+
+    /// Runs `body` on a thread of the pool if `work` is large, as sharing from there costs far less.
+    pub fn enter(&self, work: usize, body: impl FnOnce() -> Result + Send) -> Result {
+        match self.pool(work) {
+            Some(pool) => pool.install(body),
+            None => body(),
+        }
+    }
+
+    /// Calls `body` on ranges that cover `0..tasks`, which together are `work`.
+    pub fn share(&self, tasks: usize, work: usize, body: &(dyn Fn(Range<usize>) -> Result + Sync)) -> Result {
+        let Some(pool) = self.pool(work).filter(|_| tasks > 1) else { return body(0..tasks) };
+        // Several parts per thread even out tasks of unequal cost, and threads that start late.
+        let part = tasks.div_ceil(4 * pool.current_num_threads());
+        let parts = (0..tasks.div_ceil(part)).into_par_iter();
+        pool.install(|| parts.try_for_each(|index| body(index * part..tasks.min((index + 1) * part))))
+    }
+}

@@ -1,0 +1,209 @@
+//! A program that is ready to run.
+
+use std::{rc::Rc, sync::OnceLock};
+
+use shardstep_device::Range;
+use shardstep_launch::Rank;
+
+use super::{
+    Cpu, Pool, attend, bytes_of,
+    collective::Exchange,
+    frame::Frame,
+    grouped, matmul,
+    memory::{Bytes, Span},
+    nest::plan::Plan,
+    sweep,
+};
+use crate::{
+    backend::executor::{Block, Call, Executable},
+    error::{Error, Result},
+    ir::{
+        kernel::Def,
+        program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, SetSize, Sweep},
+        provenance::Provenance,
+        size::Symbol,
+    },
+};
+
+/// Work that involves no other rank.
+enum Task {
+    Nest(Plan),
+    Matmul(Box<Matmul>),
+    Grouped(Box<Grouped>),
+    Attend(Box<Attend>),
+    Sweep(Sweep),
+}
+
+impl Task {
+    fn run(&self, frame: &Frame) -> Result {
+        match self {
+            Task::Nest(plan) => plan.run(frame),
+            Task::Matmul(matmul) => matmul::run(matmul, frame),
+            Task::Grouped(grouped) => grouped::run(grouped, frame),
+            Task::Attend(attend) => attend::run(attend, frame),
+            Task::Sweep(sweep) => sweep::run(sweep, frame),
+        }
+    }
+}
+
+/// Work that needs the rank's own thread.
+enum Stop {
+    Exchange(Exchange),
+    Host(HostCall, Provenance),
+    SetSize(SetSize),
+}
+
+/// Tasks that can all run among the worker threads, and then a stop. Each comes with its name.
+#[derive(Default)]
+struct Stretch {
+    tasks: Vec<(Task, String)>,
+    stop: Option<(Stop, Rc<str>)>,
+}
+
+pub(super) struct Loaded {
+    name: String,
+    pool: Rc<Pool>,
+    rank: Rc<Rank>,
+    stretches: Vec<Stretch>,
+    buffers: Vec<Buffer>,
+    scratch_bytes: usize,
+    /// Stands for pinned memory, and so is not counted as the device's.
+    host: Bytes,
+    faults: Vec<String>,
+    symbols: Vec<Symbol>,
+}
+
+impl Loaded {
+    pub fn new(cpu: &Cpu, program: Program) -> Result<Self> {
+        let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
+            program;
+        let (mut stretches, mut open) = (Vec::new(), Stretch::default());
+        for instruction in instructions {
+            let name = instruction.to_string();
+            let stop = |stop| Some((stop, format!("{name} in {step}").into()));
+            match instruction.action {
+                Action::Kernel(kernel) => {
+                    for nest in kernel.all_nests() {
+                        open.tasks.push((Task::Nest(Plan::new(nest)?), name.clone()));
+                    }
+                }
+                Action::Matmul(matmul) => {
+                    let sums = matmul
+                        .nest(buffers[matmul.out.buffer].dtype, |outer, _| Def::Load(matmul.out.at(outer)));
+                    open.tasks.push((Task::Matmul(Box::new(matmul)), name.clone()));
+                    if sums.values.len() > 1 {
+                        open.tasks.push((Task::Nest(Plan::new(&sums)?), name));
+                    }
+                }
+                Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
+                Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
+                Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
+                Action::Sweep(sweep) => open.tasks.push((Task::Sweep(sweep), name)),
+                Action::Collective(c) => {
+                    open.stop = stop(Stop::Exchange(Exchange::new(c, &cpu.rank, &cpu.mesh)?))
+                }
+                Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
+            }
+            if open.stop.is_some() {
+                stretches.push(std::mem::take(&mut open));
+            }
+        }
+        stretches.push(open);
+        cpu.pool.reserve(scratch_bytes, &step)?;
+        Ok(Loaded {
+            name: step,
+            pool: Rc::clone(&cpu.pool),
+            rank: Rc::clone(&cpu.rank),
+            stretches,
+            buffers,
+            scratch_bytes,
+            host: Bytes::new(host_bytes, &Rc::default())?,
+            faults,
+            symbols,
+        })
+    }
+
+    fn run(&self, frame: &mut Frame) -> Result {
+        let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
+        let work = elements / self.stretches.len();
+        for Stretch { tasks, stop } in &self.stretches {
+            let run = |(task, name): &(Task, String)| {
+                let _range = Range::new(name);
+                task.run(frame)
+            };
+            frame.cores.enter(work, || tasks.iter().try_for_each(run))?;
+            if let Some(&fault) = frame.fault.get() {
+                let unknown = || Error::internal(format!("fault {fault} has no message"));
+                self.pool.fault.get_or_init(|| self.faults.get(fault).map_or_else(unknown, Error::new));
+            }
+            let Some((stop, name)) = stop else { continue };
+            let _range = Range::new(name);
+            match stop {
+                Stop::Exchange(exchange) => {
+                    let _span =
+                        tracing::debug_span!("collective", rank = self.rank.index(), op = %name).entered();
+                    let sent = self.rank.within(name, || exchange.run(frame))?;
+                    self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
+                }
+                Stop::SetSize(SetSize { symbol, input, output }) => {
+                    let value = frame.elements::<i64>(input.buffer)?.get(frame.eval(&input.offset)?)?;
+                    frame.elements::<i64>(*output)?.set(0, value)?;
+                    frame.sizes[*symbol] = self.symbols[*symbol].nearest(value);
+                }
+                // The other ranks go on to collectives that this one will never join.
+                Stop::Host(call, source) => {
+                    self.call_host(call, source, frame).map_err(|e| self.rank.fail(e))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn call_host(&self, call: &HostCall, source: &Provenance, frame: &Frame) -> Result {
+        self.pool.fault.get().cloned().map_or(Ok(()), Err)?;
+        let (input, output) = (frame.span(call.input)?, frame.span(call.output)?);
+        output.copy_from(input);
+        output.write(|bytes| call.run(source, self.rank.index(), &frame.sizes, output.dtype(), bytes))
+    }
+}
+
+/// The memory of `buffer` in this call.
+fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a Bytes; 2]) -> Result<Span<'a>> {
+    let given = |blocks: &'a [Block], index: usize| {
+        bytes_of(
+            blocks.get(index).ok_or_else(|| Error::internal(format!("no block for {:?}", buffer.place)))?,
+        )
+    };
+    let (bytes, offset) = match buffer.place {
+        Place::Input(index) => (given(call.inputs, index)?, 0),
+        Place::Result(index) => (given(call.results, index)?, 0),
+        Place::Scratch(offset) => (arena, offset),
+        Place::Host(offset) => (host, offset),
+    };
+    bytes.span(offset, buffer.len, buffer.dtype)
+}
+
+impl Executable for Loaded {
+    fn is_stale(&self, _: &Call) -> bool {
+        false
+    }
+
+    fn prepare(&mut self, _: &Call) -> Result {
+        Ok(())
+    }
+
+    fn launch(&mut self, call: &Call) -> Result {
+        // A later program that ran out of memory has taken the arena with it.
+        self.pool.reserve(self.scratch_bytes, &self.name)?;
+        let arena = self.pool.arena.borrow();
+        arena.range(0, self.scratch_bytes)?.poison();
+        let buffers = self
+            .buffers
+            .iter()
+            .map(|buffer| locate(buffer, call, [&arena, &self.host]))
+            .collect::<Result<_>>()?;
+        let mut sizes = call.sizes.to_vec();
+        sizes.resize(sizes.len().max(self.symbols.len()), 0);
+        self.run(&mut Frame { buffers, sizes, cores: &self.pool.cores, fault: OnceLock::new() })
+    }
+}

@@ -1,0 +1,145 @@
+//! The CPU executor. Its work is done by the time that a call returns.
+
+mod ahead;
+mod attend;
+mod collective;
+mod cores;
+mod element;
+mod frame;
+mod grid;
+mod grouped;
+mod lines;
+mod loaded;
+mod math;
+mod matmul;
+mod memory;
+mod nest;
+mod packed;
+mod product;
+mod simd;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    any::Any,
+    cell::{Cell, OnceCell, RefCell},
+    ffi::c_void,
+    rc::Rc,
+};
+
+use shardstep_launch::Rank;
+use shardstep_sharding::Mesh;
+
+use self::{
+    cores::Cores,
+    loaded::Loaded,
+    memory::{Bytes, Tally},
+};
+use super::executor::{Block, Executable, Executor, Memory, Rows, Usage, no_scratch};
+use crate::{
+    error::{Error, Result},
+    ir::program::Program,
+};
+
+/// An executor that computes on `rank`'s share of the cores.
+pub(crate) fn executor(rank: &Rc<Rank>, mesh: &Mesh) -> Result<Rc<dyn Executor>> {
+    let pool = Rc::new(Pool::new(rank.cores())?);
+    Ok(Rc::new(Cpu { rank: Rc::clone(rank), mesh: mesh.clone(), pool }))
+}
+
+/// What the programs of an executor share.
+struct Pool {
+    cores: Cores,
+    tally: Rc<Tally>,
+    arena: RefCell<Bytes>,
+    sent_bytes: Cell<u64>,
+    /// The first fault. All that was computed since may depend on it, so it is never cleared.
+    fault: OnceCell<Error>,
+}
+
+impl Pool {
+    fn new(cores: usize) -> Result<Self> {
+        let tally = Rc::default();
+        let arena = RefCell::new(Bytes::new(0, &tally)?);
+        Ok(Pool { cores: Cores::new(cores)?, tally, arena, sent_bytes: Cell::new(0), fault: OnceCell::new() })
+    }
+
+    /// Makes the arena at least `bytes` long, without keeping its contents.
+    fn reserve(&self, bytes: usize, program: &str) -> Result {
+        if self.arena.borrow().bytes() < bytes {
+            // Freeing first keeps the peak at the larger size, not the sum.
+            self.arena.replace(Bytes::new(0, &self.tally)?);
+            self.arena.replace(Bytes::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?);
+        }
+        Ok(())
+    }
+}
+
+struct Cpu {
+    rank: Rc<Rank>,
+    mesh: Mesh,
+    pool: Rc<Pool>,
+}
+
+fn bytes_of(block: &Block) -> Result<&Bytes> {
+    let block: &dyn Any = &**block;
+    block.downcast_ref().ok_or_else(|| Error::internal("the CPU was given another device's memory"))
+}
+
+impl Executor for Cpu {
+    fn alloc(&self, bytes: usize) -> Result<Block> {
+        Ok(Rc::new(Bytes::new(bytes, &self.pool.tally)?))
+    }
+
+    unsafe fn wrap(&self, pointer: *mut c_void, bytes: usize) -> Result<Block> {
+        // SAFETY: the caller vouches for the range.
+        Ok(Rc::new(unsafe { Bytes::wrap(pointer.cast(), bytes) }))
+    }
+
+    unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
+        stream.map_or(Ok(None), |_| Err(Error::new("a job on the CPU cannot use a CUDA stream")))
+    }
+
+    fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result {
+        bytes_of(to)?.range(offset, data.len())?.write(|bytes| bytes.copy_from_slice(data));
+        Ok(())
+    }
+
+    fn read(&self, from: &Block, offset: usize, data: &mut [u8]) -> Result {
+        self.finish()?;
+        data.copy_from_slice(bytes_of(from)?.range(offset, data.len())?.bytes());
+        Ok(())
+    }
+
+    fn copy(&self, from: &Block, to: &Block, rows: &[Rows]) -> Result {
+        let (from, to) = (bytes_of(from)?, bytes_of(to)?);
+        for rows in rows.iter().filter(|rows| rows.bytes > 0) {
+            for row in 0..rows.rows {
+                let start =
+                    |(offset, pitch): (usize, usize)| pitch.saturating_mul(row).saturating_add(offset);
+                to.range(start(rows.to), rows.bytes)?.copy_from(from.range(start(rows.from), rows.bytes)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Loaded::new(self, program)?))
+    }
+
+    fn finish(&self) -> Result {
+        self.pool.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn usage(&self) -> Usage {
+        let Pool { tally, arena, sent_bytes, .. } = &*self.pool;
+        Usage {
+            captures: 0,
+            held_bytes: tally.held.get(),
+            peak_bytes: tally.peak.get(),
+            scratch_bytes: arena.borrow().bytes(),
+            sent_bytes: sent_bytes.get(),
+        }
+    }
+}

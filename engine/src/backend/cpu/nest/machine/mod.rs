@@ -1,0 +1,187 @@
+//! Takes one thread through the stages and tiles of a plan.
+
+mod step;
+
+use std::{cell::Cell, mem, ops::Range, sync::OnceLock};
+
+use super::{
+    map,
+    plan::{Level, Plan, Stage, Work},
+    register::Register,
+    tile::{Tiling, product},
+};
+use crate::{
+    backend::cpu::{
+        ahead::Ahead,
+        cores::ELEMENT_WORK,
+        element::{Lane, with_element},
+        frame::Frame,
+        simd::prefetch_far,
+    },
+    dtype::DType,
+    error::Result,
+    ir::graph::op::{ReduceOp, Scalar},
+};
+
+/// The tiles in a part of a long reduction. This fixes the order of a sum, whatever the number of threads.
+const PART: usize = 64;
+
+thread_local! {
+    /// Kept between nests, as a small one takes less time than allocating its registers.
+    static REGISTERS: Cell<Vec<Register>> = Cell::default();
+}
+
+/// The registers of one thread, and the tile that they hold.
+pub(super) struct Machine<'a> {
+    plan: &'a Plan,
+    frame: &'a Frame<'a>,
+    /// The values of [`Plan::numbers`].
+    numbers: &'a [i64],
+    registers: Vec<Register>,
+    /// What each stage has reduced for each row.
+    totals: Vec<Register>,
+    /// For each stage, whether its fixed steps have run.
+    started: Vec<bool>,
+    stage: usize,
+    /// The outer axes, and inside a stage's loop its own too.
+    tile: Vec<(usize, usize)>,
+    rows: usize,
+    columns: usize,
+    /// The axis along which the next tile follows this one, and how far on it is.
+    advance: Option<(usize, usize)>,
+    ahead: Ahead,
+}
+
+impl Drop for Machine<'_> {
+    fn drop(&mut self) {
+        REGISTERS.set(mem::take(&mut self.registers));
+    }
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(plan: &'a Plan, frame: &'a Frame<'a>, numbers: &'a [i64]) -> Self {
+        let mut registers = REGISTERS.take();
+        registers.resize(registers.len().max(plan.registers), Register::default());
+        let totals = vec![Register::default(); plan.stages.len()];
+        let (started, tile) = (vec![false; plan.stages.len()], Vec::new());
+        Machine {
+            plan,
+            frame,
+            numbers,
+            registers,
+            totals,
+            started,
+            stage: 0,
+            tile,
+            rows: 0,
+            columns: 0,
+            advance: None,
+            ahead: Ahead::default(),
+        }
+    }
+
+    /// Runs all stages for tile `index` of `rows`.
+    pub fn run(&mut self, rows: &Tiling, index: usize, columns: &[Tiling]) -> Result {
+        let outer = self.plan.outer.len();
+        self.tile.resize(outer, (0, 0));
+        self.rows = rows.place(index, &mut self.tile);
+        for (index, (stage, columns)) in self.plan.stages.iter().zip(columns).enumerate() {
+            self.stage = index;
+            self.advance = columns.advance().map(|(axis, count)| (outer + axis, count)).or(rows.advance());
+            if let Some((op, identity)) = stage.reduction {
+                let dtype = if matches!(identity, Scalar::Int(_)) { DType::I64 } else { DType::F64 };
+                self.totals[index].set(dtype, identity);
+                self.totals[index].expand(dtype, self.rows);
+                self.totals[index].resize(self.rows);
+                if columns.tiles() > PART {
+                    match dtype {
+                        DType::I64 => self.reduce_in_parts::<i64>(stage, op, columns)?,
+                        _ => self.reduce_in_parts::<f64>(stage, op, columns)?,
+                    }
+                    continue;
+                }
+            }
+            if columns.tiles() > 0 {
+                self.run_stage(stage, columns, 0..columns.tiles())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shares out a long reduction, and combines the totals of its parts in their order.
+    fn reduce_in_parts<L: Lane<Total = L>>(
+        &mut self,
+        stage: &Stage,
+        op: ReduceOp,
+        columns: &Tiling,
+    ) -> Result {
+        let parts = vec![OnceLock::new(); columns.tiles().div_ceil(PART)];
+        let work = product([columns.tiles(), columns.lanes(), self.rows, stage.steps.len(), ELEMENT_WORK]);
+        self.frame.cores.share(parts.len(), work, &|own| {
+            let mut machine = Machine::new(self.plan, self.frame, self.numbers);
+            (machine.stage, machine.rows, machine.advance) = (self.stage, self.rows, self.advance);
+            machine.tile.clone_from(&self.tile);
+            for part in own {
+                machine.totals.clone_from(&self.totals);
+                machine.run_stage(stage, columns, part * PART..columns.tiles().min((part + 1) * PART))?;
+                parts[part].get_or_init(|| mem::take(&mut machine.totals[self.stage]));
+            }
+            Ok(())
+        })?;
+        for part in parts.iter().filter_map(OnceLock::get) {
+            map::fold::<L>(op, part.lanes(), 1, self.totals[self.stage].lanes_mut());
+        }
+        Ok(())
+    }
+
+    fn run_stage(&mut self, stage: &Stage, columns: &Tiling, tiles: Range<usize>) -> Result {
+        let outer = self.plan.outer.len();
+        self.tile.truncate(outer);
+        self.columns = 1;
+        self.ahead.clear();
+        if !mem::replace(&mut self.started[self.stage], true) {
+            self.run_steps(stage, Level::Fixed, 0)?;
+        }
+        if stage.extents.is_empty() {
+            let lines = self.look_ahead(stage, Level::Rows)?;
+            self.run_steps(stage, Level::Rows, lines)?;
+            return self.run_steps(stage, Level::Columns, lines);
+        }
+        self.run_steps(stage, Level::Rows, 0)?;
+        self.tile.resize(outer + stage.extents.len(), (0, 0));
+        for index in tiles {
+            self.columns = columns.place(index, &mut self.tile[outer..]);
+            let lines = self.look_ahead(stage, Level::Columns)?;
+            self.run_steps(stage, Level::Columns, lines)?;
+        }
+        Ok(())
+    }
+
+    /// Lists the memory that the steps from `level` on will use in the next tile, and gives each one's share of the lines.
+    fn look_ahead(&mut self, stage: &Stage, level: Level) -> Result<usize> {
+        self.ahead.clear();
+        let Some((axis, count)) = self.advance else { return Ok(0) };
+        let steps = stage.steps.iter().filter(|step| step.level >= level);
+        for step in steps.clone() {
+            if let (Work::Load(address), []) | (Work::Store(address), [_]) = (&step.work, &step.operands[..])
+                && let stride @ 1.. = self.numbers[address.at + 1 + axis]
+            {
+                let mut grid = self.grid(address.at);
+                grid.start = grid.start.wrapping_add(stride.wrapping_mul(count as i64));
+                with_element!(step.dtype, E => self.ahead.add(self.frame.elements::<E>(address.buffer)?, &grid));
+            }
+        }
+        Ok(self.ahead.len().div_ceil(steps.count().max(1)))
+    }
+
+    /// Before each step, asks for `lines` of those that lie ahead.
+    fn run_steps(&mut self, stage: &Stage, level: Level, lines: usize) -> Result {
+        for step in stage.steps.iter().filter(|step| step.level == level) {
+            self.ahead.take(lines).iter().copied().for_each(prefetch_far);
+            let mut out = mem::take(&mut self.registers[step.register]);
+            with_element!(step.dtype, E => self.run_step::<E>(stage, step, &mut out))?;
+            self.registers[step.register] = out;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Running sums and scatters. One thread takes each line, in order.
+
+use super::{
+    cores::ELEMENT_WORK,
+    element::{Element, Lane, with_element},
+    frame::Frame,
+    grid::Grid,
+    memory::Elements,
+};
+use crate::{
+    error::Result,
+    ir::program::{Indices, Strided, Sweep},
+};
+
+/// This many lines advance together, so that neighbours in memory are visited together.
+const ABREAST: usize = 64;
+
+pub(super) fn run(sweep: &Sweep, frame: &Frame) -> Result {
+    with_element!(frame.span(sweep.out.buffer)?.dtype(), E => run_as::<E>(sweep, frame))
+}
+
+/// The lines of a tensor along the swept dimension.
+struct Lines<'a, E> {
+    elements: Elements<'a, E>,
+    starts: Grid,
+    stride: i64,
+}
+
+impl<'a, E: Element> Lines<'a, E> {
+    fn new(frame: &Frame<'a>, tensor: &Strided, across: &[usize], dim: usize) -> Result<Self> {
+        let (elements, starts) = (frame.elements(tensor.buffer)?, frame.grid(tensor, across)?);
+        Ok(Lines { elements, starts, stride: tensor.strides[dim] as i64 })
+    }
+
+    fn address(&self, start: i64, position: i64) -> i64 {
+        self.stride.wrapping_mul(position).wrapping_add(start)
+    }
+}
+
+fn run_as<E: Element>(sweep: &Sweep, frame: &Frame) -> Result {
+    let mut across = frame.shape(&sweep.shape)?;
+    let len = std::mem::replace(&mut across[sweep.dim], 1);
+    let input = Lines::<E>::new(frame, &sweep.input, &across, sweep.dim)?;
+    let out = Lines::<E>::new(frame, &sweep.out, &across, sweep.dim)?;
+    let targets = sweep.scatter.as_ref().map(|scatter| targets(scatter, len, frame)).transpose()?;
+    let lines = input.starts.len();
+    let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
+    frame.cores.share(lines, work, &|lines| {
+        let starts: Vec<_> = lines.map(|line| (input.starts.at(line), out.starts.at(line))).collect();
+        starts.chunks(ABREAST).try_for_each(|starts| match &targets {
+            Some(targets) => scatter(&input, &out, starts, targets),
+            None => accumulate(&input, &out, starts, len),
+        })
+    })
+}
+
+/// For each position of the input, the position that it is added to, if this rank holds it.
+fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i64>>> {
+    let mut indices = vec![0; len];
+    frame.elements::<i64>(scatter.index.buffer)?.load(&frame.grid(&scatter.index, &[len])?, &mut indices)?;
+    Ok(indices.into_iter().map(frame.locate(&scatter.window, scatter.fault)?).collect())
+}
+
+fn scatter<E: Element>(
+    input: &Lines<E>,
+    out: &Lines<E>,
+    starts: &[(i64, i64)],
+    targets: &[Option<i64>],
+) -> Result {
+    for (position, target) in (0..).zip(targets) {
+        let Some(target) = *target else { continue };
+        for &(from, to) in starts {
+            let (value, address) =
+                (input.elements.get(input.address(from, position))?, out.address(to, target));
+            out.elements.set(address, out.elements.get(address)?.plus(value))?;
+        }
+    }
+    Ok(())
+}
+
+fn accumulate<E: Element>(input: &Lines<E>, out: &Lines<E>, starts: &[(i64, i64)], len: usize) -> Result {
+    let mut totals = [<E::Lane as Lane>::Total::default(); ABREAST];
+    for position in 0..len as i64 {
+        for (&(from, to), total) in starts.iter().zip(&mut totals) {
+            *total = total.plus(input.elements.get(input.address(from, position))?.into());
+            out.elements.set(out.address(to, position), Lane::from_total(*total))?;
+        }
+    }
+    Ok(())
+}

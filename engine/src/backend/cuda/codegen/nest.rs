@@ -1,0 +1,151 @@
+//! Nests without products: elementwise work, rows with reductions, and reductions spread over blocks.
+
+use super::{
+    MOST_BLOCKS, THREADS, WARP, columns,
+    kept_row::KeptRow,
+    point::{Point, Task},
+    reduction::{Pass, Reduction},
+    source::{Source, emit},
+};
+use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
+
+/// The elements of a long reduction that are worth a block of their own.
+const PART: usize = 8 * THREADS;
+/// A thread takes about this many elements of a long row, so that few rows at a time fill the caches.
+const SHARE_OF_ROW: usize = 128;
+const FEW_PASSES: usize = 2;
+
+/// What a nest may occupy.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Room {
+    Block,
+    Device,
+}
+
+/// Writes the code for blocks that are numbered by `block`, and gives how many it needs.
+pub(super) fn write(source: &mut Source, nest: &Nest, room: Room) -> usize {
+    let enough = if room == Room::Device { source.target.blocks() } else { 1 };
+    // Short blocks leave no tail. But where a size is far below its bound, most would start only to end.
+    let most = if room == Room::Device && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
+    let (of_row, of_point): (Vec<_>, Vec<_>) =
+        nest.stores.iter().cloned().partition(|(at, _)| nest.is_of_row(at));
+    let (passes, stores) = (Pass::all(nest), Point::new(nest, Task::Store(of_point)));
+    if passes.is_empty() && nest.inner.is_empty() {
+        let busy = enough.div_ceil(8) * THREADS;
+        let blocks =
+            Axis::points(&nest.outer).div_ceil(THREADS * stores.width(source, &nest.outer, busy)).min(most);
+        stores.write_loop(source, &nest.outer, "(block * THREADS + (ix)threadIdx.x)", blocks * THREADS, busy);
+        return blocks;
+    }
+    source.reserve_stage(THREADS / WARP * size_of::<f64>());
+    let of_row = (!of_row.is_empty()).then(|| Point::new(nest, Task::Store(of_row)));
+    let mut rows = Rows { nest, passes, stores, of_row };
+    if room == Room::Device && columns::suits(nest, &rows.passes) {
+        return columns::write(source, nest, &rows.passes, |source| rows.write_stores(source, 1));
+    }
+    rows.write_spread(source, enough).unwrap_or_else(|| {
+        let kept = KeptRow::of(source, nest).filter(|_| room == Room::Device);
+        rows.write(source, enough, most, kept)
+    })
+}
+
+struct Rows<'a> {
+    nest: &'a Nest,
+    passes: Vec<Pass<'a>>,
+    stores: Point<'a>,
+    /// The stores that are made once for a row.
+    of_row: Option<Point<'a>>,
+}
+
+impl Rows<'_> {
+    /// A team of threads for each row.
+    fn write(
+        &mut self,
+        source: &mut Source,
+        enough_blocks: usize,
+        most_blocks: usize,
+        kept: Option<KeptRow>,
+    ) -> usize {
+        let lanes = if kept.is_some() { THREADS } else { self.lanes(enough_blocks) };
+        let teams = THREADS / lanes;
+        let blocks = Axis::points(&self.nest.outer).div_ceil(teams).min(most_blocks);
+        let rows = source.points(&self.nest.outer);
+        emit!(source, "const ix lane = threadIdx.x % {lanes};");
+        emit!(source, "for (ix tile = block * {teams}; tile < {rows}; tile += {}) {{", blocks * teams);
+        emit!(source, "const ix row = tile + threadIdx.x / {lanes};");
+        emit!(source, "const bool live = row < {rows};");
+        source.declare_point(&self.nest.outer, "row");
+        kept.iter().for_each(|kept| kept.write(source));
+        self.passes.iter().for_each(|pass| pass.write(source, "lane", lanes, lanes));
+        if kept.is_some() {
+            // So few blocks fit that nothing would hide the wait for these in each turn.
+            self.stores.declare_unvarying(source, &self.nest.inner[0]);
+        }
+        self.write_stores(source, lanes);
+        source.line("}");
+        blocks
+    }
+
+    /// The threads in a team: enough to fill the blocks, and to read a row in runs.
+    fn lanes(&self, enough_blocks: usize) -> usize {
+        let rows = Axis::points(&self.nest.outer).max(1);
+        let longest =
+            self.nest.reductions().chain([&self.nest.inner[..]]).map(Axis::points).max().unwrap_or(1);
+        // A team of several warps pays for barriers in each pass.
+        let most = if self.passes.len() > FEW_PASSES && longest <= 4 * WARP { WARP } else { THREADS };
+        let to_fill = (enough_blocks * THREADS / rows).clamp(1, most);
+        let is_across =
+            !self.passes.is_empty() && self.passes.iter().all(|pass| pass.runs_across(&self.nest.outer));
+        let for_runs = match is_across {
+            true => 1,
+            false => (longest / 4).clamp(1, WARP).max(THREADS.min(longest / SHARE_OF_ROW)),
+        };
+        1 << to_fill.min(longest.max(1)).max(for_runs).ilog2()
+    }
+
+    /// Several blocks for each of a few long rows. The last to arrive combines their parts, in a fixed order.
+    fn write_spread(&self, source: &mut Source, most_blocks: usize) -> Option<usize> {
+        let rows = Some(Axis::points(&self.nest.outer)).filter(|rows| (1..MANY_ROWS).contains(rows))?;
+        let is_needed = |id: ValueId| self.passes.iter().any(|other| other.point.given.contains(&id));
+        let is_long =
+            |pass: &&Pass| Axis::points(pass.axes) > LONG_ROW && !pass.ids().into_iter().any(is_needed);
+        let (long, short): (Vec<_>, Vec<_>) = self.passes.iter().partition(is_long);
+        let longest = long.iter().map(|pass| Axis::points(pass.axes)).max()?;
+        let parts = Some(longest.div_ceil(PART).min(most_blocks / rows)).filter(|&parts| parts > 1)?;
+        let counters = source.reserve_counters(rows)?;
+
+        emit!(source, "const ix row = block / {parts}, part = block % {parts}, lane = threadIdx.x;");
+        emit!(source, "const bool live = row < {};", source.points(&self.nest.outer));
+        source.line("if (!live) return;");
+        source.declare_point(&self.nest.outer, "row");
+        short.iter().for_each(|pass| pass.write(source, "lane", THREADS, THREADS));
+        long.iter().for_each(|pass| pass.write(source, "(part * THREADS + lane)", parts * THREADS, THREADS));
+        let long = long.iter().flat_map(|pass| &pass.reductions);
+        for Reduction { id, dtype, .. } in long.clone() {
+            let shares = source.reserve_workspace(rows * parts * size_of::<f64>());
+            emit!(source, "volatile {dtype}* const parts{id} = ({dtype}*){shares} + row * {parts};");
+            emit!(source, "if (lane == 0) parts{id}[part] = v{id};");
+        }
+        emit!(source, "if (!arrives_last({counters} + row, {parts})) return;");
+        for reduction @ Reduction { id, function, dtype, start } in long {
+            emit!(source, "v{id} = {start};");
+            emit!(source, "for (ix at = lane; at < {parts}; at += THREADS) {{");
+            emit!(source, "v{id} = {function}(v{id}, ({dtype})parts{id}[at]);");
+            source.line("}");
+            reduction.combine(source, THREADS);
+        }
+        self.write_stores(source, THREADS);
+        Some(rows * parts)
+    }
+
+    fn write_stores(&self, source: &mut Source, lanes: usize) {
+        source.line("if (live) {");
+        self.stores.write_loop(source, &self.nest.inner, "lane", lanes, lanes);
+        if let Some(of_row) = &self.of_row {
+            source.line("if (lane == 0) {");
+            of_row.write(source);
+            source.line("}");
+        }
+        source.line("}");
+    }
+}

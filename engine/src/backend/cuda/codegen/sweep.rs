@@ -1,0 +1,98 @@
+//! Running sums and scatters. Each element of a result is one thread's, or one warp's, so the order of additions is fixed.
+//! Only integers, whose sums have no order, are added atomically.
+
+use super::{
+    THREADS, WARP,
+    scalar::held_type,
+    source::{Source, emit},
+};
+use crate::ir::{
+    kernel::{Access, Axis},
+    program::{Indices, Sweep},
+};
+
+/// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
+const SLICES_IN_CLASS: usize = 16;
+const MOST_CLASSES: usize = 256;
+
+/// Gives the number of blocks.
+pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
+    let mut lines = Axis::over(&sweep.shape);
+    if Axis::points(&lines) == 0 {
+        return 0;
+    }
+    // A scatter's result has an extent of its own, and addresses leave out a variable that can only be 0.
+    let mut out_shape = sweep.shape.clone();
+    if let Some(scatter) = &sweep.scatter {
+        out_shape[sweep.dim] = scatter.window.len.clone();
+    }
+    let (input, out) = (sweep.input.at(&lines), sweep.out.at(&Axis::over(&out_shape)));
+    let along = lines.remove(sweep.dim);
+    source.line("await_earlier_kernels();");
+    match &sweep.scatter {
+        None if along.extent.bound() > WARP && Axis::points(&lines) < source.target.blocks() * WARP => {
+            scan(source, &lines, &along, [input, out])
+        }
+        None => running_sum(source, &lines, &along, [input, out]),
+        Some(scatter) => add_slices(source, &lines, &along, [input, out], scatter),
+    }
+}
+
+/// A thread for each line.
+fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: [Access; 2]) -> usize {
+    let blocks = Axis::points(lines).div_ceil(THREADS).min(source.target.blocks());
+    let (count, step) = (source.points(lines), blocks * THREADS);
+    emit!(source, "for (ix line = blockIdx.x * THREADS + threadIdx.x; line < {count}; line += {step}) {{");
+    source.declare_point(lines, "line");
+    emit!(source, "{} sum = 0;", held_type(source.dtype(out.buffer)));
+    emit!(source, "for (ix {0} = 0; {0} < {1}; {0}++) {{", along.var, source.expr(&along.extent));
+    emit!(source, "*{} = sum = add(sum, *{});", source.address(&out), source.address(&input));
+    source.line("}");
+    source.line("}");
+    blocks
+}
+
+/// A warp for each line.
+fn scan(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) -> usize {
+    declare_addresses(source, lines, along, accesses);
+    emit!(source, "scan({}, {}, from, to);", source.points(lines), source.expr(&along.extent));
+    Axis::points(lines).div_ceil(THREADS / WARP).min(source.target.blocks())
+}
+
+/// Declares `from` and `to`, which find an element of a line.
+fn declare_addresses(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) {
+    source.include(include_str!("sweep.cuh"));
+    for (name, access) in ["from", "to"].into_iter().zip(accesses) {
+        emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
+        source.declare_point(lines, "line");
+        emit!(source, "return {};", source.address(&access));
+        source.line("};");
+    }
+}
+
+/// A warp for each band of lines and class of targets.
+fn add_slices(
+    source: &mut Source,
+    lines: &[Axis],
+    along: &Axis,
+    [input, out]: [Access; 2],
+    indices: &Indices,
+) -> usize {
+    let (bands, warps) = (Axis::points(lines).div_ceil(WARP), source.target.blocks() * THREADS / WARP);
+    let classes = (warps / bands).min(along.extent.bound() / SLICES_IN_CLASS).clamp(1, MOST_CLASSES);
+    let blocks = (bands * classes).div_ceil(THREADS / WARP).min(source.target.blocks());
+
+    source.count_to(bands * classes * WARP);
+    source.declare_lookup("target", along, indices);
+    let is_exact = !source.dtype(out.buffer).is_float();
+    declare_addresses(source, lines, along, [input, out]);
+    let (count, slices) = (source.points(lines), source.expr(&along.extent));
+    if is_exact {
+        let elements = Axis::points(lines).saturating_mul(along.extent.bound());
+        source.count_to(elements);
+        emit!(source, "scatter_integers({count}, {slices}, target, from, to);");
+        return elements.div_ceil(THREADS).min(source.target.blocks());
+    }
+    emit!(source, "scatter<{}>({count}, {slices}, target, from, to);", 1 << classes.ilog2());
+    blocks
+}

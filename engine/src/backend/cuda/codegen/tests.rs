@@ -1,0 +1,243 @@
+//! Every kind of kernel must compile for each supported GPU. The system tests run them.
+
+use std::collections::BTreeSet;
+
+use shardstep_device::Compiler;
+
+use super::{Target, generate};
+use crate::{
+    dtype::DType::{self, BF16, Bool, F16, F32, F64, I32, I64},
+    ir::program::Program,
+    passes::samples::{decode_layer, program},
+    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+};
+
+const ONLY_ON_9_0: [&str; 2] = ["in_pipeline", "keep_row"];
+
+fn sources(program: &Program, capability: u32) -> Vec<String> {
+    let target = Target::new(capability, 132);
+    let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
+    launches.flatten().map(|launch| launch.source).collect()
+}
+
+/// Compiles the kernels of `programs`, which together must contain each of `expected`.
+fn compile(programs: &[Program], expected: &[&str]) {
+    let compiler = Compiler::new(None).expect("these tests need NVRTC; scripts/test installs it");
+    for capability in [80, 90] {
+        let all: BTreeSet<_> = programs.iter().flat_map(|program| sources(program, capability)).collect();
+        let applies = |text: &&&str| capability == 90 || !ONLY_ON_9_0.iter().any(|own| text.starts_with(own));
+        for text in expected.iter().filter(applies) {
+            let has_it = |source: &String| source.split("__global__").last().unwrap().contains(text);
+            assert!(all.iter().any(has_it), "no kernel has `{text}`");
+        }
+        for source in &all {
+            let result = compiler.compile(source, capability);
+            assert!(result.is_ok(), "{}\n{source}", result.unwrap_err());
+        }
+    }
+}
+
+#[test]
+fn a_decode_layer_compiles() {
+    compile(
+        &[decode_layer(BF16, 1), decode_layer(F32, 3)],
+        &["stream<8>", "copy_all", "prefetch_all", "attend<"],
+    );
+}
+
+#[test]
+fn bf16_compiles_for_a_card_without_its_instructions() {
+    let (compiler, sources) = (Compiler::new(None).unwrap(), sources(&decode_layer(BF16, 1), 75));
+    assert!(sources.iter().any(|source| source.split("__global__").last().unwrap().contains("bf16")));
+    for source in &sources {
+        compiler.compile(source, 75).unwrap_or_else(|error| panic!("{error}"));
+    }
+}
+
+#[test]
+fn an_empty_nest_compiles_beside_another() {
+    compile(&[program(|t| vec![t.input([0, 3], F32) + 1.0, t.input([5], F32).exp()])], &["exp"]);
+}
+
+#[test]
+fn every_elementwise_op_compiles_in_every_type() {
+    let of_type = |dtype: DType| {
+        program(|t| {
+            let (a, b) = (t.input([t.n, 512.into()], dtype), t.input([512], dtype));
+            let mut all = vec![a.lt(b).select(a, b), a.le(b), a.eq(b)];
+            if dtype != Bool {
+                all.extend([a + b, a - b, a * b, a / b, -a, a.abs(), a.maximum(b), a.minimum(b)]);
+                all.push(a.argmax(1).unsqueeze(1));
+            }
+            match dtype.is_float() {
+                true => all.extend([a.exp().log().sqrt().sin().cos().tanh().erf().floor().pow(b)]),
+                false => all.extend([(a & b) | (a ^ !b)]),
+            }
+            let casts = [Bool, I32, I64, F16, BF16, F32, F64].map(|to| a.cast(to).cast(dtype));
+            vec![
+                all.into_iter()
+                    .chain(casts)
+                    .map(|x| x.cast(dtype))
+                    .reduce(|x, y| x.lt(y).select(x, y))
+                    .unwrap(),
+            ]
+        })
+    };
+    let random = program(|_| vec![Tensor::randn([1 << 16, 1 << 16]).cast(BF16)]);
+    let programs: Vec<_> =
+        [Bool, I32, I64, F16, BF16, F32, F64].map(of_type).into_iter().chain([random]).collect();
+    compile(&programs, &["sticky(", "saturate<", "__float_as_int(", "pow(", ">> (", "store("]);
+}
+
+#[test]
+fn reductions_of_every_shape_compile() {
+    let programs = [
+        program(|t| vec![t.input([t.n, 768.into()], BF16).softmax(-1)]),
+        program(|t| vec![t.input([5, 3], I32).min(1), t.input([0, 3], F32).sum(0)]),
+        program(|t| vec![t.input([64, 1 << 20], F64).sum(0)]),
+        program(|t| vec![t.input([t.n, 768.into()], BF16).sum(0), t.input([300, 41], I32).max(0)]),
+        program(|t| vec![t.input([2, 128_256], BF16).argmax(-1)]),
+        program(|t| {
+            let (x, targets) = (t.input([64, 32], BF16), t.input([64], I64));
+            let loss = x.matmul(t.input([32, 20_003], BF16)).cross_entropy(targets, Some(-1)).sum(..)
+                / targets.ne(-1).sum(..);
+            vec![loss, loss.grad(&x)]
+        }),
+    ];
+    compile(
+        &programs,
+        &["keep_row", "combine<1>", "combine<2>", "combine<256>", "arrives_last", "join_parts"],
+    );
+}
+
+#[test]
+fn products_of_every_orientation_compile() {
+    let programs = [
+        program(|t| vec![t.input([2, 768], F16).matmul(t.input([768, 3072], F16)).gelu()]),
+        program(|t| vec![t.input([7], F64).matmul(t.input([7, 9], F64))]),
+        program(|t| vec![Tensor::einsum("kb,nk->bn", t.input([64, 2], BF16), t.input([32, 64], BF16))]),
+        program(|t| vec![t.input([t.n, 5.into()], I64).matmul(t.input([5, 40], I64))]),
+    ];
+    compile(&programs, &["product<float", "product<double", "product<i64", "load_strided<8>"]);
+}
+
+#[test]
+fn a_matrix_that_is_also_the_vector_is_read_from_device_memory() {
+    let gram = program(|t| {
+        let x = t.input([2, 64], F32);
+        vec![Tensor::einsum("ak,bk->ab", x, x)]
+    });
+    let source = sources(&gram, 90).concat();
+    let (before, after) = source.split_once("const auto factor").unwrap();
+    let matrix = before.split_once("const auto matrix").unwrap().1;
+    assert!(after.contains("(vector + ") && !matrix.contains("(vector + "), "{source}");
+    compile(&[gram], &["product<float"]);
+}
+
+#[test]
+fn a_scatter_of_one_slice_goes_where_its_index_says() {
+    let one = program(|t| vec![t.input([9, 4], F32).index_add(0, t.input([1], I64), t.input([1, 4], F32))]);
+    let source = sources(&one, 90).concat();
+    let target = source.split_once("const auto to = [&](ix line, ix i0)").unwrap().1;
+    assert!(target.split_once("};").unwrap().0.contains("i0 * 4"), "{source}");
+}
+
+#[test]
+fn attention_lookups_and_sweeps_compile() {
+    let attention = |dtype, queries: usize, width: usize| {
+        program(move |t| {
+            let (q, k) = (t.input([3, queries, width], dtype), t.input([3, 5000, width], dtype));
+            vec![q.attention(k, k, AttentionOptions::new().causal().first_key(t.input([3], I64)))]
+        })
+    };
+    let indexed = program(|t| {
+        let (table, index) = (t.input([9, 4], F32), t.input([t.n], I64));
+        vec![table.index_add(0, index, table.take(0, index).cumsum(1))]
+    });
+    let programs = [attention(F16, 1, 128), attention(F64, 4000, 5), indexed];
+    compile(
+        &programs,
+        &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "scatter<", "sum = add"],
+    );
+}
+
+#[test]
+fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
+    let gradients = |dtype, key_width: usize, value_width: usize| {
+        program(move |t| {
+            let [q, k, v] = [key_width, key_width, value_width].map(|width| t.input((3, t.n, width), dtype));
+            let out = q.attention(k, v, AttentionOptions::new().causal().first_key(t.input([3], I64)));
+            out.square().sum(..).grad(&vec![q, k, v])
+        })
+    };
+    let calls = [
+        "in_tiles<bf16, 64, 64, Part::Output",
+        "in_tiles<f16, 128, 16, Part::OfKeys",
+        "by_rows<double",
+        "by_rows<bf16",
+    ];
+    compile(
+        &[gradients(BF16, 64, 64), gradients(F16, 128, 16), gradients(F64, 5, 70), gradients(BF16, 8, 8)],
+        &calls,
+    );
+}
+
+#[test]
+fn products_in_groups_and_with_sizes_from_the_data_compile() {
+    let grouped = |dtype, rows: usize| {
+        program(move |t| {
+            let inputs = vec![t.input([rows, 256], dtype), t.input([8, 256, 320], dtype)];
+            let out = inputs[0].grouped_matmul(inputs[1], &t.input([rows], I64).group_by(8));
+            out.square().sum(..).grad(&inputs)
+        })
+    };
+    let filtered = program(|t| {
+        let rows = t.input([5000, 64], F16).filter(0, t.input([5000], Bool), None);
+        vec![rows.matmul(t.input([64, 64], F16))]
+    });
+    let looked_up = |dtype, rows: usize| {
+        program(move |t| {
+            let found = t.input([50, 256], dtype).take(0, t.input([rows], I64));
+            vec![found.grouped_matmul(t.input([8, 256, 320], dtype), &t.input([rows], I64).group_by(8))]
+        })
+    };
+    let in_turn = program(|t| {
+        let groups = t.input([2], I64).group_by(8);
+        let through =
+            |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
+        vec![through(through(t.input([50, 256], F16).take(0, groups.order())))]
+    });
+    compile(&[in_turn], &["by_vectors<f16, 8, 1, false", "by_vectors<f16, 8, 1, true"]);
+    compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
+    let calls = [
+        "in_tiles<bf16, false, true, false, 1",
+        "in_pipeline<bf16, true, false, false",
+        "in_pipeline<bf16, false, true, true",
+        "in_tiles<f16",
+        "by_elements<float, float, true",
+        "scatter_integers(",
+        "scan(",
+        "(i64*)sizes",
+    ];
+    compile(&[grouped(BF16, 16), grouped(BF16, 4000), grouped(F32, 9), filtered], &calls);
+}
+
+#[test]
+fn equal_instructions_on_other_buffers_have_equal_sources() {
+    let program = program(|t| {
+        let (x, first, second) = (t.input([64], F32), t.input([64, 64], F32), t.input([64, 64], F32));
+        vec![x.cumsum(0).matmul(first).matmul(second)]
+    });
+    let sources = sources(&program, 90);
+    assert_eq!((sources.len(), &sources[1]), (3, &sources[2]));
+}
+
+#[test]
+fn a_head_that_is_too_wide_is_refused() {
+    let program = program(|t| {
+        let x = t.input([2, 1025], F32);
+        vec![x.attention(x, x, AttentionOptions::new())]
+    });
+    let error = generate(&program, 0, Target::new(75, 1)).unwrap_err();
+    assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
+}

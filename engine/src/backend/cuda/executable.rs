@@ -1,0 +1,314 @@
+//! A loaded program: its sequence for each bucket of sizes, and the graphs that replay them.
+
+use std::{ops::Range, rc::Rc};
+
+use shardstep_collectives::{DeviceSlice, PeerBoard};
+use shardstep_device::{Address, Graph, Stream};
+use shardstep_sharding::{Expr, Role};
+
+use super::{
+    bucket::Bucket,
+    exchange,
+    memory::GpuBlock,
+    pool::SharedPool,
+    product,
+    sequence::{Addresses, Sequence},
+};
+use crate::{
+    backend::executor::{Block, Call, Executable, Executor, Memory},
+    error::{Error, Result},
+    ir::program::{
+        Action, Buffer, Place, Program,
+        regions::{Mode, Region},
+    },
+};
+
+pub(super) struct CudaExecutable {
+    variants: Vec<Variant>,
+    program: Program,
+    /// The sizes that choose a bucket, which are the same on all ranks.
+    bucketed: Vec<usize>,
+    regions: Vec<Region>,
+    legs: Vec<Leg>,
+    /// The sizes, and then the counts of the collective that is running.
+    sizes: Block,
+    /// What `sizes` holds.
+    uploaded: Vec<i64>,
+    status: Address,
+    pinned: Address,
+    /// Last, so that the graphs go before all that they point to.
+    pool: SharedPool,
+}
+
+struct Variant {
+    bucket: Bucket,
+    capture: Option<Capture>,
+    sequence: Sequence,
+}
+
+/// The graph of each region that has one. They serve any call whose blocks lie where those of the capture did.
+struct Capture {
+    graphs: Vec<Option<Graph>>,
+    blocks: Vec<(Address, usize)>,
+}
+
+/// Regions that are enqueued in one go, and the call on the host that follows them. All ranks have the same
+/// legs, though perhaps not the same regions.
+struct Leg {
+    regions: Range<usize>,
+    /// The instruction of that call.
+    host: Option<usize>,
+    /// On any rank.
+    has_collectives: bool,
+    /// For errors.
+    name: Rc<str>,
+}
+
+impl Leg {
+    fn all(program: &Program, regions: &[Region]) -> Vec<Leg> {
+        let mut start = 0;
+        let leg = |own: &[Region]| {
+            let host = own.last().filter(|last| last.mode == Mode::Host).map(|last| last.instructions.start);
+            let regions = start..start + own.len() - usize::from(host.is_some());
+            start += own.len();
+            let instructions =
+                own.iter().flat_map(|region| &program.instructions[region.instructions.clone()]);
+            let collectives: Vec<_> =
+                instructions.filter(|i| matches!(i.action, Action::Collective(_))).collect();
+            let name = match &collectives[..] {
+                [] => program.name.clone(),
+                [only] => format!("{only} in {}", program.name),
+                [first, rest @ ..] => {
+                    format!("{first} or one of the next {} collectives in {}", rest.len(), program.name)
+                }
+            };
+            Leg { regions, host, has_collectives: !collectives.is_empty(), name: name.into() }
+        };
+        regions.split_inclusive(|region| region.mode == Mode::Host).map(leg).collect()
+    }
+}
+
+impl CudaExecutable {
+    /// All ranks call this together.
+    pub fn load(pool: &SharedPool, program: Program) -> Result<Self> {
+        for instruction in &program.instructions {
+            if let Action::Collective(collective) = &instruction.action {
+                pool.group(&collective.axes)?;
+            }
+        }
+        let pinned =
+            pool.together("pinning memory", || pool.memory.pinned(program.host_bytes, &program.name))?;
+        let votes = pool.rank.all_gather("loading a program", &library_sizes(&program))?;
+        let is_bucketed = |&id: &usize| votes.iter().any(|vote| vote.get(id) == Some(&1));
+        let room_for_counts = if program.symbols.iter().any(|symbol| symbol.is_from_data) {
+            2 * PeerBoard::MOST_RANKS
+        } else {
+            0
+        };
+        let regions = program.regions(pool.rank.options().capture);
+        let mut legs = Leg::all(&program, &regions);
+        let own: Vec<_> = legs.iter().map(|leg| u8::from(leg.has_collectives)).collect();
+        let waits = pool.rank.all_gather("loading a program", &own)?;
+        for (at, leg) in legs.iter_mut().enumerate() {
+            leg.has_collectives = waits.iter().any(|vote| vote.get(at) == Some(&1));
+        }
+        Ok(CudaExecutable {
+            variants: Vec::new(),
+            bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
+            legs,
+            regions,
+            sizes: pool.alloc((program.symbols.len() + room_for_counts) * size_of::<i64>())?,
+            uploaded: Vec::new(),
+            status: pool.faults.register(&program.faults)?,
+            pinned,
+            program,
+            pool: pool.clone(),
+        })
+    }
+
+    fn position(&self, call: &Call) -> Option<usize> {
+        self.variants.iter().position(|variant| variant.bucket.contains(call.sizes))
+    }
+
+    /// The position of the variant for `call`, which all ranks make and warm up together if it is new.
+    fn variant(&mut self, call: &Call) -> Result<usize> {
+        if let Some(position) = self.position(call) {
+            return Ok(position);
+        }
+        let (pool, bucket) = (&self.pool, Bucket::around(call.sizes, &self.bucketed));
+        let _span = tracing::info_span!("warm_up", rank = pool.rank.index(), ?bucket).entered();
+        let sequence = pool.together("a warm-up", || {
+            let at = self.addresses(call)?;
+            let sequence = Sequence::new(pool, &self.program, &self.regions, &bucket)?;
+            // SAFETY: these are the program's places, and the work ends before this returns.
+            unsafe { sequence.warm_up_products(pool, &self.program, &at) }?;
+            Ok(sequence)
+        })?;
+        // SAFETY: as above.
+        unsafe { sequence.warm_up_exchanges(pool, &self.program, &self.addresses(call)?) }?;
+        self.variants.push(Variant { bucket, capture: None, sequence });
+        Ok(self.variants.len() - 1)
+    }
+
+    fn addresses(&self, call: &Call) -> Result<Addresses> {
+        let slice = |buffer: &Buffer| {
+            let bytes = buffer.bytes();
+            let address = match buffer.place {
+                Place::Scratch(offset) => self.pool.memory.scratch() + offset as Address,
+                Place::Host(offset) => self.pinned + offset as Address,
+                place => block(call, place)?.range(0, bytes)?,
+            };
+            Ok(DeviceSlice { address, bytes })
+        };
+        let buffers = self.program.buffers.iter().map(slice).collect::<Result<_>>()?;
+        let sizes = GpuBlock::of(&self.sizes)?.address();
+        let counts = sizes + (self.program.symbols.len() * size_of::<i64>()) as Address;
+        Ok(Addresses { buffers, sizes, counts, status: self.status })
+    }
+
+    /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.
+    fn enqueue(&self, leg: &Leg, variant: &Variant, call: &Call) -> Result {
+        let (stream, capture) = (self.pool.queue.stream()?, variant.capture_for(call));
+        self.pool.queue.name(&leg.name);
+        for region in leg.regions.clone() {
+            let instructions = self.regions[region].instructions.clone();
+            // SAFETY: blocks are freed in the order of this stream, and the pool keeps the rest until it is idle.
+            unsafe {
+                match capture.and_then(|capture| capture.graphs[region].as_ref()) {
+                    Some(graph) => graph.launch(stream)?,
+                    None => variant.sequence.enqueue(
+                        stream,
+                        &self.program,
+                        instructions,
+                        &self.addresses(call)?,
+                    )?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn call_host(&self, leg: &Leg, call: &Call) -> Result {
+        let Some(instruction) = leg.host.map(|at| &self.program.instructions[at]) else { return Ok(()) };
+        let Action::Host(host) = &instruction.action else {
+            return Err(Error::internal("no call on the host"));
+        };
+        let (_range, at) = (shardstep_device::Range::new(instruction), self.addresses(call)?);
+        let (rank, dtype) = (self.pool.rank.index(), self.program.buffers[host.output].dtype);
+        let run = |bytes: &mut [u8]| {
+            let mut sizes = vec![0; self.program.symbols.len()];
+            match sizes.len() == call.sizes.len() {
+                true => sizes.copy_from_slice(call.sizes),
+                false => self.pool.read(&self.sizes, 0, bytemuck::cast_slice_mut(&mut sizes))?,
+            }
+            host.run(&instruction.source, rank, &sizes, dtype, bytes)
+        };
+        // SAFETY: these are its buffers.
+        unsafe { self.pool.call_host(&leg.name, at.buffers[host.input], at.buffers[host.output], run) }
+    }
+
+    fn has_graphs(&self) -> bool {
+        self.regions.iter().any(|region| region.mode == Mode::Captured)
+    }
+}
+
+impl Executable for CudaExecutable {
+    fn is_stale(&self, call: &Call) -> bool {
+        self.position(call)
+            .is_none_or(|at| self.has_graphs() && self.variants[at].capture_for(call).is_none())
+    }
+
+    fn prepare(&mut self, call: &Call) -> Result {
+        let position = self.variant(call)?;
+        if !self.has_graphs() {
+            return Ok(());
+        }
+        let _span = tracing::info_span!("capture", rank = self.pool.rank.index()).entered();
+        let (at, variant) = (self.addresses(call)?, &mut self.variants[position]);
+        variant.capture = None;
+        // The pool's own stream orders the frees of blocks, which a capture would swallow.
+        let stream = Stream::new(&self.pool.gpu)?;
+        let capture = |region: &Region| {
+            // SAFETY: the graph is launched only while the call's blocks lie at these addresses.
+            let enqueue = || unsafe {
+                variant.sequence.enqueue(&stream, &self.program, region.instructions.clone(), &at)
+            };
+            let graph = Graph::capture(&stream, enqueue)?;
+            graph.upload(self.pool.queue.stream()?)?;
+            self.pool.captures.update(|captures| captures + 1);
+            Ok(graph)
+        };
+        let graphs = self
+            .regions
+            .iter()
+            .map(|region| (region.mode == Mode::Captured).then(|| capture(region)).transpose());
+        variant.capture =
+            Some(Capture { graphs: graphs.collect::<Result<_>>()?, blocks: extents(call).collect() });
+        Ok(())
+    }
+
+    fn launch(&mut self, call: &Call) -> Result {
+        let position = self.variant(call)?;
+        let (pool, variant) = (&self.pool, &self.variants[position]);
+        if self.uploaded != call.sizes {
+            pool.write(&self.sizes, 0, bytemuck::cast_slice(call.sizes))?;
+            call.sizes.clone_into(&mut self.uploaded);
+        }
+        pool.queue.mark()?;
+        for leg in &self.legs {
+            let enqueue = || self.enqueue(leg, variant, call);
+            let waits_for_threads = leg.has_collectives && pool.rank.shares_context();
+            let enqueued = pool
+                .rank
+                .within(&leg.name, || if waits_for_threads { pool.in_step(enqueue) } else { enqueue() });
+            // The other ranks go on to collectives that this one will never join.
+            enqueued.and_then(|()| self.call_host(leg, call)).map_err(|e| pool.rank.fail(e))?;
+        }
+        for &(_, place) in &self.program.outputs {
+            block(call, place)?.written.set(pool.queue.now());
+        }
+        pool.sent_bytes.update(|bytes| bytes + variant.sequence.sent_bytes());
+        Ok(())
+    }
+}
+
+impl Variant {
+    fn capture_for(&self, call: &Call) -> Option<&Capture> {
+        self.capture.as_ref().filter(|capture| extents(call).eq(capture.blocks.iter().copied()))
+    }
+}
+
+/// The address and size of each block of a call. One that is not on the GPU matches no capture.
+fn extents<'a>(call: &Call<'a>) -> impl Iterator<Item = (Address, usize)> + 'a {
+    let extent = |block| GpuBlock::of(block).map_or((0, 0), |block| (block.address(), block.bytes()));
+    call.inputs.iter().chain(call.results).map(extent)
+}
+
+fn block<'a>(call: &Call<'a>, place: Place) -> Result<&'a GpuBlock> {
+    let block = match place {
+        Place::Input(input) => call.inputs.get(input),
+        Place::Result(result) => call.results.get(result),
+        Place::Scratch(_) | Place::Host(_) => None,
+    };
+    GpuBlock::of(block.ok_or_else(|| Error::internal(format!("a call has no block for {place:?}")))?)
+}
+
+/// For each size, 1 if this rank's library calls gain from buckets of it.
+fn library_sizes(program: &Program) -> Vec<u8> {
+    let mut used = vec![0; program.symbols.len()];
+    for instruction in &program.instructions {
+        let extents: Vec<&Expr> = match &instruction.action {
+            Action::Matmul(matmul) => product::bucketed_extents(matmul, &program.buffers).iter().collect(),
+            Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
+            _ => continue,
+        };
+        for extent in extents {
+            extent.for_each_var(&mut |var| {
+                if var.role == Role::Size && !program.symbols[var.id].is_from_data {
+                    used[var.id] = 1;
+                }
+            });
+        }
+    }
+    used
+}

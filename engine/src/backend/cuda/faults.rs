@@ -1,0 +1,53 @@
+//! The status words in host memory through which kernels report faults.
+
+use std::{
+    cell::RefCell,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use shardstep_device::{Address, Gpu, HostMemory};
+
+use crate::error::{Error, Result};
+
+const PAGE_WORDS: usize = 1024;
+
+/// A word for each distinct list of messages. It outlives its programs, whose work may end after they do.
+pub(super) struct Faults {
+    gpu: Gpu,
+    pages: RefCell<Vec<HostMemory>>,
+    messages: RefCell<Vec<Vec<String>>>,
+}
+
+impl Faults {
+    pub fn new(gpu: Gpu) -> Self {
+        Faults { gpu, pages: RefCell::default(), messages: RefCell::default() }
+    }
+
+    /// The address of the word for a program whose faults have these `messages`.
+    pub fn register(&self, messages: &[String]) -> Result<Address> {
+        let (mut pages, mut all) = (self.pages.borrow_mut(), self.messages.borrow_mut());
+        let word = all.iter().position(|known| known == messages).unwrap_or(all.len());
+        if word == pages.len() * PAGE_WORDS {
+            pages.push(HostMemory::new(&self.gpu, PAGE_WORDS * size_of::<u32>())?);
+        }
+        if word == all.len() {
+            all.push(messages.to_vec());
+        }
+        Ok(pages[word / PAGE_WORDS].address() + (word % PAGE_WORDS * size_of::<u32>()) as Address)
+    }
+
+    /// Fails if any kernel has reported a fault. A fault stays, since later work may have used its garbage.
+    pub fn check(&self) -> Result {
+        let pages = self.pages.borrow();
+        for (word, messages) in self.messages.borrow().iter().enumerate() {
+            let page = pages[word / PAGE_WORDS].as_ptr().cast::<u32>();
+            // SAFETY: the word is aligned and inside the page, and the host uses it only as an atomic.
+            let status = unsafe { AtomicU32::from_ptr(page.add(word % PAGE_WORDS)) }.load(Ordering::Acquire);
+            if let Some(fault) = status.checked_sub(1) {
+                let unknown = || Error::internal(format!("a kernel reported the unknown fault {fault}"));
+                return Err(messages.get(fault as usize).map_or_else(unknown, Error::new));
+            }
+        }
+        Ok(())
+    }
+}

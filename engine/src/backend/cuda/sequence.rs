@@ -1,0 +1,286 @@
+//! The launches that run a program for one bucket of sizes.
+
+use std::{collections::HashSet, ops::Range, rc::Rc};
+
+use shardstep_collectives::{Collective as Operation, DeviceGroup, DeviceSlice, Element};
+use shardstep_device::{Address, Function, Graph, Grid, Stream};
+
+use super::{
+    bucket::Bucket,
+    codegen::{self, Launch, grouped::follows_data},
+    exchange,
+    fork::Fork,
+    memory::GpuBlock,
+    pool::Pool,
+    product::LibraryProduct,
+};
+use crate::{
+    backend::wire,
+    error::Result,
+    ir::{
+        kernel::BufferId,
+        local::Pieces,
+        program::{self, ALIGNMENT, Action, Collective, Instruction, Place, Program, regions::Region},
+    },
+};
+
+/// Where everything lies in one run of a program.
+pub(super) struct Addresses {
+    pub buffers: Vec<DeviceSlice>,
+    pub sizes: Address,
+    pub counts: Address,
+    pub status: Address,
+}
+
+/// A step, where `K` is a generated kernel before or after it is loaded.
+enum Step<K> {
+    Kernel(K),
+    Product(LibraryProduct),
+    /// From one whole buffer to another, by a copy engine.
+    Copy([BufferId; 2]),
+    /// With the kernel that works out its counts first, if they depend on the data.
+    Exchange(Exchange, Option<K>),
+}
+
+struct LoadedKernel {
+    function: Rc<Function>,
+    grid: Grid,
+    buffers: Vec<BufferId>,
+}
+
+struct Exchange {
+    collective: Collective,
+    group: DeviceGroup,
+    operation: Operation,
+    element: Element,
+    sent_bytes: usize,
+}
+
+pub(super) struct Sequence {
+    /// For each instruction that has work on the GPU.
+    steps: Vec<Option<Step<LoadedKernel>>>,
+    /// Without it, all steps go to one stream, in program order.
+    fork: Option<Fork>,
+    rank: usize,
+    workspace: Address,
+    /// In the arena, behind the program's own buffers.
+    library_workspace: Address,
+}
+
+impl Sequence {
+    /// Chooses and loads all kernels, and makes room for them. The program's groups must be connected.
+    pub fn new(pool: &Pool, program: &Program, regions: &[Region], bucket: &Bucket) -> Result<Self> {
+        // A program that is far too large is refused before any kernel is written for it.
+        pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
+        let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
+        let choices = choices.collect::<Result<Vec<_>>>()?;
+        let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
+        for choice in choices.iter().flatten() {
+            match choice {
+                Step::Kernel(launch) | Step::Exchange(_, Some(launch)) => {
+                    launches.push(launch);
+                    workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
+                }
+                Step::Product(product) => library_bytes = product.workspace_bytes().max(library_bytes),
+                Step::Copy(_) | Step::Exchange(_, None) => {}
+            }
+        }
+        let scratch_bytes = program.scratch_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+        pool.memory.reserve(
+            &pool.queue,
+            &program.name,
+            scratch_bytes.saturating_add(library_bytes),
+            workspace_bytes,
+        )?;
+
+        let fork = if has_side_streams(pool) { Fork::new(&pool.gpu, program)? } else { None };
+        let (functions, mut loaded) = (pool.kernels.load(&launches)?, 0);
+        let (mut steps, mut choices) = (Vec::new(), choices.into_iter());
+        for region in regions {
+            let mut follows_kernel = false;
+            for (instruction, choice) in
+                program.instructions[region.instructions.clone()].iter().zip(&mut choices)
+            {
+                follows_kernel &= fork.is_none() || instruction.after.is_empty();
+                let overlap = pool.kernels.target().overlap && follows_kernel;
+                follows_kernel =
+                    choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
+                let mut load = |Launch { buffers, blocks, threads, shared_bytes, .. }, overlap| {
+                    loaded += 1;
+                    let grid = Grid { blocks, threads, shared_bytes, overlap };
+                    LoadedKernel { function: functions[loaded - 1].clone(), grid, buffers }
+                };
+                steps.push(choice.map(|choice| match choice {
+                    Step::Kernel(launch) => Step::Kernel(load(launch, overlap)),
+                    Step::Product(product) => Step::Product(product),
+                    Step::Copy(buffers) => Step::Copy(buffers),
+                    Step::Exchange(exchange, counts) => {
+                        Step::Exchange(exchange, counts.map(|launch| load(launch, false)))
+                    }
+                }));
+            }
+        }
+        let library_workspace = pool.memory.scratch() + scratch_bytes as Address;
+        Ok(Sequence {
+            steps,
+            fork,
+            rank: pool.rank.index(),
+            workspace: pool.memory.workspace(),
+            library_workspace,
+        })
+    }
+
+    /// Has the library load the kernel of each product, by running it or, where that would write an argument,
+    /// by rehearsing it. This needs no memory beyond the program's own.
+    ///
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    pub unsafe fn warm_up_products(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
+        pool.queue.finish()?;
+        let (running, rehearsing) = (Stream::new(&pool.gpu)?, Stream::new(&pool.gpu)?);
+        for step in self.steps.iter().flatten() {
+            let Step::Product(product) = step else { continue };
+            let start = |buffer: &BufferId| at.buffers[*buffer].address;
+            // SAFETY: the pool is idle, so its arena and the results are free, and the work ends below.
+            let enqueue = |stream| unsafe { product.enqueue(stream, start, self.library_workspace) };
+            match program.buffers[product.output()].place {
+                // Another thread's set-up can spoil a rehearsal. A failure of its own will show again in the capture.
+                Place::Input(_) => drop(Graph::rehearse(&rehearsing, || enqueue(&rehearsing))),
+                _ => enqueue(&running)?,
+            }
+        }
+        pool.queue.finish_other(&running)
+    }
+
+    /// The bytes that this rank sends in one run.
+    pub fn sent_bytes(&self) -> u64 {
+        self.exchanges().map(|exchange| exchange.sent_bytes as u64).sum()
+    }
+
+    fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.steps.iter().filter_map(|step| {
+            if let Some(Step::Exchange(exchange, _)) = step { Some(exchange) } else { None }
+        })
+    }
+
+    /// Makes the connections that the collectives need. All ranks call this together.
+    ///
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    pub unsafe fn warm_up_exchanges(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
+        let mut seen = HashSet::new();
+        for Exchange { collective: c, group, operation, element, .. } in self.exchanges() {
+            // Members must skip the same ones, and only pitched pieces look alike to all.
+            let is_new = matches!(c.pieces, Pieces::Listed { .. })
+                || seen.insert((&c.axes, c.pattern, &c.pieces, element));
+            if !is_new || !group.needs_warm_up() {
+                continue;
+            }
+            let mut output = at.buffers[c.output];
+            let writes_argument = matches!(program.buffers[c.output].place, Place::Input(_));
+            let spare = writes_argument
+                .then(|| pool.alloc(output.bytes))
+                .transpose()
+                .map_err(|e| pool.rank.fail(e))?;
+            if let Some(spare) = &spare {
+                output.address = GpuBlock::of(spare)?.address();
+            }
+            // SAFETY: the work follows all earlier work, and blocks are freed in the order of this stream.
+            unsafe { group.warm_up(pool.queue.stream()?, operation, *element, at.buffers[c.input], output) }?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues some of the instructions of `program`, none of which runs on the host.
+    ///
+    /// # Safety
+    /// This must have been made for `program`, and `at` give its places. They and the pool must outlive the work.
+    pub unsafe fn enqueue(
+        &self,
+        stream: &Stream,
+        program: &Program,
+        instructions: Range<usize>,
+        at: &Addresses,
+    ) -> Result {
+        // SAFETY: the caller vouches for it.
+        let enqueue = |stream: &Stream, index: usize| unsafe {
+            self.enqueue_step(stream, index, &program.instructions[index], at)
+        };
+        match &self.fork {
+            Some(fork) => fork.enqueue(stream, program, instructions, enqueue),
+            None => instructions.into_iter().try_for_each(|index| enqueue(stream, index)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    unsafe fn enqueue_step(
+        &self,
+        stream: &Stream,
+        index: usize,
+        instruction: &Instruction,
+        at: &Addresses,
+    ) -> Result {
+        let Some(step) = &self.steps[index] else { return Ok(()) };
+        let start = |buffer: &BufferId| at.buffers[*buffer].address;
+        let _range = shardstep_device::Range::new(instruction);
+        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
+        unsafe {
+            let launch = |LoadedKernel { function, grid, buffers }: &LoadedKernel| {
+                let arguments: Vec<_> =
+                    buffers.iter().map(start).chain([at.sizes, at.status, self.workspace]).collect();
+                function.launch(stream, *grid, &arguments)
+            };
+            match step {
+                Step::Kernel(kernel) => Ok(launch(kernel)?),
+                Step::Copy([from, to]) => Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?),
+                Step::Product(product) => product.enqueue(stream, start, self.library_workspace),
+                Step::Exchange(Exchange { collective, group, operation, element, .. }, counts) => {
+                    let _span =
+                        tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
+                    let counts = counts.as_ref().map(launch).transpose()?.map(|()| at.counts);
+                    let buffers = [collective.input, collective.output].map(|buffer| at.buffers[buffer]);
+                    Ok(group.enqueue_live(stream, operation, *element, buffers, counts)?)
+                }
+            }
+        }
+    }
+}
+
+/// Threads on one GPU overlap each other anyway. With several streams each, or with the copy engines, they could come to
+/// share a hardware queue, where what waits would hold up what it waits for.
+fn has_side_streams(pool: &Pool) -> bool {
+    !pool.rank.shares_context() || pool.rank.size() == 1
+}
+
+/// How to run instruction `index`, unless the GPU has nothing to do for it.
+fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Result<Option<Step<Launch>>> {
+    let action = &program.instructions[index].action;
+    if let Action::Host(_) = action {
+        return Ok(None);
+    }
+    if matches!(program.instructions[index].stream, program::Stream::Offload | program::Stream::Prefetch)
+        && has_side_streams(pool)
+    {
+        return Ok(Some(Step::Copy([action.reads()[0], action.writes()[0]])));
+    }
+    if let Action::Collective(collective) = action {
+        let group = pool.group(&collective.axes)?;
+        let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
+        let operation = exchange::operation(collective, bucket, seat)?;
+        let (element, sent_bytes) = (wire::element(dtype), wire::sent_bytes(&operation, seat, dtype));
+        let may_follow_data =
+            group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
+        let counts = may_follow_data.then(|| wire::counts(collective, seat));
+        let counts = counts.and_then(|counts| codegen::write_counts(program, &counts, pool.kernels.target()));
+        let exchange = Exchange { collective: collective.clone(), group, operation, element, sent_bytes };
+        return Ok(Some(Step::Exchange(exchange, counts)));
+    }
+    if let Action::Matmul(matmul) = action
+        && !follows_data(program, matmul, pool.kernels.target())
+        && let Some(product) = LibraryProduct::plan(&pool.gpu, matmul, &program.buffers, bucket)?
+    {
+        return Ok(Some(Step::Product(product)));
+    }
+    Ok(codegen::generate(program, index, pool.kernels.target())?.map(Step::Kernel))
+}

@@ -1,0 +1,29 @@
+//! How much arithmetic an op of the global graph does.
+
+use shardstep_sharding::Expr;
+
+use crate::ir::graph::{Graph, Node, op::Op};
+
+/// The arithmetic that an op does. Fusion makes views and constants free.
+pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
+    let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
+    let elements = |shape: &[Expr]| shape.iter().product::<Expr>();
+    match &node.op {
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::SendRecv { .. } => Expr::default(),
+        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
+        Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
+            Expr::default()
+        }
+        Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
+        Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
+            elements(&node.shape)
+        }
+        Op::Reduce { .. } | Op::Update { .. } | Op::ScatterAdd { .. } => elements(shapes[shapes.len() - 1]),
+        Op::Contract(labels) => {
+            let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
+            elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()
+        }
+        Op::Ring(ring) => (elements(shapes[0]) + elements(&node.shape)) * &ring.keys,
+        Op::Attention(_) => (elements(shapes[0]) + elements(&node.shape)) * &shapes[1][node.shape.len() - 2],
+    }
+}

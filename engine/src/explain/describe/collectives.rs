@@ -1,0 +1,192 @@
+//! Describes a plan's collectives: what each moves and costs, which line causes it, and the choice that it beat.
+
+use shardstep_sharding::{Cargo, Expr, Move, RunnerUp, Step, Transfer};
+
+use super::seconds;
+use crate::{
+    explain::{Collective, Rival},
+    ir::graph::{
+        Node,
+        op::{AttentionPart, MapOp, Op},
+    },
+    passes::shard::plan::{Goal, ShardingPlan, Task},
+};
+
+impl ShardingPlan {
+    /// The collectives that bring a task its operands, and the exchange within it.
+    pub(super) fn collectives(&self, task: &Task) -> Vec<Collective> {
+        let mut all = Vec::new();
+        for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
+            let steps = reshard.steps.iter().filter(|step| step.travels());
+            all.extend(steps.map(|step| self.reshard(step, &self.tasks[operand], task, &reshard.runner_up)));
+        }
+        if let Some(transfer) = &task.choice.transfer {
+            let (operand, from) = (self.node(&self.tasks[task.operands[0]]), task.choice.operands[0].to());
+            let step = Step {
+                action: Move::Exchange,
+                axes: transfer.axes[..].into(),
+                from: from.clone(),
+                to: task.choice.layout.clone(),
+            };
+            all.push(self.exchange(
+                transfer,
+                self.collective(&step, operand, task, &task.choice.runner_up),
+                operand,
+            ));
+        }
+        all.extend(self.own_collective(task));
+        all
+    }
+
+    /// The sends of a hop, or those of a whole round of a ring.
+    fn own_collective(&self, task: &Task) -> Option<Collective> {
+        let (node, mesh) = (self.node(task), self.module.whole_mesh());
+        let shard = |at: usize| {
+            let operand = self.node(&self.tasks[task.operands[at]]);
+            let shape = task.choice.operands[at].to().largest_shape(&operand.shape, mesh);
+            shape.iter().product::<Expr>() * operand.dtype.bytes()
+        };
+        let layout = &task.choice.layout;
+        let (kind, axis, [from, to], bytes, times) = match (task.target, &node.op) {
+            (Goal::Node(_), &Op::SendRecv { from, to }) => {
+                let stages = self.module.stages.as_ref()?;
+                let ends = [Some(from), to].map(|stage| stages.confine(layout.clone(), stage));
+                ("send", stages.axis, ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
+            }
+            (Goal::Node(_), Op::Ring(ring)) => {
+                let rounds = match ring.attention.part {
+                    AttentionPart::Output => 1,
+                    AttentionPart::OfKeys => 2,
+                    _ => return None,
+                };
+                let ends = [layout.clone(), layout.clone()];
+                ("ring", ring.axis, ends, shard(1) + shard(2), rounds * (mesh.sizes()[ring.axis] - 1))
+            }
+            _ => return None,
+        };
+        let (step, once) = (
+            Step { action: Move::Exchange, axes: [axis][..].into(), from, to },
+            bytes.on_first_rank(&self.sizes) as u128,
+        );
+        Some(Collective {
+            kind,
+            bytes: self.module.graph.show(&(bytes * times)),
+            moved_bytes: once * times as u128,
+            seconds: seconds(self.module.target.costs.collective(&[axis], once)) * times as f64,
+            ..self.collective(&step, node, task, &None)
+        })
+    }
+
+    /// The description of `step`, which moves `operand` for the sake of `user`.
+    fn reshard(&self, step: &Step, operand: &Task, user: &Task, runner_up: &Option<RunnerUp>) -> Collective {
+        let reduces = matches!(step.action, Move::AllReduce(_) | Move::ReduceScatter(..));
+        let cause = if reduces { self.start_of_reduction(operand) } else { user };
+        let node = self.node(operand);
+        let collective = self.collective(step, node, cause, runner_up);
+        if step.action == Move::Exchange {
+            return self.exchange(&Transfer::between(&step.from, &step.to, &node.shape), collective, node);
+        }
+        let shape: Vec<_> = node.shape.iter().map(|size| size.on_first_rank(&self.sizes)).collect();
+        let cargo = self.cargo(node, &shape);
+        Collective {
+            bytes: self
+                .module
+                .graph
+                .show(&(step.elements(&node.shape, self.module.whole_mesh()) * node.dtype.bytes())),
+            moved_bytes: cargo.bytes(step),
+            seconds: seconds(cargo.cost(std::slice::from_ref(step))),
+            ..collective
+        }
+    }
+
+    fn cargo<'c>(&'c self, node: &Node, shape: &'c [i128]) -> Cargo<'c> {
+        Cargo {
+            shape,
+            element_bytes: node.dtype.bytes(),
+            mesh: self.module.whole_mesh(),
+            costs: &self.module.target.costs,
+        }
+    }
+
+    /// `collective`, with the bytes of the busiest sender of `transfer`.
+    fn exchange(&self, transfer: &Transfer, collective: Collective, node: &Node) -> Collective {
+        let (mesh, priced) =
+            (self.module.whole_mesh(), transfer.evaluate(&|size| size.on_first_rank(&self.sizes)));
+        let sender = priced.traffic(mesh).sender;
+        let receivers = transfer.partners(sender, mesh).into_iter();
+        let pieces =
+            receivers.filter_map(|(_, receiver)| transfer.piece(&mesh.coords(sender), &receiver, mesh));
+        let elements: Expr = pieces.map(|runs| runs.into_iter().map(|run| run.len).product::<Expr>()).sum();
+        let moved_bytes = self.cargo(node, &[]).transfer_bytes(&priced);
+        Collective {
+            bytes: self.module.graph.show(&(elements * node.dtype.bytes())),
+            moved_bytes,
+            seconds: seconds(self.module.target.costs.exchange(&transfer.axes, moved_bytes)),
+            ..collective
+        }
+    }
+
+    /// All about a collective but its size.
+    fn collective(
+        &self,
+        step: &Step,
+        moved: &Node,
+        cause: &Task,
+        runner_up: &Option<RunnerUp>,
+    ) -> Collective {
+        let (mesh, source) = (self.module.whole_mesh(), &self.node(cause).source);
+        Collective {
+            kind: step.collective().unwrap_or_default(),
+            axes: step.axes.iter().map(|&axis| mesh.names()[axis].clone()).collect(),
+            tensor: self.type_of(moved),
+            from: step.from.describe(mesh),
+            to: step.to.describe(mesh),
+            source: source.line.to_string(),
+            scope: source.scope.to_string(),
+            moves_input: self.input_behind(moved).map(str::to_owned),
+            runner_up: runner_up.as_ref().map(|rival| self.rival(rival)),
+            ..Collective::default()
+        }
+    }
+
+    fn rival(&self, RunnerUp { value, operands, result, extra }: &RunnerUp) -> Rival {
+        let (mesh, node) = (self.module.whole_mesh(), self.node(&self.tasks[*value]));
+        Rival {
+            source: match node.op {
+                Op::Input(input) => format!("input {}", self.module.graph.inputs[input].1),
+                _ => node.source.line.to_string(),
+            },
+            operands: operands.iter().map(|layout| layout.describe(mesh)).collect(),
+            result: result.describe(mesh),
+            extra_seconds: seconds(*extra),
+        }
+    }
+
+    /// The latest op that left a reduction pending in `task`, other than by passing one on.
+    fn start_of_reduction<'t>(&'t self, mut task: &'t Task) -> &'t Task {
+        loop {
+            let mut operands = task.operands.iter().zip(&task.choice.operands);
+            match operands.rfind(|(_, reshard)| reshard.steps.is_empty() && reshard.from.pending().is_some())
+            {
+                Some((&operand, _)) if !matches!(self.node(&self.tasks[operand]).op, Op::Input(_)) => {
+                    task = &self.tasks[operand]
+                }
+                _ => return task,
+            }
+        }
+    }
+
+    /// The path of the input that `node` is, or is a view, a cast or an update of.
+    fn input_behind<'t>(&'t self, mut node: &'t Node) -> Option<&'t str> {
+        let graph = &self.module.graph;
+        loop {
+            match node.op {
+                Op::Input(input) => return Some(&graph.inputs[input].1),
+                Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => {}
+                Op::Like | Op::SendRecv { .. } | Op::Update { .. } | Op::Map(MapOp::Cast) => {}
+                _ => return None,
+            }
+            node = &graph.nodes[node.inputs[0]];
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Describes a plan's pipeline: what each stage holds, and when it works.
+
+use shardstep_sharding::Cost;
+
+use super::seconds;
+use crate::{
+    explain::{
+        memory::Memory,
+        pipeline::{Pipeline, Slot, Stage},
+    },
+    passes::{global::pipeline::schedule::Timing, shard::plan::ShardingPlan},
+};
+
+impl ShardingPlan {
+    /// The plan's cost is that of all stages' work, which is shared out here as the chunks' own costs are.
+    pub(super) fn pipeline(&self, memories: &[Memory]) -> Option<Pipeline> {
+        let stages = self.module.stages.as_ref()?;
+        let (schedule, count) = (&stages.schedule, stages.count());
+        let timings = schedule.timings(|chunk| stages.chunks.get(chunk).map_or(0, |chunk| chunk.cost));
+        let end = timings.iter().map(|timing| timing.end).max().unwrap_or(0);
+        let busy: Cost = timings.iter().map(|timing| timing.end - timing.start).sum();
+        // Without micro-batches, one stage works at a time.
+        let share = if busy == 0 { 1.0 } else { end as f64 / busy as f64 };
+        let time = |time: Cost| seconds(self.cost) * (time as f64 / busy.max(1) as f64);
+        let stage = |(stage, &memory): (usize, &Memory)| {
+            let weights = stages.chunks.iter().skip(stage).step_by(count).filter_map(|chunk| chunk.weights);
+            let slot = |&Timing { slot, start, end }: &Timing| Slot {
+                backward: slot.is_backward,
+                micro_batch: slot.micro_batch,
+                chunk: slot.chunk,
+                start_seconds: time(start),
+                end_seconds: time(end),
+            };
+            Stage {
+                weights: weights
+                    .map(|ends| ends.map(|input| self.module.graph.inputs[input].1.clone()))
+                    .collect(),
+                slots: timings.iter().filter(|timing| timing.slot.chunk % count == stage).map(slot).collect(),
+                memory,
+            }
+        };
+        Some(Pipeline {
+            axis: stages.mesh.names()[stages.axis].clone(),
+            schedule: match (schedule.micro_batches, schedule.interleave) {
+                (0, _) => "forward only",
+                (_, 1) => "1F1B",
+                _ => "interleaved 1F1B",
+            },
+            micro_batches: schedule.micro_batches,
+            bubble: 1.0 - 1.0 / (share * count as f64),
+            seconds: seconds(self.cost) * share,
+            stages: memories.iter().enumerate().map(stage).collect(),
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! The factor rule of each op: which dimensions of its operands and its result go together.
+
+use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Shared, Span};
+
+use super::{
+    Graph, Node,
+    op::{Contraction, Grouping, Op, ReduceOp},
+    reshape::runs,
+};
+use crate::error::Result;
+
+pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
+    let (shapes, dims) = (operand_shapes(graph, node), node.shape.len());
+    Ok(match &node.op {
+        Op::Input(_)
+        | Op::Const(_)
+        | Op::Size(_)
+        | Op::SetSize(_)
+        | Op::Iota
+        | Op::Map(_)
+        | Op::Like
+        | Op::Place { .. }
+        | Op::Relabel { .. }
+        | Op::SendRecv { .. }
+        | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
+        Op::Arrange(sources) => arrange(sources, shapes[0].len()),
+        Op::Reshape => reshape(shapes[0], &node.shape),
+        Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
+        Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
+        Op::Custom(custom) => custom.definition.rule(&shapes)?,
+        Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
+            let kept: Vec<_> = (0..dims).filter(|other| other != dim).collect();
+            sharing(&kept, &shapes, dims)
+        }
+        Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
+        Op::Contract(labels) => contract(labels),
+        Op::Selection => Rule { operands: vec![vec![None]; 2], ..Rule::elementwise(0, 1) },
+        Op::Grouped(grouping) => grouped(*grouping),
+        Op::Take { dim } => take(*dim, shapes[1].len(), dims),
+        Op::ScatterAdd { dim } => scatter_add(*dim, dims),
+        Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
+        Op::Ring(ring) => Rule {
+            pins: vec![Pin { axis: ring.axis, factor: Some(dims - 3) }],
+            reserved: Some(dims - 3),
+            ..sharing(&Vec::from_iter(0..dims - 2), &shapes, dims)
+        },
+    })
+}
+
+pub(crate) fn operand_shapes<'a>(graph: &'a Graph, node: &Node) -> Vec<&'a [Expr]> {
+    node.operands().iter().map(|&input| &graph.nodes[input].shape[..]).collect()
+}
+
+/// The rule in which all operands and the result share the dimensions `kept`, and keep the others whole.
+fn sharing(kept: &[usize], shapes: &[&[Expr]], dims: usize) -> Rule {
+    let factors = |dims: usize| (0..dims).map(|dim| kept.iter().position(|&other| other == dim)).collect();
+    let operands = shapes.iter().map(|shape| factors(shape.len())).collect();
+    Rule { factors: vec![Factor::Free; kept.len()], operands, result: factors(dims), ..Rule::default() }
+}
+
+fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
+    let input = (0..input_dims).map(|dim| sources.iter().position(|&source| source == Some(dim)));
+    Rule { operands: vec![input.collect()], ..Rule::elementwise(0, sources.len()) }
+}
+
+/// The rule of an op whose position `i` along `dim` is its input's `origin + i * step`.
+fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) -> Rule {
+    let shared = |factor: usize| Shared {
+        factor,
+        spans: [input, &node.shape].map(|s| Span::plain(s[factor].clone())),
+    };
+    let mut shared: Vec<_> = (0..input.len()).map(shared).collect();
+    shared[dim].spans[1] = Span { extent: node.shape[dim].clone(), unit: step.into(), origin };
+    Rule { shared, ..Rule::elementwise(1, input.len()) }
+}
+
+fn reshape(from: &[Expr], to: &[Expr]) -> Rule {
+    let mut rule =
+        Rule { operands: vec![vec![None; from.len()]], result: vec![None; to.len()], ..Rule::default() };
+    for (factor, run) in runs(from, to).into_iter().enumerate() {
+        rule.factors.push(Factor::Free);
+        rule.operands[0][run[0].start] = Some(factor);
+        rule.result[run[1].start] = Some(factor);
+        let span = |dims: &[Expr]| Span { unit: dims[1..].iter().product(), ..Span::plain(dims[0].clone()) };
+        rule.shared.push(Shared { factor, spans: [span(&from[run[0].clone()]), span(&to[run[1].clone()])] });
+    }
+    rule
+}
+
+fn reduce(op: ReduceOp, reduced: &[usize], dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(1, dims);
+    for &dim in reduced {
+        rule.operands[0].insert(dim, Some(rule.factors.len()));
+        rule.factors.push(Factor::Reduced(op.reduction()));
+    }
+    rule
+}
+
+fn contract(labels: &Contraction) -> Rule {
+    let summed = labels.lhs.iter().filter(|label| !labels.out.contains(label));
+    let order: Vec<_> = labels.out.iter().chain(summed).collect();
+    let factors =
+        |dims: &[usize]| dims.iter().map(|label| order.iter().position(|&other| other == label)).collect();
+    let mut rule = Rule::elementwise(0, labels.out.len());
+    rule.factors.resize(order.len(), Factor::Reduced(Reduction::Sum));
+    rule.operands = vec![factors(&labels.lhs), factors(&labels.rhs)];
+    rule
+}
+
+/// The rows stay whole. A rank gives zeros for those of the groups that it lacks, so splitting these leaves a sum pending.
+fn grouped(grouping: Grouping) -> Rule {
+    let (groups, depth, columns, sum) = (Some(0), Some(1), Some(2), Factor::Reduced(Reduction::Sum));
+    let (factors, second, result) = match grouping {
+        Grouping::OfRows => (vec![sum, sum, Factor::Free], vec![groups, depth, columns], vec![None, columns]),
+        Grouping::OfSums => (vec![Factor::Free; 3], vec![None, columns], vec![groups, depth, columns]),
+    };
+    Rule {
+        factors,
+        operands: vec![vec![None, depth], second, vec![groups], vec![groups]],
+        result,
+        ..Rule::default()
+    }
+}
+
+/// A rank reads zeros for the rows that it lacks, so splitting the rows leaves a sum pending.
+fn take(dim: usize, index_dims: usize, dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(1, dims);
+    let index = rule.operands[0].splice(dim..dim + index_dims, [Some(dims)]).collect();
+    rule.operands.push(index);
+    rule.factors.push(Factor::Reduced(Reduction::Sum));
+    rule
+}
+
+/// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too.
+fn scatter_add(dim: usize, dims: usize) -> Rule {
+    let mut rule = Rule::elementwise(3, dims);
+    rule.factors.push(Factor::Reduced(Reduction::Sum));
+    rule.operands[1] = vec![Some(dims)];
+    rule.operands[2][dim] = Some(dims);
+    Rule { accumulator: Some(0), ..rule }
+}

@@ -1,0 +1,11 @@
+//! The representations that the passes take and give.
+
+pub(crate) mod callback;
+pub(crate) mod dag;
+pub(crate) mod graph;
+pub(crate) mod kernel;
+pub(crate) mod local;
+pub(crate) mod program;
+pub(crate) mod provenance;
+pub(crate) mod prune;
+pub(crate) mod size;

@@ -1,0 +1,307 @@
+//! The program that both executors run: instructions over buffers with fixed places.
+
+pub(crate) mod deadlock;
+pub(crate) mod gemm;
+mod print;
+pub(crate) mod regions;
+pub(crate) mod verify;
+mod visit;
+
+use shardstep_sharding::Expr;
+
+use super::{
+    callback::Callback,
+    graph::op::{Attention, AttentionPart, MapOp},
+    kernel::{Access, Axis, BufferId, Def, Kernel, Nest, Value},
+    local::{Pattern, Pieces, Window},
+    provenance::Provenance,
+    size::Symbol,
+};
+use crate::dtype::DType;
+
+/// Every place starts at a multiple of this many bytes.
+pub(crate) const ALIGNMENT: usize = 256;
+
+/// Where a buffer lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// In the caller's block for this input.
+    Input(usize),
+    /// In the caller's block for this result. Results are the outputs that update no input, in order.
+    Result(usize),
+    /// At this byte offset in the pool's arena.
+    Scratch(usize),
+    /// At this byte offset in pinned host memory. Only copies use it.
+    Host(usize),
+}
+
+impl Place {
+    /// The start of the block or the arena that it is in, and its offset from there.
+    pub fn block(self) -> (Place, usize) {
+        match self {
+            Place::Scratch(offset) => (Place::Scratch(0), offset),
+            Place::Host(offset) => (Place::Host(0), offset),
+            block => (block, 0),
+        }
+    }
+}
+
+/// One tensor, written once. Buffers whose lives do not overlap may share a place.
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer {
+    pub dtype: DType,
+    /// In elements, padding included.
+    pub len: usize,
+    pub place: Place,
+    /// The buffer that this one starts as. Both have one place, and its writers change only some elements.
+    pub base: Option<BufferId>,
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dtype.bytes())
+    }
+}
+
+/// A tensor inside a buffer. All counts are in elements; a stride of 0 repeats.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Strided {
+    pub buffer: BufferId,
+    pub offset: Expr,
+    pub strides: Vec<usize>,
+}
+
+impl Strided {
+    /// The element at the variables of `axes`, which run along the first dimensions.
+    pub fn at(&self, axes: &[Axis]) -> Access {
+        let steps = axes.iter().zip(&self.strides).map(|(axis, &stride)| Expr::from(axis.var) * stride);
+        Access { buffer: self.buffer, at: steps.sum::<Expr>() + &self.offset }
+    }
+}
+
+/// `out = lhs * rhs`, summed over the last `summed` dimensions of `shape`; zeros if those are empty.
+/// Each operand has a stride for every dimension of `shape`, which is 0 where it lacks that dimension.
+/// `out` has the type of the factors, or the one that they are widened to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matmul {
+    pub shape: Vec<Expr>,
+    pub summed: usize,
+    pub lhs: Strided,
+    pub rhs: Strided,
+    /// A whole buffer, so a library may write the padding between an extent and its bound.
+    pub out: Strided,
+    /// One aligned row, which is added to each of the result.
+    pub bias: Option<Strided>,
+    /// What is added to the result after that. It lies as `out` does.
+    pub addend: Option<Strided>,
+}
+
+impl Matmul {
+    pub fn new(shape: Vec<Expr>, summed: usize, [lhs, rhs, out]: [Strided; 3]) -> Self {
+        Matmul { shape, summed, lhs, rhs, out, bias: None, addend: None }
+    }
+
+    /// The nest that adds to the product and stores it. `product` gets the loops of the result, and the summed ones.
+    pub fn nest(&self, dtype: DType, product: impl FnOnce(&[Axis], Vec<Axis>) -> Def) -> Nest {
+        let mut outer = Axis::over(&self.shape);
+        let summed = outer.split_off(outer.len() - self.summed);
+        let mut defs = vec![product(&outer, summed)];
+        for term in self.bias.iter().chain(&self.addend) {
+            defs.extend([Def::Load(term.at(&outer)), Def::Map(MapOp::Add, vec![defs.len() - 1, defs.len()])]);
+        }
+        let stores = vec![(self.out.at(&outer), defs.len() - 1)];
+        Nest {
+            outer,
+            inner: Vec::new(),
+            values: defs.into_iter().map(|def| Value { dtype, def }).collect(),
+            stores,
+        }
+    }
+}
+
+/// A [`Matmul`] of `[rows, columns, depth]` for each group, over the positions of `dim` from its start to its end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Grouped {
+    pub matmul: Matmul,
+    /// The rows or the depth.
+    pub dim: usize,
+    pub groups: Expr,
+    /// How far the two operands and the result move from one group to the next.
+    pub steps: [usize; 3],
+    pub starts: Strided,
+    pub ends: Strided,
+    /// If given, the left operand is a table, in which these find the rows.
+    pub lookup: Option<Indices>,
+}
+
+/// Copies an `i64` to `output`, and gives a size that value, or the nearest in its range.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SetSize {
+    pub symbol: usize,
+    pub input: Strided,
+    pub output: BufferId,
+}
+
+/// [`Attention`]. Each operand has a stride for each of its own dimensions.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attend {
+    pub options: Attention,
+    pub batch: Vec<Expr>,
+    pub queries: Expr,
+    pub keys: Expr,
+    /// Query `i` sees no key after `i + reach`.
+    pub reach: Expr,
+    pub key_width: usize,
+    pub value_width: usize,
+    pub q: Strided,
+    pub k: Strided,
+    pub v: Strided,
+    /// The further inputs of a gradient.
+    pub given: Option<[Strided; 3]>,
+    pub first_key: Option<Strided>,
+    /// Whole buffers for the two parts of the pass that `options.part` starts, as far as they are wanted.
+    pub outs: [Option<Strided>; 2],
+}
+
+impl Attend {
+    pub fn out_rows(&self) -> &Expr {
+        if self.options.part == AttentionPart::OfKeys { &self.keys } else { &self.queries }
+    }
+
+    pub fn out_widths(&self) -> [usize; 2] {
+        match self.options.part {
+            AttentionPart::OfKeys => [self.key_width, self.value_width],
+            AttentionPart::OfQueries => [self.key_width, 0],
+            _ => [self.value_width, 1],
+        }
+    }
+}
+
+/// A pass along `dim` of `input`, in order, for each position in the other dimensions of `shape`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Sweep {
+    pub shape: Vec<Expr>,
+    pub dim: usize,
+    pub input: Strided,
+    pub out: Strided,
+    /// With a scatter, element `j` is added to `out` at `index[j]`. Without, `out` gets the running sum.
+    pub scatter: Option<Indices>,
+}
+
+/// Where a [`Sweep`] adds its elements, or a [`Grouped`] finds its rows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Indices {
+    pub index: Strided,
+    pub window: Window,
+    pub fault: usize,
+}
+
+/// A collective between two buffers that do not overlap.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Collective {
+    pub pattern: Pattern,
+    pub axes: Vec<usize>,
+    pub input: BufferId,
+    pub output: BufferId,
+    pub pieces: Pieces,
+}
+
+/// Fills `output` with what `callback` makes of `input`. Both hold a tensor of `shape`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HostCall {
+    pub callback: Callback,
+    pub shape: Vec<Expr>,
+    /// Those of both buffers.
+    pub strides: Vec<usize>,
+    pub input: BufferId,
+    pub output: BufferId,
+}
+
+/// What an instruction does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Action {
+    Kernel(Kernel),
+    Matmul(Matmul),
+    Grouped(Box<Grouped>),
+    SetSize(SetSize),
+    Attend(Box<Attend>),
+    Sweep(Sweep),
+    Collective(Collective),
+    Host(HostCall),
+}
+
+impl From<Nest> for Action {
+    fn from(nest: Nest) -> Self {
+        Action::Kernel(Kernel { prologue: None, nests: vec![nest] })
+    }
+}
+
+/// A queue of instructions, which run in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Stream {
+    Main,
+    Collectives,
+    /// Copies of a whole buffer to the host.
+    Offload,
+    /// And back.
+    Prefetch,
+}
+
+/// One step of a program.
+#[derive(Clone, Debug)]
+pub(crate) struct Instruction {
+    pub action: Action,
+    pub stream: Stream,
+    /// For a copy on a side stream, how many instructions of the main one should pass before its buffers are reused.
+    pub beside: usize,
+    /// Earlier instructions, on other streams, that must end before this one starts.
+    pub after: Vec<usize>,
+    pub source: Provenance,
+    /// The other ops that it computes, perhaps repeated.
+    pub fused: Vec<Provenance>,
+    /// Whether it may be replayed from a graph.
+    pub is_captured: bool,
+}
+
+impl Instruction {
+    /// An instruction on the main stream.
+    pub fn new(action: Action, source: Provenance) -> Self {
+        Instruction {
+            action,
+            stream: Stream::Main,
+            beside: 0,
+            after: Vec::new(),
+            source,
+            fused: Vec::new(),
+            is_captured: true,
+        }
+    }
+
+    /// Makes this stand for the ops of `other` too.
+    pub fn absorb(&mut self, other: &Instruction) {
+        self.fused.extend(other.sources().cloned());
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Provenance> {
+        self.fused.iter().chain([&self.source])
+    }
+}
+
+/// What a rank runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
+#[derive(Clone, Debug)]
+pub(crate) struct Program {
+    /// What it is, for errors: a step, or such as `an init`.
+    pub name: String,
+    pub buffers: Vec<Buffer>,
+    /// Running them one by one, in this order, respects all streams and edges.
+    pub instructions: Vec<Instruction>,
+    /// The buffer that each input starts as.
+    pub inputs: Vec<BufferId>,
+    /// The buffer of each output, and the place where the caller finds it.
+    pub outputs: Vec<(BufferId, Place)>,
+    pub scratch_bytes: usize,
+    pub host_bytes: usize,
+    pub symbols: Vec<Symbol>,
+    /// The message for each fault that an instruction can report.
+    pub faults: Vec<String>,
+}

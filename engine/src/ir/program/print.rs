@@ -1,0 +1,99 @@
+//! Programs as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Action, Instruction, Program};
+use crate::ir::kernel::{Access, Axis, BufferId, Def, Nest};
+
+fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+impl Display for Axis {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} < {}", self.var, self.extent)
+    }
+}
+
+impl Display for Access {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "b{}[{}]", self.buffer, self.at)
+    }
+}
+
+impl Display for Def {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Def::Const(scalar) => write!(f, "{}", scalar.to_f64()),
+            Def::Index(expr) => write!(f, "{expr}"),
+            Def::Load(access) => write!(f, "{access}"),
+            Def::Lookup { table, index, .. } => write!(f, "row v{index} of {table}"),
+            Def::Map(op, operands) => write!(f, "{op:?}({})", list(operands.iter().map(|v| format!("v{v}")))),
+            Def::Reduce { op, axes, body } => write!(f, "{op:?} of v{body} over {}", list(axes)),
+            Def::Dot { axes, matrix, vector } => write!(f, "{matrix} . {vector} over {}", list(axes)),
+        }
+    }
+}
+
+impl Display for Nest {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "  for [{}] [{}]", list(&self.outer), list(&self.inner))?;
+        for (id, value) in self.values.iter().enumerate() {
+            writeln!(f, "    v{id}: {} = {}", value.dtype, value.def)?;
+        }
+        self.stores.iter().try_for_each(|(access, value)| writeln!(f, "    {access} = v{value}"))
+    }
+}
+
+/// Its ops and its line, such as ``matmul, gelu at main.rs:3:9``.
+impl Display for Instruction {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if let Action::Collective(collective) = &self.action {
+            return write!(f, "the {} of {}", collective.pattern.name(), self.source);
+        }
+        let mut sources: Vec<_> = self.sources().collect();
+        sources.sort_by_key(|source| source.call);
+        sources.dedup_by_key(|source| source.call);
+        write!(f, "{} at {}", list(sources.iter().map(|source| source.op)), self.source.line)
+    }
+}
+
+impl Display for Program {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let buffers = |mut ids: Vec<BufferId>| {
+            ids.sort_unstable();
+            ids.dedup();
+            list(ids.into_iter().map(|id| format!("b{id} in {:?}", self.buffers[id].place)))
+        };
+        for instruction in &self.instructions {
+            let action = &instruction.action;
+            let name = match action {
+                Action::Kernel(_) => "kernel".into(),
+                Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
+                Action::Grouped(grouped) => {
+                    format!("matmul {:?} in {} groups", grouped.matmul.shape, grouped.groups)
+                }
+                Action::SetSize(set) => format!("set u{}", set.symbol),
+                Action::Attend(attend) => format!(
+                    "attention of {} on {} keys, {:?}",
+                    attend.queries, attend.keys, attend.options.part
+                ),
+                Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
+                Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
+                Action::Collective(c) => {
+                    format!("{:?} of {:?} on axes {:?}", c.pattern, c.pieces.counts(), c.axes)
+                }
+            };
+            let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
+            write!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
+            if !instruction.after.is_empty() {
+                write!(f, " on stream {:?} after {:?}", instruction.stream, instruction.after)?;
+            }
+            writeln!(f)?;
+            if let Action::Kernel(kernel) = action {
+                kernel.all_nests().try_for_each(|nest| nest.fmt(f))?;
+            }
+        }
+        writeln!(f, "scratch: {} bytes", self.scratch_bytes)
+    }
+}

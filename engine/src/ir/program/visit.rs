@@ -1,0 +1,240 @@
+//! Walks over instructions: the buffers that they touch, and the expressions in them.
+
+use shardstep_sharding::{Expr, Role};
+
+use super::{Action, Attend, Grouped, Program, Strided};
+use crate::ir::{
+    kernel::{Access, Axis, BufferId, Def, Kernel, Nest},
+    local::{Pieces, Window},
+};
+
+impl Nest {
+    pub fn reads(&self) -> impl Iterator<Item = BufferId> {
+        let read = self.values.iter().flat_map(|value| match &value.def {
+            Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
+            Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
+            _ => [None, None],
+        });
+        read.flatten().map(|access| access.buffer)
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = BufferId> {
+        self.stores.iter().map(|(access, _)| access.buffer)
+    }
+
+    /// The buffer of the vector that this nest's products share, if it has products.
+    pub fn vector(&self) -> Option<BufferId> {
+        self.values.iter().find_map(|value| match &value.def {
+            Def::Dot { vector, .. } => Some(vector.buffer),
+            _ => None,
+        })
+    }
+
+    /// Whether a store is made once for all the inner points.
+    pub fn is_of_row(&self, store: &Access) -> bool {
+        !self.inner.is_empty() && !self.inner.iter().any(|axis| axis.moves(std::slice::from_ref(&store.at)))
+    }
+
+    /// The loops of each reduction.
+    pub fn reductions(&self) -> impl Iterator<Item = &[Axis]> {
+        self.values.iter().filter_map(|value| match &value.def {
+            Def::Reduce { axes, .. } => Some(&axes[..]),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        fn extents(axes: &mut [Axis]) -> impl Iterator<Item = &mut Expr> {
+            axes.iter_mut().map(|axis| &mut axis.extent)
+        }
+        let mut all: Vec<_> = extents(&mut self.outer).chain(extents(&mut self.inner)).collect();
+        all.extend(self.stores.iter_mut().map(|(access, _)| &mut access.at));
+        for value in &mut self.values {
+            match &mut value.def {
+                Def::Const(_) | Def::Map(..) => {}
+                Def::Index(expr) => all.push(expr),
+                Def::Load(access) => all.push(&mut access.at),
+                Def::Lookup { table, window, .. } => all.extend(window.exprs_mut().chain([&mut table.at])),
+                Def::Reduce { axes, .. } => all.extend(extents(axes)),
+                Def::Dot { axes, matrix, vector } => {
+                    all.extend(extents(axes).chain([&mut matrix.at, &mut vector.at]));
+                }
+            }
+        }
+        all
+    }
+}
+
+impl Window {
+    fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        [&mut self.start, &mut self.len, &mut self.total].into_iter()
+    }
+}
+
+impl Kernel {
+    /// The prologue, if any, and then the other nests.
+    pub fn all_nests(&self) -> impl Iterator<Item = &Nest> {
+        self.prologue.iter().chain(&self.nests)
+    }
+
+    /// Whether `new` may take the place of `old`: each element of `old` is read only by the point that
+    /// stores the same element of `new`, and by the reductions of that point's row.
+    pub fn can_replace(&self, old: BufferId, new: BufferId) -> bool {
+        let mut involved =
+            self.all_nests().filter(|n| n.reads().any(|b| b == old) || n.writes().any(|b| b == new));
+        let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
+        let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
+        let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
+        let own_element = |def: &Def| match def {
+            Def::Load(load) => load.buffer == old && nest.is_same_element(&store.at, &load.at),
+            _ => false,
+        };
+        let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
+        harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
+    }
+}
+
+impl Action {
+    /// Its nest, if it is a kernel that has just one.
+    pub fn only_nest(&self) -> Option<&Nest> {
+        match self {
+            Action::Kernel(Kernel { prologue: None, nests }) if nests.len() == 1 => nests.first(),
+            _ => None,
+        }
+    }
+
+    /// The buffers that must be complete before this starts, perhaps repeated.
+    pub fn reads(&self) -> Vec<BufferId> {
+        let of =
+            |tensors: &[Option<&Strided>]| tensors.iter().flatten().map(|tensor| tensor.buffer).collect();
+        match self {
+            Action::Kernel(kernel) => {
+                let own = kernel.prologue.as_ref().and_then(|nest| nest.writes().next());
+                kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
+            }
+            Action::Matmul(m) => of(&[Some(&m.lhs), Some(&m.rhs), m.bias.as_ref(), m.addend.as_ref()]),
+            Action::Grouped(g) => {
+                let index = g.lookup.as_ref().map(|lookup| &lookup.index);
+                of(&[Some(&g.matmul.lhs), Some(&g.matmul.rhs), Some(&g.starts), Some(&g.ends), index])
+            }
+            Action::SetSize(set) => vec![set.input.buffer],
+            Action::Attend(a) => {
+                let tensors =
+                    [&a.q, &a.k, &a.v].into_iter().chain(a.given.iter().flatten()).chain(&a.first_key);
+                tensors.map(|tensor| tensor.buffer).collect()
+            }
+            Action::Sweep(sweep) => of(&[Some(&sweep.input), sweep.scatter.as_ref().map(|s| &s.index)]),
+            Action::Collective(collective) => vec![collective.input],
+            Action::Host(call) => vec![call.input],
+        }
+    }
+
+    /// Each mention of a buffer that this reads.
+    pub fn reads_mut(&mut self) -> Vec<&mut BufferId> {
+        let tensors: Vec<&mut Strided> = match self {
+            Action::Kernel(Kernel { prologue, nests }) => {
+                let values = prologue.iter_mut().chain(nests).flat_map(|nest| &mut nest.values);
+                let read = values.flat_map(|value| match &mut value.def {
+                    Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
+                    Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
+                    _ => [None, None],
+                });
+                return read.flatten().map(|access| &mut access.buffer).collect();
+            }
+            Action::Matmul(m) => {
+                [&mut m.lhs, &mut m.rhs].into_iter().chain(&mut m.bias).chain(&mut m.addend).collect()
+            }
+            Action::Grouped(grouped) => {
+                let Grouped { matmul, starts, ends, lookup, .. } = &mut **grouped;
+                let index = lookup.iter_mut().map(|lookup| &mut lookup.index);
+                [&mut matmul.lhs, &mut matmul.rhs, starts, ends].into_iter().chain(index).collect()
+            }
+            Action::SetSize(set) => vec![&mut set.input],
+            Action::Attend(attend) => {
+                let Attend { q, k, v, given, first_key, .. } = &mut **attend;
+                [q, k, v].into_iter().chain(given.iter_mut().flatten()).chain(first_key).collect()
+            }
+            Action::Sweep(sweep) => {
+                sweep.scatter.iter_mut().map(|s| &mut s.index).chain([&mut sweep.input]).collect()
+            }
+            Action::Collective(collective) => return vec![&mut collective.input],
+            Action::Host(call) => return vec![&mut call.input],
+        };
+        tensors.into_iter().map(|tensor| &mut tensor.buffer).collect()
+    }
+
+    /// The buffers that this writes, perhaps repeated.
+    pub fn writes(&self) -> Vec<BufferId> {
+        match self {
+            Action::Kernel(kernel) => kernel.all_nests().flat_map(Nest::writes).collect(),
+            Action::Matmul(matmul) => vec![matmul.out.buffer],
+            Action::Attend(attend) => attend.outs.iter().flatten().map(|out| out.buffer).collect(),
+            Action::Grouped(grouped) => vec![grouped.matmul.out.buffer],
+            Action::SetSize(set) => vec![set.output],
+            Action::Sweep(sweep) => vec![sweep.out.buffer],
+            Action::Collective(collective) => vec![collective.output],
+            Action::Host(call) => vec![call.output],
+        }
+    }
+
+    fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        let (mut all, tensors): (Vec<&mut Expr>, Vec<&mut Strided>) = match self {
+            Action::Kernel(Kernel { prologue, nests }) => {
+                (prologue.iter_mut().chain(nests).flat_map(Nest::exprs_mut).collect(), Vec::new())
+            }
+            Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
+            Action::Attend(attend) => {
+                let a = &mut **attend;
+                let tensors = [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.first_key);
+                let tensors = tensors.chain(a.given.iter_mut().flatten()).chain(a.outs.iter_mut().flatten());
+                (
+                    a.batch.iter_mut().chain([&mut a.queries, &mut a.keys, &mut a.reach]).collect(),
+                    tensors.collect(),
+                )
+            }
+            Action::Sweep(sweep) => {
+                let mut parts = (Vec::from_iter(&mut sweep.shape), vec![&mut sweep.input, &mut sweep.out]);
+                if let Some(scatter) = &mut sweep.scatter {
+                    parts.0.extend(scatter.window.exprs_mut());
+                    parts.1.push(&mut scatter.index);
+                }
+                parts
+            }
+            Action::Grouped(grouped) => {
+                let Grouped { matmul: m, groups, starts, ends, lookup, .. } = &mut **grouped;
+                let mut parts = (
+                    Vec::from_iter(m.shape.iter_mut().chain([groups])),
+                    vec![&mut m.lhs, &mut m.rhs, &mut m.out, starts, ends],
+                );
+                if let Some(lookup) = lookup {
+                    parts.0.extend(lookup.window.exprs_mut());
+                    parts.1.push(&mut lookup.index);
+                }
+                parts
+            }
+            Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
+            Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),
+            Action::Collective(collective) => match &mut collective.pieces {
+                Pieces::Pitched { count, .. } => (vec![count], Vec::new()),
+                Pieces::Listed { send, receive } => {
+                    (send.iter_mut().chain(receive).map(|p| &mut p.count).collect(), Vec::new())
+                }
+            },
+        };
+        all.extend(tensors.into_iter().map(|tensor| &mut tensor.offset));
+        all
+    }
+}
+
+impl Program {
+    /// The program of the rank at these mesh coordinates.
+    pub fn for_rank(&self, coords: &[usize]) -> Program {
+        let mut program = self.clone();
+        for expr in program.instructions.iter_mut().flat_map(|instruction| instruction.action.exprs_mut()) {
+            if expr.uses(|var| var.role == Role::Coord) {
+                *expr = expr.bind(Role::Coord, coords);
+            }
+        }
+        program
+    }
+}

@@ -1,0 +1,171 @@
+//! The walk that decides, node by node, what is stored and what is computed where it is read.
+
+use std::collections::{HashMap, HashSet};
+
+use shardstep_sharding::{Expr, Role, Var};
+
+use super::{
+    draft::{Demand, Draft},
+    policy::{self, Traits},
+    storage::Nodes,
+    views::{StridedView, beneath_views, is_tangled},
+};
+use crate::{
+    error::{Error, Result},
+    ir::{
+        dag::NodeId,
+        kernel::BufferId,
+        local::{LocalOp, Window, position},
+        program::{Action, Buffer, Place},
+        provenance::Phase,
+        size::{Symbol, show},
+    },
+};
+
+pub(super) struct Fuser<'a> {
+    pub(super) nodes: &'a Nodes,
+    pub(super) symbols: &'a [Symbol],
+    pub(super) readers: Vec<usize>,
+    pub(super) traits: Vec<Traits>,
+    pub(super) demands: Vec<Vec<Demand>>,
+    pub(super) drafts: Vec<Draft>,
+    /// A node that has a buffer by the time it is visited must be stored.
+    pub(super) stored: Vec<Option<BufferId>>,
+    /// For each node, the first that needs its buffer other than by a demand.
+    pub(super) needed_at: Vec<NodeId>,
+    /// The buffers that products read as their vector.
+    pub(super) vectors: HashSet<BufferId>,
+    /// For an attention, the earlier one whose pass over the scores gives it too.
+    pub(super) twins: HashMap<NodeId, NodeId>,
+    /// The reverse, for those that are stored.
+    pub(super) joined: HashMap<NodeId, NodeId>,
+    pub(super) buffers: Vec<Buffer>,
+    pub(super) faults: Vec<String>,
+}
+
+impl Fuser<'_> {
+    /// Meets the demands on a node. Gives its instruction, if it is not computed by nests.
+    pub(super) fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
+        let mut demands = std::mem::take(&mut self.demands[id]);
+        // Other ranks may need a collective of which this one reads nothing.
+        if self.readers[id] > 0
+            && matches!(self.nodes[id].op, LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::SetSize(_))
+        {
+            self.buffer(id);
+        }
+        let is_generated = matches!(self.nodes[id].op, LocalOp::Const(_) | LocalOp::Index(_));
+        if is_generated || (self.stored[id].is_none() && self.can_inline(id, &demands)) {
+            demands = self.inline(id, demands)?;
+        }
+        let host = self.host(id, &demands).map(|at| demands.swap_remove(at));
+        demands.iter().for_each(|demand| self.load(id, demand));
+        if let Some(host) = host {
+            return self.require_bounds(id).and_then(|()| self.store_beside(id, host)).map(|()| None);
+        }
+        if self.stored[id].is_none() || matches!(self.nodes[id].op, LocalOp::Input(_)) {
+            return Ok(None);
+        }
+        self.note_needs(id);
+        self.require_bounds(id)?;
+        if let Some(&twin) = self.twins.get(&id) {
+            self.buffer(twin);
+            self.joined.insert(twin, id);
+            return Ok(None);
+        }
+        let action = self.instruction(id)?;
+        if action.is_none() {
+            self.store(id)?;
+        }
+        Ok(action)
+    }
+
+    fn can_inline(&self, id: NodeId, demands: &[Demand]) -> bool {
+        let (node, traits) = (&self.nodes[id], self.traits[id]);
+        let is_of_later_pass = |demand: &Demand| {
+            let phase = self.nodes[self.drafts[demand.draft].root].source.phase;
+            node.source.phase > Phase::FIRST && phase > node.source.phase.next()
+        };
+        match node.op {
+            _ if demands.iter().any(|demand| is_tangled(&demand.index)) => false,
+            // A sum over micro-batches would otherwise keep all its terms to the end.
+            LocalOp::Map(_) if traits.joins_streams() && demands.iter().any(is_of_later_pass) => false,
+            LocalOp::Map(_) => policy::inlines(traits, &node.shape, demands, &self.drafts),
+            LocalOp::Take { .. } => policy::looks_up_once(traits, &node.shape, demands, &self.drafts),
+            _ => traits.origin.is_some() && policy::inlines(traits, &node.shape, demands, &self.drafts),
+        }
+    }
+
+    /// Which of `demands` should compute and store the node, as its nest runs before any other reader.
+    fn host(&self, id: NodeId, demands: &[Demand]) -> Option<usize> {
+        let root = |at: &usize| self.drafts[demands[*at].draft].root;
+        let first = (0..demands.len()).min_by_key(root)?;
+        let (node, demand) = (&self.nodes[id], &demands[first]);
+        let draft = &self.drafts[demand.draft];
+        let is_alone = (0..demands.len()).all(|other| other == first || root(&other) > draft.root);
+        // A vector is better made by the kernel that reads it, which then must be all that its nest writes.
+        let is_vector = |buffer| self.vectors.contains(&buffer);
+        let fits = matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. })
+            && is_alone
+            && self.needed_at[id] > draft.root
+            && !draft.stores.iter().any(|(access, _)| is_vector(access.buffer))
+            && policy::stores_beside(self.traits[id], &node.shape, demand, &self.drafts);
+        fits.then_some(first)
+    }
+
+    /// Records that the buffers which node `id` reads directly must be whole when it runs.
+    pub(super) fn note_needs(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        if !matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. } | LocalOp::Concat { .. }) {
+            let looked_up = self.looked_up_rows(id).map(|(take, _)| &self.nodes[take].inputs[..]);
+            for &input in node.inputs.iter().chain(looked_up.unwrap_or_default()) {
+                let at = position(&self.nodes[input].shape);
+                self.needed_at[beneath_views(self.nodes, input, at).0] = id;
+            }
+        }
+    }
+
+    fn require_bounds(&self, id: NodeId) -> Result {
+        let node = &self.nodes[id];
+        let unbounded = self.symbols.iter().enumerate().filter(|(_, symbol)| symbol.max.is_none());
+        for (number, symbol) in unbounded {
+            let narrowed = |extent: &Expr| {
+                let is_it = |var: &Var| var.role == Role::Size && var.id == number;
+                let half = |var: &Var| Var { max: var.min.max(var.max / 2), ..*var };
+                extent.substitute(&|var| is_it(var).then(|| half(var).into())).bound()
+            };
+            if node.shape.iter().any(|extent| narrowed(extent) < extent.bound()) {
+                let (name, line) = (&symbol.name, node.source.line);
+                return Err(Error::new(format!(
+                    "the size `{name}` needs an upper bound, because the tensor made at {line} grows with it"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The node's buffer. Asking for it decides that the node is stored.
+    pub(super) fn buffer(&mut self, id: NodeId) -> BufferId {
+        *self.stored[id].get_or_insert_with(|| {
+            let (dtype, len) = (self.nodes[id].dtype, self.nodes.storage(id).1);
+            self.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
+            self.buffers.len() - 1
+        })
+    }
+
+    /// Makes the node's buffer start as that of its first input.
+    pub(super) fn start_from_input(&mut self, id: NodeId) {
+        let (buffer, base) = (self.buffer(id), self.buffer(self.nodes[id].inputs[0]));
+        self.buffers[buffer].base = Some(base);
+    }
+
+    pub(super) fn operand(&self, id: NodeId) -> Result<StridedView> {
+        StridedView::find(self.nodes, id).ok_or_else(|| Error::internal("an operand has no constant strides"))
+    }
+
+    pub(super) fn fault(&mut self, id: NodeId, window: &Window) -> usize {
+        let size = show(&window.total, self.symbols);
+        let line = self.nodes[id].source.line;
+        self.faults.push(format!("an index is out of range for a dimension of size {size}, at {line}"));
+        self.faults.len() - 1
+    }
+}

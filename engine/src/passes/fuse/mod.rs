@@ -1,0 +1,85 @@
+//! Fusion: from a rank graph to loop nests and library calls.
+//!
+//! Nodes are visited last to first. By the time a node is reached, every nest that reads it has said which
+//! elements it wants, so [`policy`] can count what computing it in those nests would repeat. A node that is
+//! not computed there gets a buffer. The first nest that reads it may fill that on the side; otherwise it gets a
+//! nest of its own, which in turn makes demands on earlier nodes.
+
+mod addends;
+mod dot_dims;
+mod draft;
+mod fuser;
+mod library;
+mod lower;
+mod policy;
+mod prepare;
+pub(crate) mod rematerialize;
+mod rewriter;
+pub(crate) mod rows;
+mod simplify;
+mod storage;
+mod views;
+
+use std::collections::{HashMap, HashSet};
+
+use self::{fuser::Fuser, storage::count_readers};
+use crate::{
+    error::Result,
+    ir::{
+        dag::NodeId,
+        local::LocalGraph,
+        program::{Action, Instruction, Place, Program},
+    },
+};
+
+/// A program with one nest in each kernel, whose buffers have no places yet.
+pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
+    let nodes = &prepare::prepare(&mut graph);
+    let readers = count_readers(nodes, &graph.outputs);
+    let mut fuser = Fuser {
+        nodes,
+        symbols: &graph.symbols,
+        traits: policy::traits(nodes, &readers),
+        twins: library::twins(nodes, &readers),
+        readers,
+        demands: nodes.iter().map(|_| Vec::new()).collect(),
+        drafts: Vec::new(),
+        stored: vec![None; nodes.len()],
+        needed_at: vec![NodeId::MAX; nodes.len()],
+        vectors: HashSet::new(),
+        joined: HashMap::new(),
+        buffers: Vec::new(),
+        faults: Vec::new(),
+    };
+    let inputs = graph.inputs.iter().map(|(node, _)| fuser.buffer(*node)).collect();
+    let mut results = 0..;
+    let outputs = graph.outputs.iter().map(|output| {
+        let place = output.updates.map_or_else(|| Place::Result(results.next().unwrap_or(0)), Place::Input);
+        (fuser.buffer(output.node), place)
+    });
+    let outputs = outputs.collect();
+
+    let mut actions = Vec::new();
+    for id in (0..nodes.len()).rev() {
+        actions
+            .extend(fuser.visit(id)?.map(|action| (id, Instruction::new(action, nodes[id].source.clone()))));
+    }
+    actions.extend(fuser.drafts.into_iter().map(|mut draft| {
+        let (root, source) = (draft.root, |id: NodeId| nodes[id].source.clone());
+        let fused = draft.inlined.drain(..).map(source).collect();
+        let action = Action::from(draft.finish());
+        (root, Instruction { fused, ..Instruction::new(action, source(root)) })
+    }));
+    actions.sort_by_key(|(id, _)| *id);
+    Ok(Program {
+        name: String::new(),
+        instructions: actions.into_iter().map(|(_, instruction)| instruction).collect(),
+        buffers: fuser.buffers,
+        faults: fuser.faults,
+        inputs,
+        outputs,
+        scratch_bytes: 0,
+        host_bytes: 0,
+        symbols: graph.symbols,
+    })
+}

@@ -1,0 +1,94 @@
+//! Rewrites a rank graph so that every op finds its operands in a form that it can read.
+//!
+//! Afterwards an operand that must lie in memory is a [`StridedView`], a product for the library is made of
+//! plain matrices, and each output has a buffer of its own.
+
+use std::cmp::Reverse;
+
+use super::{
+    rewriter::{Rewriter, reads_densely},
+    storage::Nodes,
+    views::StridedView,
+};
+use crate::ir::{
+    dag::{NodeId, Output},
+    kernel::{LEAST_PADDED_ROW, MOST_VECTORS},
+    local::{LocalGraph, LocalNode, LocalOp, volume},
+};
+
+/// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
+pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
+    let readers = super::storage::count_readers(&graph.nodes, &graph.outputs);
+    let is_dense = first_inputs(&graph.nodes, reads_densely, &graph.outputs);
+    let is_queries = first_inputs(&graph.nodes, |op| matches!(op, LocalOp::Attention(..)), &[]);
+    let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
+    let mut new = Rewriter { given_sizes, ..Rewriter::default() };
+    let mut moved = Vec::new();
+    for (old, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
+        let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
+        node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
+        let simplified = new.simplified(&node, &only_reader, is_queries[old]);
+        let id = simplified.unwrap_or_else(|| new.with_operands(node));
+        if !is_dense[old] {
+            new.nodes.tailor(id);
+        }
+        moved.push(id);
+    }
+    graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
+    let mut taken = Vec::new();
+    for output in &mut graph.outputs {
+        let node = new.dense(moved[output.node]);
+        let foreign = matches!(new.nodes[node].op, LocalOp::Input(input) if output.updates != Some(input));
+        output.node = if foreign || taken.contains(&node) { new.copy(node) } else { node };
+        taken.push(output.node);
+    }
+    new.nodes
+}
+
+/// For each node, whether it is the first input of a chosen op or one of `outputs`, or lies beneath a view that is.
+fn first_inputs(nodes: &[LocalNode], is_chosen: fn(&LocalOp) -> bool, outputs: &[Output]) -> Vec<bool> {
+    let mut marks = vec![false; nodes.len()];
+    outputs.iter().for_each(|output| marks[output.node] = true);
+    for (id, node) in nodes.iter().enumerate().rev() {
+        if is_chosen(&node.op) || (marks[id] && matches!(node.op, LocalOp::View(_))) {
+            marks[node.inputs[0]] = true;
+        }
+    }
+    marks
+}
+
+/// Libraries and vector loads need rows that start at multiples of this many elements.
+const ALIGNED_ROW: usize = 8;
+
+/// A row that is padded anyway gets whole cache lines.
+const PADDED_ROW: usize = 64;
+
+impl Nodes {
+    /// Lays a node out as suits its likely readers. It must have none yet.
+    pub fn tailor(&mut self, id: NodeId) {
+        let node = &self[id];
+        let Some((row, rows)) = node.shape.split_last() else { return };
+        let (mut order, mut pitch) = (Vec::from_iter(0..rows.len()), row.bound());
+        match node.op {
+            // Heads are usually joined again as they were split.
+            LocalOp::Attention(..) if pitch > 1 => {
+                let Some(queries) = StridedView::find(self, node.inputs[0]) else { return };
+                order.sort_by_key(|&dim| Reverse(queries.strides[dim]));
+            }
+            LocalOp::Map(_) | LocalOp::Contract(_)
+                if pitch >= LEAST_PADDED_ROW
+                    && !pitch.is_multiple_of(ALIGNED_ROW)
+                    && volume(rows) > MOST_VECTORS =>
+            {
+                pitch = pitch.checked_next_multiple_of(PADDED_ROW).unwrap_or(pitch);
+            }
+            _ => return,
+        }
+        let (mut strides, mut len) = (vec![1; node.shape.len()], pitch);
+        for &dim in order.iter().rev() {
+            strides[dim] = len;
+            len = len.saturating_mul(rows[dim].bound());
+        }
+        self.set_storage(id, strides, len);
+    }
+}

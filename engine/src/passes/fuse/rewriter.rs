@@ -1,0 +1,152 @@
+//! Adds nodes to a rank graph, with their operands in forms that they can read.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use shardstep_sharding::{Atom, Expr};
+
+use super::{
+    dot_dims::{DotDims, stride_of},
+    storage::Nodes,
+    views::{StridedView, beneath_views, is_tangled, same_storage},
+};
+use crate::ir::{
+    dag::NodeId,
+    graph::op::{Contraction, MapOp},
+    local::{LocalNode, LocalOp, position, storage},
+};
+
+/// Whether an op needs its first input in row-major order.
+pub(super) fn reads_densely(op: &LocalOp) -> bool {
+    matches!(
+        op,
+        LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. }
+    )
+}
+
+#[derive(Default)]
+pub(super) struct Rewriter {
+    pub nodes: Nodes,
+    /// How many sizes the caller gives. The later ones are from the data.
+    pub given_sizes: usize,
+    /// The copies of views that have no constant strides.
+    pub(super) copies: HashMap<NodeId, NodeId>,
+}
+
+impl Rewriter {
+    pub fn push(&mut self, node: LocalNode) -> NodeId {
+        self.nodes.push(node)
+    }
+
+    pub fn derive(&mut self, from: NodeId, op: LocalOp, shape: Vec<Expr>) -> NodeId {
+        let LocalNode { dtype, source, .. } = &self.nodes[from];
+        self.push(LocalNode { op, inputs: vec![from], shape, dtype: *dtype, source: source.clone() })
+    }
+
+    pub(super) fn copy(&mut self, id: NodeId) -> NodeId {
+        self.derive(id, LocalOp::Map(MapOp::Cast), self.nodes[id].shape.clone())
+    }
+
+    fn strided(&mut self, id: NodeId) -> NodeId {
+        if StridedView::find(&self.nodes, id).is_some() {
+            return id;
+        }
+        let copy = self.copies.get(&id).copied().unwrap_or_else(|| self.copy(id));
+        self.copies.insert(id, copy);
+        copy
+    }
+
+    fn untangled(&mut self, id: NodeId) -> NodeId {
+        let (_, index) = beneath_views(&self.nodes, id, position(&self.nodes[id].shape));
+        if is_tangled(&index) { self.copy(id) } else { id }
+    }
+
+    /// A node that is not a view, with the bytes of `id`. Its shape may differ.
+    pub(super) fn dense(&mut self, id: NodeId) -> NodeId {
+        same_storage(&self.nodes, id).unwrap_or_else(|| self.copy(id))
+    }
+
+    pub(super) fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
+        let strided = match node.op {
+            LocalOp::ScatterAdd { .. } => 1..3,
+            LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
+            LocalOp::Contract(_) | LocalOp::Grouped(_) | LocalOp::Attention(..) | LocalOp::SetSize(_) => {
+                0..node.inputs.len()
+            }
+            _ => 0..0,
+        };
+        if matches!(&node.op, LocalOp::View(map) if !is_affine(map)) {
+            node.inputs[0] = self.untangled(node.inputs[0]);
+        }
+        if reads_densely(&node.op) {
+            node.inputs[0] = self.dense(node.inputs[0]);
+        }
+        node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));
+        match node.op.clone() {
+            LocalOp::Contract(labels) => self.product(node, &labels),
+            _ => self.push(node),
+        }
+    }
+
+    /// Reorders the tensors of a large product whose dimensions do not merge into batch, rows and columns.
+    fn product(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
+        let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
+        let mut product = DotDims::new(labels, &operands[0], &operands[1]);
+        if product.is_matrix_vector() {
+            return self.push(node);
+        }
+        let strides = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]).map(|o| o.strides));
+        let strides = strides.map(Option::unwrap_or_default);
+        let sides = [&labels.lhs, &labels.rhs];
+        let sort = |group: &mut Vec<usize>, side: usize| {
+            group.sort_by_key(|&label| Reverse(stride_of(sides[side], &strides[side], label)));
+        };
+        let larger = product.larger_side();
+        sort(&mut product.summed, larger);
+        sort(&mut product.batch, larger);
+        (0..2).for_each(|side| sort(&mut product.free[side], side));
+
+        let mut orders = sides.map(Vec::clone);
+        for side in 0..2 {
+            let groups = [&product.batch[..], &product.free[side], &product.summed];
+            if !is_matrix(&product, sides[side], &strides[side], groups) {
+                orders[side] = groups.concat();
+                let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
+                node.inputs[side] = self.copy(reordered);
+            }
+        }
+        let groups = [&product.batch[..], &product.free[0], &product.free[1]];
+        let fits = is_matrix(&product, &labels.out, &storage(&node.shape).0, groups);
+        let out = if fits { labels.out.clone() } else { groups.concat() };
+        let [lhs, rhs] = orders;
+        node.shape = product.extents(&out);
+        node.op = LocalOp::Contract(Contraction { lhs, rhs, out: out.clone() });
+        let id = self.push(node);
+        if fits { id } else { self.reorder(id, &out, &labels.out) }
+    }
+
+    /// A view of `id`, whose dimensions are labelled `from`, with its dimensions in the order `to`.
+    fn reorder(&mut self, id: NodeId, from: &[usize], to: &[usize]) -> NodeId {
+        let find = |labels: &[usize], label: &usize| labels.iter().position(|other| other == label);
+        let old = &self.nodes[id].shape;
+        let shape: Vec<_> = to.iter().filter_map(|label| find(from, label)).map(|d| old[d].clone()).collect();
+        let at = position(&shape);
+        let map = from.iter().filter_map(|label| find(to, label)).map(|d| at[d].clone()).collect();
+        self.derive(id, LocalOp::View(map), shape)
+    }
+}
+
+fn is_affine(map: &[Expr]) -> bool {
+    map.iter().flat_map(Expr::terms).flat_map(|term| &term.atoms).all(|atom| matches!(atom, Atom::Var(_)))
+}
+
+/// Whether each group (batch, then the two sides of a matrix) is one run of memory, and a side is dense.
+fn is_matrix(product: &DotDims, labels: &[usize], strides: &[usize], groups: [&[usize]; 3]) -> bool {
+    let [batch, rows, columns] = groups.map(|group| {
+        let dims =
+            group.iter().map(|&label| (product.extent(label).bound(), stride_of(labels, strides, label)));
+        let dims: Vec<_> = dims.filter(|(bound, _)| *bound > 1).collect();
+        let one_run = dims.windows(2).all(|pair| pair[0].1 == pair[1].0.saturating_mul(pair[1].1));
+        one_run.then(|| dims.last().map_or(1, |(_, stride)| *stride))
+    });
+    batch.is_some() && rows.zip(columns).is_some_and(|(a, b)| a.min(b) == 1)
+}

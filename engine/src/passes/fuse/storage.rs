@@ -1,0 +1,53 @@
+//! How the buffer of each node is laid out. That is row-major, unless another way saves a copy or aligns long rows.
+
+use std::{collections::HashMap, ops::Deref};
+
+use crate::ir::{
+    dag::{NodeId, Output},
+    local::{LocalNode, storage},
+    prune::Effect,
+};
+
+/// The nodes of a rank graph, and how the buffer of each is laid out.
+#[derive(Default)]
+pub(super) struct Nodes {
+    list: Vec<LocalNode>,
+    /// The strides and the length of those that are not row-major.
+    special: HashMap<NodeId, (Vec<usize>, usize)>,
+}
+
+impl Deref for Nodes {
+    type Target = [LocalNode];
+
+    fn deref(&self) -> &[LocalNode] {
+        &self.list
+    }
+}
+
+impl Nodes {
+    pub fn push(&mut self, node: LocalNode) -> NodeId {
+        self.list.push(node);
+        self.list.len() - 1
+    }
+
+    /// The strides and the number of elements of a node's buffer.
+    pub fn storage(&self, id: NodeId) -> (Vec<usize>, usize) {
+        self.special.get(&id).cloned().unwrap_or_else(|| storage(&self[id].shape))
+    }
+
+    pub fn set_storage(&mut self, id: NodeId, strides: Vec<usize>, len: usize) {
+        self.special.insert(id, (strides, len));
+    }
+}
+
+/// How many nodes and outputs read each node, leaving out nodes that neither an output nor an effect needs.
+pub(super) fn count_readers(nodes: &[LocalNode], outputs: &[Output]) -> Vec<usize> {
+    let mut readers: Vec<_> = nodes.iter().map(|node| usize::from(node.op.has_effect())).collect();
+    outputs.iter().for_each(|output| readers[output.node] += 1);
+    for (id, node) in nodes.iter().enumerate().rev() {
+        if readers[id] > 0 {
+            node.inputs.iter().for_each(|&input| readers[input] += 1);
+        }
+    }
+    readers
+}

@@ -1,0 +1,96 @@
+//! Writes the graph in the order of the schedule, with a hop wherever a value changes stage.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::assign::{Homes, LAST};
+use crate::ir::{
+    dag::NodeId,
+    graph::{Graph, Node, op::Op},
+};
+
+/// A stage, or `None` for all of them.
+type Target = Option<usize>;
+
+/// A node of the new graph. They sort into their order there.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Item {
+    moment: usize,
+    old: NodeId,
+    /// The stage that it is sent from, unless it is computed.
+    from: Option<usize>,
+    target: Target,
+}
+
+/// The new graph, and where each of its nodes is. `inputs` and `outputs` say where those are.
+pub(super) fn split(
+    graph: &Graph,
+    homes: &Homes,
+    inputs: &[Target],
+    outputs: &[Target],
+) -> (Graph, Vec<Target>) {
+    let mut items = items(graph, homes, inputs, outputs);
+    items.sort_unstable();
+    let (mut nodes, mut versions) = (Vec::<Node>::new(), HashMap::new());
+    let find = |versions: &HashMap<(NodeId, Target), NodeId>, old: NodeId, target: Target| {
+        versions.get(&(old, target)).copied().unwrap_or_else(|| versions[&(old, None)])
+    };
+    let input =
+        |versions: &HashMap<_, _>, old: NodeId| find(versions, old, place_of(graph, homes, inputs, old));
+    for &Item { old, from, target, .. } in &items {
+        let node = &graph.nodes[old];
+        let (op, operands) = match from {
+            Some(from) => (Op::SendRecv { from, to: target }, vec![find(&versions, old, Some(from))]),
+            None => {
+                let (read, named) = node.inputs.split_at(node.operands().len());
+                let read = read.iter().map(|&operand| find(&versions, operand, target));
+                (node.op.clone(), read.chain(named.iter().map(|&model| input(&versions, model))).collect())
+            }
+        };
+        versions.insert((old, target), nodes.len());
+        nodes.push(Node { op, inputs: operands, ..node.clone() });
+    }
+    let graph =
+        graph.with_nodes(nodes, |old| input(&versions, old), |at, old| find(&versions, old, outputs[at]));
+    (graph, items.iter().map(|item| item.target).collect())
+}
+
+fn place_of(graph: &Graph, homes: &Homes, inputs: &[Target], id: NodeId) -> Target {
+    if let Op::Input(input) = graph.nodes[id].op { inputs[input] } else { homes.stage(id) }
+}
+
+/// Works back from the outputs, noting the first moment at which each target needs each node.
+fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) -> Vec<Item> {
+    let mut needs = vec![BTreeMap::<Target, usize>::new(); graph.nodes.len()];
+    graph
+        .outputs
+        .iter()
+        .zip(outputs)
+        .for_each(|(output, &target)| _ = needs[output.node].insert(target, LAST));
+    let mut items = Vec::new();
+    for (old, node) in graph.nodes.iter().enumerate().rev() {
+        let (wanted, home) = (std::mem::take(&mut needs[old]), homes.nodes[old]);
+        let place = place_of(graph, homes, inputs, old);
+        let made = match node.op {
+            Op::Input(_) | Op::Host(_) => BTreeMap::from([(place, home.moment)]),
+            _ if place.is_some() => BTreeMap::from([(place, home.moment)]),
+            _ => wanted.clone(),
+        };
+        for (target, moment) in made {
+            items.push(Item { moment, old, from: None, target });
+            for &operand in node.operands() {
+                let first = needs[operand].entry(target).or_insert(moment);
+                *first = moment.min(*first);
+            }
+        }
+        for (target, moment) in wanted.into_iter().filter(|(target, _)| place.is_some() && *target != place) {
+            // Within the schedule, a send would hold up both its ends for what is needed only afterwards.
+            items.push(Item {
+                moment: if moment == LAST { LAST } else { home.sent },
+                old,
+                from: place,
+                target,
+            });
+        }
+    }
+    items
+}

@@ -1,0 +1,7 @@
+//! From kernels to a program: their order, their buffers and their streams.
+
+pub(crate) mod buffers;
+pub(crate) mod offload;
+mod packing;
+pub(crate) mod schedule;
+pub(crate) mod streams;

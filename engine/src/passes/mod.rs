@@ -1,0 +1,57 @@
+//! From a traced graph to a checked program, one pass at a time.
+
+mod budget;
+mod fuse;
+pub(crate) mod global;
+pub(crate) mod instruments;
+mod lower;
+mod memory;
+pub(crate) mod module;
+pub(crate) mod options;
+#[cfg(test)]
+pub(crate) mod samples;
+pub(crate) mod shard;
+pub(crate) mod target;
+#[cfg(test)]
+mod tests;
+
+use shardstep_sharding::{Layout, Role};
+
+use self::{lower::lower, memory::streams, module::Module, options::Solution};
+use crate::{
+    error::Result,
+    explain::Report,
+    ir::{
+        dag::Guard,
+        program::{Program, regions, verify},
+    },
+};
+
+/// One rank's program.
+pub(crate) struct Compiled {
+    pub program: Program,
+    /// The layout of each output.
+    pub layouts: Vec<Layout>,
+    /// What each call's sizes must meet.
+    pub guards: Vec<Guard>,
+}
+
+/// The program of `rank`.
+pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
+    let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(module))?;
+    let (program, mut guards) = lower(&plan, rank, module.instruments.sightings.as_ref())?;
+    let (coords, mut program) = (module.mesh.coords(rank), streams::overlap(program));
+    regions::exclude(&mut program, &module.instruments.uncaptured);
+    tracing::trace!(%program, "compiled");
+    verify::verify(&program)?;
+    for size in guards.iter_mut().flat_map(|guard| [&mut guard.value, &mut guard.limit]) {
+        *size = size.bind(Role::Coord, &coords);
+    }
+    Ok(Compiled { program: program.for_rank(&coords), layouts: plan.outputs, guards })
+}
+
+/// The plan that [`compile`] follows.
+pub(crate) fn explain(module: &Module) -> Result<(Report, Solution)> {
+    let plan = budget::plan(module)?;
+    Ok((plan.report(&budget::measure(&plan)?), plan.into_solution(module)))
+}

@@ -1,0 +1,81 @@
+//! What a user can ask of a step's plan.
+
+use std::sync::Arc;
+
+use shardstep_sharding::{Cost, Layout, Mesh};
+
+use crate::ir::graph::{custom::Definition, op::Op};
+
+/// Which of the blocks of each forward pass are recomputed: the first `count`, each `length` narrow cuts long.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Recomputation {
+    pub count: usize,
+    pub(super) length: usize,
+}
+
+/// What a user has asked of a step's plan.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub memory_limit: Option<usize>,
+    /// Whether results may have a reduction pending.
+    pub keep_pending: bool,
+    /// Further ways to run the ops that have their names.
+    pub rules: Vec<Arc<dyn Definition<Op>>>,
+    pub pipeline: Option<Pipeline>,
+    /// The axis along which attention splits its sequence.
+    pub context_axis: Option<String>,
+    /// Patterns of the scopes to recompute.
+    pub recomputed: Vec<String>,
+    pub offload: bool,
+    /// A plan to follow, instead of searching for one.
+    pub solution: Option<Arc<Solution>>,
+}
+
+/// The choices of a plan, apart from the graph that they were made for.
+#[derive(Debug)]
+pub(crate) struct Solution {
+    /// The digests of the module, and of the form in which it was planned.
+    pub(super) digest: u64,
+    pub(super) form: u64,
+    pub(super) recomputation: Recomputation,
+    pub mesh: Mesh,
+    pub inputs: Vec<Layout>,
+    pub(super) solved: shardstep_sharding::Plan,
+}
+
+impl Solution {
+    pub fn cost(&self) -> Cost {
+        self.solved.cost
+    }
+}
+
+/// How a step is cut into stages along a mesh axis. [`Step::pipeline`](crate::Step::pipeline) takes one.
+///
+/// Each [`grad`](crate::Tensor::grad) in the step ends a micro-batch, and those run under the 1F1B schedule. By default
+/// the cuts follow weights that already lie on stages, or else balance the stages' costs.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pipeline {
+    pub(super) axis: String,
+    pub(super) interleave: usize,
+    pub(super) marks: Vec<String>,
+}
+
+impl Pipeline {
+    /// A stage for each coordinate of the mesh axis named `axis`.
+    pub fn new(axis: &str) -> Self {
+        Pipeline { axis: axis.into(), interleave: 1, marks: Vec::new() }
+    }
+
+    /// Gives each stage this many separate chunks of the model, which shrinks the bubble and adds sends.
+    pub fn interleave(self, chunks: usize) -> Self {
+        Pipeline { interleave: chunks, ..self }
+    }
+
+    /// Cuts before each [`scope`](crate::scope) that matches `pattern`, in which `*` stands for any text.
+    /// All such cuts together must give one chunk for each stage, times the interleaving.
+    pub fn cut_before(mut self, pattern: &str) -> Self {
+        self.marks.push(pattern.into());
+        self
+    }
+}

@@ -1,0 +1,93 @@
+//! Appends nodes to the rank graph.
+
+use std::{collections::HashMap, sync::Arc};
+
+use shardstep_sharding::{Expr, Mesh};
+
+use crate::{
+    dtype::DType,
+    ir::{
+        dag::{Guard, NodeId},
+        graph::{
+            custom::Definition,
+            op::{MapOp, Op, Ring, Scalar},
+        },
+        local::{LocalNode, LocalOp, Spot, position},
+        provenance::Provenance,
+        size::Symbol,
+    },
+    passes::global::pipeline::stages::Stages,
+};
+
+/// Adds the nodes that stand for one traced node.
+pub(super) struct Builder<'a> {
+    pub nodes: &'a mut Vec<LocalNode>,
+    pub guards: &'a mut Vec<Guard>,
+    pub mesh: &'a Mesh,
+    pub rank: usize,
+    pub loses_nan: bool,
+    pub symbols: &'a [Symbol],
+    /// The sizes at which the plan was priced.
+    pub sizes: &'a [usize],
+    /// The step's extra rules.
+    pub rules: &'a [Arc<dyn Definition<Op>>],
+    pub source: &'a Provenance,
+    /// In a pipeline, its stages and this rank's. The mesh and the rank are then those within a stage.
+    pub stage: Option<(&'a Stages, usize)>,
+    pub rings: &'a mut Rings,
+}
+
+impl Builder<'_> {
+    pub fn push(&mut self, op: LocalOp, inputs: &[NodeId], shape: Vec<Expr>, dtype: DType) -> NodeId {
+        self.nodes.push(LocalNode { op, inputs: inputs.to_vec(), shape, dtype, source: self.source.clone() });
+        self.nodes.len() - 1
+    }
+
+    /// A tensor of `shape`, whose element at a position is that of `input` at `index(position)`.
+    pub fn view(
+        &mut self,
+        input: NodeId,
+        shape: Vec<Expr>,
+        index: impl FnOnce(Vec<Expr>) -> Vec<Expr>,
+    ) -> NodeId {
+        self.push(LocalOp::View(index(position(&shape))), &[input], shape, self.nodes[input].dtype)
+    }
+
+    pub fn map(&mut self, op: MapOp, inputs: &[NodeId], dtype: DType) -> NodeId {
+        self.push(LocalOp::Map(op), inputs, self.nodes[inputs[0]].shape.clone(), dtype)
+    }
+
+    pub fn cast(&mut self, input: NodeId, dtype: DType) -> NodeId {
+        if self.nodes[input].dtype == dtype { input } else { self.map(MapOp::Cast, &[input], dtype) }
+    }
+
+    /// `value` in the shape and the type of `like`.
+    pub fn constant(&mut self, value: i64, like: NodeId) -> NodeId {
+        self.full(value, self.nodes[like].shape.clone(), self.nodes[like].dtype)
+    }
+
+    pub fn full(&mut self, value: i64, shape: Vec<Expr>, dtype: DType) -> NodeId {
+        let value = if dtype.is_float() { Scalar::float(value as f64) } else { Scalar::Int(value) };
+        self.push(LocalOp::Const(value), &[], shape, dtype)
+    }
+
+    /// A part without elements. It keeps `input`, and the collectives behind it, alive on every rank.
+    pub fn nothing_of(&mut self, input: NodeId) -> (NodeId, Spot) {
+        let origin = vec![Expr::default(); self.nodes[input].shape.len()];
+        (self.view(input, vec![0.into()], |_| origin), Spot { offset: 0.into(), strides: vec![1] })
+    }
+
+    pub fn assemble(&mut self, parts: Vec<(NodeId, Spot)>, shape: Vec<Expr>) -> NodeId {
+        let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
+    }
+}
+
+/// What the rings of a rank graph have made.
+#[derive(Default)]
+pub(super) struct Rings {
+    /// One round gives the output and the log-sums, or all three gradients. The key has the first of those.
+    pub(super) rounds: HashMap<(Ring, Vec<NodeId>), Vec<NodeId>>,
+    /// A rank's own keys or values as they travel, which the backward pass then needs in no other form.
+    pub(super) packed: HashMap<NodeId, NodeId>,
+}

@@ -1,0 +1,56 @@
+//! An op that a user defined, as its function of this rank's shards.
+
+use shardstep_sharding::{Choice, Layout, Run};
+
+use super::{builder::Builder, ops::Shard};
+use crate::{
+    error::{Error, Result},
+    ir::{
+        dag::NodeId,
+        graph::{
+            Node,
+            custom::{Definition, ShardType},
+            op::Op,
+        },
+    },
+};
+
+impl Builder<'_> {
+    pub(super) fn custom(
+        &mut self,
+        node: &Node,
+        definition: &dyn Definition<Op>,
+        operands: &[Shard],
+    ) -> Result<NodeId> {
+        let shard_type = |&Shard { local, shape, layout }| {
+            let runs = layout.offsets(shape, self.mesh).into_iter().zip(layout.local_shape(shape, self.mesh));
+            ShardType {
+                shape,
+                runs: runs.map(|(start, len)| Run { start, len }).collect(),
+                dtype: self.nodes[local].dtype,
+            }
+        };
+        let types: Vec<_> = operands.iter().map(shard_type).collect();
+        let blame = |cause| Error::new(format!("on shards, at {}, {cause}", node.source.line));
+        let (body, shape) = definition.on_shards(&types, self.symbols).map_err(blame)?;
+        if body.nodes[body.outputs[0].node].dtype != node.dtype || shape != node.shape {
+            let (name, line) = (definition.name(), node.source.line);
+            return Err(Error::new(format!(
+                "at {line}, the rules of the op `{name}` give different types or shapes"
+            )));
+        }
+
+        let (whole, choice, mut locals) = (Layout::default(), Choice::default(), Vec::new());
+        for inner in &body.nodes {
+            let shard =
+                |&id: &NodeId| Shard { local: locals[id], shape: &body.nodes[id].shape, layout: &whole };
+            let local = match inner.op {
+                Op::Input(input) => operands[input].local,
+                _ => self.op(inner, &choice, &inner.inputs.iter().map(shard).collect::<Vec<_>>())?,
+            };
+            locals.push(local);
+        }
+        self.guards.extend(body.guards);
+        Ok(locals[body.outputs[0].node])
+    }
+}

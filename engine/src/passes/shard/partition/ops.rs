@@ -1,0 +1,123 @@
+//! What each traced op does on one rank's shards.
+
+use shardstep_sharding::{Choice, Expr, Layout};
+
+use super::builder::Builder;
+use crate::{
+    dtype::DType,
+    error::Result,
+    ir::{
+        dag::NodeId,
+        graph::{
+            Node,
+            op::{Grouping, MapOp, Op, ReduceOp},
+        },
+        local::{LocalNode, LocalOp, Window, position},
+    },
+};
+
+/// An operand, in the layout that its op needs.
+pub(super) struct Shard<'a> {
+    pub local: NodeId,
+    /// The global shape.
+    pub shape: &'a [Expr],
+    pub layout: &'a Layout,
+}
+
+impl Builder<'_> {
+    /// This rank's part of `node`, made as `choice` says.
+    pub fn op(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<NodeId> {
+        let layout = &choice.layout;
+        let shape = layout.local_shape(&node.shape, self.mesh);
+        let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
+        let op = match node.op.clone() {
+            Op::Place { .. } | Op::Like | Op::Relabel { .. } => return Ok(operands[0].local),
+            Op::Custom(custom) => {
+                let mut rules = custom.definitions(self.rules);
+                return self.custom(node, rules.nth(choice.rule).unwrap_or(&*custom.definition), operands);
+            }
+            Op::Input(input) => LocalOp::Input(input),
+            Op::Const(value) => LocalOp::Const(value),
+            Op::Size(size) => LocalOp::Index(size),
+            Op::Iota => LocalOp::Index(&layout.offsets(&node.shape, self.mesh)[0] + &position(&shape)[0]),
+            Op::Map(MapOp::Cast) if let Some(narrow) = self.widened_from(inputs[0], node.dtype) => {
+                return Ok(narrow);
+            }
+            Op::Map(op) => LocalOp::Map(op),
+            Op::Arrange(sources) => {
+                LocalOp::View(arranged(&sources, operands[0].shape.len(), position(&shape)))
+            }
+            Op::Reshape => return Ok(self.reshape(node, choice, &operands[0])),
+            Op::Slice { dim, start, step } => {
+                return Ok(self.slice(node, choice, &operands[0], (dim, &start, step)));
+            }
+            Op::Pad { dim, before } => return Ok(self.pad(node, choice, &operands[0], dim, &before)),
+            Op::Concat { dim } => LocalOp::Concat { dim },
+            Op::Update { dim, start } => LocalOp::Update { dim, start },
+            Op::Reduce { op, dims } => LocalOp::Reduce { op, dims },
+            Op::Contract(labels) => LocalOp::Contract(labels),
+            Op::Grouped(Grouping::OfRows) if operands[2].layout.axes(0).next().is_some() => {
+                return Ok(self.own_groups(operands, shape, node.dtype));
+            }
+            Op::Grouped(grouping) => LocalOp::Grouped(grouping),
+            Op::Selection => return Ok(self.selection(node, layout, operands)),
+            Op::SetSize(symbol) => LocalOp::SetSize(symbol),
+            Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
+            Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
+            Op::Cumsum { dim } => LocalOp::Cumsum { dim },
+            Op::Attention(options) => {
+                let [queries, keys] = [0, 1].map(|at| &operands[at].shape[node.shape.len() - 2]);
+                LocalOp::Attention(options, keys - queries)
+            }
+            Op::Ring(ring) => return Ok(self.ring(&ring, &inputs)),
+            Op::SendRecv { from, to } => return Ok(self.send_recv(inputs[0], from, to)),
+            Op::Host(callback) => LocalOp::Host(callback),
+        };
+        let is_whole_product =
+            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.pending().is_none();
+        let dtype = if is_whole_product { self.nodes[inputs[0]].dtype } else { node.dtype };
+        let result = self.push(op, &inputs, shape, dtype);
+        Ok(if dtype == node.dtype { result } else { self.map(MapOp::Cast, &[result], node.dtype) })
+    }
+
+    /// The node of `dtype` that `wide` is an exact cast of, if there is one.
+    fn widened_from(&self, wide: NodeId, dtype: DType) -> Option<NodeId> {
+        let LocalNode { op: LocalOp::Map(MapOp::Cast), inputs, dtype: found, .. } = &self.nodes[wide] else {
+            return None;
+        };
+        Some(inputs[0]).filter(|&narrow| self.nodes[narrow].dtype == dtype && *found == dtype.widened())
+    }
+
+    /// The products of the rows in this rank's groups, and zeros for the others.
+    fn own_groups(&mut self, operands: &[Shard], shape: Vec<Expr>, dtype: DType) -> NodeId {
+        let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
+        let [start, end] = [(ReduceOp::Min, inputs[2]), (ReduceOp::Max, inputs[3])].map(|(op, list)| {
+            let edge = self.push(LocalOp::Reduce { op, dims: vec![0] }, &[list], Vec::new(), DType::I64);
+            self.view(edge, shape.clone(), |_| Vec::new())
+        });
+        let products = self.push(LocalOp::Grouped(Grouping::OfRows), &inputs, shape.clone(), dtype);
+        let row = self.push(LocalOp::Index(position(&shape).swap_remove(0)), &[], shape, DType::I64);
+        let sides =
+            [self.map(MapOp::Le, &[start, row], DType::Bool), self.map(MapOp::Lt, &[row, end], DType::Bool)];
+        let (is_own, zeros) = (self.map(MapOp::And, &sides, DType::Bool), self.constant(0, products));
+        self.map(MapOp::Select, &[is_own, products, zeros], dtype)
+    }
+
+    fn window(&self, table: &Shard, dim: usize) -> Window {
+        Window {
+            start: table.layout.offsets(table.shape, self.mesh).swap_remove(dim),
+            len: self.nodes[table.local].shape[dim].clone(),
+            total: table.shape[dim].clone(),
+        }
+    }
+}
+
+fn arranged(sources: &[Option<usize>], input_dims: usize, position: Vec<Expr>) -> Vec<Expr> {
+    let mut index = vec![Expr::default(); input_dims];
+    for (source, at) in sources.iter().zip(position) {
+        if let Some(dim) = *source {
+            index[dim] = at;
+        }
+    }
+    index
+}

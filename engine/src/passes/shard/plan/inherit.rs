@@ -1,0 +1,126 @@
+//! Pins ops to the splits that reach them from the user's placements without any communication.
+
+use shardstep_sharding::{Factor, Layout, Mesh, Origin, Pin, Placement, Rule, Value};
+
+use crate::ir::{
+    dag::NodeId,
+    graph::{Graph, Node, op::Op},
+    local::volume,
+    provenance::Phase,
+};
+
+/// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
+pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+    let mut lasting: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        let Origin::Computed(rules) = &mut value.origin else {
+            lasting.push(Layout::default());
+            continue;
+        };
+        let (rule, operands) = (&mut rules[0], Vec::from_iter(node.inputs.iter().map(|&id| &lasting[id])));
+        let mut splits = splits(rule, &operands);
+        let layout = match &node.op {
+            Op::Place { axis, lasts, .. } => {
+                let is_own = |other: usize| mesh.names()[other] == *axis;
+                let lasted = |other: usize| operands[0].placement(other) != Placement::Replicate;
+                splits.retain(|&(other, _)| if is_own(other) { *lasts } else { lasted(other) });
+                result_layout(rule, &splits)
+            }
+            Op::Input(_) => Layout::default(),
+            _ => result_layout(rule, &splits),
+        };
+        splits.retain(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
+        rule.pins.splice(..0, splits.into_iter().map(|(axis, factor)| Pin { axis, factor: Some(factor) }));
+        lasting.push(layout);
+    }
+}
+
+/// Pins elementwise ops that follow a backward pass, such as an optimizer's, to where all their operands must lie.
+/// They are half of a training step's nodes, and leave nothing to choose.
+pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+    let is_uniform = |id: &NodeId| match &graph.nodes[*id].op {
+        Op::Arrange(sources) => sources.iter().all(Option::is_none),
+        op => matches!(op, Op::Const(_)),
+    };
+    let mut settled: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        settled.push(match (&mut value.origin, &node.op) {
+            (Origin::Fixed { result, .. }, _) => Some(result.clone()),
+            (Origin::Computed(rules), Op::Map(_))
+                if node.source.phase > Phase::FIRST && !node.source.is_backward() =>
+            {
+                let layouts = node.inputs.iter().filter(|id| !is_uniform(id)).map(|&id| settled[id].as_ref());
+                let common = layouts.reduce(|a, b| a.filter(|_| a == b)).flatten();
+                let pins = common.and_then(|layout| elementwise_pins(layout, mesh));
+                pins.and_then(|pins| {
+                    rules[0].pins = pins;
+                    common.cloned()
+                })
+            }
+            _ => None,
+        });
+    }
+}
+
+/// The pins that make an elementwise op work in `layout`, if that only splits.
+fn elementwise_pins(layout: &Layout, mesh: &Mesh) -> Option<Vec<Pin>> {
+    let splits = layout.placements().iter().map(|&(placement, axis)| match placement {
+        Placement::Shard(dim) => Some(Pin { axis, factor: Some(dim) }),
+        _ => None,
+    });
+    let others = (0..mesh.sizes().len()).filter(|&axis| layout.placement(axis) == Placement::Replicate);
+    splits.chain(others.map(|axis| Some(Pin { axis, factor: None }))).collect()
+}
+
+/// Pins the ops that work along a split to it. By cost alone, a small tensor would be gathered once instead of
+/// exchanging statistics or edges several times. But whoever splits a tensor expects it to stay split.
+pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
+    let mut inherited: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
+    for (node, value) in graph.nodes.iter().zip(values) {
+        inherited.push(match &mut value.origin {
+            Origin::Fixed { result, .. } => result.clone(),
+            Origin::Computed(rules) => {
+                let splits =
+                    splits(&rules[0], &node.inputs.iter().map(|&id| &inherited[id]).collect::<Vec<_>>());
+                let kept = splits.iter().filter(|&&(_, factor)| works_along(graph, node, &rules[0], factor));
+                let pins: Vec<_> = kept.map(|&(axis, factor)| Pin { axis, factor: Some(factor) }).collect();
+                rules[0].pins.extend(pins);
+                result_layout(&rules[0], &splits)
+            }
+            Origin::Like(other) => inherited[*other].clone(),
+            Origin::Result { .. } => Layout::default(),
+        });
+    }
+}
+
+fn result_layout(rule: &Rule, splits: &[(usize, usize)]) -> Layout {
+    splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
+        let dim = rule.result.iter().position(|&other| other == Some(factor));
+        layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
+    })
+}
+
+/// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.
+fn splits(rule: &Rule, operands: &[&Layout]) -> Vec<(usize, usize)> {
+    let of_operands = operands
+        .iter()
+        .zip(&rule.operands)
+        .flat_map(|(layout, dims)| layout.shards().map(|(dim, axis)| (axis, dims[dim])));
+    let free = of_operands.filter(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
+    let all: Vec<_> = free.chain(rule.pins.iter().map(|pin| (pin.axis, pin.factor))).collect();
+    let agreed = all.iter().enumerate().filter(|&(at, claim)| {
+        !all[..at].contains(claim) && all.iter().all(|other| other.0 != claim.0 || other == claim)
+    });
+    agreed.filter_map(|(_, &(axis, factor))| Some((axis, factor?))).collect()
+}
+
+/// Whether the op acts along `factor`, and exchanges less than its input if that stays split.
+fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
+    let is_reduced = matches!(rule.factors[factor], Factor::Reduced(_));
+    match node.op {
+        Op::Reduce { .. } => is_reduced,
+        Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
+        Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
+        _ => false,
+    }
+}

@@ -1,0 +1,240 @@
+//! Chooses a layout for every tensor of the traced graph, and the reshards between them.
+
+mod cache;
+mod inherit;
+mod linearity;
+mod rules;
+
+use std::rc::Rc;
+
+use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, Value};
+
+use self::cache::Problem;
+use crate::{
+    error::Result,
+    ir::{
+        dag::NodeId,
+        graph::{
+            Graph, Node, locality,
+            op::{Op, Relabel},
+        },
+    },
+    passes::{global::ragged, module::Module, options::Solution},
+};
+
+/// What a task of a plan makes.
+#[derive(Clone, Copy)]
+pub(crate) enum Goal {
+    Node(NodeId),
+    /// This output of the graph, from its node.
+    Output(usize),
+}
+
+/// One tensor to make, and how.
+pub(crate) struct Task {
+    pub target: Goal,
+    /// The positions of earlier tasks.
+    pub operands: Vec<usize>,
+    pub life: Life,
+    pub choice: Choice,
+}
+
+/// A task for each node and each output.
+pub(crate) struct ShardingPlan {
+    pub module: Rc<Module>,
+    pub tasks: Vec<Task>,
+    pub inputs: Vec<Layout>,
+    pub outputs: Vec<Layout>,
+    /// The unbacked sizes at which `cost` holds.
+    pub sizes: Vec<usize>,
+    pub cost: Cost,
+}
+
+/// A graph as the solver takes it.
+pub(crate) struct Planner {
+    module: Rc<Module>,
+    /// One for each node, and then one for each output.
+    values: Vec<Value>,
+}
+
+impl Planner {
+    pub fn new(owned: Module) -> Result<Self> {
+        let (module, graph) = (&owned, &*owned.graph);
+        let is_local = locality::find(graph)?;
+        rules::check_extra_rules(module)?;
+        let mut values = Vec::new();
+        for (id, node) in graph.nodes.iter().enumerate() {
+            let (origin, life) = match &node.op {
+                Op::Input(input) => (input_origin(module, *input, node), Life::Long),
+                Op::Relabel { from, to, .. } => {
+                    (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
+                }
+                Op::Like => (like(module, node.inputs[1]), Life::None),
+                Op::Host(_) | Op::SetSize(_) => (Origin::at(Layout::default()), Life::Short),
+                _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
+                _ => (Origin::Computed(rules::rules(module, node)?), life(&node.op)),
+            };
+            values.push(value(node, origin, node.operands().to_vec(), life));
+        }
+        mark_saved(graph, &mut values);
+        inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
+        inherit::pin_updates(graph, &module.mesh, &mut values);
+        if module.target.costs.links.iter().any(|link| link.latency > 0) {
+            inherit::pin_splits(graph, &mut values);
+        }
+        for (position, output) in graph.outputs.iter().enumerate() {
+            let origin = match (output.updates, given_output(module, position)) {
+                (_, Some(layout)) => Origin::at(layout.clone()),
+                (Some(input), None) => Origin::Like(graph.inputs[input].0),
+                (None, None) => Origin::Result { pending: module.options.keep_pending },
+            };
+            let life = if output.updates.is_some() { Life::None } else { Life::Long };
+            values.push(value(&graph.nodes[output.node], origin, vec![output.node], life));
+        }
+        Ok(Planner { module: Rc::new(owned), values })
+    }
+
+    /// The best plan, if each byte that a rank holds is charged `held_byte`.
+    pub fn solve(&self, held_byte: Cost) -> ShardingPlan {
+        let (Module { graph, mesh, .. }, costs) = (&*self.module, &self.module.target.costs);
+        let symbols = graph.symbols.iter().enumerate();
+        let ranges: Vec<_> = symbols.map(|(id, symbol)| ragged::priced_range(symbol, id, mesh)).collect();
+        let costs = Costs { held_byte, ..costs.clone() };
+        self.adopt(Problem { values: &self.values, mesh, costs: &costs, ranges: &ranges }.solve())
+    }
+
+    /// The plan that makes the choices of `solved`.
+    pub fn adopt(&self, solved: shardstep_sharding::Plan) -> ShardingPlan {
+        let (module, graph) = (&self.module, &self.module.graph);
+        let chosen = |task: usize| solved.choices[task].layout.clone();
+        let input = |(input, &(node, _)): (usize, &(NodeId, String))| match module.parameters[input].is_open {
+            true => chosen(node),
+            false => module.parameters[input].layout.clone(),
+        };
+        let output = |output| {
+            given_output(module, output).map_or_else(|| chosen(graph.nodes.len() + output), Layout::clone)
+        };
+        let (mut inputs, mut outputs): (Vec<_>, Vec<_>) = (
+            graph.inputs.iter().enumerate().map(input).collect(),
+            (0..graph.outputs.len()).map(output).collect(),
+        );
+        if let Some(stages) = &module.stages {
+            for (layout, &stage) in
+                inputs.iter_mut().zip(&stages.inputs).chain(outputs.iter_mut().zip(&stages.outputs))
+            {
+                *layout = stages.confine(std::mem::take(layout), stage);
+            }
+        }
+        let targets =
+            (0..graph.nodes.len()).map(Goal::Node).chain((0..graph.outputs.len()).map(Goal::Output));
+        let tasks = targets.zip(&self.values).zip(solved.choices);
+        let tasks = tasks.map(|((target, value), choice)| Task {
+            target,
+            operands: value.operands.clone(),
+            life: value.life,
+            choice,
+        });
+        ShardingPlan {
+            module: module.clone(),
+            tasks: tasks.collect(),
+            inputs,
+            outputs,
+            sizes: solved.sizes,
+            cost: solved.cost,
+        }
+    }
+}
+
+impl ShardingPlan {
+    /// What a later compilation needs in order to follow this plan, which is for a form of `original`.
+    pub fn into_solution(self, original: &Module) -> Solution {
+        let choices = self.tasks.into_iter().map(|task| task.choice).collect();
+        let solved = shardstep_sharding::Plan { choices, sizes: self.sizes, cost: self.cost };
+        Solution {
+            digest: original.digest(),
+            form: self.module.digest(),
+            recomputation: self.module.recomputation,
+            mesh: original.mesh.clone(),
+            inputs: self.inputs,
+            solved,
+        }
+    }
+
+    /// The node whose value a task makes.
+    pub fn node(&self, task: &Task) -> &Node {
+        let graph = &self.module.graph;
+        &graph.nodes[match task.target {
+            Goal::Node(id) => id,
+            Goal::Output(output) => graph.outputs[output].node,
+        }]
+    }
+}
+
+fn value(node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
+    let (shape, element_bytes) = (node.shape.clone(), node.dtype.bytes());
+    Value { origin, operands, shape, element_bytes, life, is_backward: node.source.is_backward() }
+}
+
+fn life(op: &Op) -> Life {
+    match op {
+        Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
+        Op::Place { .. } | Op::Update { .. } => Life::None,
+        _ => Life::Short,
+    }
+}
+
+/// Gives a long life to the values that a backward pass reads from before it, as all of them are held at once.
+fn mark_saved(graph: &Graph, values: &mut [Value]) {
+    let mut is_saved = vec![false; graph.nodes.len()];
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        match values[id].life {
+            Life::Short if is_saved[id] => values[id].life = Life::Long,
+            Life::None if is_saved[id] => {
+                values[id].operands.iter().for_each(|&operand| is_saved[operand] = true)
+            }
+            _ => {}
+        }
+        for &operand in values[id].operands.iter().filter(|_| node.source.is_backward()) {
+            is_saved[operand] |= graph.nodes[operand].source.phase < node.source.phase;
+        }
+    }
+}
+
+/// An open input keeps the splits that it has, and the planner decides its other axes.
+fn input_origin(module: &Module, input: usize, node: &Node) -> Origin {
+    let layout = &module.parameters[input].layout;
+    if !module.parameters[input].is_open {
+        return Origin::at(layout.clone());
+    }
+    let pins = layout.shards().map(|(dim, axis)| Pin { axis, factor: Some(dim) });
+    Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(0, node.shape.len()) }])
+}
+
+/// The origin of a value that lies as the node `argument` does.
+fn like(module: &Module, argument: NodeId) -> Origin {
+    settled_layout(module, argument).map_or(Origin::Like(argument), |layout| Origin::at(layout.completed()))
+}
+
+/// The layout of the node `argument`, unless the planner chooses it.
+fn settled_layout(module: &Module, argument: NodeId) -> Option<&Layout> {
+    match module.graph.nodes[argument].op {
+        Op::Input(input) if !module.parameters[input].is_open => Some(&module.parameters[input].layout),
+        _ => None,
+    }
+}
+
+/// The layout that an output must have: the caller's, that of the input it updates or lies like, or that of a
+/// `place`.
+fn given_output(module: &Module, position: usize) -> Option<&Layout> {
+    let output = module.graph.outputs[position];
+    let node = &module.graph.nodes[output.node];
+    match (output.updates, &node.op) {
+        (Some(input), _) => settled_layout(module, module.graph.inputs[input].0),
+        _ if position < module.results.len() => Some(&module.results[position]),
+        (None, Op::Relabel { to, kind: Relabel::Place, .. }) => Some(to),
+        (None, Op::Like) => {
+            settled_layout(module, node.inputs[1]).filter(|layout| layout.pending().is_none())
+        }
+        _ => None,
+    }
+}

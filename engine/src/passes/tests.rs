@@ -1,0 +1,240 @@
+//! What fusion and memory planning achieve, and what the checker refuses.
+
+use super::samples::{Tracing, decode_layer, in_a_ring, offloading, program, split, updating};
+use crate::{
+    dtype::DType::{BF16, F32, I64},
+    ir::program::{Action, Place, Program, Stream, verify::verify},
+    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+};
+
+#[track_caller]
+fn assert_launches(program: &Program, count: usize) {
+    assert_eq!(program.instructions.len(), count, "{program}");
+}
+
+#[test]
+fn a_decode_layer_is_five_kernels() {
+    assert_launches(&decode_layer(BF16, 1), 5);
+    assert_launches(&decode_layer(F32, 2), 5);
+}
+
+#[test]
+fn another_norm_activation_and_orientation_fuse_as_well() {
+    let mlp = program(|t| {
+        let (x, [gain, bias]) = (t.input([1, 512], BF16), [0, 1].map(|_| t.input([512], BF16)));
+        let normed = x.layer_norm(gain, bias, 1e-5);
+        let [gate, up] = [0, 1].map(|_| normed.matmul(t.input([512, 2048], BF16)));
+        vec![x + (gate.gelu_tanh() * up).matmul(t.input([2048, 512], BF16))]
+    });
+    assert_launches(&mlp, 2);
+}
+
+#[test]
+fn softmax_is_one_kernel_without_scratch() {
+    let softmax = program(|t| vec![(t.input([t.n, 300.into()], BF16) * 0.5).softmax(-1)]);
+    assert_launches(&softmax, 1);
+    assert_eq!(softmax.scratch_bytes, 0);
+}
+
+#[test]
+fn a_large_product_goes_to_the_library() {
+    let product = program(|t| vec![t.input([t.n, 64.into()], F32).matmul(t.input([64, 32], F32))]);
+    assert_launches(&product, 1);
+    assert!(matches!(product.instructions[0].action, Action::Matmul(_)));
+}
+
+#[test]
+fn a_large_product_adds_its_bias_and_its_residual() {
+    let layer = program(|t| {
+        let x = t.input((t.n, 64), BF16);
+        vec![x + (x.matmul(t.input([64, 64], BF16)) + t.input([64], BF16))]
+    });
+    assert_launches(&layer, 1);
+}
+
+#[test]
+fn an_update_is_in_place_unless_it_would_destroy_what_it_reads() {
+    let scaled = updating(1, |t| vec![t.input([8, 8], F32) * 2.0]);
+    assert_eq!((scaled.instructions.len(), scaled.scratch_bytes), (1, 0));
+    assert_launches(&updating(1, |t| vec![t.input([8, 8], F32).transpose(0, 1) * 2.0]), 2);
+}
+
+#[test]
+fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
+    let both = program(|t| {
+        let inputs = vec![t.input([512, 768], BF16), t.input([768], BF16), t.input([768], BF16)];
+        let out = inputs[0].layer_norm(inputs[1], inputs[2], 1e-5).matmul(t.input([768, 64], BF16));
+        out.square().sum(..).grad(&inputs)
+    });
+    // The norm, the product, the loss's gradient, the product's, and all of the norm's.
+    assert_launches(&both, 5);
+}
+
+#[test]
+fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
+    let body = |t: &Tracing| {
+        let (x, targets) = (t.input([4, 64, 32], BF16), t.input([4, 64], I64));
+        let count = targets.ne(-1).sum(..).replicate("tp");
+        let losses = x.matmul(t.input([32, 5001], BF16).replicate("tp")).cross_entropy(targets, Some(-1));
+        let loss = losses.sum(..) / count;
+        vec![loss, loss.grad(&x)]
+    };
+    for (both, rows) in [(program(body), 256), (split(body), 128)] {
+        let is_large = |&buffer: &usize| both.buffers[buffer].len >= rows * 5001;
+        let readers = both.instructions.iter().filter(|next| next.action.reads().iter().any(is_large));
+        assert_eq!(readers.count(), 2, "the loss, and the product of its gradient:\n{both}");
+        assert!(both.scratch_bytes < rows * 5001 * 3, "{both}");
+    }
+}
+
+#[test]
+fn the_earliest_activations_are_made_again_beside_their_gradients() {
+    let both = program(|t| {
+        let weights = Vec::from_iter((0..24).map(|_| t.input([2048, 2048], BF16)));
+        let out = weights.iter().fold(t.input([8192, 2048], BF16), |x, &weight| x.matmul(weight).gelu());
+        out.square().sum(..).grad(&weights)
+    });
+    let remade = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
+    assert!((1..8).contains(&remade), "{both}");
+    assert!(both.scratch_bytes <= (48 - remade) * 8192 * 2048 * 2, "{both}");
+}
+
+#[test]
+fn a_product_in_groups_looks_its_rows_up_itself() {
+    let products = program(|t| {
+        let rows = t.input([50, 256], BF16).take(0, t.input([400], I64));
+        vec![rows.grouped_matmul(t.input([8, 256, 64], BF16), &t.input([400], I64).group_by(8))]
+    });
+    assert!(products.scratch_bytes < 400 * 256, "{products}");
+}
+
+#[test]
+fn attention_and_its_gradients_copy_no_heads() {
+    let both = program(|t| {
+        let (x, weights) =
+            (t.input([2, 80, 32], BF16), Vec::from_iter((0..4).map(|_| t.input([32, 4, 16], BF16))));
+        let [q, k, v] = [0, 1, 2].map(|at| Tensor::einsum("btw,wkd->btkd", x, weights[at]).transpose(1, 2));
+        let mixed = q.attention(k, v, AttentionOptions::new().causal());
+        Tensor::einsum("bktd,wkd->btw", mixed, weights[3]).square().sum(..).grad(&weights)
+    });
+    let count = |test: fn(&Action) -> bool| both.instructions.iter().filter(|i| test(&i.action)).count();
+    // The kernels are the loss's gradient, and the dots of the output with its own.
+    assert_eq!(
+        [count(|a| matches!(a, Action::Attend(_))), count(|a| matches!(a, Action::Kernel(_)))],
+        [3, 2],
+        "{both}"
+    );
+}
+
+#[test]
+fn queries_that_were_joined_from_halves_copy_no_heads() {
+    let layer = program(|t| {
+        let (x, [input, output]) = (t.input([2, 80, 32], BF16), [0, 1].map(|_| t.input([32, 4, 16], BF16)));
+        let [k, v] = [0, 1].map(|_| t.input([2, 4, 80, 16], BF16));
+        let q = Tensor::einsum("btw,wkd->btkd", x, input);
+        let q = Tensor::cat([-q.narrow(-1, 8, 8), q.narrow(-1, 0, 8)], -1).transpose(1, 2);
+        vec![Tensor::einsum("bktd,wkd->btw", q.attention(k, v, AttentionOptions::new()), output)]
+    });
+    // A product, the halves, attention and a product.
+    assert_launches(&layer, 4);
+}
+
+#[test]
+fn split_weights_and_their_gradients_travel_beside_products() {
+    let both = split(|t| {
+        let (x, weights) =
+            (t.input([4096, 256], F32), Vec::from_iter((0..6).map(|_| t.input([256, 256], F32))));
+        weights.iter().fold(x, |x, &weight| x.matmul(weight).tanh()).sum(..).grad(&weights)
+    });
+    let collectives = both.instructions.iter().filter(|i| matches!(i.action, Action::Collective(_)));
+    let streams: Vec<_> = collectives.map(|instruction| instruction.stream).collect();
+    // Nothing can run beside the first gather and the last reduce-scatter.
+    assert_eq!(
+        streams,
+        [&[Stream::Main][..], &[Stream::Collectives; 6 + 5 + 6 - 2], &[Stream::Main]].concat(),
+        "{both}"
+    );
+}
+
+#[test]
+fn a_weighted_sum_of_a_few_rows_that_are_looked_up_is_one_kernel() {
+    let mixed = program(|t| {
+        let rows = t.input([900, 512], BF16).take(0, t.input([100, 8], I64));
+        vec![(rows * t.input([100, 8, 1], F32)).sum(1)]
+    });
+    assert_launches(&mixed, 1);
+}
+
+fn chain(length: usize) -> Program {
+    program(|t| vec![(0..length).fold(t.input([1024], F32), |x: Tensor, _| x.cumsum(0))])
+}
+
+#[test]
+fn a_chain_reuses_two_places() {
+    assert_eq!(chain(10).scratch_bytes, 2 * 4096);
+}
+
+#[test]
+fn the_checker_refuses_broken_programs() {
+    let refusal = |damage: &dyn Fn(&mut Program)| {
+        let mut program = chain(3);
+        damage(&mut program);
+        verify(&program).unwrap_err().to_string()
+    };
+    let written = |program: &Program, at: usize| program.instructions[at].action.writes()[0];
+    let put = |program: &mut Program, at: usize, place: Place| {
+        let buffer = written(program, at);
+        program.buffers[buffer].place = place;
+    };
+    assert!(refusal(&|p| p.instructions.swap(0, 1)).contains("unfinished or overwritten"));
+    assert!(
+        refusal(&|p| p.instructions[1].stream = Stream::Collectives)
+            .contains("without waiting for its writer")
+    );
+    assert!(refusal(&|p| put(p, 1, Place::Scratch(256))).contains("while it is in use"));
+    assert!(refusal(&|p| put(p, 0, Place::Input(0))).contains("not the program's to write"));
+    assert!(refusal(&|p| put(p, 2, Place::Scratch(0))).contains("at the end"));
+}
+
+#[test]
+fn a_ring_gives_all_ranks_the_same_causal_work_at_every_turn() {
+    let programs = in_a_ring(4, |t| {
+        let [q, k, v] = [0, 1, 2].map(|_| t.input([2, 4096, 16], F32));
+        vec![q.attention(k, v, AttentionOptions::new().causal())]
+    });
+    for program in &programs {
+        let scores = program.instructions.iter().filter_map(|instruction| {
+            let Action::Attend(attend) = &instruction.action else { return None };
+            let [queries, keys, reach] =
+                [&attend.queries, &attend.keys, &attend.reach].map(|size| size.known().unwrap());
+            Some((0..queries).map(|query| (query + reach + 1).clamp(0, keys)).sum::<i64>())
+        });
+        let turns: Vec<_> = scores.collect();
+        assert!(
+            turns.len() == 4 && turns.iter().all(|scores| (scores - 1024 * 1024 / 2).abs() <= 512),
+            "{turns:?}"
+        );
+    }
+}
+
+#[test]
+fn offloaded_activations_travel_beside_products_and_come_back_late() {
+    let both = offloading(|t| {
+        let (x, weights) =
+            (t.input([32_768, 8192], BF16), Vec::from_iter((0..8).map(|_| t.input([8192, 8192], BF16))));
+        weights.iter().fold(x, |x, &weight| x.matmul(weight).gelu()).square().sum(..).grad(&weights)
+    });
+    let on = |stream| {
+        Vec::from_iter((0..both.instructions.len()).filter(|&at| both.instructions[at].stream == stream))
+    };
+    let (out, back) = (on(Stream::Offload), on(Stream::Prefetch));
+    assert!(out.len() >= 3 && back.len() == out.len(), "{both}");
+    for &copy in out.iter().chain(&back) {
+        let beside = both.instructions[copy..]
+            .iter()
+            .take_while(|i| i.stream != Stream::Main || !i.after.contains(&copy));
+        let products = beside.filter(|i| matches!(i.action, Action::Matmul(_))).count();
+        // A copy takes as long as two products, and may queue behind the others.
+        assert!((2..=2 * out.len()).contains(&products), "{products} beside {copy} in {both}");
+    }
+}

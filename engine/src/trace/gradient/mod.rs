@@ -1,0 +1,93 @@
+//! Reverse-mode differentiation, which adds the backward pass to the graph being traced.
+
+mod attention;
+mod backpropagate;
+pub(crate) mod detached;
+mod local;
+mod rules;
+
+use std::rc::Rc;
+
+use super::{
+    build::{op, variable},
+    handle::Tensor,
+    record::{next_phase, record, scope, with},
+};
+use crate::{
+    error::Result,
+    ir::graph::{locality, op::Op},
+    runtime::tree::Tree,
+};
+
+impl Tensor {
+    /// The gradient of this float, which has no dimensions, with respect to each tensor of `of`.
+    ///
+    /// It is zero for a tensor that this does not depend on, and for integers. Equal elements share the
+    /// gradient of a maximum or minimum. A tensor of `of` may not be a constant, a transpose or a broadcast.
+    /// Only a tensor's own uses count, not those of another that was computed in the same way.
+    /// The gradient of an argument lies as the argument does.
+    #[track_caller]
+    pub fn grad<P: Tree>(self, of: &P) -> P {
+        let sources: Vec<_> = of.named_tensors().into_iter().map(|(_, tensor)| tensor).collect();
+        let gradients = record("grad", &[self], || {
+            ensure!(
+                self.extents()?.is_empty() && self.element()?.is_float(),
+                "it needs one float, such as a sum"
+            );
+            for source in &sources {
+                // Ops look through these, so that their users could not all be found.
+                let is_elusive =
+                    matches!(with(|tracer| tracer.origin(*source))?.0, Op::Const(_) | Op::Arrange(_));
+                ensure!(
+                    !is_elusive,
+                    "{source:?} is a constant or a view: use the tensor that it is made from"
+                );
+            }
+            with(|tracer| tracer.settle_draws(&[tracer.id(self)?]))?;
+            let is_local = with(|tracer| Ok(locality::find(&tracer.graph)?[tracer.id(self)?]))?;
+            ensure!(!is_local, "it is a local tensor: call `global` on it first");
+            let one = Tensor::ones((), self.element()?);
+            next_phase()?;
+            // The scope is restored when this ends.
+            let gradients = scope("backward", || backpropagate::pull_back(&[(self, one)], &sources))?;
+            // Two sources may have one gradient.
+            let gradients = gradients.into_iter().map(|gradient| variable(|| Ok(gradient)));
+            let gradients = gradients.collect::<Result<Vec<_>>>()?;
+            next_phase().map(|()| gradients)
+        });
+        let mut gradients = gradients.into_iter().flatten();
+        of.map_tensors(|_, _| gradients.next().unwrap_or(Tensor::FAILED))
+    }
+
+    /// The same values, through which no gradient flows.
+    #[track_caller]
+    pub fn stop_gradient(self) -> Tensor {
+        op("stop_gradient", &[self], || self.stopped())
+    }
+
+    /// The same values, with a gradient rule of your own in the place of the ops that made them.
+    ///
+    /// From the gradient of the result, `rule` gives that of each of `inputs`, with its shape and type.
+    #[track_caller]
+    pub fn with_gradient(
+        self,
+        inputs: impl AsRef<[Tensor]>,
+        rule: impl Fn(Tensor) -> Vec<Tensor> + 'static,
+    ) -> Tensor {
+        op("with_gradient", &[self], || self.marked(inputs.as_ref(), rule))
+    }
+
+    /// As [`Tensor::with_gradient`], for a function of one `input`.
+    pub(super) fn derived(self, input: Tensor, rule: impl Fn(Tensor) -> Tensor + 'static) -> Result<Tensor> {
+        self.marked(&[input], move |gradient| vec![rule(gradient)])
+    }
+
+    /// A mark that passes no gradient on.
+    fn stopped(self) -> Result<Tensor> {
+        self.marked(&[], |_| Vec::new())
+    }
+
+    fn marked(self, inputs: &[Tensor], rule: impl Fn(Tensor) -> Vec<Tensor> + 'static) -> Result<Tensor> {
+        with(|tracer| tracer.mark(&[&[self], inputs].concat(), Some(Rc::new(rule))))
+    }
+}

@@ -1,0 +1,157 @@
+//! The gradient of each primitive op.
+
+use std::{f64::consts::FRAC_2_SQRT_PI, rc::Rc};
+
+use shardstep_sharding::Expr;
+
+use super::{attention, local};
+use crate::{
+    error::{Error, Result},
+    ir::graph::op::{AttentionPart, Contraction, Grouping, MapOp, Op, ReduceOp},
+    trace::{
+        build::node,
+        dim::Dim,
+        handle::Tensor,
+        marks::Decomposition,
+        tensor::{groups::grouped, product::contraction},
+    },
+};
+
+/// The gradient of each of the `inputs` that is `wanted`, from the `gradient` of the op's `result`.
+pub(super) fn pull_back(
+    op: &Op,
+    inputs: &[Tensor],
+    result: Tensor,
+    gradient: Tensor,
+    wanted: impl Fn(usize) -> bool,
+) -> Result<Vec<Option<Tensor>>> {
+    if let Op::Attention(options) = op {
+        return Ok(attention::pull_back(*options, inputs, result, gradient)?.map(Some).into());
+    }
+    (0..inputs.len())
+        .map(|at| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose())
+        .collect()
+}
+
+/// For a primitive that has no rule of its own, the same in others.
+pub(super) fn decomposition(op: &Op) -> Option<Decomposition> {
+    match *op {
+        Op::Attention(options) if options.part != AttentionPart::Output => {
+            Some(Rc::new(move |inputs| attention::in_primitives(options, inputs)))
+        }
+        _ => None,
+    }
+}
+
+fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Result<Tensor> {
+    let (x, shape) = (inputs[at], inputs[at].extents()?);
+    // Position `i` of `dim` is the gradient's `start + i`.
+    let part_from = |dim: usize, start: Expr| g.derive(Op::Slice { dim, start, step: 1 }, shape.clone());
+    Ok(match op.clone() {
+        Op::Map(op) => of_element(op, inputs, at, y, g)?,
+        Op::Arrange(sources) => {
+            let repeated: Vec<_> =
+                (0..sources.len()).filter(|&d| sources[d].is_none()).map(|d| d as isize).collect();
+            let kept: Vec<_> = sources.iter().flatten().collect();
+            let back = (0..shape.len()).map(|dim| kept.iter().position(|&&source| source == dim));
+            g.sum(repeated).arrange(back.collect(), shape)?
+        }
+        Op::Reshape => g.regroup(shape)?,
+        Op::Slice { dim, start, step: 1 } => g.derive(Op::Pad { dim, before: start }, shape)?,
+        Op::Slice { dim, start, step } => {
+            let places = Tensor::arange(y.dim(dim as isize)) * step + Dim::new(start)?;
+            zeros(x).index_add(dim as isize, places, g)
+        }
+        Op::Pad { dim, before } => g.derive(Op::Pad { dim, before: Expr::default() - before }, shape)?,
+        Op::Concat { dim } => part_from(
+            dim,
+            inputs[..at].iter().map(|part| Ok(part.extents()?.swap_remove(dim))).sum::<Result<_>>()?,
+        )?,
+        Op::Update { .. } if at == 0 => node(op.clone(), &[g, zeros(inputs[1])], shape, g.element()?)?,
+        Op::Update { dim, start } => part_from(dim, start)?,
+        Op::Reduce { op, dims } => {
+            let spread = |reduced: Tensor| reduced.with_units(&dims)?.expand(&shape);
+            if op == ReduceOp::Sum {
+                return spread(g);
+            }
+            let is_best = x.eq(spread(y)?);
+            let ties = is_best.sum(Vec::from_iter(dims.iter().map(|&dim| dim as isize)));
+            is_best.select(spread(g / ties.cast(g.element()?))?, 0)
+        }
+        Op::Contract(Contraction { lhs, rhs, out }) => match at {
+            0 => contraction((g, out), (inputs[1], rhs), lhs)?,
+            _ => contraction((inputs[0], lhs), (g, out), rhs)?,
+        },
+        Op::Grouped(grouping) => {
+            let (other, [starts, ends]) = (inputs[1 - at], [inputs[2], inputs[3]]);
+            match (grouping, at) {
+                (Grouping::OfRows, 0) => grouped(grouping, [g, other.transpose(1, 2), starts, ends]),
+                (Grouping::OfRows, _) => grouped(Grouping::OfSums, [other, g, starts, ends]),
+                (Grouping::OfSums, 0) => grouped(Grouping::OfRows, [other, g.transpose(1, 2), starts, ends]),
+                (Grouping::OfSums, _) => grouped(Grouping::OfRows, [other, g, starts, ends]),
+            }?
+        }
+        Op::Take { dim } => {
+            let count: Expr = inputs[1].extents()?.iter().product();
+            let rows = g.regroup(x.extents_with(dim, [count.clone()])?)?;
+            zeros(x).index_add(dim as isize, inputs[1].regroup(vec![count])?, rows)
+        }
+        Op::ScatterAdd { .. } if at == 0 => g,
+        Op::ScatterAdd { dim } => g.take(dim as isize, inputs[1]),
+        Op::Cumsum { dim } => {
+            let (dim, len) = (dim as isize, x.dim(dim as isize));
+            let backwards = -Tensor::arange(len) + (len - 1);
+            g.take(dim, backwards).cumsum(dim).take(dim, backwards)
+        }
+        Op::Like => g,
+        Op::Place { .. } => g.derive(op.clone(), shape)?,
+        Op::Relabel { from, to, kind } => local::pull_back((&from, &to, kind), x, y, g)?,
+        Op::Host(_) => {
+            return Err(Error::new("it has no gradient: follow it with `with_gradient` or `stop_gradient`"));
+        }
+        Op::Input(_)
+        | Op::Const(_)
+        | Op::Size(_)
+        | Op::SetSize(_)
+        | Op::Selection
+        | Op::Iota
+        | Op::Attention(_)
+        | Op::Ring(_)
+        | Op::SendRecv { .. }
+        | Op::Custom(_) => {
+            return Err(Error::internal(format!("{op:?} has no gradient for one input")));
+        }
+    })
+}
+
+fn zeros(like: Tensor) -> Tensor {
+    Tensor::zeros(like.shape(), like.dtype())
+}
+
+fn of_element(op: MapOp, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Result<Tensor> {
+    let (x, other) = (inputs[at], inputs[inputs.len() - 1 - at]);
+    Ok(match (op, at) {
+        (MapOp::Add, _) | (MapOp::Sub, 0) => g,
+        (MapOp::Neg | MapOp::Sub, _) => -g,
+        (MapOp::Mul, _) => g * other,
+        (MapOp::Div, 0) => g / other,
+        (MapOp::Div, _) => -g * (y / x),
+        (MapOp::Abs, _) => x.eq(0).select(0, x.lt(0).select(-g, g)),
+        (MapOp::Exp, _) => g * y,
+        (MapOp::Log, _) => g / x,
+        (MapOp::Sqrt, _) => g / (y + y),
+        (MapOp::Sin, _) => g * x.cos(),
+        (MapOp::Cos, _) => -g * x.sin(),
+        (MapOp::Tanh, _) => g * (1.0 - y * y),
+        (MapOp::Erf, _) => g * (FRAC_2_SQRT_PI * (-(x * x)).exp()),
+        (MapOp::Floor, _) => zeros(x),
+        (MapOp::Pow, 0) => other.eq(0).select(0, g * other * x.pow(other - 1)),
+        (MapOp::Pow, _) => other.eq(0).select(0, g * y * other.log()),
+        (MapOp::Cast, _) => g.cast(x.element()?),
+        (MapOp::Max, _) => x.lt(other).select(0, x.eq(other).select(g * 0.5, g)),
+        (MapOp::Min, _) => x.gt(other).select(0, x.eq(other).select(g * 0.5, g)),
+        (MapOp::Select, 1) => inputs[0].select(g, 0),
+        (MapOp::Select, _) => inputs[0].select(0, g),
+        _ => return Err(Error::internal(format!("{op:?} has no gradient"))),
+    })
+}

@@ -1,0 +1,46 @@
+//! Nodes that matter only to gradients, and are gone when the trace ends.
+//!
+//! A *mark* passes its first input on. A *twin* repeats an earlier node: each tensor that the user holds is a variable
+//! of its own to `grad`, so common subexpressions are merged only after all gradients have been taken.
+
+use std::{collections::HashMap, rc::Rc};
+
+use super::handle::Tensor;
+use crate::{
+    error::Result,
+    ir::{
+        dag::NodeId,
+        graph::{
+            Graph,
+            op::{MapOp, Op},
+        },
+    },
+};
+
+/// The op of a mark. No other node casts a tensor to its own type.
+pub(super) const MARK: Op = Op::Map(MapOp::Cast);
+
+/// From the gradient of a mark, gives that of each of its inputs after the first.
+pub(super) type Pullback = Rc<dyn Fn(Tensor) -> Vec<Tensor>>;
+
+/// Computes an op's result from its operands, by other ops.
+pub(super) type Decomposition = Rc<dyn Fn(&[Tensor]) -> Result<Tensor>>;
+
+/// The marks of a trace that have a rule of their own. The others pass their gradient to their only input.
+pub(super) type Marks = HashMap<NodeId, Pullback>;
+
+impl Graph {
+    /// Makes whatever reads a mark read its first input instead, and whatever reads a twin its entry in `originals`.
+    pub(super) fn bypass(&mut self, originals: &[NodeId]) {
+        let mut meant: Vec<NodeId> = Vec::with_capacity(self.nodes.len());
+        for (id, &original) in originals.iter().enumerate() {
+            self.nodes[id].inputs.iter_mut().for_each(|input| *input = meant[*input]);
+            let node = &self.nodes[id];
+            meant.push(match node.op == MARK && self.nodes[node.inputs[0]].dtype == node.dtype {
+                true => node.inputs[0],
+                false => meant.get(original).copied().unwrap_or(id),
+            });
+        }
+        self.outputs.iter_mut().for_each(|output| output.node = meant[output.node]);
+    }
+}
