@@ -98,3 +98,8 @@ pub(crate) fn show(size: &Expr, symbols: &[Symbol]) -> String {
         _ => var.to_string(),
     })
 }
+
+/// Whether `expr` is a multiple of `count`, whatever its variables are.
+pub(crate) fn is_multiple(expr: &Expr, count: usize) -> bool {
+    expr.terms().iter().all(|term| term.scale % count as i64 == 0)
+}

@@ -12,14 +12,14 @@ use super::{
     grouped, matmul,
     memory::{Bytes, Span},
     nest::plan::Plan,
-    sweep,
+    scan,
 };
 use crate::{
     backend::executor::{Block, Call, Executable},
     error::{Error, Result},
     ir::{
         kernel::Def,
-        program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, SetSize, Sweep},
+        program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter, SetSize},
         provenance::Provenance,
         size::Symbol,
     },
@@ -31,7 +31,7 @@ enum Task {
     Matmul(Box<Matmul>),
     Grouped(Box<Grouped>),
     Attend(Box<Attend>),
-    Sweep(Sweep),
+    ScanScatter(ScanScatter),
 }
 
 impl Task {
@@ -41,7 +41,7 @@ impl Task {
             Task::Matmul(matmul) => matmul::run(matmul, frame),
             Task::Grouped(grouped) => grouped::run(grouped, frame),
             Task::Attend(attend) => attend::run(attend, frame),
-            Task::Sweep(sweep) => sweep::run(sweep, frame),
+            Task::ScanScatter(scan) => scan::run(scan, frame),
         }
     }
 }
@@ -98,7 +98,7 @@ impl Loaded {
                 Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
-                Action::Sweep(sweep) => open.tasks.push((Task::Sweep(sweep), name)),
+                Action::ScanScatter(scan) => open.tasks.push((Task::ScanScatter(scan), name)),
                 Action::Collective(c) => {
                     open.stop = stop(Stop::Exchange(Exchange::new(c, &cpu.rank, &cpu.mesh)?))
                 }

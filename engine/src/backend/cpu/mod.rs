@@ -16,8 +16,8 @@ mod memory;
 mod nest;
 mod packed;
 mod product;
+mod scan;
 mod simd;
-mod sweep;
 #[cfg(test)]
 mod tests;
 

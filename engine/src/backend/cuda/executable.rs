@@ -8,10 +8,9 @@ use shardstep_sharding::{Expr, Role};
 
 use super::{
     bucket::Bucket,
-    exchange,
+    exchange, gemm,
     memory::GpuBlock,
     pool::SharedPool,
-    product,
     sequence::{Addresses, Sequence},
 };
 use crate::{
@@ -19,16 +18,16 @@ use crate::{
     error::{Error, Result},
     ir::program::{
         Action, Buffer, Place, Program,
-        regions::{Mode, Region},
+        regions::{CaptureRegion, Mode},
     },
 };
 
 pub(super) struct CudaExecutable {
-    variants: Vec<Variant>,
+    variants: Vec<BucketVariant>,
     program: Program,
     /// The sizes that choose a bucket, which are the same on all ranks.
     bucketed: Vec<usize>,
-    regions: Vec<Region>,
+    regions: Vec<CaptureRegion>,
     legs: Vec<Leg>,
     /// The sizes, and then the counts of the collective that is running.
     sizes: Block,
@@ -40,7 +39,7 @@ pub(super) struct CudaExecutable {
     pool: SharedPool,
 }
 
-struct Variant {
+struct BucketVariant {
     bucket: Bucket,
     capture: Option<Capture>,
     sequence: Sequence,
@@ -65,9 +64,9 @@ struct Leg {
 }
 
 impl Leg {
-    fn all(program: &Program, regions: &[Region]) -> Vec<Leg> {
+    fn all(program: &Program, regions: &[CaptureRegion]) -> Vec<Leg> {
         let mut start = 0;
-        let leg = |own: &[Region]| {
+        let leg = |own: &[CaptureRegion]| {
             let host = own.last().filter(|last| last.mode == Mode::Host).map(|last| last.instructions.start);
             let regions = start..start + own.len() - usize::from(host.is_some());
             start += own.len();
@@ -141,12 +140,12 @@ impl CudaExecutable {
             let at = self.addresses(call)?;
             let sequence = Sequence::new(pool, &self.program, &self.regions, &bucket)?;
             // SAFETY: these are the program's places, and the work ends before this returns.
-            unsafe { sequence.warm_up_products(pool, &self.program, &at) }?;
+            unsafe { sequence.warm_up_gemms(pool, &self.program, &at) }?;
             Ok(sequence)
         })?;
         // SAFETY: as above.
-        unsafe { sequence.warm_up_exchanges(pool, &self.program, &self.addresses(call)?) }?;
-        self.variants.push(Variant { bucket, capture: None, sequence });
+        unsafe { sequence.warm_up_collectives(pool, &self.program, &self.addresses(call)?) }?;
+        self.variants.push(BucketVariant { bucket, capture: None, sequence });
         Ok(self.variants.len() - 1)
     }
 
@@ -167,7 +166,7 @@ impl CudaExecutable {
     }
 
     /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.
-    fn enqueue(&self, leg: &Leg, variant: &Variant, call: &Call) -> Result {
+    fn enqueue(&self, leg: &Leg, variant: &BucketVariant, call: &Call) -> Result {
         let (stream, capture) = (self.pool.queue.stream()?, variant.capture_for(call));
         self.pool.queue.name(&leg.name);
         for region in leg.regions.clone() {
@@ -228,7 +227,7 @@ impl Executable for CudaExecutable {
         variant.capture = None;
         // The pool's own stream orders the frees of blocks, which a capture would swallow.
         let stream = Stream::new(&self.pool.gpu)?;
-        let capture = |region: &Region| {
+        let capture = |region: &CaptureRegion| {
             // SAFETY: the graph is launched only while the call's blocks lie at these addresses.
             let enqueue = || unsafe {
                 variant.sequence.enqueue(&stream, &self.program, region.instructions.clone(), &at)
@@ -272,7 +271,7 @@ impl Executable for CudaExecutable {
     }
 }
 
-impl Variant {
+impl BucketVariant {
     fn capture_for(&self, call: &Call) -> Option<&Capture> {
         self.capture.as_ref().filter(|capture| extents(call).eq(capture.blocks.iter().copied()))
     }
@@ -298,7 +297,7 @@ fn library_sizes(program: &Program) -> Vec<u8> {
     let mut used = vec![0; program.symbols.len()];
     for instruction in &program.instructions {
         let extents: Vec<&Expr> = match &instruction.action {
-            Action::Matmul(matmul) => product::bucketed_extents(matmul, &program.buffers).iter().collect(),
+            Action::Matmul(matmul) => gemm::bucketed_extents(matmul, &program.buffers).iter().collect(),
             Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
             _ => continue,
         };

@@ -4,8 +4,8 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use shardstep_device::{Compiler, Function, Gpu};
 
-use super::codegen::{ENTRY, Launch, Target};
-use crate::error::Result;
+use super::codegen::launch::{ENTRY, KernelLaunch};
+use crate::{error::Result, passes::target::GpuSpec};
 
 /// Kernels by their source. They stay until the pool's work has ended.
 pub(super) struct Kernels {
@@ -18,13 +18,13 @@ impl Kernels {
         Kernels { gpu, loaded: RefCell::default() }
     }
 
-    pub fn target(&self) -> Target {
+    pub fn target(&self) -> GpuSpec {
         let properties = self.gpu.properties();
-        Target::new(properties.capability, properties.multiprocessors)
+        GpuSpec::new(properties.capability, properties.multiprocessors)
     }
 
     /// The kernel of each launch. Those that are new are compiled in parallel, each once.
-    pub fn load(&self, launches: &[&Launch]) -> Result<Vec<Rc<Function>>> {
+    pub fn load(&self, launches: &[&KernelLaunch]) -> Result<Vec<Rc<Function>>> {
         let mut loaded = self.loaded.borrow_mut();
         let mut new: Vec<_> = launches.iter().filter(|launch| !loaded.contains_key(&launch.source)).collect();
         // The longest take the most time, so they start first.

@@ -10,7 +10,7 @@ use std::{
 
 use shardstep_device::{Address, Arena, Gpu, Heap, HeapMemory, HostMemory, Stream};
 
-use super::queue::{Queue, Ticket};
+use super::queue::{Ticket, WorkQueue};
 use crate::{
     backend::executor::{Block, Memory, Usage, no_scratch},
     error::{Error, Result},
@@ -151,7 +151,7 @@ impl Allocator {
     }
 
     /// Grows both arenas to at least these sizes, after returning freed blocks to the driver.
-    pub fn reserve(&self, queue: &Queue, program: &str, scratch: usize, workspace: usize) -> Result {
+    pub fn reserve(&self, queue: &WorkQueue, program: &str, scratch: usize, workspace: usize) -> Result {
         queue.finish()?;
         self.heap.trim()?;
         self.grow(&self.scratch, scratch, program)?;

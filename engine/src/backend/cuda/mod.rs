@@ -4,16 +4,17 @@
 //! becomes a [`sequence`] of launches, which an [`executable`] captures and replays.
 
 mod bucket;
-mod codegen;
+pub(crate) mod codegen;
 mod exchange;
 mod executable;
+pub(crate) mod executor;
 mod faults;
 mod fork;
+mod gemm;
 mod kernels;
 mod memory;
 mod moves;
 mod pool;
-mod product;
 mod queue;
 mod sequence;
 mod staging;

@@ -1,41 +1,39 @@
 //! What the programs of one rank share on its GPU.
 
-use std::{cell::Cell, ffi::c_void, mem, ops::Deref, rc::Rc, sync::Arc};
+use std::{cell::Cell, mem, ops::Deref, rc::Rc, sync::Arc};
 
 use shardstep_collectives::{DeviceGroup, DeviceSlice};
-use shardstep_device::{Address, Gpu, Stream};
+use shardstep_device::{Gpu, Stream};
 use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
 use super::{
-    executable::CudaExecutable,
     faults::Faults,
     kernels::Kernels,
     memory::{Allocator, GpuBlock},
     moves::{MOST_COPIED_BYTES, MOST_WRITTEN_BYTES, Move},
-    queue::Queue,
+    queue::WorkQueue,
     staging::Staging,
 };
 use crate::{
-    backend::executor::{Block, Executable, Executor, Rows, Usage},
+    backend::executor::Block,
     error::{Error, Result},
-    ir::program::Program,
 };
 
-pub(super) struct Pool {
+pub(super) struct GpuPool {
     pub gpu: Gpu,
-    pub queue: Queue,
+    pub queue: WorkQueue,
     pub memory: Allocator,
     pub kernels: Kernels,
     pub faults: Faults,
     pub captures: Cell<usize>,
     pub sent_bytes: Cell<u64>,
-    staging: Staging,
+    pub staging: Staging,
     mesh: Mesh,
     pub rank: Rc<Rank>,
 }
 
-impl Pool {
+impl GpuPool {
     pub fn alloc(&self, bytes: usize) -> Result<Block> {
         if bytes > MOST_COPIED_BYTES {
             // Moves that are not yet enqueued may hold on to memory that could be reused.
@@ -116,16 +114,16 @@ impl Pool {
 
 /// A share in a pool. The last one waits for the pool's work before anything that it uses is freed.
 #[derive(Clone)]
-pub(super) struct SharedPool(Rc<Pool>);
+pub(super) struct SharedPool(Rc<GpuPool>);
 
 impl SharedPool {
     pub fn new(rank: &Rc<Rank>, mesh: &Mesh) -> Result<Self> {
         let gpu = rank.gpu().ok_or_else(|| Error::internal("a CUDA executor on a rank without a GPU"))?;
         let stream = Arc::new(Stream::new(&gpu)?);
-        Ok(SharedPool(Rc::new(Pool {
+        Ok(SharedPool(Rc::new(GpuPool {
             gpu,
             memory: Allocator::new(&stream)?,
-            queue: Queue::new(rank, stream)?,
+            queue: WorkQueue::new(rank, stream)?,
             kernels: Kernels::new(gpu),
             faults: Faults::new(gpu),
             captures: Cell::new(0),
@@ -138,9 +136,9 @@ impl SharedPool {
 }
 
 impl Deref for SharedPool {
-    type Target = Pool;
+    type Target = GpuPool;
 
-    fn deref(&self) -> &Pool {
+    fn deref(&self) -> &GpuPool {
         &self.0
     }
 }
@@ -151,64 +149,5 @@ impl Drop for SharedPool {
             tracing::debug!("the GPU's work did not end, so its memory is not freed");
             mem::forget(self.0.clone());
         }
-    }
-}
-
-impl Executor for SharedPool {
-    fn alloc(&self, bytes: usize) -> Result<Block> {
-        self.0.alloc(bytes)
-    }
-
-    unsafe fn wrap(&self, pointer: *mut c_void, bytes: usize) -> Result<Block> {
-        self.memory.wrap(pointer as Address, bytes, self.queue.now())
-    }
-
-    unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
-        // SAFETY: the caller vouches for the stream.
-        unsafe { self.queue.redirect(stream) }
-    }
-
-    fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result {
-        self.0.write(to, offset, data)
-    }
-
-    fn read(&self, from: &Block, offset: usize, data: &mut [u8]) -> Result {
-        let _span = tracing::debug_span!("read", rank = self.rank.index(), bytes = data.len()).entered();
-        let block = GpuBlock::of(from)?;
-        let address = block.range(offset, data.len())?;
-        self.queue.wait(if self.queue.is_shared() { self.queue.now() } else { block.written.get() })?;
-        self.faults.check()?;
-        // SAFETY: the range lies in the block, whose last writer has ended.
-        unsafe { self.staging.download(&self.queue, address, data) }
-    }
-
-    fn copy(&self, from: &Block, to: &Block, rows: &[Rows]) -> Result {
-        let (source, target) = (GpuBlock::of(from)?, GpuBlock::of(to)?);
-        for &Rows { from: reads, to: writes, bytes, rows } in
-            rows.iter().filter(|r| r.bytes > 0 && r.rows > 0)
-        {
-            let locate = |block: &GpuBlock, (offset, pitch): (usize, usize)| {
-                let span = (rows - 1).saturating_mul(pitch).saturating_add(bytes);
-                block.range(offset, span).map(|address| (address, pitch))
-            };
-            let rows = Move { from: locate(source, reads)?, to: locate(target, writes)?, bytes, rows };
-            // SAFETY: the rows lie in the two blocks.
-            unsafe { self.queue.transfer(rows, &[], &[from, to]) }?;
-        }
-        target.written.set(self.queue.now());
-        Ok(())
-    }
-
-    fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(CudaExecutable::load(self, program)?))
-    }
-
-    fn finish(&self) -> Result {
-        self.queue.finish()?;
-        self.faults.check()
-    }
-
-    fn usage(&self) -> Usage {
-        Usage { captures: self.captures.get(), sent_bytes: self.sent_bytes.get(), ..self.memory.usage() }
     }
 }

@@ -24,7 +24,7 @@ const DEPTH: Ticket = 8;
 /// How long the work of a failed job may take to stop.
 const GRACE: Duration = Duration::from_secs(10);
 
-pub(super) struct Queue {
+pub(super) struct WorkQueue {
     rank: Rc<Rank>,
     stream: Arc<Stream>,
     moves: RefCell<Moves>,
@@ -39,11 +39,11 @@ pub(super) struct Queue {
     own: Cell<Option<*mut c_void>>,
 }
 
-impl Queue {
+impl WorkQueue {
     pub fn new(rank: &Rc<Rank>, stream: Arc<Stream>) -> Result<Self> {
         let events = (0..DEPTH).map(|_| Event::new(stream.gpu())).collect::<Result<_, _>>()?;
         let moves = RefCell::new(Moves::new(stream.gpu())?);
-        Ok(Queue {
+        Ok(WorkQueue {
             rank: rank.clone(),
             stream,
             moves,

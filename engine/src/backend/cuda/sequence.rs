@@ -7,12 +7,12 @@ use shardstep_device::{Address, Function, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, Launch, grouped::follows_data},
+    codegen::{self, grouped::follows_data, launch::KernelLaunch},
     exchange,
     fork::Fork,
+    gemm::LibraryGemm,
     memory::GpuBlock,
-    pool::Pool,
-    product::LibraryProduct,
+    pool::GpuPool,
 };
 use crate::{
     backend::wire,
@@ -20,7 +20,7 @@ use crate::{
     ir::{
         kernel::BufferId,
         local::Pieces,
-        program::{self, ALIGNMENT, Action, Collective, Instruction, Place, Program, regions::Region},
+        program::{self, ALIGNMENT, Action, Collective, Instruction, Place, Program, regions::CaptureRegion},
     },
 };
 
@@ -33,13 +33,13 @@ pub(super) struct Addresses {
 }
 
 /// A step, where `K` is a generated kernel before or after it is loaded.
-enum Step<K> {
+enum StreamOp<K> {
     Kernel(K),
-    Product(LibraryProduct),
+    Gemm(LibraryGemm),
     /// From one whole buffer to another, by a copy engine.
     Copy([BufferId; 2]),
     /// With the kernel that works out its counts first, if they depend on the data.
-    Exchange(Exchange, Option<K>),
+    Collective(LoadedCollective, Option<K>),
 }
 
 struct LoadedKernel {
@@ -48,7 +48,7 @@ struct LoadedKernel {
     buffers: Vec<BufferId>,
 }
 
-struct Exchange {
+struct LoadedCollective {
     collective: Collective,
     group: DeviceGroup,
     operation: Operation,
@@ -58,7 +58,7 @@ struct Exchange {
 
 pub(super) struct Sequence {
     /// For each instruction that has work on the GPU.
-    steps: Vec<Option<Step<LoadedKernel>>>,
+    steps: Vec<Option<StreamOp<LoadedKernel>>>,
     /// Without it, all steps go to one stream, in program order.
     fork: Option<Fork>,
     rank: usize,
@@ -69,7 +69,12 @@ pub(super) struct Sequence {
 
 impl Sequence {
     /// Chooses and loads all kernels, and makes room for them. The program's groups must be connected.
-    pub fn new(pool: &Pool, program: &Program, regions: &[Region], bucket: &Bucket) -> Result<Self> {
+    pub fn new(
+        pool: &GpuPool,
+        program: &Program,
+        regions: &[CaptureRegion],
+        bucket: &Bucket,
+    ) -> Result<Self> {
         // A program that is far too large is refused before any kernel is written for it.
         pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
         let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
@@ -77,12 +82,12 @@ impl Sequence {
         let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
         for choice in choices.iter().flatten() {
             match choice {
-                Step::Kernel(launch) | Step::Exchange(_, Some(launch)) => {
+                StreamOp::Kernel(launch) | StreamOp::Collective(_, Some(launch)) => {
                     launches.push(launch);
                     workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
                 }
-                Step::Product(product) => library_bytes = product.workspace_bytes().max(library_bytes),
-                Step::Copy(_) | Step::Exchange(_, None) => {}
+                StreamOp::Gemm(gemm) => library_bytes = gemm.workspace_bytes().max(library_bytes),
+                StreamOp::Copy(_) | StreamOp::Collective(_, None) => {}
             }
         }
         let scratch_bytes = program.scratch_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
@@ -102,20 +107,20 @@ impl Sequence {
                 program.instructions[region.instructions.clone()].iter().zip(&mut choices)
             {
                 follows_kernel &= fork.is_none() || instruction.after.is_empty();
-                let overlap = pool.kernels.target().overlap && follows_kernel;
+                let overlap = pool.kernels.target().dependent_launch && follows_kernel;
                 follows_kernel =
-                    choice.as_ref().map_or(follows_kernel, |step| matches!(step, Step::Kernel(_)));
-                let mut load = |Launch { buffers, blocks, threads, shared_bytes, .. }, overlap| {
+                    choice.as_ref().map_or(follows_kernel, |step| matches!(step, StreamOp::Kernel(_)));
+                let mut load = |KernelLaunch { buffers, blocks, threads, shared_bytes, .. }, overlap| {
                     loaded += 1;
                     let grid = Grid { blocks, threads, shared_bytes, overlap };
                     LoadedKernel { function: functions[loaded - 1].clone(), grid, buffers }
                 };
                 steps.push(choice.map(|choice| match choice {
-                    Step::Kernel(launch) => Step::Kernel(load(launch, overlap)),
-                    Step::Product(product) => Step::Product(product),
-                    Step::Copy(buffers) => Step::Copy(buffers),
-                    Step::Exchange(exchange, counts) => {
-                        Step::Exchange(exchange, counts.map(|launch| load(launch, false)))
+                    StreamOp::Kernel(launch) => StreamOp::Kernel(load(launch, overlap)),
+                    StreamOp::Gemm(gemm) => StreamOp::Gemm(gemm),
+                    StreamOp::Copy(buffers) => StreamOp::Copy(buffers),
+                    StreamOp::Collective(exchange, counts) => {
+                        StreamOp::Collective(exchange, counts.map(|launch| load(launch, false)))
                     }
                 }));
             }
@@ -130,20 +135,20 @@ impl Sequence {
         })
     }
 
-    /// Has the library load the kernel of each product, by running it or, where that would write an argument,
+    /// Has the library load the kernel of each GEMM, by running it or, where that would write an argument,
     /// by rehearsing it. This needs no memory beyond the program's own.
     ///
     /// # Safety
     /// As for [`Sequence::enqueue`].
-    pub unsafe fn warm_up_products(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
+    pub unsafe fn warm_up_gemms(&self, pool: &GpuPool, program: &Program, at: &Addresses) -> Result {
         pool.queue.finish()?;
         let (running, rehearsing) = (Stream::new(&pool.gpu)?, Stream::new(&pool.gpu)?);
         for step in self.steps.iter().flatten() {
-            let Step::Product(product) = step else { continue };
+            let StreamOp::Gemm(gemm) = step else { continue };
             let start = |buffer: &BufferId| at.buffers[*buffer].address;
             // SAFETY: the pool is idle, so its arena and the results are free, and the work ends below.
-            let enqueue = |stream| unsafe { product.enqueue(stream, start, self.library_workspace) };
-            match program.buffers[product.output()].place {
+            let enqueue = |stream| unsafe { gemm.enqueue(stream, start, self.library_workspace) };
+            match program.buffers[gemm.output()].place {
                 // Another thread's set-up can spoil a rehearsal. A failure of its own will show again in the capture.
                 Place::Input(_) => drop(Graph::rehearse(&rehearsing, || enqueue(&rehearsing))),
                 _ => enqueue(&running)?,
@@ -154,12 +159,12 @@ impl Sequence {
 
     /// The bytes that this rank sends in one run.
     pub fn sent_bytes(&self) -> u64 {
-        self.exchanges().map(|exchange| exchange.sent_bytes as u64).sum()
+        self.collectives().map(|exchange| exchange.sent_bytes as u64).sum()
     }
 
-    fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+    fn collectives(&self) -> impl Iterator<Item = &LoadedCollective> {
         self.steps.iter().filter_map(|step| {
-            if let Some(Step::Exchange(exchange, _)) = step { Some(exchange) } else { None }
+            if let Some(StreamOp::Collective(exchange, _)) = step { Some(exchange) } else { None }
         })
     }
 
@@ -167,9 +172,9 @@ impl Sequence {
     ///
     /// # Safety
     /// As for [`Sequence::enqueue`].
-    pub unsafe fn warm_up_exchanges(&self, pool: &Pool, program: &Program, at: &Addresses) -> Result {
+    pub unsafe fn warm_up_collectives(&self, pool: &GpuPool, program: &Program, at: &Addresses) -> Result {
         let mut seen = HashSet::new();
-        for Exchange { collective: c, group, operation, element, .. } in self.exchanges() {
+        for LoadedCollective { collective: c, group, operation, element, .. } in self.collectives() {
             // Members must skip the same ones, and only pitched pieces look alike to all.
             let is_new = matches!(c.pieces, Pieces::Listed { .. })
                 || seen.insert((&c.axes, c.pattern, &c.pieces, element));
@@ -224,7 +229,7 @@ impl Sequence {
         let Some(step) = &self.steps[index] else { return Ok(()) };
         let start = |buffer: &BufferId| at.buffers[*buffer].address;
         let _range = shardstep_device::Range::new(instruction);
-        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `Launch`.
+        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.
         unsafe {
             let launch = |LoadedKernel { function, grid, buffers }: &LoadedKernel| {
                 let arguments: Vec<_> =
@@ -232,10 +237,15 @@ impl Sequence {
                 function.launch(stream, *grid, &arguments)
             };
             match step {
-                Step::Kernel(kernel) => Ok(launch(kernel)?),
-                Step::Copy([from, to]) => Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?),
-                Step::Product(product) => product.enqueue(stream, start, self.library_workspace),
-                Step::Exchange(Exchange { collective, group, operation, element, .. }, counts) => {
+                StreamOp::Kernel(kernel) => Ok(launch(kernel)?),
+                StreamOp::Copy([from, to]) => {
+                    Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?)
+                }
+                StreamOp::Gemm(gemm) => gemm.enqueue(stream, start, self.library_workspace),
+                StreamOp::Collective(
+                    LoadedCollective { collective, group, operation, element, .. },
+                    counts,
+                ) => {
                     let _span =
                         tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
                     let counts = counts.as_ref().map(launch).transpose()?.map(|()| at.counts);
@@ -249,12 +259,17 @@ impl Sequence {
 
 /// Threads on one GPU overlap each other anyway. With several streams each, or with the copy engines, they could come to
 /// share a hardware queue, where what waits would hold up what it waits for.
-fn has_side_streams(pool: &Pool) -> bool {
+fn has_side_streams(pool: &GpuPool) -> bool {
     !pool.rank.shares_context() || pool.rank.size() == 1
 }
 
 /// How to run instruction `index`, unless the GPU has nothing to do for it.
-fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Result<Option<Step<Launch>>> {
+fn choose(
+    pool: &GpuPool,
+    program: &Program,
+    index: usize,
+    bucket: &Bucket,
+) -> Result<Option<StreamOp<KernelLaunch>>> {
     let action = &program.instructions[index].action;
     if let Action::Host(_) = action {
         return Ok(None);
@@ -262,7 +277,7 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
     if matches!(program.instructions[index].stream, program::Stream::Offload | program::Stream::Prefetch)
         && has_side_streams(pool)
     {
-        return Ok(Some(Step::Copy([action.reads()[0], action.writes()[0]])));
+        return Ok(Some(StreamOp::Copy([action.reads()[0], action.writes()[0]])));
     }
     if let Action::Collective(collective) = action {
         let group = pool.group(&collective.axes)?;
@@ -273,14 +288,15 @@ fn choose(pool: &Pool, program: &Program, index: usize, bucket: &Bucket) -> Resu
             group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
         let counts = may_follow_data.then(|| wire::counts(collective, seat));
         let counts = counts.and_then(|counts| codegen::write_counts(program, &counts, pool.kernels.target()));
-        let exchange = Exchange { collective: collective.clone(), group, operation, element, sent_bytes };
-        return Ok(Some(Step::Exchange(exchange, counts)));
+        let exchange =
+            LoadedCollective { collective: collective.clone(), group, operation, element, sent_bytes };
+        return Ok(Some(StreamOp::Collective(exchange, counts)));
     }
     if let Action::Matmul(matmul) = action
         && !follows_data(program, matmul, pool.kernels.target())
-        && let Some(product) = LibraryProduct::plan(&pool.gpu, matmul, &program.buffers, bucket)?
+        && let Some(gemm) = LibraryGemm::plan(&pool.gpu, matmul, &program.buffers, bucket)?
     {
-        return Ok(Some(Step::Product(product)));
+        return Ok(Some(StreamOp::Gemm(gemm)));
     }
-    Ok(codegen::generate(program, index, pool.kernels.target())?.map(Step::Kernel))
+    Ok(codegen::generate(program, index, pool.kernels.target())?.map(StreamOp::Kernel))
 }

@@ -4,7 +4,7 @@ use std::{cell::RefCell, ptr};
 
 use shardstep_device::{Address, Gpu, HostMemory, Stream};
 
-use super::queue::{Queue, Ticket};
+use super::queue::{Ticket, WorkQueue};
 use crate::error::Result;
 
 const PART_BYTES: usize = 4 << 20;
@@ -35,7 +35,7 @@ impl Staging {
     ///
     /// # Safety
     /// The range at `to` must lie in a block of the queue's pool.
-    pub unsafe fn upload(&self, queue: &Queue, data: &[u8], to: Address) -> Result {
+    pub unsafe fn upload(&self, queue: &WorkQueue, data: &[u8], to: Address) -> Result {
         let uploads = &mut *self.uploads.borrow_mut();
         for (chunk, to) in data.chunks(PART_BYTES).zip((to..).step_by(PART_BYTES)) {
             if uploads.used + chunk.len() > PART_BYTES {
@@ -59,7 +59,7 @@ impl Staging {
     ///
     /// # Safety
     /// The range at `from` must lie in a block that no pending work writes.
-    pub unsafe fn download(&self, queue: &Queue, from: Address, data: &mut [u8]) -> Result {
+    pub unsafe fn download(&self, queue: &WorkQueue, from: Address, data: &mut [u8]) -> Result {
         let offset = 2 * PART_BYTES;
         for (chunk, from) in data.chunks_mut(PART_BYTES).zip((from..).step_by(PART_BYTES)) {
             // SAFETY: the chunk fits the last part, which the host reads only once the copy has ended.

@@ -26,7 +26,7 @@ impl Run {
 
 /// `out[m, n] = lhs[m, k] * rhs[k, n]`, at each position in `batch`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Product {
+pub(crate) struct BatchedGemm {
     /// Outermost first. It also takes the rows and columns that did not merge into `m` and `n`.
     pub batch: Vec<Run>,
     pub m: Run,
@@ -34,9 +34,9 @@ pub(crate) struct Product {
     pub k: Run,
 }
 
-impl Product {
+impl BatchedGemm {
     /// `matmul` with `extents` for its shape; `None` if its summed dimensions do not merge into one.
-    pub fn of(matmul: &Matmul, extents: &[usize]) -> Option<Product> {
+    pub fn of(matmul: &Matmul, extents: &[usize]) -> Option<BatchedGemm> {
         let Matmul { lhs, rhs, out, summed, .. } = matmul;
         let run = |(d, &extent): (usize, &usize)| Run {
             extent,
@@ -53,7 +53,7 @@ impl Product {
         let mut batch = merge(kept);
         let m = take_side(&mut batch, |run| (run.rhs == 0).then_some((run.lhs, k.lhs)));
         let n = take_side(&mut batch, |run| (run.lhs == 0).then_some((run.rhs, k.rhs)));
-        Some(Product { batch, m, n, k })
+        Some(BatchedGemm { batch, m, n, k })
     }
 }
 
@@ -88,11 +88,11 @@ mod tests {
     use crate::ir::program::Strided;
 
     /// Each dimension is `[extent, lhs stride, rhs stride, out stride]`.
-    fn product(dims: &[[usize; 4]], summed: usize) -> Option<Product> {
+    fn product(dims: &[[usize; 4]], summed: usize) -> Option<BatchedGemm> {
         let column = |i: usize| dims.iter().map(|dim| dim[i]).collect::<Vec<_>>();
         let [lhs, rhs, out] = [1, 2, 3].map(|i| Strided { buffer: i, offset: 0.into(), strides: column(i) });
         let shape = column(0).into_iter().map(Into::into).collect();
-        Product::of(&Matmul::new(shape, summed, [lhs, rhs, out]), &column(0))
+        BatchedGemm::of(&Matmul::new(shape, summed, [lhs, rhs, out]), &column(0))
     }
 
     fn run([extent, lhs, rhs, out]: [usize; 4]) -> Run {
@@ -117,14 +117,14 @@ mod tests {
         // [2, 5, 8] by [3, 4, 8], with a dimension of extent 1 between the heads and their width.
         let dims = [[2, 40, 0, 60], [5, 8, 0, 12], [3, 0, 32, 4], [1, 7, 7, 7], [4, 0, 8, 1], [8, 1, 1, 0]];
         let (m, n, k) = (run([10, 8, 0, 12]), run([12, 0, 8, 1]), run([8, 1, 1, 0]));
-        assert_eq!(product(&dims, 1), Some(Product { batch: vec![], m, n, k }));
+        assert_eq!(product(&dims, 1), Some(BatchedGemm { batch: vec![], m, n, k }));
     }
 
     #[test]
     fn padded_rows_become_a_batch_that_repeats_the_weights() {
         let dims = [[2, 40, 0, 60], [3, 8, 0, 12], [12, 0, 8, 1], [8, 1, 1, 0]];
         let [batch, m, n, k] = dims.map(run);
-        assert_eq!(product(&dims, 1), Some(Product { batch: vec![batch], m, n, k }));
+        assert_eq!(product(&dims, 1), Some(BatchedGemm { batch: vec![batch], m, n, k }));
     }
 
     #[test]
@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn missing_dimensions_have_extent_one() {
         let [m, n, k] = [Run::UNIT; 3];
-        assert_eq!(product(&[], 0), Some(Product { batch: vec![], m, n, k }));
+        assert_eq!(product(&[], 0), Some(BatchedGemm { batch: vec![], m, n, k }));
     }
 
     proptest! {
@@ -146,7 +146,7 @@ mod tests {
             summed in 0..3usize,
         ) {
             dims.iter_mut().rev().take(summed).for_each(|dim| dim[3] = 0);
-            if let Some(Product { batch, m, n, k }) = product(&dims, summed) {
+            if let Some(BatchedGemm { batch, m, n, k }) = product(&dims, summed) {
                 prop_assert_eq!((m.rhs, n.lhs, k.out), (0, 0, 0));
                 prop_assert_eq!(offsets(batch.into_iter().chain([m, n, k])), offsets(dims.into_iter().map(run)));
             }

@@ -15,7 +15,7 @@ use super::{
     kernel::{Access, Axis, BufferId, Def, Kernel, Nest, Value},
     local::{Pattern, Pieces, Window},
     provenance::Provenance,
-    size::Symbol,
+    size::{Symbol, is_multiple},
 };
 use crate::dtype::DType;
 
@@ -76,6 +76,12 @@ impl Strided {
     pub fn at(&self, axes: &[Axis]) -> Access {
         let steps = axes.iter().zip(&self.strides).map(|(axis, &stride)| Expr::from(axis.var) * stride);
         Access { buffer: self.buffer, at: steps.sum::<Expr>() + &self.offset }
+    }
+
+    /// Whether all its rows of `width` can be read with aligned, vectorised loads of `count` elements.
+    pub fn has_vectorised_rows(&self, width: usize, count: usize) -> bool {
+        let [outer @ .., 1] = &self.strides[..] else { return false };
+        is_multiple(&self.offset, count) && outer.iter().chain([&width]).all(|n| n.is_multiple_of(count))
     }
 }
 
@@ -177,9 +183,10 @@ impl Attend {
     }
 }
 
-/// A pass along `dim` of `input`, in order, for each position in the other dimensions of `shape`.
+/// A scan (a running sum) or a scatter-add. It is a pass along `dim` of `input`, in order, for each position
+/// in the other dimensions of `shape`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Sweep {
+pub(crate) struct ScanScatter {
     pub shape: Vec<Expr>,
     pub dim: usize,
     pub input: Strided,
@@ -188,7 +195,7 @@ pub(crate) struct Sweep {
     pub scatter: Option<Indices>,
 }
 
-/// Where a [`Sweep`] adds its elements, or a [`Grouped`] finds its rows.
+/// Where a [`ScanScatter`] adds its elements, or a [`Grouped`] finds its rows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Indices {
     pub index: Strided,
@@ -225,7 +232,7 @@ pub(crate) enum Action {
     Grouped(Box<Grouped>),
     SetSize(SetSize),
     Attend(Box<Attend>),
-    Sweep(Sweep),
+    ScanScatter(ScanScatter),
     Collective(Collective),
     Host(HostCall),
 }

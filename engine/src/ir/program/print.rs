@@ -78,7 +78,10 @@ impl Display for Program {
                     "attention of {} on {} keys, {:?}",
                     attend.queries, attend.keys, attend.options.part
                 ),
-                Action::Sweep(sweep) => format!("sweep {:?} along {}", sweep.shape, sweep.dim),
+                Action::ScanScatter(scan) => {
+                    let name = if scan.scatter.is_some() { "scatter" } else { "scan" };
+                    format!("{name} {:?} along {}", scan.shape, scan.dim)
+                }
                 Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
                 Action::Collective(c) => {
                     format!("{:?} of {:?} on axes {:?}", c.pattern, c.pieces.counts(), c.axes)

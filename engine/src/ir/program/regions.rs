@@ -17,7 +17,7 @@ pub(crate) enum Mode {
 
 /// Neighbouring instructions that run in one way.
 #[derive(Clone, Debug)]
-pub(crate) struct Region {
+pub(crate) struct CaptureRegion {
     pub instructions: Range<usize>,
     pub mode: Mode,
 }
@@ -33,17 +33,17 @@ pub(crate) fn exclude(program: &mut Program, calls: &BTreeSet<usize>) {
 
 impl Program {
     /// The regions, in program order. Without `capture`, none is a graph.
-    pub fn regions(&self, capture: bool) -> Vec<Region> {
+    pub fn regions(&self, capture: bool) -> Vec<CaptureRegion> {
         let mode = |instruction: &Instruction| match instruction.action {
             Action::Host(_) => Mode::Host,
             _ if capture && instruction.is_captured => Mode::Captured,
             _ => Mode::Direct,
         };
-        let mut regions: Vec<Region> = Vec::new();
+        let mut regions: Vec<CaptureRegion> = Vec::new();
         for (at, mode) in self.instructions.iter().map(mode).enumerate() {
             match regions.last_mut() {
                 Some(last) if last.mode == mode && mode != Mode::Host => last.instructions.end += 1,
-                _ => regions.push(Region { instructions: at..at + 1, mode }),
+                _ => regions.push(CaptureRegion { instructions: at..at + 1, mode }),
             }
         }
         regions

@@ -123,7 +123,7 @@ impl Action {
                     [&a.q, &a.k, &a.v].into_iter().chain(a.given.iter().flatten()).chain(&a.first_key);
                 tensors.map(|tensor| tensor.buffer).collect()
             }
-            Action::Sweep(sweep) => of(&[Some(&sweep.input), sweep.scatter.as_ref().map(|s| &s.index)]),
+            Action::ScanScatter(scan) => of(&[Some(&scan.input), scan.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
             Action::Host(call) => vec![call.input],
         }
@@ -154,8 +154,8 @@ impl Action {
                 let Attend { q, k, v, given, first_key, .. } = &mut **attend;
                 [q, k, v].into_iter().chain(given.iter_mut().flatten()).chain(first_key).collect()
             }
-            Action::Sweep(sweep) => {
-                sweep.scatter.iter_mut().map(|s| &mut s.index).chain([&mut sweep.input]).collect()
+            Action::ScanScatter(scan) => {
+                scan.scatter.iter_mut().map(|s| &mut s.index).chain([&mut scan.input]).collect()
             }
             Action::Collective(collective) => return vec![&mut collective.input],
             Action::Host(call) => return vec![&mut call.input],
@@ -171,7 +171,7 @@ impl Action {
             Action::Attend(attend) => attend.outs.iter().flatten().map(|out| out.buffer).collect(),
             Action::Grouped(grouped) => vec![grouped.matmul.out.buffer],
             Action::SetSize(set) => vec![set.output],
-            Action::Sweep(sweep) => vec![sweep.out.buffer],
+            Action::ScanScatter(scan) => vec![scan.out.buffer],
             Action::Collective(collective) => vec![collective.output],
             Action::Host(call) => vec![call.output],
         }
@@ -192,9 +192,9 @@ impl Action {
                     tensors.collect(),
                 )
             }
-            Action::Sweep(sweep) => {
-                let mut parts = (Vec::from_iter(&mut sweep.shape), vec![&mut sweep.input, &mut sweep.out]);
-                if let Some(scatter) = &mut sweep.scatter {
+            Action::ScanScatter(scan) => {
+                let mut parts = (Vec::from_iter(&mut scan.shape), vec![&mut scan.input, &mut scan.out]);
+                if let Some(scatter) = &mut scan.scatter {
                     parts.0.extend(scatter.window.exprs_mut());
                     parts.1.push(&mut scatter.index);
                 }

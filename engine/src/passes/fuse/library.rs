@@ -17,7 +17,9 @@ use crate::{
         dag::NodeId,
         graph::op::{Attention, Contraction, Grouping},
         local::{Exchange, LocalNode, LocalOp, Window},
-        program::{Action, Attend, Collective, Grouped, HostCall, Indices, Matmul, SetSize, Strided, Sweep},
+        program::{
+            Action, Attend, Collective, Grouped, HostCall, Indices, Matmul, ScanScatter, SetSize, Strided,
+        },
     },
 };
 
@@ -61,11 +63,11 @@ impl<'a> Fuser<'a> {
                     output,
                 })
             }
-            LocalOp::Cumsum { dim } => self.sweep(id, *dim, node.inputs[0], None)?,
+            LocalOp::Cumsum { dim } => self.scan(id, *dim, node.inputs[0], None)?,
             LocalOp::ScatterAdd { dim, window } => {
                 self.start_from_input(id);
                 let (index, fault) = (self.strided(node.inputs[1])?, self.fault(id, window));
-                self.sweep(id, *dim, node.inputs[2], Some(Indices { index, window: window.clone(), fault }))?
+                self.scan(id, *dim, node.inputs[2], Some(Indices { index, window: window.clone(), fault }))?
             }
             _ => return Ok(None),
         }))
@@ -192,9 +194,15 @@ impl<'a> Fuser<'a> {
         })))
     }
 
-    fn sweep(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Indices>) -> Result<Action> {
+    fn scan(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Indices>) -> Result<Action> {
         let shape = self.nodes[input].shape.clone();
-        Ok(Action::Sweep(Sweep { shape, dim, input: self.strided(input)?, out: self.strided(id)?, scatter }))
+        Ok(Action::ScanScatter(ScanScatter {
+            shape,
+            dim,
+            input: self.strided(input)?,
+            out: self.strided(id)?,
+            scatter,
+        }))
     }
 
     fn collective(&mut self, id: NodeId, exchange: &Exchange) -> Result<Action> {

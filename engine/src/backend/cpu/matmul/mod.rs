@@ -21,7 +21,7 @@ use crate::{
     error::{Error, Result},
     ir::program::{
         Matmul, Strided,
-        gemm::{Product, Run},
+        gemm::{BatchedGemm, Run},
     },
 };
 
@@ -41,11 +41,11 @@ pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
 }
 
 /// The product, and the summed dimensions that did not merge into its own.
-fn arrange(matmul: &Matmul, mut extents: Vec<usize>) -> Result<(Product, Vec<Run>)> {
+fn arrange(matmul: &Matmul, mut extents: Vec<usize>) -> Result<(BatchedGemm, Vec<Run>)> {
     let mut repeats = Vec::new();
     let mut summed = extents.len() - matmul.summed..extents.len();
     loop {
-        if let Some(product) = Product::of(matmul, &extents) {
+        if let Some(product) = BatchedGemm::of(matmul, &extents) {
             return Ok((product, repeats));
         }
         let dim = summed.next().ok_or_else(|| Error::internal("a product has no arrangement"))?;
@@ -79,7 +79,7 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
         return Ok(());
     }
     let work = extents.iter().copied().fold(1, usize::saturating_mul);
-    let (Product { batch, m, n, k }, repeats) = arrange(matmul, extents)?;
+    let (BatchedGemm { batch, m, n, k }, repeats) = arrange(matmul, extents)?;
     let operand = |tensor: &Strided, own: Run, stride: fn(&Run) -> usize| {
         let (elements, start) = (frame.elements::<E>(tensor.buffer)?, frame.eval(&tensor.offset)?);
         let [rows, depth] = [own, k].map(|run| (run.extent, stride(&run) as i64));

@@ -1,4 +1,4 @@
-//! Elementwise work, views, reductions, lookups and sweeps.
+//! Elementwise work, views, reductions, lookups, scans and scatters.
 
 use ndarray::{Axis, concatenate, s};
 

@@ -2,10 +2,10 @@
 //! columns and a part of their length. The last to arrive joins the parts, in a fixed order.
 
 use super::{
-    THREADS, WARP,
-    point::{Point, Task},
-    reduction::{Pass, Reduction},
-    source::{Source, emit},
+    launch::{THREADS, WARP},
+    point::{Point, PointWork},
+    reduction::{Reduction, ReductionLoop},
+    source::{CudaSource, emit},
 };
 use crate::ir::kernel::{Axis, Nest};
 
@@ -18,8 +18,8 @@ const STRIP: usize = 64;
 const SHARE: usize = 4;
 
 /// Whether the outer points of a nest are such columns.
-pub(super) fn suits(nest: &Nest, passes: &[Pass]) -> bool {
-    let fits = |pass: &Pass| {
+pub(super) fn suits(nest: &Nest, passes: &[ReductionLoop]) -> bool {
+    let fits = |pass: &ReductionLoop| {
         pass.point.given.is_empty()
             && pass.runs_across(&nest.outer)
             && Axis::points(pass.axes) >= LEAST_LENGTH
@@ -29,10 +29,10 @@ pub(super) fn suits(nest: &Nest, passes: &[Pass]) -> bool {
 
 /// Gives the number of blocks. `stores` writes what the one thread of a column does with the results.
 pub(super) fn write(
-    source: &mut Source,
+    source: &mut CudaSource,
     nest: &Nest,
-    passes: &[Pass],
-    stores: impl Fn(&mut Source),
+    passes: &[ReductionLoop],
+    stores: impl Fn(&mut CudaSource),
 ) -> usize {
     let last = &nest.outer[nest.outer.len() - 1];
     let width = passes.iter().map(|pass| pass.point.width_along(source, last, STRIP)).min().unwrap_or(1);
@@ -65,8 +65,8 @@ pub(super) fn write(
             "for (ix at = part * {depth} + threadIdx.x / {abreast}; at < {length}; at += {step}) {{"
         );
         source.declare_point(pass.axes, "at");
-        Point::new(nest, Task::FoldApart(pass.ids()))
-            .write_packed(source, Some((last, width)).filter(|_| width > 1));
+        Point::new(nest, PointWork::FoldApart(pass.ids()))
+            .write_vectorised(source, Some((last, width)).filter(|_| width > 1));
         source.line("}");
     }
     source.line("}");

@@ -1,18 +1,22 @@
-//! Products whose extents only the device knows: grouped ones, and plain ones with a size from the data.
+//! Gemv whose extents only the device knows: grouped ones, and plain ones with a size from the data.
 
 use shardstep_sharding::Expr;
 
 use super::{
-    MOST_BLOCKS, PACK_BYTES, THREADS, Target, WARP,
-    product::LOADS_IN_FLIGHT,
+    gemv::LOADS_IN_FLIGHT,
+    launch::{MOST_BLOCKS, THREADS, WARP},
     scalar::{held_type, stored_type},
-    source::{Source, emit, is_multiple},
+    source::{CudaSource, emit},
     tensor_cores::{self, PANEL},
 };
-use crate::ir::{
-    kernel::Axis,
-    local::index_along,
-    program::{Action, Grouped, Indices, Instruction, Matmul, Program, Strided},
+use crate::{
+    ir::{
+        kernel::Axis,
+        local::index_along,
+        program::{Action, Grouped, Indices, Instruction, Matmul, Program, Strided},
+        size::is_multiple,
+    },
+    passes::target::{GpuSpec, VECTOR_LOAD_BYTES},
 };
 
 const ROWS: usize = 0;
@@ -29,8 +33,8 @@ const PIPELINE_STAGES: usize = 4;
 const PIPELINE_EXTRA_BYTES: usize = 19 << 10;
 
 /// Whether our own kernel should run `matmul`, as a library would work for the bound of a size from the data.
-pub(crate) fn follows_data(program: &Program, matmul: &Matmul, target: Target) -> bool {
-    let source = Source::new(program, target);
+pub(crate) fn follows_data(program: &Program, matmul: &Matmul, target: GpuSpec) -> bool {
+    let source = CudaSource::new(program, target);
     (matmul.shape.len(), matmul.summed) == (3, 1)
         && (matmul.lhs.strides[COLUMNS], matmul.rhs.strides[ROWS]) == (0, 0)
         && matmul.shape.iter().any(|extent| source.is_from_data(extent))
@@ -39,7 +43,7 @@ pub(crate) fn follows_data(program: &Program, matmul: &Matmul, target: Target) -
 
 /// If the tensor cores can run it, whether each operand is contiguous along the depth, and not along its own side.
 fn directions(
-    source: &Source,
+    source: &CudaSource,
     Matmul { shape, lhs, rhs, out, .. }: &Matmul,
     steps: [usize; 3],
 ) -> Option<[bool; 2]> {
@@ -49,7 +53,7 @@ fn directions(
         tensor.strides[dim] == 1 && steps.iter().all(|step: &Expr| is_multiple(step, pack))
     };
     let direction = |tensor: &Strided, step: usize, side: usize| {
-        let fits = |dims: &[usize; 2]| runs_along(tensor, step, *dims, PACK_BYTES / dtype.bytes());
+        let fits = |dims: &[usize; 2]| runs_along(tensor, step, *dims, VECTOR_LOAD_BYTES / dtype.bytes());
         [[DEPTH, side], [side, DEPTH]].into_iter().find(fits).map(|[dim, _]| dim == DEPTH)
     };
     let suits = source.target.tensor_cores
@@ -59,14 +63,14 @@ fn directions(
 }
 
 /// Writes a plain product as one group of all rows. Gives the number of blocks.
-pub(super) fn write_whole(source: &mut Source, matmul: &Matmul) -> usize {
+pub(super) fn write_whole(source: &mut CudaSource, matmul: &Matmul) -> usize {
     emit!(source, "const auto span = [&](ix) {{ return Span{{0, {}}}; }};", source.expr(&matmul.shape[ROWS]));
     write_call(source, matmul, ROWS, &1.into(), [0; 3], None, false).min(source.target.blocks())
 }
 
 /// Gives the number of blocks. All these kernels are gates. So a second product over the same groups knows them from its
 /// start, and can load constant matrices while the kernels ahead of it end.
-pub(super) fn write(source: &mut Source, grouped: &Grouped, earlier: &[Instruction]) -> usize {
+pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, earlier: &[Instruction]) -> usize {
     let Grouped { matmul, dim, groups, steps, starts, ends, lookup } = grouped;
     let are_settled = earlier.iter().any(|instruction| match &instruction.action {
         Action::Grouped(other) => {
@@ -85,7 +89,7 @@ pub(super) fn write(source: &mut Source, grouped: &Grouped, earlier: &[Instructi
 }
 
 fn write_call(
-    source: &mut Source,
+    source: &mut CudaSource,
     matmul: &Matmul,
     dim: usize,
     groups: &Expr,
@@ -124,7 +128,7 @@ fn write_call(
         emit!(source, "multiply_by_elements<{element}, {}, {by_depth}>({arguments});", held_type(dtype));
         return elements.div_ceil(THREADS).min(source.target.blocks());
     };
-    let pack = PACK_BYTES / dtype.bytes();
+    let pack = VECTOR_LOAD_BYTES / dtype.bytes();
     if !by_depth && left && right && rows.saturating_mul(GROUPS_FOR_ROW) <= count {
         let loads = matmul.shape[DEPTH].bound().div_ceil(WARP * pack).clamp(1, LOADS_IN_FLIGHT);
         let abreast = LOADS_IN_FLIGHT.div_ceil(loads);
@@ -146,7 +150,7 @@ fn write_call(
         let down = if by_depth || count == 0 { count * whole } else { rows.min(whole + count - 1) };
         down.saturating_mul(columns.div_ceil(width))
     };
-    if source.target.warp_groups
+    if source.target.warpgroups
         && !is_few
         && columns > 2 * PANEL
         && in_packs.iter().all(|step| is_multiple(step, pack))
@@ -163,7 +167,7 @@ fn write_call(
         source.count_to(tiles(2 * PANEL, 4 * PANEL));
         return tiles(2 * PANEL, 4 * PANEL).min(source.target.multiprocessors);
     }
-    let (teams, most_panels, stages) = match (source.target.warp_groups, is_few) {
+    let (teams, most_panels, stages) = match (source.target.warpgroups, is_few) {
         (true, true) => (1, 1, 6),
         (true, false) => (2, 2, 4),
         (false, true) => (1, 1, 4),

@@ -3,11 +3,16 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    PACK_BYTES,
     scalar::stored_type,
-    source::{Source, emit, is_multiple},
+    source::{CudaSource, emit},
 };
-use crate::ir::kernel::{Access, Def, Nest};
+use crate::{
+    ir::{
+        kernel::{Access, Def, Nest},
+        size::is_multiple,
+    },
+    passes::target::VECTOR_LOAD_BYTES,
+};
 
 /// The first cache holds shorter rows anyway. Two of the longest fit a multiprocessor of compute capability 9.0.
 const BYTES: std::ops::RangeInclusive<usize> = 32 << 10..=110 << 10;
@@ -21,9 +26,9 @@ pub(super) struct KeptRow {
 
 impl KeptRow {
     /// A contiguous row that the stores and the reductions read, if the nest reads nothing else of its buffer.
-    pub fn of(source: &Source, nest: &Nest) -> Option<KeptRow> {
+    pub fn of(source: &CudaSource, nest: &Nest) -> Option<KeptRow> {
         let [axis] = &nest.inner[..] else { return None };
-        let len = axis.extent.known().filter(|_| source.target.warp_groups).map(|_| axis.extent.bound())?;
+        let len = axis.extent.known().filter(|_| source.target.warpgroups).map(|_| axis.extent.bound())?;
         let loads = || {
             nest.values
                 .iter()
@@ -37,13 +42,13 @@ impl KeptRow {
                 && in_row > 1
                 && in_row == nest.reads().filter(|&other| other == buffer).count()
                 && BYTES.contains(&(len * size))
-                && is_multiple(&start, PACK_BYTES / size);
+                && is_multiple(&start, VECTOR_LOAD_BYTES / size);
             suits.then_some(KeptRow { start: Access { buffer, at: start }, len })
         })
     }
 
     /// Copies the row. To the end of the scope, the buffer's name then leads to the copy.
-    pub fn write(&self, source: &mut Source) {
+    pub fn write(&self, source: &mut CudaSource) {
         let (dtype, len) = (source.dtype(self.start.buffer), self.len);
         let (element, name) = (stored_type(dtype), source.parameter(self.start.buffer));
         let (from, start) = (source.address(&self.start), source.expr(&self.start.at));

@@ -1,38 +1,38 @@
 //! A kernel of several nests, each with its own range of blocks.
 
 use super::{
-    nest::{self, Room},
-    product::Products,
+    gemv::Gemv,
+    nest::{self, Footprint},
     scalar::stored_type,
-    source::{Source, emit},
+    source::{CudaSource, emit},
 };
 use crate::ir::{
     kernel::{Axis, BufferId, Def, Kernel, MOST_SHARED_BYTES, Nest},
     program::{Matmul, Program},
 };
 
-/// Blocks of products for each multiprocessor. They leave room for the next kernel to start its own loads.
-const PRODUCT_BLOCKS: usize = 2;
+/// Blocks of gemv for each multiprocessor. They leave room for the next kernel to start its own loads.
+const GEMV_BLOCKS: usize = 2;
 
 /// Gives the number of blocks.
-pub(super) fn write(source: &mut Source, kernel: &Kernel) -> usize {
+pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
     let has_work = |nest: &&Nest| Axis::points(&nest.outer) > 0 && Axis::points(&nest.inner) > 0;
-    let nests: Vec<_> = kernel.nests.iter().filter(has_work).map(|nest| (nest, Products::of(nest))).collect();
+    let nests: Vec<_> = kernel.nests.iter().filter(has_work).map(|nest| (nest, Gemv::of(nest))).collect();
     match kernel.nests[0].vector() {
         Some(vector) => write_prepare(source, kernel, vector),
         None => source.line("await_earlier_kernels();"),
     }
-    let bytes = |products: &Option<Products>| products.as_ref().map_or(0, |p| p.bytes(source)).max(1) as f64;
-    let shares: Vec<_> = nests.iter().map(|(_, products)| bytes(products)).collect();
-    let per_share = (source.target.multiprocessors * PRODUCT_BLOCKS) as f64 / shares.iter().sum::<f64>();
+    let bytes = |gemv: &Option<Gemv>| gemv.as_ref().map_or(0, |p| p.bytes(source)).max(1) as f64;
+    let shares: Vec<_> = nests.iter().map(|(_, gemv)| bytes(gemv)).collect();
+    let per_share = (source.target.multiprocessors * GEMV_BLOCKS) as f64 / shares.iter().sum::<f64>();
 
     source.line("ix block = blockIdx.x;");
     let mut total = 0;
-    for (number, ((nest, products), share)) in nests.iter().zip(&shares).enumerate() {
+    for (number, ((nest, gemv), share)) in nests.iter().zip(&shares).enumerate() {
         emit!(source, "if (block < BLOCKS_{number}) {{");
-        let blocks = match products {
-            Some(products) => products.write(source, ((share * per_share) as usize).max(1)),
-            None => nest::write(source, nest, Room::Device),
+        let blocks = match gemv {
+            Some(gemv) => gemv.write(source, ((share * per_share) as usize).max(1)),
+            None => nest::write(source, nest, Footprint::Device),
         };
         source.define(&format!("BLOCKS_{number}"), blocks);
         source.line("return;");
@@ -43,8 +43,8 @@ pub(super) fn write(source: &mut Source, kernel: &Kernel) -> usize {
     total
 }
 
-/// Declares `prepare`, which leaves the products' vector in shared memory if it fits there.
-fn write_prepare(source: &mut Source, kernel: &Kernel, vector: BufferId) {
+/// Declares `prepare`, which leaves the gemv' vector in shared memory if it fits there.
+fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
     source.include(include_str!("product.cuh"));
     if !(1..=MOST_SHARED_BYTES).contains(&source.bytes(vector)) {
         return source.line("const auto prepare = [] {};");
@@ -61,7 +61,7 @@ fn write_prepare(source: &mut Source, kernel: &Kernel, vector: BufferId) {
     match &kernel.prologue {
         Some(prologue) => {
             source.line("const ix block = 0;");
-            nest::write(source, prologue, Room::Block);
+            nest::write(source, prologue, Footprint::Block);
         }
         None => emit!(source, "copy_all<{len}>(vector, {});", source.parameter(vector)),
     }

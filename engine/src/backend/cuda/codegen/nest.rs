@@ -1,11 +1,12 @@
 //! Nests without products: elementwise work, rows with reductions, and reductions spread over blocks.
 
 use super::{
-    MOST_BLOCKS, THREADS, WARP, columns,
+    columns,
     kept_row::KeptRow,
-    point::{Point, Task},
-    reduction::{Pass, Reduction},
-    source::{Source, emit},
+    launch::{MOST_BLOCKS, THREADS, WARP},
+    point::{Point, PointWork},
+    reduction::{Reduction, ReductionLoop},
+    source::{CudaSource, emit},
 };
 use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
 
@@ -17,19 +18,19 @@ const FEW_PASSES: usize = 2;
 
 /// What a nest may occupy.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Room {
+pub(super) enum Footprint {
     Block,
     Device,
 }
 
 /// Writes the code for blocks that are numbered by `block`, and gives how many it needs.
-pub(super) fn write(source: &mut Source, nest: &Nest, room: Room) -> usize {
-    let enough = if room == Room::Device { source.target.blocks() } else { 1 };
+pub(super) fn write(source: &mut CudaSource, nest: &Nest, room: Footprint) -> usize {
+    let enough = if room == Footprint::Device { source.target.blocks() } else { 1 };
     // Short blocks leave no tail. But where a size is far below its bound, most would start only to end.
-    let most = if room == Room::Device && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
+    let most = if room == Footprint::Device && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
     let (of_row, of_point): (Vec<_>, Vec<_>) =
         nest.stores.iter().cloned().partition(|(at, _)| nest.is_of_row(at));
-    let (passes, stores) = (Pass::all(nest), Point::new(nest, Task::Store(of_point)));
+    let (passes, stores) = (ReductionLoop::all(nest), Point::new(nest, PointWork::Store(of_point)));
     if passes.is_empty() && nest.inner.is_empty() {
         let busy = enough.div_ceil(8) * THREADS;
         let blocks =
@@ -38,30 +39,30 @@ pub(super) fn write(source: &mut Source, nest: &Nest, room: Room) -> usize {
         return blocks;
     }
     source.reserve_stage(THREADS / WARP * size_of::<f64>());
-    let of_row = (!of_row.is_empty()).then(|| Point::new(nest, Task::Store(of_row)));
-    let mut rows = Rows { nest, passes, stores, of_row };
-    if room == Room::Device && columns::suits(nest, &rows.passes) {
+    let of_row = (!of_row.is_empty()).then(|| Point::new(nest, PointWork::Store(of_row)));
+    let mut rows = RowReductions { nest, passes, stores, of_row };
+    if room == Footprint::Device && columns::suits(nest, &rows.passes) {
         return columns::write(source, nest, &rows.passes, |source| rows.write_stores(source, 1));
     }
     rows.write_spread(source, enough).unwrap_or_else(|| {
-        let kept = KeptRow::of(source, nest).filter(|_| room == Room::Device);
+        let kept = KeptRow::of(source, nest).filter(|_| room == Footprint::Device);
         rows.write(source, enough, most, kept)
     })
 }
 
-struct Rows<'a> {
+struct RowReductions<'a> {
     nest: &'a Nest,
-    passes: Vec<Pass<'a>>,
+    passes: Vec<ReductionLoop<'a>>,
     stores: Point<'a>,
     /// The stores that are made once for a row.
     of_row: Option<Point<'a>>,
 }
 
-impl Rows<'_> {
+impl RowReductions<'_> {
     /// A team of threads for each row.
     fn write(
         &mut self,
-        source: &mut Source,
+        source: &mut CudaSource,
         enough_blocks: usize,
         most_blocks: usize,
         kept: Option<KeptRow>,
@@ -104,11 +105,12 @@ impl Rows<'_> {
     }
 
     /// Several blocks for each of a few long rows. The last to arrive combines their parts, in a fixed order.
-    fn write_spread(&self, source: &mut Source, most_blocks: usize) -> Option<usize> {
+    fn write_spread(&self, source: &mut CudaSource, most_blocks: usize) -> Option<usize> {
         let rows = Some(Axis::points(&self.nest.outer)).filter(|rows| (1..MANY_ROWS).contains(rows))?;
         let is_needed = |id: ValueId| self.passes.iter().any(|other| other.point.given.contains(&id));
-        let is_long =
-            |pass: &&Pass| Axis::points(pass.axes) > LONG_ROW && !pass.ids().into_iter().any(is_needed);
+        let is_long = |pass: &&ReductionLoop| {
+            Axis::points(pass.axes) > LONG_ROW && !pass.ids().into_iter().any(is_needed)
+        };
         let (long, short): (Vec<_>, Vec<_>) = self.passes.iter().partition(is_long);
         let longest = long.iter().map(|pass| Axis::points(pass.axes)).max()?;
         let parts = Some(longest.div_ceil(PART).min(most_blocks / rows)).filter(|&parts| parts > 1)?;
@@ -138,7 +140,7 @@ impl Rows<'_> {
         Some(rows * parts)
     }
 
-    fn write_stores(&self, source: &mut Source, lanes: usize) {
+    fn write_stores(&self, source: &mut CudaSource, lanes: usize) {
         source.line("if (live) {");
         self.stores.write_loop(source, &self.nest.inner, "lane", lanes, lanes);
         if let Some(of_row) = &self.of_row {

@@ -3,15 +3,20 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    PACK_BYTES,
     scalar::{combiner, held_type, stored_type},
-    source::{Source, emit, is_multiple, is_packed},
+    source::{CudaSource, emit, is_vectorised},
     value,
 };
-use crate::ir::kernel::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId};
+use crate::{
+    ir::{
+        kernel::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId},
+        size::is_multiple,
+    },
+    passes::target::VECTOR_LOAD_BYTES,
+};
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.
-const MOST_PACKED_VALUES: usize = 64;
+const MOST_VECTORISED_VALUES: usize = 64;
 const MOST_IN_PACK: usize = 8;
 
 /// A loop of up to this many turns is unrolled, so that later passes find what it loaded in registers.
@@ -19,7 +24,7 @@ const MOST_UNROLLED: usize = 4;
 
 /// What a point does with its values.
 #[derive(Clone)]
-pub(super) enum Task {
+pub(super) enum PointWork {
     /// These of the nest's stores.
     Store(Vec<(Access, ValueId)>),
     /// For each of these reductions, folds its body into its variable.
@@ -31,7 +36,7 @@ pub(super) enum Task {
 /// A task, and the values that it computes. Those of reductions and products are already declared.
 pub(super) struct Point<'a> {
     nest: &'a Nest,
-    task: Task,
+    task: PointWork,
     values: Vec<ValueId>,
     /// The reductions and products that it uses.
     pub given: Vec<ValueId>,
@@ -46,11 +51,11 @@ fn folds<'a>(nest: &'a Nest, ids: &'a [ValueId]) -> impl Iterator<Item = (ValueI
 }
 
 impl<'a> Point<'a> {
-    pub fn new(nest: &'a Nest, task: Task) -> Self {
+    pub fn new(nest: &'a Nest, task: PointWork) -> Self {
         let mut needed = vec![false; nest.values.len()];
         match &task {
-            Task::Store(stores) => stores.iter().for_each(|&(_, value)| needed[value] = true),
-            Task::Fold(ids) | Task::FoldApart(ids) => {
+            PointWork::Store(stores) => stores.iter().for_each(|&(_, value)| needed[value] = true),
+            PointWork::Fold(ids) | PointWork::FoldApart(ids) => {
                 folds(nest, ids).for_each(|(.., body)| needed[body] = true)
             }
         }
@@ -76,29 +81,36 @@ impl<'a> Point<'a> {
     }
 
     fn stores(&self) -> &[(Access, ValueId)] {
-        if let Task::Store(stores) = &self.task { stores } else { &[] }
+        if let PointWork::Store(stores) = &self.task { stores } else { &[] }
     }
 
     /// Loads now what [`Point::write`] would load later.
-    pub fn load_ahead(&mut self, source: &mut Source) {
+    pub fn load_ahead(&mut self, source: &mut CudaSource) {
         let loads: Vec<_> = self.loads().map(|(id, _)| id).collect();
         loads.iter().for_each(|&id| value::declare(source, self.nest, id));
         self.values.retain(|id| !loads.contains(id));
     }
 
     /// Computes now the values that do not change along `axis`.
-    pub fn declare_unvarying(&mut self, source: &mut Source, axis: &Axis) {
+    pub fn declare_unvarying(&mut self, source: &mut CudaSource, axis: &Axis) {
         self.values = self.write_shared(source, axis, None);
     }
 
     /// Does the task at the point that the variables of all axes name.
-    pub fn write(&self, source: &mut Source) {
-        self.write_packed(source, None);
+    pub fn write(&self, source: &mut CudaSource) {
+        self.write_vectorised(source, None);
     }
 
     /// Does the task at all points of `axes`, shared among `threads`, of which this is number `thread`.
     /// A pack of points is not worth leaving most of `busy` threads idle.
-    pub fn write_loop(&self, source: &mut Source, axes: &[Axis], thread: &str, threads: usize, busy: usize) {
+    pub fn write_loop(
+        &self,
+        source: &mut CudaSource,
+        axes: &[Axis],
+        thread: &str,
+        threads: usize,
+        busy: usize,
+    ) {
         let width = self.width(source, axes, busy);
         let Some((last, rest)) = axes.split_last().filter(|_| width > 1) else {
             return self.share(source, axes, (thread, threads, 1), |source| self.write(source));
@@ -106,7 +118,7 @@ impl<'a> Point<'a> {
         let along = |extent| [rest, &[Axis { extent, ..last.clone() }]].concat();
         let whole = whole_packs(last, width);
         self.share(source, &along(whole.extent.clone()), (thread, threads, width), |source| {
-            self.write_packed(source, Some((&whole, width)));
+            self.write_vectorised(source, Some((&whole, width)));
         });
         if whole != *last {
             self.share(source, &along(&last.extent - &whole.extent), (thread, threads, 1), |source| {
@@ -121,10 +133,10 @@ impl<'a> Point<'a> {
     /// A loop in which `threads`, of which this is number `thread`, take turns at `width` points of `axes`.
     fn share(
         &self,
-        source: &mut Source,
+        source: &mut CudaSource,
         axes: &[Axis],
         (thread, threads, width): (&str, usize, usize),
-        body: impl FnOnce(&mut Source),
+        body: impl FnOnce(&mut CudaSource),
     ) {
         let (count, step) = (Axis::points(axes), threads * width);
         // An empty nest has no threads.
@@ -135,7 +147,7 @@ impl<'a> Point<'a> {
             emit!(source, "const ix at = {thread} * {width} + (ix)turn * {step};");
         } else {
             source.count_to(step);
-            if let Task::Fold(_) = self.task {
+            if let PointWork::Fold(_) = self.task {
                 emit!(source, "#pragma unroll {MOST_UNROLLED}");
             }
             emit!(source, "for (ix at = {thread} * {width}; at < {}; at += {step}) {{", source.points(axes));
@@ -146,7 +158,7 @@ impl<'a> Point<'a> {
     }
 
     /// The number of points in a pack.
-    pub fn width(&self, source: &Source, axes: &[Axis], busy: usize) -> usize {
+    pub fn width(&self, source: &CudaSource, axes: &[Axis], busy: usize) -> usize {
         let most = Axis::points(axes) / busy;
         let is_long = |axis: &Axis| axis.extent.bound() >= LEAST_PADDED_ROW;
         axes.last().map_or(1, |axis| match is_long(axis) {
@@ -156,20 +168,21 @@ impl<'a> Point<'a> {
     }
 
     /// The widest pack, of at most `most` points, that divides `axis` and in which some access is one instruction.
-    pub fn width_along(&self, source: &Source, axis: &Axis, most: usize) -> usize {
-        let most = if self.values.len() <= MOST_PACKED_VALUES { most.min(MOST_IN_PACK) } else { 1 };
+    pub fn width_along(&self, source: &CudaSource, axis: &Axis, most: usize) -> usize {
+        let most = if self.values.len() <= MOST_VECTORISED_VALUES { most.min(MOST_IN_PACK) } else { 1 };
         let accesses =
             self.loads().map(|(_, access)| access).chain(self.stores().iter().map(|(access, _)| access));
         let widest = |access: &Access| {
-            let most = most.min(PACK_BYTES / source.dtype(access.buffer).bytes());
-            (1..=most).rfind(|&n| n.is_power_of_two() && is_packed(&access.at, axis, n))
+            let most = most.min(VECTOR_LOAD_BYTES / source.dtype(access.buffer).bytes());
+            (1..=most).rfind(|&n| n.is_power_of_two() && is_vectorised(&access.at, axis, n))
         };
         accesses.filter_map(widest).max().unwrap_or(1)
     }
 
     /// Does the task at the points of a pack along an axis, from the one that the variables name.
-    pub fn write_packed(&self, source: &mut Source, pack: Option<(&Axis, usize)>) {
-        let packs = |access: &Access| pack.is_some_and(|(axis, width)| is_packed(&access.at, axis, width));
+    pub fn write_vectorised(&self, source: &mut CudaSource, pack: Option<(&Axis, usize)>) {
+        let packs =
+            |access: &Access| pack.is_some_and(|(axis, width)| is_vectorised(&access.at, axis, width));
         let (packed, single): (Vec<_>, Vec<_>) =
             self.stores().iter().enumerate().partition(|(_, (access, _))| packs(access));
         let mut rest = self.values.clone();
@@ -190,7 +203,7 @@ impl<'a> Point<'a> {
             match &self.nest.values[id].def {
                 Def::Load(access) if packs(access) => emit!(source, "const auto v{id} = widen(p{id}[e]);"),
                 Def::Lookup { .. }
-                    if pack.is_some_and(|(axis, width)| self.is_packed_row(id, axis, width)) =>
+                    if pack.is_some_and(|(axis, width)| self.is_vectorised_row(id, axis, width)) =>
                 {
                     emit!(source, "const auto v{id} = widen(p{id}[e]);");
                 }
@@ -198,11 +211,11 @@ impl<'a> Point<'a> {
             }
         }
         match &self.task {
-            Task::Store(_) => {}
-            Task::Fold(ids) => {
+            PointWork::Store(_) => {}
+            PointWork::Fold(ids) => {
                 folds(self.nest, ids).for_each(|(id, f, body)| emit!(source, "v{id} = {f}(v{id}, v{body});"));
             }
-            Task::FoldApart(ids) => {
+            PointWork::FoldApart(ids) => {
                 folds(self.nest, ids)
                     .for_each(|(id, f, body)| emit!(source, "c{id}[e] = {f}(c{id}[e], v{body});"));
             }
@@ -244,18 +257,18 @@ impl<'a> Point<'a> {
     }
 
     /// Whether value `id` is a lookup that finds a whole pack in one row.
-    fn is_packed_row(&self, id: ValueId, axis: &Axis, width: usize) -> bool {
+    fn is_vectorised_row(&self, id: ValueId, axis: &Axis, width: usize) -> bool {
         let Def::Lookup { table, stride, index, .. } = &self.nest.values[id].def else { return false };
-        is_packed(&table.at, axis, width) && stride.is_multiple_of(width) && !self.varying(axis)[*index]
+        is_vectorised(&table.at, axis, width) && stride.is_multiple_of(width) && !self.varying(axis)[*index]
     }
 
     /// Writes what the points of a pack have in common, and gives the other values.
-    fn write_shared(&self, source: &mut Source, axis: &Axis, width: Option<usize>) -> Vec<ValueId> {
+    fn write_shared(&self, source: &mut CudaSource, axis: &Axis, width: Option<usize>) -> Vec<ValueId> {
         let varying = self.varying(axis);
         let (rest, shared): (Vec<_>, Vec<_>) = self.values.iter().partition(|&&id| varying[id]);
         shared.into_iter().for_each(|id| value::declare(source, self.nest, id));
         let Some(width) = width else { return rest };
-        for &id in rest.iter().filter(|&&id| self.is_packed_row(id, axis, width)) {
+        for &id in rest.iter().filter(|&&id| self.is_vectorised_row(id, axis, width)) {
             let (dtype, row) =
                 (stored_type(self.nest.values[id].dtype), value::locate(source, self.nest, id));
             emit!(

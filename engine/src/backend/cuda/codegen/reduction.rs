@@ -3,9 +3,9 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    point::{Point, Task},
+    point::{Point, PointWork},
     scalar::{combiner, held_type, identity},
-    source::{Source, emit},
+    source::{CudaSource, emit},
 };
 use crate::ir::kernel::{Axis, Def, Nest, ValueId};
 
@@ -24,34 +24,34 @@ impl Reduction {
     }
 
     /// Gives each thread of a team of `lanes` the whole team's result.
-    pub fn combine(&self, source: &mut Source, lanes: usize) {
+    pub fn combine(&self, source: &mut CudaSource, lanes: usize) {
         emit!(source, "v{0} = combine<{lanes}>(v{0}, {1}, stage);", self.id, self.closure());
     }
 }
 
 /// Reductions in one loop, none of which needs another.
-pub(super) struct Pass<'a> {
+pub(super) struct ReductionLoop<'a> {
     pub axes: &'a [Axis],
     pub reductions: Vec<Reduction>,
     pub point: Point<'a>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ReductionLoop<'a> {
     /// In an order in which they can run.
     pub fn all(nest: &'a Nest) -> Vec<Self> {
-        let mut passes: Vec<Pass> = Vec::new();
+        let mut passes: Vec<ReductionLoop> = Vec::new();
         for (id, value) in nest.values.iter().enumerate() {
             let Def::Reduce { op, ref axes, .. } = value.def else { continue };
             let (dtype, start) = (held_type(value.dtype), identity(op, value.dtype));
             let reduction = Reduction { id, function: combiner(op), dtype, start };
-            let point = Point::new(nest, Task::Fold(vec![id]));
-            let is_ready = |pass: &&mut Pass| !pass.ids().iter().any(|id| point.given.contains(id));
+            let point = Point::new(nest, PointWork::Fold(vec![id]));
+            let is_ready = |pass: &&mut ReductionLoop| !pass.ids().iter().any(|id| point.given.contains(id));
             match passes.iter_mut().rev().take_while(is_ready).filter(|pass| pass.axes == axes).last() {
                 Some(pass) => {
                     pass.reductions.push(reduction);
-                    pass.point = Point::new(nest, Task::Fold(pass.ids()));
+                    pass.point = Point::new(nest, PointWork::Fold(pass.ids()));
                 }
-                None => passes.push(Pass { axes, reductions: vec![reduction], point }),
+                None => passes.push(ReductionLoop { axes, reductions: vec![reduction], point }),
             }
         }
         passes
@@ -76,7 +76,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Shares the elements among `threads`, and combines those of each team of `lanes`.
-    pub fn write(&self, source: &mut Source, thread: &str, threads: usize, lanes: usize) {
+    pub fn write(&self, source: &mut CudaSource, thread: &str, threads: usize, lanes: usize) {
         for Reduction { id, dtype, start, .. } in &self.reductions {
             emit!(source, "{dtype} v{id} = {start};");
         }

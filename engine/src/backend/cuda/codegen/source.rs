@@ -4,14 +4,19 @@ use std::collections::BTreeSet;
 
 use shardstep_sharding::{Atom, Expr, Role, Term};
 
-use super::{ENTRY, Launch, THREADS, Target, scalar::stored_type};
+use super::{
+    launch::{ENTRY, KernelLaunch, THREADS},
+    scalar::stored_type,
+};
 use crate::{
     dtype::DType,
     ir::{
         kernel::{Access, Axis, BufferId},
         local::Window,
         program::{ALIGNMENT, Indices, Place, Program},
+        size::is_multiple,
     },
+    passes::target::GpuSpec,
 };
 
 /// The workspace starts with this many counters, which are zero between kernels.
@@ -19,7 +24,7 @@ const COUNTERS: usize = 1024;
 /// Indices are 32 bits wide unless a number can pass this. It leaves room for a loop's last step.
 const NARROW_LIMIT: u64 = 1 << 30;
 
-/// Adds a formatted line to a [`Source`].
+/// Adds a formatted line to a [`CudaSource`].
 macro_rules! emit {
     ($source:expr, $($text:tt)*) => {{
         let text = format!($($text)*);
@@ -28,9 +33,9 @@ macro_rules! emit {
 }
 pub(super) use emit;
 
-pub(super) struct Source<'a> {
+pub(super) struct CudaSource<'a> {
     program: &'a Program,
-    pub target: Target,
+    pub target: GpuSpec,
     /// The buffer that is kept in shared memory, as `vector`.
     pub shared: Option<BufferId>,
     /// In a block.
@@ -54,16 +59,16 @@ pub(super) struct Source<'a> {
     workspace_bytes: usize,
 }
 
-impl<'a> Source<'a> {
-    pub fn new(program: &'a Program, target: Target) -> Self {
-        Source {
+impl<'a> CudaSource<'a> {
+    pub fn new(program: &'a Program, target: GpuSpec) -> Self {
+        CudaSource {
             program,
             target,
             shared: None,
             threads: THREADS,
             resident_blocks: 1,
             templates: vec![include_str!("prelude.cuh")],
-            constants: format!("constexpr bool OVERLAP = {};\n", target.overlap),
+            constants: format!("constexpr bool OVERLAP = {};\n", target.dependent_launch),
             body: String::new(),
             depth: 1,
             buffers: Vec::new(),
@@ -229,7 +234,7 @@ impl<'a> Source<'a> {
         format!("(workspace + {start})")
     }
 
-    pub fn finish(self, blocks: usize) -> Launch {
+    pub fn finish(self, blocks: usize) -> KernelLaunch {
         let index = if self.largest_index > NARROW_LIMIT { "long long" } else { "int" };
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
         source += &format!("constexpr int THREADS = {};\n{}\n", self.threads, self.constants);
@@ -261,7 +266,7 @@ impl<'a> Source<'a> {
             ),
             false => format!("    const ix u{size} = sizes[{size}];\n"),
         }));
-        Launch {
+        KernelLaunch {
             source: source + &self.body + "}\n",
             buffers: self.buffers,
             blocks: blocks as u32,
@@ -272,13 +277,8 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Whether `expr` is a multiple of `count`, whatever its variables are.
-pub(super) fn is_multiple(expr: &Expr, count: usize) -> bool {
-    expr.terms().iter().all(|term| term.scale % count as i64 == 0)
-}
-
 /// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one aligned pack.
-pub(super) fn is_packed(at: &Expr, axis: &Axis, count: usize) -> bool {
+pub(super) fn is_vectorised(at: &Expr, axis: &Axis, count: usize) -> bool {
     at.stride(&axis.var) == Some(1)
         && is_multiple(&axis.extent, count)
         && is_multiple(&(at - axis.var), count)

@@ -4,18 +4,21 @@ use std::collections::BTreeSet;
 
 use shardstep_device::Compiler;
 
-use super::{Target, generate};
+use super::generate;
 use crate::{
     dtype::DType::{self, BF16, Bool, F16, F32, F64, I32, I64},
     ir::program::Program,
-    passes::samples::{decode_layer, program},
+    passes::{
+        samples::{decode_layer, program},
+        target::GpuSpec,
+    },
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
 
 const ONLY_ON_9_0: [&str; 2] = ["in_pipeline", "keep_row"];
 
 fn sources(program: &Program, capability: u32) -> Vec<String> {
-    let target = Target::new(capability, 132);
+    let target = GpuSpec::new(capability, 132);
     let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
     launches.flatten().map(|launch| launch.source).collect()
 }
@@ -143,7 +146,7 @@ fn a_scatter_of_one_slice_goes_where_its_index_says() {
 }
 
 #[test]
-fn attention_lookups_and_sweeps_compile() {
+fn attention_lookups_scans_and_scatters_compile() {
     let attention = |dtype, queries: usize, width: usize| {
         program(move |t| {
             let (q, k) = (t.input([3, queries, width], dtype), t.input([3, 5000, width], dtype));
@@ -238,6 +241,6 @@ fn a_head_that_is_too_wide_is_refused() {
         let x = t.input([2, 1025], F32);
         vec![x.attention(x, x, AttentionOptions::new())]
     });
-    let error = generate(&program, 0, Target::new(75, 1)).unwrap_err();
+    let error = generate(&program, 0, GpuSpec::new(75, 1)).unwrap_err();
     assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
 }

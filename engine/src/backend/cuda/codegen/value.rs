@@ -2,7 +2,7 @@
 
 use super::{
     scalar::{self, held_type},
-    source::{Source, emit},
+    source::{CudaSource, emit},
 };
 use crate::{
     dtype::DType,
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Declares `kn`, the row that lookup `n` finds, and gives the address in that row.
-pub(super) fn locate(source: &mut Source, nest: &Nest, id: ValueId) -> String {
+pub(super) fn locate(source: &mut CudaSource, nest: &Nest, id: ValueId) -> String {
     let Def::Lookup { table, stride, index, window, fault } = &nest.values[id].def else {
         return String::new();
     };
@@ -64,7 +64,7 @@ fn map(nest: &Nest, id: ValueId, op: MapOp, operands: &[ValueId]) -> String {
     quick.unwrap_or_else(|| scalar::map(op, &names, from, to))
 }
 
-pub(super) fn declare(source: &mut Source, nest: &Nest, id: ValueId) {
+pub(super) fn declare(source: &mut CudaSource, nest: &Nest, id: ValueId) {
     let values = &nest.values;
     let dtype = values[id].dtype;
     let value = match &values[id].def {

@@ -4,15 +4,18 @@
 mod queries;
 
 use super::{
-    MOST_BLOCKS, PACK_BYTES, THREADS, WARP,
+    launch::{MOST_BLOCKS, THREADS, WARP},
     scalar::{constant, held_type, stored_type},
-    source::{Source, emit, is_multiple},
+    source::{CudaSource, emit},
     tensor_cores,
 };
-use crate::ir::{
-    graph::op::AttentionPart,
-    kernel::Axis,
-    program::{Attend, Strided},
+use crate::{
+    ir::{
+        graph::op::AttentionPart,
+        kernel::Axis,
+        program::{Attend, Strided},
+    },
+    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// Each warp keeps a row of the result in shared memory or in registers.
@@ -31,7 +34,7 @@ const TILE_WARPS: usize = 4;
 const CACHED_BYTES: usize = 4 << 20;
 
 /// Gives the number of blocks, or the limit that the instruction passes.
-pub(super) fn write(source: &mut Source, attend: &Attend) -> Result<usize, String> {
+pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, String> {
     let (heads, dtype) = (Axis::over(&attend.batch), source.dtype(attend.q.buffer));
     let (count, rows) = (Axis::points(&heads), attend.out_rows().bound());
     let has_width =
@@ -94,17 +97,11 @@ fn sharers(attend: &Attend) -> usize {
     shared.map(|dim| attend.batch[dim].bound()).fold(1, usize::saturating_mul)
 }
 
-/// Whether all of a tensor's rows of `width` can be loaded in aligned packs of `count`.
-fn is_in_packs(tensor: &Strided, width: usize, count: usize) -> bool {
-    let [outer @ .., 1] = &tensor.strides[..] else { return false };
-    is_multiple(&tensor.offset, count) && outer.iter().chain([&width]).all(|n| n.is_multiple_of(count))
-}
-
-fn is_tiled(source: &Source, attend: &Attend) -> bool {
+fn is_tiled(source: &CudaSource, attend: &Attend) -> bool {
     let dtype = source.dtype(attend.q.buffer);
     let fits = |(tensor, width): (&Strided, usize)| {
         let is_whole = width.is_multiple_of(FRAGMENT) && (1..=MOST_TILED_WIDTH).contains(&width);
-        is_whole && is_in_packs(tensor, width, PACK_BYTES / dtype.bytes())
+        is_whole && tensor.has_vectorised_rows(width, VECTOR_LOAD_BYTES / dtype.bytes())
     };
     let matrices =
         [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
@@ -117,7 +114,7 @@ fn is_tiled(source: &Source, attend: &Attend) -> bool {
 }
 
 /// Declares `head`, which finds the operands at a point of `heads`.
-fn write_head(source: &mut Source, attend: &Attend, heads: &[Axis]) {
+fn write_head(source: &mut CudaSource, attend: &Attend, heads: &[Axis]) {
     source.line("const auto head = [&](ix number) {");
     source.declare_point(heads, "number");
     let mut matrix =

@@ -1,11 +1,10 @@
 //! How threads share the queries and keys of attention's output, and the call of `queries.cuh`.
 
-use super::is_in_packs;
 use crate::{
     backend::cuda::codegen::{
-        PACK_BYTES, THREADS, WARP,
+        launch::{THREADS, WARP},
         scalar::{constant, held_type, stored_type},
-        source::{Source, emit},
+        source::{CudaSource, emit},
     },
     dtype::DType,
     ir::{
@@ -13,6 +12,7 @@ use crate::{
         kernel::Axis,
         program::{Attend, Strided},
     },
+    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// The packs of keys that a thread loads, with as many of values, before it uses any.
@@ -21,7 +21,7 @@ const LOADS_IN_FLIGHT: usize = 6;
 const MOST_SPLITS: usize = 16;
 
 /// Gives the number of blocks. There must be work to do.
-pub(super) fn write(source: &mut Source, attend: &Attend, out: &Strided) -> usize {
+pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> usize {
     let &Attend { key_width, value_width, .. } = attend;
     let axes = Axis::over(&[&attend.batch[..], std::slice::from_ref(&attend.queries)].concat());
     let (rows, dtype) = (Axis::points(&axes), source.dtype(out.buffer));
@@ -60,13 +60,13 @@ fn pack(attend: &Attend, dtype: DType) -> usize {
     let tensors =
         [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
     let fits_all = |n: usize| {
-        n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| is_in_packs(tensor, width, n))
+        n.is_power_of_two() && tensors.iter().all(|&(tensor, width)| tensor.has_vectorised_rows(width, n))
     };
-    (1..=PACK_BYTES / dtype.bytes()).rfind(|&n| fits_all(n)).unwrap_or(1)
+    (1..=VECTOR_LOAD_BYTES / dtype.bytes()).rfind(|&n| fits_all(n)).unwrap_or(1)
 }
 
 /// Declares `query`, which finds the operands of the query at a point of `axes`.
-fn write_query(source: &mut Source, attend: &Attend, out: &Strided, axes: &[Axis]) {
+fn write_query(source: &mut CudaSource, attend: &Attend, out: &Strided, axes: &[Axis]) {
     let (batch, query) = (&axes[..attend.batch.len()], &axes[attend.batch.len()]);
     source.line("const auto query = [&](ix row) {");
     source.declare_point(axes, "row");

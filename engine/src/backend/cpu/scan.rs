@@ -1,4 +1,4 @@
-//! Running sums and scatters. One thread takes each line, in order.
+//! Scans and scatters. One thread takes each line, in order.
 
 use super::{
     cores::ELEMENT_WORK,
@@ -9,17 +9,17 @@ use super::{
 };
 use crate::{
     error::Result,
-    ir::program::{Indices, Strided, Sweep},
+    ir::program::{Indices, ScanScatter, Strided},
 };
 
 /// This many lines advance together, so that neighbours in memory are visited together.
 const ABREAST: usize = 64;
 
-pub(super) fn run(sweep: &Sweep, frame: &Frame) -> Result {
-    with_element!(frame.span(sweep.out.buffer)?.dtype(), E => run_as::<E>(sweep, frame))
+pub(super) fn run(scan: &ScanScatter, frame: &Frame) -> Result {
+    with_element!(frame.span(scan.out.buffer)?.dtype(), E => run_as::<E>(scan, frame))
 }
 
-/// The lines of a tensor along the swept dimension.
+/// The lines of a tensor along the dimension of the scan or the scatter.
 struct Lines<'a, E> {
     elements: Elements<'a, E>,
     starts: Grid,
@@ -37,12 +37,12 @@ impl<'a, E: Element> Lines<'a, E> {
     }
 }
 
-fn run_as<E: Element>(sweep: &Sweep, frame: &Frame) -> Result {
-    let mut across = frame.shape(&sweep.shape)?;
-    let len = std::mem::replace(&mut across[sweep.dim], 1);
-    let input = Lines::<E>::new(frame, &sweep.input, &across, sweep.dim)?;
-    let out = Lines::<E>::new(frame, &sweep.out, &across, sweep.dim)?;
-    let targets = sweep.scatter.as_ref().map(|scatter| targets(scatter, len, frame)).transpose()?;
+fn run_as<E: Element>(scan: &ScanScatter, frame: &Frame) -> Result {
+    let mut across = frame.shape(&scan.shape)?;
+    let len = std::mem::replace(&mut across[scan.dim], 1);
+    let input = Lines::<E>::new(frame, &scan.input, &across, scan.dim)?;
+    let out = Lines::<E>::new(frame, &scan.out, &across, scan.dim)?;
+    let targets = scan.scatter.as_ref().map(|scatter| targets(scatter, len, frame)).transpose()?;
     let lines = input.starts.len();
     let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
     frame.cores.share(lines, work, &|lines| {

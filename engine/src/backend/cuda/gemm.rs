@@ -11,7 +11,7 @@ use crate::{
         kernel::BufferId,
         program::{
             ALIGNMENT, Buffer, Matmul,
-            gemm::{Product, Run},
+            gemm::{BatchedGemm, Run},
         },
     },
 };
@@ -60,7 +60,7 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
             return None;
         }
     }
-    let Product { batch: mut outer, m, n, k } = Product::of(matmul, &extents)?;
+    let BatchedGemm { batch: mut outer, m, n, k } = BatchedGemm::of(matmul, &extents)?;
     outer.sort_by_key(|run| run.extent);
     let batch = outer.pop().unwrap_or(Run::UNIT);
     if !(1..=MOST_CALLS).contains(&outer.iter().map(|run| run.extent).fold(1, usize::saturating_mul)) {
@@ -103,7 +103,7 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
 }
 
 /// A product that cuBLASLt runs.
-pub(super) struct LibraryProduct {
+pub(super) struct LibraryGemm {
     /// What each call consists of, with the byte offsets of the operands within the call's.
     pieces: Vec<(GemmPlan, [usize; 3])>,
     calls: Vec<[usize; 3]>,
@@ -113,7 +113,7 @@ pub(super) struct LibraryProduct {
     bias: Option<(BufferId, usize)>,
 }
 
-impl LibraryProduct {
+impl LibraryGemm {
     /// `None` if the product needs a generated kernel.
     pub fn plan(gpu: &Gpu, matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Result<Option<Self>> {
         let Some((gemm, calls)) = describe(matmul, buffers, bucket) else { return Ok(None) };
@@ -127,7 +127,7 @@ impl LibraryProduct {
             Ok(piece.plan(gpu, MOST_WORKSPACE_BYTES)?.map(|plan| (plan, offsets)))
         };
         let pieces: Option<Vec<_>> = gemm.pieces().into_iter().map(plan).collect::<Result<_>>()?;
-        Ok(pieces.map(|pieces| LibraryProduct { pieces, calls, buffers, bias }))
+        Ok(pieces.map(|pieces| LibraryGemm { pieces, calls, buffers, bias }))
     }
 
     pub fn output(&self) -> BufferId {

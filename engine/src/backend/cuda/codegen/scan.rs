@@ -1,14 +1,14 @@
-//! Running sums and scatters. Each element of a result is one thread's, or one warp's, so the order of additions is fixed.
+//! Scans (running sums) and scatters. Each element of a result is one thread's, or one warp's, so the order of additions is fixed.
 //! Only integers, whose sums have no order, are added atomically.
 
 use super::{
-    THREADS, WARP,
+    launch::{THREADS, WARP},
     scalar::held_type,
-    source::{Source, emit},
+    source::{CudaSource, emit},
 };
 use crate::ir::{
     kernel::{Access, Axis},
-    program::{Indices, Sweep},
+    program::{Indices, ScanScatter},
 };
 
 /// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
@@ -16,30 +16,30 @@ const SLICES_IN_CLASS: usize = 16;
 const MOST_CLASSES: usize = 256;
 
 /// Gives the number of blocks.
-pub(super) fn write(source: &mut Source, sweep: &Sweep) -> usize {
-    let mut lines = Axis::over(&sweep.shape);
+pub(super) fn write(source: &mut CudaSource, scan: &ScanScatter) -> usize {
+    let mut lines = Axis::over(&scan.shape);
     if Axis::points(&lines) == 0 {
         return 0;
     }
     // A scatter's result has an extent of its own, and addresses leave out a variable that can only be 0.
-    let mut out_shape = sweep.shape.clone();
-    if let Some(scatter) = &sweep.scatter {
-        out_shape[sweep.dim] = scatter.window.len.clone();
+    let mut out_shape = scan.shape.clone();
+    if let Some(scatter) = &scan.scatter {
+        out_shape[scan.dim] = scatter.window.len.clone();
     }
-    let (input, out) = (sweep.input.at(&lines), sweep.out.at(&Axis::over(&out_shape)));
-    let along = lines.remove(sweep.dim);
+    let (input, out) = (scan.input.at(&lines), scan.out.at(&Axis::over(&out_shape)));
+    let along = lines.remove(scan.dim);
     source.line("await_earlier_kernels();");
-    match &sweep.scatter {
+    match &scan.scatter {
         None if along.extent.bound() > WARP && Axis::points(&lines) < source.target.blocks() * WARP => {
-            scan(source, &lines, &along, [input, out])
+            warp_scan(source, &lines, &along, [input, out])
         }
-        None => running_sum(source, &lines, &along, [input, out]),
-        Some(scatter) => add_slices(source, &lines, &along, [input, out], scatter),
+        None => thread_scan(source, &lines, &along, [input, out]),
+        Some(scatter) => scatter_add(source, &lines, &along, [input, out], scatter),
     }
 }
 
 /// A thread for each line.
-fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: [Access; 2]) -> usize {
+fn thread_scan(source: &mut CudaSource, lines: &[Axis], along: &Axis, [input, out]: [Access; 2]) -> usize {
     let blocks = Axis::points(lines).div_ceil(THREADS).min(source.target.blocks());
     let (count, step) = (source.points(lines), blocks * THREADS);
     emit!(source, "for (ix line = blockIdx.x * THREADS + threadIdx.x; line < {count}; line += {step}) {{");
@@ -53,14 +53,14 @@ fn running_sum(source: &mut Source, lines: &[Axis], along: &Axis, [input, out]: 
 }
 
 /// A warp for each line.
-fn scan(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) -> usize {
+fn warp_scan(source: &mut CudaSource, lines: &[Axis], along: &Axis, accesses: [Access; 2]) -> usize {
     declare_addresses(source, lines, along, accesses);
     emit!(source, "scan({}, {}, from, to);", source.points(lines), source.expr(&along.extent));
     Axis::points(lines).div_ceil(THREADS / WARP).min(source.target.blocks())
 }
 
 /// Declares `from` and `to`, which find an element of a line.
-fn declare_addresses(source: &mut Source, lines: &[Axis], along: &Axis, accesses: [Access; 2]) {
+fn declare_addresses(source: &mut CudaSource, lines: &[Axis], along: &Axis, accesses: [Access; 2]) {
     source.include(include_str!("sweep.cuh"));
     for (name, access) in ["from", "to"].into_iter().zip(accesses) {
         emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
@@ -71,8 +71,8 @@ fn declare_addresses(source: &mut Source, lines: &[Axis], along: &Axis, accesses
 }
 
 /// A warp for each band of lines and class of targets.
-fn add_slices(
-    source: &mut Source,
+fn scatter_add(
+    source: &mut CudaSource,
     lines: &[Axis],
     along: &Axis,
     [input, out]: [Access; 2],

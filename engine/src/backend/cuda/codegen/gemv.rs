@@ -3,12 +3,15 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    PACK_BYTES, THREADS, WARP,
-    point::{Point, Task},
+    launch::{THREADS, WARP},
+    point::{Point, PointWork},
     scalar::{held_type, rounded},
-    source::{Source, emit, is_packed},
+    source::{CudaSource, emit, is_vectorised},
 };
-use crate::ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId};
+use crate::{
+    ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId},
+    passes::target::VECTOR_LOAD_BYTES,
+};
 
 /// The packs that a thread loads before it uses any.
 pub(super) const LOADS_IN_FLIGHT: usize = 8;
@@ -19,7 +22,7 @@ const MOST_SUMS: usize = 32;
 /// Memory is read in sectors of this size, so neighbouring threads should cover at least one.
 const SECTOR_BYTES: usize = 32;
 
-struct Dot<'a> {
+struct GemvTerm<'a> {
     id: ValueId,
     axes: &'a [Axis],
     matrix: &'a Access,
@@ -27,15 +30,15 @@ struct Dot<'a> {
 }
 
 /// The products of a nest, with its axes parted by whether the matrices vary along them.
-pub(super) struct Products<'a> {
+pub(super) struct Gemv<'a> {
     nest: &'a Nest,
-    dots: Vec<Dot<'a>>,
+    dots: Vec<GemvTerm<'a>>,
     rows: Vec<Axis>,
     vectors: Vec<Axis>,
 }
 
 /// The parameters of the template, which `product.cuh` explains.
-struct Tiling {
+struct GemvTiling {
     lanes: usize,
     loads: usize,
     deep: usize,
@@ -43,17 +46,17 @@ struct Tiling {
     across: bool,
 }
 
-impl Tiling {
+impl GemvTiling {
     fn rows(&self) -> usize {
         THREADS / self.lanes * self.wide
     }
 }
 
-impl<'a> Products<'a> {
+impl<'a> Gemv<'a> {
     /// `None` for a nest without products.
     pub fn of(nest: &'a Nest) -> Option<Self> {
         let dots = nest.values.iter().enumerate().filter_map(|(id, value)| match &value.def {
-            Def::Dot { axes, matrix, vector } => Some(Dot { id, axes, matrix, vector }),
+            Def::Dot { axes, matrix, vector } => Some(GemvTerm { id, axes, matrix, vector }),
             _ => None,
         });
         let dots: Vec<_> = dots.collect();
@@ -63,21 +66,21 @@ impl<'a> Products<'a> {
             let fits = Axis::points(&vectors).saturating_mul(axis.extent.bound()) <= MOST_VECTORS;
             if fits && !axis.moves(&matrices) { &mut vectors } else { &mut rows }.push(axis.clone());
         }
-        (!dots.is_empty()).then_some(Products { nest, dots, rows, vectors })
+        (!dots.is_empty()).then_some(Gemv { nest, dots, rows, vectors })
     }
 
     /// The bytes of the matrices, by which the nests of a kernel share its blocks.
-    pub fn bytes(&self, source: &Source) -> usize {
-        let Dot { axes, matrix, .. } = self.dots[0];
+    pub fn bytes(&self, source: &CudaSource) -> usize {
+        let GemvTerm { axes, matrix, .. } = self.dots[0];
         let counts = [Axis::points(&self.rows), Axis::points(axes), source.dtype(matrix.buffer).bytes()];
         counts.into_iter().fold(self.dots.len(), usize::saturating_mul)
     }
 
     /// Writes the code for at most `most_blocks` blocks, numbered by `block`, and gives how many it needs.
     /// A function `prepare`, which makes the vector, is in scope.
-    pub fn write(&self, source: &mut Source, most_blocks: usize) -> usize {
+    pub fn write(&self, source: &mut CudaSource, most_blocks: usize) -> usize {
         let tiling = self.tiling(source, most_blocks);
-        let Tiling { lanes, loads, deep, wide, across } = tiling;
+        let GemvTiling { lanes, loads, deep, wide, across } = tiling;
         let tiles = Axis::points(&self.rows).div_ceil(tiling.rows());
         let blocks = tiles.div_ceil(tiles.div_ceil(most_blocks));
         let (dots, vectors) = (self.dots.len(), Axis::points(&self.vectors));
@@ -88,7 +91,7 @@ impl<'a> Products<'a> {
 
         self.write_matrix(source, deep * wide, early);
         self.write_vector(source, deep);
-        self.write_point(source);
+        self.write_epilogue(source);
         let live = [&self.rows, &self.vectors, self.dots[0].axes].map(|axes| source.points(axes)).join(", ");
         let claims = tiles > FEW_TILES * blocks && u32::try_from(tiles).is_ok();
         let counter = claims.then(|| source.reserve_counters(1)).flatten().unwrap_or("nullptr".into());
@@ -98,23 +101,23 @@ impl<'a> Products<'a> {
         blocks
     }
 
-    fn tiling(&self, source: &Source, most_blocks: usize) -> Tiling {
+    fn tiling(&self, source: &CudaSource, most_blocks: usize) -> GemvTiling {
         let (first, vectors) = (&self.dots[0], Axis::points(&self.vectors));
         let bytes = source.dtype(first.matrix.buffer).bytes();
         let (rows, depth) = (Axis::points(&self.rows), Axis::points(first.axes).max(1));
-        let widest = |most: usize, fits: &dyn Fn(&Dot, usize) -> bool| {
+        let widest = |most: usize, fits: &dyn Fn(&GemvTerm, usize) -> bool| {
             let fits_all = |n: usize| n.is_power_of_two() && self.dots.iter().all(|dot| fits(dot, n));
-            (1..=most.min(PACK_BYTES / bytes)).rfind(|&n| fits_all(n))
+            (1..=most.min(VECTOR_LOAD_BYTES / bytes)).rfind(|&n| fits_all(n))
         };
         let along_depth =
-            |dot: &Dot, n| dot.axes.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n));
-        let along_rows = |dot: &Dot, n| {
+            |dot: &GemvTerm, n| dot.axes.last().is_some_and(|axis| is_vectorised(&dot.matrix.at, axis, n));
+        let along_rows = |dot: &GemvTerm, n| {
             let alone = |axis: &Axis| n == 1 || !axis.moves(std::slice::from_ref(&dot.vector.at));
-            self.rows.last().is_some_and(|axis| is_packed(&dot.matrix.at, axis, n) && alone(axis))
+            self.rows.last().is_some_and(|axis| is_vectorised(&dot.matrix.at, axis, n) && alone(axis))
         };
         let in_flight = (LOADS_IN_FLIGHT / self.dots.len()).max(1);
         let most_wide = MOST_SUMS / (self.dots.len() * vectors);
-        match (widest(PACK_BYTES, &along_depth), widest(most_wide, &along_rows)) {
+        match (widest(VECTOR_LOAD_BYTES, &along_depth), widest(most_wide, &along_rows)) {
             (None, Some(wide)) => {
                 // The longest runs of rows that still give most multiprocessors a tile.
                 let least = (SECTOR_BYTES / (wide * bytes)).max(1);
@@ -122,7 +125,13 @@ impl<'a> Products<'a> {
                 let spread = rows / wide / most_blocks.div_ceil(3);
                 let lanes = THREADS >> spread.max(least).min(most).ilog2();
                 // Such tiles are too few for a second block on each, so one block loads for two.
-                Tiling { lanes, loads: depth.div_ceil(lanes).min(2 * in_flight), deep: 1, wide, across: true }
+                GemvTiling {
+                    lanes,
+                    loads: depth.div_ceil(lanes).min(2 * in_flight),
+                    deep: 1,
+                    wide,
+                    across: true,
+                }
             }
             (deep, _) => {
                 // Enough lanes for one batch of loads to cover a row, and for each multiprocessor to have a tile.
@@ -130,7 +139,7 @@ impl<'a> Products<'a> {
                 let to_fill = (most_blocks * THREADS / 2 / rows).min(depth / deep);
                 let lanes = depth.div_ceil(deep * in_flight).max(to_fill).clamp(MOST_VECTORS, THREADS);
                 let lanes = lanes.next_power_of_two();
-                Tiling {
+                GemvTiling {
                     lanes,
                     loads: depth.div_ceil(lanes * deep).min(in_flight),
                     deep,
@@ -141,7 +150,7 @@ impl<'a> Products<'a> {
         }
     }
 
-    fn write_matrix(&self, source: &mut Source, pack: usize, constant: bool) {
+    fn write_matrix(&self, source: &mut CudaSource, pack: usize, constant: bool) {
         let first = &self.dots[0];
         let is_read_once = self.rows.iter().all(|axis| axis.moves(std::slice::from_ref(&first.matrix.at)));
         let load = if constant && is_read_once { "stream" } else { "load" };
@@ -159,14 +168,14 @@ impl<'a> Products<'a> {
         source.line("};");
     }
 
-    fn write_vector(&self, source: &mut Source, deep: usize) {
-        let Dot { axes, vector, .. } = self.dots[0];
+    fn write_vector(&self, source: &mut CudaSource, deep: usize) {
+        let GemvTerm { axes, vector, .. } = self.dots[0];
         source.line("const auto factor = [&](ix row, ix which, ix k) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(&self.vectors, "which");
         source.declare_point(axes, "k");
         let address = source.address(vector);
-        match axes.last().filter(|axis| !is_packed(&vector.at, axis, deep)) {
+        match axes.last().filter(|axis| !is_vectorised(&vector.at, axis, deep)) {
             Some(axis) => {
                 let stride = vector.at.stride(&axis.var).unwrap_or(0);
                 emit!(source, "return load_strided<{deep}>({address}, {stride});");
@@ -176,8 +185,8 @@ impl<'a> Products<'a> {
         source.line("};");
     }
 
-    fn write_point(&self, source: &mut Source) {
-        let mut point = Point::new(self.nest, Task::Store(self.nest.stores.clone()));
+    fn write_epilogue(&self, source: &mut CudaSource) {
+        let mut point = Point::new(self.nest, PointWork::Store(self.nest.stores.clone()));
         source.line("const auto point = [&](ix row, ix which) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(&self.vectors, "which");
