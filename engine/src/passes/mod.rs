@@ -10,6 +10,7 @@ pub(crate) mod module;
 pub(crate) mod options;
 #[cfg(test)]
 pub(crate) mod samples;
+pub(crate) mod select;
 pub(crate) mod shard;
 pub(crate) mod target;
 #[cfg(test)]
@@ -23,7 +24,7 @@ use crate::{
     explain::Report,
     ir::{
         dag::Guard,
-        program::{Program, regions, verify},
+        program::{Program, early_reads, regions, verify},
     },
 };
 
@@ -42,12 +43,15 @@ pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
     let (program, mut guards) = lower(&plan, rank, module.instruments.sightings.as_ref())?;
     let (coords, mut program) = (module.mesh.coords(rank), streams::overlap(program));
     regions::exclude(&mut program, &module.instruments.uncaptured);
-    tracing::trace!(%program, "compiled");
     verify::verify(&program)?;
+    let mut program = program.for_rank(&coords);
+    select::select(&mut program, module.target.processor);
+    tracing::trace!(%program, "compiled");
+    early_reads::verify(&program)?;
     for size in guards.iter_mut().flat_map(|guard| [&mut guard.value, &mut guard.limit]) {
         *size = size.bind(Role::Coord, &coords);
     }
-    Ok(Compiled { program: program.for_rank(&coords), layouts: plan.outputs, guards })
+    Ok(Compiled { program, layouts: plan.outputs, guards })
 }
 
 /// The plan that [`compile`] follows.

@@ -2,17 +2,28 @@
 
 use shardstep_sharding::Costs;
 
+use crate::dtype::DType;
+
 #[derive(Clone)]
 pub(crate) struct Target {
     /// The prices by which plans are chosen.
     pub costs: Costs,
     /// Whether the collectives lose a NaN in a maximum or minimum, as those of NCCL do.
     pub loses_nan: bool,
+    /// What kernels are selected for. It never changes the sharding plan.
+    pub processor: Processor,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Processor {
+    Cpu,
+    Gpu(GpuSpec),
 }
 
 impl Target {
+    /// H100s with these links.
     pub fn new(costs: &Costs) -> Self {
-        Target { costs: costs.clone(), loses_nan: true }
+        Target { costs: costs.clone(), loses_nan: true, processor: Processor::Gpu(GpuSpec::H100) }
     }
 }
 
@@ -33,13 +44,23 @@ pub(crate) struct GpuSpec {
 }
 
 impl GpuSpec {
-    pub fn new(capability: u32, multiprocessors: usize) -> Self {
+    pub const H100: GpuSpec = GpuSpec::new(90, 132);
+
+    pub const fn new(capability: u32, multiprocessors: usize) -> Self {
         GpuSpec {
             multiprocessors,
             dependent_launch: capability >= 90,
             tensor_cores: capability >= 80,
             warpgroups: capability == 90,
         }
+    }
+
+    /// Fails with the reason unless its tensor cores multiply this type.
+    pub fn check_tensor_cores(self, dtype: DType) -> Result<(), String> {
+        if dtype == dtype.widened() {
+            return Err(format!("`{dtype}` does not run on the tensor cores"));
+        }
+        if self.tensor_cores { Ok(()) } else { Err("the GPU's compute capability is below 8.0".into()) }
     }
 
     /// How many blocks fill the device.

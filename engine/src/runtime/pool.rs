@@ -18,7 +18,11 @@ use crate::{
         graph::Graph,
         program::{Program, deadlock},
     },
-    passes::{Compiled, compile, module::Module, target::Target},
+    passes::{
+        Compiled, compile,
+        module::Module,
+        target::{GpuSpec, Processor, Target},
+    },
 };
 
 /// The stream and the scratch space that all the steps of a rank share. [`Job::pool`](super::Job::pool) lends it.
@@ -128,7 +132,14 @@ impl Pool {
 
     pub(super) fn module(&self, graph: Rc<Graph>) -> Module {
         let uses_nccl = self.device == Device::Cuda && !self.ranks.shares_context();
-        Module::new(graph, &self.mesh, Target { loses_nan: uses_nccl, ..Target::new(&self.costs) })
+        let processor = match self.ranks.gpu() {
+            Some(gpu) => {
+                Processor::Gpu(GpuSpec::new(gpu.properties().capability, gpu.properties().multiprocessors))
+            }
+            None if self.is_dry => Processor::Gpu(GpuSpec::H100),
+            None => Processor::Cpu,
+        };
+        Module::new(graph, &self.mesh, Target { loses_nan: uses_nccl, processor, ..Target::new(&self.costs) })
     }
 
     /// Compiles for this rank. Errors call the program `name`. All ranks call this together.

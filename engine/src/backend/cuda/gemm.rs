@@ -1,4 +1,4 @@
-//! Which products go to cuBLASLt, and as what calls.
+//! The calls of cuBLASLt that run a GEMM in one bucket of sizes.
 
 use shardstep_device::{Address, Element, Gemm, GemmPlan, Gpu, Matrix, Operands, Stream};
 use shardstep_sharding::Expr;
@@ -11,61 +11,38 @@ use crate::{
         kernel::BufferId,
         program::{
             ALIGNMENT, Buffer, Matmul,
-            gemm::{BatchedGemm, Run},
+            blas::{self, BlasCalls},
+            gemm::Run,
         },
     },
 };
 
 /// What NVIDIA recommends for Hopper. Only what a chosen kernel needs is allocated.
 const MOST_WORKSPACE_BYTES: usize = 32 << 20;
-/// A call has one batch dimension, and the others repeat it. Beyond this many calls our own kernel is better.
-const MOST_CALLS: usize = 256;
 /// Up to this many multiplications take no longer than a launch, so buckets would gain nothing.
 const SMALL_VOLUME: usize = 1 << 24;
 
 /// The extents of `matmul` that are worth a capture for each bucket.
 pub(super) fn bucketed_extents<'a>(matmul: &'a Matmul, buffers: &[Buffer]) -> &'a [Expr] {
     let volume = matmul.shape.iter().map(Expr::bound).fold(1, usize::saturating_mul);
-    if volume > SMALL_VOLUME && elements(matmul, buffers).is_some() { &matmul.shape } else { &[] }
+    if volume > SMALL_VOLUME && blas::check_frozen(matmul, buffers).is_ok() { &matmul.shape } else { &[] }
 }
 
-/// The types of the factors and of the result, if a library can run the product at frozen extents and addresses.
-/// Padding along a summed dimension would reach the result, so those must be fixed.
-fn elements(matmul: &Matmul, buffers: &[Buffer]) -> Option<(Element, Element)> {
-    let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
-    let summed = matmul.shape.iter().rev().take(matmul.summed);
-    let is_fixed = summed.chain(operands.map(|operand| &operand.offset)).all(|expr| expr.known().is_some());
-    let [lhs, _, out] = operands.map(|operand| match buffers[operand.buffer].dtype {
+fn element(dtype: DType) -> Option<Element> {
+    match dtype {
         DType::F16 => Some(Element::F16),
         DType::BF16 => Some(Element::BF16),
         DType::F32 => Some(Element::F32),
         DType::F64 => Some(Element::F64),
         DType::Bool | DType::I32 | DType::I64 => None,
-    });
-    lhs.zip(out).filter(|_| is_fixed)
+    }
 }
 
-/// `matmul` as a batched product, and the byte offsets of the three operands in each call of it.
+/// `matmul` as a batched GEMM, and the byte offsets of the three operands in each call of it.
 fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gemm, Vec<[usize; 3]>)> {
-    let (element, out_element) = elements(matmul, buffers)?;
     let extents: Vec<_> = matmul.shape.iter().map(|extent| bucket.bound(extent)).collect();
     let operands = [&matmul.lhs, &matmul.rhs, &matmul.out];
-    // A view's padding can lie past the end of its buffer.
-    for operand in operands {
-        let steps = extents
-            .iter()
-            .zip(&operand.strides)
-            .map(|(n, stride)| n.saturating_sub(1).saturating_mul(*stride));
-        if steps.fold(operand.offset.bound(), usize::saturating_add) >= buffers[operand.buffer].len {
-            return None;
-        }
-    }
-    let BatchedGemm { batch: mut outer, m, n, k } = BatchedGemm::of(matmul, &extents)?;
-    outer.sort_by_key(|run| run.extent);
-    let batch = outer.pop().unwrap_or(Run::UNIT);
-    if !(1..=MOST_CALLS).contains(&outer.iter().map(|run| run.extent).fold(1, usize::saturating_mul)) {
-        return None;
-    }
+    let BlasCalls { repeats, batch, m, n, k } = BlasCalls::of(matmul, buffers, &extents).ok()?;
     let sizes = operands.map(|operand| buffers[operand.buffer].dtype.bytes());
     let in_bytes = |counts: [usize; 3]| [0, 1, 2].map(|at| counts[at] * sizes[at]);
     let repeat = |calls: Vec<[usize; 3]>, run: &Run| {
@@ -74,14 +51,14 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
             |start: [usize; 3]| (0..run.extent).map(move |i| [0, 1, 2].map(|j| start[j] + i * step[j]));
         calls.into_iter().flat_map(along).collect()
     };
-    let calls = outer.iter().fold(vec![in_bytes(operands.map(|operand| operand.offset.bound()))], repeat);
+    let calls = repeats.iter().fold(vec![in_bytes(operands.map(|operand| operand.offset.bound()))], repeat);
     let matrix = |operand: usize, row_stride, column_stride, batch_stride| {
         let offsets = calls.iter().fold(ALIGNMENT, |all, call| all | call[operand]);
         Matrix { row_stride, column_stride, batch_stride, alignment: 1 << offsets.trailing_zeros() }
     };
     let gemm = Gemm {
-        element,
-        out_element,
+        element: element(buffers[matmul.lhs.buffer].dtype)?,
+        out_element: element(buffers[matmul.out.buffer].dtype)?,
         batch: batch.extent,
         m: m.extent,
         n: n.extent,
@@ -92,17 +69,10 @@ fn describe(matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Option<(Gem
         adds: matmul.addend.is_some(),
         has_bias: matmul.bias.is_some(),
     };
-    // A bias runs along the contiguous side, and is the same in every call.
-    let row = matmul
-        .bias
-        .iter()
-        .flat_map(|bias| extents.iter().zip(&bias.strides).filter(|(_, stride)| **stride > 0));
-    let has_row = matmul.bias.is_none()
-        || row.map(|(extent, _)| extent).product::<usize>() == if n.out == 1 { n.extent } else { m.extent };
-    (gemm.is_expressible() && has_row).then_some((gemm, calls))
+    gemm.is_expressible().then_some((gemm, calls))
 }
 
-/// A product that cuBLASLt runs.
+/// A GEMM that cuBLASLt runs.
 pub(super) struct LibraryGemm {
     /// What each call consists of, with the byte offsets of the operands within the call's.
     pieces: Vec<(GemmPlan, [usize; 3])>,
@@ -114,7 +84,7 @@ pub(super) struct LibraryGemm {
 }
 
 impl LibraryGemm {
-    /// `None` if the product needs a generated kernel.
+    /// `None` if the library refuses it in this bucket.
     pub fn plan(gpu: &Gpu, matmul: &Matmul, buffers: &[Buffer], bucket: &Bucket) -> Result<Option<Self>> {
         let Some((gemm, calls)) = describe(matmul, buffers, bucket) else { return Ok(None) };
         let bias = matmul

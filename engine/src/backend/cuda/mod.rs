@@ -4,10 +4,10 @@
 //! becomes a [`sequence`] of launches, which an [`executable`] captures and replays.
 
 mod bucket;
-pub(crate) mod codegen;
+mod codegen;
 mod exchange;
 mod executable;
-pub(crate) mod executor;
+mod executor;
 mod faults;
 mod fork;
 mod gemm;

@@ -7,7 +7,7 @@ use shardstep_device::{Address, Function, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, grouped::follows_data, launch::KernelLaunch},
+    codegen::{self, launch::KernelLaunch},
     exchange,
     fork::Fork,
     gemm::LibraryGemm,
@@ -20,7 +20,10 @@ use crate::{
     ir::{
         kernel::BufferId,
         local::Pieces,
-        program::{self, ALIGNMENT, Action, Collective, Instruction, Place, Program, regions::CaptureRegion},
+        program::{
+            ALIGNMENT, Action, Collective, Instruction, Place, Program, choice::KernelKind,
+            regions::CaptureRegion,
+        },
     },
 };
 
@@ -68,7 +71,7 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    /// Chooses and loads all kernels, and makes room for them. The program's groups must be connected.
+    /// Generates and loads all kernels, and makes room for them. The program's groups must be connected.
     pub fn new(
         pool: &GpuPool,
         program: &Program,
@@ -77,7 +80,7 @@ impl Sequence {
     ) -> Result<Self> {
         // A program that is far too large is refused before any kernel is written for it.
         pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
-        let choices = (0..program.instructions.len()).map(|i| choose(pool, program, i, bucket));
+        let choices = (0..program.instructions.len()).map(|i| stream_op(pool, program, i, bucket));
         let choices = choices.collect::<Result<Vec<_>>>()?;
         let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
         for choice in choices.iter().flatten() {
@@ -263,20 +266,19 @@ fn has_side_streams(pool: &GpuPool) -> bool {
     !pool.rank.shares_context() || pool.rank.size() == 1
 }
 
-/// How to run instruction `index`, unless the GPU has nothing to do for it.
-fn choose(
+/// What runs the kernel that was selected for instruction `index`, unless the GPU has nothing to do for it.
+/// A generated GEMV stands in for a GEMM that cuBLASLt refuses in this bucket.
+fn stream_op(
     pool: &GpuPool,
     program: &Program,
     index: usize,
     bucket: &Bucket,
 ) -> Result<Option<StreamOp<KernelLaunch>>> {
-    let action = &program.instructions[index].action;
+    let Instruction { action, choice, .. } = &program.instructions[index];
     if let Action::Host(_) = action {
         return Ok(None);
     }
-    if matches!(program.instructions[index].stream, program::Stream::Offload | program::Stream::Prefetch)
-        && has_side_streams(pool)
-    {
+    if choice.kind == KernelKind::Copy && has_side_streams(pool) {
         return Ok(Some(StreamOp::Copy([action.reads()[0], action.writes()[0]])));
     }
     if let Action::Collective(collective) = action {
@@ -287,13 +289,14 @@ fn choose(
         let may_follow_data =
             group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
         let counts = may_follow_data.then(|| wire::counts(collective, seat));
-        let counts = counts.and_then(|counts| codegen::write_counts(program, &counts, pool.kernels.target()));
+        let counts =
+            counts.and_then(|counts| codegen::write_counts(program, index, &counts, pool.kernels.target()));
         let exchange =
             LoadedCollective { collective: collective.clone(), group, operation, element, sent_bytes };
         return Ok(Some(StreamOp::Collective(exchange, counts)));
     }
     if let Action::Matmul(matmul) = action
-        && !follows_data(program, matmul, pool.kernels.target())
+        && choice.kind == KernelKind::LibraryGemm
         && let Some(gemm) = LibraryGemm::plan(&pool.gpu, matmul, &program.buffers, bucket)?
     {
         return Ok(Some(StreamOp::Gemm(gemm)));

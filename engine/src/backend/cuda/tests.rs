@@ -16,6 +16,10 @@ use crate::{
         provenance::{Phase, Provenance},
         size::Symbol,
     },
+    passes::{
+        select::select,
+        target::{GpuSpec, Processor},
+    },
 };
 
 const MOST_ROWS: usize = 500;
@@ -80,7 +84,7 @@ fn program() -> Program {
         phase: Phase::FIRST,
         forward: None,
     };
-    Program {
+    let mut program = Program {
         name: "a test".into(),
         buffers: vec![
             buffer(len, Place::Input(0)),
@@ -104,7 +108,9 @@ fn program() -> Program {
             is_from_data: false,
         }],
         faults: Vec::new(),
-    }
+    };
+    select(&mut program, Processor::Gpu(GpuSpec::H100));
+    program
 }
 
 /// [`program`], with a `w` that moves each column one to the right.

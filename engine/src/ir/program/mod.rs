@@ -1,14 +1,20 @@
 //! The program that both executors run: instructions over buffers with fixed places.
 
+pub(crate) mod blas;
+pub(crate) mod choice;
 pub(crate) mod deadlock;
+pub(crate) mod early_reads;
 pub(crate) mod gemm;
 mod print;
 pub(crate) mod regions;
 pub(crate) mod verify;
 mod visit;
 
+use std::ops::Range;
+
 use shardstep_sharding::Expr;
 
+use self::choice::KernelChoice;
 use super::{
     callback::Callback,
     graph::op::{Attention, AttentionPart, MapOp},
@@ -60,6 +66,12 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub fn bytes(&self) -> usize {
         self.len.saturating_mul(self.dtype.bytes())
+    }
+
+    /// The bytes that it takes in its block or arena.
+    pub fn byte_range(&self) -> Range<usize> {
+        let start = self.place.block().1;
+        start..start.saturating_add(self.bytes())
     }
 }
 
@@ -138,6 +150,13 @@ pub(crate) struct Grouped {
     pub ends: Strided,
     /// If given, the left operand is a table, in which these find the rows.
     pub lookup: Option<Indices>,
+}
+
+impl Grouped {
+    /// The positions of the three dimensions in the shape.
+    pub const ROWS: usize = 0;
+    pub const COLUMNS: usize = 1;
+    pub const DEPTH: usize = 2;
 }
 
 /// Copies an `i64` to `output`, and gives a size that value, or the nearest in its range.
@@ -268,6 +287,8 @@ pub(crate) struct Instruction {
     pub fused: Vec<Provenance>,
     /// Whether it may be replayed from a graph.
     pub is_captured: bool,
+    /// What the selection pass has decided.
+    pub choice: KernelChoice,
 }
 
 impl Instruction {
@@ -281,6 +302,7 @@ impl Instruction {
             source,
             fused: Vec::new(),
             is_captured: true,
+            choice: KernelChoice::default(),
         }
     }
 
@@ -291,6 +313,14 @@ impl Instruction {
 
     pub fn sources(&self) -> impl Iterator<Item = &Provenance> {
         self.fused.iter().chain([&self.source])
+    }
+
+    /// The public ops that it computes, in the order in which they were traced.
+    pub fn ops(&self) -> Vec<&'static str> {
+        let mut sources: Vec<_> = self.sources().collect();
+        sources.sort_by_key(|source| source.call);
+        sources.dedup_by_key(|source| source.call);
+        sources.into_iter().map(|source| source.op).collect()
     }
 }
 

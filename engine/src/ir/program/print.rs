@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Action, Instruction, Program};
+use super::{Action, Instruction, Program, choice::KernelKind};
 use crate::ir::kernel::{Access, Axis, BufferId, Def, Nest};
 
 fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
@@ -51,10 +51,7 @@ impl Display for Instruction {
         if let Action::Collective(collective) = &self.action {
             return write!(f, "the {} of {}", collective.pattern.name(), self.source);
         }
-        let mut sources: Vec<_> = self.sources().collect();
-        sources.sort_by_key(|source| source.call);
-        sources.dedup_by_key(|source| source.call);
-        write!(f, "{} at {}", list(sources.iter().map(|source| source.op)), self.source.line)
+        write!(f, "{} at {}", list(self.ops()), self.source.line)
     }
 }
 
@@ -89,6 +86,9 @@ impl Display for Program {
             };
             let (reads, writes) = (buffers(action.reads()), buffers(action.writes()));
             write!(f, "{name}: {reads} -> {writes} ({})", instruction.source.line)?;
+            if instruction.choice.kind != KernelKind::None {
+                write!(f, " as {}", instruction.choice.kind.name())?;
+            }
             if !instruction.after.is_empty() {
                 write!(f, " on stream {:?} after {:?}", instruction.stream, instruction.after)?;
             }

@@ -115,9 +115,7 @@ impl<'a> State<'a> {
     }
 
     fn bytes(&self, id: BufferId) -> std::ops::Range<usize> {
-        let buffer = &self.program.buffers[id];
-        let start = buffer.place.block().1;
-        start..start.saturating_add(buffer.bytes())
+        self.program.buffers[id].byte_range()
     }
 
     fn write(&mut self, at: usize, id: BufferId) -> Checked {

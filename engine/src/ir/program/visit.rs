@@ -228,13 +228,12 @@ impl Action {
 
 impl Program {
     /// The program of the rank at these mesh coordinates.
-    pub fn for_rank(&self, coords: &[usize]) -> Program {
-        let mut program = self.clone();
-        for expr in program.instructions.iter_mut().flat_map(|instruction| instruction.action.exprs_mut()) {
+    pub fn for_rank(mut self, coords: &[usize]) -> Program {
+        for expr in self.instructions.iter_mut().flat_map(|instruction| instruction.action.exprs_mut()) {
             if expr.uses(|var| var.role == Role::Coord) {
                 *expr = expr.bind(Role::Coord, coords);
             }
         }
-        program
+        self
     }
 }

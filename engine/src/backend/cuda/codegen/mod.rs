@@ -6,7 +6,7 @@
 pub(crate) mod attention;
 pub(crate) mod columns;
 pub(crate) mod gemv;
-pub(crate) mod grouped;
+mod grouped;
 pub(crate) mod kept_row;
 pub(crate) mod kernel;
 pub(crate) mod launch;
@@ -24,14 +24,13 @@ pub(crate) mod value;
 use shardstep_sharding::Expr;
 
 use self::{
-    grouped::follows_data,
     launch::KernelLaunch,
     source::{CudaSource, emit},
 };
 use crate::{
     error::{Error, Result},
     ir::{
-        program::{Action, Program, SetSize},
+        program::{Action, Program, SetSize, choice::KernelKind},
         size::Symbol,
     },
     passes::target::GpuSpec,
@@ -39,27 +38,32 @@ use crate::{
 
 /// The kernel for instruction `index` of a program bound to a rank; `None` if it never has work to do.
 ///
-/// With `GpuSpec::overlap`, it may be launched as a programmatic dependent of a generated kernel of the same
-/// run. It reads the caller's sizes, the inputs that the program never writes, and what was written ahead of
-/// a [gate](CudaSource::is_gate), without waiting for that one.
+/// It is of the kind that was selected, or the GEMV that stands in for a library's GEMM. With programmatic dependent
+/// launch it may start while earlier generated kernels run, and makes only its recorded early reads before it waits.
 pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Result<Option<KernelLaunch>> {
     let instruction = &program.instructions[index];
-    let mut source = CudaSource::new(program, target);
-    let blocks = match &instruction.action {
-        Action::Kernel(kernel) => kernel::write(&mut source, kernel),
-        Action::Matmul(matmul) if follows_data(program, matmul, target) => {
-            grouped::write_whole(&mut source, matmul)
+    let mut source = CudaSource::new(program, index, target);
+    let mismatch =
+        || Error::internal(format!("{instruction} cannot run as {}", instruction.choice.kind.name()));
+    let blocks = match (&instruction.action, instruction.choice.kind) {
+        (Action::Collective(_) | Action::Host(_), _) | (_, KernelKind::None | KernelKind::Cpu) => {
+            return Err(mismatch());
         }
-        Action::Grouped(grouped) => grouped::write(&mut source, grouped, &program.instructions[..index]),
-        Action::SetSize(set) => set_size(&mut source, set, &program.symbols[set.symbol]),
-        Action::Matmul(matmul) => kernel::write(&mut source, &kernel::of_matmul(program, matmul)),
-        Action::Attend(attend) => attention::write(&mut source, attend)
+        (Action::Kernel(kernel), _) => kernel::write(&mut source, kernel),
+        (Action::Matmul(matmul), KernelKind::Gemv | KernelKind::LibraryGemm) => {
+            kernel::write(&mut source, &kernel::of_matmul(program, matmul))
+        }
+        (Action::Matmul(matmul), _) => grouped::write_whole(&mut source, matmul).ok_or_else(mismatch)?,
+        (Action::Grouped(grouped), _) => grouped::write(&mut source, grouped).ok_or_else(mismatch)?,
+        (Action::SetSize(set), _) => set_size(&mut source, set, &program.symbols[set.symbol]),
+        (Action::Attend(attend), _) => attention::write(&mut source, attend)
             .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
-        Action::ScanScatter(scan) => scan::write(&mut source, scan),
-        Action::Collective(_) | Action::Host(_) => {
-            return Err(Error::internal(format!("{instruction} has no kernel")));
-        }
+        (Action::ScanScatter(scan), _) => scan::write(&mut source, scan),
     };
+    // Later kernels count on the wait of one that triggers late.
+    if blocks == 0 && instruction.choice.triggers_late {
+        return Err(mismatch());
+    }
     Ok((blocks > 0).then(|| source.finish(blocks)))
 }
 
@@ -75,9 +79,15 @@ fn set_size(
     1
 }
 
-/// The kernel that works out a collective's `counts`, if any depends on the data. It leaves them behind the sizes.
-pub(super) fn write_counts(program: &Program, counts: &[Expr], target: GpuSpec) -> Option<KernelLaunch> {
-    let mut source = CudaSource::new(program, target);
+/// The kernel that works out the `counts` of collective `index`, if any depends on the data.
+/// It leaves them behind the sizes.
+pub(super) fn write_counts(
+    program: &Program,
+    index: usize,
+    counts: &[Expr],
+    target: GpuSpec,
+) -> Option<KernelLaunch> {
+    let mut source = CudaSource::new(program, index, target);
     counts.iter().find(|count| source.is_from_data(count))?;
     source.threads = 1;
     for (at, count) in (program.symbols.len()..).zip(counts) {

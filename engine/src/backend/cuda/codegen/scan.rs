@@ -8,7 +8,7 @@ use super::{
 };
 use crate::ir::{
     kernel::{Access, Axis},
-    program::{Indices, ScanScatter},
+    program::{Indices, ScanScatter, choice::KernelKind},
 };
 
 /// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
@@ -30,9 +30,7 @@ pub(super) fn write(source: &mut CudaSource, scan: &ScanScatter) -> usize {
     let along = lines.remove(scan.dim);
     source.line("await_earlier_kernels();");
     match &scan.scatter {
-        None if along.extent.bound() > WARP && Axis::points(&lines) < source.target.blocks() * WARP => {
-            warp_scan(source, &lines, &along, [input, out])
-        }
+        None if source.choice.kind == KernelKind::WarpScan => warp_scan(source, &lines, &along, [input, out]),
         None => thread_scan(source, &lines, &along, [input, out]),
         Some(scatter) => scatter_add(source, &lines, &along, [input, out], scatter),
     }
@@ -84,10 +82,10 @@ fn scatter_add(
 
     source.count_to(bands * classes * WARP);
     source.declare_lookup("target", along, indices);
-    let is_exact = !source.dtype(out.buffer).is_float();
+
     declare_addresses(source, lines, along, [input, out]);
     let (count, slices) = (source.points(lines), source.expr(&along.extent));
-    if is_exact {
+    if source.choice.kind == KernelKind::AtomicScatter {
         let elements = Axis::points(lines).saturating_mul(along.extent.bound());
         source.count_to(elements);
         emit!(source, "scatter_integers({count}, {slices}, target, from, to);");

@@ -13,7 +13,7 @@ use crate::{
     ir::{
         kernel::{Access, Axis, BufferId},
         local::Window,
-        program::{ALIGNMENT, Indices, Place, Program},
+        program::{ALIGNMENT, Indices, Program, choice::KernelChoice},
         size::is_multiple,
     },
     passes::target::GpuSpec,
@@ -36,6 +36,8 @@ pub(super) use emit;
 pub(super) struct CudaSource<'a> {
     program: &'a Program,
     pub target: GpuSpec,
+    /// What the selection pass has decided for the instruction.
+    pub choice: &'a KernelChoice,
     /// The buffer that is kept in shared memory, as `vector`.
     pub shared: Option<BufferId>,
     /// In a block.
@@ -52,18 +54,17 @@ pub(super) struct CudaSource<'a> {
     stage_bytes: usize,
     /// Whether `stage` is sized at launch, which lifts the limit of 48 KB, and aligned for the tensor cores.
     pub has_large_stage: bool,
-    /// Whether the kernel's own code admits the next one, which it does only once all earlier ones have ended.
-    pub is_gate: bool,
     has_lookups: bool,
     counters: usize,
     workspace_bytes: usize,
 }
 
 impl<'a> CudaSource<'a> {
-    pub fn new(program: &'a Program, target: GpuSpec) -> Self {
+    pub fn new(program: &'a Program, index: usize, target: GpuSpec) -> Self {
         CudaSource {
             program,
             target,
+            choice: &program.instructions[index].choice,
             shared: None,
             threads: THREADS,
             resident_blocks: 1,
@@ -76,7 +77,7 @@ impl<'a> CudaSource<'a> {
             largest_index: 0,
             stage_bytes: 1,
             has_large_stage: false,
-            is_gate: false,
+
             has_lookups: false,
             counters: 0,
             workspace_bytes: 0,
@@ -117,10 +118,9 @@ impl<'a> CudaSource<'a> {
         self.len(buffer).saturating_mul(self.dtype(buffer).bytes())
     }
 
-    /// Whether nothing in the program writes the buffer's place.
+    /// Whether the program never writes the buffer, so that it may be read before earlier kernels have ended.
     pub fn is_constant(&self, buffer: BufferId) -> bool {
-        let place = self.program.buffers[buffer].place;
-        matches!(place, Place::Input(_)) && self.program.outputs.iter().all(|&(_, other)| other != place)
+        self.choice.early.constants.contains(&buffer)
     }
 
     /// The parameter that points to a buffer in device memory.
@@ -249,7 +249,7 @@ impl<'a> CudaSource<'a> {
             };
         }
         source += "    const i64* __restrict__ sizes, int* status, char* workspace) {\n";
-        if !self.is_gate {
+        if !self.choice.triggers_late {
             source += "    admit_next_kernel();\n";
         }
         if self.has_lookups {
@@ -260,11 +260,11 @@ impl<'a> CudaSource<'a> {
             0 => format!("    __shared__ __align__(16) char stage[{}];\n", self.stage_bytes),
             _ => "    extern __shared__ __align__(1024) char stage[];\n".into(),
         };
-        source.extend(self.sizes.iter().map(|&size| match self.program.symbols[size].is_from_data {
-            true => format!(
+        source.extend(self.sizes.iter().map(|&size| match self.choice.early.sizes.contains(&size) {
+            true => format!("    const ix u{size} = sizes[{size}];\n"),
+            false => format!(
                 "    await_earlier_kernels();\n    const ix u{size} = ((const volatile i64*)sizes)[{size}];\n"
             ),
-            false => format!("    const ix u{size} = sizes[{size}];\n"),
         }));
         KernelLaunch {
             source: source + &self.body + "}\n",

@@ -10,7 +10,8 @@ use crate::{
     ir::program::Program,
     passes::{
         samples::{decode_layer, program},
-        target::GpuSpec,
+        select::select,
+        target::{GpuSpec, Processor},
     },
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
@@ -18,8 +19,9 @@ use crate::{
 const ONLY_ON_9_0: [&str; 2] = ["in_pipeline", "keep_row"];
 
 fn sources(program: &Program, capability: u32) -> Vec<String> {
-    let target = GpuSpec::new(capability, 132);
-    let launches = (0..program.instructions.len()).map(|index| generate(program, index, target).unwrap());
+    let (target, mut program) = (GpuSpec::new(capability, 132), program.clone());
+    select(&mut program, Processor::Gpu(target));
+    let launches = (0..program.instructions.len()).map(|index| generate(&program, index, target).unwrap());
     launches.flatten().map(|launch| launch.source).collect()
 }
 
@@ -233,6 +235,19 @@ fn equal_instructions_on_other_buffers_have_equal_sources() {
     });
     let sources = sources(&program, 90);
     assert_eq!((sources.len(), &sources[1]), (3, &sources[2]));
+}
+
+#[test]
+fn a_kernel_makes_only_the_early_reads_that_are_recorded() {
+    let mut gemv = program(|t| vec![t.input([64], F32).matmul(t.input((64, t.n), F32))]);
+    let signs = |program: &Program| {
+        let source = generate(program, 0, GpuSpec::H100).unwrap().unwrap().source;
+        let kernel = source.split("__global__").last().unwrap();
+        ["__restrict__ b", "true>(", "u0 = sizes[0]"].map(|sign| kernel.contains(sign))
+    };
+    assert_eq!(signs(&gemv), [true; 3]);
+    gemv.instructions[0].choice.early = Default::default();
+    assert_eq!(signs(&gemv), [false; 3]);
 }
 
 #[test]

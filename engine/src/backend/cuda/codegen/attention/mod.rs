@@ -9,22 +9,18 @@ use super::{
     source::{CudaSource, emit},
     tensor_cores,
 };
-use crate::{
-    ir::{
-        graph::op::AttentionPart,
-        kernel::Axis,
-        program::{Attend, Strided},
-    },
-    passes::target::VECTOR_LOAD_BYTES,
+use crate::ir::{
+    graph::op::AttentionPart,
+    kernel::Axis,
+    program::{Attend, Strided, choice::KernelKind},
 };
 
 /// Each warp keeps a row of the result in shared memory or in registers.
 const MOST_RESULT_BYTES: usize = 4096;
 /// The side of the tensor cores' products, and so a warp's rows in a tile.
 const FRAGMENT: usize = 16;
-const MOST_TILED_WIDTH: usize = 128;
-/// Fewer queries leave most of a tile idle, and are bound by reading the keys.
-const LEAST_TILED_QUERIES: usize = 64;
+/// Up to this width of a key and a value together, the registers hold more rows.
+const NARROW_WIDTH: usize = 128;
 const STAGE_ALIGNMENT: usize = 1024;
 /// The steps' worth of other rows in shared memory.
 const STAGES: usize = 3;
@@ -46,8 +42,8 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
     if attend.key_width.max(attend.value_width) > most_width {
         return Err(format!("on a GPU, a head of {dtype} is at most {most_width} wide"));
     }
-    let is_tiled = is_tiled(source, attend);
-    if let (AttentionPart::Output, [Some(out), None], false) = (attend.options.part, &attend.outs, is_tiled) {
+    let is_tiled = source.choice.kind == KernelKind::FlashAttention;
+    if let (KernelKind::DecodeAttention, [Some(out), None]) = (source.choice.kind, &attend.outs) {
         return Ok(queries::write(source, attend, out));
     }
 
@@ -66,7 +62,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
         return Ok(count.saturating_mul(rows).div_ceil(THREADS / WARP).min(MOST_BLOCKS));
     }
     let (is_narrow, row_bytes) =
-        (key_width + value_width <= MOST_TILED_WIDTH, (key_width + value_width) * dtype.bytes());
+        (key_width + value_width <= NARROW_WIDTH, (key_width + value_width) * dtype.bytes());
     // As many blocks and other rows as the registers allow.
     let (resident_blocks, others) = match (is_narrow, options.part) {
         (true, AttentionPart::Output) => (4, 64),
@@ -95,22 +91,6 @@ fn sharers(attend: &Attend) -> usize {
     };
     let shared = (0..attend.batch.len()).rev().take_while(is_shared);
     shared.map(|dim| attend.batch[dim].bound()).fold(1, usize::saturating_mul)
-}
-
-fn is_tiled(source: &CudaSource, attend: &Attend) -> bool {
-    let dtype = source.dtype(attend.q.buffer);
-    let fits = |(tensor, width): (&Strided, usize)| {
-        let is_whole = width.is_multiple_of(FRAGMENT) && (1..=MOST_TILED_WIDTH).contains(&width);
-        is_whole && tensor.has_vectorised_rows(width, VECTOR_LOAD_BYTES / dtype.bytes())
-    };
-    let matrices =
-        [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
-    let mut matrices =
-        matrices.into_iter().chain(attend.given.iter().map(|given| (&given[0], attend.value_width)));
-    source.target.tensor_cores
-        && dtype != dtype.widened()
-        && attend.queries.bound() >= LEAST_TILED_QUERIES
-        && matrices.all(fits)
 }
 
 /// Declares `head`, which finds the operands at a point of `heads`.
