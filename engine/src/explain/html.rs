@@ -3,7 +3,7 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
-    Collective, Report, Tensor,
+    Collective, Report, Tensor, kernels,
     memory::{Memory, bytes_text},
     seconds_text,
 };
@@ -72,6 +72,7 @@ impl Report {
                     @if let Some(pipeline) = &self.pipeline { h2 { "Pipeline" } (pipeline.section()) }
                     h2 { "Memory of a rank" } (self.memory_section())
                     h2 { "Costs" } (self.cost_section())
+                    h2 { "Kernels" } (kernels::section(&self.kernels))
                     h2 { "Inputs" } (self.tensor_table(self.inputs.iter().collect()))
                     h2 { "Results" } (self.tensor_table(self.outputs.iter().filter(|o| o.updates.is_none()).collect()))
                 }

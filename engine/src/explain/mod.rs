@@ -2,13 +2,14 @@
 
 mod describe;
 mod html;
+pub(crate) mod kernels;
 pub(crate) mod memory;
 mod pipeline;
 mod text;
 
 use serde::Serialize;
 
-use self::{memory::Memory, pipeline::Pipeline};
+use self::{kernels::KernelRow, memory::Memory, pipeline::Pipeline};
 
 /// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
 #[derive(Clone, Debug, Serialize)]
@@ -17,6 +18,7 @@ pub(crate) struct Report {
     pub sizes: Vec<Size>,
     pub inputs: Vec<Tensor>,
     pub collectives: Vec<Collective>,
+    pub kernels: Vec<KernelRow>,
     pub outputs: Vec<Tensor>,
     pub seconds: f64,
     /// That of the stage which needs most.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Collective, Report, pipeline::Pipeline, seconds_text};
+use super::{Collective, Report, kernels, pipeline::Pipeline, seconds_text};
 
 impl Report {
     pub(super) fn mesh_text(&self) -> String {
@@ -27,6 +27,7 @@ impl Report {
             let updates = output.updates.as_ref().map(|path| format!(", updates {path}")).unwrap_or_default();
             lines.push(format!("output {}{updates}", output.text()));
         }
+        lines.extend(kernels::lines(&self.kernels));
         lines.extend(self.pipeline.iter().flat_map(Pipeline::lines));
         lines.push(format!("memory {}", self.memory.text()));
         let talking = self.collectives.iter().fold(0.0, |sum, collective| sum + collective.seconds);

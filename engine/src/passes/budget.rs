@@ -21,7 +21,11 @@ use super::{
 use crate::{
     error::{Error, Result},
     explain::memory::{Memory, bytes_text},
-    ir::{dag::NodeId, local::volume, program::deadlock},
+    ir::{
+        dag::NodeId,
+        local::volume,
+        program::{Program, deadlock},
+    },
 };
 
 /// The charge on a byte is 2 to one of these powers, in femtoseconds, or to one between two of them.
@@ -128,7 +132,7 @@ impl Search<'_> {
 
     fn fitting(&mut self, plan: ShardingPlan) -> Result<Option<ShardingPlan>> {
         let Some(limit) = self.module.options.memory_limit else { return Ok(Some(plan)) };
-        let bytes = measure(&plan)?.iter().map(|memory| memory.total).max().unwrap_or(0);
+        let bytes = measure(&plan, |_, _| {})?.iter().map(|memory| memory.total).max().unwrap_or(0);
         self.least = self.least.min(bytes);
         Ok((bytes <= limit).then_some(plan))
     }
@@ -178,7 +182,8 @@ fn refusal(limit: usize, least: usize) -> Error {
 }
 
 /// What the first rank of each stage holds while it runs `plan`. No rank of that stage has larger shards.
-pub(super) fn measure(plan: &ShardingPlan) -> Result<Vec<Memory>> {
+/// `inspect` gets each of those ranks with its program.
+pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Program)) -> Result<Vec<Memory>> {
     let (module, graph) = (&plan.module, &plan.module.graph);
     let (mut memories, mut ends) = (Vec::new(), Vec::new());
     for rank in module.stages.as_ref().map_or(vec![0], |stages| stages.first_ranks()) {
@@ -198,6 +203,7 @@ pub(super) fn measure(plan: &ShardingPlan) -> Result<Vec<Memory>> {
         let total = arguments.saturating_add(results).saturating_add(scratch);
         memories.push(Memory { arguments, results, scratch, total, host, limit });
         ends.push(deadlock::ends(&program));
+        inspect(rank, program);
     }
     deadlock::check(&ends).map(|()| memories)
 }

@@ -21,7 +21,7 @@ use shardstep_sharding::{Layout, Role};
 use self::{lower::lower, memory::streams, module::Module, options::Solution};
 use crate::{
     error::Result,
-    explain::Report,
+    explain::{Report, kernels::KernelTable},
     ir::{
         dag::Guard,
         program::{Program, early_reads, regions, verify},
@@ -57,5 +57,11 @@ pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
 /// The plan that [`compile`] follows.
 pub(crate) fn explain(module: &Module) -> Result<(Report, Solution)> {
     let plan = budget::plan(module)?;
-    Ok((plan.report(&budget::measure(&plan)?), plan.into_solution(module)))
+    let mut kernels = KernelTable::default();
+    let memories = budget::measure(&plan, |rank, program| {
+        let mut program = program.for_rank(&module.mesh.coords(rank));
+        select::select(&mut program, module.target.processor);
+        kernels.add(&program, &plan.sizes);
+    })?;
+    Ok((plan.report(&memories, kernels), plan.into_solution(module)))
 }

@@ -4,6 +4,7 @@ mod dtensor;
 mod edges;
 mod extending;
 mod graphs;
+mod kernels;
 mod limits;
 mod local;
 mod pending;

@@ -133,6 +133,7 @@ fn the_plan_lists_inputs_collectives_and_outputs() {
         &format!("all-gather over fsdp: 64 bytes, at {}:{line}:50, moves input weight", file!()),
         &format!("  runner-up: {}:{line}:50 as {rival}, 8.5 µs more", file!()),
         "output 0: f32[rows, 4], dim 0 over fsdp",
+        &format!("kernel 1 x CPU kernel: matmul at {}:{line}:50; the CPU interprets fused loops", file!()),
         "memory 88.3 KiB a rank: 56.1 KiB of arguments, 32.0 KiB of results, 256 B of scratch",
         "cost 12.5 µs, of which 10.0 µs in collectives (1)",
     ];

@@ -9,6 +9,7 @@ use shardstep_sharding::{Cost, Layout, Life, SECOND, Step};
 
 use super::{
     Report, Tensor,
+    kernels::KernelTable,
     memory::{Memory, bytes_text},
 };
 use crate::{
@@ -28,7 +29,7 @@ pub(super) fn seconds(cost: Cost) -> f64 {
 }
 
 impl ShardingPlan {
-    pub(crate) fn report(&self, memories: &[Memory]) -> Report {
+    pub(crate) fn report(&self, memories: &[Memory], kernels: KernelTable) -> Report {
         let (graph, module) = (&self.module.graph, &self.module);
         let axes = module
             .whole_mesh()
@@ -70,7 +71,8 @@ impl ShardingPlan {
             seconds: pipeline.as_ref().map_or(seconds(self.cost), |pipeline| pipeline.seconds),
             memory: memories.iter().copied().max_by_key(|memory| memory.total).unwrap_or_default(),
             pipeline,
-            warnings: self.warnings(),
+            warnings: [self.warnings(), kernels.warnings()].concat(),
+            kernels: kernels.rows,
         }
     }
 

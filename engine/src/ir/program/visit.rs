@@ -103,6 +103,29 @@ impl Action {
         }
     }
 
+    /// The multiply-adds of its matrix products, where `size` gives the value of each extent.
+    pub fn multiply_adds(&self, size: &dyn Fn(&Expr) -> f64) -> f64 {
+        let points = |axes: &[Axis]| axes.iter().map(|axis| size(&axis.extent)).product::<f64>();
+        match self {
+            Action::Kernel(kernel) => {
+                let values =
+                    kernel.nests.iter().flat_map(|nest| nest.values.iter().map(move |value| (nest, value)));
+                values.fold(0.0, |sum, (nest, value)| match &value.def {
+                    Def::Dot { axes, .. } => sum + points(&nest.outer) * points(axes),
+                    _ => sum,
+                })
+            }
+            Action::Matmul(matmul) => matmul.shape.iter().map(size).product(),
+            Action::Grouped(grouped) => grouped.matmul.shape.iter().map(size).product(),
+            Action::Attend(attend) => {
+                let scores: f64 =
+                    attend.batch.iter().chain([&attend.queries, &attend.keys]).map(size).product();
+                scores * (attend.key_width + attend.value_width) as f64
+            }
+            Action::SetSize(_) | Action::ScanScatter(_) | Action::Collective(_) | Action::Host(_) => 0.0,
+        }
+    }
+
     /// The buffers that must be complete before this starts, perhaps repeated.
     pub fn reads(&self) -> Vec<BufferId> {
         let of =

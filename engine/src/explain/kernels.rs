@@ -1,0 +1,133 @@
+//! The kernels of a plan, with those that repeat folded into one row.
+
+use std::{
+    borrow::Cow,
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    panic::Location,
+};
+
+use maud::{Markup, html};
+use serde::Serialize;
+use shardstep_sharding::{Expr, Role, Var};
+
+use crate::ir::program::{Program, choice::KernelKind};
+
+/// A slow kernel is worth a warning from this many multiply-adds in one launch.
+const HEAVY: f64 = (1u64 << 30) as f64;
+/// The text lists no more rows than this, and no more ops in a row than that.
+const MOST_LINES: usize = 40;
+const MOST_OPS: usize = 12;
+
+/// Kernels of one kind, for the same ops at the same line.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct KernelRow {
+    pub kind: &'static str,
+    /// Each op that is fused into it, once.
+    pub ops: Vec<&'static str>,
+    pub source: String,
+    pub count: usize,
+    pub reason: Cow<'static, str>,
+    pub slow: bool,
+    /// The most of any one launch, at the priced sizes.
+    pub multiply_adds: f64,
+}
+
+/// The line, the ops, the kind and the reason.
+type RowKey = (&'static Location<'static>, BTreeSet<&'static str>, &'static str, Cow<'static, str>);
+
+/// Gathers rows in the order in which their first kernels run.
+#[derive(Default)]
+pub(crate) struct KernelTable {
+    pub rows: Vec<KernelRow>,
+    positions: HashMap<RowKey, usize>,
+}
+
+impl KernelTable {
+    /// Adds the kernels that were selected for `program`. `sizes` are the priced ones.
+    pub fn add(&mut self, program: &Program, sizes: &[usize]) {
+        let value =
+            |var: &Var| sizes.get(var.id).filter(|_| var.role == Role::Size).map_or(var.max, |&n| n as i64);
+        let priced = |size: &Expr| size.eval(&value).max(0) as f64;
+        for instruction in program.instructions.iter().filter(|i| i.choice.kind != KernelKind::None) {
+            let (choice, line, ops) = (&instruction.choice, instruction.source.line, instruction.ops());
+            let (kind, reason) = (choice.kind.name(), &choice.reason);
+            let key = (line, ops.iter().copied().collect(), kind, reason.clone());
+            let position = *self.positions.entry(key).or_insert_with(|| {
+                let mut seen = BTreeSet::new();
+                self.rows.push(KernelRow {
+                    kind,
+                    ops: ops.into_iter().filter(|&op| seen.insert(op)).collect(),
+                    source: line.to_string(),
+                    count: 0,
+                    reason: reason.clone(),
+                    slow: choice.is_slow,
+                    multiply_adds: 0.0,
+                });
+                self.rows.len() - 1
+            });
+            let row = &mut self.rows[position];
+            row.count += 1;
+            row.multiply_adds = row.multiply_adds.max(instruction.action.multiply_adds(&priced));
+        }
+    }
+
+    /// A line for each source line and cause that leaves heavy work to a slow kernel.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for KernelRow { kind, ops, source, reason, .. } in
+            self.rows.iter().filter(|row| row.is_heavy_and_slow())
+        {
+            let warning =
+                format!("`{}` at {source} falls to a slow kernel ({kind}): {reason}", ops.join(", "));
+            if !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        }
+        warnings
+    }
+}
+
+impl KernelRow {
+    fn is_heavy_and_slow(&self) -> bool {
+        self.slow && self.multiply_adds >= HEAVY
+    }
+
+    fn text(&self) -> String {
+        let KernelRow { kind, ops, source, count, reason, .. } = self;
+        let more =
+            if ops.len() > MOST_OPS { format!(" and {} more", ops.len() - MOST_OPS) } else { String::new() };
+        let ops = ops[..ops.len().min(MOST_OPS)].join(", ");
+        format!("kernel {count} x {kind}: {ops}{more} at {source}; {reason}")
+    }
+}
+
+/// Of too many rows, those with the most arithmetic are kept, and then the most frequent.
+pub(super) fn lines(rows: &[KernelRow]) -> Vec<String> {
+    let mut shown = Vec::from_iter(0..rows.len());
+    shown.sort_by_key(|&at| {
+        Reverse(((rows[at].multiply_adds * rows[at].count as f64) as u128, rows[at].count))
+    });
+    let hidden = shown.split_off(shown.len().min(MOST_LINES));
+    shown.sort_unstable();
+    let mut lines: Vec<_> = shown.into_iter().map(|at| rows[at].text()).collect();
+    if !hidden.is_empty() {
+        let count: usize = hidden.into_iter().map(|at| rows[at].count).sum();
+        lines.push(format!("kernel {count} x others, which the JSON and the page list"));
+    }
+    lines
+}
+
+pub(super) fn section(rows: &[KernelRow]) -> Markup {
+    html! { div.scroll { table {
+        tr { th { "Kernel" } th { "Times" } th { "Fused ops, and their line" } th { "Reason" } }
+        @for row in rows {
+            tr {
+                td { (row.kind) @if row.slow { small { "a slow, general kernel" } } }
+                td.figure { (row.count) }
+                td { (row.ops.join(", ")) small { code { (row.source) } } }
+                td { (row.reason) }
+            }
+        }
+    } } }
+}

@@ -1,0 +1,77 @@
+//! The kernels that a plan lists, and its warnings of slow ones.
+
+use serde_json::{Value, json};
+use shardstep::{AttentionOptions, DType, Device, Job, Launch, Plan, Size, Tensor};
+
+use crate::support::on;
+
+fn report(plan: &Plan) -> Value {
+    serde_json::from_str(&plan.to_json()).unwrap()
+}
+
+fn layers(job: &Job) -> shardstep::Result<Plan> {
+    let new = || (Tensor::zeros([512, 256], DType::BF16), Tensor::zeros([256, 256], DType::BF16));
+    let forward = |(x, weight): &(Tensor, Tensor)| (0..3).fold(*x, |x, _| x.matmul(*weight).exp().sin());
+    job.step(forward).plan(&job.create(new).shapes()?)
+}
+
+#[test]
+fn a_plan_lists_each_kernel_once_with_its_fused_ops() {
+    let plan = Launch::new("tp=1").plan(|job| Ok(layers(job)?)).unwrap();
+    let report = report(&plan);
+    let rows = report["kernels"].as_array().unwrap();
+    assert_eq!(
+        Value::from_iter(rows.iter().map(|row| json!([
+            row["kind"],
+            row["ops"],
+            row["count"],
+            row["multiply_adds"]
+        ]))),
+        json!([["library GEMM", ["matmul"], 3, 33_554_432.0], ["fused loops", ["exp", "sin"], 3, 0.0]])
+    );
+    assert!(
+        plan.to_string().contains(&format!("\nkernel 3 x fused loops: exp, sin at {}:", file!())),
+        "{plan}"
+    );
+    assert!(plan.to_html().contains("<td>library GEMM</td>"));
+}
+
+#[test]
+fn a_real_job_lists_the_kernels_of_its_own_device() {
+    let plan = on(Device::Cpu, "tp=1", |job| Ok(layers(job)?));
+    assert_eq!(report(&plan)["kernels"][0]["kind"], "CPU kernel");
+}
+
+#[test]
+fn heavy_attention_on_a_slow_kernel_gets_a_warning_with_its_line_and_cause() {
+    let place = format!("`attention` at {}:{}:", file!(), line!() + 1);
+    let attend = |x: &Tensor| x.attention(*x, *x, AttentionOptions::new());
+    let warnings = |dtype, tokens: usize, width: usize| {
+        let plan = Launch::new("tp=1").plan(|job| {
+            Ok(job.step(attend).plan(&job.create(|| Tensor::zeros([8, tokens, width], dtype)).shapes()?)?)
+        });
+        serde_json::from_value::<Vec<String>>(report(&plan.unwrap())["warnings"].clone()).unwrap()
+    };
+    for (dtype, width, cause) in [(DType::BF16, 72, "a head of 72"), (DType::F32, 64, "`f32`")] {
+        let found = warnings(dtype, 4096, width);
+        assert!(
+            matches!(&found[..], [line] if line.starts_with(&place) && line.contains(cause)),
+            "{found:?}"
+        );
+        assert_eq!(warnings(dtype, 128, width), [""; 0]);
+    }
+    assert_eq!(warnings(DType::BF16, 4096, 64), [""; 0]);
+}
+
+#[test]
+fn a_summed_dimension_that_varies_gets_a_warning_if_its_hint_is_large() {
+    let warns = |hint| {
+        let plan = Launch::new("tp=1").plan(|job| {
+            let x = job.create(|| Tensor::zeros([4096, 1024], DType::BF16)).shapes()?;
+            let step = job.step(|x: Tensor| x.transpose(0, 1).matmul(x)).names(["x"]);
+            Ok(step.vary("x", 0, &Size::new("rows", 1..=4096).hint(hint)).plan(&x)?.to_string())
+        });
+        plan.unwrap().contains("falls to a slow kernel (GEMV): a summed dimension varies")
+    };
+    assert_eq!([8, 4096].map(warns), [false, true]);
+}
