@@ -35,7 +35,7 @@ pub(super) struct Addresses {
     pub status: Address,
 }
 
-/// A step, where `K` is a generated kernel before or after it is loaded.
+/// What an instruction puts on a stream, where `K` is a generated kernel before or after it is loaded.
 enum StreamOp<K> {
     Kernel(K),
     Gemm(LibraryGemm),

@@ -2,19 +2,19 @@
 
 // Each thread has WIDTH neighbouring columns, and neighbouring threads have the next ones, round and round.
 template <int STRIP, class T, int WIDTH, class Op> __device__ T join_threads(T (&own)[WIDTH], Op op, char* stage) {
-    constexpr int ABREAST = STRIP / WIDTH, TEAM = ABREAST < 32 ? 32 : ABREAST;
-    T* const teams = (T*)stage;
+    constexpr int ABREAST = STRIP / WIDTH, GROUP = ABREAST < 32 ? 32 : ABREAST;
+    T* const groups = (T*)stage;
     __syncthreads();
 #pragma unroll
     for (int e = 0; e < WIDTH; e++) {
 #pragma unroll
         for (int gap = ABREAST; gap < 32; gap *= 2) own[e] = op(own[e], __shfl_xor_sync(~0u, own[e], gap));
-        if (threadIdx.x % TEAM < ABREAST) teams[threadIdx.x / TEAM * STRIP + threadIdx.x % TEAM * WIDTH + e] = own[e];
+        if (threadIdx.x % GROUP < ABREAST) groups[threadIdx.x / GROUP * STRIP + threadIdx.x % GROUP * WIDTH + e] = own[e];
     }
     __syncthreads();
-    T total = teams[threadIdx.x % STRIP];
+    T total = groups[threadIdx.x % STRIP];
 #pragma unroll
-    for (int team = 1; team < THREADS / TEAM; team++) total = op(total, teams[team * STRIP + threadIdx.x % STRIP]);
+    for (int group = 1; group < THREADS / GROUP; group++) total = op(total, groups[group * STRIP + threadIdx.x % STRIP]);
     return total;
 }
 

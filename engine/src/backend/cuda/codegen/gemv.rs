@@ -1,4 +1,5 @@
-//! Nests with products: how a block's threads share the matrices, and the call of `product.cuh`.
+//! GEMV, for nests that multiply matrices by a few vectors: how a block's threads share the matrices, and the
+//! call of `gemv.cuh`.
 
 use shardstep_sharding::Expr;
 
@@ -13,7 +14,7 @@ use crate::{
     passes::target::VECTOR_LOAD_BYTES,
 };
 
-/// The packs that a thread loads before it uses any.
+/// The vectorised loads that a thread makes before it uses any.
 pub(super) const LOADS_IN_FLIGHT: usize = 8;
 /// With up to this many tiles for each block, claiming them costs more than it evens out.
 const FEW_TILES: usize = 2;
@@ -29,7 +30,7 @@ struct GemvTerm<'a> {
     vector: &'a Access,
 }
 
-/// The products of a nest, with its axes parted by whether the matrices vary along them.
+/// The matrix-vector products of a nest, with its axes parted by whether the matrices vary along them.
 pub(super) struct Gemv<'a> {
     nest: &'a Nest,
     dots: Vec<GemvTerm<'a>>,
@@ -37,7 +38,7 @@ pub(super) struct Gemv<'a> {
     vectors: Vec<Axis>,
 }
 
-/// The parameters of the template, which `product.cuh` explains.
+/// The parameters of the template, which `gemv.cuh` explains.
 struct GemvTiling {
     lanes: usize,
     loads: usize,
@@ -96,8 +97,8 @@ impl<'a> Gemv<'a> {
         let claims = tiles > FEW_TILES * blocks && u32::try_from(tiles).is_ok();
         let counter = claims.then(|| source.reserve_counters(1)).flatten().unwrap_or("nullptr".into());
         let shape = format!("{dots}, {vectors}, {lanes}, {loads}, {deep}, {wide}, {across}, {early}");
-        emit!(source, "product<{}, {shape}>(", held_type(sum));
-        emit!(source, "    block, {blocks}, {live}, stage, {counter}, matrix, factor, prepare, point);");
+        emit!(source, "gemv<{}, {shape}>(", held_type(sum));
+        emit!(source, "    block, {blocks}, {live}, stage, {counter}, matrix, factor, prepare, epilogue);");
         blocks
     }
 
@@ -185,9 +186,10 @@ impl<'a> Gemv<'a> {
         source.line("};");
     }
 
+    /// Declares `epilogue`, which is the rest of the nest: it takes the sums of one row, and stores the results.
     fn write_epilogue(&self, source: &mut CudaSource) {
         let mut point = Point::new(self.nest, PointWork::Store(self.nest.stores.clone()));
-        source.line("const auto point = [&](ix row, ix which) {");
+        source.line("const auto epilogue = [&](ix row, ix which) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(&self.vectors, "which");
         point.load_ahead(source);

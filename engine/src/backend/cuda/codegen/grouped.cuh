@@ -1,11 +1,11 @@
-// Products in groups, where `span(g)` gives the rows or, BY_DEPTH, the part of the depth that group `g` has.
+// Grouped GEMMs, where `span(g)` gives the rows or, BY_DEPTH, the part of the depth that group `g` has.
 // Unless `find` is InOrder, the left operand is a table, and `find(r)` says which of its rows is row `r`; -1 for zeros.
 
 struct InOrder {};
 template <class Find> constexpr bool LOOKS_UP = true;
 template <> constexpr bool LOOKS_UP<InOrder> = false;
 
-template <class T, class Out> struct Product {
+template <class T, class Out> struct Gemm {
     // Both have a row for each row or column of `out`, and a column for each position of the depth.
     Matrix<const T> left, right;
     Matrix<Out> out;
@@ -20,8 +20,8 @@ template <class T, class Out> struct Product {
     // Of the result, whose rows are contiguous.
     __device__ Matrix<Out> corner(ix row, ix column) const { return {out.at(row) + column, out.row_step, 1}; }
 
-    template <bool BY_DEPTH> __device__ Product within(Span span) const {
-        Product part = *this;
+    template <bool BY_DEPTH> __device__ Gemm within(Span span) const {
+        Gemm part = *this;
         if (BY_DEPTH) {
             part.left.start += span.start * left.column_step;
             part.right.start += span.start * right.column_step;
@@ -37,10 +37,10 @@ template <class T, class Out> struct Product {
 
 // In any type and at any strides, with a thread for each element.
 template <class T, class Real, bool BY_DEPTH, class Spans, class Whole, class Find>
-__device__ void multiply_by_elements(ix groups, Spans span, Whole whole, Find find) {
+__device__ void scalar_gemm(ix groups, Spans span, Whole whole, Find find) {
     const ix rows = whole(0).rows, columns = whole(0).columns, count = (BY_DEPTH ? groups : groups > 0) * rows * columns;
     await_earlier_kernels();
-    admit_next_kernel();
+    trigger_dependent_launch();
     for (ix at = blockIdx.x * THREADS + threadIdx.x; at < count; at += gridDim.x * THREADS) {
         ix row = at / columns % rows, group = at / columns / rows;
         for (ix last = groups - 1; !BY_DEPTH && group < last;) {

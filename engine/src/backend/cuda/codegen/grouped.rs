@@ -1,4 +1,4 @@
-//! Gemv whose extents only the device knows: grouped ones, and plain ones with a size from the data.
+//! GEMMs whose extents only the device knows: grouped ones, and plain ones with a size from the data.
 
 use shardstep_sharding::Expr;
 
@@ -69,7 +69,7 @@ fn write_call(
     let extents: Vec<_> = matmul.shape.iter().map(|extent| source.expr(extent)).collect();
     emit!(source, "const auto whole = [&](ix {group}) {{");
     let result = stored_type(source.dtype(matmul.out.buffer));
-    emit!(source, "return Product<{element}, {result}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
+    emit!(source, "return Gemm<{element}, {result}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
     source.line("};");
     source.include(include_str!("grouped.cuh"));
     match lookup {
@@ -88,17 +88,17 @@ fn write_call(
             let elements =
                 rows.saturating_mul(columns).saturating_mul(if by_depth { count } else { count.min(1) });
             source.count_to(elements);
-            emit!(source, "multiply_by_elements<{element}, {}, {by_depth}>({arguments});", held_type(dtype));
+            emit!(source, "scalar_gemm<{element}, {}, {by_depth}>({arguments});", held_type(dtype));
             elements.div_ceil(THREADS).min(source.target.blocks())
         }
         KernelKind::GroupedGemv => {
             let step = WARP * VECTOR_LOAD_BYTES / dtype.bytes();
             let loads = matmul.shape[DEPTH].bound().div_ceil(step).clamp(1, LOADS_IN_FLIGHT);
             let abreast = LOADS_IN_FLIGHT.div_ceil(loads);
-            source.include(include_str!("product.cuh"));
-            source.include(include_str!("grouped_vectors.cuh"));
+            source.include(include_str!("gemv.cuh"));
+            source.include(include_str!("grouped_gemv.cuh"));
             source.resident_blocks = 4;
-            emit!(source, "multiply_by_vectors<{element}, {abreast}, {loads}, {early}>({arguments});");
+            emit!(source, "grouped_gemv<{element}, {abreast}, {loads}, {early}>({arguments});");
             rows * columns.div_ceil(abreast * THREADS / WARP)
         }
         KernelKind::PipelinedGemm { k_major: [left, right] } => {
@@ -108,7 +108,7 @@ fn write_call(
             source.threads = 3 * WARPGROUP;
             source.reserve_stage(PIPELINE_STAGES * 6 * PANEL * PANEL * dtype.bytes() + PIPELINE_EXTRA_BYTES);
             let shape = format!("{element}, {by_depth}, {left}, {right}, {PIPELINE_STAGES}");
-            emit!(source, "multiply_in_pipeline<{shape}>({arguments}, stage);");
+            emit!(source, "pipelined_gemm<{shape}>({arguments}, stage);");
             source.count_to(tiles(2 * PANEL, 4 * PANEL));
             tiles(2 * PANEL, 4 * PANEL).min(source.target.multiprocessors)
         }
@@ -125,7 +125,7 @@ fn write_call(
             source.threads = warpgroups * WARPGROUP;
             source.reserve_stage(stages * (warpgroups + panels) * PANEL * (PANEL * dtype.bytes() + padding));
             let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
-            emit!(source, "multiply_in_tiles<{shape}>({arguments}, stage);");
+            emit!(source, "tiled_gemm<{shape}>({arguments}, stage);");
             let jobs = tiles(warpgroups * PANEL, panels * PANEL);
             source.count_to(jobs);
             jobs.min(MOST_BLOCKS)

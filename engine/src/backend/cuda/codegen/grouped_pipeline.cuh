@@ -1,5 +1,5 @@
-// The large products of `grouped_tiles.cuh`, on compute capability 9.0. A block stays for many tiles of 128 x 256.
-// One team of four warps only fetches, and runs ahead into the next tile. Two teams multiply from shared memory.
+// The large GEMMs of `grouped_tiles.cuh`, on compute capability 9.0. A block stays for many tiles of 128 x 256.
+// One warpgroup only fetches, and runs ahead into the next tile. Two warpgroups multiply from shared memory.
 
 // A barrier in shared memory, through which the users of a ring's stage take turns.
 struct Turns {
@@ -64,8 +64,8 @@ template <class T> __device__ __forceinline__ void write_in_packs(Sums<256>& sum
 }
 
 template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int STAGES, class Spans, class Whole, class Find>
-__device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whole whole, Find find, char* shared) {
-    constexpr int TEAM = 128, HEIGHT = 128, WIDTH = 256;
+__device__ __forceinline__ void pipelined_gemm(ix groups, Spans span, Whole whole, Find find, char* shared) {
+    constexpr int WARPGROUP = 128, HEIGHT = 128, WIDTH = 256;
     struct Ring {
         struct { Panel<T, LEFT_ALONG> left[2]; Panel<T, RIGHT_ALONG> right[4]; } stages[STAGES];
         T rooms[8][16][72];
@@ -73,10 +73,10 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
     }& ring = *(Ring*)shared;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const ix across = pieces(whole(0).columns, WIDTH), down = pieces(whole(0).rows, HEIGHT);
-    if (threadIdx.x < STAGES) ring.filled[threadIdx.x].expect(TEAM), ring.used[threadIdx.x].expect(8);
+    if (threadIdx.x < STAGES) ring.filled[threadIdx.x].expect(WARPGROUP), ring.used[threadIdx.x].expect(8);
     __syncthreads();
     await_earlier_kernels();
-    admit_next_kernel();
+    trigger_dependent_launch();
 
     // Moves these to the tile of `job`, if there is one.
     decltype(whole(0)) own;
@@ -92,7 +92,7 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
     unsigned turn = 0;
     if (warp >= 8) {
         for (ix job = blockIdx.x; take(job); job += gridDim.x) {
-            const LeftRows<T, LEFT_ALONG, 2, TEAM, Find> left_rows(own, whole(0).left, row, find);
+            const LeftRows<T, LEFT_ALONG, 2, WARPGROUP, Find> left_rows(own, whole(0).left, row, find);
             for (ix first = 0; first < own.depth; first += 64, turn++) {
                 auto& stage = ring.stages[turn % STAGES];
                 ring.used[turn % STAGES].await(turn / STAGES % 2 ^ 1);
@@ -100,7 +100,7 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
                 for (int t = 0; t < 2; t++)
                     if (row + t * 64 < own.rows) left_rows.fetch(stage.left[t], t, first);
 #pragma unroll
-                for (int p = 0; p < 4; p++) stage.right[p].template fetch<TEAM>(own.right, column + p * 64, own.columns, first, own.depth);
+                for (int p = 0; p < 4; p++) stage.right[p].template fetch<WARPGROUP>(own.right, column + p * 64, own.columns, first, own.depth);
                 ring.filled[turn % STAGES].arrive_after_copies();
             }
         }
@@ -122,11 +122,11 @@ __device__ __forceinline__ void multiply_in_pipeline(ix groups, Spans span, Whol
             ring.filled[turn % STAGES].await(turn / STAGES % 2);
             show_copies();
             pin(sums);
-            begin_product();
+            wgmma_fence();
 #pragma unroll
             for (int d = 0; d < 4; d++)
                 multiply_wide<T, LEFT_ALONG, RIGHT_ALONG>(sums.all, describe(stage.left[warp / 4], d), describe(stage.right[0], d));
-            end_product();
+            wgmma_commit();
             await_products<1>(sums);
             if (first > 0) release(turn - 1);
         }

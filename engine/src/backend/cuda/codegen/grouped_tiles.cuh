@@ -1,4 +1,4 @@
-// The products of `grouped.cuh` on the tensor cores. A block makes a tile of 16 rows for each warp by PANELS times 64
+// The GEMMs of `grouped.cuh` on the tensor cores. A block makes a tile of 16 rows for each warp by PANELS times 64
 // columns, and takes 64 of the depth at a time through a ring of STAGES in shared memory.
 
 // 64 rows of an operand by 64 of its depth, lying as they do in memory: contiguous ALONG the depth, or across it.
@@ -31,7 +31,7 @@ template <class T, bool ALONG, int PANELS, int FETCHERS, class Find> struct Left
     ix first_row, rows, depth, found[PANELS * LINES];
 
     template <class Out>
-    __device__ LeftRows(const Product<T, Out>& own, Matrix<const T> table, ix row, Find find)
+    __device__ LeftRows(const Gemm<T, Out>& own, Matrix<const T> table, ix row, Find find)
         : matrix(LOOKS_UP<Find> ? table : own.left), first_row(row), rows(own.rows), depth(own.depth) {
         if constexpr (LOOKS_UP<Find>) {
 #pragma unroll
@@ -86,17 +86,17 @@ template <bool BY_DEPTH, class Spans> __device__ Tile find_tile(ix groups, Spans
 }
 
 template <class T, bool BY_DEPTH, bool LEFT_ALONG, bool RIGHT_ALONG, int PANELS, int STAGES, class Spans, class Whole, class Find>
-__device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole whole, Find find, char* shared) {
-    constexpr int TEAMS = THREADS / 128, HEIGHT = TEAMS * 64, AHEAD = STAGES - 1;
+__device__ __forceinline__ void tiled_gemm(ix groups, Spans span, Whole whole, Find find, char* shared) {
+    constexpr int WARPGROUPS = THREADS / 128, HEIGHT = WARPGROUPS * 64, AHEAD = STAGES - 1;
     struct Stage {
-        Panel<T, LEFT_ALONG> left[TEAMS];
+        Panel<T, LEFT_ALONG> left[WARPGROUPS];
         Panel<T, RIGHT_ALONG> right[PANELS];
     };
     Stage* const stages = (Stage*)shared;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const ix across = pieces(whole(0).columns, PANELS * 64), down = pieces(whole(0).rows, HEIGHT);
     await_earlier_kernels();
-    admit_next_kernel();
+    trigger_dependent_launch();
 
     for (ix job = blockIdx.x; across > 0 && down > 0; job += gridDim.x) {
         const Tile tile = find_tile<BY_DEPTH>(groups, span, HEIGHT, down, job / across);
@@ -114,11 +114,11 @@ __device__ __forceinline__ void multiply_in_tiles(ix groups, Spans span, Whole w
         // The matrix sets out first, as the left rows may have to be looked up.
 #pragma unroll
         for (int step = 0; step < AHEAD; step++) fetch_right(step);
-        const LeftRows<T, LEFT_ALONG, TEAMS, THREADS, Find> left_rows(own, whole(0).left, row, find);
+        const LeftRows<T, LEFT_ALONG, WARPGROUPS, THREADS, Find> left_rows(own, whole(0).left, row, find);
         const auto fetch_left = [&](ux step) {
             if (step * 64 < own.depth) {
 #pragma unroll
-                for (int t = 0; t < TEAMS; t++) left_rows.fetch(stages[step % STAGES].left[t], t, step * 64);
+                for (int t = 0; t < WARPGROUPS; t++) left_rows.fetch(stages[step % STAGES].left[t], t, step * 64);
             }
             end_copies();
         };

@@ -11,7 +11,7 @@ use crate::ir::{
     program::{Matmul, Program},
 };
 
-/// Blocks of gemv for each multiprocessor. They leave room for the next kernel to start its own loads.
+/// Blocks of a GEMV for each multiprocessor. They leave room for the next kernel to start its own loads.
 const GEMV_BLOCKS: usize = 2;
 
 /// Gives the number of blocks.
@@ -43,9 +43,9 @@ pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
     total
 }
 
-/// Declares `prepare`, which leaves the gemv' vector in shared memory if it fits there.
+/// Declares `prepare`, which leaves a GEMV's vector in shared memory if it fits there.
 fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
-    source.include(include_str!("product.cuh"));
+    source.include(include_str!("gemv.cuh"));
     if !(1..=MOST_SHARED_BYTES).contains(&source.bytes(vector)) {
         return source.line("const auto prepare = [] {};");
     }
@@ -69,7 +69,7 @@ fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
     source.line("};");
 }
 
-/// A product that no library takes, as a nest that treats the rows of one side as vectors.
+/// A GEMM that no library takes, as a GEMV that treats the rows of one side as vectors.
 pub(super) fn of_matmul(program: &Program, matmul: &Matmul) -> Kernel {
     let dot = |outer: &[Axis], axes: Vec<Axis>| {
         let [matrix, vector] = [&matmul.rhs, &matmul.lhs].map(|tensor| tensor.at(&[outer, &axes].concat()));

@@ -3,23 +3,23 @@
 //! The algorithms are templates in the `.cuh` files. The Rust beside each picks its parameters, and writes
 //! the addresses and scalar code that differ from one instruction to the next.
 
-pub(crate) mod attention;
-pub(crate) mod columns;
-pub(crate) mod gemv;
+mod attention;
+mod columns;
+mod gemv;
 mod grouped;
-pub(crate) mod kept_row;
-pub(crate) mod kernel;
-pub(crate) mod launch;
-pub(crate) mod nest;
-pub(crate) mod point;
-pub(crate) mod reduction;
-pub(crate) mod scalar;
-pub(crate) mod scan;
-pub(crate) mod source;
-pub(crate) mod tensor_cores;
+mod kept_row;
+mod kernel;
+pub(super) mod launch;
+mod nest;
+mod point;
+mod reduction;
+mod scalar;
+mod scan;
+mod source;
+mod tensor_cores;
 #[cfg(test)]
-pub(crate) mod tests;
-pub(crate) mod value;
+mod tests;
+mod value;
 
 use shardstep_sharding::Expr;
 

@@ -1,4 +1,4 @@
-//! Nests without products: elementwise work, rows with reductions, and reductions spread over blocks.
+//! Nests without a GEMV: elementwise work, rows with reductions, and reductions spread over blocks.
 
 use super::{
     columns,
@@ -59,7 +59,7 @@ struct RowReductions<'a> {
 }
 
 impl RowReductions<'_> {
-    /// A team of threads for each row.
+    /// A group of threads for each row.
     fn write(
         &mut self,
         source: &mut CudaSource,
@@ -68,11 +68,11 @@ impl RowReductions<'_> {
         kept: Option<KeptRow>,
     ) -> usize {
         let lanes = if kept.is_some() { THREADS } else { self.lanes(enough_blocks) };
-        let teams = THREADS / lanes;
-        let blocks = Axis::points(&self.nest.outer).div_ceil(teams).min(most_blocks);
+        let groups = THREADS / lanes;
+        let blocks = Axis::points(&self.nest.outer).div_ceil(groups).min(most_blocks);
         let rows = source.points(&self.nest.outer);
         emit!(source, "const ix lane = threadIdx.x % {lanes};");
-        emit!(source, "for (ix tile = block * {teams}; tile < {rows}; tile += {}) {{", blocks * teams);
+        emit!(source, "for (ix tile = block * {groups}; tile < {rows}; tile += {}) {{", blocks * groups);
         emit!(source, "const ix row = tile + threadIdx.x / {lanes};");
         emit!(source, "const bool live = row < {rows};");
         source.declare_point(&self.nest.outer, "row");
@@ -87,12 +87,12 @@ impl RowReductions<'_> {
         blocks
     }
 
-    /// The threads in a team: enough to fill the blocks, and to read a row in runs.
+    /// The threads in a group: enough to fill the blocks, and to read a row in runs.
     fn lanes(&self, enough_blocks: usize) -> usize {
         let rows = Axis::points(&self.nest.outer).max(1);
         let longest =
             self.nest.reductions().chain([&self.nest.inner[..]]).map(Axis::points).max().unwrap_or(1);
-        // A team of several warps pays for barriers in each pass.
+        // A group of several warps pays for barriers in each pass.
         let most = if self.passes.len() > FEW_PASSES && longest <= 4 * WARP { WARP } else { THREADS };
         let to_fill = (enough_blocks * THREADS / rows).clamp(1, most);
         let is_across =

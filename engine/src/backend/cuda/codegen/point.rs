@@ -1,4 +1,4 @@
-//! The scalar code of a nest at one point, or at a pack of neighbouring points.
+//! The scalar code of a nest at one point, or at a pack: the neighbouring points of one vectorised load.
 
 use shardstep_sharding::Expr;
 
@@ -33,12 +33,12 @@ pub(super) enum PointWork {
     FoldApart(Vec<ValueId>),
 }
 
-/// A task, and the values that it computes. Those of reductions and products are already declared.
+/// A task, and the values that it computes. Those of reductions and GEMVs are already declared.
 pub(super) struct Point<'a> {
     nest: &'a Nest,
     task: PointWork,
     values: Vec<ValueId>,
-    /// The reductions and products that it uses.
+    /// The reductions and GEMVs that it uses.
     pub given: Vec<ValueId>,
 }
 

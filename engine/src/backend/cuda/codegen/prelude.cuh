@@ -1,11 +1,11 @@
-// What every generated kernel uses. It follows the definitions of THREADS, OVERLAP and the index types.
+// What every generated kernel uses. It follows the definitions of THREADS, DEPENDENT_LAUNCH and the index types.
 
 typedef long long i64;
 typedef unsigned long long u64;
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
 
-// Elements that one instruction loads or stores. They are set in order.
+// A pack is the elements of one vectorised load or store. They are set in order.
 template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T elements[N];
@@ -175,19 +175,20 @@ struct Lookups {
     }
 };
 
-// A kernel lets the next one start at once. That one may read constants, and then waits for all before it.
-__device__ inline void admit_next_kernel() {
-    if constexpr (OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
+// Programmatic dependent launch: a kernel lets the next one start before it has ended. That one makes the early reads
+// that the selection pass allows, and then waits for all kernels before it.
+__device__ inline void trigger_dependent_launch() {
+    if constexpr (DEPENDENT_LAUNCH) asm volatile("griddepcontrol.launch_dependents;");
 }
 __device__ inline void await_earlier_kernels() {
-    if constexpr (OVERLAP) asm volatile("griddepcontrol.wait;" ::: "memory");
+    if constexpr (DEPENDENT_LAUNCH) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Brings a line into the L2 cache. That is coherent, so this is safe while others still write the line.
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
-// Combines the values of each team of LANES neighbouring threads, and gives every member the result.
-// All threads of a warp call this together, and all of a block if teams span warps.
+// Combines the values of each group of LANES neighbouring threads, and gives every member the result.
+// All threads of a warp call this together, and all of a block if groups span warps.
 template <int LANES, class T, class Op> __device__ T combine(T value, Op op, char* stage) {
 #pragma unroll
     for (int gap = (LANES < 32 ? LANES : 32) / 2; gap > 0; gap /= 2)

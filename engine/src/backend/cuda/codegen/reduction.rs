@@ -23,7 +23,7 @@ impl Reduction {
         format!("[]({0} a, {0} b) {{ return {1}(a, b); }}", self.dtype, self.function)
     }
 
-    /// Gives each thread of a team of `lanes` the whole team's result.
+    /// Gives each thread of a group of `lanes` the whole group's result.
     pub fn combine(&self, source: &mut CudaSource, lanes: usize) {
         emit!(source, "v{0} = combine<{lanes}>(v{0}, {1}, stage);", self.id, self.closure());
     }
@@ -75,7 +75,7 @@ impl<'a> ReductionLoop<'a> {
         runs_along(outer) && !runs_along(self.axes)
     }
 
-    /// Shares the elements among `threads`, and combines those of each team of `lanes`.
+    /// Shares the elements among `threads`, and combines those of each group of `lanes`.
     pub fn write(&self, source: &mut CudaSource, thread: &str, threads: usize, lanes: usize) {
         for Reduction { id, dtype, start, .. } in &self.reductions {
             emit!(source, "{dtype} v{id} = {start};");

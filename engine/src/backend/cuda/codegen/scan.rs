@@ -1,5 +1,5 @@
-//! Scans (running sums) and scatters. Each element of a result is one thread's, or one warp's, so the order of additions is fixed.
-//! Only integers, whose sums have no order, are added atomically.
+//! Scans (running sums) and scatters. Each element of a result is one thread's, or one warp's, so the order of
+//! additions is fixed. Only integers, whose sums have no order, are added atomically.
 
 use super::{
     launch::{THREADS, WARP},
@@ -59,7 +59,7 @@ fn warp_scan(source: &mut CudaSource, lines: &[Axis], along: &Axis, accesses: [A
 
 /// Declares `from` and `to`, which find an element of a line.
 fn declare_addresses(source: &mut CudaSource, lines: &[Axis], along: &Axis, accesses: [Access; 2]) {
-    source.include(include_str!("sweep.cuh"));
+    source.include(include_str!("scan.cuh"));
     for (name, access) in ["from", "to"].into_iter().zip(accesses) {
         emit!(source, "const auto {name} = [&](ix line, ix {}) {{", along.var);
         source.declare_point(lines, "line");

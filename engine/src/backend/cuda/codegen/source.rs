@@ -69,7 +69,7 @@ impl<'a> CudaSource<'a> {
             threads: THREADS,
             resident_blocks: 1,
             templates: vec![include_str!("prelude.cuh")],
-            constants: format!("constexpr bool OVERLAP = {};\n", target.dependent_launch),
+            constants: format!("constexpr bool DEPENDENT_LAUNCH = {};\n", target.dependent_launch),
             body: String::new(),
             depth: 1,
             buffers: Vec::new(),
@@ -250,7 +250,7 @@ impl<'a> CudaSource<'a> {
         }
         source += "    const i64* __restrict__ sizes, int* status, char* workspace) {\n";
         if !self.choice.triggers_late {
-            source += "    admit_next_kernel();\n";
+            source += "    trigger_dependent_launch();\n";
         }
         if self.has_lookups {
             source += "    Lookups own_lookups = {status}, *const lookups = &own_lookups;\n";
@@ -277,7 +277,7 @@ impl<'a> CudaSource<'a> {
     }
 }
 
-/// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one aligned pack.
+/// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one vectorised load.
 pub(super) fn is_vectorised(at: &Expr, axis: &Axis, count: usize) -> bool {
     at.stride(&axis.var) == Some(1)
         && is_multiple(&axis.extent, count)

@@ -16,7 +16,7 @@ use crate::{
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
 
-const ONLY_ON_9_0: [&str; 2] = ["in_pipeline", "keep_row"];
+const ONLY_ON_9_0: [&str; 2] = ["pipelined_gemm", "keep_row"];
 
 fn sources(program: &Program, capability: u32) -> Vec<String> {
     let (target, mut program) = (GpuSpec::new(capability, 132), program.clone());
@@ -123,7 +123,7 @@ fn products_of_every_orientation_compile() {
         program(|t| vec![Tensor::einsum("kb,nk->bn", t.input([64, 2], BF16), t.input([32, 64], BF16))]),
         program(|t| vec![t.input([t.n, 5.into()], I64).matmul(t.input([5, 40], I64))]),
     ];
-    compile(&programs, &["product<float", "product<double", "product<i64", "load_strided<8>"]);
+    compile(&programs, &["gemv<float", "gemv<double", "gemv<i64", "load_strided<8>"]);
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn a_matrix_that_is_also_the_vector_is_read_from_device_memory() {
     let (before, after) = source.split_once("const auto factor").unwrap();
     let matrix = before.split_once("const auto matrix").unwrap().1;
     assert!(after.contains("(vector + ") && !matrix.contains("(vector + "), "{source}");
-    compile(&[gram], &["product<float"]);
+    compile(&[gram], &["gemv<float"]);
 }
 
 #[test]
@@ -212,14 +212,14 @@ fn products_in_groups_and_with_sizes_from_the_data_compile() {
             |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
         vec![through(through(t.input([50, 256], F16).take(0, groups.order())))]
     });
-    compile(&[in_turn], &["by_vectors<f16, 8, 1, false", "by_vectors<f16, 8, 1, true"]);
+    compile(&[in_turn], &["grouped_gemv<f16, 8, 1, false", "grouped_gemv<f16, 8, 1, true"]);
     compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
     let calls = [
-        "in_tiles<bf16, false, true, false, 1",
-        "in_pipeline<bf16, true, false, false",
-        "in_pipeline<bf16, false, true, true",
-        "in_tiles<f16",
-        "by_elements<float, float, true",
+        "tiled_gemm<bf16, false, true, false, 1",
+        "pipelined_gemm<bf16, true, false, false",
+        "pipelined_gemm<bf16, false, true, true",
+        "tiled_gemm<f16",
+        "scalar_gemm<float, float, true",
         "scatter_integers(",
         "scan(",
         "(i64*)sizes",

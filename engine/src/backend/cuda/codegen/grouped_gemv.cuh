@@ -1,9 +1,9 @@
-// The products of `grouped.cuh` for so few rows that most have a matrix to themselves. Both operands are contiguous along
+// The GEMMs of `grouped.cuh` for so few rows that most have a matrix to themselves. Both operands are contiguous along
 // the depth. A warp takes COLUMNS columns of one row, with LOADS packs of each in flight. Neighbouring blocks take
 // neighbouring rows, so those of one group meet in the cache.
 // With EARLY, the spans and the matrices are final before the earlier kernels have ended.
 template <class T, int COLUMNS, int LOADS, bool EARLY, class Spans, class Whole, class Find>
-__device__ __forceinline__ void multiply_by_vectors(ix groups, Spans span, Whole whole, Find find) {
+__device__ __forceinline__ void grouped_gemv(ix groups, Spans span, Whole whole, Find find) {
     constexpr int PACK = 16 / sizeof(T), STEP = 32 * PACK;
     const int lane = threadIdx.x % 32;
     const ix rows = whole(0).rows, columns = whole(0).columns, depth = whole(0).depth;
@@ -30,7 +30,7 @@ __device__ __forceinline__ void multiply_by_vectors(ix groups, Spans span, Whole
     };
     if (has_work) fetch(0);
     if constexpr (EARLY) await_earlier_kernels();
-    admit_next_kernel();
+    trigger_dependent_launch();
     if (!has_work) return;
 
     ix found = row;

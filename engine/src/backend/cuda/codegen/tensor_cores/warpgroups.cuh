@@ -1,4 +1,4 @@
-// The products of `warps.cuh`, by groups of four warps, on compute capability 9.0. They read the other rows straight
+// The products of `warps.cuh`, by warpgroups (four warps), on compute capability 9.0. They read the other rows straight
 // from shared memory, and run beside the code that follows until `await_products`.
 
 constexpr int TEAM_ROWS = 64;
@@ -46,31 +46,31 @@ template <class T, int WIDTH> __device__ __forceinline__ void pin(OwnRows<T, WID
     for (int i = 0; i < WIDTH / 4; i++) asm volatile("" : "+r"(own.blocks[i / 4][i % 4])::"memory");
 }
 
-__device__ __forceinline__ void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <class T, int DEPTH, int OTHERS>
 __device__ __forceinline__ void start_dots(Sums<OTHERS>& dots, OwnRows<T, DEPTH>& own, OtherRows<T, DEPTH, OTHERS>& others,
                                            bool adds = false) {
     if (adds) pin(dots), pin(own);
-    begin_product();
+    wgmma_fence();
 #pragma unroll
     for (int d = 0; d < DEPTH / 16; d++)
         multiply<T, OTHERS, false>(dots.all, own.blocks[d], others.from(0, d * 16), adds || d > 0);
-    end_product();
+    wgmma_commit();
 }
 
 template <class T, int WIDTH, int OTHERS>
 __device__ __forceinline__ void start_mix(Sums<WIDTH>& sums, OwnRows<T, OTHERS>& weights, OtherRows<T, WIDTH, OTHERS>& others) {
     pin(sums);
     pin(weights);
-    begin_product();
+    wgmma_fence();
 #pragma unroll
     for (int d = 0; d < OTHERS / 16; d++)
 #pragma unroll
         for (int n = 0; n < WIDTH / 64; n++)
             multiply<T, 64, true>(&sums[32 * n], weights.blocks[d], others.from(d * 16, n * 64), true);
-    end_product();
+    wgmma_commit();
 }
 
 // Lets the tensor cores see what this thread has copied to shared memory.

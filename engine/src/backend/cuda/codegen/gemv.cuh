@@ -1,5 +1,5 @@
-// Products of matrices with a few vectors. They are bound by memory, so each thread keeps a batch of loads
-// in flight, and the first batch starts before the kernel ahead has ended.
+// GEMV: products of matrices with a few vectors. They are bound by memory, so each thread keeps a batch of
+// vectorised loads in flight, and the first batch starts before the kernel ahead has ended.
 
 // Loads constants that are read once, and so should not push anything out of the L1 cache. It is no
 // `.nc` load, which the assembler would move behind the wait for earlier kernels.
@@ -40,13 +40,13 @@ template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
 //
 //   matrix(dot, row, k)   loads a pack of a matrix
 //   vector(row, which, k) loads DEEP elements of a vector
-//   prepare()             makes the vector, once for the block
-//   point(row, which)     loads what a result needs besides its sums, and gives the function that stores it
+//   prepare()             is the prologue, which makes the vector once for the block
+//   epilogue(row, which)  loads what a result needs besides its sums, and gives the function that stores it
 template <class Sum, int DOTS, int VECTORS, int LANES, int LOADS, int DEEP, int WIDE, bool ACROSS, bool EARLY,
-          class Matrix, class Vector, class Prepare, class Point>
-__device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors, ix depth, char* stage,
-                                        unsigned* counter, Matrix matrix, Vector vector, Prepare prepare,
-                                        Point point) {
+          class Matrix, class Vector, class Prepare, class Epilogue>
+__device__ __forceinline__ void gemv(ix block, ix blocks, ix rows, ix vectors, ix depth, char* stage,
+                                     unsigned* counter, Matrix matrix, Vector vector, Prepare prepare,
+                                     Epilogue epilogue) {
     constexpr int SLOTS = THREADS / LANES, TILE = SLOTS * WIDE, STEP = LANES * DEEP;
     // A warp's lanes for one row are from NEAR to below FAR apart. PARTS warps share the row.
     constexpr int NEAR = ACROSS ? SLOTS : 1, FAR = ACROSS || LANES > 32 ? 32 : LANES, PARTS = LANES * NEAR / FAR;
@@ -75,8 +75,8 @@ __device__ __forceinline__ void product(ix block, ix blocks, ix rows, ix vectors
     __shared__ ix claimed;
     for (ix tile = block, next; tile < tiles; tile = next) {
         const ix row = tile * TILE + thread % TILE, which = thread / TILE;
-        // The point's loads precede the barrier, so that using them never waits for the next batch.
-        const auto finish = point(least(row, rows - 1), least(which, vectors - 1));
+        // The epilogue's loads precede the barrier, so that using them never waits for the next batch.
+        const auto finish = epilogue(least(row, rows - 1), least(which, vectors - 1));
         if (thread == 0) claimed = blocks + (counter ? atomicInc(counter, tiles - 1) : tile);
         __syncthreads();
         next = claimed;
