@@ -29,7 +29,7 @@ use crate::{
 const BLOCK: usize = 32;
 
 pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
-    match frame.span(attend.q.buffer)?.dtype() {
+    match frame.dtype(attend.q.buffer)? {
         DType::F16 => run_as::<f16>(attend, frame),
         DType::BF16 => run_as::<bf16>(attend, frame),
         DType::F32 => run_as::<f32>(attend, frame),
@@ -110,11 +110,14 @@ impl<'a, E: Multiply> Operand<'a, E> {
         Matrix { elements: self.elements, start, rows: (rows.len(), self.row_stride), depth: self.width }
     }
 
-    fn store(&self, member: usize, rows: &Range<usize>, values: &[E::Lane]) -> Result {
+    /// # Safety
+    /// No other thread may use these rows meanwhile.
+    unsafe fn store(&self, member: usize, rows: &Range<usize>, values: &[E::Lane]) -> Result {
         if values.is_empty() {
             return Ok(());
         }
-        self.elements.store(&self.rows(member, rows).grid(), values)
+        // SAFETY: the grid is those rows.
+        unsafe { self.elements.store(&self.rows(member, rows).grid(), values) }
     }
 }
 
@@ -314,9 +317,13 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
                     &mut results,
                 )?;
             }
-            outs[0].iter().try_for_each(|out| out.store(member, &own, &results[0]))?;
-            outs[1].iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
-            log_sums.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+            // SAFETY: each task has rows of its own. The results are whole buffers, which in a verified program
+            // overlap no other operand.
+            unsafe {
+                outs[0].iter().try_for_each(|out| out.store(member, &own, &results[0]))?;
+                outs[1].iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+                log_sums.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+            }
         }
         Ok(())
     })

@@ -4,12 +4,11 @@ use shardstep_collectives::HostGroup;
 use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
-use super::frame::Frame;
-use crate::{
-    backend::wire,
-    error::{Error, Result},
-    ir::program::Collective,
+use super::{
+    frame::extent,
+    memory::{self, Span},
 };
+use crate::{backend::wire, error::Result, ir::program::Collective};
 
 /// A collective, and the ranks that take part.
 pub(super) struct Exchange {
@@ -23,14 +22,14 @@ impl Exchange {
     }
 
     /// Gives the bytes that this rank sent.
-    pub fn run(&self, frame: &Frame) -> Result<usize> {
-        let (input, output) = (frame.span(self.collective.input)?, frame.span(self.collective.output)?);
-        if input.overlaps(output) {
-            return Err(Error::internal("the buffers of a collective overlap"));
-        }
-        let (seat, element) = ((self.group.member(), self.group.size()), wire::element(input.dtype()));
-        let operation = wire::operation(&self.collective, seat, false, &|count| frame.extent(count))?;
-        output.write(|output| self.group.run(&operation, element, input.bytes(), output))?;
-        Ok(wire::sent_bytes(&operation, seat, input.dtype()))
+    pub fn run(&self, spans: &[Span], sizes: &[i64]) -> Result<usize> {
+        let Collective { input, output, .. } = self.collective;
+        let (seat, dtype) = ((self.group.member(), self.group.size()), memory::find(spans, input)?.dtype());
+        let operation = wire::operation(&self.collective, seat, false, &|count| extent(count, sizes))?;
+        memory::lend(spans, |mut buffers| {
+            let (input, output) = buffers.input_and_output(input, output)?;
+            Ok(self.group.run(&operation, wire::element(dtype), input, output)?)
+        })?;
+        Ok(wire::sent_bytes(&operation, seat, dtype))
     }
 }

@@ -1,4 +1,4 @@
-//! What the instructions of one run of a program share.
+//! What the threads of one kernel share.
 
 use std::sync::OnceLock;
 
@@ -8,47 +8,57 @@ use super::{
     cores::Cores,
     element::Element,
     grid::Grid,
-    memory::{Elements, Span},
+    memory::{Elements, Loan},
 };
 use crate::{
+    dtype::DType,
     error::{Error, Result},
     ir::{kernel::BufferId, local::Window, program::Strided},
 };
 
-/// The buffers and sizes of one run.
+/// The buffers and sizes of one run, as one kernel sees them.
 pub(super) struct Frame<'a> {
-    pub buffers: Vec<Span<'a>>,
+    pub buffers: Loan<'a>,
     /// Those from the data are 0 until they are set.
-    pub sizes: Vec<i64>,
+    pub sizes: &'a [i64],
     pub cores: &'a Cores,
     /// The first fault. The run goes on after one, so that other ranks are not left waiting.
-    pub fault: OnceLock<usize>,
+    pub fault: &'a OnceLock<usize>,
+}
+
+/// The value of an expression over `sizes`.
+#[inline]
+pub(super) fn eval(expr: &Expr, sizes: &[i64]) -> Result<i64> {
+    if let Some(value) = expr.known() {
+        return Ok(value);
+    }
+    if expr.uses(|var| var.role != Role::Size || var.id >= sizes.len()) {
+        return Err(Error::internal(format!("{expr} has a variable with no value")));
+    }
+    Ok(expr.eval(&|var| sizes[var.id]))
+}
+
+pub(super) fn extent(expr: &Expr, sizes: &[i64]) -> Result<usize> {
+    Ok(usize::try_from(eval(expr, sizes)?).unwrap_or(0))
 }
 
 impl<'a> Frame<'a> {
     #[inline]
-    pub fn span(&self, buffer: BufferId) -> Result<Span<'a>> {
-        self.buffers.get(buffer).copied().ok_or_else(|| Error::internal(format!("no buffer {buffer}")))
+    pub fn dtype(&self, buffer: BufferId) -> Result<DType> {
+        self.buffers.dtype(buffer)
     }
 
     #[inline]
     pub fn elements<E: Element>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
-        self.span(buffer)?.elements()
+        self.buffers.elements(buffer)
     }
 
-    /// The value of an expression over sizes.
     pub fn eval(&self, expr: &Expr) -> Result<i64> {
-        if let Some(value) = expr.known() {
-            return Ok(value);
-        }
-        if expr.uses(|var| var.role != Role::Size || var.id >= self.sizes.len()) {
-            return Err(Error::internal(format!("{expr} has a variable with no value")));
-        }
-        Ok(expr.eval(&|var| self.sizes[var.id]))
+        eval(expr, self.sizes)
     }
 
     pub fn extent(&self, expr: &Expr) -> Result<usize> {
-        Ok(usize::try_from(self.eval(expr)?).unwrap_or(0))
+        extent(expr, self.sizes)
     }
 
     pub fn shape(&self, shape: &[Expr]) -> Result<Vec<usize>> {

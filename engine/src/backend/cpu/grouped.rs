@@ -1,10 +1,14 @@
-//! Products in groups whose lengths come from the data, one group after another.
+//! Matmuls in groups whose lengths come from the data, one group after another.
 
-use std::{ops::Range, rc::Rc, sync::OnceLock};
+use std::ops::Range;
 
-use super::{element::with_element, frame::Frame, grid::Grid, matmul, memory::Bytes};
+use super::{
+    element::{Element, with_element},
+    frame::Frame,
+    matmul,
+};
 use crate::{
-    error::Result,
+    error::{Error, Result},
     ir::program::{Grouped, Indices, Matmul, Strided},
 };
 
@@ -21,7 +25,9 @@ pub(super) fn run(grouped: &Grouped, frame: &Frame) -> Result {
             tensor.offset = &tensor.offset + start * tensor.strides[*dim] as i64 + group * step;
         }
         match lookup {
-            Some(lookup) => run_on_copy(own, &matmul.lhs, lookup, start..end, frame)?,
+            Some(lookup) => with_element!(frame.dtype(matmul.lhs.buffer)?, E => {
+                run_on_copy::<E>(own, &matmul.lhs, lookup, start..end, frame)?
+            }),
             None => matmul::run(&own, frame)?,
         }
     }
@@ -29,37 +35,30 @@ pub(super) fn run(grouped: &Grouped, frame: &Frame) -> Result {
 }
 
 /// Runs `matmul` on a copy of the rows of `table` that these `positions` of the lookup name.
-fn run_on_copy(
+fn run_on_copy<E: Element>(
     mut matmul: Matmul,
     table: &Strided,
     lookup: &Indices,
     positions: Range<i64>,
     frame: &Frame,
 ) -> Result {
-    let ([rows, depth], dtype) = (
-        [frame.extent(&matmul.shape[0])?, frame.extent(&matmul.shape[2])?],
-        frame.span(table.buffer)?.dtype(),
-    );
+    let (rows, depth) = (frame.extent(&matmul.shape[0])?, frame.extent(&matmul.shape[2])?);
     let (indices, locate) =
         (frame.elements::<i64>(lookup.index.buffer)?, frame.locate(&lookup.window, lookup.fault)?);
     let (first_index, first_row) = (frame.eval(&lookup.index.offset)?, frame.eval(&table.offset)?);
-    let bytes = Bytes::new(rows * depth * dtype.bytes(), &Rc::default())?;
-    let copy = bytes.span(0, rows * depth, dtype)?;
-    with_element!(dtype, E => {
-        let mut values = vec![Default::default(); depth];
-        for (row, position) in positions.enumerate() {
-            let along = |start| Grid::new(start, [(depth, 1)]);
-            match locate(indices.get(first_index + position * lookup.index.strides[0] as i64)?) {
-                Some(found) => frame.elements::<E>(table.buffer)?.load(&along(first_row + found * table.strides[0] as i64), &mut values)?,
-                None => values.fill(Default::default()),
+    let (elements, mut copy) = (frame.elements::<E>(table.buffer)?, Vec::new());
+    copy.try_reserve_exact(rows * depth)
+        .map_err(|_| Error::new(format!("out of memory: cannot copy {rows} rows on the CPU")))?;
+    for position in positions {
+        match locate(indices.get(first_index + position * lookup.index.strides[0] as i64)?) {
+            Some(found) if depth > 0 => {
+                let first = first_row + found * table.strides[0] as i64;
+                copy.extend_from_slice(elements.slice((first, first + depth as i64 - 1))?);
             }
-            copy.elements::<E>()?.store(&along((row * depth) as i64), &values)?;
+            _ => copy.resize(copy.len() + depth, E::zeroed()),
         }
-    });
-    matmul.lhs = Strided { buffer: frame.buffers.len(), offset: 0.into(), strides: vec![depth, 0, 1] };
-    let buffers = [&frame.buffers[..], &[copy]].concat();
-    matmul::run(
-        &matmul,
-        &Frame { buffers, sizes: frame.sizes.clone(), cores: frame.cores, fault: OnceLock::new() },
-    )
+    }
+    let (buffers, buffer) = frame.buffers.with(&copy);
+    matmul.lhs = Strided { buffer, offset: 0.into(), strides: vec![depth, 0, 1] };
+    matmul::run(&matmul, &Frame { buffers, ..*frame })
 }

@@ -8,9 +8,9 @@ use shardstep_launch::Rank;
 use super::{
     Cpu, Pool, attend, bytes_of,
     collective::Exchange,
-    frame::Frame,
+    frame::{Frame, eval},
     grouped, matmul,
-    memory::{Bytes, Span},
+    memory::{self, Bytes, Span},
     nest::plan::Plan,
     scan,
 };
@@ -18,7 +18,7 @@ use crate::{
     backend::executor::{Block, Call, Executable},
     error::{Error, Result},
     ir::{
-        kernel::Def,
+        kernel::{BufferId, Def},
         program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter, SetSize},
         provenance::Provenance,
         size::Symbol,
@@ -57,6 +57,8 @@ enum Stop {
 #[derive(Default)]
 struct Stretch {
     tasks: Vec<(Task, String)>,
+    /// The buffers that each task writes.
+    writes: Vec<Vec<BufferId>>,
     stop: Option<(Stop, Rc<str>)>,
 }
 
@@ -79,12 +81,13 @@ impl Loaded {
             program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
         for instruction in instructions {
-            let name = instruction.to_string();
+            let (name, writes) = (instruction.to_string(), instruction.action.writes());
             let stop = |stop| Some((stop, format!("{name} in {step}").into()));
             match instruction.action {
                 Action::Kernel(kernel) => {
                     for nest in kernel.all_nests() {
                         open.tasks.push((Task::Nest(Plan::new(nest)?), name.clone()));
+                        open.writes.push(nest.writes().collect());
                     }
                 }
                 Action::Matmul(matmul) => {
@@ -104,6 +107,7 @@ impl Loaded {
                 }
                 Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
             }
+            open.writes.resize(open.tasks.len(), writes);
             if open.stop.is_some() {
                 stretches.push(std::mem::take(&mut open));
             }
@@ -123,16 +127,18 @@ impl Loaded {
         })
     }
 
-    fn run(&self, frame: &mut Frame) -> Result {
+    fn run(&self, spans: &[Span], sizes: &mut [i64]) -> Result {
         let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
-        let work = elements / self.stretches.len();
-        for Stretch { tasks, stop } in &self.stretches {
-            let run = |(task, name): &(Task, String)| {
-                let _range = Range::new(name);
-                task.run(frame)
-            };
-            frame.cores.enter(work, || tasks.iter().try_for_each(run))?;
-            if let Some(&fault) = frame.fault.get() {
+        let (work, cores, fault) = (elements / self.stretches.len(), &self.pool.cores, &OnceLock::new());
+        for Stretch { tasks, writes, stop } in &self.stretches {
+            memory::lend(spans, |mut buffers| {
+                let run = |((task, name), writes): (&(Task, String), &Vec<_>)| {
+                    let _range = Range::new(name);
+                    task.run(&Frame { buffers: buffers.loan(writes), sizes, cores, fault })
+                };
+                cores.enter(work, || tasks.iter().zip(writes).try_for_each(run))
+            })?;
+            if let Some(&fault) = fault.get() {
                 let unknown = || Error::internal(format!("fault {fault} has no message"));
                 self.pool.fault.get_or_init(|| self.faults.get(fault).map_or_else(unknown, Error::new));
             }
@@ -142,28 +148,34 @@ impl Loaded {
                 Stop::Exchange(exchange) => {
                     let _span =
                         tracing::debug_span!("collective", rank = self.rank.index(), op = %name).entered();
-                    let sent = self.rank.within(name, || exchange.run(frame))?;
+                    let sent = self.rank.within(name, || exchange.run(spans, sizes))?;
                     self.pool.sent_bytes.update(|bytes| bytes + sent as u64);
                 }
                 Stop::SetSize(SetSize { symbol, input, output }) => {
-                    let value = frame.elements::<i64>(input.buffer)?.get(frame.eval(&input.offset)?)?;
-                    frame.elements::<i64>(*output)?.set(0, value)?;
-                    frame.sizes[*symbol] = self.symbols[*symbol].nearest(value);
+                    let at = eval(&input.offset, sizes)?;
+                    let value = memory::lend(spans, |mut buffers| {
+                        buffers.loan(&[]).elements::<i64>(input.buffer)?.get(at)
+                    })?;
+                    memory::find(spans, *output)?.write(&value.to_ne_bytes())?;
+                    sizes[*symbol] = self.symbols[*symbol].nearest(value);
                 }
                 // The other ranks go on to collectives that this one will never join.
                 Stop::Host(call, source) => {
-                    self.call_host(call, source, frame).map_err(|e| self.rank.fail(e))?
+                    self.call_host(call, source, spans, sizes).map_err(|e| self.rank.fail(e))?
                 }
             }
         }
         Ok(())
     }
 
-    fn call_host(&self, call: &HostCall, source: &Provenance, frame: &Frame) -> Result {
+    /// The user's function gets a copy, so no memory is lent while it runs.
+    fn call_host(&self, call: &HostCall, source: &Provenance, spans: &[Span], sizes: &[i64]) -> Result {
         self.pool.fault.get().cloned().map_or(Ok(()), Err)?;
-        let (input, output) = (frame.span(call.input)?, frame.span(call.output)?);
-        output.copy_from(input);
-        output.write(|bytes| call.run(source, self.rank.index(), &frame.sizes, output.dtype(), bytes))
+        let (input, output) = (memory::find(spans, call.input)?, memory::find(spans, call.output)?);
+        let mut bytes = vec![0; output.byte_len()];
+        input.read(&mut bytes)?;
+        call.run(source, self.rank.index(), sizes, output.dtype(), &mut bytes)?;
+        output.write(&bytes)
     }
 }
 
@@ -195,15 +207,15 @@ impl Executable for Loaded {
     fn launch(&mut self, call: &Call) -> Result {
         // A later program that ran out of memory has taken the arena with it.
         self.pool.reserve(self.scratch_bytes, &self.name)?;
-        let arena = self.pool.arena.borrow();
-        arena.range(0, self.scratch_bytes)?.poison();
-        let buffers = self
+        let arena = self.pool.arena()?;
+        arena.range(0, self.scratch_bytes)?.poison()?;
+        let spans: Vec<_> = self
             .buffers
             .iter()
             .map(|buffer| locate(buffer, call, [&arena, &self.host]))
             .collect::<Result<_>>()?;
         let mut sizes = call.sizes.to_vec();
         sizes.resize(sizes.len().max(self.symbols.len()), 0);
-        self.run(&mut Frame { buffers, sizes, cores: &self.pool.cores, fault: OnceLock::new() })
+        self.run(&spans, &mut sizes)
     }
 }

@@ -1,32 +1,42 @@
 //! Blocks of host memory, and checked access to the buffers inside them.
 //!
-//! Every access is checked against its buffer. Buffers may overlap and threads share them, so they are
-//! reached through pointers. That nothing writes an element while something else uses it is the contract
-//! of a program, which the compiler's checker enforces.
+//! Buffers may overlap and threads share them, so the borrow checker alone cannot keep their uses apart. Access
+//! narrows in steps instead, and a use that breaks a step's rule is an error.
+//!
+//! 1. A [`Span`] is a range of a block. It stays on the block's thread, and only copies bytes in and out.
+//! 2. [`lend`] turns spans into [`Buffers`], and locks every other way to the thread's blocks until it returns.
+//! 3. A [`Loan`] borrows those for one kernel, and knows which of them that kernel writes.
+//! 4. [`Elements`] are one buffer of a loan. They give slices only of memory that the kernel does not write.
+//!
+//! What is left cannot be checked at a kernel's speed: that its threads write different elements. So storing is
+//! `unsafe`, and each kernel says how it divides its result.
 
-use std::{
-    alloc::{self, Layout},
-    cell::Cell,
-    ffi::c_void,
-    marker::PhantomData,
-    ptr::{self, NonNull},
-    rc::Rc,
-    slice,
+use std::{cell::Cell, ffi::c_void, marker::PhantomData, ptr, rc::Rc, slice};
+
+use super::{
+    allocation::{Allocation, Tally},
+    element::Element,
+    grid::Grid,
+    simd::with_simd,
 };
-
-use super::{element::Element, grid::Grid, simd::with_simd};
 use crate::{
     backend::executor::Memory,
     dtype::DType,
     error::{Error, Result},
-    ir::program::ALIGNMENT,
+    ir::kernel::BufferId,
 };
 
-/// The bytes that an executor holds.
-#[derive(Default)]
-pub(super) struct Tally {
-    pub held: Cell<usize>,
-    pub peak: Cell<usize>,
+thread_local! {
+    /// Whether this thread is inside [`lend`]. Neither a block nor a span can leave its thread.
+    static IS_LENT: Cell<bool> = const { Cell::new(false) };
+}
+
+fn require_unlent() -> Result {
+    if IS_LENT.get() {
+        Err(Error::internal("host memory is used while it is lent to a kernel"))
+    } else {
+        Ok(())
+    }
 }
 
 /// A block.
@@ -37,34 +47,17 @@ pub(super) struct Bytes {
     _allocation: Option<Allocation>,
 }
 
-/// Memory of our own, of which `len` bytes are counted.
-struct Allocation {
-    start: NonNull<u8>,
-    layout: Layout,
-    len: usize,
-    tally: Rc<Tally>,
-}
-
 impl Bytes {
     /// A block that is aligned as places are.
     pub fn new(len: usize, tally: &Rc<Tally>) -> Result<Self> {
-        let failure = || Error::new(format!("out of memory: cannot allocate {len} bytes on the CPU"));
-        // Aligning by hand lets the allocator hand out fresh pages without touching them.
-        let layout = Layout::array::<u8>(len.saturating_add(ALIGNMENT)).map_err(|_| failure())?;
-        // SAFETY: the layout is not empty.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(failure)?;
-        prefer_huge_pages(start, len);
-        tally.held.set(tally.held.get() + len);
-        tally.peak.set(tally.peak.get().max(tally.held.get()));
-        let padding = start.addr().get().wrapping_neg() % ALIGNMENT;
-        let allocation = Allocation { start, layout, len, tally: tally.clone() };
-        let bytes = Bytes { start: start.as_ptr().wrapping_add(padding), len, _allocation: Some(allocation) };
-        bytes.range(0, len)?.poison();
+        let allocation = Allocation::new(len, tally)?;
+        let bytes = Bytes { start: allocation.start(), len, _allocation: Some(allocation) };
+        bytes.range(0, len)?.poison()?;
         Ok(bytes)
     }
 
     /// # Safety
-    /// The range must be initialised, aligned for the elements that it is used as, and outlive the block.
+    /// The range must be initialised and outlive the block. Other code must leave it alone while a span of it is used.
     pub unsafe fn wrap(start: *mut u8, len: usize) -> Self {
         Bytes { start, len, _allocation: None }
     }
@@ -72,27 +65,17 @@ impl Bytes {
     /// The `len` elements from byte `offset`.
     pub fn span(&self, offset: usize, len: usize, dtype: DType) -> Result<Span<'_>> {
         let end = len.saturating_mul(dtype.bytes()).saturating_add(offset);
-        if end > self.len || !offset.is_multiple_of(dtype.bytes()) {
+        let start = self.start.wrapping_add(offset);
+        if end > self.len || !start.addr().is_multiple_of(dtype.bytes()) {
             let what = format!("{len} elements of {dtype} at byte {offset}");
             return Err(Error::internal(format!("{what} do not fit a block of {} bytes", self.len)));
         }
-        Ok(Span { start: self.start.wrapping_add(offset), len, dtype, block: PhantomData })
+        Ok(Span { start, len, dtype, block: PhantomData })
     }
 
     /// The `len` bytes from `offset`.
     pub fn range(&self, offset: usize, len: usize) -> Result<Span<'_>> {
         self.span(offset, len, DType::Bool)
-    }
-}
-
-/// Products stride through large matrices, and with small pages spend much of their time on translating addresses.
-fn prefer_huge_pages(start: NonNull<u8>, len: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let skipped = start.align_offset(HUGE_PAGE);
-    let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
-    if whole > 0 {
-        // SAFETY: this advice changes no contents, and the kernel is free to refuse it.
-        unsafe { libc::madvise(start.as_ptr().wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
     }
 }
 
@@ -114,14 +97,6 @@ impl Memory for Bytes {
     }
 }
 
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        self.tally.held.set(self.tally.held.get() - self.len);
-        // SAFETY: this was allocated with this layout, and no span outlives its block.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
-    }
-}
-
 /// A buffer: `len` aligned and initialised elements inside a block.
 #[derive(Clone, Copy)]
 pub(super) struct Span<'a> {
@@ -131,69 +106,180 @@ pub(super) struct Span<'a> {
     block: PhantomData<&'a [u8]>,
 }
 
-// SAFETY: a span is plain memory that outlives it, and a program's threads write disjoint elements.
-unsafe impl Send for Span<'_> {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Span<'_> {}
-
-impl<'a> Span<'a> {
+impl Span<'_> {
     pub fn dtype(self) -> DType {
         self.dtype
     }
 
-    pub fn elements<E: Element>(self) -> Result<Elements<'a, E>> {
-        if self.dtype != E::DTYPE {
-            return Err(Error::internal(format!("a buffer of {} is used as {}", self.dtype, E::DTYPE)));
-        }
-        Ok(Elements { span: self, element: PhantomData })
-    }
-
-    fn byte_len(self) -> usize {
+    pub fn byte_len(self) -> usize {
         self.len * self.dtype.bytes()
     }
 
-    /// The contents, which nothing may write while they are in use.
-    pub fn bytes(self) -> &'a [u8] {
-        // SAFETY: the span lies in its block.
-        unsafe { slice::from_raw_parts(self.start, self.byte_len()) }
-    }
-
-    /// Lends the contents to `write`, during which nothing else may use them.
-    pub fn write<R>(self, write: impl FnOnce(&mut [u8]) -> R) -> R {
-        // SAFETY: the span lies in its block.
-        write(unsafe { slice::from_raw_parts_mut(self.start, self.byte_len()) })
-    }
-
-    /// In debug builds, fills the span with NaN of every float type, so that padding that reaches a result shows.
-    pub fn poison(self) {
-        if cfg!(debug_assertions) {
-            self.write(|bytes| bytes.fill(0xff));
-        }
-    }
-
-    pub fn overlaps(self, other: Span) -> bool {
+    fn overlaps(self, other: Span) -> bool {
         let end = |span: Span| span.start.addr() + span.byte_len();
         self.start.addr().max(other.start.addr()) < end(self).min(end(other))
     }
 
+    /// Copies as much of the contents as fits to `out`.
+    pub fn read(self, out: &mut [u8]) -> Result {
+        require_unlent()?;
+        // SAFETY: the count is within both ranges, and no block of this thread is lent.
+        unsafe { ptr::copy(self.start, out.as_mut_ptr(), self.byte_len().min(out.len())) };
+        Ok(())
+    }
+
+    /// Copies as much of `data` as fits.
+    pub fn write(self, data: &[u8]) -> Result {
+        require_unlent()?;
+        // SAFETY: as for `read`.
+        unsafe { ptr::copy(data.as_ptr(), self.start, self.byte_len().min(data.len())) };
+        Ok(())
+    }
+
     /// Copies as much of `from` as fits. The two may overlap.
-    pub fn copy_from(self, from: Span) {
-        // SAFETY: the count is within both spans.
+    pub fn copy_from(self, from: Span) -> Result {
+        require_unlent()?;
+        // SAFETY: as for `read`.
         unsafe { ptr::copy(from.start, self.start, self.byte_len().min(from.byte_len())) };
+        Ok(())
+    }
+
+    /// In debug builds, fills the span with NaN of every float type, so that padding that reaches a result shows.
+    pub fn poison(self) -> Result {
+        if cfg!(debug_assertions) {
+            require_unlent()?;
+            // SAFETY: as for `read`.
+            unsafe { self.start.write_bytes(0xff, self.byte_len()) };
+        }
+        Ok(())
     }
 }
 
-/// A [`Span`] whose type is known. Addresses count elements.
+/// Makes `work` the only user of this thread's blocks, and gives it `spans` by their positions.
+pub(super) fn lend<R>(spans: &[Span], work: impl FnOnce(Buffers) -> Result<R>) -> Result<R> {
+    struct Unlock;
+
+    impl Drop for Unlock {
+        fn drop(&mut self) {
+            IS_LENT.set(false);
+        }
+    }
+
+    require_unlent()?;
+    IS_LENT.set(true);
+    let _unlock = Unlock;
+    work(Buffers(spans))
+}
+
+/// The only way to some spans, for as long as [`lend`] runs.
+pub(super) struct Buffers<'a>(&'a [Span<'a>]);
+
+// SAFETY: this gives out no span, and the thread of the blocks cannot reach them while this exists.
+unsafe impl Send for Buffers<'_> {}
+
+impl Buffers<'_> {
+    /// Lends all the buffers to a kernel that may change those in `writes`.
+    pub fn loan<'a>(&'a mut self, writes: &'a [BufferId]) -> Loan<'a> {
+        Loan { spans: self.0, writes, added: None }
+    }
+
+    /// The bytes of two buffers, which must not overlap.
+    pub fn input_and_output(&mut self, input: BufferId, output: BufferId) -> Result<(&[u8], &mut [u8])> {
+        let (input, output) = (find(self.0, input)?, find(self.0, output)?);
+        if input.overlaps(output) {
+            return Err(Error::internal("an input overlaps its output"));
+        }
+        // SAFETY: the spans lie apart in their blocks, and the slices borrow the only way to them.
+        Ok(unsafe {
+            (
+                slice::from_raw_parts(input.start, input.byte_len()),
+                slice::from_raw_parts_mut(output.start, output.byte_len()),
+            )
+        })
+    }
+}
+
+#[inline]
+pub(super) fn find<'a>(spans: &[Span<'a>], buffer: BufferId) -> Result<Span<'a>> {
+    spans.get(buffer).copied().ok_or_else(|| Error::internal(format!("no buffer {buffer}")))
+}
+
+/// The buffers, as the threads of one kernel share them.
+#[derive(Clone, Copy)]
+pub(super) struct Loan<'a> {
+    spans: &'a [Span<'a>],
+    writes: &'a [BufferId],
+    /// A slice that stands as one more buffer.
+    added: Option<Span<'a>>,
+}
+
+// SAFETY: this gives out no span, and safe code can only read through what it does give out.
+unsafe impl Sync for Loan<'_> {}
+
+impl<'a> Loan<'a> {
+    /// This loan with `values` as one more buffer, which can only be read, and the number of that buffer.
+    pub fn with<E: Element>(self, values: &'a [E]) -> (Self, BufferId) {
+        let start = values.as_ptr().cast_mut().cast();
+        let added = Span { start, len: values.len(), dtype: E::DTYPE, block: PhantomData };
+        (Loan { added: Some(added), ..self }, self.spans.len())
+    }
+
+    #[inline]
+    fn span(&self, buffer: BufferId) -> Result<Span<'a>> {
+        self.added.filter(|_| buffer == self.spans.len()).map_or_else(|| find(self.spans, buffer), Ok)
+    }
+
+    #[inline]
+    pub fn dtype(&self, buffer: BufferId) -> Result<DType> {
+        Ok(self.span(buffer)?.dtype)
+    }
+
+    #[inline]
+    pub fn elements<E: Element>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+        let span = self.span(buffer)?;
+        if span.dtype != E::DTYPE || size_of::<E>() != E::DTYPE.bytes() {
+            return Err(Error::internal(format!("a buffer of {} is used as {}", span.dtype, E::DTYPE)));
+        }
+        let mut written = self.writes.iter().filter_map(|&written| self.spans.get(written));
+        let right = if buffer < self.spans.len() && self.writes.contains(&buffer) {
+            Right::Write
+        } else if written.any(|written| written.overlaps(span)) {
+            Right::Copy
+        } else {
+            Right::Borrow
+        };
+        Ok(Elements { start: span.start.cast(), len: span.len, right, loan: PhantomData })
+    }
+}
+
+/// What a kernel may do with a buffer. It can always copy elements out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Right {
+    /// Take slices, since the kernel writes none of its bytes.
+    Borrow,
+    /// Nothing more, since the kernel replaces it in place.
+    Copy,
+    Write,
+}
+
+/// A buffer of a [`Loan`], with its type. Addresses count elements.
 #[derive(Clone, Copy)]
 pub(super) struct Elements<'a, E> {
-    span: Span<'a>,
-    element: PhantomData<E>,
+    start: *mut E,
+    len: usize,
+    right: Right,
+    loan: PhantomData<&'a [E]>,
 }
+
+// SAFETY: the safe methods only read, and the callers of the others keep threads apart.
+unsafe impl<E: Element> Send for Elements<'_, E> {}
+// SAFETY: as for `Send`.
+unsafe impl<E: Element> Sync for Elements<'_, E> {}
 
 impl<'a, E: Element> Elements<'a, E> {
     #[inline(always)]
     pub fn pointer(self, address: i64) -> *mut E {
-        self.span.start.cast::<E>().wrapping_offset(address as isize)
+        self.start.wrapping_offset(address as isize)
     }
 
     #[inline(always)]
@@ -202,18 +288,24 @@ impl<'a, E: Element> Elements<'a, E> {
         fn outside(least: i64, most: i64, len: usize) -> Error {
             Error::internal(format!("elements {least} to {most} are outside a buffer of {len}"))
         }
-        if least >= 0 && most < self.span.len as i64 {
-            Ok(())
-        } else {
-            Err(outside(least, most, self.span.len))
-        }
+        if least >= 0 && most < self.len as i64 { Ok(()) } else { Err(outside(least, most, self.len)) }
     }
 
-    /// The elements from `least` to `most`, which nothing may write while they are in use.
+    #[inline(always)]
+    fn require(self, right: Right) -> Result {
+        #[cold]
+        fn refusal(wanted: Right, held: Right) -> Error {
+            Error::internal(format!("a kernel needs the right {wanted:?} to a buffer, but has {held:?}"))
+        }
+        if self.right == right { Ok(()) } else { Err(refusal(right, self.right)) }
+    }
+
+    /// The elements from `least` to `most`.
     #[inline(always)]
     pub fn slice(self, (least, most): (i64, i64)) -> Result<&'a [E]> {
+        self.require(Right::Borrow)?;
         self.check((least, most.max(least)))?;
-        // SAFETY: the range was just checked.
+        // SAFETY: the range was just checked, and nothing can write it during the loan.
         Ok(unsafe { slice::from_raw_parts(self.pointer(least), (most.max(least) - least + 1) as usize) })
     }
 
@@ -224,10 +316,13 @@ impl<'a, E: Element> Elements<'a, E> {
         Ok(unsafe { *self.pointer(address) }.widen())
     }
 
+    /// # Safety
+    /// No other thread may read or write this element meanwhile.
     #[inline(always)]
-    pub fn set(self, address: i64, value: E::Lane) -> Result {
+    pub unsafe fn set(self, address: i64, value: E::Lane) -> Result {
+        self.require(Right::Write)?;
         self.check((address, address))?;
-        // SAFETY: the address was just checked.
+        // SAFETY: the address was just checked, no slice covers it, and the caller keeps other threads away.
         unsafe { *self.pointer(address) = E::narrow(value) };
         Ok(())
     }
@@ -262,7 +357,11 @@ impl<'a, E: Element> Elements<'a, E> {
     }
 
     /// Rounds the start of `values` into the elements of `grid`.
-    pub fn store(self, grid: &Grid, values: &[E::Lane]) -> Result {
+    ///
+    /// # Safety
+    /// No other thread may read or write those elements meanwhile.
+    pub unsafe fn store(self, grid: &Grid, values: &[E::Lane]) -> Result {
+        self.require(Right::Write)?;
         if grid.len() > 0 {
             self.check(grid.bounds())?;
         }
@@ -270,7 +369,8 @@ impl<'a, E: Element> Elements<'a, E> {
         with_simd!(_ => for (address, points) in grid.runs() {
             let (first, values) = (self.pointer(address), &values[points]);
             if stride == 1 {
-                // SAFETY: all addresses of the grid were checked.
+                // SAFETY: all addresses of the grid were checked. No slice covers a buffer that may be written,
+                // and the caller keeps other threads away.
                 let run = unsafe { slice::from_raw_parts_mut(first, values.len()) };
                 for (element, &value) in run.iter_mut().zip(values) {
                     *element = E::narrow(value);

@@ -1,6 +1,7 @@
 //! The CPU executor. Its work is done by the time that a call returns.
 
 mod ahead;
+mod allocation;
 mod attend;
 mod collective;
 mod cores;
@@ -23,7 +24,7 @@ mod tests;
 
 use std::{
     any::Any,
-    cell::{Cell, OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell, RefMut},
     ffi::c_void,
     rc::Rc,
 };
@@ -31,11 +32,7 @@ use std::{
 use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
-use self::{
-    cores::Cores,
-    loaded::Loaded,
-    memory::{Bytes, Tally},
-};
+use self::{allocation::Tally, cores::Cores, loaded::Loaded, memory::Bytes};
 use super::executor::{Block, Executable, Executor, Memory, Rows, Usage, no_scratch};
 use crate::{
     error::{Error, Result},
@@ -53,6 +50,8 @@ struct Pool {
     cores: Cores,
     tally: Rc<Tally>,
     arena: RefCell<Bytes>,
+    /// Its length, which can be asked while a program runs.
+    arena_bytes: Cell<usize>,
     sent_bytes: Cell<u64>,
     /// The first fault. All that was computed since may depend on it, so it is never cleared.
     fault: OnceCell<Error>,
@@ -62,15 +61,32 @@ impl Pool {
     fn new(cores: usize) -> Result<Self> {
         let tally = Rc::default();
         let arena = RefCell::new(Bytes::new(0, &tally)?);
-        Ok(Pool { cores: Cores::new(cores)?, tally, arena, sent_bytes: Cell::new(0), fault: OnceCell::new() })
+        Ok(Pool {
+            cores: Cores::new(cores)?,
+            tally,
+            arena,
+            arena_bytes: Cell::new(0),
+            sent_bytes: Cell::new(0),
+            fault: OnceCell::new(),
+        })
+    }
+
+    /// The arena, which one program at a time has to itself.
+    fn arena(&self) -> Result<RefMut<'_, Bytes>> {
+        let why =
+            "a function on the host cannot run a step, since the step around it holds the scratch space";
+        self.arena.try_borrow_mut().map_err(|_| Error::new(why))
     }
 
     /// Makes the arena at least `bytes` long, without keeping its contents.
     fn reserve(&self, bytes: usize, program: &str) -> Result {
-        if self.arena.borrow().bytes() < bytes {
+        let mut arena = self.arena()?;
+        if arena.bytes() < bytes {
             // Freeing first keeps the peak at the larger size, not the sum.
-            self.arena.replace(Bytes::new(0, &self.tally)?);
-            self.arena.replace(Bytes::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?);
+            *arena = Bytes::new(0, &self.tally)?;
+            self.arena_bytes.set(0);
+            *arena = Bytes::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?;
+            self.arena_bytes.set(bytes);
         }
         Ok(())
     }
@@ -102,14 +118,12 @@ impl Executor for Cpu {
     }
 
     fn write(&self, to: &Block, offset: usize, data: &[u8]) -> Result {
-        bytes_of(to)?.range(offset, data.len())?.write(|bytes| bytes.copy_from_slice(data));
-        Ok(())
+        bytes_of(to)?.range(offset, data.len())?.write(data)
     }
 
     fn read(&self, from: &Block, offset: usize, data: &mut [u8]) -> Result {
         self.finish()?;
-        data.copy_from_slice(bytes_of(from)?.range(offset, data.len())?.bytes());
-        Ok(())
+        bytes_of(from)?.range(offset, data.len())?.read(data)
     }
 
     fn copy(&self, from: &Block, to: &Block, rows: &[Rows]) -> Result {
@@ -118,7 +132,7 @@ impl Executor for Cpu {
             for row in 0..rows.rows {
                 let start =
                     |(offset, pitch): (usize, usize)| pitch.saturating_mul(row).saturating_add(offset);
-                to.range(start(rows.to), rows.bytes)?.copy_from(from.range(start(rows.from), rows.bytes)?);
+                to.range(start(rows.to), rows.bytes)?.copy_from(from.range(start(rows.from), rows.bytes)?)?;
             }
         }
         Ok(())
@@ -133,12 +147,12 @@ impl Executor for Cpu {
     }
 
     fn usage(&self) -> Usage {
-        let Pool { tally, arena, sent_bytes, .. } = &*self.pool;
+        let Pool { tally, arena_bytes, sent_bytes, .. } = &*self.pool;
         Usage {
             captures: 0,
             held_bytes: tally.held.get(),
             peak_bytes: tally.peak.get(),
-            scratch_bytes: arena.borrow().bytes(),
+            scratch_bytes: arena_bytes.get(),
             sent_bytes: sent_bytes.get(),
         }
     }

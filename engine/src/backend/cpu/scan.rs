@@ -16,7 +16,7 @@ use crate::{
 const ABREAST: usize = 64;
 
 pub(super) fn run(scan: &ScanScatter, frame: &Frame) -> Result {
-    with_element!(frame.span(scan.out.buffer)?.dtype(), E => run_as::<E>(scan, frame))
+    with_element!(frame.dtype(scan.out.buffer)?, E => run_as::<E>(scan, frame))
 }
 
 /// The lines of a tensor along the dimension of the scan or the scatter.
@@ -47,9 +47,12 @@ fn run_as<E: Element>(scan: &ScanScatter, frame: &Frame) -> Result {
     let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
     frame.cores.share(lines, work, &|lines| {
         let starts: Vec<_> = lines.map(|line| (input.starts.at(line), out.starts.at(line))).collect();
-        starts.chunks(ABREAST).try_for_each(|starts| match &targets {
-            Some(targets) => scatter(&input, &out, starts, targets),
-            None => accumulate(&input, &out, starts, len),
+        // SAFETY: each task has lines of its own. In a verified program they overlap no buffer that is read.
+        starts.chunks(ABREAST).try_for_each(|starts| unsafe {
+            match &targets {
+                Some(targets) => scatter(&input, &out, starts, targets),
+                None => accumulate(&input, &out, starts, len),
+            }
         })
     })
 }
@@ -61,7 +64,9 @@ fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i6
     Ok(indices.into_iter().map(frame.locate(&scatter.window, scatter.fault)?).collect())
 }
 
-fn scatter<E: Element>(
+/// # Safety
+/// No other thread may use the lines of `out` at `starts` meanwhile.
+unsafe fn scatter<E: Element>(
     input: &Lines<E>,
     out: &Lines<E>,
     starts: &[(i64, i64)],
@@ -72,18 +77,27 @@ fn scatter<E: Element>(
         for &(from, to) in starts {
             let (value, address) =
                 (input.elements.get(input.address(from, position))?, out.address(to, target));
-            out.elements.set(address, out.elements.get(address)?.plus(value))?;
+            // SAFETY: the address is on one of the lines.
+            unsafe { out.elements.set(address, out.elements.get(address)?.plus(value)) }?;
         }
     }
     Ok(())
 }
 
-fn accumulate<E: Element>(input: &Lines<E>, out: &Lines<E>, starts: &[(i64, i64)], len: usize) -> Result {
+/// # Safety
+/// As for [`scatter`].
+unsafe fn accumulate<E: Element>(
+    input: &Lines<E>,
+    out: &Lines<E>,
+    starts: &[(i64, i64)],
+    len: usize,
+) -> Result {
     let mut totals = [<E::Lane as Lane>::Total::default(); ABREAST];
     for position in 0..len as i64 {
         for (&(from, to), total) in starts.iter().zip(&mut totals) {
             *total = total.plus(input.elements.get(input.address(from, position))?.into());
-            out.elements.set(out.address(to, position), Lane::from_total(*total))?;
+            // SAFETY: the address is on one of the lines.
+            unsafe { out.elements.set(out.address(to, position), Lane::from_total(*total)) }?;
         }
     }
     Ok(())

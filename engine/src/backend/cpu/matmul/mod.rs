@@ -34,7 +34,7 @@ thread_local! {
 }
 
 pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
-    match (frame.span(matmul.lhs.buffer)?.dtype(), frame.span(matmul.out.buffer)?.dtype()) {
+    match (frame.dtype(matmul.lhs.buffer)?, frame.dtype(matmul.out.buffer)?) {
         (DType::F16, DType::F32) => run_as::<f16, f32>(matmul, frame),
         (dtype, _) => with_element!(dtype, E => run_as::<E, E>(matmul, frame)),
     }
@@ -111,7 +111,9 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
             let (member, index) = (task % per_part / tiles[0], [task % tiles[0], task / per_part]);
             let rows = [0, 1].map(|side| part_of(&(0..rows[side]), lengths[side], index[side]));
             let tile = Tile { operands: &operands, member, rows, out, origin: members.at(member) };
-            if is_direct { tile.multiply_directly() } else { tile.multiply_packed(&mut room) }
+            // SAFETY: each task has a tile of its own, and tiles share no address since the result is a whole
+            // buffer. A verified program's matmul reads no buffer that overlaps it.
+            unsafe { if is_direct { tile.multiply_directly() } else { tile.multiply_packed(&mut room) } }
         });
         ROOM.set(room);
         result

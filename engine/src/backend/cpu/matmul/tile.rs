@@ -73,7 +73,9 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
         )
     }
 
-    pub fn multiply_directly(&self) -> Result {
+    /// # Safety
+    /// No other thread may use this tile of the result meanwhile.
+    pub unsafe fn multiply_directly(&self) -> Result {
         let ([a, b], [rows, columns]) = (self.operands, &self.rows);
         let (mut sums, mut vectors) = (vec![E::Lane::default(); rows.len() * columns.len()], Vec::new());
         let depth = 0..a.first.depth.0;
@@ -81,11 +83,15 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
             let vectors = a.part(self.member, repeat, rows, &depth).widen(&mut vectors)?;
             add_products(&mut sums, vectors, b.part(self.member, repeat, columns, &depth))?;
         }
-        self.out.store(&self.place(columns), &sums)
+        // SAFETY: the place is this tile.
+        unsafe { self.out.store(&self.place(columns), &sums) }
     }
 
     /// For each block of the summed dimensions, packs the first operand, and then a strip of the second at a time.
-    pub fn multiply_packed(&self, Room { packed: [first, second], sums, ahead }: &mut Room) -> Result {
+    ///
+    /// # Safety
+    /// As for [`Tile::multiply_directly`].
+    pub unsafe fn multiply_packed(&self, Room { packed: [first, second], sums, ahead }: &mut Room) -> Result {
         let ([a, b], [rows, columns]) = (self.operands, &self.rows);
         let (depth, strips) = (a.first.depth.0, columns.len().div_ceil(STRIP));
         let per_repeat = depth.div_ceil(DEPTH);
@@ -116,7 +122,8 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
                 let b = E::pack(part(b, &strip, block).source()?, second);
                 let sums = &mut sums[index * pitch..][..rows.len() * strip.len()];
                 E::multiply_panels(Product { a, b, sums, adds: block > 0, ahead });
-                place.iter().try_for_each(|place| self.out.store(place, sums))?;
+                // SAFETY: the place is a strip of this tile.
+                place.iter().try_for_each(|place| unsafe { self.out.store(place, sums) })?;
             }
         }
         Ok(())

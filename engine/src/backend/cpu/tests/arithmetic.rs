@@ -9,7 +9,7 @@ use crate::{
         element::Element,
         lines::Lines,
         math,
-        memory::Bytes,
+        memory::lend,
         packed::{Product, Source, pack},
         product::{Column, Matrix, Packed, multiply_packed},
         simd::{Portable, Simd},
@@ -54,15 +54,18 @@ fn functions_are_within_their_stated_error() {
 
 fn check_products<E: Packed>(simd: impl Simd) {
     const SIDE: usize = 39;
-    let bytes = Bytes::new(SIDE * SIDE * size_of::<E>(), &Default::default()).unwrap();
-    let elements = bytes.span(0, SIDE * SIDE, E::DTYPE).unwrap().elements::<E>().unwrap();
     let entry = |address: usize| (address * 7 % 23) as f32 - 11.0;
-    (0..SIDE * SIDE).for_each(|address| elements.set(address as i64, entry(address)).unwrap());
+    let entries: Vec<_> = (0..SIDE * SIDE).map(|address| E::narrow(entry(address))).collect();
     let vector: [f32; SIDE] = std::array::from_fn(|depth| depth as f32 - 9.0);
     for (across, down) in [(SIDE, 1), (1, SIDE)] {
-        let matrix = Matrix { elements, start: 0, rows: (SIDE, across as i64), depth: (SIDE, down as i64) };
         let mut sums = [0.0; SIDE];
-        multiply_packed(simd, matrix, &mut [Column { vector: &vector, sums: &mut sums }]).unwrap();
+        let multiplied = lend(&[], |mut buffers| {
+            let (loan, buffer) = buffers.loan(&[]).with(&entries);
+            let (rows, depth) = ((SIDE, across as i64), (SIDE, down as i64));
+            let matrix = Matrix { elements: loan.elements::<E>(buffer)?, start: 0, rows, depth };
+            multiply_packed(simd, matrix, &mut [Column { vector: &vector, sums: &mut sums }])
+        });
+        multiplied.unwrap();
         let expected = |row| (0..SIDE).map(|depth| entry(row * across + depth * down) * vector[depth]).sum();
         assert_eq!(sums, std::array::from_fn::<f32, SIDE, _>(expected));
     }

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod guards;
+mod memory;
 mod nests;
 mod products;
 mod ranks;
@@ -15,6 +16,7 @@ use shardstep_sharding::{Expr, Layout, Mesh, Placement};
 use super::{
     Cpu, Pool, bytes_of,
     element::{Element, with_element},
+    memory::lend,
 };
 use crate::{
     backend::executor::{Block, Call, Executor},
@@ -215,20 +217,26 @@ impl Stored {
 
     fn write(&self, values: &ArrayViewD<f64>) -> Result {
         let span = bytes_of(&self.block)?.span(0, self.len, self.dtype)?;
-        values.indexed_iter().try_for_each(|(index, &value)| {
-            let address = self.address(index.slice());
-            with_element!(self.dtype, E => span.elements::<E>()?.set(address, Number::of(value)))
+        lend(&[span], |mut buffers| {
+            let loan = buffers.loan(&[0]);
+            values.indexed_iter().try_for_each(|(index, &value)| {
+                let address = self.address(index.slice());
+                // SAFETY: no other thread has the loan.
+                with_element!(self.dtype, E => unsafe { loan.elements::<E>(0)?.set(address, Number::of(value)) })
+            })
         })
     }
 
     fn read(&self, shape: &[usize]) -> Result<Values> {
         let span = bytes_of(&self.block)?.span(0, self.len, self.dtype)?;
-        let mut values = Values::zeros(shape);
-        for (index, value) in values.indexed_iter_mut() {
-            let address = self.address(index.slice());
-            *value = with_element!(self.dtype, E => span.elements::<E>()?.get(address)?.value());
-        }
-        Ok(values)
+        lend(&[span], |mut buffers| {
+            let (loan, mut values) = (buffers.loan(&[]), Values::zeros(shape));
+            for (index, value) in values.indexed_iter_mut() {
+                let address = self.address(index.slice());
+                *value = with_element!(self.dtype, E => loan.elements::<E>(0)?.get(address)?.value());
+            }
+            Ok(values)
+        })
     }
 }
 

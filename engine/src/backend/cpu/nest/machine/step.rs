@@ -103,7 +103,7 @@ impl Machine<'_> {
             Work::Dot(dot) => {
                 self.match_operands(stage, step, out);
                 let starts = [0, 1].map(|index| self.operand(stage, step, index).lanes());
-                let dtype = self.frame.span(dot.matrix)?.dtype();
+                let dtype = self.frame.dtype(dot.matrix)?;
                 with_element!(dtype, Factor => dot::run::<Factor>(dot, self.frame, starts, out.lanes_mut()))?;
                 map::round(step.dtype, out);
             }
@@ -161,10 +161,14 @@ impl Machine<'_> {
         self.expand(stage, step, self.lanes());
         let values = self.operand(stage, step, 0).lanes();
         match self.regular(address, (step.operands.len() > 1).then(|| self.operand(stage, step, 1))) {
-            Some(grid) => elements.store(&grid, values),
+            // SAFETY: `Plan::run` gives each tile of outer points to one thread. The points of a nest are
+            // independent: no point stores an element that another point stores or that another row reads. The
+            // program's verifier checks that wherever a nest replaces a buffer in place.
+            Some(grid) => unsafe { elements.store(&grid, values) },
             None => {
                 let added = self.operand(stage, step, 1).lanes();
-                self.for_each(address, added, |lane, at| elements.set(at, values[lane]))
+                // SAFETY: as above.
+                self.for_each(address, added, |lane, at| unsafe { elements.set(at, values[lane]) })
             }
         }
     }
