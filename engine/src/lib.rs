@@ -4,6 +4,7 @@ mod backend;
 mod boxes;
 mod cost;
 mod dtype;
+mod element;
 mod error;
 mod explain;
 mod ir;
@@ -13,26 +14,30 @@ mod runtime;
 mod trace;
 
 pub use dtype::DType;
+pub use element::Element;
 pub use error::{Error, OutOfRange, Result};
 pub use ir::size::Size;
 pub use passes::options::Pipeline;
 pub use runtime::{
-    array::Array,
-    audit::Owner,
-    create::Create,
-    debug::Check,
-    element::Element,
+    arrays::{array::Array, slice::Slice},
     files::checkpoint::Checkpoint,
-    job::{Job, Usage},
-    launch::{Device, Launch, launch},
-    links::Links,
-    op_info::OpInfo,
-    passes::{Passes, Saved},
-    plan::Plan,
-    pool::Pool,
-    slice::Slice,
-    step::{Params, Step, Traceable},
-    tree::{Data, Feed, Output, Param, Tree},
+    jobs::{
+        create::Create,
+        job::{Job, Usage},
+        launch::{Launch, launch},
+        links::Links,
+        passes::{Passes, Saved},
+    },
+    pools::{debug::Check, device::Device, pool::Pool},
+    steps::{
+        op_info::OpInfo,
+        plan::Plan,
+        step::{Params, Step, Traceable},
+    },
+    trees::{
+        audit::Owner,
+        tree::{Data, Feed, Output, Param, Tree},
+    },
 };
 pub use trace::{
     dim::{Dim, Shape},
@@ -55,9 +60,10 @@ pub use shardstep_derive::Tree;
 /// What the code of `#[derive(Tree)]` and the optimizers refer to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::runtime::{
+    pub use crate::runtime::trees::{
         argument::Argument,
-        tree::{Arrays, Held, Inputs, walker::Walker},
+        tree::{Arrays, Held, Inputs},
+        walker::Walker,
     };
 
     /// An error with this message.

@@ -8,12 +8,12 @@ use super::{
     ahead::Ahead,
     element::Lane,
     frame::Frame,
+    gemv::{FEW_VECTORS, Matrix, Multiply, add_products},
     grid::Grid,
     lines::Lines,
     math,
     memory::Elements,
     packed::{Product, Source},
-    product::{FEW_VECTORS, Matrix, Multiply, add_products},
     simd::with_simd,
 };
 use crate::{

@@ -4,14 +4,16 @@ use std::{rc::Rc, sync::OnceLock};
 
 use shardstep_device::Range;
 use shardstep_launch::Rank;
+use shardstep_sharding::Mesh;
 
 use super::{
-    Cpu, Pool, attend, bytes_of,
+    attend,
     collective::Exchange,
     frame::{Frame, eval},
     grouped, matmul,
     memory::{self, Bytes, Span},
     nest::plan::Plan,
+    pool::{Pool, bytes_of},
     scan,
 };
 use crate::{
@@ -76,7 +78,7 @@ pub(super) struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(cpu: &Cpu, program: Program) -> Result<Self> {
+    pub fn new(pool: &Rc<Pool>, rank: &Rc<Rank>, mesh: &Mesh, program: Program) -> Result<Self> {
         let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
             program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
@@ -102,9 +104,7 @@ impl Loaded {
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
                 Action::ScanScatter(scan) => open.tasks.push((Task::ScanScatter(scan), name)),
-                Action::Collective(c) => {
-                    open.stop = stop(Stop::Exchange(Exchange::new(c, &cpu.rank, &cpu.mesh)?))
-                }
+                Action::Collective(c) => open.stop = stop(Stop::Exchange(Exchange::new(c, rank, mesh)?)),
                 Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
             }
             open.writes.resize(open.tasks.len(), writes);
@@ -113,11 +113,11 @@ impl Loaded {
             }
         }
         stretches.push(open);
-        cpu.pool.reserve(scratch_bytes, &step)?;
+        pool.reserve(scratch_bytes, &step)?;
         Ok(Loaded {
             name: step,
-            pool: Rc::clone(&cpu.pool),
-            rank: Rc::clone(&cpu.rank),
+            pool: Rc::clone(pool),
+            rank: Rc::clone(rank),
             stretches,
             buffers,
             scratch_bytes,

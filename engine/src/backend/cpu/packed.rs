@@ -9,7 +9,10 @@ use super::{
     ahead::Ahead,
     element::{Element, Lane},
     lines::{LINE, Lines},
-    simd::{Arithmetic, WIDTH, prefetch, prefetch_far},
+    simd::{
+        prefetch, prefetch_far,
+        vector::{Arithmetic, WIDTH},
+    },
 };
 use crate::error::{Error, Result};
 

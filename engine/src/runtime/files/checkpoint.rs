@@ -13,13 +13,13 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    DTYPES, RANDOM_KEY, VERSION, VERSION_KEY,
+    format::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY},
     manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, file_name, hex},
 };
 use crate::{
     dtype::DType,
     error::{Error, Result},
-    runtime::random::RandomState,
+    runtime::pools::random::RandomState,
 };
 
 const SINGLE_FILE: &str = "model.safetensors";

@@ -7,10 +7,13 @@ use std::{
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY};
+use super::format::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY};
 use crate::{
     error::{Error, Result},
-    runtime::{array::Array, pool::Pool, random::RandomState},
+    runtime::{
+        arrays::array::Array,
+        pools::{pool::Pool, random::RandomState},
+    },
 };
 
 /// A tensor to store, which has the elements of an array or of its shard.

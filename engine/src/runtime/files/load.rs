@@ -5,9 +5,9 @@ use std::{path::Path, rc::Rc};
 use rayon::prelude::*;
 
 use super::{
-    Named, POSITION, agree_on_arrays,
     checkpoint::{Checkpoint, Piece},
-    require_values,
+    format::POSITION,
+    named::{Named, agree_on_arrays, require_values},
 };
 use crate::{
     backend::executor::Rows,
@@ -15,7 +15,11 @@ use crate::{
     dtype::DType,
     error::{Error, Result},
     pattern,
-    runtime::{array::Array, element, form::Form, pool::Pool},
+    runtime::arrays::convert,
+    runtime::{
+        arrays::{array::Array, form::Form},
+        pools::pool::Pool,
+    },
 };
 
 /// A shard is read in parts of at most this many elements, [`PARTS_AT_ONCE`] at a time.
@@ -56,10 +60,10 @@ pub(crate) fn restore(pool: &Rc<Pool>, path: &Path, arrays: Vec<Named>) -> Resul
     require_values(&arrays)?;
     let wanted = |(name, array): &Named| Wanted { name: name.clone(), form: array.form.clone() };
     let wanted: Vec<_> = arrays.iter().map(wanted).collect();
-    let checkpoint = pool.slowly(ACTION, || Checkpoint::open(path))?;
-    let sources = pool.slowly(ACTION, || Source::find_all(pool, &checkpoint, &wanted))?;
+    let checkpoint = pool.ranks.slowly(ACTION, || Checkpoint::open(path))?;
+    let sources = pool.ranks.slowly(ACTION, || Source::find_all(pool, &checkpoint, &wanted))?;
     let mut reader = Reader::new(pool);
-    pool.slowly(ACTION, || {
+    pool.ranks.slowly(ACTION, || {
         for ((source, wanted), (_, old)) in sources.iter().zip(&wanted).zip(arrays) {
             let new = reader.read(source, wanted, &mut |_| {})?;
             pool.copy(new.block()?, old.block()?, &old.form.moves(new.position(), old.position()))?;
@@ -184,7 +188,7 @@ impl<'a> Source<'a> {
                 "`{name}` in {path} has shape {found:?}, but {needed:?} is needed"
             )));
         }
-        match checkpoint.dtype(name).filter(|&dtype| element::converts(dtype, needed)) {
+        match checkpoint.dtype(name).filter(|&dtype| convert::converts(dtype, needed)) {
             Some(dtype) => Ok(Source {
                 dtype,
                 pieces: stored.pieces.iter().map(|piece| (piece.clone(), checkpoint.data(piece))).collect(),
@@ -204,7 +208,7 @@ impl<'a> Source<'a> {
         for row in 0..run.rows {
             let input = &data[(run.from.0 + row * run.from.1) * stored..][..run.bytes * stored];
             let output = &mut buffer[(run.to.0 + row * run.to.1) * width..][..run.bytes * width];
-            element::convert(self.dtype, input, dtype, output);
+            convert::convert(self.dtype, input, dtype, output);
         }
     }
 }

@@ -9,12 +9,13 @@ use std::{
 use tempfile::NamedTempFile;
 
 use super::{
-    Named, POSITION, agree_on_arrays,
+    format::POSITION,
     header::{Entry, header},
+    named::{Named, agree_on_arrays},
 };
 use crate::{
     error::{Error, Result},
-    runtime::pool::Pool,
+    runtime::pools::pool::Pool,
 };
 
 /// transformers refuses a file whose metadata lacks this.
@@ -52,7 +53,7 @@ pub(crate) fn save(
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());
     let header = header(pool, &mut entries, FRAMEWORK)?;
     let mut file = None;
-    pool.do_on_first_rank(|| {
+    pool.ranks.do_on_first_rank(|| {
         file.insert(create_beside(path).map_err(failed)?).write_all(&header).map_err(failed)
     })?;
     // Neighbours are the parts of one array, which may also have been given twice.
@@ -61,9 +62,9 @@ pub(crate) fn save(
         let elements: usize = parts.iter().map(|part| part.shape.iter().product::<usize>()).sum();
         let times = elements * parts[0].array.dtype().bytes() / bytes.len().max(1);
         let write = |file: &mut NamedTempFile| (0..times).try_for_each(|_| file.write_all(&bytes));
-        pool.do_on_first_rank(|| file.iter_mut().try_for_each(write).map_err(failed))?;
+        pool.ranks.do_on_first_rank(|| file.iter_mut().try_for_each(write).map_err(failed))?;
     }
-    pool.do_on_first_rank(|| file.map_or(Ok(()), |file| publish(file, path)).map_err(failed))
+    pool.ranks.do_on_first_rank(|| file.map_or(Ok(()), |file| publish(file, path)).map_err(failed))
 }
 
 fn create_beside(path: &Path) -> io::Result<NamedTempFile> {

@@ -10,14 +10,13 @@ use std::{
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
-    Named, agree_on_arrays,
     header::{Entry, header},
     manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, Seal, Whole, file_name, hex},
-    require_values,
+    named::{Named, agree_on_arrays, require_values},
 };
 use crate::{
     error::{Error, Result},
-    runtime::pool::Pool,
+    runtime::pools::pool::Pool,
 };
 
 const ACTION: &str = "a checkpoint";
@@ -29,12 +28,12 @@ pub(crate) fn checkpoint(pool: &Pool, path: &Path, arrays: Vec<Named>, note: &st
     require_values(&arrays)?;
     let failed = |error: io::Error| Error::new(format!("cannot save {}: {error}", path.display()));
     let draft = draft_of(path).map_err(failed)?;
-    pool.do_on_first_rank(|| begin(path, &draft).map_err(failed))?;
+    pool.ranks.do_on_first_rank(|| begin(path, &draft).map_err(failed))?;
     let finish = || {
-        let (bytes, hash) = pool.slowly(ACTION, || write_own(pool, &draft, arrays, &failed))?;
-        let all = pool.share_words(ACTION, [bytes, hash].into_iter())?;
+        let (bytes, hash) = pool.ranks.slowly(ACTION, || write_own(pool, &draft, arrays, &failed))?;
+        let all = pool.ranks.share_words(ACTION, [bytes, hash].into_iter())?;
         let seals = all.iter().map(|words| Seal { bytes: words[0], xxh3: hex(words[1]) }).collect();
-        pool.do_on_first_rank(|| publish(&draft, path, &Manifest::new(note, seals)).map_err(failed))
+        pool.ranks.do_on_first_rank(|| publish(&draft, path, &Manifest::new(note, seals)).map_err(failed))
     };
     finish().inspect_err(|_| {
         // A disk that is full needs the room, and the next attempt removes whatever stays.

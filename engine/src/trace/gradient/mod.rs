@@ -16,25 +16,18 @@ use super::{
 use crate::{
     error::Result,
     ir::graph::{locality, op::Op},
-    runtime::tree::Tree,
 };
 
 impl Tensor {
-    /// The gradient of this float, which has no dimensions, with respect to each tensor of `of`.
-    ///
-    /// It is zero for a tensor that this does not depend on, and for integers. Equal elements share the
-    /// gradient of a maximum or minimum. A tensor of `of` may not be a constant, a transpose or a broadcast.
-    /// Only a tensor's own uses count, not those of another that was computed in the same way.
-    /// The gradient of an argument lies as the argument does.
+    /// The gradient of this float with respect to each of `sources`.
     #[track_caller]
-    pub fn grad<P: Tree>(self, of: &P) -> P {
-        let sources: Vec<_> = of.named_tensors().into_iter().map(|(_, tensor)| tensor).collect();
+    pub(crate) fn gradients(self, sources: &[Tensor]) -> Vec<Tensor> {
         let gradients = record("grad", &[self], || {
             ensure!(
                 self.extents()?.is_empty() && self.element()?.is_float(),
                 "it needs one float, such as a sum"
             );
-            for source in &sources {
+            for source in sources {
                 // Ops look through these, so that their users could not all be found.
                 let is_elusive =
                     matches!(with(|tracer| tracer.origin(*source))?.0, Op::Const(_) | Op::Arrange(_));
@@ -49,14 +42,13 @@ impl Tensor {
             let one = Tensor::ones((), self.element()?);
             next_phase()?;
             // The scope is restored when this ends.
-            let gradients = scope("backward", || backpropagate::pull_back(&[(self, one)], &sources))?;
+            let gradients = scope("backward", || backpropagate::pull_back(&[(self, one)], sources))?;
             // Two sources may have one gradient.
             let gradients = gradients.into_iter().map(|gradient| variable(|| Ok(gradient)));
             let gradients = gradients.collect::<Result<Vec<_>>>()?;
             next_phase().map(|()| gradients)
         });
-        let mut gradients = gradients.into_iter().flatten();
-        of.map_tensors(|_, _| gradients.next().unwrap_or(Tensor::FAILED))
+        gradients.unwrap_or_else(|| vec![Tensor::FAILED; sources.len()])
     }
 
     /// The same values, through which no gradient flows.

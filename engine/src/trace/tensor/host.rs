@@ -10,12 +10,12 @@ use ndarray::{ArrayD, ArrayViewMutD};
 
 use crate::{
     dtype::DType,
+    element::Element,
     error::{Error, Result},
     ir::{
         callback::{Callback, HostShard},
         graph::op::Op,
     },
-    runtime::element::Element,
     trace::{build::op, handle::Tensor, record::with},
 };
 

@@ -11,10 +11,10 @@ use self::tile::{Operand, Room, Tile, part_of};
 use super::{
     element::{Element, with_element},
     frame::Frame,
+    gemv::{FEW_VECTORS, Matrix, Multiply},
     grid::Grid,
     packed::STRIP,
-    product::{FEW_VECTORS, Matrix, Multiply},
-    simd::WIDTH,
+    simd::vector::WIDTH,
 };
 use crate::{
     dtype::DType,

@@ -6,11 +6,11 @@ use crate::{
     backend::cpu::{
         ahead::Ahead,
         element::Element,
+        gemv::{Matrix, Multiply, add_products},
         grid::Grid,
         lines::Lines,
         memory::Elements,
         packed::{Product, STRIP},
-        product::{Matrix, Multiply, add_products},
     },
     error::Result,
 };

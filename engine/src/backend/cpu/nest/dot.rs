@@ -4,8 +4,8 @@ use super::plan::Dot;
 use crate::{
     backend::cpu::{
         frame::Frame,
+        gemv::{Column, Matrix, Multiply},
         grid::{Dim, Grid},
-        product::{Column, Matrix, Multiply},
     },
     error::Result,
 };

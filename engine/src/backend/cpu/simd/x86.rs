@@ -4,7 +4,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use half::{bf16, f16};
 
-use super::{Arithmetic, Simd, WIDTH};
+use super::vector::{Arithmetic, Simd, WIDTH};
 
 /// Defines methods from intrinsics and from transmutes between arrays and vectors.
 macro_rules! methods {

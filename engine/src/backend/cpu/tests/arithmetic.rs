@@ -7,12 +7,12 @@ use crate::{
     backend::cpu::{
         ahead::Ahead,
         element::Element,
+        gemv::{Column, Matrix, Packed, multiply_packed},
         lines::Lines,
         math,
         memory::lend,
         packed::{Product, Source, pack},
-        product::{Column, Matrix, Packed, multiply_packed},
-        simd::{Portable, Simd},
+        simd::{portable::Portable, vector::Simd},
     },
     dtype::DType::{BF16, F64, I64},
 };

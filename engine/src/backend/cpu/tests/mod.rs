@@ -14,9 +14,10 @@ use shardstep_launch::{Options, Rank};
 use shardstep_sharding::{Expr, Layout, Mesh, Placement};
 
 use super::{
-    Cpu, Pool, bytes_of,
     element::{Element, with_element},
+    executor::Cpu,
     memory::lend,
+    pool::{Pool, bytes_of},
 };
 use crate::{
     backend::executor::{Block, Call, Executor},

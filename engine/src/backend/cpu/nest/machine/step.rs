@@ -4,6 +4,7 @@ use super::Machine;
 use crate::{
     backend::cpu::{
         element::{Element, with_element},
+        gemv::Multiply,
         grid::Grid,
         memory::Elements,
         nest::{
@@ -11,7 +12,6 @@ use crate::{
             plan::{Address, Linear, Stage, Step, Work},
             register::Register,
         },
-        product::Multiply,
         simd::with_simd,
     },
     dtype::DType,

@@ -1,0 +1,10 @@
+//! Jobs: starting the ranks, and the handle through which each makes arrays and steps.
+
+pub(crate) mod create;
+mod foreign;
+pub(crate) mod job;
+pub(crate) mod launch;
+pub(crate) mod links;
+mod measure;
+pub(crate) mod passes;
+pub(crate) mod timeline;

@@ -1,0 +1,9 @@
+//! Trees: the user's own structs of tensors or arrays, and how calls take them apart.
+
+pub(crate) mod argument;
+pub(crate) mod audit;
+mod feeds;
+mod grad;
+mod impls;
+pub(crate) mod tree;
+pub(crate) mod walker;
