@@ -6,13 +6,13 @@ use half::{bf16, f16};
 use crate::dtype::DType;
 
 /// A Rust type that an array's elements can have: `bool`, `i32`, `i64`, `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: sealed::Bytes + Copy + 'static {
+pub trait Element: sealed::ElementBytes + Copy + 'static {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Bytes: Sized {
+    pub trait ElementBytes: Sized {
         fn as_bytes(values: &[Self]) -> &[u8];
         fn from_bytes(bytes: &[u8]) -> Vec<Self>;
     }
@@ -24,7 +24,7 @@ macro_rules! elements {
             const DTYPE: DType = DType::$dtype;
         }
 
-        impl sealed::Bytes for $ty {
+        impl sealed::ElementBytes for $ty {
             fn as_bytes(values: &[Self]) -> &[u8] {
                 bytemuck::cast_slice(values)
             }

@@ -1,6 +1,6 @@
 //! Asking for memory before it is used, so that it arrives while a thread computes.
 
-use super::{element::Element, grid::Grid, lines::LINE, memory::Elements};
+use super::{element::CpuElement, grid::Grid, lines::LINE, memory::Elements};
 
 /// The lines that a thread will soon use. It asks for a few at a time, as a core that waits for many stalls.
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl Ahead {
     }
 
     /// Adds the runs of `grid`, if they are contiguous and no other grid starts there. They need not lie in the buffer.
-    pub fn add<E: Element>(&mut self, elements: Elements<E>, grid: &Grid) {
+    pub fn add<E: CpuElement>(&mut self, elements: Elements<E>, grid: &Grid) {
         let start = elements.pointer(grid.start).addr();
         if grid.run.1 == 1 && !self.starts.contains(&start) {
             self.starts.push(start);

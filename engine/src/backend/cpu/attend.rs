@@ -8,12 +8,12 @@ use super::{
     ahead::Ahead,
     element::Lane,
     frame::Frame,
-    gemv::{FEW_VECTORS, Matrix, Multiply, add_products},
+    gemv::{FEW_VECTORS, Matrix, Multiply, gemv},
     grid::Grid,
     lines::Lines,
     math,
     memory::Elements,
-    packed::{Product, Source},
+    packed::{PanelMatmul, StridedSlice},
     simd::with_simd,
 };
 use crate::{
@@ -139,11 +139,11 @@ fn multiply<E: Multiply<Lane: Score>>(
 ) -> Result {
     let depth = matrix.depth.0;
     match vectors.len() / depth {
-        ..=FEW_VECTORS => add_products(sums, vectors, matrix),
+        ..=FEW_VECTORS => gemv(sums, vectors, matrix),
         count => {
-            let a = E::Lane::pack(Source::new(vectors, (count, depth), (depth, 1))?, first);
+            let a = E::Lane::pack(StridedSlice::new(vectors, (count, depth), (depth, 1))?, first);
             let b = E::pack(matrix.source()?, second);
-            E::multiply_panels(Product { a, b, sums, adds: true, ahead: &mut Ahead::default() });
+            E::multiply_panels(PanelMatmul { a, b, sums, adds: true, ahead: &mut Ahead::default() });
             Ok(())
         }
     }

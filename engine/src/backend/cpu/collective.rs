@@ -11,14 +11,17 @@ use super::{
 use crate::{backend::wire, error::Result, ir::program::Collective};
 
 /// A collective, and the ranks that take part.
-pub(super) struct Exchange {
+pub(super) struct HostCollective {
     collective: Collective,
     group: HostGroup,
 }
 
-impl Exchange {
+impl HostCollective {
     pub fn new(collective: Collective, rank: &Rank, mesh: &Mesh) -> Result<Self> {
-        Ok(Exchange { group: rank.host_group(&mesh.group(rank.index(), &collective.axes))?, collective })
+        Ok(HostCollective {
+            group: rank.host_group(&mesh.group(rank.index(), &collective.axes))?,
+            collective,
+        })
     }
 
     /// Gives the bytes that this rank sent.

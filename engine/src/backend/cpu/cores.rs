@@ -6,7 +6,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 use crate::error::{Error, Result};
 
-/// Work is counted in multiplications of a product. Less than this is done before a thread would wake.
+/// Work is counted in multiplications of a matmul. Less than this is done before a thread would wake.
 const LEAST_SHARED_WORK: usize = 100_000;
 
 /// The work of one elementwise op on one element.

@@ -55,7 +55,7 @@ lane!(f64, f64, std::ops::Add::add, std::ops::Mul::mul);
 lane!(i64, i64, i64::wrapping_add, i64::wrapping_mul);
 
 /// How a [`DType`] is stored. A bool is a `u8`.
-pub(super) trait Element: Pod + Send + Sync {
+pub(super) trait CpuElement: Pod + Send + Sync {
     const DTYPE: DType;
     type Lane: Lane;
 
@@ -66,7 +66,7 @@ pub(super) trait Element: Pod + Send + Sync {
 
 macro_rules! element {
     ($type:ty, $dtype:ident, $lane:ty, $widen:expr, $narrow:expr) => {
-        impl Element for $type {
+        impl CpuElement for $type {
             const DTYPE: DType = DType::$dtype;
             type Lane = $lane;
 
@@ -110,7 +110,7 @@ fn narrow_bf16(value: f32) -> bf16 {
     bf16::from_bits((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
 }
 
-/// Evaluates `$body` with `$name` as the [`Element`] of `$dtype`.
+/// Evaluates `$body` with `$name` as the [`CpuElement`] of `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $name:ident => $body:expr) => {
         with_element!(@ $dtype, $name, $body,

@@ -6,9 +6,9 @@ use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
 use super::{
-    loaded::Loaded,
-    memory::Bytes,
-    pool::{Pool, bytes_of},
+    loaded::CpuExecutable,
+    memory::HostBlock,
+    pool::{CpuPool, bytes_of},
 };
 use crate::{
     backend::executor::{Block, Executable, Executor, Rows, Usage},
@@ -18,24 +18,24 @@ use crate::{
 
 /// An executor that computes on `rank`'s share of the cores.
 pub(crate) fn executor(rank: &Rc<Rank>, mesh: &Mesh) -> Result<Rc<dyn Executor>> {
-    let pool = Rc::new(Pool::new(rank.cores())?);
+    let pool = Rc::new(CpuPool::new(rank.cores())?);
     Ok(Rc::new(Cpu { rank: Rc::clone(rank), mesh: mesh.clone(), pool }))
 }
 
 pub(super) struct Cpu {
     pub(super) rank: Rc<Rank>,
     pub(super) mesh: Mesh,
-    pub(super) pool: Rc<Pool>,
+    pub(super) pool: Rc<CpuPool>,
 }
 
 impl Executor for Cpu {
     fn alloc(&self, bytes: usize) -> Result<Block> {
-        Ok(Rc::new(Bytes::new(bytes, &self.pool.tally)?))
+        Ok(Rc::new(HostBlock::new(bytes, &self.pool.tally)?))
     }
 
     unsafe fn wrap(&self, pointer: *mut c_void, bytes: usize) -> Result<Block> {
         // SAFETY: the caller vouches for the range.
-        Ok(Rc::new(unsafe { Bytes::wrap(pointer.cast(), bytes) }))
+        Ok(Rc::new(unsafe { HostBlock::wrap(pointer.cast(), bytes) }))
     }
 
     unsafe fn redirect(&self, stream: Option<*mut c_void>) -> Result<Option<*mut c_void>> {
@@ -64,7 +64,7 @@ impl Executor for Cpu {
     }
 
     fn load(&self, program: Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Loaded::new(&self.pool, &self.rank, &self.mesh, program)?))
+        Ok(Box::new(CpuExecutable::new(&self.pool, &self.rank, &self.mesh, program)?))
     }
 
     fn finish(&self) -> Result {
@@ -72,7 +72,7 @@ impl Executor for Cpu {
     }
 
     fn usage(&self) -> Usage {
-        let Pool { tally, arena_bytes, sent_bytes, .. } = &*self.pool;
+        let CpuPool { tally, arena_bytes, sent_bytes, .. } = &*self.pool;
         Usage {
             captures: 0,
             held_bytes: tally.held.get(),

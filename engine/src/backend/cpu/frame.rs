@@ -6,7 +6,7 @@ use shardstep_sharding::{Expr, Role};
 
 use super::{
     cores::Cores,
-    element::Element,
+    element::CpuElement,
     grid::Grid,
     memory::{Elements, Loan},
 };
@@ -49,7 +49,7 @@ impl<'a> Frame<'a> {
     }
 
     #[inline]
-    pub fn elements<E: Element>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+    pub fn elements<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
         self.buffers.elements(buffer)
     }
 

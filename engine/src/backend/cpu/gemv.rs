@@ -1,4 +1,4 @@
-//! Products of a matrix with a few vectors, which read the matrix from memory once and in its own type.
+//! GEMV: a matrix times a few vectors, which reads the matrix from memory once and in its own type.
 //!
 //! The bits of a row's result do not depend on which other rows or vectors are computed with it.
 
@@ -8,11 +8,11 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use super::{
-    element::{Element, Lane},
-    grid::{Dim, Grid},
+    element::{CpuElement, Lane},
+    grid::{Grid, GridAxis},
     lines::{LINE, Lines},
     memory::Elements,
-    packed::{self, Panels, Product, Source},
+    packed::{self, PanelMatmul, Panels, StridedSlice},
     simd::{
         portable::Portable,
         prefetch,
@@ -28,12 +28,12 @@ pub(super) struct Matrix<'a, E> {
     pub elements: Elements<'a, E>,
     pub start: i64,
     /// The dimension that is kept.
-    pub rows: Dim,
+    pub rows: GridAxis,
     /// The dimension that is summed.
-    pub depth: Dim,
+    pub depth: GridAxis,
 }
 
-impl<'a, E: Element> Matrix<'a, E> {
+impl<'a, E: CpuElement> Matrix<'a, E> {
     pub fn part(self, rows: &Range<usize>, depth: &Range<usize>) -> Self {
         let start = self.address(rows.start, depth.start);
         Matrix { start, rows: (rows.len(), self.rows.1), depth: (depth.len(), self.depth.1), ..self }
@@ -47,9 +47,9 @@ impl<'a, E: Element> Matrix<'a, E> {
         Grid::new(self.start, [self.rows, self.depth])
     }
 
-    pub fn source(&self) -> Result<Source<'a, E>> {
+    pub fn source(&self) -> Result<StridedSlice<'a, E>> {
         let [rows, depth] = [self.rows, self.depth].map(|(count, stride)| (count, stride as usize));
-        Source::new(self.elements.slice(self.grid().bounds())?, rows, depth)
+        StridedSlice::new(self.elements.slice(self.grid().bounds())?, rows, depth)
     }
 
     /// The elements as lanes, row by row, in `room`.
@@ -62,7 +62,7 @@ impl<'a, E: Element> Matrix<'a, E> {
 
     #[inline(always)]
     fn address(&self, row: usize, depth: usize) -> i64 {
-        let along = |(_, stride): Dim, index: usize| stride.wrapping_mul(index as i64);
+        let along = |(_, stride): GridAxis, index: usize| stride.wrapping_mul(index as i64);
         self.start.wrapping_add(along(self.rows, row)).wrapping_add(along(self.depth, depth))
     }
 
@@ -87,11 +87,7 @@ const LEAD: usize = 16 * LINE;
 pub(super) const FEW_VECTORS: usize = 8;
 
 /// Adds the product of each of `vectors` with `matrix` to its row of `sums`.
-pub(super) fn add_products<E: Multiply>(
-    sums: &mut [E::Lane],
-    vectors: &[E::Lane],
-    matrix: Matrix<E>,
-) -> Result {
+pub(super) fn gemv<E: Multiply>(sums: &mut [E::Lane], vectors: &[E::Lane], matrix: Matrix<E>) -> Result {
     let pairs = vectors.chunks(matrix.depth.0).zip(sums.chunks_mut(matrix.rows.0));
     E::multiply(
         matrix,
@@ -100,12 +96,12 @@ pub(super) fn add_products<E: Multiply>(
 }
 
 /// An element type of matrices.
-pub(super) trait Multiply: Element {
-    fn pack<'a>(source: Source<Self>, room: &'a mut Lines) -> Panels<'a, Self::Lane> {
+pub(super) trait Multiply: CpuElement {
+    fn pack<'a>(source: StridedSlice<Self>, room: &'a mut Lines) -> Panels<'a, Self::Lane> {
         packed::pack(Portable, source, room)
     }
 
-    fn multiply_panels(product: Product<Self::Lane>) {
+    fn multiply_panels(product: PanelMatmul<Self::Lane>) {
         multiply_portably(product);
     }
 
@@ -121,11 +117,11 @@ pub(super) trait Multiply: Element {
     }
 }
 
-fn multiply_portably<L: Lane>(product: Product<L>) {
+fn multiply_portably<L: Lane>(product: PanelMatmul<L>) {
     with_simd!(_ => product.run(Portable));
 }
 
-fn multiply_floats(product: Product<f32>) {
+fn multiply_floats(product: PanelMatmul<f32>) {
     with_simd!(simd => product.run(simd));
 }
 
@@ -135,7 +131,7 @@ impl Multiply for i64 {}
 impl Multiply for f64 {}
 
 /// An element type that vector instructions widen to `f32`.
-pub(super) trait Packed: Element<Lane = f32> {
+pub(super) trait Packed: CpuElement<Lane = f32> {
     fn load<S: Simd>(simd: S, values: &[Self; WIDTH]) -> S::Vector;
 }
 
@@ -149,11 +145,11 @@ macro_rules! packed {
         }
 
         impl Multiply for $type {
-            fn pack<'a>(source: Source<Self>, room: &'a mut Lines) -> Panels<'a, f32> {
+            fn pack<'a>(source: StridedSlice<Self>, room: &'a mut Lines) -> Panels<'a, f32> {
                 with_simd!(simd => packed::pack(simd, source, room))
             }
 
-            fn multiply_panels(product: Product<f32>) {
+            fn multiply_panels(product: PanelMatmul<f32>) {
                 multiply_floats(product);
             }
 

@@ -3,20 +3,20 @@
 use std::ops::Range;
 
 /// A count, and the distance between neighbours.
-pub(super) type Dim = (usize, i64);
+pub(super) type GridAxis = (usize, i64);
 
 /// The addresses of a box of points, in row-major order.
 #[derive(Clone, Debug)]
 pub(super) struct Grid {
     pub start: i64,
     /// All dimensions but the last.
-    outer: Vec<Dim>,
+    outer: Vec<GridAxis>,
     /// The last dimension, joined with all those that continue it.
-    pub run: Dim,
+    pub run: GridAxis,
 }
 
 impl Grid {
-    pub fn new(start: i64, dims: impl IntoIterator<Item = Dim>) -> Self {
+    pub fn new(start: i64, dims: impl IntoIterator<Item = GridAxis>) -> Self {
         let mut grid = Grid { start, outer: Vec::new(), run: (1, 1) };
         for (count, stride) in dims.into_iter().filter(|&(count, _)| count != 1) {
             if grid.run.0 == 1 || stride.checked_mul(count as i64) == Some(grid.run.1) {
@@ -62,7 +62,7 @@ impl Grid {
     }
 }
 
-fn offset(dims: &[Dim], mut index: usize) -> i64 {
+fn offset(dims: &[GridAxis], mut index: usize) -> i64 {
     dims.iter().rev().fold(0, |offset, &(count, stride)| {
         let position = index % count;
         index /= count;
@@ -73,8 +73,8 @@ fn offset(dims: &[Dim], mut index: usize) -> i64 {
 /// See [`Grid::runs`]. It divides only once per plane, as runs can be very short.
 pub(super) struct Runs<'a> {
     grid: &'a Grid,
-    planes: &'a [Dim],
-    row: Dim,
+    planes: &'a [GridAxis],
+    row: GridAxis,
     plane: usize,
     rows_left: usize,
     address: i64,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    element::{Element, with_element},
+    element::{CpuElement, with_element},
     frame::Frame,
     matmul,
 };
@@ -35,7 +35,7 @@ pub(super) fn run(grouped: &Grouped, frame: &Frame) -> Result {
 }
 
 /// Runs `matmul` on a copy of the rows of `table` that these `positions` of the lookup name.
-fn run_on_copy<E: Element>(
+fn run_on_copy<E: CpuElement>(
     mut matmul: Matmul,
     table: &Strided,
     lookup: &Indices,

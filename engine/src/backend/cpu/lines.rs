@@ -7,11 +7,11 @@ pub(super) const LINE: usize = 64;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u64; LINE / 8]);
+struct CacheLine([u64; LINE / 8]);
 
 /// Room for values of any type. It is aligned, so that no vector straddles two lines.
 #[derive(Clone, Default)]
-pub(super) struct Lines(Vec<Line>);
+pub(super) struct Lines(Vec<CacheLine>);
 
 impl Lines {
     /// Grows to at least `len` values, and keeps those that it has.
@@ -19,7 +19,7 @@ impl Lines {
     pub fn reserve<T: Pod>(&mut self, len: usize) -> &mut Self {
         let lines = (len * size_of::<T>()).div_ceil(LINE);
         if self.0.len() < lines {
-            self.0.resize(lines, Line::default());
+            self.0.resize(lines, CacheLine::default());
         }
         self
     }

@@ -8,12 +8,12 @@ use shardstep_sharding::Mesh;
 
 use super::{
     attend,
-    collective::Exchange,
+    collective::HostCollective,
     frame::{Frame, eval},
     grouped, matmul,
-    memory::{self, Bytes, Span},
-    nest::plan::Plan,
-    pool::{Pool, bytes_of},
+    memory::{self, HostBlock, Span},
+    nest::plan::NestPlan,
+    pool::{CpuPool, bytes_of},
     scan,
 };
 use crate::{
@@ -29,7 +29,7 @@ use crate::{
 
 /// Work that involves no other rank.
 enum Task {
-    Nest(Plan),
+    Nest(NestPlan),
     Matmul(Box<Matmul>),
     Grouped(Box<Grouped>),
     Attend(Box<Attend>),
@@ -50,7 +50,7 @@ impl Task {
 
 /// Work that needs the rank's own thread.
 enum Stop {
-    Exchange(Exchange),
+    Exchange(HostCollective),
     Host(HostCall, Provenance),
     SetSize(SetSize),
 }
@@ -64,21 +64,21 @@ struct Stretch {
     stop: Option<(Stop, Rc<str>)>,
 }
 
-pub(super) struct Loaded {
+pub(super) struct CpuExecutable {
     name: String,
-    pool: Rc<Pool>,
+    pool: Rc<CpuPool>,
     rank: Rc<Rank>,
     stretches: Vec<Stretch>,
     buffers: Vec<Buffer>,
     scratch_bytes: usize,
     /// Stands for pinned memory, and so is not counted as the device's.
-    host: Bytes,
+    host: HostBlock,
     faults: Vec<String>,
     symbols: Vec<Symbol>,
 }
 
-impl Loaded {
-    pub fn new(pool: &Rc<Pool>, rank: &Rc<Rank>, mesh: &Mesh, program: Program) -> Result<Self> {
+impl CpuExecutable {
+    pub fn new(pool: &Rc<CpuPool>, rank: &Rc<Rank>, mesh: &Mesh, program: Program) -> Result<Self> {
         let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
             program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
@@ -88,7 +88,7 @@ impl Loaded {
             match instruction.action {
                 Action::Kernel(kernel) => {
                     for nest in kernel.all_nests() {
-                        open.tasks.push((Task::Nest(Plan::new(nest)?), name.clone()));
+                        open.tasks.push((Task::Nest(NestPlan::new(nest)?), name.clone()));
                         open.writes.push(nest.writes().collect());
                     }
                 }
@@ -97,14 +97,16 @@ impl Loaded {
                         .nest(buffers[matmul.out.buffer].dtype, |outer, _| Def::Load(matmul.out.at(outer)));
                     open.tasks.push((Task::Matmul(Box::new(matmul)), name.clone()));
                     if sums.values.len() > 1 {
-                        open.tasks.push((Task::Nest(Plan::new(&sums)?), name));
+                        open.tasks.push((Task::Nest(NestPlan::new(&sums)?), name));
                     }
                 }
                 Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
                 Action::ScanScatter(scan) => open.tasks.push((Task::ScanScatter(scan), name)),
-                Action::Collective(c) => open.stop = stop(Stop::Exchange(Exchange::new(c, rank, mesh)?)),
+                Action::Collective(c) => {
+                    open.stop = stop(Stop::Exchange(HostCollective::new(c, rank, mesh)?))
+                }
                 Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
             }
             open.writes.resize(open.tasks.len(), writes);
@@ -114,14 +116,14 @@ impl Loaded {
         }
         stretches.push(open);
         pool.reserve(scratch_bytes, &step)?;
-        Ok(Loaded {
+        Ok(CpuExecutable {
             name: step,
             pool: Rc::clone(pool),
             rank: Rc::clone(rank),
             stretches,
             buffers,
             scratch_bytes,
-            host: Bytes::new(host_bytes, &Rc::default())?,
+            host: HostBlock::new(host_bytes, &Rc::default())?,
             faults,
             symbols,
         })
@@ -180,7 +182,7 @@ impl Loaded {
 }
 
 /// The memory of `buffer` in this call.
-fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a Bytes; 2]) -> Result<Span<'a>> {
+fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a HostBlock; 2]) -> Result<Span<'a>> {
     let given = |blocks: &'a [Block], index: usize| {
         bytes_of(
             blocks.get(index).ok_or_else(|| Error::internal(format!("no block for {:?}", buffer.place)))?,
@@ -195,7 +197,7 @@ fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a Bytes; 2]) -
     bytes.span(offset, buffer.len, buffer.dtype)
 }
 
-impl Executable for Loaded {
+impl Executable for CpuExecutable {
     fn is_stale(&self, _: &Call) -> bool {
         false
     }

@@ -15,7 +15,7 @@ use std::{cell::Cell, ffi::c_void, marker::PhantomData, ptr, rc::Rc, slice};
 
 use super::{
     allocation::{Allocation, Tally},
-    element::Element,
+    element::CpuElement,
     grid::Grid,
     simd::with_simd,
 };
@@ -40,18 +40,18 @@ fn require_unlent() -> Result {
 }
 
 /// A block.
-pub(super) struct Bytes {
+pub(super) struct HostBlock {
     start: *mut u8,
     len: usize,
     /// `None` if the memory is the user's.
     _allocation: Option<Allocation>,
 }
 
-impl Bytes {
+impl HostBlock {
     /// A block that is aligned as places are.
     pub fn new(len: usize, tally: &Rc<Tally>) -> Result<Self> {
         let allocation = Allocation::new(len, tally)?;
-        let bytes = Bytes { start: allocation.start(), len, _allocation: Some(allocation) };
+        let bytes = HostBlock { start: allocation.start(), len, _allocation: Some(allocation) };
         bytes.range(0, len)?.poison()?;
         Ok(bytes)
     }
@@ -59,7 +59,7 @@ impl Bytes {
     /// # Safety
     /// The range must be initialised and outlive the block. Other code must leave it alone while a span of it is used.
     pub unsafe fn wrap(start: *mut u8, len: usize) -> Self {
-        Bytes { start, len, _allocation: None }
+        HostBlock { start, len, _allocation: None }
     }
 
     /// The `len` elements from byte `offset`.
@@ -79,7 +79,7 @@ impl Bytes {
     }
 }
 
-impl Memory for Bytes {
+impl Memory for HostBlock {
     fn bytes(&self) -> usize {
         self.len
     }
@@ -218,7 +218,7 @@ unsafe impl Sync for Loan<'_> {}
 
 impl<'a> Loan<'a> {
     /// This loan with `values` as one more buffer, which can only be read, and the number of that buffer.
-    pub fn with<E: Element>(self, values: &'a [E]) -> (Self, BufferId) {
+    pub fn with<E: CpuElement>(self, values: &'a [E]) -> (Self, BufferId) {
         let start = values.as_ptr().cast_mut().cast();
         let added = Span { start, len: values.len(), dtype: E::DTYPE, block: PhantomData };
         (Loan { added: Some(added), ..self }, self.spans.len())
@@ -235,7 +235,7 @@ impl<'a> Loan<'a> {
     }
 
     #[inline]
-    pub fn elements<E: Element>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+    pub fn elements<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
         let span = self.span(buffer)?;
         if span.dtype != E::DTYPE || size_of::<E>() != E::DTYPE.bytes() {
             return Err(Error::internal(format!("a buffer of {} is used as {}", span.dtype, E::DTYPE)));
@@ -272,11 +272,11 @@ pub(super) struct Elements<'a, E> {
 }
 
 // SAFETY: the safe methods only read, and the callers of the others keep threads apart.
-unsafe impl<E: Element> Send for Elements<'_, E> {}
+unsafe impl<E: CpuElement> Send for Elements<'_, E> {}
 // SAFETY: as for `Send`.
-unsafe impl<E: Element> Sync for Elements<'_, E> {}
+unsafe impl<E: CpuElement> Sync for Elements<'_, E> {}
 
-impl<'a, E: Element> Elements<'a, E> {
+impl<'a, E: CpuElement> Elements<'a, E> {
     #[inline(always)]
     pub fn pointer(self, address: i64) -> *mut E {
         self.start.wrapping_offset(address as isize)

@@ -1,4 +1,4 @@
-//! Products of two matrices that are first copied into the order in which vector instructions read them.
+//! Matmuls (GEMM) of two matrices that are first copied into the order in which vector instructions read them.
 //!
 //! Each sum takes its terms one by one in order, so its bits do not depend on what is computed beside it.
 //! Unlike a BLAS, this widens half floats as it packs, and fetches the caller's next operands as it multiplies.
@@ -7,7 +7,7 @@ use std::array;
 
 use super::{
     ahead::Ahead,
-    element::{Element, Lane},
+    element::{CpuElement, Lane},
     lines::{LINE, Lines},
     simd::{
         prefetch, prefetch_far,
@@ -27,19 +27,19 @@ const LEAD: usize = 8 * LINE;
 
 /// A matrix with at least one element, all of which lie in `elements`.
 #[derive(Clone, Copy)]
-pub(super) struct Source<'a, E> {
+pub(super) struct StridedSlice<'a, E> {
     elements: &'a [E],
     rows: (usize, usize),
     depth: (usize, usize),
 }
 
-impl<'a, E: Element> Source<'a, E> {
+impl<'a, E: CpuElement> StridedSlice<'a, E> {
     /// `rows` and `depth` are each a count and a stride.
     pub fn new(elements: &'a [E], rows: (usize, usize), depth: (usize, usize)) -> Result<Self> {
         let reach = |(count, stride): (usize, usize)| count.checked_sub(1)?.checked_mul(stride);
         match reach(rows).zip(reach(depth)).and_then(|(a, b)| a.checked_add(b)) {
-            Some(last) if last < elements.len() => Ok(Source { elements, rows, depth }),
-            _ => Err(Error::internal("an operand of a product is outside its buffer")),
+            Some(last) if last < elements.len() => Ok(StridedSlice { elements, rows, depth }),
+            _ => Err(Error::internal("an operand of a matmul is outside its buffer")),
         }
     }
 
@@ -71,9 +71,9 @@ impl<'a, L> Panels<'a, L> {
 }
 
 #[inline(always)]
-pub(super) fn pack<'a, E: Element>(
+pub(super) fn pack<'a, E: CpuElement>(
     simd: impl Arithmetic<E::Lane>,
-    source: Source<E>,
+    source: StridedSlice<E>,
     room: &'a mut Lines,
 ) -> Panels<'a, E::Lane> {
     let (rows, depth) = (source.rows.0, source.depth.0);
@@ -110,9 +110,9 @@ pub(super) fn pack<'a, E: Element>(
 
 /// Transposes the square of contiguous rows that starts at `row` and `depth`.
 #[inline(always)]
-fn pack_square<E: Element, A: Arithmetic<E::Lane>>(
+fn pack_square<E: CpuElement, A: Arithmetic<E::Lane>>(
     simd: A,
-    source: &Source<E>,
+    source: &StridedSlice<E>,
     [row, depth]: [usize; 2],
     square: &mut [[E::Lane; WIDTH]; WIDTH],
 ) {
@@ -133,7 +133,7 @@ fn pack_square<E: Element, A: Arithmetic<E::Lane>>(
 }
 
 /// `a` times the transpose of `b`, which are equally deep.
-pub(super) struct Product<'a, L> {
+pub(super) struct PanelMatmul<'a, L> {
     pub a: Panels<'a, L>,
     pub b: Panels<'a, L>,
     /// A row for each row of `a`.
@@ -143,7 +143,7 @@ pub(super) struct Product<'a, L> {
     pub ahead: &'a mut Ahead,
 }
 
-impl<L: Lane> Product<'_, L> {
+impl<L: Lane> PanelMatmul<'_, L> {
     /// Works in blocks of as many sums as stay in registers.
     #[inline(always)]
     pub fn run<A: Arithmetic<L>>(mut self, simd: A) {

@@ -6,17 +6,17 @@ use std::{
     rc::Rc,
 };
 
-use super::{allocation::Tally, cores::Cores, memory::Bytes};
+use super::{allocation::Tally, cores::Cores, memory::HostBlock};
 use crate::{
     backend::executor::{Block, Memory, no_scratch},
     error::{Error, Result},
 };
 
 /// What the programs of an executor share.
-pub(super) struct Pool {
+pub(super) struct CpuPool {
     pub(super) cores: Cores,
     pub(super) tally: Rc<Tally>,
-    arena: RefCell<Bytes>,
+    arena: RefCell<HostBlock>,
     /// Its length, which can be asked while a program runs.
     pub(super) arena_bytes: Cell<usize>,
     pub(super) sent_bytes: Cell<u64>,
@@ -24,11 +24,11 @@ pub(super) struct Pool {
     pub(super) fault: OnceCell<Error>,
 }
 
-impl Pool {
+impl CpuPool {
     pub(super) fn new(cores: usize) -> Result<Self> {
         let tally = Rc::default();
-        let arena = RefCell::new(Bytes::new(0, &tally)?);
-        Ok(Pool {
+        let arena = RefCell::new(HostBlock::new(0, &tally)?);
+        Ok(CpuPool {
             cores: Cores::new(cores)?,
             tally,
             arena,
@@ -39,7 +39,7 @@ impl Pool {
     }
 
     /// The arena, which one program at a time has to itself.
-    pub(super) fn arena(&self) -> Result<RefMut<'_, Bytes>> {
+    pub(super) fn arena(&self) -> Result<RefMut<'_, HostBlock>> {
         let why =
             "a function on the host cannot run a step, since the step around it holds the scratch space";
         self.arena.try_borrow_mut().map_err(|_| Error::new(why))
@@ -50,16 +50,16 @@ impl Pool {
         let mut arena = self.arena()?;
         if arena.bytes() < bytes {
             // Freeing first keeps the peak at the larger size, not the sum.
-            *arena = Bytes::new(0, &self.tally)?;
+            *arena = HostBlock::new(0, &self.tally)?;
             self.arena_bytes.set(0);
-            *arena = Bytes::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?;
+            *arena = HostBlock::new(bytes, &self.tally).map_err(|cause| no_scratch(program, cause))?;
             self.arena_bytes.set(bytes);
         }
         Ok(())
     }
 }
 
-pub(super) fn bytes_of(block: &Block) -> Result<&Bytes> {
+pub(super) fn bytes_of(block: &Block) -> Result<&HostBlock> {
     let block: &dyn Any = &**block;
     block.downcast_ref().ok_or_else(|| Error::internal("the CPU was given another device's memory"))
 }

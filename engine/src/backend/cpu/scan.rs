@@ -1,8 +1,8 @@
-//! Scans and scatters. One thread takes each line, in order.
+//! Scans (running sums) and scatters. One thread takes each line, in order.
 
 use super::{
     cores::ELEMENT_WORK,
-    element::{Element, Lane, with_element},
+    element::{CpuElement, Lane, with_element},
     frame::Frame,
     grid::Grid,
     memory::Elements,
@@ -20,16 +20,16 @@ pub(super) fn run(scan: &ScanScatter, frame: &Frame) -> Result {
 }
 
 /// The lines of a tensor along the dimension of the scan or the scatter.
-struct Lines<'a, E> {
+struct TensorLines<'a, E> {
     elements: Elements<'a, E>,
     starts: Grid,
     stride: i64,
 }
 
-impl<'a, E: Element> Lines<'a, E> {
+impl<'a, E: CpuElement> TensorLines<'a, E> {
     fn new(frame: &Frame<'a>, tensor: &Strided, across: &[usize], dim: usize) -> Result<Self> {
         let (elements, starts) = (frame.elements(tensor.buffer)?, frame.grid(tensor, across)?);
-        Ok(Lines { elements, starts, stride: tensor.strides[dim] as i64 })
+        Ok(TensorLines { elements, starts, stride: tensor.strides[dim] as i64 })
     }
 
     fn address(&self, start: i64, position: i64) -> i64 {
@@ -37,11 +37,11 @@ impl<'a, E: Element> Lines<'a, E> {
     }
 }
 
-fn run_as<E: Element>(scan: &ScanScatter, frame: &Frame) -> Result {
+fn run_as<E: CpuElement>(scan: &ScanScatter, frame: &Frame) -> Result {
     let mut across = frame.shape(&scan.shape)?;
     let len = std::mem::replace(&mut across[scan.dim], 1);
-    let input = Lines::<E>::new(frame, &scan.input, &across, scan.dim)?;
-    let out = Lines::<E>::new(frame, &scan.out, &across, scan.dim)?;
+    let input = TensorLines::<E>::new(frame, &scan.input, &across, scan.dim)?;
+    let out = TensorLines::<E>::new(frame, &scan.out, &across, scan.dim)?;
     let targets = scan.scatter.as_ref().map(|scatter| targets(scatter, len, frame)).transpose()?;
     let lines = input.starts.len();
     let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
@@ -66,9 +66,9 @@ fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i6
 
 /// # Safety
 /// No other thread may use the lines of `out` at `starts` meanwhile.
-unsafe fn scatter<E: Element>(
-    input: &Lines<E>,
-    out: &Lines<E>,
+unsafe fn scatter<E: CpuElement>(
+    input: &TensorLines<E>,
+    out: &TensorLines<E>,
     starts: &[(i64, i64)],
     targets: &[Option<i64>],
 ) -> Result {
@@ -86,9 +86,9 @@ unsafe fn scatter<E: Element>(
 
 /// # Safety
 /// As for [`scatter`].
-unsafe fn accumulate<E: Element>(
-    input: &Lines<E>,
-    out: &Lines<E>,
+unsafe fn accumulate<E: CpuElement>(
+    input: &TensorLines<E>,
+    out: &TensorLines<E>,
     starts: &[(i64, i64)],
     len: usize,
 ) -> Result {

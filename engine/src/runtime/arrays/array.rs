@@ -9,7 +9,7 @@ use std::{
 use ndarray::{ArrayViewD, Slice};
 
 use super::{
-    form::{Form, Region},
+    form::{Form, ShardRegion},
     host::Host,
 };
 use crate::{
@@ -30,7 +30,7 @@ pub struct Array {
     /// `None` if the array stands only for its shape.
     pub(crate) block: Option<Block>,
     /// Where the shard lies, if not as a program needs it.
-    pub(crate) window: Option<Window>,
+    pub(crate) window: Option<ShardWindow>,
     /// Until the ranks have compared the values that the user gave it.
     pub(crate) claim: Cell<Option<Claim>>,
     /// Whether a plan may split it further.
@@ -39,7 +39,7 @@ pub struct Array {
 }
 
 /// The offset and the strides of a shard in its block, in elements.
-pub(crate) struct Window {
+pub(crate) struct ShardWindow {
     pub offset: usize,
     pub strides: Vec<usize>,
 }
@@ -100,7 +100,7 @@ impl Array {
     /// Where the shard lies in its block.
     pub(crate) fn position(&self) -> Position<'_> {
         match &self.window {
-            Some(Window { offset, strides }) => Position { offset: *offset, strides },
+            Some(ShardWindow { offset, strides }) => Position { offset: *offset, strides },
             None => self.form.storage.position(),
         }
     }
@@ -116,7 +116,7 @@ impl Array {
                 "the parts of a pending reduction differ by rank: use `array_from_shard`",
             ));
         }
-        let Region { starts, extents } = &form.region;
+        let ShardRegion { starts, extents } = &form.region;
         let part = |dim: usize| Slice::from(starts[dim]..starts[dim] + extents[dim]);
         let shard = whole.slice_each_axis(|dim| part(dim.axis.index()));
         let claim = (pool.ranks.size() > 1)

@@ -31,17 +31,17 @@ impl Storage {
 }
 
 /// The part of an array that one rank holds.
-pub(crate) struct Region {
+pub(crate) struct ShardRegion {
     pub starts: Vec<usize>,
     pub extents: Vec<usize>,
 }
 
-impl Region {
+impl ShardRegion {
     pub fn new(shape: &[usize], layout: &Layout, mesh: &Mesh, rank: usize) -> Self {
         let (starts, extents) =
             layout.region(shape, mesh, rank).iter().map(|part| (part.start, part.len())).unzip();
         let is_absent = layout.is_absent(shape.len(), mesh, rank);
-        Region { starts, extents: if is_absent { vec![0; shape.len()] } else { extents } }
+        ShardRegion { starts, extents: if is_absent { vec![0; shape.len()] } else { extents } }
     }
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Form {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub layout: Layout,
-    pub region: Region,
+    pub region: ShardRegion,
     pub storage: Storage,
 }
 
@@ -58,7 +58,7 @@ impl Form {
     pub fn new(dtype: DType, shape: Vec<usize>, layout: Layout, pool: &Pool) -> Self {
         let extents: Vec<_> = shape.iter().map(|&extent| Expr::from(extent)).collect();
         let storage = Storage::new(dtype, &extents, &layout, pool);
-        let region = Region::new(&shape, &layout, &pool.mesh, pool.rank());
+        let region = ShardRegion::new(&shape, &layout, &pool.mesh, pool.rank());
         Form { dtype, shape, layout, region, storage }
     }
 

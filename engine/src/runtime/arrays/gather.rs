@@ -7,7 +7,7 @@ use ndarray::ArrayD;
 use super::{
     array::Array,
     convert,
-    form::{Form, Region},
+    form::{Form, ShardRegion},
 };
 use crate::{
     boxes::{self, Position, dense_strides},
@@ -76,7 +76,7 @@ impl Array {
         pool.executor.read(self.block()?, 0, &mut shard)?;
         let dense = dense_strides(&form.shape);
         let mut whole = vec![0; form.global_bytes()];
-        let mut place = |region: &Region, shard: &[u8]| {
+        let mut place = |region: &ShardRegion, shard: &[u8]| {
             let (from, to) = (Position::origin(&form.storage.strides), Position::at(&region.starts, &dense));
             boxes::copy(&boxes::runs(&region.extents, form.dtype.bytes(), from, to), shard, &mut whole);
         };
@@ -91,7 +91,7 @@ impl Array {
         let shards =
             pool.ranks.all_gather(GATHER, if senders.contains(&pool.rank()) { &shard } else { &[] })?;
         for rank in senders {
-            place(&Region::new(&form.shape, &form.layout, &pool.mesh, rank), &shards[rank]);
+            place(&ShardRegion::new(&form.shape, &form.layout, &pool.mesh, rank), &shards[rank]);
         }
         Ok(whole)
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    array::{Array, Window},
+    array::{Array, ShardWindow},
     form::Form,
 };
 use crate::error::{Error, Result};
@@ -52,7 +52,7 @@ impl<A> Slice<A> {
             Some(_) if step == 0 => "the step is 0",
             Some(_) => {
                 let (position, mut shape) = (whole.position(), shape.clone());
-                let mut window = Window { offset: position.offset, strides: position.strides.into() };
+                let mut window = ShardWindow { offset: position.offset, strides: position.strides.into() };
                 shape[dim] = range.len().div_ceil(step);
                 window.offset += range.start * window.strides[dim];
                 window.strides[dim] *= step.min(range.len().max(1));

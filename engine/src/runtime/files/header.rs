@@ -17,18 +17,18 @@ use crate::{
 };
 
 /// A tensor to store, which has the elements of an array or of its shard.
-pub(super) struct Entry<'a> {
+pub(super) struct HeaderEntry<'a> {
     pub name: String,
     pub shape: Vec<usize>,
     pub array: &'a Array,
 }
 
 /// Puts `entries` in the order in which their data must follow. `metadata` joins the format's version and the job's random state.
-pub(super) fn header(pool: &Pool, entries: &mut [Entry], metadata: (&str, &str)) -> Result<Vec<u8>> {
+pub(super) fn header(pool: &Pool, entries: &mut [HeaderEntry], metadata: (&str, &str)) -> Result<Vec<u8>> {
     // With the widest elements first, every tensor is aligned.
     entries.sort_by_key(|entry| Reverse(entry.array.dtype().bytes()));
     let (mut tensors, mut names, mut end) = (Vec::new(), HashSet::new(), 0);
-    for Entry { name, shape, array } in &*entries {
+    for HeaderEntry { name, shape, array } in &*entries {
         if !names.insert(name) {
             return Err(Error::new(format!("two arrays would be stored as `{name}`")));
         }

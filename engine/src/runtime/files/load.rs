@@ -39,7 +39,7 @@ pub(crate) fn load(
     wanted: &[Wanted],
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Vec<Array>> {
-    let sources = Source::find_all(pool, checkpoint, wanted)?;
+    let sources = StoredTensor::find_all(pool, checkpoint, wanted)?;
     let shard_bytes = |form: &Form| form.region.extents.iter().product::<usize>() * form.dtype.bytes();
     let total = wanted.iter().map(|wanted| shard_bytes(&wanted.form) as u64).sum();
     let mut done = 0;
@@ -61,7 +61,7 @@ pub(crate) fn restore(pool: &Rc<Pool>, path: &Path, arrays: Vec<Named>) -> Resul
     let wanted = |(name, array): &Named| Wanted { name: name.clone(), form: array.form.clone() };
     let wanted: Vec<_> = arrays.iter().map(wanted).collect();
     let checkpoint = pool.ranks.slowly(ACTION, || Checkpoint::open(path))?;
-    let sources = pool.ranks.slowly(ACTION, || Source::find_all(pool, &checkpoint, &wanted))?;
+    let sources = pool.ranks.slowly(ACTION, || StoredTensor::find_all(pool, &checkpoint, &wanted))?;
     let mut reader = Reader::new(pool);
     pool.ranks.slowly(ACTION, || {
         for ((source, wanted), (_, old)) in sources.iter().zip(&wanted).zip(arrays) {
@@ -87,7 +87,12 @@ impl<'a> Reader<'a> {
     }
 
     /// `advance` is told each further number of bytes.
-    fn read(&mut self, source: &Source, wanted: &Wanted, advance: &mut dyn FnMut(usize)) -> Result<Array> {
+    fn read(
+        &mut self,
+        source: &StoredTensor,
+        wanted: &Wanted,
+        advance: &mut dyn FnMut(usize),
+    ) -> Result<Array> {
         let array =
             Array::allocate(self.pool, wanted.form.clone(), format!("the load of `{}`", wanted.name))?;
         let (form, dtype, block) = (&*array.form, array.dtype(), array.block()?);
@@ -135,25 +140,26 @@ fn parts(form: &Form) -> Vec<Rows> {
 }
 
 /// A stored tensor that fits what is wanted.
-struct Source<'a> {
+struct StoredTensor<'a> {
     dtype: DType,
     pieces: Vec<(Piece, &'a [u8])>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> StoredTensor<'a> {
     fn find_all(pool: &Pool, checkpoint: &'a Checkpoint, wanted: &[Wanted]) -> Result<Vec<Self>> {
         checkpoint.verify(pool.rank(), pool.ranks.size())?;
-        wanted.iter().map(|wanted| Source::find(checkpoint, wanted)).collect()
+        wanted.iter().map(|wanted| StoredTensor::find(checkpoint, wanted)).collect()
     }
 
     fn find(checkpoint: &'a Checkpoint, Wanted { name, form }: &Wanted) -> Result<Self> {
         let Some((&count, shape)) = form.shape.split_first().filter(|_| name.contains(POSITION)) else {
-            return Source::find_one(checkpoint, name, &form.shape, form.dtype);
+            return StoredTensor::find_one(checkpoint, name, &form.shape, form.dtype);
         };
-        let mut stack = Source { dtype: form.dtype, pieces: Vec::new() };
+        let mut stack = StoredTensor { dtype: form.dtype, pieces: Vec::new() };
         for at in 0..count {
             let name = name.replace(POSITION, &at.to_string());
-            let Source { dtype, pieces } = Source::find_one(checkpoint, &name, shape, form.dtype)?;
+            let StoredTensor { dtype, pieces } =
+                StoredTensor::find_one(checkpoint, &name, shape, form.dtype)?;
             if std::mem::replace(&mut stack.dtype, dtype) != dtype && at > 0 {
                 let path = checkpoint.path.display();
                 return Err(Error::new(format!(
@@ -189,7 +195,7 @@ impl<'a> Source<'a> {
             )));
         }
         match checkpoint.dtype(name).filter(|&dtype| convert::converts(dtype, needed)) {
-            Some(dtype) => Ok(Source {
+            Some(dtype) => Ok(StoredTensor {
                 dtype,
                 pieces: stored.pieces.iter().map(|piece| (piece.clone(), checkpoint.data(piece))).collect(),
             }),

@@ -9,7 +9,7 @@ use crate::{
             pool::Pool,
         },
         trees::{
-            argument::{Argument, Value},
+            argument::{Argument, TensorArgument},
             tree::Data,
             walker::Walker,
         },
@@ -23,7 +23,7 @@ pub(crate) fn named(data: &impl Data) -> Vec<Named<'_>> {
     let mut walker = Walker::with_paths();
     data.arguments(&mut walker);
     let array = |(path, leaf)| match leaf {
-        Argument::Tensor(_, Value::Array(array)) => Some((path, array)),
+        Argument::Tensor(_, TensorArgument::Array(array)) => Some((path, array)),
         _ => None,
     };
     walker.paths.into_iter().zip(walker.leaves).filter_map(array).collect()

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 
 use super::{
     format::POSITION,
-    header::{Entry, header},
+    header::{HeaderEntry, header},
     named::{Named, agree_on_arrays},
 };
 use crate::{
@@ -42,12 +42,12 @@ pub(crate) fn save(
             )));
         }
         match shape.split_first().filter(|_| name.contains(POSITION)) {
-            Some((&count, rest)) => entries.extend((0..count).map(|at| Entry {
+            Some((&count, rest)) => entries.extend((0..count).map(|at| HeaderEntry {
                 name: name.replace(POSITION, &at.to_string()),
                 shape: rest.into(),
                 array,
             })),
-            None => entries.push(Entry { name, shape, array }),
+            None => entries.push(HeaderEntry { name, shape, array }),
         }
     }
     let failed = |error: io::Error| format!("cannot save {}: {error}", path.display());

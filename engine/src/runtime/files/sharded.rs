@@ -10,7 +10,7 @@ use std::{
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
-    header::{Entry, header},
+    header::{HeaderEntry, header},
     manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, Seal, Whole, file_name, hex},
     named::{Named, agree_on_arrays, require_values},
 };
@@ -73,8 +73,11 @@ fn write_own(
     };
     let boxes =
         serde_json::to_string(&Boxes::from_iter(arrays.iter().map(whole))).map_err(Error::internal)?;
-    let entries =
-        arrays.into_iter().map(|(name, array)| Entry { name, shape: array.local_shape().into(), array });
+    let entries = arrays.into_iter().map(|(name, array)| HeaderEntry {
+        name,
+        shape: array.local_shape().into(),
+        array,
+    });
     let mut entries: Vec<_> = entries.collect();
     let header = header(pool, &mut entries, (BOXES_KEY, &boxes))?;
 

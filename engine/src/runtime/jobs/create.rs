@@ -34,13 +34,13 @@ use crate::{
 #[must_use = "nothing is made until `init`, `load`, `shapes` or `unplaced`"]
 pub struct Create<'a, D: Data> {
     pool: Rc<Pool>,
-    draft: Result<Draft<D::Traced>>,
+    draft: Result<TracedConstructor<D::Traced>>,
     rename: Box<dyn Fn(&str) -> String + 'a>,
     progress: Box<dyn FnMut(u64, u64) + 'a>,
 }
 
 /// A traced constructor, and the path and layout of each of its tensors.
-struct Draft<T> {
+struct TracedConstructor<T> {
     tree: T,
     traced: Traced,
     paths: Vec<String>,
@@ -49,7 +49,7 @@ struct Draft<T> {
 
 impl<'a, D: Data> Create<'a, D> {
     pub(super) fn new(pool: Rc<Pool>, constructor: impl FnOnce() -> Result<D::Traced>) -> Self {
-        let draft = Draft::new(constructor, &pool);
+        let draft = TracedConstructor::new(constructor, &pool);
         Create { pool, draft, rename: Box::new(str::to_owned), progress: Box::new(|_, _| {}) }
     }
 
@@ -136,7 +136,7 @@ impl<'a, D: Data> Create<'a, D> {
     }
 }
 
-impl<T: Tree> Draft<T> {
+impl<T: Tree> TracedConstructor<T> {
     fn new(constructor: impl FnOnce() -> Result<T>, pool: &Pool) -> Result<Self> {
         let (mut tree, mut walker) = (None, Walker::with_paths());
         let traced = trace(|inputs| {
@@ -146,7 +146,12 @@ impl<T: Tree> Draft<T> {
         })?;
         traced.graph.refuse_sizes_from_data("a constructor")?;
         let tree = tree.ok_or_else(|| Error::internal("a constructor did not run"))?;
-        Ok(Draft { tree, traced, layouts: vec![Layout::default(); walker.paths.len()], paths: walker.paths })
+        Ok(TracedConstructor {
+            tree,
+            traced,
+            layouts: vec![Layout::default(); walker.paths.len()],
+            paths: walker.paths,
+        })
     }
 
     fn node(&self, leaf: usize) -> &graph::Node {

@@ -6,7 +6,7 @@ use super::job::Job;
 use crate::{
     element::Element,
     error::{Error, Result},
-    runtime::arrays::array::{Array, Window, placed},
+    runtime::arrays::array::{Array, ShardWindow, placed},
     trace::placement::Placement,
 };
 
@@ -50,7 +50,7 @@ impl Job {
             unsafe { pool.executor.wrap(pointer.cast(), bytes) }.map_err(|e| refuse(&e.to_string()))?;
         let is_usual = |dim: usize| extents[dim] == 1 || strides[dim] == form.storage.strides[dim];
         let is_in_place = (0..shape.len()).all(is_usual) && bytes == form.storage.bytes && block.is_aligned();
-        let window = (!is_in_place).then(|| Window { offset: 0, strides: strides.into() });
+        let window = (!is_in_place).then(|| ShardWindow { offset: 0, strides: strides.into() });
         Ok(Array { window, ..Array::new(pool, Rc::new(form), Some(block)) })
     }
 }

@@ -41,7 +41,7 @@ struct Header {
 
 /// Any later line.
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct HashedOp {
     step: u64,
     call: u64,
     op: String,
@@ -89,7 +89,7 @@ impl Debugger {
                     None => (source.op.into(), source.line.to_string()),
                 };
                 if let Some(finding) =
-                    log.enter(&Entry { step, call, op, source: line, hashes })?.or(find(&views))
+                    log.enter(&HashedOp { step, call, op, source: line, hashes })?.or(find(&views))
                 {
                     let scope = source.in_scope();
                     let what = argument.as_ref().map_or(format!("the result of {source}{scope}"), |path| {
@@ -142,15 +142,15 @@ impl Log {
     }
 
     /// Writes `entry`, or says how it differs from the recorded one. Source lines may have moved.
-    fn enter(&mut self, entry: &Entry) -> Result<Option<String>> {
+    fn enter(&mut self, entry: &HashedOp) -> Result<Option<String>> {
         let (path, recorded) = match self {
             Log::None => return Ok(None),
             Log::Writing(path, file) => return write_line(path, file, entry).map(|()| None),
-            Log::Reading(path, lines) => (path.display(), read_line::<Entry>(path, lines)?),
+            Log::Reading(path, lines) => (path.display(), read_line::<HashedOp>(path, lines)?),
         };
         Ok(match recorded {
             None => Some(format!("lies past the end of the run in {path}")),
-            Some(Entry { step, call, op, .. })
+            Some(HashedOp { step, call, op, .. })
                 if (step, call, &op) != (entry.step, entry.call, &entry.op) =>
             {
                 Some(format!("comes where the run in {path} has `{op}`, in call {call} of step {step}"))

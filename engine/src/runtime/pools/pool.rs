@@ -45,7 +45,7 @@ pub struct Pool {
 }
 
 /// A program that is ready to run, with the rest of its [`Compiled`].
-pub(crate) struct Loaded {
+pub(crate) struct LoadedProgram {
     pub executable: Box<dyn Executable>,
     pub layouts: Vec<Layout>,
     pub guards: Vec<Guard>,
@@ -143,7 +143,7 @@ impl Pool {
     }
 
     /// Compiles for this rank. Errors call the program `name`. All ranks call this together.
-    pub(crate) fn compile(&self, name: &str, module: &Module) -> Result<Loaded> {
+    pub(crate) fn compile(&self, name: &str, module: &Module) -> Result<LoadedProgram> {
         let _span = tracing::info_span!("compile", rank = self.rank()).entered();
         self.check_can_run()?;
         let Compiled { program, layouts, guards } =
@@ -155,7 +155,7 @@ impl Pool {
             .ranks
             .slowly("loading a program", || self.executor.load(Program { name: name.into(), ..program }))?;
         self.compiles.update(|compiles| compiles + 1);
-        Ok(Loaded { executable, layouts, guards })
+        Ok(LoadedProgram { executable, layouts, guards })
     }
 
     /// Plays through the sends and receives of this rank's program and those of the other stages.

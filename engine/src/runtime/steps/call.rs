@@ -6,7 +6,7 @@ use super::{
     plan::Plan,
     signature::{Arguments, Declared, Signature},
     trace::{self, Outcome},
-    variant::{Delivery, Variant},
+    variant::{Delivery, StepVariant},
 };
 use crate::{
     backend::executor::Block,
@@ -19,7 +19,7 @@ use crate::{
             pool::Pool,
         },
         trees::{
-            argument::{Argument, Value},
+            argument::{Argument, TensorArgument},
             tree::Inputs,
             walker::Walker,
         },
@@ -46,7 +46,7 @@ pub(super) struct Variants<T> {
     parameters: usize,
     declared: Declared,
     /// In the order of their latest calls, which is the same on all ranks.
-    compiled: Vec<(Variant, T)>,
+    compiled: Vec<(StepVariant, T)>,
     compiles: usize,
     calls: u64,
 }
@@ -107,7 +107,13 @@ impl<T> Variants<T> {
     }
 
     /// Checks that all ranks make this very call, and tells whether any is stale.
-    fn agree(&self, variant: &Variant, arguments: &Arguments, sizes: &[i64], is_stale: bool) -> Result<bool> {
+    fn agree(
+        &self,
+        variant: &StepVariant,
+        arguments: &Arguments,
+        sizes: &[i64],
+        is_stale: bool,
+    ) -> Result<bool> {
         let (pool, signature) = (&self.pool, &variant.signature);
         let details = || {
             let call = format!("call number {}", self.calls);
@@ -122,7 +128,7 @@ impl<T> Variants<T> {
         let stance = Stance { digest, details: &details, vote: is_stale, claims: &claims, name: &name };
         let anyone_stale = pool.ranks.agree_on(&self.label, &stance)?;
         for (at, _) in claims {
-            if let (_, Value::Array(array)) = &arguments.tensors[at] {
+            if let (_, TensorArgument::Array(array)) = &arguments.tensors[at] {
                 array.claim.set(None);
             }
         }
@@ -179,7 +185,8 @@ impl<T> Variants<T> {
         }
         // The memory of the variant that goes is free for the new one.
         self.compiled.drain(..(self.compiled.len() + 1).saturating_sub(self.declared.most_variants));
-        self.compiled.push((Variant::compile(pool, &self.label, signature, traced, &self.declared)?, tree));
+        self.compiled
+            .push((StepVariant::compile(pool, &self.label, signature, traced, &self.declared)?, tree));
         Ok(self.compiled.len() - 1)
     }
 

@@ -12,7 +12,7 @@ use crate::{
     runtime::{
         arrays::form,
         trees::{
-            argument::{Access, Argument, Value},
+            argument::{Argument, Passing, TensorArgument},
             walker::{Structure, Walker},
         },
     },
@@ -46,7 +46,7 @@ enum Extent {
 #[derive(Hash)]
 pub(super) struct Input {
     pub path: String,
-    pub access: Access,
+    pub access: Passing,
     pub dtype: DType,
     pub layout: Layout,
     /// Whether the planner may split it further.
@@ -61,7 +61,7 @@ impl Input {
         self.extents.iter().any(|extent| matches!(extent, Extent::Varied(_)))
     }
 
-    fn accepts(&self, tensor: &Value) -> bool {
+    fn accepts(&self, tensor: &TensorArgument) -> bool {
         let fits =
             |(extent, &size): (&Extent, &usize)| !matches!(*extent, Extent::Fixed(fixed) if fixed != size);
         let shape = tensor.shape();
@@ -74,7 +74,7 @@ impl Input {
 
 /// A call's arguments: its tensors and its `Dim`s, each in the order of the walk.
 pub(super) struct Arguments<'a> {
-    pub tensors: Vec<(Access, Value<'a>)>,
+    pub tensors: Vec<(Passing, TensorArgument<'a>)>,
     dims: Vec<usize>,
     structure: Structure,
     plain: Vec<String>,
@@ -119,13 +119,13 @@ pub(super) struct Signature {
 impl Signature {
     /// The signature of `arguments`, which were walked with their paths.
     pub fn new(arguments: &Arguments, declared: &Declared) -> Result<Self> {
-        let input = |((access, value), path): (&(Access, Value), &String)| Input {
+        let input = |((access, value), path): (&(Passing, TensorArgument), &String)| Input {
             path: path.clone(),
             access: *access,
             dtype: value.dtype(),
             layout: value.layout().cloned().unwrap_or_default(),
-            is_open: matches!(value, Value::Array(array) if array.is_unplaced),
-            is_empty: matches!(value, Value::Array(array) if array.block.is_none()),
+            is_open: matches!(value, TensorArgument::Array(array) if array.is_unplaced),
+            is_empty: matches!(value, TensorArgument::Array(array) if array.block.is_none()),
             extents: value.shape().iter().map(|&size| Extent::Fixed(size)).collect(),
         };
         let inputs = arguments.tensors.iter().zip(&arguments.tensor_paths).map(input).collect();

@@ -43,7 +43,7 @@ pub trait Traceable<P: Params, R>: Send + Sync + 'static {
     fn trace(&self, held: &mut P::Held) -> R;
 }
 
-type Traced<R> = <<R as Output>::Data as Data>::Traced;
+type TracedResult<R> = <<R as Output>::Data as Data>::Traced;
 
 /// A compiled function, made by [`Job::step`](crate::Job::step). All ranks call it together.
 ///
@@ -52,7 +52,7 @@ type Traced<R> = <<R as Output>::Data as Data>::Traced;
 /// [`vary`](Step::vary); any other arguments compile another variant.
 pub struct Step<P: Params, R: Output> {
     function: Box<dyn Traceable<P, R>>,
-    variants: Variants<Traced<R>>,
+    variants: Variants<TracedResult<R>>,
     /// What the last `view` lent.
     viewed: Option<R::Data>,
 }
@@ -178,25 +178,25 @@ impl<P: Params, R: Output> Step<P, R> {
     /// Calls the function. Gives the tree that it returned when it was traced, and an array for each tensor of that.
     pub(crate) fn start(
         &mut self,
-        arguments: &impl Arguments<P>,
+        arguments: &impl ArgumentTuple<P>,
         delivery: Delivery,
-    ) -> Result<(&Traced<R>, Vec<Array>)> {
+    ) -> Result<(&TracedResult<R>, Vec<Array>)> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         let trace = |inputs| trace(&*self.function, arguments, inputs);
         self.variants.call(&walk, &trace, delivery)
     }
 
-    fn call(&mut self, arguments: &impl Arguments<P>, delivery: Delivery) -> Result<R::Data> {
+    fn call(&mut self, arguments: &impl ArgumentTuple<P>, delivery: Delivery) -> Result<R::Data> {
         self.start(arguments, delivery).map(|(tree, arrays)| tree::fill(tree, arrays))
     }
 
-    fn lend(&mut self, arguments: &impl Arguments<P>) -> Result<&R::Data> {
+    fn lend(&mut self, arguments: &impl ArgumentTuple<P>) -> Result<&R::Data> {
         self.viewed = None;
         let results = self.call(arguments, Delivery::Lend)?;
         Ok(self.viewed.insert(results))
     }
 
-    fn describe(&self, arguments: &impl Arguments<P>) -> Result<Plan> {
+    fn describe(&self, arguments: &impl ArgumentTuple<P>) -> Result<Plan> {
         let walk = |names: &[String], walker: &mut _| arguments.arguments(names, walker);
         self.variants.plan(&walk, &|inputs| trace(&*self.function, arguments, inputs))
     }
@@ -214,9 +214,9 @@ impl<P: Params, R: Output> Owner for Step<P, R> {
 /// Calls the function on traced inputs, and notes what it did to its `&mut` arguments.
 fn trace<P: Params, R: Output>(
     function: &dyn Traceable<P, R>,
-    arguments: &impl Arguments<P>,
+    arguments: &impl ArgumentTuple<P>,
     mut inputs: Inputs,
-) -> Result<Outcome<Traced<R>>> {
+) -> Result<Outcome<TracedResult<R>>> {
     let mut held = arguments.to_traced(&mut inputs);
     let before = P::updates(&held);
     let tree = function.trace(&mut held).into_tree()?;
@@ -224,7 +224,7 @@ fn trace<P: Params, R: Output>(
 }
 
 /// The arguments of one call, as a tuple.
-pub(crate) trait Arguments<P: Params> {
+pub(crate) trait ArgumentTuple<P: Params> {
     fn arguments<'a>(&'a self, names: &[String], walker: &mut Walker<Argument<'a>>);
     fn to_traced(&self, inputs: &mut Inputs) -> P::Held;
 }
@@ -257,7 +257,7 @@ macro_rules! arity {
                 }
             }
 
-            impl<$($param: Param, $fed: Feed<$param>),*> Arguments<($($param,)*)> for ($($fed,)*) {
+            impl<$($param: Param, $fed: Feed<$param>),*> ArgumentTuple<($($param,)*)> for ($($fed,)*) {
                 fn arguments<'a>(&'a self, names: &[String], walker: &mut Walker<Argument<'a>>) {
                     $(walker.field(&names[$i], |walker| self.$i.arguments(walker));)*
                 }

@@ -12,7 +12,7 @@ use crate::{
     },
     runtime::{
         pools::pool::Pool,
-        trees::{argument::Access, tree::Inputs, walker::Walker},
+        trees::{argument::Passing, tree::Inputs, walker::Walker},
     },
     trace::{
         function::{Traced, trace as trace_graph},
@@ -54,7 +54,7 @@ pub(crate) fn trace<T>(
         }
         tree = Some(outcome.tree);
         let mutable =
-            (0..signature.inputs.len()).filter(|&input| signature.inputs[input].access == Access::Update);
+            (0..signature.inputs.len()).filter(|&input| signature.inputs[input].access == Passing::Update);
         let update = |(new, input)| Ok((declare.updated(input, new)?, Some(input)));
         let updates = outcome.after.leaves.into_iter().zip(mutable).map(update);
         outcome.results.into_iter().map(|result| Ok((result, None))).chain(updates).collect()
@@ -69,7 +69,7 @@ pub(crate) fn trace<T>(
 pub(crate) fn module(pool: &Pool, signature: &Signature, graph: &Rc<Graph>, options: &Options) -> Module {
     let mut module = Module { options: options.clone(), ..pool.module(graph.clone()) };
     for (parameter, input) in module.parameters.iter_mut().zip(&signature.inputs) {
-        let (is_open, is_empty, is_lent) = (input.is_open, input.is_empty, input.access != Access::ByValue);
+        let (is_open, is_empty, is_lent) = (input.is_open, input.is_empty, input.access != Passing::ByValue);
         *parameter = Parameter { layout: input.layout.clone(), is_open, is_empty, is_lent };
     }
     module

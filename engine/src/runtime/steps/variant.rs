@@ -25,10 +25,10 @@ use crate::{
         },
         pools::{
             lockstep::digest,
-            pool::{Loaded, Pool},
+            pool::{LoadedProgram, Pool},
             random::RandomState,
         },
-        trees::argument::{Access, Value},
+        trees::argument::{Passing, TensorArgument},
     },
     trace::function::Traced,
 };
@@ -36,7 +36,7 @@ use crate::{
 /// An array up to this size that is passed by value is copied, so that a new one needs no new capture.
 const SMALL_BYTES: usize = 1 << 20;
 
-pub(super) struct Variant {
+pub(super) struct StepVariant {
     pub signature: Signature,
     label: Rc<str>,
     /// What the latest call saw, in the debug mode.
@@ -46,7 +46,7 @@ pub(super) struct Variant {
     graph_digest: u64,
     guards: Vec<Guard>,
     executable: Box<dyn Executable>,
-    slots: Vec<Slot>,
+    slots: Vec<InputSlot>,
     seed: Option<Block>,
     results: Vec<Returned>,
     /// Those of `results`, and then those of `reported`.
@@ -56,7 +56,7 @@ pub(super) struct Variant {
 }
 
 /// Where an input is copied to when it is not used where it lies.
-struct Slot {
+struct InputSlot {
     /// Laid out for the bounds of the input's sizes.
     storage: Storage,
     /// Whether all arrays are copied. Host data and arrays with a window always are.
@@ -76,7 +76,7 @@ struct Returned {
     form: Option<Rc<Form>>,
 }
 
-impl Variant {
+impl StepVariant {
     /// All ranks call this together, in the step named `label`.
     pub fn compile(
         pool: &Pool,
@@ -101,13 +101,13 @@ impl Variant {
         ));
         let digest = digest(&(&signature, graph_digest));
         pool.ranks.agree(label, digest, &|| describe(&signature, graph_digest, &pool.mesh))?;
-        let Loaded { executable, layouts, guards } = pool.compile(label, &module)?;
+        let LoadedProgram { executable, layouts, guards } = pool.compile(label, &module)?;
 
         let slot = |input: &Input| {
             let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, pool);
             let takes_arrays =
-                input.is_varied() || input.access == Access::ByValue && storage.bytes <= SMALL_BYTES;
-            Slot { storage, takes_arrays, is_updated: false, block: None }
+                input.is_varied() || input.access == Passing::ByValue && storage.bytes <= SMALL_BYTES;
+            InputSlot { storage, takes_arrays, is_updated: false, block: None }
         };
         let mut slots: Vec<_> = signature.inputs.iter().map(slot).collect();
         let mut results = Vec::new();
@@ -128,7 +128,7 @@ impl Variant {
             .map(|_| allocate(pool, size_of::<u64>(), format!("the seed of {label}")))
             .transpose()?;
         let label = label.clone();
-        Ok(Variant {
+        Ok(StepVariant {
             signature,
             label,
             sightings,
@@ -208,7 +208,7 @@ impl Variant {
             pool.random.update(RandomState::advanced);
         }
         for ((slot, block), (_, value)) in self.slots.iter().zip(inputs).zip(&arguments.tensors) {
-            if let Value::Array(array) = value
+            if let TensorArgument::Array(array) = value
                 && slot.is_updated
                 && slot.copies(array)
             {
@@ -264,20 +264,25 @@ fn allocate(pool: &Pool, bytes: usize, purpose: String) -> Result<Block> {
     pool.allocate(bytes, move |_| purpose.clone())
 }
 
-impl Slot {
+impl InputSlot {
     fn copies(&self, array: &Array) -> bool {
         self.takes_arrays || array.window.is_some()
     }
 
-    fn bind(&mut self, pool: &Pool, value: &Value, purpose: impl FnOnce() -> String) -> Result<Block> {
+    fn bind(
+        &mut self,
+        pool: &Pool,
+        value: &TensorArgument,
+        purpose: impl FnOnce() -> String,
+    ) -> Result<Block> {
         let block = match (value, &self.block) {
-            (Value::Array(array), _) if !self.copies(array) => return array.block().cloned(),
+            (TensorArgument::Array(array), _) if !self.copies(array) => return array.block().cloned(),
             (_, Some(block)) => block.clone(),
             (_, None) => self.block.insert(allocate(pool, self.storage.bytes, purpose())?).clone(),
         };
         match value {
-            Value::Host(host) => host.write(pool, &block, &self.storage.strides)?,
-            Value::Array(array) => {
+            TensorArgument::Host(host) => host.write(pool, &block, &self.storage.strides)?,
+            TensorArgument::Array(array) => {
                 pool.copy(
                     array.block()?,
                     &block,

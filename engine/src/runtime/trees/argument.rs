@@ -16,63 +16,63 @@ use crate::{
 /// One leaf of a call's arguments.
 pub enum Argument<'a> {
     /// What feeds a `Tensor`.
-    Tensor(Access, Value<'a>),
+    Tensor(Passing, TensorArgument<'a>),
     /// What feeds a `Dim`.
     Dim(usize),
 }
 
 /// How the function takes the parameter that a tensor is part of.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Access {
+pub enum Passing {
     ByValue,
     Read,
     Update,
 }
 
-pub enum Value<'a> {
+pub enum TensorArgument<'a> {
     Array(&'a Array),
     Host(Host<'a>),
 }
 
-impl Value<'_> {
+impl TensorArgument<'_> {
     pub(crate) fn dtype(&self) -> DType {
         match self {
-            Value::Array(array) => array.dtype(),
-            Value::Host(host) => host.dtype,
+            TensorArgument::Array(array) => array.dtype(),
+            TensorArgument::Host(host) => host.dtype,
         }
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
         match self {
-            Value::Array(array) => array.shape(),
-            Value::Host(host) => host.shape,
+            TensorArgument::Array(array) => array.shape(),
+            TensorArgument::Host(host) => host.shape,
         }
     }
 
     /// Host data has none, and counts as replicated.
     pub(crate) fn layout(&self) -> Option<&Layout> {
         match self {
-            Value::Array(array) => Some(&array.form.layout),
-            Value::Host(_) => None,
+            TensorArgument::Array(array) => Some(&array.form.layout),
+            TensorArgument::Host(_) => None,
         }
     }
 
     /// What the ranks have yet to compare of its values.
     pub(crate) fn claim(&self, pool: &Pool) -> Option<Claim> {
         match self {
-            Value::Array(array) => array.claim.get(),
-            Value::Host(host) => Claim::new(&pool.ranks, None, host.bytes()),
+            TensorArgument::Array(array) => array.claim.get(),
+            TensorArgument::Host(host) => Claim::new(&pool.ranks, None, host.bytes()),
         }
     }
 
     /// Fails unless a step of `pool` can run on this.
     pub(crate) fn check(&self, pool: &Rc<Pool>) -> Result {
         match self {
-            Value::Array(array) if !Rc::ptr_eq(&array.pool, pool) => {
+            TensorArgument::Array(array) if !Rc::ptr_eq(&array.pool, pool) => {
                 Err(Error::new("an array is of another job"))
             }
-            Value::Array(array) => array.block().map(drop),
-            Value::Host(_) => Ok(()),
+            TensorArgument::Array(array) => array.block().map(drop),
+            TensorArgument::Host(_) => Ok(()),
         }
     }
 }

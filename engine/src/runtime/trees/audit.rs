@@ -3,7 +3,7 @@
 use std::{collections::HashSet, rc::Rc};
 
 use super::{
-    argument::{Argument, Value},
+    argument::{Argument, TensorArgument},
     tree::Data,
     walker::Walker,
 };
@@ -28,7 +28,7 @@ impl<D: Data> Owner for D {
         let mut walker = Walker::with_paths();
         walker.field(name, |walker| self.arguments(walker));
         for (path, leaf) in walker.paths.iter().zip(walker.leaves) {
-            if let Argument::Tensor(_, Value::Array(array)) = leaf {
+            if let Argument::Tensor(_, TensorArgument::Array(array)) = leaf {
                 into.0.push((format!("`{path}`, an array of {array:?}"), array.block.clone()));
             }
         }

@@ -3,7 +3,7 @@
 use ndarray::{ArrayBase, ArrayRef, Dimension};
 
 use super::{
-    argument::{Access, Argument, Value},
+    argument::{Argument, Passing, TensorArgument},
     tree::{Feed, Inputs},
     walker::Walker,
 };
@@ -28,7 +28,7 @@ macro_rules! feeds_tensor {
         impl<$($generics)*> Feed<Tensor> for $ty {
             fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
                 let $fed = self;
-                walker.leaf(Argument::Tensor(Access::ByValue, $value));
+                walker.leaf(Argument::Tensor(Passing::ByValue, $value));
             }
 
             fn to_traced(&self, leaves: &mut Inputs) -> Tensor {
@@ -38,17 +38,17 @@ macro_rules! feeds_tensor {
     };
 }
 
-feeds_tensor!([] Array, |array| Value::Array(array));
-feeds_tensor!([] & Array, |array| Value::Array(array));
-feeds_tensor!([T: Element] T, |number| Value::Host(Host::number(number)));
-feeds_tensor!([T: Element, D: Dimension] &ArrayRef<T, D>, |array| Value::Host(Host::new(array)));
-feeds_tensor!([S: ndarray::Data<Elem: Element>, D: Dimension] &ArrayBase<S, D>, |array| Value::Host(Host::new(array)));
+feeds_tensor!([] Array, |array| TensorArgument::Array(array));
+feeds_tensor!([] & Array, |array| TensorArgument::Array(array));
+feeds_tensor!([T: Element] T, |number| TensorArgument::Host(Host::number(number)));
+feeds_tensor!([T: Element, D: Dimension] &ArrayRef<T, D>, |array| TensorArgument::Host(Host::new(array)));
+feeds_tensor!([S: ndarray::Data<Elem: Element>, D: Dimension] &ArrayBase<S, D>, |array| TensorArgument::Host(Host::new(array)));
 
 macro_rules! slice_feeds {
     ($($param:ty: $access:ident, <$($generic:ident)?> $borrow:ty;)*) => {$(
         impl<$($generic)?> Feed<$param> for Slice<$borrow> {
             fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
-                walker.leaf(Argument::Tensor(Access::$access, Value::Array(self)));
+                walker.leaf(Argument::Tensor(Passing::$access, TensorArgument::Array(self)));
             }
 
             fn to_traced(&self, leaves: &mut Inputs) -> Tensor {

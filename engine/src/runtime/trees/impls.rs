@@ -1,7 +1,7 @@
 //! The trees that need no derive: tensors, plain values and the standard containers.
 
 use super::{
-    argument::{Access, Argument},
+    argument::{Argument, Passing},
     tree::{Arrays, Data, Feed, Held, Inputs, Param, Tree},
     walker::Walker,
 };
@@ -81,7 +81,7 @@ macro_rules! references {
                 D::arguments(self, walker);
                 for leaf in &mut walker.leaves[first..] {
                     if let Argument::Tensor(access, _) = leaf {
-                        *access = Access::$access;
+                        *access = Passing::$access;
                     }
                 }
             }

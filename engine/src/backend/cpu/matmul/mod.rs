@@ -1,4 +1,4 @@
-//! General products. The result is cut into tiles, and one thread computes each. The order of a sum does not
+//! Matmuls (GEMM). The result is cut into tiles, and one thread computes each. The order of a sum does not
 //! depend on its tile, so the number of threads does not change a bit.
 
 mod tile;
@@ -7,9 +7,9 @@ use std::cell::Cell;
 
 use half::f16;
 
-use self::tile::{Operand, Room, Tile, part_of};
+use self::tile::{MatmulRoom, MatmulSide, MatmulTile, part_of};
 use super::{
-    element::{Element, with_element},
+    element::{CpuElement, with_element},
     frame::Frame,
     gemv::{FEW_VECTORS, Matrix, Multiply},
     grid::Grid,
@@ -29,8 +29,8 @@ use crate::{
 const TILE: [usize; 2] = [384, 768];
 
 thread_local! {
-    /// Kept between products, as fresh memory would cost a page fault for each page.
-    static ROOM: Cell<Room> = Cell::default();
+    /// Kept between matmuls, as fresh memory would cost a page fault for each page.
+    static ROOM: Cell<MatmulRoom> = Cell::default();
 }
 
 pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
@@ -48,7 +48,7 @@ fn arrange(matmul: &Matmul, mut extents: Vec<usize>) -> Result<(BatchedGemm, Vec
         if let Some(product) = BatchedGemm::of(matmul, &extents) {
             return Ok((product, repeats));
         }
-        let dim = summed.next().ok_or_else(|| Error::internal("a product has no arrangement"))?;
+        let dim = summed.next().ok_or_else(|| Error::internal("a matmul has no arrangement"))?;
         let extent = std::mem::replace(&mut extents[dim], 1);
         repeats.push(Run { extent, lhs: matmul.lhs.strides[dim], rhs: matmul.rhs.strides[dim], out: 0 });
     }
@@ -73,7 +73,7 @@ fn tile_lengths(rows: [usize; 2], members: usize, threads: usize) -> [usize; 2] 
     }
 }
 
-fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Frame) -> Result {
+fn run_as<E: Multiply, Out: CpuElement<Lane = E::Lane>>(matmul: &Matmul, frame: &Frame) -> Result {
     let extents = frame.shape(&matmul.shape)?;
     if extents[..extents.len() - matmul.summed].contains(&0) {
         return Ok(());
@@ -83,7 +83,7 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
     let operand = |tensor: &Strided, own: Run, stride: fn(&Run) -> usize| {
         let (elements, start) = (frame.elements::<E>(tensor.buffer)?, frame.eval(&tensor.offset)?);
         let [rows, depth] = [own, k].map(|run| (run.extent, stride(&run) as i64));
-        Ok::<_, Error>(Operand {
+        Ok::<_, Error>(MatmulSide {
             first: Matrix { elements, start, rows, depth },
             batch: grid(0, &batch, stride),
             repeats: grid(0, &repeats, stride),
@@ -91,7 +91,7 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
         })
     };
     let mut operands = [operand(&matmul.lhs, m, |run| run.lhs)?, operand(&matmul.rhs, n, |run| run.rhs)?];
-    operands.sort_by_key(Operand::rows);
+    operands.sort_by_key(MatmulSide::rows);
     let is_direct = operands[0].rows() <= FEW_VECTORS || work == 0;
     // Packed tiles lie as the result does.
     if !is_direct && operands[0].out_stride == 1 {
@@ -99,7 +99,7 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
     }
     let out = frame.elements::<Out>(matmul.out.buffer)?;
     let members = grid(frame.eval(&matmul.out.offset)?, &batch, |run| run.out);
-    let rows = operands.each_ref().map(Operand::rows);
+    let rows = operands.each_ref().map(MatmulSide::rows);
     let lengths = tile_lengths(rows, members.len(), frame.cores.threads(work));
     let tiles = [0, 1].map(|side| rows[side].div_ceil(lengths[side]));
 
@@ -110,7 +110,7 @@ fn run_as<E: Multiply, Out: Element<Lane = E::Lane>>(matmul: &Matmul, frame: &Fr
         let result = tasks.try_for_each(|task| {
             let (member, index) = (task % per_part / tiles[0], [task % tiles[0], task / per_part]);
             let rows = [0, 1].map(|side| part_of(&(0..rows[side]), lengths[side], index[side]));
-            let tile = Tile { operands: &operands, member, rows, out, origin: members.at(member) };
+            let tile = MatmulTile { operands: &operands, member, rows, out, origin: members.at(member) };
             // SAFETY: each task has a tile of its own, and tiles share no address since the result is a whole
             // buffer. A verified program's matmul reads no buffer that overlaps it.
             unsafe { if is_direct { tile.multiply_directly() } else { tile.multiply_packed(&mut room) } }

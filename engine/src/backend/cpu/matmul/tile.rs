@@ -1,16 +1,16 @@
-//! One thread's part of a general product.
+//! One thread's part of a matmul.
 
 use std::ops::Range;
 
 use crate::{
     backend::cpu::{
         ahead::Ahead,
-        element::Element,
-        gemv::{Matrix, Multiply, add_products},
+        element::CpuElement,
+        gemv::{Matrix, Multiply, gemv},
         grid::Grid,
         lines::Lines,
         memory::Elements,
-        packed::{Product, STRIP},
+        packed::{PanelMatmul, STRIP},
     },
     error::Result,
 };
@@ -19,7 +19,7 @@ use crate::{
 const DEPTH: usize = 128;
 
 /// One input: a matrix for each member of the batch and each repeat.
-pub(super) struct Operand<'a, E> {
+pub(super) struct MatmulSide<'a, E> {
     pub first: Matrix<'a, E>,
     pub batch: Grid,
     pub repeats: Grid,
@@ -27,7 +27,7 @@ pub(super) struct Operand<'a, E> {
     pub out_stride: i64,
 }
 
-impl<'a, E: Element> Operand<'a, E> {
+impl<'a, E: CpuElement> MatmulSide<'a, E> {
     pub fn rows(&self) -> usize {
         self.first.rows.0
     }
@@ -45,15 +45,15 @@ pub(super) fn part_of(range: &Range<usize>, length: usize, index: usize) -> Rang
 }
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct MatmulRoom {
     packed: [Lines; 2],
     sums: Lines,
     ahead: Ahead,
 }
 
 /// The part of the result that some rows of each operand give.
-pub(super) struct Tile<'a, E, Out> {
-    pub operands: &'a [Operand<'a, E>; 2],
+pub(super) struct MatmulTile<'a, E, Out> {
+    pub operands: &'a [MatmulSide<'a, E>; 2],
     pub member: usize,
     pub rows: [Range<usize>; 2],
     pub out: Elements<'a, Out>,
@@ -61,7 +61,7 @@ pub(super) struct Tile<'a, E, Out> {
     pub origin: i64,
 }
 
-impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
+impl<'a, E: Multiply, Out: CpuElement<Lane = E::Lane>> MatmulTile<'a, E, Out> {
     /// Where the sums go that these `columns`, which are rows of the second operand, give.
     fn place(&self, columns: &Range<usize>) -> Grid {
         let sides =
@@ -81,7 +81,7 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
         let depth = 0..a.first.depth.0;
         for repeat in (0..a.repeats.len()).filter(|_| !depth.is_empty()) {
             let vectors = a.part(self.member, repeat, rows, &depth).widen(&mut vectors)?;
-            add_products(&mut sums, vectors, b.part(self.member, repeat, columns, &depth))?;
+            gemv(&mut sums, vectors, b.part(self.member, repeat, columns, &depth))?;
         }
         // SAFETY: the place is this tile.
         unsafe { self.out.store(&self.place(columns), &sums) }
@@ -90,13 +90,16 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
     /// For each block of the summed dimensions, packs the first operand, and then a strip of the second at a time.
     ///
     /// # Safety
-    /// As for [`Tile::multiply_directly`].
-    pub unsafe fn multiply_packed(&self, Room { packed: [first, second], sums, ahead }: &mut Room) -> Result {
+    /// As for [`MatmulTile::multiply_directly`].
+    pub unsafe fn multiply_packed(
+        &self,
+        MatmulRoom { packed: [first, second], sums, ahead }: &mut MatmulRoom,
+    ) -> Result {
         let ([a, b], [rows, columns]) = (self.operands, &self.rows);
         let (depth, strips) = (a.first.depth.0, columns.len().div_ceil(STRIP));
         let per_repeat = depth.div_ceil(DEPTH);
         let blocks = a.repeats.len() * per_repeat;
-        let part = |operand: &Operand<'a, E>, rows: &Range<usize>, block: usize| {
+        let part = |operand: &MatmulSide<'a, E>, rows: &Range<usize>, block: usize| {
             operand.part(
                 self.member,
                 block / per_repeat,
@@ -121,7 +124,7 @@ impl<'a, E: Multiply, Out: Element<Lane = E::Lane>> Tile<'a, E, Out> {
                 place.iter().for_each(|place| ahead.add(self.out, place));
                 let b = E::pack(part(b, &strip, block).source()?, second);
                 let sums = &mut sums[index * pitch..][..rows.len() * strip.len()];
-                E::multiply_panels(Product { a, b, sums, adds: block > 0, ahead });
+                E::multiply_panels(PanelMatmul { a, b, sums, adds: block > 0, ahead });
                 // SAFETY: the place is a strip of this tile.
                 place.iter().try_for_each(|place| unsafe { self.out.store(place, sums) })?;
             }

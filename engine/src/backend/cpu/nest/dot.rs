@@ -1,11 +1,11 @@
-//! The products of a tile, gathered into as few passes over the matrix as their addresses allow.
+//! The GEMVs of a tile, gathered into as few passes over the matrix as their addresses allow.
 
-use super::plan::Dot;
+use super::plan::TileGemv;
 use crate::{
     backend::cpu::{
         frame::Frame,
         gemv::{Column, Matrix, Multiply},
-        grid::{Dim, Grid},
+        grid::{Grid, GridAxis},
     },
     error::Result,
 };
@@ -13,13 +13,18 @@ use crate::{
 /// Neighbouring lanes that share a vector, and whose rows of the matrix are evenly spaced.
 struct Group<'a, L> {
     /// The first address in the matrix, and the rows from there.
-    rows: (i64, Dim),
+    rows: (i64, GridAxis),
     vector: i64,
     sums: &'a mut [L],
 }
 
 /// Fills `out`, given where each lane starts in the matrix and in the vector.
-pub(super) fn run<E: Multiply>(dot: &Dot, frame: &Frame, starts: [&[i64]; 2], out: &mut [E::Lane]) -> Result {
+pub(super) fn run<E: Multiply>(
+    dot: &TileGemv,
+    frame: &Frame,
+    starts: [&[i64]; 2],
+    out: &mut [E::Lane],
+) -> Result {
     let (elements, vector) = (frame.elements::<E>(dot.matrix)?, frame.elements::<E>(dot.vector)?);
     let extents = dot.axes.iter().map(|(extent, ..)| frame.extent(extent)).collect::<Result<Vec<_>>>()?;
     let in_matrix = Grid::new(0, extents.iter().zip(&dot.axes).map(|(&extent, axis)| (extent, axis.1)));

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use super::register::Register;
 use crate::{
     backend::cpu::{
-        element::{Element, Lane},
+        element::{CpuElement, Lane},
         math::{self, binary, unary, update},
         simd::with_simd,
     },
@@ -35,7 +35,7 @@ pub(super) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], o
 
 /// Rounds or wraps the lanes to `dtype`.
 pub(super) fn round(dtype: DType, register: &mut Register) {
-    fn round_as<E: Element>(register: &mut Register) {
+    fn round_as<E: CpuElement>(register: &mut Register) {
         update(register.lanes_mut(), |lane| E::narrow(lane).widen());
     }
     match dtype {

@@ -11,9 +11,9 @@ mod register;
 mod tile;
 
 use self::{
-    machine::Machine,
-    plan::{Level, Plan, Work},
-    tile::{Tiling, product},
+    machine::TileMachine,
+    plan::{Level, NestPlan, Work},
+    tile::{LoopTiling, product},
 };
 use super::{cores::ELEMENT_WORK, frame::Frame};
 use crate::error::Result;
@@ -21,10 +21,10 @@ use crate::error::Result;
 /// The most points in a tile. Fewer would not pay for starting each step, and more would leave the first cache.
 const LANES: usize = 2048;
 
-/// The most points in a tile of products, which are faster the longer the runs of the matrix that they read.
-const PRODUCT_LANES: usize = 8192;
+/// The most points in a tile of GEMVs, which are faster the longer the runs of the matrix that they read.
+const GEMV_LANES: usize = 8192;
 
-impl Plan {
+impl NestPlan {
     pub(super) fn run(&self, frame: &Frame) -> Result {
         let outer = frame.shape(&self.outer)?;
         let loops =
@@ -37,21 +37,21 @@ impl Plan {
         let lengths = loops.iter().map(|extents| product(extents.iter().copied()));
         let steps =
             self.stages.iter().zip(lengths.clone()).map(|(stage, len)| stage.steps.len().saturating_mul(len));
-        let depth = self.product_depth(frame)?;
+        let depth = self.gemv_depth(frame)?;
         let work = product([steps.fold(0, usize::saturating_add), ELEMENT_WORK]).saturating_add(depth);
         let work = work.saturating_mul(points);
 
-        // The order of a reduction follows from its tiles, so only those of products may suit the threads.
+        // The order of a reduction follows from its tiles, so only those of GEMVs may suit the threads.
         let (rows, lanes) = match outer.last() {
-            _ if depth > 0 => (points.div_ceil(frame.cores.threads(work)).clamp(64, PRODUCT_LANES), 1),
+            _ if depth > 0 => (points.div_ceil(frame.cores.threads(work)).clamp(64, GEMV_LANES), 1),
             Some(&last) if last >= 32 && self.runs_along_outer(&numbers) => (last.min(LANES), 1),
             _ => (LANES / lengths.max().unwrap_or(1).max(1), LANES),
         };
-        let rows = Tiling::new(&outer, rows, self.batch_axes);
+        let rows = LoopTiling::new(&outer, rows, self.batch_axes);
         let columns: Vec<_> =
-            loops.iter().map(|extents| Tiling::new(extents, lanes / rows.lanes(), 0)).collect();
+            loops.iter().map(|extents| LoopTiling::new(extents, lanes / rows.lanes(), 0)).collect();
         frame.cores.share(rows.tiles(), work, &|mut tiles| {
-            let mut machine = Machine::new(self, frame, &numbers);
+            let mut machine = TileMachine::new(self, frame, &numbers);
             tiles.try_for_each(|tile| machine.run(&rows, tile, &columns))
         })
     }
@@ -60,8 +60,8 @@ impl Plan {
         self.stages.iter().flat_map(|stage| &stage.steps).map(|step| &step.work)
     }
 
-    /// The multiplications that the products do for one point.
-    fn product_depth(&self, frame: &Frame) -> Result<usize> {
+    /// The multiplications that the GEMVs do for one point.
+    fn gemv_depth(&self, frame: &Frame) -> Result<usize> {
         self.works().try_fold(0usize, |depth, work| {
             let Work::Dot(dot) = work else { return Ok(depth) };
             let extents = dot.axes.iter().map(|(extent, ..)| frame.extent(extent));

@@ -17,7 +17,7 @@ use crate::{
 /// A position in a stage's list of steps.
 pub(super) type StepId = usize;
 
-/// A linear function of a stage's loop variables: a position in [`Plan::numbers`], where its value at the
+/// A linear function of a stage's loop variables: a position in [`NestPlan::numbers`], where its value at the
 /// origin is followed by a stride for each axis.
 pub(super) type Linear = usize;
 
@@ -30,7 +30,7 @@ pub(super) struct Address {
 
 /// A [`Def::Dot`].
 #[derive(Clone, Debug)]
-pub(super) struct Dot {
+pub(super) struct TileGemv {
     pub matrix: BufferId,
     pub vector: BufferId,
     /// The extent of each summed axis, and its strides in the matrix and the vector.
@@ -56,7 +56,7 @@ pub(super) enum Work {
     },
     Map(MapOp),
     /// The operands are the addresses of the first elements of the matrix and the vector.
-    Dot(Dot),
+    Dot(TileGemv),
     /// The first operand is the value.
     Store(Address),
     /// Combines the operand into the stage's totals.
@@ -75,7 +75,7 @@ pub(super) enum Level {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Step {
+pub(super) struct TileStep {
     pub work: Work,
     pub dtype: DType,
     pub operands: Vec<StepId>,
@@ -86,28 +86,28 @@ pub(super) struct Step {
 /// One loop inside the outer axes: a reduction, or the stores. Stages share only their totals, so nothing
 /// is evaluated for a loop that is empty.
 #[derive(Clone, Debug)]
-pub(super) struct Stage {
+pub(super) struct NestStage {
     pub extents: Vec<Expr>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<TileStep>,
     /// For a reduction, its op and its result over nothing.
     pub reduction: Option<(ReduceOp, Scalar)>,
 }
 
 /// A nest, ready to interpret.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Plan {
+pub(crate) struct NestPlan {
     pub(super) outer: Vec<Expr>,
-    /// How many of the first outer axes no product's matrix depends on.
+    /// How many of the first outer axes no GEMV's matrix depends on.
     pub(super) batch_axes: usize,
     /// The last one stores.
-    pub(super) stages: Vec<Stage>,
+    pub(super) stages: Vec<NestStage>,
     /// Expressions over sizes, evaluated once per run.
     pub(super) numbers: Vec<Expr>,
     pub(super) registers: usize,
 }
 
-impl Plan {
-    pub fn new(nest: &Nest) -> Result<Plan> {
+impl NestPlan {
+    pub fn new(nest: &Nest) -> Result<NestPlan> {
         let is_batch = |axis: &&Axis| {
             let mut matrices = nest.values.iter().filter_map(|value| match &value.def {
                 Def::Dot { matrix, .. } => Some(matrix),
@@ -116,20 +116,20 @@ impl Plan {
             matrices.clone().next().is_some() && matrices.all(|matrix| matrix.at.stride(&axis.var) == Some(0))
         };
         let (mut outer, rest): (Vec<_>, Vec<_>) = nest.outer.iter().partition(is_batch);
-        let mut plan = Plan { batch_axes: outer.len(), ..Plan::default() };
+        let mut plan = NestPlan { batch_axes: outer.len(), ..NestPlan::default() };
         outer.extend(rest);
         plan.outer = outer.iter().map(|axis| axis.extent.clone()).collect();
 
         for value in &nest.values {
             if let Def::Reduce { op, axes, body } = &value.def {
-                let mut builder = Builder::new(&mut plan, nest, &outer, axes, [*body])?;
+                let mut builder = StageBuilder::new(&mut plan, nest, &outer, axes, [*body])?;
                 let body = builder.value(*body)?;
                 builder.push(Work::Fold(*op), builder.steps[body].dtype, vec![body], Level::Columns);
                 builder.finish(Some((*op, identity(*op, value.dtype))));
             }
         }
         let stored = nest.stores.iter().map(|&(_, value)| value);
-        let mut builder = Builder::new(&mut plan, nest, &outer, &nest.inner, stored)?;
+        let mut builder = StageBuilder::new(&mut plan, nest, &outer, &nest.inner, stored)?;
         for (access, value) in &nest.stores {
             let (value, (address, offset)) = (builder.value(*value)?, builder.address(access)?);
             let operands = [value].into_iter().chain(offset).collect();
@@ -170,21 +170,21 @@ fn is_index(var: &Var) -> bool {
 }
 
 /// Makes one stage.
-struct Builder<'a> {
-    plan: &'a mut Plan,
+struct StageBuilder<'a> {
+    plan: &'a mut NestPlan,
     own: &'a [Axis],
     /// The outer variables, and then those of `own`.
     vars: Vec<Var>,
-    steps: Vec<Step>,
+    steps: Vec<TileStep>,
     values: HashMap<ValueId, StepId>,
     indices: HashMap<Expr, StepId>,
     spread: HashMap<StepId, StepId>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> StageBuilder<'a> {
     /// Starts with the steps that compute `roots`.
     fn new(
-        plan: &'a mut Plan,
+        plan: &'a mut NestPlan,
         nest: &Nest,
         outer: &[&Axis],
         own: &'a [Axis],
@@ -192,7 +192,7 @@ impl<'a> Builder<'a> {
     ) -> Result<Self> {
         let vars = outer.iter().copied().chain(own).map(|axis| axis.var).collect();
         let (values, indices, spread) = Default::default();
-        let mut builder = Builder { plan, own, vars, steps: Vec::new(), values, indices, spread };
+        let mut builder = StageBuilder { plan, own, vars, steps: Vec::new(), values, indices, spread };
         let mut needed = vec![false; nest.values.len()];
         let mut pending: Vec<_> = roots.into_iter().collect();
         while let Some(id) = pending.pop() {
@@ -252,7 +252,7 @@ impl<'a> Builder<'a> {
                 let origin = |var: &Var| axes.iter().any(|axis| axis.var == *var).then(Expr::default);
                 operands.push(self.index(&matrix.at.substitute(&origin))?);
                 operands.push(self.index(&vector.at.substitute(&origin))?);
-                Work::Dot(Dot {
+                Work::Dot(TileGemv {
                     matrix: matrix.buffer,
                     vector: vector.buffer,
                     axes: summed(axes, matrix, vector)?,
@@ -268,7 +268,7 @@ impl<'a> Builder<'a> {
         if level == Level::Columns && !self.own.is_empty() {
             operands.iter_mut().for_each(|operand| *operand = self.in_loop(*operand));
         }
-        self.steps.push(Step { work, dtype, operands, level, register: 0 });
+        self.steps.push(TileStep { work, dtype, operands, level, register: 0 });
         self.steps.len() - 1
     }
 
@@ -278,7 +278,7 @@ impl<'a> Builder<'a> {
         }
         *self.spread.entry(id).or_insert_with(|| {
             let dtype = self.steps[id].dtype;
-            self.steps.push(Step {
+            self.steps.push(TileStep {
                 work: Work::Spread,
                 dtype,
                 operands: vec![id],
@@ -371,22 +371,22 @@ impl<'a> Builder<'a> {
     fn finish(mut self, reduction: Option<(ReduceOp, Scalar)>) {
         assign_registers(&mut self.steps, &mut self.plan.registers);
         let extents = self.own.iter().map(|axis| axis.extent.clone()).collect();
-        self.plan.stages.push(Stage { extents, steps: self.steps, reduction });
+        self.plan.stages.push(NestStage { extents, steps: self.steps, reduction });
     }
 }
 
-/// The summed axes of a product, with those that move least in the matrix last.
+/// The summed axes of a GEMV, with those that move least in the matrix last.
 fn summed(axes: &[Axis], matrix: &Access, vector: &Access) -> Result<Vec<(Expr, i64, i64)>> {
     let strides =
         |axis: &Axis| Some((axis.extent.clone(), matrix.at.stride(&axis.var)?, vector.at.stride(&axis.var)?));
     let axes: Option<Vec<_>> = axes.iter().map(strides).collect();
-    let mut axes = axes.ok_or_else(|| Error::internal("a product has no constant stride"))?;
+    let mut axes = axes.ok_or_else(|| Error::internal("a GEMV has no constant stride"))?;
     axes.sort_by_key(|&(_, stride, _)| std::cmp::Reverse(stride.unsigned_abs()));
     Ok(axes)
 }
 
 /// Reuses each register after its last reader, so that deep expressions stay in the cache. Adds to their `count`.
-fn assign_registers(steps: &mut [Step], count: &mut usize) {
+fn assign_registers(steps: &mut [TileStep], count: &mut usize) {
     let mut order: Vec<_> = (0..steps.len()).collect();
     order.sort_by_key(|&id| steps[id].level);
     let mut last_reader = vec![None; steps.len()];

@@ -4,12 +4,12 @@
 pub(super) type Tile = [(usize, usize)];
 
 /// Equal boxes, apart from the last along each axis, that cover some loops.
-pub(super) struct Tiling {
+pub(super) struct LoopTiling {
     /// The extent of each axis, and the count of a whole tile along it.
     axes: Vec<(usize, usize)>,
 }
 
-impl Tiling {
+impl LoopTiling {
     /// Tiles of at most `lanes` points, which go to the first `favoured` axes, and then to the last ones.
     pub fn new(extents: &[usize], mut lanes: usize, favoured: usize) -> Self {
         let mut axes: Vec<_> = extents.iter().map(|&extent| (extent, 1)).collect();
@@ -21,7 +21,7 @@ impl Tiling {
             *count = even.min(lanes).max(1);
             lanes /= *count;
         }
-        Tiling { axes }
+        LoopTiling { axes }
     }
 
     pub fn tiles(&self) -> usize {

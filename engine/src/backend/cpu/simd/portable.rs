@@ -5,7 +5,7 @@ use std::array;
 use half::{bf16, f16};
 
 use super::vector::{Arithmetic, Simd, WIDTH};
-use crate::backend::cpu::element::{Element, Lane};
+use crate::backend::cpu::element::{CpuElement, Lane};
 
 /// Plain arrays, which the compiler maps to the instructions that every processor of the target has.
 #[derive(Clone, Copy)]
@@ -52,12 +52,12 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn load_bf16(self, values: &[bf16; WIDTH]) -> Self::Vector {
-        values.map(Element::widen)
+        values.map(CpuElement::widen)
     }
 
     #[inline(always)]
     fn load_f16(self, values: &[f16; WIDTH]) -> Self::Vector {
-        values.map(Element::widen)
+        values.map(CpuElement::widen)
     }
 
     #[inline(always)]

@@ -6,12 +6,12 @@ use super::{input, list, run};
 use crate::{
     backend::cpu::{
         ahead::Ahead,
-        element::Element,
+        element::CpuElement,
         gemv::{Column, Matrix, Packed, multiply_packed},
         lines::Lines,
         math,
         memory::lend,
-        packed::{Product, Source, pack},
+        packed::{PanelMatmul, StridedSlice, pack},
         simd::{portable::Portable, vector::Simd},
     },
     dtype::DType::{BF16, F64, I64},
@@ -78,12 +78,13 @@ fn check_panels<E: Packed>(simd: impl Simd) {
     for [rows, columns, depth] in [[1, 1, 1], [16, 48, 16], [21, 32, 35], [39, 67, 18], [7, 96, 3]] {
         for [across, down] in [[37, 1], [1, 97], [71, 2]] {
             let [mut first, mut second] = <[Lines; 2]>::default();
-            let source = |start: usize, rows| Source::new(&elements[start..], (rows, across), (depth, down));
+            let source =
+                |start: usize, rows| StridedSlice::new(&elements[start..], (rows, across), (depth, down));
             let a = pack(simd, source(0, rows).unwrap(), &mut first);
             let b = pack(simd, source(5, columns).unwrap(), &mut second);
             let mut sums = vec![f32::NAN; rows * columns];
             for adds in [false, true] {
-                Product { a, b, sums: &mut sums, adds, ahead: &mut Ahead::default() }.run(simd);
+                PanelMatmul { a, b, sums: &mut sums, adds, ahead: &mut Ahead::default() }.run(simd);
             }
             for (index, sum) in sums.into_iter().enumerate() {
                 let (a, b) = (index / columns * across, 5 + index % columns * across);

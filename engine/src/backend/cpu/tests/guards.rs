@@ -58,7 +58,7 @@ fn blocks_are_copied_by_rows_within_their_bounds() {
 
 #[test]
 fn the_arena_costs_its_largest_size() {
-    let pool = crate::backend::cpu::pool::Pool::new(1).unwrap();
+    let pool = crate::backend::cpu::pool::CpuPool::new(1).unwrap();
     for bytes in [1000, 3000, 2000] {
         pool.reserve(bytes, "a test").unwrap();
     }

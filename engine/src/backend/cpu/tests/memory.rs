@@ -8,7 +8,7 @@ use crate::{
     Device, Launch, Tensor,
     backend::cpu::{
         grid::Grid,
-        memory::{Bytes, lend},
+        memory::{HostBlock, lend},
     },
     dtype::DType::{F32, F64},
     error::Result,
@@ -22,7 +22,7 @@ fn assert_refused<T>(result: Result<T>, words: &str) {
 
 #[test]
 fn a_kernel_cannot_borrow_what_it_writes_nor_write_what_it_borrows() -> Result {
-    let block = Bytes::new(32, &Rc::default())?;
+    let block = HostBlock::new(32, &Rc::default())?;
     // The second overlaps the first, and the third only the second.
     let spans = [block.span(0, 4, F32)?, block.span(8, 4, F32)?, block.span(16, 4, F32)?];
     lend(&spans, |mut buffers| {
@@ -57,7 +57,7 @@ fn an_added_slice_cannot_be_written() -> Result {
 
 #[test]
 fn spans_are_locked_while_any_are_lent() -> Result {
-    let block = Bytes::new(4, &Rc::default())?;
+    let block = HostBlock::new(4, &Rc::default())?;
     let span = block.range(0, 4)?;
     lend(&[span], |_| {
         for result in [span.write(&[0]), span.read(&mut [0]), span.copy_from(span), lend(&[span], |_| Ok(()))]
@@ -73,7 +73,7 @@ fn spans_are_locked_while_any_are_lent() -> Result {
 fn a_span_is_aligned_wherever_its_block_starts() {
     let mut words = [0u64; 2];
     // SAFETY: the words outlive the block, and nothing else uses them.
-    let block = unsafe { Bytes::wrap(words.as_mut_ptr().cast::<u8>().wrapping_add(4), 12) };
+    let block = unsafe { HostBlock::wrap(words.as_mut_ptr().cast::<u8>().wrapping_add(4), 12) };
     assert!(block.span(0, 3, F32).is_ok());
     assert_refused(block.span(0, 1, F64), "do not fit");
 }

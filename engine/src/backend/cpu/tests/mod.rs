@@ -14,10 +14,10 @@ use shardstep_launch::{Options, Rank};
 use shardstep_sharding::{Expr, Layout, Mesh, Placement};
 
 use super::{
-    element::{Element, with_element},
+    element::{CpuElement, with_element},
     executor::Cpu,
     memory::lend,
-    pool::{Pool, bytes_of},
+    pool::{CpuPool, bytes_of},
 };
 use crate::{
     backend::executor::{Block, Call, Executor},
@@ -171,7 +171,7 @@ impl Machine {
     fn on_each_rank<T: Send>(self, work: impl Fn(&Cpu) -> Result<T> + Sync) -> Result<T> {
         let options = Options { threads: Some(self.ranks), ..Options::default() };
         shardstep_launch::run(&options, |rank: Rc<Rank>| {
-            work(&Cpu { rank, mesh: self.mesh(), pool: Rc::new(Pool::new(self.cores)?) })
+            work(&Cpu { rank, mesh: self.mesh(), pool: Rc::new(CpuPool::new(self.cores)?) })
         })
     }
 }

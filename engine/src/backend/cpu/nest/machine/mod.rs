@@ -6,9 +6,9 @@ use std::{cell::Cell, mem, ops::Range, sync::OnceLock};
 
 use super::{
     map,
-    plan::{Level, Plan, Stage, Work},
+    plan::{Level, NestPlan, NestStage, Work},
     register::Register,
-    tile::{Tiling, product},
+    tile::{LoopTiling, product},
 };
 use crate::{
     backend::cpu::{
@@ -32,10 +32,10 @@ thread_local! {
 }
 
 /// The registers of one thread, and the tile that they hold.
-pub(super) struct Machine<'a> {
-    plan: &'a Plan,
+pub(super) struct TileMachine<'a> {
+    plan: &'a NestPlan,
     frame: &'a Frame<'a>,
-    /// The values of [`Plan::numbers`].
+    /// The values of [`NestPlan::numbers`].
     numbers: &'a [i64],
     registers: Vec<Register>,
     /// What each stage has reduced for each row.
@@ -52,19 +52,19 @@ pub(super) struct Machine<'a> {
     ahead: Ahead,
 }
 
-impl Drop for Machine<'_> {
+impl Drop for TileMachine<'_> {
     fn drop(&mut self) {
         REGISTERS.set(mem::take(&mut self.registers));
     }
 }
 
-impl<'a> Machine<'a> {
-    pub fn new(plan: &'a Plan, frame: &'a Frame<'a>, numbers: &'a [i64]) -> Self {
+impl<'a> TileMachine<'a> {
+    pub fn new(plan: &'a NestPlan, frame: &'a Frame<'a>, numbers: &'a [i64]) -> Self {
         let mut registers = REGISTERS.take();
         registers.resize(registers.len().max(plan.registers), Register::default());
         let totals = vec![Register::default(); plan.stages.len()];
         let (started, tile) = (vec![false; plan.stages.len()], Vec::new());
-        Machine {
+        TileMachine {
             plan,
             frame,
             numbers,
@@ -81,7 +81,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Runs all stages for tile `index` of `rows`.
-    pub fn run(&mut self, rows: &Tiling, index: usize, columns: &[Tiling]) -> Result {
+    pub fn run(&mut self, rows: &LoopTiling, index: usize, columns: &[LoopTiling]) -> Result {
         let outer = self.plan.outer.len();
         self.tile.resize(outer, (0, 0));
         self.rows = rows.place(index, &mut self.tile);
@@ -111,14 +111,14 @@ impl<'a> Machine<'a> {
     /// Shares out a long reduction, and combines the totals of its parts in their order.
     fn reduce_in_parts<L: Lane<Total = L>>(
         &mut self,
-        stage: &Stage,
+        stage: &NestStage,
         op: ReduceOp,
-        columns: &Tiling,
+        columns: &LoopTiling,
     ) -> Result {
         let parts = vec![OnceLock::new(); columns.tiles().div_ceil(PART)];
         let work = product([columns.tiles(), columns.lanes(), self.rows, stage.steps.len(), ELEMENT_WORK]);
         self.frame.cores.share(parts.len(), work, &|own| {
-            let mut machine = Machine::new(self.plan, self.frame, self.numbers);
+            let mut machine = TileMachine::new(self.plan, self.frame, self.numbers);
             (machine.stage, machine.rows, machine.advance) = (self.stage, self.rows, self.advance);
             machine.tile.clone_from(&self.tile);
             for part in own {
@@ -134,7 +134,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn run_stage(&mut self, stage: &Stage, columns: &Tiling, tiles: Range<usize>) -> Result {
+    fn run_stage(&mut self, stage: &NestStage, columns: &LoopTiling, tiles: Range<usize>) -> Result {
         let outer = self.plan.outer.len();
         self.tile.truncate(outer);
         self.columns = 1;
@@ -158,7 +158,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Lists the memory that the steps from `level` on will use in the next tile, and gives each one's share of the lines.
-    fn look_ahead(&mut self, stage: &Stage, level: Level) -> Result<usize> {
+    fn look_ahead(&mut self, stage: &NestStage, level: Level) -> Result<usize> {
         self.ahead.clear();
         let Some((axis, count)) = self.advance else { return Ok(0) };
         let steps = stage.steps.iter().filter(|step| step.level >= level);
@@ -175,7 +175,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Before each step, asks for `lines` of those that lie ahead.
-    fn run_steps(&mut self, stage: &Stage, level: Level, lines: usize) -> Result {
+    fn run_steps(&mut self, stage: &NestStage, level: Level, lines: usize) -> Result {
         for step in stage.steps.iter().filter(|step| step.level == level) {
             self.ahead.take(lines).iter().copied().for_each(prefetch_far);
             let mut out = mem::take(&mut self.registers[step.register]);

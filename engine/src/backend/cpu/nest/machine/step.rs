@@ -1,15 +1,15 @@
 //! What each kind of step does with a tile.
 
-use super::Machine;
+use super::TileMachine;
 use crate::{
     backend::cpu::{
-        element::{Element, with_element},
+        element::{CpuElement, with_element},
         gemv::Multiply,
         grid::Grid,
         memory::Elements,
         nest::{
             dot, map,
-            plan::{Address, Linear, Stage, Step, Work},
+            plan::{Address, Linear, NestStage, TileStep, Work},
             register::Register,
         },
         simd::with_simd,
@@ -19,24 +19,24 @@ use crate::{
     ir::graph::op::{MapOp, Scalar},
 };
 
-impl Machine<'_> {
+impl TileMachine<'_> {
     fn lanes(&self) -> usize {
         self.rows * self.columns
     }
 
-    fn operand(&self, stage: &Stage, step: &Step, index: usize) -> &Register {
+    fn operand(&self, stage: &NestStage, step: &TileStep, index: usize) -> &Register {
         &self.registers[stage.steps[step.operands[index]].register]
     }
 
     /// Makes all operands of `step` valid in `lanes` lanes.
-    fn expand(&mut self, stage: &Stage, step: &Step, lanes: usize) {
+    fn expand(&mut self, stage: &NestStage, step: &TileStep, lanes: usize) {
         for operand in step.operands.iter().map(|&id| &stage.steps[id]) {
             self.registers[operand.register].expand(operand.dtype, lanes);
         }
     }
 
     /// Gives `out` one lane if that is enough for a function of the operands, and makes those as long.
-    fn match_operands(&mut self, stage: &Stage, step: &Step, out: &mut Register) {
+    fn match_operands(&mut self, stage: &NestStage, step: &TileStep, out: &mut Register) {
         let uniform = (0..step.operands.len()).all(|index| self.operand(stage, step, index).uniform);
         let lanes = if uniform { 1 } else { self.lanes() };
         self.expand(stage, step, lanes);
@@ -63,7 +63,7 @@ impl Machine<'_> {
         });
     }
 
-    fn map(&mut self, stage: &Stage, step: &Step, op: MapOp, out: &mut Register) -> Result {
+    fn map(&mut self, stage: &NestStage, step: &TileStep, op: MapOp, out: &mut Register) -> Result {
         let (Some(&last), count @ ..=3) = (step.operands.last(), step.operands.len()) else {
             return Err(Error::internal(format!("{op:?} has {} operands", step.operands.len())));
         };
@@ -81,7 +81,12 @@ impl Machine<'_> {
         map::apply(op, stage.steps[last].dtype, step.dtype, &operands[..count], out)
     }
 
-    pub(super) fn run_step<E: Multiply>(&mut self, stage: &Stage, step: &Step, out: &mut Register) -> Result {
+    pub(super) fn run_step<E: Multiply>(
+        &mut self,
+        stage: &NestStage,
+        step: &TileStep,
+        out: &mut Register,
+    ) -> Result {
         match &step.work {
             Work::Const(scalar) => out.set(step.dtype, *scalar),
             Work::Linear(linear) => self.linear(*linear, out),
@@ -141,7 +146,13 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn load<E: Element>(&self, stage: &Stage, step: &Step, address: Address, out: &mut Register) -> Result {
+    fn load<E: CpuElement>(
+        &self,
+        stage: &NestStage,
+        step: &TileStep,
+        address: Address,
+        out: &mut Register,
+    ) -> Result {
         let elements: Elements<E> = self.frame.elements(address.buffer)?;
         let added = (!step.operands.is_empty()).then(|| self.operand(stage, step, 0));
         match self.regular(address, added) {
@@ -156,12 +167,12 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn store<E: Element>(&mut self, stage: &Stage, step: &Step, address: Address) -> Result {
+    fn store<E: CpuElement>(&mut self, stage: &NestStage, step: &TileStep, address: Address) -> Result {
         let elements: Elements<E> = self.frame.elements(address.buffer)?;
         self.expand(stage, step, self.lanes());
         let values = self.operand(stage, step, 0).lanes();
         match self.regular(address, (step.operands.len() > 1).then(|| self.operand(stage, step, 1))) {
-            // SAFETY: `Plan::run` gives each tile of outer points to one thread. The points of a nest are
+            // SAFETY: `NestPlan::run` gives each tile of outer points to one thread. The points of a nest are
             // independent: no point stores an element that another point stores or that another row reads. The
             // program's verifier checks that wherever a nest replaces a buffer in place.
             Some(grid) => unsafe { elements.store(&grid, values) },
