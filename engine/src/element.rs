@@ -1,9 +1,6 @@
 //! The Rust types of elements.
 
-use bytemuck::pod_read_unaligned;
-use half::{bf16, f16};
-
-use crate::dtype::DType;
+use crate::dtype::{DType, for_each_dtype};
 
 /// A Rust type that an array's elements can have: `bool`, `i32`, `i64`, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: sealed::ElementBytes + Copy + 'static {
@@ -18,8 +15,8 @@ mod sealed {
     }
 }
 
-macro_rules! elements {
-    ($($ty:ty: $dtype:ident, $read:expr;)*) => {$(
+macro_rules! element {
+    ($dtype:ident, $ty:ty) => {
         impl Element for $ty {
             const DTYPE: DType = DType::$dtype;
         }
@@ -30,18 +27,16 @@ macro_rules! elements {
             }
 
             fn from_bytes(bytes: &[u8]) -> Vec<Self> {
-                bytes.chunks_exact(size_of::<Self>()).map($read).collect()
+                bytes.chunks_exact(size_of::<Self>()).map(element!(read $dtype)).collect()
             }
         }
-    )*};
+    };
+    (read Bool) => {
+        |byte| byte[0] != 0
+    };
+    (read $number:ident) => {
+        bytemuck::pod_read_unaligned
+    };
 }
 
-elements! {
-    bool: Bool, |byte| byte[0] != 0;
-    i32: I32, pod_read_unaligned;
-    i64: I64, pod_read_unaligned;
-    f16: F16, pod_read_unaligned;
-    bf16: BF16, pod_read_unaligned;
-    f32: F32, pod_read_unaligned;
-    f64: F64, pod_read_unaligned;
-}
+for_each_dtype!(element);

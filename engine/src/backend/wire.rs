@@ -1,6 +1,6 @@
 //! A program's collectives, as the communicators take them.
 
-use shardstep_collectives::{Collective as Operation, Element, Piece, Reduce};
+use shardstep_collectives::{Collective as Operation, Piece, Reduce};
 use shardstep_sharding::{Expr, Role};
 
 use crate::{
@@ -18,18 +18,6 @@ fn reduction(op: ReduceOp) -> Reduce {
         ReduceOp::Sum => Reduce::Sum,
         ReduceOp::Max => Reduce::Max,
         ReduceOp::Min => Reduce::Min,
-    }
-}
-
-pub(crate) fn element(dtype: DType) -> Element {
-    match dtype {
-        DType::Bool => Element::U8,
-        DType::I32 => Element::I32,
-        DType::I64 => Element::I64,
-        DType::F16 => Element::F16,
-        DType::BF16 => Element::BF16,
-        DType::F32 => Element::F32,
-        DType::F64 => Element::F64,
     }
 }
 

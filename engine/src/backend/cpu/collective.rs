@@ -31,7 +31,7 @@ impl HostCollective {
         let operation = wire::operation(&self.collective, seat, false, &|count| extent(count, sizes))?;
         memory::lend(spans, |mut buffers| {
             let (input, output) = buffers.input_and_output(input, output)?;
-            Ok(self.group.run(&operation, wire::element(dtype), input, output)?)
+            Ok(self.group.run(&operation, dtype.sent(), input, output)?)
         })?;
         Ok(wire::sent_bytes(&operation, seat, dtype))
     }

@@ -109,21 +109,3 @@ fn narrow_bf16(value: f32) -> bf16 {
     let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1);
     bf16::from_bits((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
 }
-
-/// Evaluates `$body` with `$name` as the [`CpuElement`] of `$dtype`.
-macro_rules! with_element {
-    ($dtype:expr, $name:ident => $body:expr) => {
-        with_element!(@ $dtype, $name, $body,
-            Bool u8, I32 i32, I64 i64, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
-    };
-    (@ $dtype:expr, $name:ident, $body:expr, $($variant:ident $type:ty),*) => {
-        match $dtype {
-            $($crate::DType::$variant => {
-                type $name = $type;
-                $body
-            })*
-        }
-    };
-}
-
-pub(super) use with_element;

@@ -2,12 +2,9 @@
 
 use std::ops::Range;
 
-use super::{
-    element::{CpuElement, with_element},
-    frame::Frame,
-    matmul,
-};
+use super::{element::CpuElement, frame::Frame, matmul};
 use crate::{
+    dtype::with_dtype,
     error::{Error, Result},
     ir::program::{Grouped, Indices, Matmul, Strided},
 };
@@ -25,7 +22,7 @@ pub(super) fn run(grouped: &Grouped, frame: &Frame) -> Result {
             tensor.offset = &tensor.offset + start * tensor.strides[*dim] as i64 + group * step;
         }
         match lookup {
-            Some(lookup) => with_element!(frame.dtype(matmul.lhs.buffer)?, E => {
+            Some(lookup) => with_dtype!(frame.dtype(matmul.lhs.buffer)?, plain E => {
                 run_on_copy::<E>(own, &matmul.lhs, lookup, start..end, frame)?
             }),
             None => matmul::run(&own, frame)?,

@@ -2,12 +2,13 @@
 
 use super::{
     cores::ELEMENT_WORK,
-    element::{CpuElement, Lane, with_element},
+    element::{CpuElement, Lane},
     frame::Frame,
     grid::Grid,
     memory::Elements,
 };
 use crate::{
+    dtype::with_dtype,
     error::Result,
     ir::program::{Indices, ScanScatter, Strided},
 };
@@ -16,7 +17,7 @@ use crate::{
 const ABREAST: usize = 64;
 
 pub(super) fn run(scan: &ScanScatter, frame: &Frame) -> Result {
-    with_element!(frame.dtype(scan.out.buffer)?, E => run_as::<E>(scan, frame))
+    with_dtype!(frame.dtype(scan.out.buffer)?, plain E => run_as::<E>(scan, frame))
 }
 
 /// The lines of a tensor along the dimension of the scan or the scatter.

@@ -285,7 +285,7 @@ fn stream_op(
         let group = pool.group(&collective.axes)?;
         let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
         let operation = exchange::operation(collective, bucket, seat)?;
-        let (element, sent_bytes) = (wire::element(dtype), wire::sent_bytes(&operation, seat, dtype));
+        let (element, sent_bytes) = (dtype.sent(), wire::sent_bytes(&operation, seat, dtype));
         let may_follow_data =
             group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
         let counts = may_follow_data.then(|| wire::counts(collective, seat));

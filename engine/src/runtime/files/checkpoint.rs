@@ -13,7 +13,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    format::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY},
+    format::{RANDOM_KEY, VERSION, VERSION_KEY},
     manifest::{BOXES_KEY, Boxes, MANIFEST_FILE, Manifest, file_name, hex},
 };
 use crate::{
@@ -107,7 +107,7 @@ impl Checkpoint {
     /// The element type of the tensor `name`, if it is stored in one that shardstep has.
     pub fn dtype(&self, name: &str) -> Option<DType> {
         let stored = self.tensors.get(name)?.dtype;
-        DTYPES.iter().find(|pair| pair.1 == stored).map(|pair| pair.0)
+        DType::ALL.iter().copied().find(|dtype| dtype.stored() == stored)
     }
 
     /// The note that [`Job::checkpoint`](crate::Job::checkpoint) was given, if that wrote the files.

@@ -7,7 +7,7 @@ use std::{
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::format::{DTYPES, RANDOM_KEY, VERSION, VERSION_KEY};
+use super::format::{RANDOM_KEY, VERSION, VERSION_KEY};
 use crate::{
     error::{Error, Result},
     runtime::{
@@ -32,8 +32,7 @@ pub(super) fn header(pool: &Pool, entries: &mut [HeaderEntry], metadata: (&str, 
         if !names.insert(name) {
             return Err(Error::new(format!("two arrays would be stored as `{name}`")));
         }
-        let stored = DTYPES.iter().find(|pair| pair.0 == array.dtype());
-        let dtype = stored.ok_or_else(|| Error::internal("an element type has no stored form"))?.1;
+        let dtype = array.dtype().stored();
         let start = end;
         end += shape.iter().product::<usize>() * array.dtype().bytes();
         tensors.push((name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) }));

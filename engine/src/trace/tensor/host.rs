@@ -5,11 +5,10 @@ use std::{
     io::{self, Write},
 };
 
-use half::{bf16, f16};
 use ndarray::{ArrayD, ArrayViewMutD};
 
 use crate::{
-    dtype::DType,
+    dtype::with_dtype,
     element::Element,
     error::{Error, Result},
     ir::{
@@ -55,15 +54,7 @@ impl Tensor {
     pub fn print(self, label: impl Display) {
         let label = label.to_string();
         let _copy = op("print", &[self], || {
-            let print = match self.element()? {
-                DType::Bool => print::<bool>,
-                DType::I32 => print::<i32>,
-                DType::I64 => print::<i64>,
-                DType::F16 => print::<f16>,
-                DType::BF16 => print::<bf16>,
-                DType::F32 => print::<f32>,
-                DType::F64 => print::<f64>,
-            };
+            let print = with_dtype!(self.element()?, T => print::<T>);
             self.call_back(move |shard| print(&label, &shard))
         });
     }

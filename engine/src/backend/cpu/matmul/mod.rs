@@ -9,7 +9,7 @@ use half::f16;
 
 use self::tile::{MatmulRoom, MatmulSide, MatmulTile, part_of};
 use super::{
-    element::{CpuElement, with_element},
+    element::CpuElement,
     frame::Frame,
     gemv::{FEW_VECTORS, Matrix, Multiply},
     grid::Grid,
@@ -17,7 +17,7 @@ use super::{
     simd::vector::WIDTH,
 };
 use crate::{
-    dtype::DType,
+    dtype::{DType, with_dtype},
     error::{Error, Result},
     ir::program::{
         Matmul, Strided,
@@ -36,7 +36,7 @@ thread_local! {
 pub(super) fn run(matmul: &Matmul, frame: &Frame) -> Result {
     match (frame.dtype(matmul.lhs.buffer)?, frame.dtype(matmul.out.buffer)?) {
         (DType::F16, DType::F32) => run_as::<f16, f32>(matmul, frame),
-        (dtype, _) => with_element!(dtype, E => run_as::<E, E>(matmul, frame)),
+        (dtype, _) => with_dtype!(dtype, plain E => run_as::<E, E>(matmul, frame)),
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::cmp::Ordering;
 
-use half::{bf16, f16};
-
 use super::register::Register;
 use crate::{
     backend::cpu::{
@@ -11,7 +9,7 @@ use crate::{
         math::{self, binary, unary, update},
         simd::with_simd,
     },
-    dtype::DType,
+    dtype::{DType, with_dtype},
     error::{Error, Result},
     ir::graph::op::{MapOp, ReduceOp},
 };
@@ -36,15 +34,11 @@ pub(super) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], o
 /// Rounds or wraps the lanes to `dtype`.
 pub(super) fn round(dtype: DType, register: &mut Register) {
     fn round_as<E: CpuElement>(register: &mut Register) {
-        update(register.lanes_mut(), |lane| E::narrow(lane).widen());
+        if size_of::<E>() < size_of::<E::Lane>() {
+            update(register.lanes_mut(), |lane| E::narrow(lane).widen());
+        }
     }
-    match dtype {
-        DType::Bool => round_as::<u8>(register),
-        DType::I32 => round_as::<i32>(register),
-        DType::F16 => round_as::<f16>(register),
-        DType::BF16 => round_as::<bf16>(register),
-        DType::I64 | DType::F32 | DType::F64 => {}
-    }
+    with_dtype!(dtype, plain E => round_as::<E>(register));
 }
 
 #[inline(always)]

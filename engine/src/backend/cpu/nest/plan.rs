@@ -142,11 +142,9 @@ impl NestPlan {
 }
 
 fn identity(op: ReduceOp, dtype: DType) -> Scalar {
-    let (least, most) = match dtype {
-        DType::Bool => (Scalar::Int(0), Scalar::Int(1)),
-        DType::I32 => (Scalar::Int(i32::MIN.into()), Scalar::Int(i32::MAX.into())),
-        DType::I64 => (Scalar::Int(i64::MIN), Scalar::Int(i64::MAX)),
-        _ => (Scalar::float(f64::NEG_INFINITY), Scalar::float(f64::INFINITY)),
+    let (least, most) = match dtype.integers() {
+        Some(range) => (Scalar::Int(*range.start()), Scalar::Int(*range.end())),
+        None => (Scalar::float(f64::NEG_INFINITY), Scalar::float(f64::INFINITY)),
     };
     match op {
         ReduceOp::Sum if dtype.is_float() => Scalar::float(0.0),

@@ -14,14 +14,14 @@ use shardstep_launch::{Options, Rank};
 use shardstep_sharding::{Expr, Layout, Mesh, Placement};
 
 use super::{
-    element::{CpuElement, with_element},
+    element::CpuElement,
     executor::Cpu,
     memory::lend,
     pool::{CpuPool, bytes_of},
 };
 use crate::{
     backend::executor::{Block, Call, Executor},
-    dtype::DType,
+    dtype::{DType, with_dtype},
     error::Result,
     ir::{graph::Graph, local::storage, program::Program, size::Size},
     passes::{compile, module::Module, target::Target},
@@ -223,7 +223,7 @@ impl Stored {
             values.indexed_iter().try_for_each(|(index, &value)| {
                 let address = self.address(index.slice());
                 // SAFETY: no other thread has the loan.
-                with_element!(self.dtype, E => unsafe { loan.elements::<E>(0)?.set(address, Number::of(value)) })
+                with_dtype!(self.dtype, plain E => unsafe { loan.elements::<E>(0)?.set(address, Number::of(value)) })
             })
         })
     }
@@ -234,7 +234,7 @@ impl Stored {
             let (loan, mut values) = (buffers.loan(&[]), Values::zeros(shape));
             for (index, value) in values.indexed_iter_mut() {
                 let address = self.address(index.slice());
-                *value = with_element!(self.dtype, E => loan.elements::<E>(0)?.get(address)?.value());
+                *value = with_dtype!(self.dtype, plain E => loan.elements::<E>(0)?.get(address)?.value());
             }
             Ok(values)
         })
@@ -243,7 +243,7 @@ impl Stored {
 
 /// `values`, rounded to `dtype`.
 fn rounded(dtype: DType, values: &Values) -> Values {
-    values.mapv(|value| with_element!(dtype, E => E::narrow(Number::of(value)).widen().value()))
+    values.mapv(|value| with_dtype!(dtype, plain E => E::narrow(Number::of(value)).widen().value()))
 }
 
 /// A plain einsum.

@@ -1,12 +1,11 @@
 //! The debug mode's look at each op's result, as a call on the host.
 
-use half::{bf16, f16};
 use shardstep_sharding::{Layout, Role};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::builder::Builder;
 use crate::{
-    dtype::DType,
+    dtype::{DType, with_dtype},
     error::Result,
     ir::{
         callback::{Callback, HostShard},
@@ -79,14 +78,9 @@ impl<'a> Probes<'a> {
 }
 
 pub(crate) fn has_nan(dtype: DType, bytes: &[u8]) -> bool {
-    fn any<T: bytemuck::Pod>(bytes: &[u8], is_nan: impl Fn(T) -> bool) -> bool {
+    fn any<T: bytemuck::Pod + PartialOrd>(bytes: &[u8]) -> bool {
+        let is_nan = |value: T| value.partial_cmp(&value).is_none();
         bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).any(is_nan)
     }
-    match dtype {
-        DType::F16 => any(bytes, f16::is_nan),
-        DType::BF16 => any(bytes, bf16::is_nan),
-        DType::F32 => any(bytes, f32::is_nan),
-        DType::F64 => any(bytes, f64::is_nan),
-        DType::Bool | DType::I32 | DType::I64 => false,
-    }
+    dtype.is_float() && with_dtype!(dtype, plain T => any::<T>(bytes))
 }

@@ -11,14 +11,8 @@ use super::{
     tile::{LoopTiling, product},
 };
 use crate::{
-    backend::cpu::{
-        ahead::Ahead,
-        cores::ELEMENT_WORK,
-        element::{Lane, with_element},
-        frame::Frame,
-        simd::prefetch_far,
-    },
-    dtype::DType,
+    backend::cpu::{ahead::Ahead, cores::ELEMENT_WORK, element::Lane, frame::Frame, simd::prefetch_far},
+    dtype::{DType, with_dtype},
     error::Result,
     ir::graph::op::{ReduceOp, Scalar},
 };
@@ -168,7 +162,7 @@ impl<'a> TileMachine<'a> {
             {
                 let mut grid = self.grid(address.at);
                 grid.start = grid.start.wrapping_add(stride.wrapping_mul(count as i64));
-                with_element!(step.dtype, E => self.ahead.add(self.frame.elements::<E>(address.buffer)?, &grid));
+                with_dtype!(step.dtype, plain E => self.ahead.add(self.frame.elements::<E>(address.buffer)?, &grid));
             }
         }
         Ok(self.ahead.len().div_ceil(steps.count().max(1)))
@@ -179,7 +173,7 @@ impl<'a> TileMachine<'a> {
         for step in stage.steps.iter().filter(|step| step.level == level) {
             self.ahead.take(lines).iter().copied().for_each(prefetch_far);
             let mut out = mem::take(&mut self.registers[step.register]);
-            with_element!(step.dtype, E => self.run_step::<E>(stage, step, &mut out))?;
+            with_dtype!(step.dtype, plain E => self.run_step::<E>(stage, step, &mut out))?;
             self.registers[step.register] = out;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use super::TileMachine;
 use crate::{
     backend::cpu::{
-        element::{CpuElement, with_element},
+        element::CpuElement,
         gemv::Multiply,
         grid::Grid,
         memory::Elements,
@@ -14,7 +14,7 @@ use crate::{
         },
         simd::with_simd,
     },
-    dtype::DType,
+    dtype::{DType, with_dtype},
     error::{Error, Result},
     ir::graph::op::{MapOp, Scalar},
 };
@@ -109,7 +109,7 @@ impl TileMachine<'_> {
                 self.match_operands(stage, step, out);
                 let starts = [0, 1].map(|index| self.operand(stage, step, index).lanes());
                 let dtype = self.frame.dtype(dot.matrix)?;
-                with_element!(dtype, Factor => dot::run::<Factor>(dot, self.frame, starts, out.lanes_mut()))?;
+                with_dtype!(dtype, plain Factor => dot::run::<Factor>(dot, self.frame, starts, out.lanes_mut()))?;
                 map::round(step.dtype, out);
             }
             Work::Fold(op) => {
