@@ -29,7 +29,7 @@ pub(crate) struct Rows {
 }
 
 /// The arguments of one run of a program.
-pub(crate) struct Call<'a> {
+pub(crate) struct Invocation<'a> {
     pub inputs: &'a [Block],
     pub results: &'a [Block],
     /// The value of each unbacked size that the caller gives, within its range and the graph's guards.
@@ -38,7 +38,7 @@ pub(crate) struct Call<'a> {
 
 /// Counts that show what a job has cost so far on one rank.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
+pub(crate) struct ExecutorUsage {
     pub captures: usize,
     /// The memory in blocks, the arena and workspaces, and the most that it has been.
     pub held_bytes: usize,
@@ -73,17 +73,17 @@ pub(crate) trait Executor {
     fn load(&self, program: Program) -> Result<Box<dyn Executable>>;
     /// Waits for all work, and reports any fault.
     fn finish(&self) -> Result;
-    fn usage(&self) -> Usage;
+    fn usage(&self) -> ExecutorUsage;
 }
 
 /// A loaded program.
 pub(crate) trait Executable {
     /// Whether `call` needs [`Executable::prepare`] first: a block has moved, or a size is in a new bucket.
-    fn is_stale(&self, call: &Call) -> bool;
+    fn is_stale(&self, call: &Invocation) -> bool;
     /// Warms up and captures, leaving the inputs untouched. All ranks call this if any one is stale.
-    fn prepare(&mut self, call: &Call) -> Result;
+    fn prepare(&mut self, call: &Invocation) -> Result;
     /// Starts the work. All ranks call this together, with equal sizes.
-    fn launch(&mut self, call: &Call) -> Result;
+    fn launch(&mut self, call: &Invocation) -> Result;
 }
 
 /// Says what an allocation that failed was for.

@@ -11,7 +11,7 @@ use super::{
     pool::{CpuPool, bytes_of},
 };
 use crate::{
-    backend::executor::{Block, Executable, Executor, Rows, Usage},
+    backend::executor::{Block, Executable, Executor, ExecutorUsage, Rows},
     error::{Error, Result},
     ir::program::Program,
 };
@@ -71,9 +71,9 @@ impl Executor for Cpu {
         self.pool.fault.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn usage(&self) -> Usage {
+    fn usage(&self) -> ExecutorUsage {
         let CpuPool { tally, arena_bytes, sent_bytes, .. } = &*self.pool;
-        Usage {
+        ExecutorUsage {
             captures: 0,
             held_bytes: tally.held.get(),
             peak_bytes: tally.peak.get(),

@@ -17,7 +17,7 @@ use super::{
     scan,
 };
 use crate::{
-    backend::executor::{Block, Call, Executable},
+    backend::executor::{Block, Executable, Invocation},
     error::{Error, Result},
     ir::{
         kernel::{BufferId, Def},
@@ -182,7 +182,7 @@ impl CpuExecutable {
 }
 
 /// The memory of `buffer` in this call.
-fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a HostBlock; 2]) -> Result<Span<'a>> {
+fn locate<'a>(buffer: &Buffer, call: &Invocation<'a>, [arena, host]: [&'a HostBlock; 2]) -> Result<Span<'a>> {
     let given = |blocks: &'a [Block], index: usize| {
         bytes_of(
             blocks.get(index).ok_or_else(|| Error::internal(format!("no block for {:?}", buffer.place)))?,
@@ -198,15 +198,15 @@ fn locate<'a>(buffer: &Buffer, call: &Call<'a>, [arena, host]: [&'a HostBlock; 2
 }
 
 impl Executable for CpuExecutable {
-    fn is_stale(&self, _: &Call) -> bool {
+    fn is_stale(&self, _: &Invocation) -> bool {
         false
     }
 
-    fn prepare(&mut self, _: &Call) -> Result {
+    fn prepare(&mut self, _: &Invocation) -> Result {
         Ok(())
     }
 
-    fn launch(&mut self, call: &Call) -> Result {
+    fn launch(&mut self, call: &Invocation) -> Result {
         // A later program that ran out of memory has taken the arena with it.
         self.pool.reserve(self.scratch_bytes, &self.name)?;
         let arena = self.pool.arena()?;

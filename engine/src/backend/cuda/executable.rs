@@ -14,7 +14,7 @@ use super::{
     sequence::{Addresses, Sequence},
 };
 use crate::{
-    backend::executor::{Block, Call, Executable, Executor, Memory},
+    backend::executor::{Block, Executable, Executor, Invocation, Memory},
     error::{Error, Result},
     ir::program::{
         Action, Buffer, Place, Program,
@@ -125,12 +125,12 @@ impl CudaExecutable {
         })
     }
 
-    fn position(&self, call: &Call) -> Option<usize> {
+    fn position(&self, call: &Invocation) -> Option<usize> {
         self.variants.iter().position(|variant| variant.bucket.contains(call.sizes))
     }
 
     /// The position of the variant for `call`, which all ranks make and warm up together if it is new.
-    fn variant(&mut self, call: &Call) -> Result<usize> {
+    fn variant(&mut self, call: &Invocation) -> Result<usize> {
         if let Some(position) = self.position(call) {
             return Ok(position);
         }
@@ -149,7 +149,7 @@ impl CudaExecutable {
         Ok(self.variants.len() - 1)
     }
 
-    fn addresses(&self, call: &Call) -> Result<Addresses> {
+    fn addresses(&self, call: &Invocation) -> Result<Addresses> {
         let slice = |buffer: &Buffer| {
             let bytes = buffer.bytes();
             let address = match buffer.place {
@@ -166,7 +166,7 @@ impl CudaExecutable {
     }
 
     /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.
-    fn enqueue(&self, leg: &Leg, variant: &BucketVariant, call: &Call) -> Result {
+    fn enqueue(&self, leg: &Leg, variant: &BucketVariant, call: &Invocation) -> Result {
         let (stream, capture) = (self.pool.queue.stream()?, variant.capture_for(call));
         self.pool.queue.name(&leg.name);
         for region in leg.regions.clone() {
@@ -187,7 +187,7 @@ impl CudaExecutable {
         Ok(())
     }
 
-    fn call_host(&self, leg: &Leg, call: &Call) -> Result {
+    fn call_host(&self, leg: &Leg, call: &Invocation) -> Result {
         let Some(instruction) = leg.host.map(|at| &self.program.instructions[at]) else { return Ok(()) };
         let Action::Host(host) = &instruction.action else {
             return Err(Error::internal("no call on the host"));
@@ -212,12 +212,12 @@ impl CudaExecutable {
 }
 
 impl Executable for CudaExecutable {
-    fn is_stale(&self, call: &Call) -> bool {
+    fn is_stale(&self, call: &Invocation) -> bool {
         self.position(call)
             .is_none_or(|at| self.has_graphs() && self.variants[at].capture_for(call).is_none())
     }
 
-    fn prepare(&mut self, call: &Call) -> Result {
+    fn prepare(&mut self, call: &Invocation) -> Result {
         let position = self.variant(call)?;
         if !self.has_graphs() {
             return Ok(());
@@ -246,7 +246,7 @@ impl Executable for CudaExecutable {
         Ok(())
     }
 
-    fn launch(&mut self, call: &Call) -> Result {
+    fn launch(&mut self, call: &Invocation) -> Result {
         let position = self.variant(call)?;
         let (pool, variant) = (&self.pool, &self.variants[position]);
         if self.uploaded != call.sizes {
@@ -272,18 +272,18 @@ impl Executable for CudaExecutable {
 }
 
 impl BucketVariant {
-    fn capture_for(&self, call: &Call) -> Option<&Capture> {
+    fn capture_for(&self, call: &Invocation) -> Option<&Capture> {
         self.capture.as_ref().filter(|capture| extents(call).eq(capture.blocks.iter().copied()))
     }
 }
 
 /// The address and size of each block of a call. One that is not on the GPU matches no capture.
-fn extents<'a>(call: &Call<'a>) -> impl Iterator<Item = (Address, usize)> + 'a {
+fn extents<'a>(call: &Invocation<'a>) -> impl Iterator<Item = (Address, usize)> + 'a {
     let extent = |block| GpuBlock::of(block).map_or((0, 0), |block| (block.address(), block.bytes()));
     call.inputs.iter().chain(call.results).map(extent)
 }
 
-fn block<'a>(call: &Call<'a>, place: Place) -> Result<&'a GpuBlock> {
+fn block<'a>(call: &Invocation<'a>, place: Place) -> Result<&'a GpuBlock> {
     let block = match place {
         Place::Input(input) => call.inputs.get(input),
         Place::Result(result) => call.results.get(result),

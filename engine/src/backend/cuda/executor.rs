@@ -11,7 +11,7 @@ use super::{
     pool::{GpuPool, SharedPool},
 };
 use crate::{
-    backend::executor::{Block, Executable, Executor, Rows, Usage},
+    backend::executor::{Block, Executable, Executor, ExecutorUsage, Rows},
     error::Result,
     ir::program::Program,
 };
@@ -70,7 +70,11 @@ impl Executor for SharedPool {
         self.faults.check()
     }
 
-    fn usage(&self) -> Usage {
-        Usage { captures: self.captures.get(), sent_bytes: self.sent_bytes.get(), ..self.memory.usage() }
+    fn usage(&self) -> ExecutorUsage {
+        ExecutorUsage {
+            captures: self.captures.get(),
+            sent_bytes: self.sent_bytes.get(),
+            ..self.memory.usage()
+        }
     }
 }

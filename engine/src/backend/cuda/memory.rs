@@ -12,7 +12,7 @@ use shardstep_device::{Address, Arena, Gpu, Heap, HeapMemory, HostMemory, Stream
 
 use super::queue::{Ticket, WorkQueue};
 use crate::{
-    backend::executor::{Block, Memory, Usage, no_scratch},
+    backend::executor::{Block, ExecutorUsage, Memory, no_scratch},
     error::{Error, Result},
     ir::program::ALIGNMENT,
 };
@@ -170,13 +170,13 @@ impl Allocator {
     }
 
     /// The counts of memory.
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> ExecutorUsage {
         let Meter { held, peak } = &*self.meter;
-        Usage {
+        ExecutorUsage {
             held_bytes: held.get(),
             peak_bytes: peak.get(),
             scratch_bytes: self.scratch.borrow().bytes(),
-            ..Usage::default()
+            ..ExecutorUsage::default()
         }
     }
 }

@@ -6,7 +6,7 @@ use shardstep_launch::{Device, Options, Rank};
 use shardstep_sharding::{Expr, Mesh, Role, Var};
 
 use crate::{
-    backend::executor::{Block, Call, Executable, Executor, Rows},
+    backend::executor::{Block, Executable, Executor, Invocation, Rows},
     dtype::DType,
     error::{Error, Result},
     ir::{
@@ -132,7 +132,7 @@ impl Shifter {
     fn check(&mut self, rank: &Rank, pool: &dyn Executor, rows: usize) -> Result {
         let x: Vec<_> = (0..rows * WIDTH).map(|i| (i + rows + rank.index()) as f32).collect();
         pool.write(&self.inputs[0], 0, bytemuck::cast_slice(&x))?;
-        let call = Call { inputs: &self.inputs, results: &self.results, sizes: &[rows as i64] };
+        let call = Invocation { inputs: &self.inputs, results: &self.results, sizes: &[rows as i64] };
         if rank.all_gather("a vote", &[self.executable.is_stale(&call).into()])?.concat().contains(&1) {
             let before = download::<u32>(pool, &self.inputs[0], WIDTH)?;
             rank.barrier("a warm-up")?;
@@ -189,7 +189,7 @@ fn gpu_threads_may_free_and_load_between_launches() {
         let mut shifter = Shifter::new(pool)?;
         shifter.check(rank, pool, 8)?;
         for turn in 0..12 {
-            let call = Call { inputs: &shifter.inputs, results: &shifter.results, sizes: &[8] };
+            let call = Invocation { inputs: &shifter.inputs, results: &shifter.results, sizes: &[8] };
             shifter.executable.launch(&call)?;
             if turn % rank.size() == rank.index() {
                 drop(super::executor(rank, &Mesh::parse("tp=4", None).unwrap())?);
@@ -209,7 +209,7 @@ fn gpu_a_launch_that_fails_on_one_thread_ends_all() {
         if rank.index() == 1 {
             shifter.inputs[1] = pool.alloc(4)?;
         }
-        shifter.executable.launch(&Call {
+        shifter.executable.launch(&Invocation {
             inputs: &shifter.inputs,
             results: &shifter.results,
             sizes: &[8],
@@ -228,8 +228,11 @@ fn gpu_a_failed_capture_leaves_the_pool_usable() {
         shifter.check(rank, pool, 8)?;
         // The collective refuses these, after the products have been recorded.
         let results = [0, 0].map(|result| shifter.results[result].clone());
-        let failure =
-            shifter.executable.prepare(&Call { inputs: &shifter.inputs, results: &results, sizes: &[8] });
+        let failure = shifter.executable.prepare(&Invocation {
+            inputs: &shifter.inputs,
+            results: &results,
+            sizes: &[8],
+        });
         assert!(failure.is_err_and(|error| error.to_string().contains("overlap")));
         shifter.check(rank, pool, 8)?;
         assert_eq!(pool.usage().captures, 2);

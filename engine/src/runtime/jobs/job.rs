@@ -12,6 +12,7 @@ use ndarray::{ArrayRef, Dimension};
 
 use super::create::Create;
 use crate::{
+    backend::executor::ExecutorUsage,
     element::Element,
     error::{Error, Result},
     runtime::{
@@ -218,7 +219,7 @@ impl Job {
 
     /// What the job has cost so far on this rank.
     pub fn usage(&self) -> Usage {
-        let crate::backend::executor::Usage { captures, held_bytes, peak_bytes, scratch_bytes, sent_bytes } =
+        let ExecutorUsage { captures, held_bytes, peak_bytes, scratch_bytes, sent_bytes } =
             self.pool.executor.usage();
         let (compiles, copied_bytes) = (self.pool.compiles.get(), self.pool.copied_bytes.get());
         Usage { compiles, captures, held_bytes, peak_bytes, scratch_bytes, copied_bytes, sent_bytes }

@@ -11,7 +11,7 @@ use shardstep_sharding::{Costs, Layout, Mesh};
 
 use super::{debug::Debugger, device::Device, ledger::Ledger, lockstep::Lockstep};
 use crate::{
-    backend::executor::{Block, Call, Executable, Executor, Rows},
+    backend::executor::{Block, Executable, Executor, Invocation, Rows},
     error::{Error, Result},
     ir::{
         dag::Guard,
@@ -175,7 +175,7 @@ impl Pool {
         results: &[Block],
     ) -> Result {
         let mut executable = self.compile(name, module)?.executable;
-        executable.launch(&Call { inputs, results, sizes: &[] })?;
+        executable.launch(&Invocation { inputs, results, sizes: &[] })?;
         self.ranks.slowly("running a program once", || self.executor.finish())
     }
 }

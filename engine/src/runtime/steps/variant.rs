@@ -10,7 +10,7 @@ use super::{
     trace::module,
 };
 use crate::{
-    backend::executor::{Block, Call, Executable},
+    backend::executor::{Block, Executable, Invocation},
     dtype::DType,
     error::{Error, OutOfRange, Result},
     ir::{dag::Guard, graph::Node, size::Symbol},
@@ -185,7 +185,7 @@ impl StepVariant {
     }
 
     pub fn is_stale(&self, inputs: &[Block], sizes: &[i64]) -> bool {
-        self.executable.is_stale(&Call { inputs, results: &self.result_blocks, sizes })
+        self.executable.is_stale(&Invocation { inputs, results: &self.result_blocks, sizes })
     }
 
     /// Starts the program on the bound inputs, and returns updates that were made in slots to their arrays.
@@ -197,7 +197,7 @@ impl StepVariant {
         sizes: &[i64],
         prepare: bool,
     ) -> Result {
-        let call = Call { inputs, results: &self.result_blocks, sizes };
+        let call = Invocation { inputs, results: &self.result_blocks, sizes };
         if prepare {
             let _span = tracing::info_span!("prepare", rank = pool.rank()).entered();
             pool.ranks.slowly("capturing", || self.executable.prepare(&call))?;

@@ -20,7 +20,7 @@ use super::{
     pool::{CpuPool, bytes_of},
 };
 use crate::{
-    backend::executor::{Block, Call, Executor},
+    backend::executor::{Block, Executor, Invocation},
     dtype::{DType, with_dtype},
     error::Result,
     ir::{graph::Graph, local::storage, program::Program, size::Size},
@@ -154,7 +154,8 @@ impl Machine {
             let inputs = inputs.iter().zip(&graph.inputs).map(upload).collect::<Result<Vec<_>>>()?;
             let node = &graph.nodes[graph.outputs[0].node];
             let result = Stored::new(cpu, node.dtype, &node.shape)?;
-            let call = Call { inputs: &inputs, results: std::slice::from_ref(&result.block), sizes: &sizes };
+            let call =
+                Invocation { inputs: &inputs, results: std::slice::from_ref(&result.block), sizes: &sizes };
             cpu.load(programs[rank].clone())?.launch(&call)?;
             cpu.finish()?;
             let shape: Vec<_> = node.shape.iter().map(|extent| extent.eval(&|_| sizes[0]) as usize).collect();
