@@ -3,13 +3,13 @@
 use crate::dtype::{DType, for_each_dtype};
 
 /// A Rust type that an array's elements can have: `bool`, `i32`, `i64`, `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: sealed::ElementBytes + Copy + 'static {
+pub trait Element: sealed::Bytes + Copy + 'static {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait ElementBytes: Sized {
+    pub trait Bytes: Sized {
         fn as_bytes(values: &[Self]) -> &[u8];
         fn from_bytes(bytes: &[u8]) -> Vec<Self>;
     }
@@ -21,7 +21,7 @@ macro_rules! element {
             const DTYPE: DType = DType::$dtype;
         }
 
-        impl sealed::ElementBytes for $ty {
+        impl sealed::Bytes for $ty {
             fn as_bytes(values: &[Self]) -> &[u8] {
                 bytemuck::cast_slice(values)
             }

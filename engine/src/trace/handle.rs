@@ -30,8 +30,8 @@ impl Handle {
 /// # Types
 /// - Among operands, floats rank above integers, and integers above bools. The result has the widest type
 ///   of the highest kind; `f16` with `bf16` gives `f32`.
-/// - A plain number, a [`Dim`] or a 0-d float tensor counts only for its kind, and takes the type of a
-///   tensor of that kind. On their own, plain numbers are `f32` or `i64`.
+/// - A plain number, a [`Dim`](crate::Dim) or a 0-d float tensor counts only for its kind, and takes the
+///   type of a tensor of that kind. On their own, plain numbers are `f32` or `i64`.
 /// - Functions that need floats, such as [`exp`](Tensor::exp), make `f32` of integers and bools.
 /// - Integers wrap. Their `/` rounds down, and gives 0 for a divisor of 0.
 /// - `&`, `|`, `^` and `!` are logical on bools and bitwise on integers.
