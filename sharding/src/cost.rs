@@ -31,6 +31,8 @@ pub struct Costs {
     pub links: Vec<Link>,
     /// The cost of one arithmetic operation.
     pub operation: Cost,
+    /// The same for a rule that [uses the tensor cores](crate::Rule::uses_tensor_cores).
+    pub tensor_core_operation: Cost,
     /// The cost of each byte that an op streams from memory.
     pub streamed_byte: Cost,
     /// A charge on each byte that a rank holds, which steers the search and is no part of a plan's cost.
@@ -38,11 +40,12 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// Prices for GPUs in one host, which do 20 trillion operations and read 3 TB in a second.
+    /// Round prices for ranks in one host, as tests use them. A real job's come from its model of the machine.
     pub fn new(mesh: &Mesh) -> Costs {
         Costs {
             links: vec![Link::WITHIN_HOST; mesh.sizes().len()],
             operation: 50,
+            tensor_core_operation: 5,
             streamed_byte: 333,
             held_byte: 0,
         }
@@ -51,7 +54,12 @@ impl Costs {
     /// Prices that count nothing but the bytes sent.
     pub fn bytes_only(mesh: &Mesh) -> Costs {
         let links = vec![Link { latency: 0, ..Link::WITHIN_HOST }; mesh.sizes().len()];
-        Costs { links, operation: 0, streamed_byte: 0, held_byte: 0 }
+        Costs { links, operation: 0, tensor_core_operation: 0, streamed_byte: 0, held_byte: 0 }
+    }
+
+    /// The cost of one operation, on the tensor cores or not.
+    pub fn arithmetic(&self, uses_tensor_cores: bool) -> Cost {
+        if uses_tensor_cores { self.tensor_core_operation } else { self.operation }
     }
 
     /// A collective over `axes` in which the busiest rank moves `bytes`. The slowest axis sets its pace.

@@ -65,6 +65,8 @@ pub struct Rule {
     pub streams: bool,
     /// The arithmetic operations of the unsplit op.
     pub work: Expr,
+    /// Whether those run on the tensor cores, which have a price of their own.
+    pub uses_tensor_cores: bool,
 }
 
 /// What an op does with one mesh axis, other than repeat its work along it.

@@ -1,5 +1,6 @@
 //! How much arithmetic an op of the global graph does.
 
+use super::machine::has_tensor_cores;
 use shardstep_sharding::Expr;
 
 use crate::ir::graph::{Graph, Node, op::Op};
@@ -26,4 +27,14 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         Op::Ring(ring) => (elements(shapes[0]) + elements(&node.shape)) * &ring.keys,
         Op::Attention(_) => (elements(shapes[0]) + elements(&node.shape)) * &shapes[1][node.shape.len() - 2],
     }
+}
+
+/// Whether the [`work_of`] an op is done by the tensor cores.
+pub(crate) fn uses_tensor_cores(graph: &Graph, node: &Node) -> bool {
+    is_matmul(&node.op) && has_tensor_cores(graph.nodes[node.inputs[0]].dtype)
+}
+
+/// Whether an op multiplies matrices, which it reads from memory.
+pub(crate) fn is_matmul(op: &Op) -> bool {
+    matches!(op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_) | Op::Ring(_))
 }

@@ -155,7 +155,7 @@ impl<'a> Prices<'a> {
             let transfer = transfer.evaluate(&|expr| expr.on_first_rank(self.sizes));
             self.costs.exchange(&transfer.axes, self.cargo(id).transfer_bytes(&transfer))
         });
-        work * self.costs.operation + streamed * self.costs.streamed_byte + exchange
+        work * self.costs.arithmetic(rule.uses_tensor_cores) + streamed * self.costs.streamed_byte + exchange
     }
 
     /// The bytes that an op reads of `value` in `layout`. Slicing an argument that the user left replicated

@@ -91,7 +91,7 @@ fn rivals(outline: &Outline, costs: &Costs, ranges: &[SizeRange], usual: &[usize
     if is_small {
         // Any collective outweighs all arithmetic, so this finds a plan without one if there is any.
         let links = vec![crate::Link::WITHIN_HOST; costs.links.len()];
-        let quiet = Costs { links, operation: 0, streamed_byte: 0, ..*costs };
+        let quiet = Costs { links, operation: 0, tensor_core_operation: 0, streamed_byte: 0, ..*costs };
         plans.push(best_at(&mut Prices::new(outline, &quiet, usual)));
         plans.extend(every_way_of_one_op(&mut Prices::new(outline, costs, usual)));
     }

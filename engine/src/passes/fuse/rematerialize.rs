@@ -2,7 +2,7 @@
 //! inputs anyway. That costs only a write. The earliest results go first, as they would be kept the longest.
 
 use crate::{
-    cost::{LAUNCH, MEMORY_BYTES_PER_SECOND, seconds},
+    cost::machine::MACHINE,
     ir::{
         kernel::{BufferId, Def, Nest},
         program::{Action, Instruction, Program},
@@ -21,11 +21,15 @@ pub(crate) fn rematerialize(mut program: Program) -> Program {
     if saved.is_empty() {
         return program;
     }
-    let total: f64 = program.instructions.iter().map(|next| seconds(&program, &next.action) - LAUNCH).sum();
+    let total: f64 = program
+        .instructions
+        .iter()
+        .map(|next| MACHINE.seconds(&program, &next.action) - MACHINE.launch)
+        .sum();
     let mut spare = total * SHARE_OF_TIME;
     let mut moves = Vec::new();
     for (buffer, maker, reader) in saved {
-        let cost = program.buffers[buffer].bytes() as f64 / MEMORY_BYTES_PER_SECOND;
+        let cost = program.buffers[buffer].bytes() as f64 / MACHINE.memory_bytes;
         let Some(made) = program.instructions[maker].action.only_nest().filter(|_| cost <= spare) else {
             continue;
         };

@@ -1,5 +1,6 @@
 //! A forward pass as a line of work, and the places where it is best cut in two.
 
+use crate::cost::work::uses_tensor_cores;
 use std::{cmp::Reverse, collections::HashMap, ops::Range};
 
 use shardstep_sharding::Cost;
@@ -109,7 +110,8 @@ impl<'a> Line<'a> {
             if node.source.call != graph.nodes[nodes[call_start]].source.call {
                 call_start = at;
             }
-            let mut cost = work_of(graph, node).bound() as Cost * costs.operation;
+            let mut cost =
+                work_of(graph, node).bound() as Cost * costs.arithmetic(uses_tensor_cores(graph, node));
             for &operand in node.operands() {
                 last_read.insert(operand, at);
                 let Kind::Weight(weight) = kinds[operand] else { continue };

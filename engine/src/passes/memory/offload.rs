@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use super::buffers::copy_of;
 use crate::{
-    cost::{LAUNCH, LINK_BYTES_PER_SECOND, seconds},
+    cost::machine::MACHINE,
     ir::{
         kernel::BufferId,
         program::{Instruction, Place, Program, Stream},
@@ -36,7 +36,7 @@ struct Trip {
 pub(crate) fn offload(mut program: Program) -> Program {
     let mut starts = vec![0.0];
     for instruction in &program.instructions {
-        starts.push(starts[starts.len() - 1] + seconds(&program, &instruction.action));
+        starts.push(starts[starts.len() - 1] + MACHINE.seconds(&program, &instruction.action));
     }
     let mut trips = idle_buffers(&program);
     let bytes = |trip: &Trip| program.buffers[trip.buffer].bytes();
@@ -88,7 +88,7 @@ fn idle_buffers(program: &Program) -> Vec<Trip> {
         action.writes().into_iter().for_each(|buffer| pending[buffer] = None);
         for buffer in action.reads() {
             let Some((written, released)) = pending[buffer].take() else { continue };
-            let seconds = LAUNCH + program.buffers[buffer].bytes() as f64 / LINK_BYTES_PER_SECOND;
+            let seconds = MACHINE.launch + program.buffers[buffer].bytes() as f64 / MACHINE.host_bytes;
             trips.push(Trip { buffer, seconds, written, released, turn, fetched: at, needed: at });
         }
     }

@@ -1,5 +1,6 @@
 //! The speed of the connections along each mesh axis, by which plans are priced.
 
+use crate::cost::machine::MACHINE;
 use std::{collections::BTreeMap, fs, io::Write, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -129,6 +130,6 @@ impl Links {
             None if crosses_hosts(axis) => Link::ACROSS_HOSTS,
             None => Link::WITHIN_HOST,
         };
-        Ok(Costs { links: mesh.names().iter().enumerate().map(link).collect(), ..Costs::new(mesh) })
+        Ok(MACHINE.costs(mesh.names().iter().enumerate().map(link).collect()))
     }
 }

@@ -1,5 +1,6 @@
 //! The rules that the solver gets for each op: its factors, with the user's placements and its work.
 
+use crate::cost::work::{is_matmul, uses_tensor_cores};
 use shardstep_sharding::{Pin, Rule};
 
 use super::linearity::linearity;
@@ -34,11 +35,12 @@ pub(super) fn rules(module: &Module, node: &Node) -> Result<Vec<Rule>> {
     }
     let mut rule = factors::of(&module.graph, node)?;
     rule.pins.extend(pins(module, node)?);
-    let streams = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_) | Op::Ring(_));
+    let (streams, uses_tensor_cores) = (is_matmul(&node.op), uses_tensor_cores(&module.graph, node));
     let rule = Rule {
         linear: linearity(&module.graph, node, module.options.keep_pending),
         work: work_of(&module.graph, node),
         streams,
+        uses_tensor_cores,
         ..rule
     };
     let ragged = of_own_selection(module, node, &rule);
