@@ -3,8 +3,8 @@
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgMatches, Args, ValueEnum, error::ErrorKind, parser::ValueSource};
-use shardstep::{Job, Plan};
-use shardstep_models::{Config, Result, Sampling, Wanted, Workload, locate, stored_dtype};
+use shardstep::{DType, Job, Plan};
+use shardstep_models::{Config, Result, Sampling, Training, Wanted, Workload, locate, stored_dtype};
 
 use super::{
     arguments::{Common, Ranks},
@@ -97,7 +97,10 @@ impl Explain {
             );
         }
         if trains {
-            return self.recipe.training(job, &self.common, (rows, length), 1, false)?.plan(job, config);
+            // The plan is for GPUs, on which `train` computes in this type.
+            let dtype = self.common.dtype().unwrap_or(DType::BF16);
+            let work = self.recipe.training(job, &self.common, (rows, length), 1, false)?;
+            return Training { dtype, ..work }.plan(job, config);
         }
         let dtype = self.common.dtype().map_or_else(|| stored_dtype(&folder), Ok)?;
         let memory_limit = self.common.memory_limit;
