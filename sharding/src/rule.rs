@@ -50,6 +50,9 @@ pub struct Rule {
     pub operands: Vec<Vec<Option<usize>>>,
     /// Likewise for the result.
     pub result: Vec<Option<usize>>,
+    /// Likewise for each result of an op that has several, whose `result` is then empty. One that has a reduced
+    /// factor is split along it, and the others have the reduction pending.
+    pub results: Vec<Vec<Option<usize>>>,
     /// The ways in which the op is linear.
     pub linear: Vec<Linear>,
     /// An operand from which the reductions start, and which must therefore count only once.
@@ -156,6 +159,11 @@ impl Rule {
     /// The layout in which `strategy` leaves the result.
     pub(crate) fn result_layout(&self, strategy: &Strategy) -> Layout {
         layout(&self.result, strategy, |used| self.leaves_pending(used))
+    }
+
+    /// The layout in which `strategy` leaves each of several results.
+    pub(crate) fn result_layouts(&self, strategy: &Strategy) -> impl Iterator<Item = Layout> {
+        self.results.iter().map(|dims| layout(dims, strategy, |used| self.leaves_pending(used)))
     }
 
     fn leaves_pending(&self, used: Use) -> Option<Reduction> {

@@ -3,15 +3,26 @@
 use super::machine::has_tensor_cores;
 use shardstep_sharding::Expr;
 
-use crate::ir::graph::{Graph, Node, op::Op};
+use crate::ir::graph::{
+    Graph, Node,
+    op::{Attention, Op},
+};
 
 /// The arithmetic that an op does. Fusion makes views and constants free.
 pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
     let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
     let elements = |shape: &[Expr]| shape.iter().product::<Expr>();
+    let attention = |options: Attention, keys: &Expr| {
+        let last = shapes[0].len() - 1;
+        // The kernel for dQ and the one for dK and dV both compute the scores and dP.
+        let [of_keys, of_values]: [usize; 2] = if options.is_backward { [4, 3] } else { [1, 1] };
+        elements(&shapes[0][..last]) * keys * (&shapes[0][last] * of_keys + &shapes[2][last] * of_values)
+    };
     match &node.op {
         Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::SendRecv { .. } => Expr::default(),
-        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => Expr::default(),
+        Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } | Op::Projection(_) => {
+            Expr::default()
+        }
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Expr::default()
         }
@@ -24,8 +35,8 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
             let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
             elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()
         }
-        Op::Ring(ring) => (elements(shapes[0]) + elements(&node.shape)) * &ring.keys,
-        Op::Attention(_) => (elements(shapes[0]) + elements(&node.shape)) * &shapes[1][node.shape.len() - 2],
+        Op::Ring(ring) => attention(ring.attention, &ring.keys),
+        Op::Attention(options) => attention(*options, &shapes[1][shapes[1].len() - 2]),
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
     dag::{Dag, DagNode},
     graph::op::{Attention, Contraction, Grouping, MapOp, ReduceOp, Scalar},
     prune::Effect,
+    results::Arity,
 };
 
 pub(crate) type LocalGraph = Dag<LocalOp>;
@@ -140,6 +141,7 @@ pub(crate) enum LocalOp {
     },
     /// If it is causal, query `i` sees the keys up to `i` plus this.
     Attention(Attention, Expr),
+    Projection(usize),
     Exchange(Exchange),
     Host(Callback),
     /// Each input at its spot. The other elements are unspecified.
@@ -154,6 +156,16 @@ impl Effect for LocalOp {
                 | LocalOp::SetSize(_)
                 | LocalOp::Exchange(Exchange { pattern: Pattern::Send(_), .. })
         )
+    }
+}
+
+impl Arity for LocalOp {
+    fn is_producer(&self) -> bool {
+        matches!(self, LocalOp::Attention(..))
+    }
+
+    fn picks(&self) -> Option<usize> {
+        if let LocalOp::Projection(result) = *self { Some(result) } else { None }
     }
 }
 

@@ -8,4 +8,5 @@ pub(crate) mod local;
 pub(crate) mod program;
 pub(crate) mod provenance;
 pub(crate) mod prune;
+pub(crate) mod results;
 pub(crate) mod size;

@@ -3,7 +3,7 @@
 use super::samples::{Tracing, decode_layer, in_a_ring, offloading, program, split, updating};
 use crate::{
     dtype::DType::{BF16, F32, I64},
-    ir::program::{Action, Place, Program, Stream, verify::verify},
+    ir::program::{Action, FlashPass, Place, Program, Stream, verify::verify},
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
 
@@ -124,6 +124,42 @@ fn attention_and_its_gradients_copy_no_heads() {
         [3, 2],
         "{both}"
     );
+}
+
+/// The pass of each attention in `program`, and which of its results that stores.
+fn flash_passes(program: &Program) -> Vec<(FlashPass, [bool; 2])> {
+    let pass = |action: &Action| match action {
+        Action::Attend(attend) => Some((attend.pass, attend.outs.each_ref().map(Option::is_some))),
+        _ => None,
+    };
+    program.instructions.iter().filter_map(|instruction| pass(&instruction.action)).collect()
+}
+
+#[test]
+fn a_result_of_attention_that_nothing_reads_is_not_stored() {
+    use FlashPass::{DkDv, Dq, Forward};
+    let passes = |wanted: &[usize]| {
+        flash_passes(&program(|t| {
+            let qkv = [0, 1, 2].map(|_| t.input([2, 80, 16], F32));
+            let loss = qkv[0].attention(qkv[1], qkv[2], AttentionOptions::new()).square().sum(..);
+            let sources = Vec::from_iter(wanted.iter().map(|&at| qkv[at]));
+            if wanted.is_empty() { vec![loss] } else { loss.grad(&sources) }
+        }))
+    };
+    assert_eq!(passes(&[]), [(Forward, [true, false])]);
+    assert_eq!(passes(&[0]), [(Forward, [true; 2]), (Dq, [true, false])]);
+    assert_eq!(passes(&[2]), [(Forward, [true; 2]), (DkDv, [false, true])]);
+    assert_eq!(passes(&[0, 1, 2]), [(Forward, [true; 2]), (Dq, [true, false]), (DkDv, [true; 2])]);
+}
+
+#[test]
+fn equal_attentions_are_one_op_though_each_has_a_gradient_of_its_own() {
+    let both = program(|t| {
+        let [q, k, v] = [0, 1, 2].map(|_| t.input([2, 80, 16], F32));
+        let [a, b] = [0, 1].map(|_| q.attention(k, v, AttentionOptions::new()));
+        (a * b.exp()).sum(..).grad(&vec![a, b])
+    });
+    assert_eq!(flash_passes(&both), [(FlashPass::Forward, [true, false])], "{both}");
 }
 
 #[test]

@@ -23,8 +23,8 @@ pub(super) const MARK: Op = Op::Map(MapOp::Cast);
 /// From the gradient of a mark, gives that of each of its inputs after the first.
 pub(super) type Pullback = Rc<dyn Fn(Tensor) -> Vec<Tensor>>;
 
-/// Computes an op's result from its operands, by other ops.
-pub(super) type Decomposition = Rc<dyn Fn(&[Tensor]) -> Result<Tensor>>;
+/// Computes an op's results from its operands, by other ops.
+pub(super) type Decomposition = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
 
 /// The marks of a trace that have a rule of their own. The others pass their gradient to their only input.
 pub(super) type Marks = HashMap<NodeId, Pullback>;

@@ -24,6 +24,7 @@ use crate::{
         dag::{Guard, NodeId},
         graph::{Graph, Node, op::Op},
         provenance::{Phase, Provenance},
+        results::{Arity, PRODUCER_TYPE, ResultType},
         size::{Symbol, is_from_data},
     },
 };
@@ -52,7 +53,7 @@ pub(crate) struct Tracer {
     pub cut_extents: Vec<Expr>,
     /// For each node, the first that has the same values.
     pub originals: Vec<NodeId>,
-    /// The floats that the user holds, which no other op may share.
+    /// The floats that the user holds, and the ops with several results. No other op may share them.
     variables: FxHashSet<NodeId>,
     /// The latest node for each op on the originals of its inputs.
     nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
@@ -116,7 +117,8 @@ impl Tracer {
         let key = (op, inputs.iter().map(|&input| self.originals[input]).collect(), shape, dtype);
         let twin = self.nodes_seen.get(&key).copied();
         let is_shared = |twin: &NodeId| {
-            !dtype.is_float() || self.graph.nodes[*twin].inputs == inputs && !self.variables.contains(twin)
+            !dtype.is_float() && key.0.picks().is_none()
+                || self.graph.nodes[*twin].inputs == inputs && !self.variables.contains(twin)
         };
         if let Some(twin) = twin.filter(is_shared) {
             return Ok(self.tensor(twin));
@@ -127,6 +129,20 @@ impl Tracer {
         self.originals[node] = twin.map_or(node, |twin| self.originals[twin]);
         self.nodes_seen.insert(key, node);
         Ok(self.tensor(node))
+    }
+
+    /// Adds an op with several results, and a projection for each.
+    pub fn add_producer(
+        &mut self,
+        op: Op,
+        inputs: &[Tensor],
+        results: Vec<ResultType>,
+    ) -> Result<Vec<Tensor>> {
+        let producer = self.add(op, inputs, Vec::new(), PRODUCER_TYPE)?;
+        // A projection that a later op added would not follow its producer directly.
+        self.variables.insert(producer.0.index);
+        let project = |(at, (shape, dtype))| self.add(Op::Projection(at), &[producer], shape, dtype);
+        results.into_iter().enumerate().map(project).collect()
     }
 
     /// Adds a node that equals no other, with the shape and the type of `like`.

@@ -108,7 +108,7 @@ impl<'a> Variations<'a> {
         if let Some(dim) = self.uneven_dimension(node) {
             return Ok(Variation::Cut(dim));
         }
-        if !node.operands().iter().any(|&operand| self.varies(operand)) {
+        if !self.graph.operands_behind(node).iter().any(|&operand| self.varies(operand)) {
             let is_moved = node.sizes().any(|size| uses_coordinate(size, self.axis));
             return Ok(if is_moved { Variation::Different } else { Variation::Same });
         }
@@ -127,7 +127,7 @@ impl<'a> Variations<'a> {
             Variation::Cut(dim) => dims[dim],
             _ => None,
         };
-        let inherited = node.operands().iter().zip(&rule.operands).find_map(of_operand);
+        let inherited = self.graph.operands_behind(node).iter().zip(&rule.operands).find_map(of_operand);
         inherited.or_else(|| rule.result[self.uneven_dimension(node)?])
     }
 
@@ -141,7 +141,9 @@ impl<'a> Variations<'a> {
         let (mut uses, needed) = (vec![Uses::default(); nodes.len()], self.graph.needed_by(results));
         results.iter().for_each(|&result| uses[result].is_shared = true);
         for (id, node) in nodes.iter().enumerate().rev().filter(|&(id, _)| needed[id]) {
-            for (&operand, asked) in node.operands().iter().zip(self.asked_of_operands(id, &uses[id])?) {
+            for (&operand, asked) in
+                self.graph.operands_behind(node).iter().zip(self.asked_of_operands(id, &uses[id])?)
+            {
                 let all = &mut uses[operand];
                 all.is_shared |= asked.is_shared;
                 for variation in asked.independent {
@@ -170,7 +172,7 @@ impl<'a> Variations<'a> {
             _ => {}
         }
         let rule = factors::of(self.graph, node)?;
-        let meets_variation = node.operands().iter().any(|&operand| self.varies(operand));
+        let meets_variation = self.graph.operands_behind(node).iter().any(|&operand| self.varies(operand));
         // The factors along which the ranks are to differ, with `None` for no factor in particular.
         let (is_shared, factors) = match (self.varies(id), self.cut_factor(node, &rule)) {
             (true, None) if !meets_variation => (true, Vec::new()),

@@ -31,10 +31,10 @@ impl Prices<'_> {
         way: &'w Way,
     ) -> impl Iterator<Item = LayoutId> + use<'w, '_> {
         let operands = &self.outline.values[user].operands;
-        let needs =
-            if self.outline.decider(user) == user { &way.needs[..] } else { std::slice::from_ref(&way.made) };
-        let is_first = move |&at: &usize| !(0..at).any(|b| operands[b] == value && needs[b] == needs[at]);
-        (0..operands.len()).filter(move |&at| operands[at] == value).filter(is_first).map(move |at| needs[at])
+        let like = (self.outline.decider(user) != user).then(|| self.outline.made(user, way));
+        let need = move |at: usize| like.unwrap_or_else(|| way.needs[at]);
+        let is_first = move |&at: &usize| !(0..at).any(|b| operands[b] == value && need(b) == need(at));
+        (0..operands.len()).filter(move |&at| operands[at] == value).filter(is_first).map(need)
     }
 
     /// The layouts that the users of `value` might share.
@@ -104,17 +104,17 @@ impl Prices<'_> {
         shareable: &[Option<LayoutId>],
     ) {
         let (outline, maker) = (self.outline, self.outline.decider(value));
-        let (menu, shared) = (&menus[maker], menus.len() + value);
-        problem.add([maker, shared], |[way, to]| {
-            shareable[to].map_or(0, |to| self.fetch(value, menu[way].made, to))
-        });
+        let made: Vec<_> = menus[maker].iter().map(|way| outline.made(value, way)).collect();
+        let shared = menus.len() + value;
+        problem
+            .add([maker, shared], |[way, to]| shareable[to].map_or(0, |to| self.fetch(value, made[way], to)));
         let mut needs = Vec::new();
         for &user in &outline.users[value] {
             let decider = outline.decider(user);
             let mut cost = |[way, from, wanted]: [usize; 3]| {
                 needs.clear();
                 needs.extend(self.needs(value, user, &menus[decider][wanted]));
-                needs.iter().map(|&need| self.take(value, menu[way].made, shareable[from], need).0).sum()
+                needs.iter().map(|&need| self.take(value, made[way], shareable[from], need).0).sum()
             };
             match decider == maker {
                 true => problem.add([maker, shared], |[way, from]| cost([way, from, way])),
@@ -125,24 +125,23 @@ impl Prices<'_> {
 
     /// The variables of a first plan, in which each op moves its operands as little as it can.
     fn follow_operands(&mut self, menus: &Menus, shareable: &[Vec<Option<LayoutId>>]) -> Vec<usize> {
-        let (mut ways, mut shared) = (Vec::<usize>::new(), Vec::new());
+        let (outline, mut ways, mut shared) = (self.outline, Vec::<usize>::new(), Vec::new());
         let latency = self.costs.links.iter().map(|link| link.latency).min().unwrap_or(0);
         for (id, value) in self.outline.values.iter().enumerate() {
             let moving = |&way: &usize| -> Cost {
                 let operands =
                     value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
-                let made = |maker: usize| menus[maker][ways[maker]].made;
+                let made = |v: usize| outline.made(v, &menus[outline.decider(v)][ways[outline.decider(v)]]);
                 let weight = |v: usize| if self.outline.is_resident[v] { RELUCTANCE } else { 1 };
-                let moves: Cost = operands
-                    .map(|(&v, &need)| weight(v) * self.fetch(v, made(self.outline.decider(v)), need))
-                    .sum();
+                let moves: Cost = operands.map(|(&v, &need)| weight(v) * self.fetch(v, made(v), need)).sum();
                 // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
                 let cuts = menus[id][way].strategy.len() as Cost;
                 moves + moves.min(1) * cuts * latency / 2
             };
             let way = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
             ways.push(way);
-            let made = Some(menus[id][way].made).filter(|&made| made != ANY).map(|made| self.layout(made));
+            let made = outline.made(id, &menus[outline.producer(id)][ways[outline.producer(id)]]);
+            let made = Some(made).filter(|&made| made != ANY).map(|made| self.layout(made));
             let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
             let complete = complete.map(|layout| self.id(layout));
             shared.push(shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0));

@@ -46,7 +46,8 @@ impl Prices<'_> {
                 menu.push(self.given_way(id, &axes));
             }
             let own = menus.get(self.outline.decider(id)).unwrap_or(&menu).len();
-            pairs += value.operands.iter().map(|&operand| menus[operand].len() * own - 1).sum::<usize>();
+            let producers = value.operands.iter().map(|&operand| self.outline.producer(operand));
+            pairs += producers.map(|producer| menus[producer].len() * own - 1).sum::<usize>();
             menus.push(menu);
         }
         (pairs <= SMALL_PAIRS).then_some(menus)
@@ -64,9 +65,13 @@ impl Prices<'_> {
         let Some(&(_, Use::Defer(linear, op))) = strategy.iter().find(|entry| entry.0 == axis) else {
             return true;
         };
-        let operands = rule.linear[linear].operands.iter().map(|&at| self.outline.values[id].operands[at]);
-        let mut ways = operands.flat_map(|operand| &menus[self.outline.decider(operand)]);
-        ways.any(|way| self.layout(way.made).placement(axis) == Placement::Partial(op))
+        let mut operands =
+            rule.linear[linear].operands.iter().map(|&at| self.outline.values[id].operands[at]);
+        operands.any(|operand| {
+            let mut made =
+                menus[self.outline.decider(operand)].iter().map(|way| self.outline.made(operand, way));
+            made.any(|made| self.layout(made).placement(axis) == Placement::Partial(op))
+        })
     }
 
     /// The ways that differ from `current` only on `axis`. Of the mesh, only the `known` axes count.
@@ -121,15 +126,14 @@ impl Prices<'_> {
                     dims.any(|(&factor, extent)| factor == pin.factor && extent.known() == Some(1))
                 })
             }
-            Origin::Like(_) | Origin::Result { .. } => false,
+            Origin::Like(_) | Origin::Projection { .. } | Origin::Result { .. } => false,
         })
     }
 
     fn cuts_a_one(&self, id: usize, way: &Way, axis: usize) -> bool {
-        let operands = self.outline.values[id].operands.iter().zip(&way.needs);
-        operands
-            .chain([(&id, &way.made)])
-            .any(|(&value, &layout)| self.is_one(value, self.layout(layout), axis))
+        let operands = self.outline.values[id].operands.iter().copied().zip(way.needs.iter().copied());
+        let results = self.outline.results(id).map(|result| (result, self.outline.made(result, way)));
+        operands.chain(results).any(|(value, layout)| self.is_one(value, self.layout(layout), axis))
     }
 
     fn is_one(&self, id: usize, layout: &Layout, axis: usize) -> bool {

@@ -34,6 +34,15 @@ pub enum Origin {
     Computed(Vec<Rule>),
     /// It is its operand, in the layout that is chosen for the earlier value at this position.
     Like(usize),
+    /// It is one of several results of an op, and lies as that op's strategy leaves it. It has no operands, so
+    /// nothing can move between the two.
+    Projection {
+        /// The position of the op's value, which has no dimensions and no users. If its layout is fixed, all its
+        /// results have that layout.
+        producer: usize,
+        /// A position in [`Rule::results`].
+        result: usize,
+    },
     /// It is its operand, in any layout.
     Result {
         /// Whether a reduction may stay pending.

@@ -13,9 +13,11 @@ pub(super) struct Outline<'a> {
     pub mesh: &'a Mesh,
     /// The distinct users of each value.
     pub users: Vec<Vec<usize>>,
+    /// For an op with several results, the values that are those.
+    pub projections: Vec<Vec<usize>>,
     /// For each value, the first one with the same shape and element size.
     pub alike: Vec<usize>,
-    /// For each value, the first one that also has the same origin and alike operands.
+    /// For each value, the first one that also has the same origin, and alike operands and results.
     pub twin: Vec<usize>,
     /// For each value, whether it is an argument that the user placed, or is made from one alone.
     pub is_resident: Vec<bool>,
@@ -25,28 +27,50 @@ impl<'a> Outline<'a> {
     pub fn new(values: &'a [Value], mesh: &'a Mesh) -> Self {
         let (mut shapes, mut ops) = (FxHashMap::default(), FxHashMap::default());
         let (mut users, mut alike, mut twin) = (vec![Vec::new(); values.len()], Vec::new(), Vec::new());
-        let mut is_resident = Vec::new();
+        let (mut projections, mut is_resident) = (users.clone(), Vec::new());
+        let mut results = vec![Vec::new(); values.len()];
         for (id, value) in values.iter().enumerate() {
+            alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
+            if let Origin::Projection { producer, result } = value.origin {
+                projections[producer].push(id);
+                results[producer].push((result, alike[id], value.life));
+            }
+        }
+        for ((id, value), results) in values.iter().enumerate().zip(results) {
             is_resident.push(match value.operands[..] {
                 [only] => is_resident[only],
                 _ => value.argument().is_some(),
             });
-            alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
             let tensors: Vec<_> = value.operands.iter().chain([&id]).map(|&id| alike[id]).collect();
             let arguments: Vec<_> = value.operands.iter().map(|&id| values[id].argument()).collect();
-            twin.push(*ops.entry((&value.origin, value.life, tensors, arguments)).or_insert(id));
+            twin.push(*ops.entry((&value.origin, value.life, tensors, arguments, results)).or_insert(id));
             for &operand in &value.operands {
                 if users[operand].last() != Some(&id) {
                     users[operand].push(id);
                 }
             }
         }
-        Outline { values, mesh, users, alike, twin, is_resident }
+        Outline { values, mesh, users, projections, alike, twin, is_resident }
     }
 
     /// The value whose way decides the layouts of value `id`.
     pub fn decider(&self, id: usize) -> usize {
+        self.producer(self.model(id))
+    }
+
+    /// The value that value `id` lies like, or else that value itself.
+    pub fn model(&self, id: usize) -> usize {
         if let Origin::Like(other) = self.values[id].origin { other } else { id }
+    }
+
+    /// The op of which value `id` is one of several results, or else that value itself.
+    pub fn producer(&self, id: usize) -> usize {
+        if let Origin::Projection { producer, .. } = self.values[id].origin { producer } else { id }
+    }
+
+    /// Value `id` and its projections: all that one of its ways makes.
+    pub fn results(&self, id: usize) -> impl Iterator<Item = usize> {
+        [id].into_iter().chain(self.projections[id].iter().copied())
     }
 
     /// The rules of value `id`; none unless an op computes it.

@@ -87,16 +87,16 @@ impl Prices<'_> {
         let mut at_hand: Vec<Vec<LayoutId>> = Vec::new();
         let mut choices = Vec::new();
         for (id, value) in outline.values.iter().enumerate() {
-            let (way, decided) = (&assignment.ways[id], &assignment.ways[outline.decider(id)]);
+            let (way, made) = (&assignment.ways[id], outline.made(id, &assignment.ways[outline.decider(id)]));
             let reshard = |(&operand, &need): (&usize, &LayoutId)| {
-                let need = if outline.decider(id) == id { need } else { decided.made };
+                let need = if outline.decider(id) == id { need } else { made };
                 self.reshard(operand, need, assignment, &mut at_hand[operand])
             };
             let operands: Vec<_> = value.operands.iter().zip(&way.needs).map(reshard).collect();
-            let layout = if way.made == ANY { operands[0].to() } else { self.layout(way.made) }.clone();
+            let layout = if made == ANY { operands[0].to() } else { self.layout(made) }.clone();
             let rule = self.outline.rules(id).get(way.rule);
             let transfer = rule.and_then(|rule| rule.transfer(&way.strategy, outline.mesh));
-            at_hand.push(vec![decided.made]);
+            at_hand.push(vec![made]);
             let strategy = way.strategy.clone();
             choices.push(Choice { operands, layout, rule: way.rule, transfer, runner_up: None, strategy });
         }
@@ -143,7 +143,7 @@ impl Prices<'_> {
 
     /// Gives each collective of `choices` its runner-up.
     pub(super) fn add_runners_up(&mut self, choices: &mut [Choice]) {
-        let mut ways = Vec::new();
+        let (outline, mut ways) = (self.outline, Vec::new());
         for (id, choice) in choices.iter().enumerate() {
             ways.push(match self.outline.rules(id).get(choice.rule) {
                 Some(rule) => self.way(id, choice.rule, rule, choice.strategy.clone()),
@@ -156,7 +156,9 @@ impl Prices<'_> {
                     reshard.steps.iter().filter(|s| s.travels()).flat_map(|s| s.axes.clone()).collect();
                 axes.dedup();
                 let operand = self.outline.values[id].operands[at];
-                let maker = self.rival(operand, &axes, &mut ways, |old, new| old.made != new.made);
+                let lies_otherwise =
+                    |old: &Way, new: &Way| outline.made(operand, old) != outline.made(operand, new);
+                let maker = self.rival(operand, &axes, &mut ways, lies_otherwise);
                 // Passing a reduction on only moves its collective to a later line.
                 let defers = |way: &Way| {
                     way.strategy
@@ -173,14 +175,17 @@ impl Prices<'_> {
         }
     }
 
-    /// The cheapest way for `value` that `differs` from its own, on one of `axes`.
+    /// The cheapest way to make `result` that `differs` from its own, on one of `axes`. For an op with several
+    /// results, the first one stands.
     fn rival(
         &mut self,
-        value: usize,
+        result: usize,
         axes: &[usize],
         ways: &mut [Rc<Way>],
         differs: impl Fn(&Way, &Way) -> bool,
     ) -> Option<RunnerUp> {
+        let value = self.outline.producer(result);
+        let result = self.outline.projections[result].first().copied().unwrap_or(result);
         let own = ways[value].clone();
         let mut rivals: Vec<_> =
             axes.iter().flat_map(|&axis| self.variations(value, Some(&own), axis)).collect();
@@ -193,9 +198,9 @@ impl Prices<'_> {
         };
         let (cost, way) = rivals.into_iter().map(cost_with).min_by_key(|rival| rival.0)?;
         Some(RunnerUp {
-            value,
+            value: result,
             operands: way.needs.iter().map(|&need| self.layout(need).clone()).collect(),
-            result: self.layout(way.made).clone(),
+            result: self.layout(self.outline.made(result, &way)).clone(),
             extra: cost.saturating_sub(self.cost_around(value, ways)),
         })
     }
@@ -203,7 +208,7 @@ impl Prices<'_> {
     /// The part of the total that depends on the way of `value`.
     fn cost_around(&mut self, value: usize, ways: &[Rc<Way>]) -> Cost {
         let mut moved = self.outline.values[value].operands.clone();
-        moved.push(value);
+        moved.extend(self.outline.results(value));
         moved.sort_unstable();
         moved.dedup();
         ways[value].cost + moved.into_iter().map(|moved| self.cost_of_moves(moved, ways)).sum::<Cost>()
@@ -211,7 +216,7 @@ impl Prices<'_> {
 
     /// The least that it costs to take `value` to its users.
     fn cost_of_moves(&mut self, value: usize, ways: &[Rc<Way>]) -> Cost {
-        let (outline, made) = (self.outline, ways[self.outline.decider(value)].made);
+        let (outline, made) = (self.outline, self.outline.made(value, &ways[self.outline.decider(value)]));
         let users = outline.users[value].iter();
         let mut needs: Vec<_> =
             users.flat_map(|&user| self.needs(value, user, &ways[outline.decider(user)])).collect();

@@ -31,7 +31,19 @@ pub(super) struct Way {
     /// The layout of each operand.
     pub needs: Vec<LayoutId>,
     pub made: LayoutId,
+    /// The layout of each of several results.
+    pub results: Vec<LayoutId>,
     pub cost: Cost,
+}
+
+impl Outline<'_> {
+    /// The layout of value `id`, if its decider takes `way`.
+    pub fn made(&self, id: usize, way: &Way) -> LayoutId {
+        match self.values[self.model(id)].origin {
+            Origin::Projection { result, .. } if !way.results.is_empty() => way.results[result],
+            _ => way.made,
+        }
+    }
 }
 
 pub(super) struct Prices<'a> {
@@ -112,7 +124,8 @@ impl<'a> Prices<'a> {
             Origin::Result { pending: false } => (SETTLED, ANY),
             _ => (ANY, ANY),
         };
-        Rc::new(Way { rule: 0, strategy: Vec::new(), needs: vec![need; value.operands.len()], made, cost: 0 })
+        let needs = vec![need; value.operands.len()];
+        Rc::new(Way { rule: 0, strategy: Vec::new(), needs, made, results: Vec::new(), cost: 0 })
     }
 
     /// The way that runs `strategy` of the value's rule number `number`.
@@ -123,26 +136,40 @@ impl<'a> Prices<'a> {
         }
         let (value, strategy) = (&self.outline.values[id], key.2.clone());
         let needs = (0..value.operands.len()).map(|at| self.id(rule.operand_layout(at, &strategy))).collect();
-        let made = rule.result_layout(&strategy);
-        // Other things being equal, complete a reduction early: rounding then matches one rank's best.
-        let steering = self.rent(id, &made, value.life) + Cost::from(made.pending().is_some());
-        // And split an argument, rather than slice it.
-        let unsplit =
-            if value.life == Life::Long { self.outline.mesh.sizes().len() - strategy.len() } else { 0 };
-        let cost = self.op(id, rule, &strategy) + steering + unsplit as Cost;
-        let way = Rc::new(Way { rule: number, strategy, needs, made: self.id(made), cost });
+        let made = self.id(rule.result_layout(&strategy));
+        let results = rule.result_layouts(&strategy).map(|layout| self.id(layout)).collect();
+        let cost = self.op(id, rule, &strategy);
+        let mut way = Way { rule: number, strategy, needs, made, results, cost };
+        way.cost += self.outline.results(id).map(|result| self.steering(result, &way)).sum::<Cost>();
+        let way = Rc::new(way);
         self.ways.insert(key, way.clone());
         way
+    }
+
+    /// The rent of a value that `way` makes, and the little that breaks ties.
+    fn steering(&self, id: usize, way: &Way) -> Cost {
+        let (life, made) = (self.outline.values[id].life, self.layout(self.outline.made(id, way)));
+        // Other things being equal, complete a reduction early: rounding then matches one rank's best.
+        let pending = Cost::from(made.pending().is_some());
+        // And split an argument, rather than slice it.
+        let unsplit =
+            if life == Life::Long { self.outline.mesh.sizes().len() - way.strategy.len() } else { 0 };
+        self.rent(id, made, life) + pending + unsplit as Cost
     }
 
     /// The cost of an op on the rank with the largest share of each factor.
     pub fn op(&self, id: usize, rule: &Rule, strategy: &Strategy) -> Cost {
         let (operands, mesh) = (&self.outline.values[id].operands, self.outline.mesh);
+        let of_result = |result: usize| match self.outline.values[result].origin {
+            Origin::Projection { result: at, .. } => (&rule.results[at], result),
+            _ => (&rule.result, result),
+        };
         let share = |work: u128, factor: usize| {
-            let tensors = rule.operands.iter().chain([&rule.result]).zip(operands.iter().chain([&id]));
-            let sizes = tensors.filter_map(|(dims, &tensor)| {
-                Some(self.cargo(tensor).shape[dims.iter().position(|&other| other == Some(factor))?])
-            });
+            let tensors = rule.operands.iter().zip(operands.iter().copied());
+            let sizes =
+                tensors.chain(self.outline.results(id).map(of_result)).filter_map(|(dims, tensor)| {
+                    Some(self.cargo(tensor).shape[dims.iter().position(|&other| other == Some(factor))?])
+                });
             let size = sizes.last().unwrap_or(1).max(1) as u128;
             let ranks = splitters(strategy, factor).map(|axis| mesh.sizes()[axis] as u128);
             work * ranks.fold(size, u128::div_ceil) / size

@@ -39,12 +39,14 @@ impl Prices<'_> {
         let first = best.clone();
         for (position, &axis) in axes.iter().enumerate() {
             let is_changed = |id: usize| {
-                let (old, new) = (&first.ways[id], &best.ways[id]);
-                old.made != new.made || old.needs != new.needs
+                let [old, new] =
+                    [&first, &best].map(|assignment| &assignment.ways[self.outline.producer(id)]);
+                old.made != new.made || old.results != new.results || old.needs != new.needs
             };
             // The last axis was solved with the others known, so only what they have since changed needs it again.
             let is_open = |id: usize| {
-                let around = self.outline.values[id].operands.iter().chain(&self.outline.users[id]);
+                let users = self.outline.results(id).flat_map(|result| &self.outline.users[result]);
+                let around = self.outline.values[id].operands.iter().chain(users);
                 position + 1 < axes.len() || around.copied().chain([id]).any(is_changed)
             };
             let is_open: Vec<_> = (0..best.ways.len()).map(is_open).collect();

@@ -50,7 +50,7 @@ fn check(job: &Job, functions: &[Function], counts: &[usize]) -> Outcome {
 
 #[test]
 fn ops_have_their_slopes_at_any_live_size() {
-    let functions: [Function; 13] = [
+    let functions: [Function; 14] = [
         |x| (x - 1.0).abs() + x.sqrt() + x.cos() + x.erf() + (x * 3.0).floor(),
         |x| (x - 1.0).gelu() + (1.0 - x).gelu_tanh() + x.pow(x.cos()) + x.pow(2) + x.clamp(0.5, 1.5),
         |x| x.pad(0, 2, 1).shift(0, -1) * x.shift(1, 1).pad(0, 1, 2),
@@ -73,6 +73,11 @@ fn ops_have_their_slopes_at_any_live_size() {
             Operation::new("blend", "ij,ij->j", |shards, _| (shards[0] * shards[1].cos()).sum(0))
                 .apply([x, x])
         },
+        |x| {
+            let attend = |x: Tensor| x.attention(x.cos(), x.square(), AttentionOptions::new());
+            let operation = Operation::new("attend", "bij->bij", move |shards, _| attend(shards[0]));
+            operation.whole("ij").apply([x.reshape([x.dim(0), 2.into(), 2.into()])])
+        },
         |x| x.place(Placement::new().shard(1, "b")).replicate("a").square(),
     ];
     on(Device::Cpu, "a=2,b=1", |job| check(job, &functions, &[5, 3]));
@@ -80,7 +85,8 @@ fn ops_have_their_slopes_at_any_live_size() {
 
 #[test]
 fn local_tensors_and_collectives_have_theirs() {
-    let functions: [Function; 6] = [
+    let functions: [Function; 7] = [
+        |x| x.local(ROWS).attention(x.cos(), x.square(), AttentionOptions::new()).global(x.shape(), ROWS),
         |x| (x.local(ROWS).square() * x.sum(..) + Dim::coordinate("a")).global(x.shape(), ROWS),
         |x| x.local(ROWS).sum(0).cos().global([4], Placement::new().pending(Reduce::Sum, "a")),
         |x| (x.local(ROWS) / x.local(ROWS).sum(0).all_reduce(Reduce::Sum, "a")).global(x.shape(), ROWS),

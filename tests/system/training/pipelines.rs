@@ -5,7 +5,9 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use shardstep::{Array, Check, Device, Job, Pipeline, Size, Step, Tensor, ndarray::Array2, scope};
+use shardstep::{
+    Array, AttentionOptions, Check, Device, Job, Pipeline, Size, Step, Tensor, ndarray::Array2, scope,
+};
 
 use super::{
     assert_near,
@@ -109,6 +111,21 @@ fn sizes_vary_and_the_host_is_called(device: Device) {
             assert_near(&values(&staged.run(&weights, &x)?), &values(&plain.run(&weights, &x)?));
         }
         assert_eq!(calls.load(Ordering::Relaxed), 6);
+        Ok(())
+    });
+}
+
+/// The attention reads no weight, so each stage computes it for itself.
+#[test]
+fn each_stage_that_needs_an_op_with_several_results_has_all_of_it() {
+    let function = |weights: &Vec<Tensor>, x: Tensor| {
+        let mixed = x.attention(x.cos(), x.sin(), AttentionOptions::new().causal());
+        weights.iter().fold(mixed, |y, &weight| y.matmul(weight).tanh() + mixed)
+    };
+    on(Device::Cpu, "pp=3", |job| {
+        let weights = job.create(new_weights).init(3)?;
+        let staged = job.step(function).pipeline(Pipeline::new("pp")).run(&weights, &batch())?;
+        assert_near(&values(&staged), &values(&job.step(function).run(&weights, &batch())?));
         Ok(())
     });
 }

@@ -1,4 +1,4 @@
-//! Attention and its gradients, a block of queries or keys at a time, over only the others that those meet.
+//! Flash attention and its gradients, a block of queries or keys at a time, over only the others that those meet.
 
 use std::ops::Range;
 
@@ -20,8 +20,8 @@ use crate::{
     dtype::DType,
     error::{Error, Result},
     ir::{
-        graph::op::{Attention, AttentionPart},
-        program::{Attend, Strided},
+        graph::op::Attention,
+        program::{Attend, FlashPass, Strided},
     },
 };
 
@@ -42,14 +42,14 @@ pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
 trait Score: Lane + Multiply<Lane = Self> {
     const UNSEEN: Self;
 
-    /// Turns scores into weights that sum to 1, and gives their log-sum.
+    /// Turns scores into weights that sum to 1, and gives their logsumexp.
     fn softmax(scores: &mut [Self], scale: f64) -> Self;
 
-    /// Turns scores into weights, and `slopes` from the gradients of those into the gradients of the scores.
-    /// `statistics` has the log-sum and the dot of each one's query.
+    /// Turns scores into weights, and `dp`, the gradients of those, into the gradients of the scores.
+    /// `statistics` has the logsumexp and the dot of each one's query.
     fn work_back(
         scores: &mut [Self],
-        slopes: &mut [Self],
+        dp: &mut [Self],
         statistics: impl Iterator<Item = [Self; 2]>,
         scale: f64,
     );
@@ -72,15 +72,15 @@ macro_rules! score {
 
             fn work_back(
                 scores: &mut [Self],
-                slopes: &mut [Self],
+                dp: &mut [Self],
                 statistics: impl Iterator<Item = [Self; 2]>,
                 scale: f64,
             ) {
-                for ((score, slope), [log_sum, dot]) in scores.iter_mut().zip(&mut *slopes).zip(statistics) {
-                    (*score, *slope) = (*score * scale as $type - log_sum, (*slope - dot) * scale as $type);
+                for ((score, ds), [logsumexp, dot]) in scores.iter_mut().zip(&mut *dp).zip(statistics) {
+                    (*score, *ds) = (*score * scale as $type - logsumexp, (*ds - dot) * scale as $type);
                 }
                 math::update(scores, #[inline(always)] |score| $exp(score));
-                slopes.iter_mut().zip(scores).for_each(|(slope, weight)| *slope *= *weight);
+                dp.iter_mut().zip(scores).for_each(|(ds, weight)| *ds *= *weight);
             }
         }
     )*};
@@ -209,13 +209,13 @@ struct Given<'a, E: Multiply> {
 #[derive(Default)]
 struct Room<L> {
     scores: Vec<L>,
-    slopes: Vec<L>,
+    dp: Vec<L>,
     copies: [Vec<L>; 2],
     packed: [Lines; 2],
 }
 
 struct Inputs<'a, E: Multiply> {
-    part: AttentionPart,
+    pass: FlashPass,
     scale: f64,
     q: Operand<'a, E>,
     k: Operand<'a, E>,
@@ -226,59 +226,59 @@ struct Inputs<'a, E: Multiply> {
 impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
     /// Computes its rows of both results, which start as those of rows that meet nothing.
     fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
-        let (Inputs { q, k, v, .. }, Room { scores, slopes, copies: [first, second], packed }) = (self, room);
+        let (Inputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed }) = (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
             meeting.dots(q, k, first, packed, scores)?;
-            for ((scores, _), log_sum) in meeting.met(scores).zip(&mut results[1]) {
+            for ((scores, _), logsumexp) in meeting.met(scores).zip(&mut results[1]) {
                 if !scores.is_empty() {
-                    *log_sum = Score::softmax(scores, self.scale);
+                    *logsumexp = Score::softmax(scores, self.scale);
                 }
             }
             return meeting.mix(v, scores, packed, &mut results[0]);
         };
-        let is_key = self.part == AttentionPart::OfKeys;
+        let is_key = self.pass == FlashPass::DkDv;
         let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
         meeting.dots(own[0], others[0], first, packed, scores)?;
-        meeting.dots(own[1], others[1], first, packed, slopes)?;
+        meeting.dots(own[1], others[1], first, packed, dp)?;
         let queries = if is_key { &meeting.others } else { &meeting.own };
-        let [log_sums, dots] = statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
-        let (log_sums, dots) = (log_sums.widen(first)?, dots.widen(second)?);
-        for (row, ((scores, start), (slopes, _))) in meeting.met(scores).zip(meeting.met(slopes)).enumerate()
-        {
+        let [logsumexps, dots] =
+            statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
+        let (logsumexps, dots) = (logsumexps.widen(first)?, dots.widen(second)?);
+        for (row, ((scores, start), (dp, _))) in meeting.met(scores).zip(meeting.met(dp)).enumerate() {
             if is_key {
-                let statistics = log_sums[start..].iter().zip(&dots[start..]).map(|(&a, &b)| [a, b]);
-                Score::work_back(scores, slopes, statistics, self.scale);
+                let statistics = logsumexps[start..].iter().zip(&dots[start..]).map(|(&a, &b)| [a, b]);
+                Score::work_back(scores, dp, statistics, self.scale);
             } else {
-                Score::work_back(scores, slopes, std::iter::repeat([log_sums[row], dots[row]]), self.scale);
+                Score::work_back(scores, dp, std::iter::repeat([logsumexps[row], dots[row]]), self.scale);
             }
         }
-        meeting.mix(others[0], slopes, packed, &mut results[0])?;
+        meeting.mix(others[0], dp, packed, &mut results[0])?;
         meeting.mix(others[1], scores, packed, &mut results[1])
     }
 }
 
 fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
-    let (batch, part, widths) = (frame.shape(&attend.batch)?, attend.options.part, attend.out_widths());
+    let (batch, pass, widths) = (frame.shape(&attend.batch)?, attend.pass, attend.out_widths());
     let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
     let operand = |tensor, width| Operand::<E>::new(frame, tensor, &batch, width);
     let statistic = |tensor| Operand::<E::Lane>::new(frame, tensor, &batch, 1);
-    let given = attend.given.as_ref().map(|[of_out, log_sums, dots]| -> Result<_> {
+    let given = attend.given.as_ref().map(|[of_out, logsumexps, dots]| -> Result<_> {
         Ok(Given {
             of_out: operand(of_out, attend.value_width)?,
-            statistics: [statistic(log_sums)?, statistic(dots)?],
+            statistics: [statistic(logsumexps)?, statistic(dots)?],
         })
     });
     let inputs = Inputs {
-        part,
-        scale: attend.options.scale.to_f64(),
+        pass,
+        scale: attend.scale.to_f64(),
         q: operand(&attend.q, attend.key_width)?,
         k: operand(&attend.k, attend.key_width)?,
         v: operand(&attend.v, attend.value_width)?,
         given: given.transpose()?,
     };
     let out = |at: usize| attend.outs[at].as_ref().map(|out| operand(out, widths[at])).transpose();
-    let (outs, log_sums) = match part {
-        AttentionPart::Output => ([out(0)?, None], attend.outs[1].as_ref().map(statistic).transpose()?),
+    let (outs, logsumexps) = match pass {
+        FlashPass::Forward => ([out(0)?, None], attend.outs[1].as_ref().map(statistic).transpose()?),
         _ => ([out(0)?, out(1)?], None),
     };
     let first_key = match &attend.first_key {
@@ -286,9 +286,9 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
         None => None,
     };
     let reach = frame.eval(&attend.reach)? as isize;
-    let others = |row: usize, first: usize| match part {
-        AttentionPart::OfKeys if row < first => 0..0,
-        AttentionPart::OfKeys => row.saturating_add_signed(-reach)..queries,
+    let others = |row: usize, first: usize| match pass {
+        FlashPass::DkDv if row < first => 0..0,
+        FlashPass::DkDv => row.saturating_add_signed(-reach)..queries,
         _ => first..keys.min((row + 1).saturating_add_signed(reach)),
     };
 
@@ -304,7 +304,7 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
             let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
             let met_by = |row: usize| others(row, usize::try_from(first).unwrap_or(0));
             let zero = E::Lane::default();
-            let blanks = [zero, if part == AttentionPart::Output { Score::UNSEEN } else { zero }];
+            let blanks = [zero, if pass == FlashPass::Forward { Score::UNSEEN } else { zero }];
             for ((result, width), blank) in results.iter_mut().zip(widths).zip(blanks) {
                 result.clear();
                 result.resize(own.len() * width, blank);
@@ -322,7 +322,7 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
             unsafe {
                 outs[0].iter().try_for_each(|out| out.store(member, &own, &results[0]))?;
                 outs[1].iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
-                log_sums.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
+                logsumexps.iter().try_for_each(|out| out.store(member, &own, &results[1]))?;
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use crate::{
     explain::{Collective, Rival},
     ir::graph::{
         Node,
-        op::{AttentionPart, MapOp, Op},
+        op::{MapOp, Op},
     },
     passes::shard::plan::{Goal, ShardingPlan, Task},
 };
@@ -41,26 +41,22 @@ impl ShardingPlan {
     /// The sends of a hop, or those of a whole round of a ring.
     fn own_collective(&self, task: &Task) -> Option<Collective> {
         let (node, mesh) = (self.node(task), self.module.whole_mesh());
+        let operand = |at: usize| self.node(&self.tasks[task.operands[at]]);
         let shard = |at: usize| {
-            let operand = self.node(&self.tasks[task.operands[at]]);
-            let shape = task.choice.operands[at].to().largest_shape(&operand.shape, mesh);
-            shape.iter().product::<Expr>() * operand.dtype.bytes()
+            let shape = task.choice.operands[at].to().largest_shape(&operand(at).shape, mesh);
+            shape.iter().product::<Expr>() * operand(at).dtype.bytes()
         };
-        let layout = &task.choice.layout;
-        let (kind, axis, [from, to], bytes, times) = match (task.target, &node.op) {
+        let (kind, moved, axis, [from, to], bytes, times) = match (task.target, &node.op) {
             (Goal::Node(_), &Op::SendRecv { from, to }) => {
                 let stages = self.module.stages.as_ref()?;
-                let ends = [Some(from), to].map(|stage| stages.confine(layout.clone(), stage));
-                ("send", stages.axis, ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
+                let ends = [Some(from), to].map(|stage| stages.confine(task.choice.layout.clone(), stage));
+                ("send", node, stages.axis, ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
             }
             (Goal::Node(_), Op::Ring(ring)) => {
-                let rounds = match ring.attention.part {
-                    AttentionPart::Output => 1,
-                    AttentionPart::OfKeys => 2,
-                    _ => return None,
-                };
-                let ends = [layout.clone(), layout.clone()];
-                ("ring", ring.axis, ends, shard(1) + shard(2), rounds * (mesh.sizes()[ring.axis] - 1))
+                // The keys and values go round, and in the backward op so do dK and dV.
+                let times = (1 + usize::from(ring.attention.is_backward)) * (mesh.sizes()[ring.axis] - 1);
+                let ends = [0; 2].map(|_| task.choice.operands[1].to().clone());
+                ("ring", operand(1), ring.axis, ends, shard(1) + shard(2), times)
             }
             _ => return None,
         };
@@ -73,7 +69,7 @@ impl ShardingPlan {
             bytes: self.module.graph.show(&(bytes * times)),
             moved_bytes: once * times as u128,
             seconds: seconds(self.module.target.costs.collective(&[axis], once)) * times as f64,
-            ..self.collective(&step, node, task, &None)
+            ..self.collective(&step, moved, task, &None)
         })
     }
 

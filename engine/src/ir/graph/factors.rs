@@ -4,11 +4,12 @@ use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Shared, Span};
 
 use super::{
     Graph, Node,
-    op::{Contraction, Grouping, Op, ReduceOp},
+    op::{Attention, Contraction, Grouping, Op, ReduceOp},
     reshape::runs,
 };
 use crate::error::Result;
 
+/// The rule of a projection is that of its producer, as if that had just the one result.
 pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
     let (shapes, dims) = (operand_shapes(graph, node), node.shape.len());
     Ok(match &node.op {
@@ -38,12 +39,17 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Grouped(grouping) => grouped(*grouping),
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
-        Op::Attention(_) => sharing(&Vec::from_iter(0..dims - 2), &shapes, dims),
-        Op::Ring(ring) => Rule {
-            pins: vec![Pin { axis: ring.axis, factor: Some(dims - 3) }],
-            reserved: Some(dims - 3),
-            ..sharing(&Vec::from_iter(0..dims - 2), &shapes, dims)
-        },
+        Op::Attention(options) => attention(*options, &shapes),
+        Op::Ring(ring) => {
+            let stripes = Some(shapes[0].len() - 3);
+            let pins = vec![Pin { axis: ring.axis, factor: stripes }];
+            Rule { pins, reserved: stripes, ..attention(ring.attention, &shapes) }
+        }
+        Op::Projection(result) => {
+            let mut rule = of(graph, &graph.nodes[node.inputs[0]])?;
+            rule.result = std::mem::take(&mut rule.results).swap_remove(*result);
+            rule
+        }
     })
 }
 
@@ -56,6 +62,14 @@ fn sharing(kept: &[usize], shapes: &[&[Expr]], dims: usize) -> Rule {
     let factors = |dims: usize| (0..dims).map(|dim| kept.iter().position(|&other| other == dim)).collect();
     let operands = shapes.iter().map(|shape| factors(shape.len())).collect();
     Rule { factors: vec![Factor::Free; kept.len()], operands, result: factors(dims), ..Rule::default() }
+}
+
+/// Only the leading dimensions may be split, which all operands and results share.
+fn attention(options: Attention, shapes: &[&[Expr]]) -> Rule {
+    let dims = shapes[0].len();
+    let mut rule = sharing(&Vec::from_iter(0..dims - 2), shapes, dims);
+    rule.results = vec![std::mem::take(&mut rule.result); if options.is_backward { 3 } else { 2 }];
+    rule
 }
 
 fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {

@@ -16,6 +16,7 @@ use self::op::{MapOp, Op};
 use super::{
     dag::{Dag, DagNode, NodeId},
     prune::Effect,
+    results::Arity,
     size::show,
 };
 use crate::error::{Error, Result};
@@ -54,6 +55,11 @@ impl Graph {
             .for_each(|node| (&node.op, &node.inputs, &node.shape, node.dtype).hash(&mut hasher));
         self.outputs.iter().for_each(|output| (output.node, output.updates).hash(&mut hasher));
         hasher.finish()
+    }
+
+    /// The inputs whose values `node` is computed from. For a projection, they are those of its producer.
+    pub fn operands_behind<'a>(&'a self, node: &'a Node) -> &'a [NodeId] {
+        node.op.picks().map_or(node, |_| &self.nodes[node.inputs[0]]).operands()
     }
 
     pub fn backward_passes(&self) -> usize {

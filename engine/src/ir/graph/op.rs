@@ -5,7 +5,13 @@ use std::sync::Arc;
 use shardstep_sharding::{Expr, Layout, Reduction};
 
 use super::custom::Custom;
-use crate::ir::callback::Callback;
+use crate::{
+    dtype::DType,
+    ir::{
+        callback::Callback,
+        results::{Arity, ResultType},
+    },
+};
 
 /// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
 /// It is already rounded to the type of its node.
@@ -111,20 +117,42 @@ pub(crate) struct Contraction {
     pub out: Vec<usize>,
 }
 
-/// `softmax(scale * q kᵀ) v` for `q [.., queries, d]`, `k [.., keys, d]` and `v [.., keys, dv]`, whose
-/// leading dimensions are equal. A last input, of `I64` and only those dimensions, hides the keys
-/// before that position. A query that sees no key gives zeros.
+/// Flash attention, or its backward op. Neither stores the scores.
+///
+/// It computes `softmax(scale * q kᵀ) v` for `q [.., queries, d]`, `k [.., keys, d]` and `v [.., keys, dv]`, whose
+/// leading dimensions are equal: in grouped-query attention (GQA), `k` and `v` are views that repeat heads. A last
+/// input, of `I64` and only those dimensions, hides the keys before that position. The results are the output and the
+/// logsumexp of each query's scores. For a query that sees no key, they are zeros and [`Attention::UNSEEN`].
+///
+/// The backward op takes three more inputs after `v`: the gradient of the output, the logsumexp, and in the shape of
+/// that, the dot of each row of the output with its gradient. Its results are the gradients dQ, dK and dV.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attention {
     /// Query `i` sees only the keys `j <= i + keys - queries`.
     pub causal: bool,
     pub scale: Scalar,
-    pub part: AttentionPart,
+    pub is_backward: bool,
 }
 
 impl Attention {
     /// Below any real score, yet finite, so that a query that sees no key makes no NaN.
     pub const UNSEEN: f64 = -1e30;
+    /// The position of the logsumexp among the results.
+    pub const LOGSUMEXP: usize = 1;
+
+    /// How many inputs precede the first keys.
+    pub fn float_inputs(self) -> usize {
+        if self.is_backward { 6 } else { 3 }
+    }
+
+    /// The results, for inputs of these shapes and this type.
+    pub fn results(self, [q, k, v]: [&[Expr]; 3], dtype: DType) -> Vec<ResultType> {
+        let rows_of = |width: Expr| [&q[..q.len() - 1], &[width]].concat();
+        match self.is_backward {
+            true => [q, k, v].map(|shape| (shape.to_vec(), dtype)).into(),
+            false => vec![(rows_of(v[v.len() - 1].clone()), dtype), (rows_of(1.into()), dtype.widened())],
+        }
+    }
 }
 
 /// An [`Attention`] whose rows are dealt out to the ranks along `axis`. The last leading dimension of each tensor has a
@@ -136,36 +164,6 @@ pub(crate) struct Ring {
     /// The rows of the whole. Further ones are padding.
     pub queries: Expr,
     pub keys: Expr,
-}
-
-/// What an [`Attention`] gives. The gradients take three more inputs after the values: the gradient of the output,
-/// the log-sums, and like those, the dot of each row of the output with its gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum AttentionPart {
-    Output,
-    /// The logarithm of each softmax's divisor, as `[.., queries, 1]` in the widened type;
-    /// [`Attention::UNSEEN`] where no key is seen.
-    LogSums,
-    // The gradients.
-    OfQueries,
-    OfKeys,
-    OfValues,
-}
-
-impl AttentionPart {
-    /// How many inputs precede the first keys.
-    pub fn float_inputs(self) -> usize {
-        if self.pass().0 == AttentionPart::Output { 3 } else { 6 }
-    }
-
-    /// The first of the two parts that one pass over the scores gives, and which of those this is.
-    pub fn pass(self) -> (AttentionPart, usize) {
-        match self {
-            AttentionPart::LogSums => (AttentionPart::Output, 1),
-            AttentionPart::OfValues => (AttentionPart::OfKeys, 1),
-            first => (first, 0),
-        }
-    }
 }
 
 /// A product in which the rows `starts[g]..ends[g]` belong to group `g`. Its inputs are two factors, and then those two
@@ -243,6 +241,8 @@ pub(crate) enum Op {
     },
     Attention(Attention),
     Ring(Box<Ring>),
+    /// The result at this position of the input, an op that has [several](crate::ir::results).
+    Projection(usize),
     /// The input, on another stage of a pipeline, or on all for `None`.
     SendRecv {
         from: usize,
@@ -267,6 +267,16 @@ pub(crate) enum Op {
     Custom(Arc<Custom<Op>>),
     /// The input, as a function on the host leaves it. It runs even if nothing uses its result.
     Host(Callback),
+}
+
+impl Arity for Op {
+    fn is_producer(&self) -> bool {
+        matches!(self, Op::Attention(_) | Op::Ring(_))
+    }
+
+    fn picks(&self) -> Option<usize> {
+        if let Op::Projection(result) = *self { Some(result) } else { None }
+    }
 }
 
 /// Why a tensor's layout is fixed.

@@ -17,7 +17,7 @@ use shardstep_sharding::Expr;
 use self::choice::KernelChoice;
 use super::{
     callback::Callback,
-    graph::op::{Attention, AttentionPart, MapOp},
+    graph::op::{MapOp, Scalar},
     kernel::{Access, Axis, BufferId, Def, Kernel, Nest, Value},
     local::{Pattern, Pieces, Window},
     provenance::Provenance,
@@ -167,10 +167,21 @@ pub(crate) struct SetSize {
     pub output: BufferId,
 }
 
-/// [`Attention`]. Each operand has a stride for each of its own dimensions.
+/// What one pass of flash attention over the scores gives. The backward op takes two, as dQ is a sum over the keys,
+/// and dK and dV are sums over the queries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum FlashPass {
+    /// The output and the logsumexp.
+    Forward,
+    Dq,
+    DkDv,
+}
+
+/// One pass of an [`Attention`](super::graph::op::Attention). Each operand has a stride for each of its own dimensions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attend {
-    pub options: Attention,
+    pub pass: FlashPass,
+    pub scale: Scalar,
     pub batch: Vec<Expr>,
     pub queries: Expr,
     pub keys: Expr,
@@ -181,23 +192,23 @@ pub(crate) struct Attend {
     pub q: Strided,
     pub k: Strided,
     pub v: Strided,
-    /// The further inputs of a gradient.
+    /// The further inputs of the backward op.
     pub given: Option<[Strided; 3]>,
     pub first_key: Option<Strided>,
-    /// Whole buffers for the two parts of the pass that `options.part` starts, as far as they are wanted.
+    /// Whole buffers for the results of the pass, as far as they are wanted.
     pub outs: [Option<Strided>; 2],
 }
 
 impl Attend {
     pub fn out_rows(&self) -> &Expr {
-        if self.options.part == AttentionPart::OfKeys { &self.keys } else { &self.queries }
+        if self.pass == FlashPass::DkDv { &self.keys } else { &self.queries }
     }
 
     pub fn out_widths(&self) -> [usize; 2] {
-        match self.options.part {
-            AttentionPart::OfKeys => [self.key_width, self.value_width],
-            AttentionPart::OfQueries => [self.key_width, 0],
-            _ => [self.value_width, 1],
+        match self.pass {
+            FlashPass::DkDv => [self.key_width, self.value_width],
+            FlashPass::Dq => [self.key_width, 0],
+            FlashPass::Forward => [self.value_width, 1],
         }
     }
 }

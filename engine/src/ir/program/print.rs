@@ -71,10 +71,9 @@ impl Display for Program {
                     format!("matmul {:?} in {} groups", grouped.matmul.shape, grouped.groups)
                 }
                 Action::SetSize(set) => format!("set u{}", set.symbol),
-                Action::Attend(attend) => format!(
-                    "attention of {} on {} keys, {:?}",
-                    attend.queries, attend.keys, attend.options.part
-                ),
+                Action::Attend(attend) => {
+                    format!("attention of {} on {} keys, {:?}", attend.queries, attend.keys, attend.pass)
+                }
                 Action::ScanScatter(scan) => {
                     let name = if scan.scatter.is_some() { "scatter" } else { "scan" };
                     format!("{name} {:?} along {}", scan.shape, scan.dim)

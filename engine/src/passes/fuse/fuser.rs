@@ -1,6 +1,6 @@
 //! The walk that decides, node by node, what is stored and what is computed where it is read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use shardstep_sharding::{Expr, Role, Var};
 
@@ -18,6 +18,7 @@ use crate::{
         local::{LocalOp, Window, position},
         program::{Action, Buffer, Place},
         provenance::Phase,
+        results::{Arity, Groups},
         size::{Symbol, show},
     },
 };
@@ -35,17 +36,13 @@ pub(super) struct Fuser<'a> {
     pub(super) needed_at: Vec<NodeId>,
     /// The buffers that products read as their vector.
     pub(super) vectors: HashSet<BufferId>,
-    /// For an attention, the earlier one whose pass over the scores gives it too.
-    pub(super) twins: HashMap<NodeId, NodeId>,
-    /// The reverse, for those that are stored.
-    pub(super) joined: HashMap<NodeId, NodeId>,
     pub(super) buffers: Vec<Buffer>,
     pub(super) faults: Vec<String>,
 }
 
 impl Fuser<'_> {
-    /// Meets the demands on a node. Gives its instruction, if it is not computed by nests.
-    pub(super) fn visit(&mut self, id: NodeId) -> Result<Option<Action>> {
+    /// Meets the demands on a node. Gives its instructions, if it is not computed by nests.
+    pub(super) fn visit(&mut self, id: NodeId) -> Result<Vec<Action>> {
         let mut demands = std::mem::take(&mut self.demands[id]);
         // Other ranks may need a collective of which this one reads nothing.
         if self.readers[id] > 0
@@ -60,23 +57,21 @@ impl Fuser<'_> {
         let host = self.host(id, &demands).map(|at| demands.swap_remove(at));
         demands.iter().for_each(|demand| self.load(id, demand));
         if let Some(host) = host {
-            return self.require_bounds(id).and_then(|()| self.store_beside(id, host)).map(|()| None);
+            return self.require_bounds(id).and_then(|()| self.store_beside(id, host)).map(|()| Vec::new());
         }
-        if self.stored[id].is_none() || matches!(self.nodes[id].op, LocalOp::Input(_)) {
-            return Ok(None);
+        let op = &self.nodes[id].op;
+        // A producer runs if any of its results is stored, and is their only instruction.
+        let mut stored = self.nodes.results(id).filter(|result| self.stored[result.1].is_some()).peekable();
+        if stored.peek().is_none() || op.picks().is_some() || matches!(op, LocalOp::Input(_)) {
+            return Ok(Vec::new());
         }
+        stored.try_for_each(|(_, result)| self.require_bounds(result))?;
         self.note_needs(id);
-        self.require_bounds(id)?;
-        if let Some(&twin) = self.twins.get(&id) {
-            self.buffer(twin);
-            self.joined.insert(twin, id);
-            return Ok(None);
-        }
-        let action = self.instruction(id)?;
-        if action.is_none() {
+        let actions = self.instructions(id)?;
+        if actions.is_empty() {
             self.store(id)?;
         }
-        Ok(action)
+        Ok(actions)
     }
 
     fn can_inline(&self, id: NodeId, demands: &[Demand]) -> bool {

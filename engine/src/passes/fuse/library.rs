@@ -1,7 +1,5 @@
 //! The ops that are instructions of their own, and never part of a nest.
 
-use std::collections::HashMap;
-
 use shardstep_sharding::Expr;
 
 use super::{
@@ -16,33 +14,20 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::op::{Attention, Contraction, Grouping},
-        local::{Exchange, LocalNode, LocalOp, Window},
+        local::{Exchange, LocalOp, Window},
         program::{
-            Action, Attend, Collective, Grouped, HostCall, Indices, Matmul, ScanScatter, SetSize, Strided,
+            Action, Attend, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, ScanScatter, SetSize,
+            Strided,
         },
+        results::Groups,
     },
 };
 
-/// For each attention in use, the earlier one with the same inputs whose pass over the scores gives it too.
-pub(super) fn twins(nodes: &[LocalNode], readers: &[usize]) -> HashMap<NodeId, NodeId> {
-    let (mut waiting, mut twins) = (HashMap::new(), HashMap::new());
-    for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| readers[id] > 0) {
-        let LocalOp::Attention(options, ref reach) = node.op else { continue };
-        let (part, slot) = options.part.pass();
-        let key = |slot: usize| (Attention { part, ..options }, reach, slot, &node.inputs);
-        match waiting.remove(&key(1 - slot)) {
-            Some(earlier) => twins.insert(id, earlier),
-            None => waiting.insert(key(slot), id),
-        };
-    }
-    twins
-}
-
 impl<'a> Fuser<'a> {
-    /// The instruction for node `id`, unless it is a kind that nests compute.
-    pub(super) fn instruction(&mut self, id: NodeId) -> Result<Option<Action>> {
+    /// The instructions for node `id`; none if it is a kind that nests compute.
+    pub(super) fn instructions(&mut self, id: NodeId) -> Result<Vec<Action>> {
         let node = &self.nodes[id];
-        Ok(Some(match &node.op {
+        Ok(vec![match &node.op {
             LocalOp::Contract(labels) if self.traits[id].origin.is_none() => self.matmul(id, labels)?,
             LocalOp::Grouped(grouping) => self.grouped(id, *grouping)?,
             &LocalOp::SetSize(symbol) => Action::SetSize(SetSize {
@@ -50,7 +35,7 @@ impl<'a> Fuser<'a> {
                 input: self.strided(node.inputs[0])?,
                 output: self.buffer(id),
             }),
-            LocalOp::Attention(options, reach) => self.attend(id, *options, reach)?,
+            LocalOp::Attention(options, reach) => return self.attention(id, *options, reach),
             LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
             LocalOp::Host(callback) => {
                 let (input, Strided { buffer: output, strides, .. }) =
@@ -69,8 +54,8 @@ impl<'a> Fuser<'a> {
                 let (index, fault) = (self.strided(node.inputs[1])?, self.fault(id, window));
                 self.scan(id, *dim, node.inputs[2], Some(Indices { index, window: window.clone(), fault }))?
             }
-            _ => return Ok(None),
-        }))
+            _ => return Ok(Vec::new()),
+        }])
     }
 
     fn strided(&mut self, id: NodeId) -> Result<Strided> {
@@ -154,7 +139,24 @@ impl<'a> Fuser<'a> {
         Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends, lookup })))
     }
 
-    fn attend(&mut self, id: NodeId, options: Attention, reach: &Expr) -> Result<Action> {
+    /// The passes over the scores that give the results which are stored.
+    fn attention(&mut self, id: NodeId, options: Attention, reach: &Expr) -> Result<Vec<Action>> {
+        let result = |at: usize| self.nodes.result(id, at).filter(|&result| self.stored[result].is_some());
+        let passes = match options.is_backward {
+            false => vec![(FlashPass::Forward, [result(0), result(1)])],
+            true => vec![(FlashPass::Dq, [result(0), None]), (FlashPass::DkDv, [result(1), result(2)])],
+        };
+        let wanted = passes.into_iter().filter(|(_, outs)| *outs != [None; 2]);
+        wanted.map(|(pass, outs)| self.attend(id, (options, reach), pass, outs)).collect()
+    }
+
+    fn attend(
+        &mut self,
+        id: NodeId,
+        (options, reach): (Attention, &Expr),
+        pass: FlashPass,
+        outs: [Option<NodeId>; 2],
+    ) -> Result<Action> {
         let nodes = self.nodes;
         let inputs = &nodes[id].inputs;
         let ([batch @ .., queries, key_width], [.., keys, value_width]) =
@@ -168,11 +170,10 @@ impl<'a> Fuser<'a> {
                 Error::new(format!("attention at {line}: the width of a head must be a fixed size"))
             })
         };
-        let ((part, slot), mut outs) = (options.part.pass(), [None, None]);
-        outs[slot] = Some(self.strided(id)?);
-        outs[1 - slot] = self.joined.remove(&id).map(|later| self.strided(later)).transpose()?;
+        let [first, second] = outs.map(|out| out.map(|out| self.strided(out)).transpose());
         Ok(Action::Attend(Box::new(Attend {
-            options: Attention { part, ..options },
+            pass,
+            scale: options.scale,
             batch: batch.to_vec(),
             queries: queries.clone(),
             keys: keys.clone(),
@@ -182,15 +183,12 @@ impl<'a> Fuser<'a> {
             q: self.strided(inputs[0])?,
             k: self.strided(inputs[1])?,
             v: self.strided(inputs[2])?,
-            given: match inputs[3..options.part.float_inputs()] {
+            given: match inputs[3..options.float_inputs()] {
                 [a, b, c] => Some([self.strided(a)?, self.strided(b)?, self.strided(c)?]),
                 _ => None,
             },
-            first_key: inputs
-                .get(options.part.float_inputs())
-                .map(|&first| self.strided(first))
-                .transpose()?,
-            outs,
+            first_key: inputs.get(options.float_inputs()).map(|&first| self.strided(first)).transpose()?,
+            outs: [first?, second?],
         })))
     }
 

@@ -20,7 +20,7 @@ mod simplify;
 mod storage;
 mod views;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use self::{fuser::Fuser, storage::count_readers};
 use crate::{
@@ -40,14 +40,12 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
         nodes,
         symbols: &graph.symbols,
         traits: policy::traits(nodes, &readers),
-        twins: library::twins(nodes, &readers),
         readers,
         demands: nodes.iter().map(|_| Vec::new()).collect(),
         drafts: Vec::new(),
         stored: vec![None; nodes.len()],
         needed_at: vec![NodeId::MAX; nodes.len()],
         vectors: HashSet::new(),
-        joined: HashMap::new(),
         buffers: Vec::new(),
         faults: Vec::new(),
     };
@@ -61,8 +59,8 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
 
     let mut actions = Vec::new();
     for id in (0..nodes.len()).rev() {
-        actions
-            .extend(fuser.visit(id)?.map(|action| (id, Instruction::new(action, nodes[id].source.clone()))));
+        let instruction = |action| (id, Instruction::new(action, nodes[id].source.clone()));
+        actions.extend(fuser.visit(id)?.into_iter().map(instruction));
     }
     actions.extend(fuser.drafts.into_iter().map(|mut draft| {
         let (root, source) = (draft.root, |id: NodeId| nodes[id].source.clone());

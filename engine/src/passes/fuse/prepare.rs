@@ -14,6 +14,7 @@ use crate::ir::{
     dag::{NodeId, Output},
     kernel::{LEAST_PADDED_ROW, MOST_VECTORS},
     local::{LocalGraph, LocalNode, LocalOp, volume},
+    results::Groups,
 };
 
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
@@ -66,13 +67,13 @@ const PADDED_ROW: usize = 64;
 impl Nodes {
     /// Lays a node out as suits its likely readers. It must have none yet.
     pub fn tailor(&mut self, id: NodeId) {
-        let node = &self[id];
+        let (node, producer) = (&self[id], &self[self.producer(id)]);
         let Some((row, rows)) = node.shape.split_last() else { return };
         let (mut order, mut pitch) = (Vec::from_iter(0..rows.len()), row.bound());
-        match node.op {
+        match producer.op {
             // Heads are usually joined again as they were split.
             LocalOp::Attention(..) if pitch > 1 => {
-                let Some(queries) = StridedView::find(self, node.inputs[0]) else { return };
+                let Some(queries) = StridedView::find(self, producer.inputs[0]) else { return };
                 order.sort_by_key(|&dim| Reverse(queries.strides[dim]));
             }
             LocalOp::Map(_) | LocalOp::Contract(_)

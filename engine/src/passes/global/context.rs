@@ -13,10 +13,11 @@ use crate::{
         dag::NodeId,
         graph::{
             Graph, Node, locality,
-            op::{Attention, AttentionPart, Op, Ring},
+            op::{Attention, Op, Ring},
             rewrite::Rewrite,
         },
         provenance::Provenance,
+        results::Groups,
     },
 };
 
@@ -24,11 +25,21 @@ pub(super) fn split_attention(graph: &Graph, mesh: &Mesh, name: &str) -> Result<
     let axis = mesh.axis(name).map_err(|cause| Error::new(format!("cannot split the context: {cause}")))?;
     let (ranks, is_local) = (mesh.sizes()[axis], locality::find(graph)?);
     let mut dealer = Dealer { axis, name, ranks, striped: HashMap::new() };
-    Ok(graph.rewritten(|new, id| match graph.nodes[id].op {
-        Op::Attention(attention) if ranks > 1 && !is_local[id] => {
-            dealer.attend(new, &graph.nodes[id], attention)
+    Ok(graph.rewritten(|new, id| {
+        let (node, producer) = (&graph.nodes[id], graph.nodes.producer(id));
+        let (Op::Attention(attention), true) = (&graph.nodes[producer].op, ranks > 1 && !is_local[id]) else {
+            return new.copy(node);
+        };
+        if id == producer {
+            return dealer.attend(new, &graph.nodes[graph.nodes.group(id)], *attention);
         }
-        _ => new.copy(&graph.nodes[id]),
+        // The ring's projections follow it in the order of the old ones.
+        let stripes = new.moved[producer] + (id - producer);
+        let whole = dealer.collect(new, stripes, &node.shape);
+        if !attention.is_backward && node.op == Op::Projection(Attention::LOGSUMEXP) {
+            dealer.striped.insert(whole, stripes);
+        }
+        whole
     }))
 }
 
@@ -41,28 +52,28 @@ struct Dealer<'a> {
 }
 
 impl Dealer<'_> {
-    fn attend(&mut self, new: &mut Rewrite, node: &Node, attention: Attention) -> NodeId {
+    /// Adds the ring for the `group` of an attention, with the stripes of its results.
+    fn attend(&mut self, new: &mut Rewrite, group: &[Node], attention: Attention) -> NodeId {
+        let node = &group[0];
         let operands: Vec<_> = node.inputs.iter().map(|&input| new.moved[input]).collect();
-        let dim = node.shape.len() - 2;
+        let dim = new.nodes[operands[0]].shape.len() - 2;
         let [queries, keys] = [0, 1].map(|at| new.nodes[operands[at]].shape[dim].clone());
         let stripe = |(at, &operand): (usize, &NodeId)| {
-            let striped = self.striped.get(&operand).copied().unwrap_or_else(|| {
-                match at < attention.part.float_inputs() {
+            let striped =
+                self.striped.get(&operand).copied().unwrap_or_else(|| match at < attention.float_inputs() {
                     true => self.deal(new, operand, &node.source),
                     false => self.repeat(new, operand, &node.source),
-                }
-            });
+                });
             self.striped.insert(operand, striped);
             striped
         };
         let inputs = operands.iter().enumerate().map(stripe).collect();
         let op = Op::Ring(Box::new(Ring { attention, axis: self.axis, queries, keys }));
-        let stripes = new.push(Node { op, inputs, shape: self.striped_shape(&node.shape), ..node.clone() });
-        let joined = self.collect(new, stripes, &node.shape);
-        if attention.part == AttentionPart::LogSums {
-            self.striped.insert(joined, stripes);
+        let ring = new.push(Node { op, inputs, ..node.clone() });
+        for result in &group[1..] {
+            new.push(Node { inputs: vec![ring], shape: self.striped_shape(&result.shape), ..result.clone() });
         }
-        joined
+        ring
     }
 
     /// `[.., ranks, rows of a stripe, width]`, for `[.., rows, width]`.

@@ -10,6 +10,7 @@ use crate::ir::{
     graph::{Graph, Node, op::Op},
     provenance::{Phase, Provenance},
     prune::Effect,
+    results::Groups,
 };
 
 /// Each of `regions` is a range of calls. A call that is in several belongs to the first.
@@ -25,7 +26,7 @@ pub(super) fn recompute(graph: &Graph, regions: &[Range<usize>]) -> Graph {
         let (mut missing, mut open) = (BTreeSet::new(), user.inputs.clone());
         while let Some(input) = open.pop() {
             if is_dropped[input] && !copies.contains_key(&(input, phase)) && missing.insert(input) {
-                open.extend(&graph.nodes[input].inputs);
+                open.extend(graph.nodes[input].inputs.iter().copied().chain(graph.nodes.group(input)));
             }
         }
         let mut add = |old: NodeId, source: Provenance| {
@@ -44,7 +45,8 @@ pub(super) fn recompute(graph: &Graph, regions: &[Range<usize>]) -> Graph {
     })
 }
 
-/// For each node, whether it lies in a region, and nothing but that and backward passes read it.
+/// For each node, whether it lies in a region, and nothing but that and backward passes read it. The
+/// results of one op are all dropped, or all saved.
 fn dropped(graph: &Graph, regions: &[Range<usize>]) -> Vec<bool> {
     let mut by_call = HashMap::new();
     for (region, calls) in regions.iter().enumerate().rev() {
@@ -59,5 +61,5 @@ fn dropped(graph: &Graph, regions: &[Range<usize>]) -> Vec<bool> {
             .iter()
             .for_each(|&input| is_dropped[input] &= region(&graph.nodes[input]) == region(user));
     }
-    is_dropped
+    (0..graph.nodes.len()).map(|id| graph.nodes.group(id).all(|member| is_dropped[member])).collect()
 }

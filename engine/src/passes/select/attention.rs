@@ -1,12 +1,9 @@
 //! Chooses among the kernels of attention.
 
 use crate::{
-    ir::{
-        graph::op::AttentionPart,
-        program::{
-            Attend, Program,
-            choice::{KernelChoice, KernelKind},
-        },
+    ir::program::{
+        Attend, FlashPass, Program,
+        choice::{KernelChoice, KernelKind},
     },
     passes::target::{GpuSpec, VECTOR_LOAD_BYTES},
 };
@@ -24,8 +21,7 @@ pub(super) fn choose(program: &Program, attend: &Attend, gpu: GpuSpec) -> Kernel
             "many queries of half floats suit the tensor cores",
         );
     };
-    let is_output_alone =
-        attend.options.part == AttentionPart::Output && matches!(attend.outs, [Some(_), None]);
+    let is_output_alone = attend.pass == FlashPass::Forward && matches!(attend.outs, [Some(_), None]);
     match is_output_alone {
         true if attend.queries.bound() < FRAGMENT => {
             KernelChoice::new(KernelKind::DecodeAttention, "few queries are bound by reading the keys")

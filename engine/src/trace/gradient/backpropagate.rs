@@ -8,6 +8,7 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::{locality, op::Op},
+        results::{Arity, Groups},
     },
     trace::{build::show_shape, handle::Tensor, marks::Decomposition, record::with, tracer::Tracer},
 };
@@ -31,11 +32,13 @@ pub(super) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Res
 fn through(
     decomposition: &Decomposition,
     inputs: &[Tensor],
-    gradient: Tensor,
+    gradients: &[Option<Tensor>],
 ) -> Result<Vec<Option<Tensor>>> {
     // Marks of their own keep apart operands that are one tensor, or are made from each other.
     let fresh = inputs.iter().map(|input| input.stopped()).collect::<Result<Vec<_>>>()?;
-    Ok(pull_back(&[(decomposition(&fresh)?, gradient)], &fresh)?.into_iter().map(Some).collect())
+    let results = decomposition(&fresh)?.into_iter().zip(gradients);
+    let pairs: Vec<_> = results.filter_map(|(result, &gradient)| Some((result, gradient?))).collect();
+    Ok(pull_back(&pairs, &fresh)?.into_iter().map(Some).collect())
 }
 
 /// The positions of the inputs of node `id` that its gradient flows to.
@@ -93,29 +96,36 @@ impl Backpropagation {
         if self.waiting[id].take().is_none() {
             return Ok(());
         }
-        let gradient = self.gradients[&id];
-        let (node, result, inputs, mark, flowing) = with(|tracer| {
+        let (node, results, inputs, mark, flowing) = with(|tracer| {
             let node = tracer.graph.nodes[id].clone();
             // An argument's gradient is part of the op that last added to it.
             if !node.inputs.is_empty() && self.call.replace(node.source.call) != Some(node.source.call) {
                 tracer.work_back(&node.source);
             }
             let inputs: Vec<_> = node.inputs.iter().map(|&input| tracer.tensor(input)).collect();
-            Ok((node, tracer.tensor(id), inputs, tracer.marks.get(&id).cloned(), flowing(tracer, id)))
+            // Nothing is pruned before the trace ends, so each result is at its position.
+            let results: Vec<_> = tracer.graph.nodes.results(id).map(|(_, id)| tracer.tensor(id)).collect();
+            Ok((node, results, inputs, tracer.marks.get(&id).cloned(), flowing(tracer, id)))
         })?;
+        // A projection keeps its gradient, and the producer's rule takes those of all results at once.
+        if node.op.picks().is_some() {
+            return Ok(());
+        }
+        let gradients: Vec<_> =
+            results.iter().map(|result| self.gradients.get(&result.0.index).copied()).collect();
         if let Op::Input(_) = node.op {
-            self.gradients.insert(id, gradient.like(result)?);
+            self.gradients.insert(id, self.gradients[&id].like(results[0])?);
         }
         let is_wanted = |at: usize| flowing.contains(&at) && self.waiting[node.inputs[at]].is_some();
         let wanted: Vec<_> = flowing.clone().filter(|&at| is_wanted(at)).collect();
         let parts = match mark {
             _ if wanted.is_empty() => return Ok(()),
-            Some(rule) => checked(rule(gradient), &inputs[1..])?,
+            Some(rule) => checked(rule(self.gradients[&id]), &inputs[1..])?,
             None => match with(|tracer| Ok(tracer.decompositions.get(&id).cloned()))?
                 .or_else(|| rules::decomposition(&node.op))
             {
-                Some(decomposition) => through(&decomposition, &inputs, gradient)?,
-                None => rules::pull_back(&node.op, &inputs, result, gradient, is_wanted)?,
+                Some(decomposition) => through(&decomposition, &inputs, &gradients)?,
+                None => rules::pull_back(&node.op, &inputs, &results, &gradients, is_wanted)?,
             },
         };
         for &at in &wanted {

@@ -7,7 +7,7 @@ use shardstep_sharding::Expr;
 use super::{attention, local};
 use crate::{
     error::{Error, Result},
-    ir::graph::op::{AttentionPart, Contraction, Grouping, MapOp, Op, ReduceOp},
+    ir::graph::op::{Contraction, Grouping, MapOp, Op, ReduceOp},
     trace::{
         build::node,
         dim::Dim,
@@ -17,27 +17,31 @@ use crate::{
     },
 };
 
-/// The gradient of each of the `inputs` that is `wanted`, from the `gradient` of the op's `result`.
+/// The gradient of each of the `inputs` that is `wanted`, from the `gradients` of those of the op's `results` that
+/// have one.
 pub(super) fn pull_back(
     op: &Op,
     inputs: &[Tensor],
-    result: Tensor,
-    gradient: Tensor,
+    results: &[Tensor],
+    gradients: &[Option<Tensor>],
     wanted: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<Tensor>>> {
-    if let Op::Attention(options) = op {
-        return Ok(attention::pull_back(*options, inputs, result, gradient)?.map(Some).into());
+    match (op, results, gradients) {
+        (Op::Attention(options), ..) => {
+            Ok(attention::pull_back(*options, inputs, results, gradients)?.into_iter().map(Some).collect())
+        }
+        (_, &[result], &[Some(gradient)]) => (0..inputs.len())
+            .map(|at| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose())
+            .collect(),
+        _ => Err(Error::internal(format!("{op:?} has no gradient for several results"))),
     }
-    (0..inputs.len())
-        .map(|at| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose())
-        .collect()
 }
 
 /// For a primitive that has no rule of its own, the same in others.
 pub(super) fn decomposition(op: &Op) -> Option<Decomposition> {
     match *op {
-        Op::Attention(options) if options.part != AttentionPart::Output => {
-            Some(Rc::new(move |inputs| attention::in_primitives(options, inputs)))
+        Op::Attention(options) if options.is_backward => {
+            Some(Rc::new(move |inputs| attention::backward_in_primitives(options, inputs)))
         }
         _ => None,
     }
@@ -117,6 +121,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Iota
         | Op::Attention(_)
         | Op::Ring(_)
+        | Op::Projection(_)
         | Op::SendRecv { .. }
         | Op::Custom(_) => {
             return Err(Error::internal(format!("{op:?} has no gradient for one input")));

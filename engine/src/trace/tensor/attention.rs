@@ -5,10 +5,11 @@ use shardstep_sharding::Expr;
 use super::operand::{common_shape, common_type, float};
 use crate::{
     error::{Error, Result},
-    ir::graph::op::{Attention, AttentionPart, Op},
+    ir::graph::op::{Attention, Op},
     trace::{
-        build::{composite, is_one, node, show_shape},
+        build::{composite, is_one, show_shape},
         handle::Tensor,
+        record::with,
     },
 };
 
@@ -67,7 +68,7 @@ impl Tensor {
             let attention = Attention {
                 causal: options.causal,
                 scale: float(scale, dtype.widened())?,
-                part: AttentionPart::Output,
+                is_backward: false,
             };
             let first = options.first_key.map(|first| Stack::of_first_keys(first, &q.leading)).transpose()?;
             let stacks: Vec<_> = [q, k, v].into_iter().chain(first).collect();
@@ -115,16 +116,23 @@ impl Stack {
     }
 }
 
-/// The primitive, on queries, keys, values and perhaps first keys.
+/// The output of the primitive, on queries, keys, values and perhaps first keys.
 fn attend(attention: Attention, stacks: &[Stack]) -> Result<Tensor> {
     let leading = stacks.iter().try_fold(Vec::new(), |shape, stack| common_shape(&shape, &stack.leading))?;
     let expand = |stack: &Stack| stack.tensor.expand(&[&leading[..], &stack.matrix].concat());
     let inputs = stacks.iter().map(expand).collect::<Result<Vec<_>>>()?;
-    let shape = [leading, vec![stacks[0].matrix[0].clone(), stacks[2].matrix[1].clone()]].concat();
-    node(Op::Attention(attention), &inputs, shape, inputs[0].element()?)
+    Ok(flash_attention(attention, &inputs)?[0])
 }
 
-/// Parts the heads into `groups` and the members of each, along which the keys then broadcast.
+/// The results of the primitive or of its backward op, on `inputs` whose leading dimensions are equal.
+pub(crate) fn flash_attention(attention: Attention, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let [q, k, v] = [inputs[0].extents()?, inputs[1].extents()?, inputs[2].extents()?];
+    let results = attention.results([&q, &k, &v], inputs[0].element()?);
+    with(|tracer| tracer.add_producer(Op::Attention(attention), inputs, results))
+}
+
+/// Grouped-query attention (GQA). Parts the heads into `groups` and the members of each, along which the keys then
+/// broadcast.
 fn attend_in_groups(attention: Attention, stacks: &[Stack], heads: &Expr, groups: &Expr) -> Result<Tensor> {
     let members = heads.div_floor(groups);
     ensure!(&members * groups == *heads, "the queries' heads must be a multiple of the keys' heads");

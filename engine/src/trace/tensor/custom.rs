@@ -125,9 +125,10 @@ impl Operation {
                 self.clone(),
             );
             with(|tracer| {
-                tracer
-                    .decompositions
-                    .insert(tracer.id(result)?, Rc::new(move |operands| own.on_whole_tensors(operands)));
+                tracer.decompositions.insert(
+                    tracer.id(result)?,
+                    Rc::new(move |operands| Ok(vec![own.on_whole_tensors(operands)?])),
+                );
                 Ok(result)
             })
         })

@@ -15,10 +15,12 @@ use crate::{
     },
 };
 
-/// A value's own cost, the layouts in which it takes its operands, and the one that it makes.
-type Way = (Cost, Vec<LayoutId>, LayoutId);
+/// A value's own cost, the layouts in which it takes its operands, and the one that it makes, or those of
+/// its several results.
+type Way = (Cost, Vec<LayoutId>, Vec<LayoutId>);
 
-fn random_graph(ops: usize, axes: usize, rng: &mut Rng) -> Graph {
+/// Only with four `kinds` of ops does one have several results.
+fn random_graph(ops: usize, kinds: u8, axes: usize, rng: &mut Rng) -> Graph {
     let (mut graph, sides) = (Graph::default(), [0; 2].map(|_| [1, 3, 64, 1000, 4096][rng.usize(..5)]));
     let placements = |rng: &mut Rng| {
         Vec::from_iter((0..axes).map(|_| [Replicate, Shard(0), Shard(1), Partial(Sum)][rng.usize(..4)]))
@@ -32,17 +34,21 @@ fn random_graph(ops: usize, axes: usize, rng: &mut Rng) -> Graph {
     for _ in 0..ops {
         let [m, k, n] = [0; 3].map(|_| sides[rng.usize(..2)]);
         let a = operand(&mut graph, [m, k], rng);
-        made.push(match rng.u8(..3) {
-            0 => graph.relu(a),
+        match rng.u8(..kinds) {
+            0 => made.push(graph.relu(a)),
             1 => {
                 let b = operand(&mut graph, [m, k], rng);
-                graph.add(a, b)
+                made.push(graph.add(a, b));
+            }
+            2 => {
+                let b = operand(&mut graph, [k, n], rng);
+                made.push(graph.matmul(a, b));
             }
             _ => {
                 let b = operand(&mut graph, [k, n], rng);
-                graph.matmul(a, b)
+                made.extend(graph.three_results(a, b));
             }
-        });
+        }
     }
     for id in made {
         match rng.u8(..3) {
@@ -63,14 +69,19 @@ fn all_ways(prices: &mut Prices, id: usize) -> Vec<Way> {
         let way = |strategy| {
             let needs =
                 (0..value.operands.len()).map(|at| prices.id(rule.operand_layout(at, strategy))).collect();
-            (prices.op(id, rule, strategy), needs, prices.id(rule.result_layout(strategy)))
+            let only = rule.results.is_empty().then(|| rule.result_layout(strategy));
+            let made = rule.result_layouts(strategy).chain(only).map(|layout| prices.id(layout)).collect();
+            (prices.op(id, rule, strategy), needs, made)
         };
         strategies.iter().map(way).collect()
     };
     match &value.origin {
         Origin::Computed(rules) => of_rule(&rules[0], prices),
-        Origin::Fixed { result, .. } => vec![(0, vec![prices.id(result.clone())], prices.id(result.clone()))],
-        _ => vec![(0, vec![SETTLED], whole)],
+        Origin::Fixed { result, .. } => {
+            vec![(0, vec![prices.id(result.clone())], vec![prices.id(result.clone())])]
+        }
+        Origin::Projection { .. } => vec![(0, Vec::new(), Vec::new())],
+        _ => vec![(0, vec![SETTLED], vec![whole])],
     }
 }
 
@@ -78,7 +89,11 @@ fn all_ways(prices: &mut Prices, id: usize) -> Vec<Way> {
 fn total(prices: &mut Prices, menus: &[Vec<Way>], chosen: &[&Way]) -> Cost {
     let (values, whole) = (prices.outline.values, prices.id(Layout::default()));
     let mut sum: Cost = chosen.iter().map(|way| way.0).sum();
-    for (id, &(_, _, made)) in chosen.iter().copied().enumerate() {
+    for (id, value) in values.iter().enumerate() {
+        let made = match value.origin {
+            Origin::Projection { producer, result } => chosen[producer].2[result],
+            _ => chosen[id].2[0],
+        };
         let uses = |user: usize| {
             values[user]
                 .operands
@@ -126,10 +141,16 @@ fn cheapest(graph: &Graph, mesh: &Mesh, costs: &Costs) -> Cost {
 fn no_plan_of_a_random_small_graph_is_cheaper() {
     /// The femtoseconds with which ties are broken.
     const TIES: Cost = 16;
-    for (text, ops, seeds) in [("a=4", 5, 0..60), ("a=2,b=3", 3, 60..100), ("a=2,b=2,c=2", 2, 100..110)] {
+    for (text, ops, kinds, seeds) in [
+        ("a=4", 5, 3, 0..60),
+        ("a=2,b=3", 3, 3, 60..100),
+        ("a=2,b=2,c=2", 2, 3, 100..110),
+        ("a=4", 5, 4, 110..150),
+        ("a=2,b=3", 3, 4, 150..180),
+    ] {
         let mesh = Mesh::parse(text, None).unwrap();
         for seed in seeds {
-            let graph = random_graph(ops, mesh.sizes().len(), &mut Rng::with_seed(seed));
+            let graph = random_graph(ops, kinds, mesh.sizes().len(), &mut Rng::with_seed(seed));
             let costs = if seed % 2 == 0 { Costs::new(&mesh) } else { Costs::bytes_only(&mesh) };
             let (found, best) = (solve(&graph.0, &mesh, &costs, &[]).cost, cheapest(&graph, &mesh, &costs));
             assert!(found.abs_diff(best) <= TIES, "seed {seed} on {text}: {found} against {best}");

@@ -67,6 +67,22 @@ impl Graph {
         self.push(Origin::Computed(vec![rule]), &[a, b], shape)
     }
 
+    /// One op that gives `a b`, the transpose of `a`, and the sum of each column of `b` as a row.
+    fn three_results(&mut self, a: usize, b: usize) -> [usize; 3] {
+        let [m, k, n] = [(a, 0), (a, 1), (b, 1)].map(|(x, dim)| self.0[x].shape[dim].clone());
+        let rule = Rule {
+            factors: vec![Factor::Free, Factor::Free, Factor::Reduced(Sum)],
+            operands: vec![vec![Some(0), Some(2)], vec![Some(2), Some(1)]],
+            results: vec![vec![Some(0), Some(1)], vec![Some(2), Some(0)], vec![None, Some(1)]],
+            work: &m * &k * &n,
+            ..Rule::default()
+        };
+        let producer = self.push(Origin::Computed(vec![rule]), &[a, b], Vec::new());
+        let shapes = [[m.clone(), n.clone()], [k, m], [1.into(), n]];
+        [0, 1, 2]
+            .map(|result| self.push(Origin::Projection { producer, result }, &[], shapes[result].to_vec()))
+    }
+
     /// `relu(x up) down`, with the weights split over the axis after those of `outer`.
     fn mlp(&mut self, x: usize, outer: &[Placement]) -> usize {
         let up = self.input(256, 1024, &[outer, &[Shard(1)]].concat());
@@ -145,6 +161,21 @@ fn the_smaller_operand_moves_at_the_priced_size() {
     let mesh = Mesh::parse("a=4", None).unwrap();
     assert_eq!(graph.plan(&mesh, 8).choices[y].layout, Layout::new(&[Shard(1)]));
     assert_eq!(graph.plan(&mesh, 100_000).choices[y].layout, Layout::new(&[Shard(0)]));
+}
+
+#[test]
+fn each_of_several_results_lies_as_the_one_strategy_leaves_it() {
+    let mut graph = Graph::default();
+    let (a, b) = (graph.input(8, 4096, &[Shard(1)]), graph.input(4096, 8, &[Shard(0)]));
+    let results = graph.three_results(a, b);
+    graph.output(results[0], &[]);
+    graph.output(results[1], &[Shard(0)]);
+    let plan = graph.plan(&Mesh::parse("a=4", None).unwrap(), 0);
+    assert_eq!(
+        results.map(|result| plan.choices[result].layout.placement(0)),
+        [Placement::Partial(Sum), Shard(0), Placement::Partial(Sum)]
+    );
+    assert_eq!(graph.collectives("a=4", 0), ["all-reduce a"]);
 }
 
 #[test]

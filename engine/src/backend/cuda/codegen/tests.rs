@@ -176,8 +176,8 @@ fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
         })
     };
     let calls = [
-        "in_tiles<bf16, 64, 64, Part::Output",
-        "in_tiles<f16, 128, 16, Part::OfKeys",
+        "in_tiles<bf16, 64, 64, FlashPass::Forward",
+        "in_tiles<f16, 128, 16, FlashPass::DkDv",
         "by_rows<double",
         "by_rows<bf16",
     ];

@@ -14,6 +14,7 @@ use crate::{
             op::{MapOp, Op},
         },
         local::volume,
+        results::Arity,
     },
     passes::{global::forward::Kind, module::Module},
 };
@@ -54,6 +55,7 @@ impl<'a> Homes<'a> {
             let of_call = |call: usize| cuts.calls.get(&call).copied();
             let home = match kind {
                 _ if matches!(node.op, Op::Host(_)) => slot(None),
+                _ if node.op.picks().is_some() => homes.nodes[node.inputs[0]],
                 Kind::Free | Kind::Weight(_) => Home::default(),
                 Kind::Forward => slot(of_call(node.source.call)),
                 Kind::Backward => {

@@ -6,12 +6,13 @@ use super::assign::{Homes, LAST};
 use crate::ir::{
     dag::NodeId,
     graph::{Graph, Node, op::Op},
+    results::{Arity, Groups},
 };
 
 /// A stage, or `None` for all of them.
 type Target = Option<usize>;
 
-/// A node of the new graph. They sort into their order there.
+/// A send of the new graph, or an op with its projections. They sort into their order there.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Item {
     moment: usize,
@@ -30,28 +31,32 @@ pub(super) fn split(
 ) -> (Graph, Vec<Target>) {
     let mut items = items(graph, homes, inputs, outputs);
     items.sort_unstable();
-    let (mut nodes, mut versions) = (Vec::<Node>::new(), HashMap::new());
+    let (mut nodes, mut targets, mut versions) = (Vec::<Node>::new(), Vec::new(), HashMap::new());
     let find = |versions: &HashMap<(NodeId, Target), NodeId>, old: NodeId, target: Target| {
         versions.get(&(old, target)).copied().unwrap_or_else(|| versions[&(old, None)])
     };
     let input =
         |versions: &HashMap<_, _>, old: NodeId| find(versions, old, place_of(graph, homes, inputs, old));
     for &Item { old, from, target, .. } in &items {
-        let node = &graph.nodes[old];
-        let (op, operands) = match from {
-            Some(from) => (Op::SendRecv { from, to: target }, vec![find(&versions, old, Some(from))]),
-            None => {
-                let (read, named) = node.inputs.split_at(node.operands().len());
-                let read = read.iter().map(|&operand| find(&versions, operand, target));
-                (node.op.clone(), read.chain(named.iter().map(|&model| input(&versions, model))).collect())
-            }
-        };
-        versions.insert((old, target), nodes.len());
-        nodes.push(Node { op, inputs: operands, ..node.clone() });
+        for old in if from.is_some() { old..old + 1 } else { graph.nodes.group(old) } {
+            let node = &graph.nodes[old];
+            let (op, operands) = match from {
+                Some(from) => (Op::SendRecv { from, to: target }, vec![find(&versions, old, Some(from))]),
+                None => {
+                    let (read, named) = node.inputs.split_at(node.operands().len());
+                    let read = read.iter().map(|&operand| find(&versions, operand, target));
+                    let named = named.iter().map(|&model| input(&versions, model));
+                    (node.op.clone(), read.chain(named).collect())
+                }
+            };
+            versions.insert((old, target), nodes.len());
+            nodes.push(Node { op, inputs: operands, ..node.clone() });
+            targets.push(target);
+        }
     }
     let graph =
         graph.with_nodes(nodes, |old| input(&versions, old), |at, old| find(&versions, old, outputs[at]));
-    (graph, items.iter().map(|item| item.target).collect())
+    (graph, targets)
 }
 
 fn place_of(graph: &Graph, homes: &Homes, inputs: &[Target], id: NodeId) -> Target {
@@ -76,7 +81,9 @@ fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) ->
             _ => wanted.clone(),
         };
         for (target, moment) in made {
-            items.push(Item { moment, old, from: None, target });
+            if node.op.picks().is_none() {
+                items.push(Item { moment, old, from: None, target });
+            }
             for &operand in node.operands() {
                 let first = needs[operand].entry(target).or_insert(moment);
                 *first = moment.min(*first);

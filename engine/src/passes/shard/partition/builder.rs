@@ -10,10 +10,11 @@ use crate::{
         dag::{Guard, NodeId},
         graph::{
             custom::Definition,
-            op::{MapOp, Op, Ring, Scalar},
+            op::{Attention, MapOp, Op, Scalar},
         },
         local::{LocalNode, LocalOp, Spot, position},
         provenance::Provenance,
+        results::{PRODUCER_TYPE, ResultType},
         size::Symbol,
     },
     passes::global::pipeline::stages::Stages,
@@ -34,13 +35,28 @@ pub(super) struct Builder<'a> {
     pub source: &'a Provenance,
     /// In a pipeline, its stages and this rank's. The mesh and the rank are then those within a stage.
     pub stage: Option<(&'a Stages, usize)>,
-    pub rings: &'a mut Rings,
+    /// A rank's own keys or values as they travel round a ring, which the backward op then needs in no other form.
+    pub packed: &'a mut HashMap<NodeId, NodeId>,
 }
 
 impl Builder<'_> {
     pub fn push(&mut self, op: LocalOp, inputs: &[NodeId], shape: Vec<Expr>, dtype: DType) -> NodeId {
         self.nodes.push(LocalNode { op, inputs: inputs.to_vec(), shape, dtype, source: self.source.clone() });
         self.nodes.len() - 1
+    }
+
+    /// Adds an op with several results, and gives a projection for each.
+    pub fn push_producer(&mut self, op: LocalOp, inputs: &[NodeId], results: Vec<ResultType>) -> Vec<NodeId> {
+        let producer = self.push(op, inputs, Vec::new(), PRODUCER_TYPE);
+        let project = |(at, (shape, dtype))| self.push(LocalOp::Projection(at), &[producer], shape, dtype);
+        results.into_iter().enumerate().map(project).collect()
+    }
+
+    /// Flash attention or its backward op, in which query `i` sees the keys up to `i + reach` if it is causal.
+    pub fn attention(&mut self, options: Attention, reach: Expr, inputs: &[NodeId]) -> Vec<NodeId> {
+        let shapes = [0, 1, 2].map(|at| &self.nodes[inputs[at]].shape[..]);
+        let results = options.results(shapes, self.nodes[inputs[0]].dtype);
+        self.push_producer(LocalOp::Attention(options, reach), inputs, results)
     }
 
     /// A tensor of `shape`, whose element at a position is that of `input` at `index(position)`.
@@ -81,13 +97,4 @@ impl Builder<'_> {
         let (inputs, spots): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         self.push(LocalOp::Assemble(spots), &inputs, shape, self.nodes[inputs[0]].dtype)
     }
-}
-
-/// What the rings of a rank graph have made.
-#[derive(Default)]
-pub(super) struct Rings {
-    /// One round gives the output and the log-sums, or all three gradients. The key has the first of those.
-    pub(super) rounds: HashMap<(Ring, Vec<NodeId>), Vec<NodeId>>,
-    /// A rank's own keys or values as they travel, which the backward pass then needs in no other form.
-    pub(super) packed: HashMap<NodeId, NodeId>,
 }

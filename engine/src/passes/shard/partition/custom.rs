@@ -12,6 +12,7 @@ use crate::{
             custom::{Definition, ShardType},
             op::Op,
         },
+        results::{Arity, Groups},
     },
 };
 
@@ -40,15 +41,15 @@ impl Builder<'_> {
             )));
         }
 
-        let (whole, choice, mut locals) = (Layout::default(), Choice::default(), Vec::new());
-        for inner in &body.nodes {
+        let (whole, choice, mut locals) = (Layout::default(), Choice::default(), vec![0; body.nodes.len()]);
+        for (id, inner) in body.nodes.iter().enumerate().filter(|(_, inner)| inner.op.picks().is_none()) {
             let shard =
                 |&id: &NodeId| Shard { local: locals[id], shape: &body.nodes[id].shape, layout: &whole };
-            let local = match inner.op {
-                Op::Input(input) => operands[input].local,
-                _ => self.op(inner, &choice, &inner.inputs.iter().map(shard).collect::<Vec<_>>())?,
+            let results = match inner.op {
+                Op::Input(input) => vec![operands[input].local],
+                _ => self.results(inner, &choice, &inner.inputs.iter().map(shard).collect::<Vec<_>>())?,
             };
-            locals.push(local);
+            body.nodes.results(id).for_each(|(at, result)| locals[result] = results[at]);
         }
         self.guards.extend(body.guards);
         Ok(locals[body.outputs[0].node])

@@ -12,6 +12,8 @@ mod selection;
 mod send;
 mod transfer;
 
+use std::collections::HashMap;
+
 use rustc_hash::FxHashMap;
 use shardstep_sharding::Layout;
 
@@ -23,6 +25,7 @@ use crate::{
         dag::{Guard, NodeId, Output},
         graph::op::{MapOp, Op},
         local::{LocalGraph, LocalNode, LocalOp},
+        results::{Arity, Groups},
     },
     passes::instruments::Sightings,
 };
@@ -41,21 +44,23 @@ pub(crate) fn partition(
     let (mut inputs, mut outputs) =
         (graph.inputs.clone(), Vec::from_iter(graph.outputs.iter().copied().map(Some)));
     let probes = sightings.map(|sightings| Probes::new(module, rank, sightings)).transpose()?;
-    let (nodes, shards, moved, rings) = Default::default();
-    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved, rings };
+    let (nodes, shards, moved, packed) = Default::default();
+    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved, packed };
     for (position, operand) in order(plan, if probes.is_some() { 0 } else { PREFETCH }) {
         if let Some(operand) = operand {
             shards.operand(position, operand);
             continue;
         }
-        let (task, local) = (&plan.tasks[position], shards.task(position)?);
-        if let (Some(probes), Goal::Node(id)) = (&probes, task.target) {
-            probes.add(&mut shards.builder(position), id, local, &task.choice.layout);
-        }
-        match (task.target, &plan.node(task).op) {
-            (Goal::Output(output), _) => outputs[output] = shards.output(position, output, local),
-            (_, &Op::Input(input)) => inputs[input].0 = shards.input(position, input, local),
-            _ => {}
+        for (position, local) in shards.task(position)? {
+            let task = &plan.tasks[position];
+            if let (Some(probes), Goal::Node(id)) = (&probes, task.target) {
+                probes.add(&mut shards.builder(position), id, local, &task.choice.layout);
+            }
+            match (task.target, &plan.node(task).op) {
+                (Goal::Output(output), _) => outputs[output] = shards.output(position, output, local),
+                (_, &Op::Input(input)) => inputs[input].0 = shards.input(position, input, local),
+                _ => {}
+            }
         }
     }
     let (outputs, symbols) = (outputs.into_iter().flatten().collect(), graph.symbols.clone());
@@ -121,7 +126,7 @@ struct Shards<'a> {
     shards: FxHashMap<(usize, &'a Layout), NodeId>,
     /// The operands that have been resharded, by their task and their position in it.
     moved: FxHashMap<(usize, usize), NodeId>,
-    rings: builder::Rings,
+    packed: HashMap<NodeId, NodeId>,
 }
 
 impl Shards<'_> {
@@ -134,7 +139,7 @@ impl Shards<'_> {
             mesh: &module.mesh,
             rank: seat.map_or(self.rank, |(_, (_, rank))| rank),
             stage: seat.map(|(stages, (stage, _))| (stages, stage)),
-            rings: &mut self.rings,
+            packed: &mut self.packed,
             loses_nan: module.target.loses_nan,
             symbols: &module.graph.symbols,
             sizes: &plan.sizes,
@@ -186,7 +191,9 @@ impl Shards<'_> {
         local
     }
 
-    fn task(&mut self, position: usize) -> Result<NodeId> {
+    /// Runs a task. Gives the tasks whose tensors that makes, each with its node. A producer makes those of its
+    /// projections.
+    fn task(&mut self, position: usize) -> Result<Vec<(usize, NodeId)>> {
         let (plan, task) = (self.plan, &self.plan.tasks[position]);
         let shard = |(at, &operand): (usize, &usize)| ops::Shard {
             local: self.operand(position, at),
@@ -194,11 +201,15 @@ impl Shards<'_> {
             layout: task.choice.operands[at].to(),
         };
         let operands: Vec<_> = task.operands.iter().enumerate().map(shard).collect();
-        let local = match task.target {
-            Goal::Node(_) => self.builder(position).op(plan.node(task), &task.choice, &operands)?,
-            Goal::Output(_) => operands[0].local,
+        let made = match task.target {
+            Goal::Node(_) if plan.node(task).op.picks().is_some() => Vec::new(),
+            Goal::Node(id) => {
+                let locals = self.builder(position).results(plan.node(task), &task.choice, &operands)?;
+                plan.module.graph.nodes.results(id).map(|(at, result)| (result, locals[at])).collect()
+            }
+            Goal::Output(_) => vec![(position, operands[0].local)],
         };
-        self.shards.insert((position, &task.choice.layout), local);
-        Ok(local)
+        self.shards.extend(made.iter().map(|&(at, local)| ((at, &plan.tasks[at].choice.layout), local)));
+        Ok(made)
     }
 }

@@ -5,7 +5,7 @@ use shardstep_sharding::{Choice, Expr, Layout};
 use super::builder::Builder;
 use crate::{
     dtype::DType,
-    error::Result,
+    error::{Error, Result},
     ir::{
         dag::NodeId,
         graph::{
@@ -25,8 +25,20 @@ pub(super) struct Shard<'a> {
 }
 
 impl Builder<'_> {
-    /// This rank's part of `node`, made as `choice` says.
-    pub fn op(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<NodeId> {
+    /// This rank's part of each result of `node`, made as `choice` says.
+    pub fn results(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<Vec<NodeId>> {
+        let inputs = || Vec::from_iter(operands.iter().map(|operand| operand.local));
+        Ok(match &node.op {
+            Op::Attention(options) => {
+                let [queries, keys] = [0, 1].map(|at| &operands[at].shape[operands[at].shape.len() - 2]);
+                self.attention(*options, keys - queries, &inputs())
+            }
+            Op::Ring(ring) => self.ring(ring, &inputs()),
+            _ => vec![self.only_result(node, choice, operands)?],
+        })
+    }
+
+    fn only_result(&mut self, node: &Node, choice: &Choice, operands: &[Shard]) -> Result<NodeId> {
         let layout = &choice.layout;
         let shape = layout.local_shape(&node.shape, self.mesh);
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
@@ -65,11 +77,9 @@ impl Builder<'_> {
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
-            Op::Attention(options) => {
-                let [queries, keys] = [0, 1].map(|at| &operands[at].shape[node.shape.len() - 2]);
-                LocalOp::Attention(options, keys - queries)
+            Op::Attention(_) | Op::Ring(_) | Op::Projection(_) => {
+                return Err(Error::internal("one of several results is made alone"));
             }
-            Op::Ring(ring) => return Ok(self.ring(&ring, &inputs)),
             Op::SendRecv { from, to } => return Ok(self.send_recv(inputs[0], from, to)),
             Op::Host(callback) => LocalOp::Host(callback),
         };

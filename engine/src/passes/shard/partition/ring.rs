@@ -7,7 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::op::{Attention, AttentionPart, MapOp, Ring},
+        graph::op::{MapOp, Ring},
         local::{Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, index_along, live_span, storage, volume},
     },
 };
@@ -21,31 +21,18 @@ struct Turn {
 }
 
 impl Builder<'_> {
-    pub(super) fn ring(&mut self, ring: &Ring, inputs: &[NodeId]) -> NodeId {
-        use AttentionPart::{LogSums, OfKeys, OfQueries, OfValues, Output};
-        let (part, position) = match ring.attention.part {
-            Output => (Output, 0),
-            LogSums => (Output, 1),
-            OfQueries => (OfQueries, 0),
-            OfKeys => (OfQueries, 1),
-            OfValues => (OfQueries, 2),
-        };
-        let key = (Ring { attention: Attention { part, ..ring.attention }, ..ring.clone() }, inputs.to_vec());
-        if !self.rings.rounds.contains_key(&key) {
-            let results =
-                if part == Output { self.forward(ring, inputs) } else { self.backward(ring, inputs) };
-            self.rings.rounds.insert(key.clone(), results);
-        }
-        self.rings.rounds[&key][position]
+    /// This rank's stripe of each result.
+    pub(super) fn ring(&mut self, ring: &Ring, inputs: &[NodeId]) -> Vec<NodeId> {
+        if ring.attention.is_backward { self.backward(ring, inputs) } else { self.forward(ring, inputs) }
     }
 
-    /// The output so far and that of the next turn are merged by their shares of the softmax.
+    /// The output so far and that of the next turn are merged by their shares of the softmax, which follow from the
+    /// logsumexp of each.
     fn forward(&mut self, ring: &Ring, inputs: &[NodeId]) -> Vec<NodeId> {
         let (dtype, mut merged) = (self.nodes[inputs[0]].dtype, Vec::new());
         let wide = dtype.widened();
         self.go_round(ring, inputs, |this, turn| {
-            let new =
-                [AttentionPart::Output, AttentionPart::LogSums].map(|part| this.part(ring, part, &turn));
+            let new = this.attention(ring.attention, turn.reach, &turn.inputs);
             let [old_out, old_sum] = merged[..] else { return merged.extend(new) };
             let top = this.map(MapOp::Max, &[old_sum, new[1]], wide);
             let weights = [old_sum, new[1]].map(|sum| {
@@ -64,13 +51,12 @@ impl Builder<'_> {
         vec![self.cast(merged[0], dtype), merged[1]]
     }
 
-    /// The gradients of a stripe of keys and values go straight back to its owner, which adds them up.
+    /// The dK and dV of a stripe go straight back to its owner, which adds them up.
     fn backward(&mut self, ring: &Ring, inputs: &[NodeId]) -> Vec<NodeId> {
         let (ranks, dim) = (self.mesh.sizes()[ring.axis], self.nodes[inputs[0]].shape.len() - 2);
         let (own_keys, mut totals) = (self.stripe(ring, 0).1, Vec::new());
         self.go_round(ring, inputs, |this, turn| {
-            let mut new = [AttentionPart::OfQueries, AttentionPart::OfKeys, AttentionPart::OfValues]
-                .map(|part| this.part(ring, part, &turn));
+            let mut new = this.attention(ring.attention, turn.reach, &turn.inputs);
             if turn.distance == 0 {
                 return totals.extend(new);
             }
@@ -107,7 +93,7 @@ impl Builder<'_> {
                 shape[dim] = keys.clone();
                 *input = self.spread(rows, shape);
             }
-            if let Some(first) = inputs.get_mut(ring.attention.part.float_inputs()) {
+            if let Some(first) = inputs.get_mut(ring.attention.float_inputs()) {
                 *first = self.rows_before(*first, &owner, ranks);
             }
             let reach = (self.mesh.coord(ring.axis) - owner + &ring.keys - &ring.queries).div_floor(ranks);
@@ -137,23 +123,9 @@ impl Builder<'_> {
         steps.into_iter().fold(positions, |value, (op, other)| self.map(op, &[value, other], DType::I64))
     }
 
-    fn part(&mut self, ring: &Ring, part: AttentionPart, turn: &Turn) -> NodeId {
-        let [q, k, v] = [0, 1, 2].map(|at| &self.nodes[turn.inputs[at]]);
-        let rows_of_width = |width: Expr| [&q.shape[..q.shape.len() - 1], &[width]].concat();
-        let (shape, dtype) = match part {
-            AttentionPart::Output => (rows_of_width(v.shape[v.shape.len() - 1].clone()), q.dtype),
-            AttentionPart::LogSums => (rows_of_width(1.into()), q.dtype.widened()),
-            AttentionPart::OfQueries => (q.shape.clone(), q.dtype),
-            AttentionPart::OfKeys => (k.shape.clone(), k.dtype),
-            AttentionPart::OfValues => (v.shape.clone(), v.dtype),
-        };
-        let op = LocalOp::Attention(Attention { part, ..ring.attention }, turn.reach.clone());
-        self.push(op, &turn.inputs, shape, dtype)
-    }
-
     /// A dense copy of `rows`, without the heads that only repeat others.
     fn packed(&mut self, rows: NodeId) -> NodeId {
-        if let Some(&packed) = self.rings.packed.get(&rows) {
+        if let Some(&packed) = self.packed.get(&rows) {
             return packed;
         }
         let mut shape = self.nodes[rows].shape.clone();
@@ -168,7 +140,7 @@ impl Builder<'_> {
         }
         let distinct = self.view(rows, shape.clone(), |index| index);
         let packed = self.stored(distinct, shape);
-        self.rings.packed.insert(rows, packed);
+        self.packed.insert(rows, packed);
         packed
     }
 

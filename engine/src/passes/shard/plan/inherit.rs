@@ -7,31 +7,29 @@ use crate::ir::{
     graph::{Graph, Node, op::Op},
     local::volume,
     provenance::Phase,
+    results::Groups,
 };
 
 /// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
 pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
-    let mut lasting: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
-    for (node, value) in graph.nodes.iter().zip(values) {
-        let Origin::Computed(rules) = &mut value.origin else {
-            lasting.push(Layout::default());
-            continue;
-        };
+    let mut lasting = vec![Layout::default(); graph.nodes.len()];
+    for (id, (node, value)) in graph.nodes.iter().zip(values).enumerate() {
+        let Origin::Computed(rules) = &mut value.origin else { continue };
         let (rule, operands) = (&mut rules[0], Vec::from_iter(node.inputs.iter().map(|&id| &lasting[id])));
         let mut splits = splits(rule, &operands);
-        let layout = match &node.op {
+        match &node.op {
             Op::Place { axis, lasts, .. } => {
                 let is_own = |other: usize| mesh.names()[other] == *axis;
                 let lasted = |other: usize| operands[0].placement(other) != Placement::Replicate;
                 splits.retain(|&(other, _)| if is_own(other) { *lasts } else { lasted(other) });
-                result_layout(rule, &splits)
             }
-            Op::Input(_) => Layout::default(),
-            _ => result_layout(rule, &splits),
-        };
+            // The pins of an input are its own, and do not last.
+            Op::Input(_) => continue,
+            _ => {}
+        }
+        split_results(graph, id, rule, &splits, &mut lasting);
         splits.retain(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
         rule.pins.splice(..0, splits.into_iter().map(|(axis, factor)| Pin { axis, factor: Some(factor) }));
-        lasting.push(layout);
     }
 }
 
@@ -75,29 +73,33 @@ fn elementwise_pins(layout: &Layout, mesh: &Mesh) -> Option<Vec<Pin>> {
 /// Pins the ops that work along a split to it. By cost alone, a small tensor would be gathered once instead of
 /// exchanging statistics or edges several times. But whoever splits a tensor expects it to stay split.
 pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
-    let mut inherited: Vec<Layout> = Vec::with_capacity(graph.nodes.len());
-    for (node, value) in graph.nodes.iter().zip(values) {
-        inherited.push(match &mut value.origin {
-            Origin::Fixed { result, .. } => result.clone(),
+    let mut inherited = vec![Layout::default(); graph.nodes.len()];
+    for (id, (node, value)) in graph.nodes.iter().zip(values).enumerate() {
+        match &mut value.origin {
+            Origin::Fixed { result, .. } => inherited[id] = result.clone(),
             Origin::Computed(rules) => {
                 let splits =
                     splits(&rules[0], &node.inputs.iter().map(|&id| &inherited[id]).collect::<Vec<_>>());
                 let kept = splits.iter().filter(|&&(_, factor)| works_along(graph, node, &rules[0], factor));
                 let pins: Vec<_> = kept.map(|&(axis, factor)| Pin { axis, factor: Some(factor) }).collect();
                 rules[0].pins.extend(pins);
-                result_layout(&rules[0], &splits)
+                split_results(graph, id, &rules[0], &splits, &mut inherited);
             }
-            Origin::Like(other) => inherited[*other].clone(),
-            Origin::Result { .. } => Layout::default(),
-        });
+            Origin::Like(other) => inherited[id] = inherited[*other].clone(),
+            Origin::Projection { .. } | Origin::Result { .. } => {}
+        }
     }
 }
 
-fn result_layout(rule: &Rule, splits: &[(usize, usize)]) -> Layout {
-    splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
-        let dim = rule.result.iter().position(|&other| other == Some(factor));
-        layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
-    })
+/// Notes in `layouts` how `splits` leave each result of node `id`.
+fn split_results(graph: &Graph, id: NodeId, rule: &Rule, splits: &[(usize, usize)], layouts: &mut [Layout]) {
+    for (at, result) in graph.nodes.results(id) {
+        let dims = rule.results.get(at).unwrap_or(&rule.result);
+        layouts[result] = splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
+            let dim = dims.iter().position(|&other| other == Some(factor));
+            layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
+        });
+    }
 }
 
 /// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.

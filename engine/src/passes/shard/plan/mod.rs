@@ -18,6 +18,7 @@ use crate::{
             Graph, Node, locality,
             op::{Op, Relabel},
         },
+        results::Arity,
     },
     passes::{global::ragged, module::Module, options::Solution},
 };
@@ -33,7 +34,7 @@ pub(crate) enum Goal {
 /// One tensor to make, and how.
 pub(crate) struct Task {
     pub target: Goal,
-    /// The positions of earlier tasks.
+    /// The positions of earlier tasks. A projection has none, as nothing moves between its producer and it.
     pub operands: Vec<usize>,
     pub life: Life,
     pub choice: Choice,
@@ -69,12 +70,16 @@ impl Planner {
                 Op::Relabel { from, to, .. } => {
                     (Origin::Fixed { operand: from.clone(), result: to.clone() }, Life::None)
                 }
+                &Op::Projection(result) => {
+                    (Origin::Projection { producer: node.inputs[0], result }, Life::Short)
+                }
                 Op::Like => (like(module, node.inputs[1]), Life::None),
                 Op::Host(_) | Op::SetSize(_) => (Origin::at(Layout::default()), Life::Short),
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(module, node)?), life(&node.op)),
             };
-            values.push(value(node, origin, node.operands().to_vec(), life));
+            let operands = if node.op.picks().is_some() { &[] } else { node.operands() };
+            values.push(value(node, origin, operands.to_vec(), life));
         }
         mark_saved(graph, &mut values);
         inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
@@ -179,6 +184,7 @@ fn life(op: &Op) -> Life {
     match op {
         Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
         Op::Place { .. } | Op::Update { .. } => Life::None,
+        _ if op.is_producer() => Life::None,
         _ => Life::Short,
     }
 }

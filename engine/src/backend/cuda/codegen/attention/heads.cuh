@@ -1,19 +1,19 @@
-// What the kernels for every part of attention share.
+// What the kernels for every pass of flash attention share.
 //
 // A kernel makes the rows of the result for its *own* queries or keys, from the *others* that those meet. Each side has
 // two matrices: the queries and the gradient of the output, or the keys and the values. The product of the first two
 // gives the scores, and that of the second two the gradients of the weights.
 
-enum class Part { Output, OfQueries, OfKeys };
+enum class FlashPass { Forward, Dq, DkDv };
 
-// The log-sum of a query that sees no key, as `Attention::UNSEEN` is on the host.
+// The logsumexp of a query that sees no key, as `Attention::UNSEEN` is on the host.
 constexpr float UNSEEN = -1e30f;
 
 // The operands at one position of the leading dimensions. Only the gradients have the second three.
 template <class T, class Real, class Second> struct Head {
     Matrix<const T> q, k, v, of_out;
-    Matrix<const Real> log_sums, dots;
-    // Either may be null. The second has the output's log-sums, or the gradient of the values.
+    Matrix<const Real> logsumexps, dots;
+    // Either may be null. The second has the output's logsumexps, or dV.
     Matrix<T> out;
     Matrix<Second> second;
     ix first_key;

@@ -1,4 +1,4 @@
-//! Attention and its gradients. Many queries of half floats go to the tensor cores in `tiles.cuh`. Otherwise
+//! Flash attention and its gradients. Many queries of half floats go to the tensor cores in `tiles.cuh`. Otherwise
 //! [`queries`] computes an output alone, and `rows.cuh` all else.
 
 mod queries;
@@ -10,9 +10,8 @@ use super::{
     tensor_cores,
 };
 use crate::ir::{
-    graph::op::AttentionPart,
     kernel::Axis,
-    program::{Attend, Strided, choice::KernelKind},
+    program::{Attend, FlashPass, Strided, choice::KernelKind},
 };
 
 /// Each warp keeps a row of the result in shared memory or in registers.
@@ -50,12 +49,12 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
     source.include(include_str!("heads.cuh"));
     source.count_to(count.saturating_mul(rows));
     write_head(source, attend, &heads);
-    let &Attend { key_width, value_width, options, .. } = attend;
-    let shape = format!("{}, {key_width}, {value_width}, Part::{:?}", stored_type(dtype), options.part);
+    let &Attend { key_width, value_width, pass, scale, .. } = attend;
+    let shape = format!("{}, {key_width}, {value_width}, FlashPass::{pass:?}", stored_type(dtype));
     let [queries, keys, reach] =
         [&attend.queries, &attend.keys, &attend.reach].map(|count| source.expr(count));
     let lengths = format!("Lengths{{{queries}, {keys}, {reach}}}");
-    let arguments = format!("{}, {lengths}, {}, head", source.points(&heads), constant(options.scale, dtype));
+    let arguments = format!("{}, {lengths}, {}, head", source.points(&heads), constant(scale, dtype));
     if !is_tiled {
         source.include(include_str!("rows.cuh"));
         emit!(source, "attend_by_rows<{shape}, {}>({arguments});", held_type(dtype));
@@ -64,9 +63,9 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
     let (is_narrow, row_bytes) =
         (key_width + value_width <= NARROW_WIDTH, (key_width + value_width) * dtype.bytes());
     // As many blocks and other rows as the registers allow.
-    let (resident_blocks, others) = match (is_narrow, options.part) {
-        (true, AttentionPart::Output) => (4, 64),
-        (true, AttentionPart::OfQueries) => (3, 64),
+    let (resident_blocks, others) = match (is_narrow, pass) {
+        (true, FlashPass::Forward) => (4, 64),
+        (true, FlashPass::Dq) => (3, 64),
         (true, _) => (2, 64),
         (false, _) => (2, 32),
     };
@@ -82,12 +81,10 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
     Ok(count.saturating_mul(rows.div_ceil(TILE_WARPS * FRAGMENT)).min(MOST_BLOCKS))
 }
 
-/// How many heads in a row meet the same other rows, as a group's queries do its keys and values.
+/// How many heads in a row meet the same other rows, as the queries of a group in GQA do its keys and values.
 fn sharers(attend: &Attend) -> usize {
     let is_shared = |&dim: &usize| {
-        attend.options.part != AttentionPart::OfKeys
-            && attend.k.strides[dim] == 0
-            && attend.v.strides[dim] == 0
+        attend.pass != FlashPass::DkDv && attend.k.strides[dim] == 0 && attend.v.strides[dim] == 0
     };
     let shared = (0..attend.batch.len()).rev().take_while(is_shared);
     shared.map(|dim| attend.batch[dim].bound()).fold(1, usize::saturating_mul)
@@ -112,7 +109,7 @@ fn write_head(source: &mut CudaSource, attend: &Attend, heads: &[Axis]) {
         format!("(ix)lesser(greater(*{address}, 0ll), (i64)({keys}))")
     });
     let element = source.dtype(attend.q.buffer);
-    let second = if attend.options.part == AttentionPart::Output { element.widened() } else { element };
+    let second = if attend.pass == FlashPass::Forward { element.widened() } else { element };
     let types = [stored_type(element), held_type(element), stored_type(second)].join(", ");
     emit!(source, "return Head<{types}>{{{}, {first}}};", matrices.join(", "));
     source.line("};");

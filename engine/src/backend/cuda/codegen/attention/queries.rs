@@ -46,7 +46,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let step = |tensor: &Strided, back: usize| tensor.strides[tensor.strides.len() - back].to_string();
     let steps = [step(q, 1), step(k, 1), step(v, 1), step(out, 1), step(k, 2), step(v, 2)].join(", ");
     let lowest = if dtype == DType::F64 { f64::MIN } else { f32::MIN.into() };
-    let [scale, lowest] = [attend.options.scale, Scalar::float(lowest)].map(|x| constant(x, dtype));
+    let [scale, lowest] = [attend.scale, Scalar::float(lowest)].map(|x| constant(x, dtype));
     let early = attend.first_key.as_ref().is_none_or(|first| source.is_constant(first.buffer));
     let shape = format!("{key_width}, {value_width}, {pack}, {lanes}, {loads}, {team}, {splits}, {early}");
     let live = source.points(&axes);

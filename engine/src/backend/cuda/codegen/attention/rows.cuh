@@ -1,4 +1,4 @@
-// Every part of attention, in any type and at any strides, with a warp for each row.
+// Every pass of flash attention, in any type and at any strides, with a warp for each row.
 
 // A row, spread over the lanes of a warp.
 template <class Real, int WIDTH> struct Spread {
@@ -36,9 +36,9 @@ template <class Real, int WIDTH> struct Spread {
     }
 };
 
-template <class T, int KEY, int VALUE, Part PART, class Real, class Find>
+template <class T, int KEY, int VALUE, FlashPass PASS, class Real, class Find>
 __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real scale, Find find) {
-    constexpr bool BY_KEY = PART == Part::OfKeys;
+    constexpr bool BY_KEY = PASS == FlashPass::DkDv;
     constexpr int WARPS = THREADS / 32;
     const ix rows = BY_KEY ? lengths.keys : lengths.queries;
     await_earlier_kernels();
@@ -49,7 +49,7 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
         Spread<Real, KEY> own_first, other_first, of_first;
         Spread<Real, VALUE> own_second, other_second, of_second;
         own_first.read(BY_KEY ? head.k : head.q, row);
-        if constexpr (PART == Part::Output) {
+        if constexpr (PASS == FlashPass::Forward) {
             Real top = -3e38f, total = 0;
             for (ix other = others.start; other < others.end; other++) {
                 other_first.read(head.k, other);
@@ -70,7 +70,7 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
                 other_first.read(BY_KEY ? head.q : head.k, other);
                 other_second.read(BY_KEY ? head.of_out : head.v, other);
                 const ix query = BY_KEY ? other : row;
-                const Real weight = exp(scale * own_first.dot(other_first) - *head.log_sums.at(query));
+                const Real weight = exp(scale * own_first.dot(other_first) - *head.logsumexps.at(query));
                 of_first.add(weight * (own_second.dot(other_second) - *head.dots.at(query)) * scale, other_first);
                 if (BY_KEY) of_second.add(weight, other_second);
             }

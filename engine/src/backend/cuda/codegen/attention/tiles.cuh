@@ -4,7 +4,7 @@
 template <class T, int KEY, int VALUE, int OTHERS> struct Stage {
     OtherRows<T, KEY, OTHERS> first;
     OtherRows<T, VALUE, OTHERS> second;
-    float log_sums[OTHERS], dots[OTHERS];
+    float logsumexps[OTHERS], dots[OTHERS];
 
     // Rows from `end` on are zeros.
     template <bool BY_KEY, class Operands> __device__ void fetch(const Operands& head, ix first_row, ix end) {
@@ -12,7 +12,7 @@ template <class T, int KEY, int VALUE, int OTHERS> struct Stage {
         fetch_rows(second, BY_KEY ? head.of_out : head.v, first_row, end);
         if (BY_KEY && threadIdx.x < OTHERS) {
             const ix query = first_row + threadIdx.x;
-            start_copy<4>(log_sums + threadIdx.x, head.log_sums.at(query), query < end);
+            start_copy<4>(logsumexps + threadIdx.x, head.logsumexps.at(query), query < end);
             start_copy<4>(dots + threadIdx.x, head.dots.at(query), query < end);
         }
     }
@@ -55,9 +55,9 @@ struct RunningSoftmax {
     }
 };
 
-template <class T, int KEY, int VALUE, Part PART, int OTHERS, int STAGES, int TOGETHER, class Find>
+template <class T, int KEY, int VALUE, FlashPass PASS, int OTHERS, int STAGES, int TOGETHER, class Find>
 __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float scale, Find find, char* shared) {
-    constexpr bool BY_KEY = PART == Part::OfKeys, BACKWARD = PART != Part::Output;
+    constexpr bool BY_KEY = PASS == FlashPass::DkDv, BACKWARD = PASS != FlashPass::Forward;
     constexpr int OWN = THREADS / 32 * 16, AHEAD = STAGES - 1;
     constexpr float LOG2_E = 1.4426950408889634f;
     Stage<T, KEY, VALUE, OTHERS>* const stages = (Stage<T, KEY, VALUE, OTHERS>*)shared;
@@ -87,12 +87,12 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
         OwnRows<T, VALUE> own_second;
         own_first.read(BY_KEY ? head.k : head.q, own, live);
         if (BACKWARD) own_second.read(BY_KEY ? head.v : head.of_out, own, live);
-        float log_sums[2] = {}, dots[2] = {};
+        float logsumexps[2] = {}, dots[2] = {};
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             const ix query = own + Sums<OTHERS>::row(2 * h);
-            if (PART == Part::OfQueries && query < rows)
-                log_sums[h] = *head.log_sums.at(query), dots[h] = *head.dots.at(query);
+            if (PASS == FlashPass::Dq && query < rows)
+                logsumexps[h] = *head.logsumexps.at(query), dots[h] = *head.dots.at(query);
         }
         __syncthreads();
 #pragma unroll
@@ -111,9 +111,9 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
                 continue;
             }
             auto& stage = stages[step % STAGES];
-            Sums<OTHERS> scores, slopes;
+            Sums<OTHERS> scores, dp;
             start_dots(scores, own_first, stage.first);
-            if (BACKWARD) start_dots(slopes, own_second, stage.second);
+            if (BACKWARD) start_dots(dp, own_second, stage.second);
             fetch(step + AHEAD);
             await_products<BACKWARD>(scores);
 
@@ -132,15 +132,15 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
             if constexpr (BACKWARD) {
 #pragma unroll
                 for (int i = 0; i < scores.COUNT; i++) {
-                    const float log_sum = BY_KEY ? stage.log_sums[scores.column(i)] : log_sums[scores.half(i)];
-                    scores[i] = power_of_two(fmaf(scores[i], factor, -LOG2_E * log_sum));
+                    const float logsumexp = BY_KEY ? stage.logsumexps[scores.column(i)] : logsumexps[scores.half(i)];
+                    scores[i] = power_of_two(fmaf(scores[i], factor, -LOG2_E * logsumexp));
                 }
                 if (BY_KEY) weights.round(scores), start_mix(mixed_second, weights, stage.second);
-                await_products<BY_KEY>(slopes);
+                await_products<BY_KEY>(dp);
 #pragma unroll
                 for (int i = 0; i < scores.COUNT; i++)
-                    slopes[i] = scores[i] * (slopes[i] - (BY_KEY ? stage.dots[scores.column(i)] : dots[scores.half(i)]));
-                of_scores.round(slopes);
+                    dp[i] = scores[i] * (dp[i] - (BY_KEY ? stage.dots[scores.column(i)] : dots[scores.half(i)]));
+                of_scores.round(dp);
                 start_mix(mixed_first, of_scores, stage.first);
                 await_products<0>(mixed_first);
             } else {
