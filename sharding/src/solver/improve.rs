@@ -5,6 +5,7 @@
 use std::rc::Rc;
 
 use super::{
+    Value,
     eliminate::{Effort, Part, Problem},
     menus::Menus,
     outline::SMALL_VALUES,
@@ -63,7 +64,7 @@ impl Prices<'_> {
         let mut shareable: Vec<_> = (0..count).map(|value| self.shareable(value, menus)).collect();
         let mut values = match start {
             Some(start) => positions(start, menus, &mut shareable),
-            None => self.follow_operands(menus, &shareable),
+            None => self.follow_operands(menus, &shareable, vec![0; 2 * count], |_| true),
         };
         let mut problem =
             Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
@@ -73,26 +74,30 @@ impl Prices<'_> {
         }
         let is_staged = count > SMALL_VALUES && self.outline.values.iter().any(|value| value.is_backward);
         if is_staged {
-            self.minimise_in_turn(&problem, &mut values, effort, start.is_none());
+            // Saved values tie the two passes together in a graph too wide to solve, though each alone is narrow. A
+            // first plan of the forward pass knows nothing of the backward pass, whose costs mirror its own.
+            let backward = if start.is_none() { Part::Ignored } else { Part::Fixed };
+            self.minimise_pass(&problem, &mut values, effort, [Part::Free, backward]);
+            if start.is_none() {
+                // A variable that ties many others may keep its first value, so that must suit the saved values.
+                values = self.follow_operands(menus, &shareable, values, |value| value.is_backward);
+            }
+            self.minimise_pass(&problem, &mut values, effort, [Part::Fixed, Part::Free]);
         }
         let exact = !is_staged && problem.minimise(&mut values, effort);
         let ways = (0..count).map(|id| menus[id][values[id]].clone()).collect();
         (Assignment { ways, shared: (0..count).map(|id| shareable[id][values[count + id]]).collect() }, exact)
     }
 
-    /// Saved values tie the two passes together in a graph too wide to solve, though each alone is narrow. A first plan
-    /// of the forward pass knows nothing of the backward pass, whose costs mirror its own.
-    fn minimise_in_turn(&self, problem: &Problem, values: &mut [usize], effort: Effort, is_first: bool) {
-        let mut turn = |forward: Part, backward: Part| {
-            let part = |variable: usize| match self.outline.values.get(variable) {
-                Some(value) if value.is_backward => backward,
-                Some(_) => forward,
-                None => Part::Free,
-            };
-            problem.minimise_part(values, effort, &part);
+    /// Improves `values`, given the parts that the ways of the forward and of the backward pass play.
+    fn minimise_pass(&self, problem: &Problem, values: &mut [usize], effort: Effort, parts: [Part; 2]) {
+        let part = |variable: usize| {
+            self.outline
+                .values
+                .get(variable)
+                .map_or(Part::Free, |value| parts[usize::from(value.is_backward)])
         };
-        turn(Part::Free, if is_first { Part::Ignored } else { Part::Fixed });
-        turn(Part::Fixed, Part::Free);
+        problem.minimise_part(values, effort, &part);
     }
 
     /// Adds the cost of taking `value` to its users. Its shared layout is the variable `menus.len() + value`.
@@ -123,11 +128,18 @@ impl Prices<'_> {
         }
     }
 
-    /// The variables of a first plan, in which each op moves its operands as little as it can.
-    fn follow_operands(&mut self, menus: &Menus, shareable: &[Vec<Option<LayoutId>>]) -> Vec<usize> {
-        let (outline, mut ways, mut shared) = (self.outline, Vec::<usize>::new(), Vec::new());
+    /// The `variables`, with a first plan for the `chosen` values, in which each op moves its operands as little as
+    /// it can.
+    fn follow_operands(
+        &mut self,
+        menus: &Menus,
+        shareable: &[Vec<Option<LayoutId>>],
+        mut variables: Vec<usize>,
+        chosen: fn(&Value) -> bool,
+    ) -> Vec<usize> {
+        let (outline, (ways, shared)) = (self.outline, variables.split_at_mut(menus.len()));
         let latency = self.costs.links.iter().map(|link| link.latency).min().unwrap_or(0);
-        for (id, value) in self.outline.values.iter().enumerate() {
+        for (id, value) in outline.values.iter().enumerate().filter(|(_, value)| chosen(value)) {
             let moving = |&way: &usize| -> Cost {
                 let operands =
                     value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
@@ -138,15 +150,14 @@ impl Prices<'_> {
                 let cuts = menus[id][way].strategy.len() as Cost;
                 moves + moves.min(1) * cuts * latency / 2
             };
-            let way = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
-            ways.push(way);
+            ways[id] = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
             let made = outline.made(id, &menus[outline.producer(id)][ways[outline.producer(id)]]);
             let made = Some(made).filter(|&made| made != ANY).map(|made| self.layout(made));
             let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
             let complete = complete.map(|layout| self.id(layout));
-            shared.push(shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0));
+            shared[id] = shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0);
         }
-        [ways, shared].concat()
+        variables
     }
 }
 
