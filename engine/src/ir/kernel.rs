@@ -84,7 +84,7 @@ pub(crate) enum Def {
         body: ValueId,
     },
     /// The sum over `axes` of `matrix * vector`, accumulated in the widened type. Both addresses have a
-    /// constant stride along each of `axes`, and both buffers have the value's type.
+    /// constant stride along each of `axes`, and the value has the buffers' type or the widened one.
     Dot {
         axes: Vec<Axis>,
         matrix: Access,

@@ -1,5 +1,6 @@
 //! From a sharding plan to one rank's program.
 
+use super::inspect::after;
 use super::{
     fuse::{self, rematerialize, rows},
     instruments::Sightings,
@@ -16,9 +17,15 @@ pub(super) fn lower(
     rank: usize,
     sightings: Option<&Sightings>,
 ) -> Result<(Program, Vec<Guard>)> {
-    let mut graph = bucket::bucket(partition::partition(plan, rank, sightings)?);
+    let graph = after("partition", partition::partition(plan, rank, sightings)?)?;
+    let mut graph = after("bucket", bucket::bucket(graph))?;
     let guards = std::mem::take(&mut graph.guards);
-    let program = schedule::schedule(rematerialize::rematerialize(rows::join_rows(fuse::fuse(graph)?)));
-    let program = if plan.module.options.offload { offload::offload(program) } else { program };
-    Ok((buffers::plan_memory(program)?, guards))
+    let program = after("fuse", fuse::fuse(graph)?)?;
+    let program = after("join rows", rows::join_rows(program))?;
+    let program = after("rematerialize", rematerialize::rematerialize(program))?;
+    let mut program = after("schedule", schedule::schedule(program))?;
+    if plan.module.options.offload {
+        program = after("offload", offload::offload(program))?;
+    }
+    Ok((after("place buffers", buffers::plan_memory(program)?)?, guards))
 }

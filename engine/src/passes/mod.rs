@@ -3,6 +3,7 @@
 mod budget;
 mod fuse;
 pub(crate) mod global;
+mod inspect;
 pub(crate) mod instruments;
 mod lower;
 mod memory;

@@ -67,7 +67,7 @@ fn with_options(mesh: &str, options: Options, body: impl FnOnce(&Tracing) -> Vec
     (0..mesh.ranks()).map(|rank| compile(&module, rank).unwrap().program).collect()
 }
 
-fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Rc<Graph> {
+pub(crate) fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Rc<Graph> {
     let traced = trace(|inputs| {
         let n = inputs.symbol(Size::new("n", 1..=1000).0)?;
         let outputs = body(&Tracing { n, inputs: RefCell::new(inputs) }).into_iter().enumerate();

@@ -1,5 +1,6 @@
 //! The primitive ops. Everything else that a tensor can do is written in these.
 
+use std::fmt;
 use std::sync::Arc;
 
 use shardstep_sharding::{Expr, Layout, Reduction};
@@ -15,7 +16,7 @@ use crate::{
 
 /// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
 /// It is already rounded to the type of its node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Scalar {
     Int(i64),
     Float(u64),
@@ -30,6 +31,15 @@ impl Scalar {
         match self {
             Scalar::Int(value) => value as f64,
             Scalar::Float(bits) => f64::from_bits(bits),
+        }
+    }
+}
+
+impl fmt::Debug for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Scalar::Int(value) => value.fmt(f),
+            Scalar::Float(_) => self.to_f64().fmt(f),
         }
     }
 }

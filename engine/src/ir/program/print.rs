@@ -1,13 +1,10 @@
 //! Programs as text.
 
+use crate::ir::print::list;
 use std::fmt::{self, Display, Formatter};
 
 use super::{Action, Instruction, Program, choice::KernelKind};
 use crate::ir::kernel::{Access, Axis, BufferId, Def, Nest};
-
-fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
 
 impl Display for Axis {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
