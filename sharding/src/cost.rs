@@ -1,6 +1,6 @@
 //! What communication and arithmetic cost.
 
-use crate::{Mesh, Move, Number, Step, Traffic, Transfer};
+use crate::{Mesh, Move, Number, ReshardStep, Traffic, Transfer};
 
 /// A time in femtoseconds. It is an integer so that all ranks make the same choices.
 pub type Cost = u128;
@@ -88,7 +88,7 @@ pub struct Cargo<'a> {
 
 impl Cargo<'_> {
     /// The bytes that the busiest rank moves in `step`.
-    pub fn bytes(&self, step: &Step) -> u128 {
+    pub fn bytes(&self, step: &ReshardStep) -> u128 {
         match step.action {
             Move::Exchange => self.transfer_bytes(&Transfer::between(&step.from, &step.to, self.shape)),
             _ => self.sent(step, step.elements(self.shape, self.mesh)),
@@ -97,7 +97,7 @@ impl Cargo<'_> {
 
     /// The bytes that a rank sends if it passes `elements` to a named collective. Reductions and gathers go
     /// round a ring.
-    fn sent(&self, step: &Step, elements: i128) -> u128 {
+    fn sent(&self, step: &ReshardStep, elements: i128) -> u128 {
         let ranks = self.mesh.group_size(&step.axes);
         let to_all = elements * (self.element_bytes * (ranks - 1)) as i128;
         (match step.action {
@@ -118,14 +118,14 @@ impl Cargo<'_> {
     }
 
     /// What a named collective sends from the average rank. At a femtosecond a byte, it only breaks ties.
-    fn mean_bytes(&self, step: &Step) -> u128 {
+    fn mean_bytes(&self, step: &ReshardStep) -> u128 {
         let parts = step.from.shards().map(|(_, axis)| self.mesh.sizes()[axis]).product();
         self.sent(step, self.shape.iter().product::<i128>().chunk(parts))
     }
 
     /// What `steps` cost the busiest ranks.
-    pub fn cost(&self, steps: &[Step]) -> Cost {
-        let cost = |step: &Step| match step.action {
+    pub fn cost(&self, steps: &[ReshardStep]) -> Cost {
+        let cost = |step: &ReshardStep| match step.action {
             Move::Slice(_) | Move::Unreduce(_) => 0,
             Move::Exchange => self.costs.exchange(&step.axes, self.bytes(step)),
             _ => self.costs.collective(&step.axes, self.bytes(step)) + self.mean_bytes(step),

@@ -15,10 +15,10 @@ pub use cost::{Cargo, Cost, Costs, Link, SECOND};
 pub use layout::{Cut, Layout, Placement, Reduction};
 pub use mesh::{Mesh, MeshError, Ragged};
 pub use number::Number;
-pub use route::{Move, Route, Step, route};
+pub use route::{Move, ReshardStep, Route, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
-pub use solver::{Choice, Life, Origin, Plan, Reshard, RunnerUp, SizeRange, Value, solve};
+pub use solver::{Choice, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve};
 pub use traffic::Traffic;
 pub use transfer::{Run, Runs, Side, Span, Transfer};
 

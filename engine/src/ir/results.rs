@@ -32,7 +32,7 @@ pub(crate) trait Arity {
 }
 
 /// Finds the groups in a list of nodes. An op with one result is a group of its own.
-pub(crate) trait Groups {
+pub(crate) trait ResultGroups {
     /// The node whose op computes node `id`: the producer of a projection, or else that node itself.
     fn producer(&self, id: NodeId) -> NodeId;
 
@@ -48,7 +48,7 @@ pub(crate) trait Groups {
     }
 }
 
-impl<O: Arity> Groups for [DagNode<O>] {
+impl<O: Arity> ResultGroups for [DagNode<O>] {
     fn producer(&self, id: NodeId) -> NodeId {
         self[id].op.picks().map_or(id, |_| self[id].inputs[0])
     }

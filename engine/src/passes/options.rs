@@ -40,7 +40,7 @@ pub(crate) struct Solution {
     pub(super) recomputation: Recomputation,
     pub mesh: Mesh,
     pub inputs: Vec<Layout>,
-    pub(super) solved: shardstep_sharding::Plan,
+    pub(super) solved: shardstep_sharding::SolvedPlan,
 }
 
 impl Solution {

@@ -94,9 +94,9 @@ fn the_earliest_activations_are_made_again_beside_their_gradients() {
         let out = weights.iter().fold(t.input([8192, 2048], BF16), |x, &weight| x.matmul(weight).gelu());
         out.square().sum(..).grad(&weights)
     });
-    let remade = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
-    assert!((1..8).contains(&remade), "{both}");
-    assert!(both.scratch_bytes <= (48 - remade) * 8192 * 2048 * 2, "{both}");
+    let rematerialized = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
+    assert!((1..8).contains(&rematerialized), "{both}");
+    assert!(both.scratch_bytes <= (48 - rematerialized) * 8192 * 2048 * 2, "{both}");
 }
 
 #[test]

@@ -15,22 +15,22 @@ use crate::error::{Error, Result};
 /// It does arithmetic with other sizes and `usize`, where `/` rounds down, and is an integer among
 /// tensors. It cannot be compared, because one compiled step serves all of its values.
 #[derive(Clone, Copy)]
-pub struct Dim(Value);
+pub struct Dim(DimValue);
 
 #[derive(Clone, Copy)]
-enum Value {
+enum DimValue {
     Known(i64),
     Unbacked(Handle),
 }
 
 impl Dim {
-    pub(super) const FAILED: Dim = Dim(Value::Unbacked(Handle::FAILED));
+    pub(super) const FAILED: Dim = Dim(DimValue::Unbacked(Handle::FAILED));
 
     /// The value, if it is the same in every call and not negative.
     pub fn known(self) -> Option<usize> {
         match self.0 {
-            Value::Known(value) => value.try_into().ok(),
-            Value::Unbacked(_) => None,
+            DimValue::Known(value) => value.try_into().ok(),
+            DimValue::Unbacked(_) => None,
         }
     }
 
@@ -48,15 +48,15 @@ impl Dim {
 
     pub(super) fn new(size: Expr) -> Result<Dim> {
         match size.known() {
-            Some(value) => Ok(Dim(Value::Known(value))),
-            None => with(|tracer| Ok(Dim(Value::Unbacked(tracer.add_size(size))))),
+            Some(value) => Ok(Dim(DimValue::Known(value))),
+            None => with(|tracer| Ok(Dim(DimValue::Unbacked(tracer.add_size(size))))),
         }
     }
 
     pub(super) fn expr(self) -> Result<Expr> {
         match self.0 {
-            Value::Known(value) => Ok(value.into()),
-            Value::Unbacked(handle) => with(|tracer| tracer.size(handle)),
+            DimValue::Known(value) => Ok(value.into()),
+            DimValue::Unbacked(handle) => with(|tracer| tracer.size(handle)),
         }
     }
 
@@ -82,15 +82,15 @@ fn divisor(size: Expr) -> Result<Expr> {
 
 impl From<usize> for Dim {
     fn from(value: usize) -> Self {
-        Dim(Value::Known(value.try_into().unwrap_or(i64::MAX)))
+        Dim(DimValue::Known(value.try_into().unwrap_or(i64::MAX)))
     }
 }
 
 impl fmt::Debug for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Value::Known(value) => write!(f, "{value}"),
-            Value::Unbacked(handle) => {
+            DimValue::Known(value) => write!(f, "{value}"),
+            DimValue::Unbacked(handle) => {
                 let text = with(|tracer| Ok(tracer.show_size(&tracer.size(handle)?)));
                 f.write_str(text.as_deref().unwrap_or("an invalid size"))
             }

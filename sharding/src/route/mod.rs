@@ -49,7 +49,7 @@ impl Move {
 
 /// One step of a route.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
+pub struct ReshardStep {
     /// What it does.
     pub action: Move,
     /// The mesh axes that it works along, in rising order. Only an all-reduce or an exchange has several.
@@ -60,7 +60,7 @@ pub struct Step {
     pub to: Layout,
 }
 
-impl Step {
+impl ReshardStep {
     /// The name of the collective, or `None` if no data travels.
     pub fn collective(&self) -> Option<&'static str> {
         match self.action {
@@ -100,7 +100,7 @@ impl Step {
 #[derive(Clone, Debug, Default)]
 pub struct Route {
     /// In order.
-    pub steps: Vec<Step>,
+    pub steps: Vec<ReshardStep>,
     /// At the sizes for which it was chosen.
     pub cost: Cost,
 }
@@ -108,7 +108,7 @@ pub struct Route {
 impl Route {
     /// Whether any step is a collective.
     pub fn travels(&self) -> bool {
-        self.steps.iter().any(Step::travels)
+        self.steps.iter().any(ReshardStep::travels)
     }
 }
 
@@ -116,16 +116,17 @@ impl Route {
 /// the reductions followed by one exchange. Axes of size 1 need no steps, and the steps' layouts leave them out.
 pub fn route(from: &Layout, to: &Layout, cargo: Cargo) -> Route {
     let [from, goal] = [from, to].map(|layout| layout.only(|axis| cargo.mesh.sizes()[axis] > 1));
-    let priced = |steps: Vec<Step>| Route { cost: cargo.cost(&steps), steps };
+    let priced = |steps: Vec<ReshardStep>| Route { cost: cargo.cost(&steps), steps };
     if from.is_confined() || goal.is_confined() {
         return priced(by_exchange(from, &goal, cargo));
     }
     let named = priced(Walk::from(from.clone()).follow(&goal, |now, goal| next_move(now, goal, cargo)).steps);
     // One collective at the end moves nothing in vain, apart from the padding of uneven shards.
     let mut moves = named.steps.iter().filter(|step| !matches!(step.action, Move::Unreduce(_))).rev().skip(1);
-    let joins = |step: &Step| matches!(step.action, Move::AllGather(_) | Move::AllToAll { .. });
-    let is_wasteful = moves.any(Step::travels) && (named.steps.iter().any(joins) || !is_greedy(&named.steps));
-    let is_padded = |step: &Step| {
+    let joins = |step: &ReshardStep| matches!(step.action, Move::AllGather(_) | Move::AllToAll { .. });
+    let is_wasteful =
+        moves.any(ReshardStep::travels) && (named.steps.iter().any(joins) || !is_greedy(&named.steps));
+    let is_padded = |step: &ReshardStep| {
         let ranks =
             |dim: usize| goal.axes(dim).map(|axis| cargo.mesh.sizes()[axis] as i128).product::<i128>();
         let uneven = || cargo.shape.iter().enumerate().any(|(dim, extent)| extent % ranks(dim) != 0);
@@ -139,12 +140,12 @@ pub fn route(from: &Layout, to: &Layout, cargo: Cargo) -> Route {
 }
 
 /// Whether all slices precede the collectives, so that those carry as little as they can.
-fn is_greedy(steps: &[Step]) -> bool {
+fn is_greedy(steps: &[ReshardStep]) -> bool {
     steps.iter().skip_while(|step| !step.travels()).all(|step| !matches!(step.action, Move::Slice(_)))
 }
 
 /// Shrinks the shard, completes the reductions, and then sends each rank what it still lacks.
-fn by_exchange(from: Layout, goal: &Layout, cargo: Cargo) -> Vec<Step> {
+fn by_exchange(from: Layout, goal: &Layout, cargo: Cargo) -> Vec<ReshardStep> {
     let reduce = |now: &Layout, goal: &Layout| {
         let stays = |&(placement, axis): &(Placement, usize)| goal.placement(axis) == placement;
         now.placements().iter().find(|entry| matches!(entry.0, Placement::Partial(_)) && !stays(entry))?;
@@ -171,7 +172,7 @@ fn by_exchange(from: Layout, goal: &Layout, cargo: Cargo) -> Vec<Step> {
 
 /// The steps so far, and the layout after them.
 struct Walk {
-    steps: Vec<Step>,
+    steps: Vec<ReshardStep>,
     now: Layout,
 }
 
@@ -181,7 +182,7 @@ impl Walk {
     }
 
     fn push(&mut self, action: Move, axes: Axes, to: Layout) {
-        self.steps.push(Step { action, axes, from: std::mem::replace(&mut self.now, to.clone()), to });
+        self.steps.push(ReshardStep { action, axes, from: std::mem::replace(&mut self.now, to.clone()), to });
     }
 
     fn follow(mut self, goal: &Layout, next: impl Fn(&Layout, &Layout) -> Option<(Move, Axes)>) -> Self {

@@ -1,4 +1,4 @@
-use super::{Move, Step, route};
+use super::{Move, ReshardStep, route};
 use crate::{
     Cargo, Costs, Layout, Mesh,
     Placement::{self, Only, Partial, Replicate, Shard},
@@ -26,7 +26,7 @@ fn layouts(axes: usize) -> Vec<Layout> {
 }
 
 /// Whether the step's move can be made from its layout.
-fn is_legal(Step { action, axes, from, to }: &Step) -> bool {
+fn is_legal(ReshardStep { action, axes, from, to }: &ReshardStep) -> bool {
     axes.iter().all(|&axis| match *action {
         Move::Slice(_) => from.placement(axis) == Replicate,
         Move::Unreduce(op) => from.placement(axis) == Replicate && from.pending().is_none_or(|p| p == op),
@@ -37,7 +37,7 @@ fn is_legal(Step { action, axes, from, to }: &Step) -> bool {
     })
 }
 
-fn steps(from: &Layout, to: &Layout, mesh: &Mesh) -> Vec<Step> {
+fn steps(from: &Layout, to: &Layout, mesh: &Mesh) -> Vec<ReshardStep> {
     route(from, to, Cargo { shape: &[1200, 2400], element_bytes: 4, mesh, costs: &Costs::new(mesh) }).steps
 }
 

@@ -1,6 +1,6 @@
 //! Chooses from given menus, by writing their costs as a sum of tables.
 //!
-//! Each value has two variables: its way, and the layout that its users share.
+//! Each value has two variables: its strategy, and the layout that its users share.
 
 use std::rc::Rc;
 
@@ -9,31 +9,31 @@ use super::{
     eliminate::{Effort, Part, Problem},
     menus::Menus,
     outline::SMALL_VALUES,
-    prices::{ANY, LayoutId, Prices, SETTLED, Way},
+    prices::{ANY, Candidate, LayoutId, Prices, SETTLED},
 };
 use crate::{Cost, Layout};
 
 /// A first plan counts the moves of arguments this many times. What else an op moves, its neighbours often need too.
 const RELUCTANCE: Cost = 64;
 
-/// A way for each value, and the layout that its users share, if any.
+/// A strategy for each value, and the layout that its users share, if any.
 #[derive(Clone, Default)]
 pub(super) struct Assignment {
-    pub ways: Vec<Rc<Way>>,
+    pub candidates: Vec<Rc<Candidate>>,
     pub shared: Vec<Option<LayoutId>>,
 }
 
 impl Prices<'_> {
-    /// The distinct layouts in which `user` needs `value`, if its decider takes `way`.
+    /// The distinct layouts in which `user` needs `value`, if its decider takes `candidate`.
     pub(super) fn needs<'w>(
         &self,
         value: usize,
         user: usize,
-        way: &'w Way,
+        candidate: &'w Candidate,
     ) -> impl Iterator<Item = LayoutId> + use<'w, '_> {
         let operands = &self.outline.values[user].operands;
-        let like = (self.outline.decider(user) != user).then(|| self.outline.made(user, way));
-        let need = move |at: usize| like.unwrap_or_else(|| way.needs[at]);
+        let like = (self.outline.decider(user) != user).then(|| self.outline.made(user, candidate));
+        let need = move |at: usize| like.unwrap_or_else(|| candidate.needs[at]);
         let is_first = move |&at: &usize| !(0..at).any(|b| operands[b] == value && need(b) == need(at));
         (0..operands.len()).filter(move |&at| operands[at] == value).filter(is_first).map(need)
     }
@@ -43,7 +43,9 @@ impl Prices<'_> {
         let (outline, mut all) = (self.outline, vec![None]);
         let whole = self.id(Layout::default());
         for &user in outline.users[value].iter().filter(|_| outline.users[value].len() > 1) {
-            for need in menus[outline.decider(user)].iter().flat_map(|way| self.needs(value, user, way)) {
+            for need in
+                menus[outline.decider(user)].iter().flat_map(|candidate| self.needs(value, user, candidate))
+            {
                 let need = Some(if need == SETTLED { whole } else { need });
                 if need != Some(ANY) && !all.contains(&need) {
                     all.push(need);
@@ -69,7 +71,7 @@ impl Prices<'_> {
         let mut problem =
             Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
         for value in 0..count {
-            problem.add([value], |[way]| menus[value][way].cost);
+            problem.add([value], |[candidate]| menus[value][candidate].cost);
             self.add_moves(&mut problem, value, menus, &shareable[value]);
         }
         let is_staged = count > SMALL_VALUES && self.outline.values.iter().any(|value| value.is_backward);
@@ -85,11 +87,17 @@ impl Prices<'_> {
             self.minimise_pass(&problem, &mut values, effort, [Part::Fixed, Part::Free]);
         }
         let exact = !is_staged && problem.minimise(&mut values, effort);
-        let ways = (0..count).map(|id| menus[id][values[id]].clone()).collect();
-        (Assignment { ways, shared: (0..count).map(|id| shareable[id][values[count + id]]).collect() }, exact)
+        let candidates = (0..count).map(|id| menus[id][values[id]].clone()).collect();
+        (
+            Assignment {
+                candidates,
+                shared: (0..count).map(|id| shareable[id][values[count + id]]).collect(),
+            },
+            exact,
+        )
     }
 
-    /// Improves `values`, given the parts that the ways of the forward and of the backward pass play.
+    /// Improves `values`, given the parts that the strategies of the forward and of the backward pass play.
     fn minimise_pass(&self, problem: &Problem, values: &mut [usize], effort: Effort, parts: [Part; 2]) {
         let part = |variable: usize| {
             self.outline
@@ -109,20 +117,21 @@ impl Prices<'_> {
         shareable: &[Option<LayoutId>],
     ) {
         let (outline, maker) = (self.outline, self.outline.decider(value));
-        let made: Vec<_> = menus[maker].iter().map(|way| outline.made(value, way)).collect();
+        let made: Vec<_> = menus[maker].iter().map(|candidate| outline.made(value, candidate)).collect();
         let shared = menus.len() + value;
-        problem
-            .add([maker, shared], |[way, to]| shareable[to].map_or(0, |to| self.fetch(value, made[way], to)));
+        problem.add([maker, shared], |[candidate, to]| {
+            shareable[to].map_or(0, |to| self.fetch(value, made[candidate], to))
+        });
         let mut needs = Vec::new();
         for &user in &outline.users[value] {
             let decider = outline.decider(user);
-            let mut cost = |[way, from, wanted]: [usize; 3]| {
+            let mut cost = |[candidate, from, wanted]: [usize; 3]| {
                 needs.clear();
                 needs.extend(self.needs(value, user, &menus[decider][wanted]));
-                needs.iter().map(|&need| self.take(value, made[way], shareable[from], need).0).sum()
+                needs.iter().map(|&need| self.take(value, made[candidate], shareable[from], need).0).sum()
             };
             match decider == maker {
-                true => problem.add([maker, shared], |[way, from]| cost([way, from, way])),
+                true => problem.add([maker, shared], |[candidate, from]| cost([candidate, from, candidate])),
                 false => problem.add([maker, shared, decider], cost),
             }
         }
@@ -137,21 +146,22 @@ impl Prices<'_> {
         mut variables: Vec<usize>,
         chosen: fn(&Value) -> bool,
     ) -> Vec<usize> {
-        let (outline, (ways, shared)) = (self.outline, variables.split_at_mut(menus.len()));
+        let (outline, (candidates, shared)) = (self.outline, variables.split_at_mut(menus.len()));
         let latency = self.costs.links.iter().map(|link| link.latency).min().unwrap_or(0);
         for (id, value) in outline.values.iter().enumerate().filter(|(_, value)| chosen(value)) {
-            let moving = |&way: &usize| -> Cost {
+            let moving = |&candidate: &usize| -> Cost {
                 let operands =
-                    value.operands.iter().zip(&menus[id][way].needs).filter(|_| menus[id].len() > 1);
-                let made = |v: usize| outline.made(v, &menus[outline.decider(v)][ways[outline.decider(v)]]);
+                    value.operands.iter().zip(&menus[id][candidate].needs).filter(|_| menus[id].len() > 1);
+                let made =
+                    |v: usize| outline.made(v, &menus[outline.decider(v)][candidates[outline.decider(v)]]);
                 let weight = |v: usize| if self.outline.is_resident[v] { RELUCTANCE } else { 1 };
                 let moves: Cost = operands.map(|(&v, &need)| weight(v) * self.fetch(v, made(v), need)).sum();
                 // A reduce-scatter is cheaper than an all-reduce, but is likely to need a gather later.
-                let cuts = menus[id][way].strategy.len() as Cost;
+                let cuts = menus[id][candidate].strategy.len() as Cost;
                 moves + moves.min(1) * cuts * latency / 2
             };
-            ways[id] = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
-            let made = outline.made(id, &menus[outline.producer(id)][ways[outline.producer(id)]]);
+            candidates[id] = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
+            let made = outline.made(id, &menus[outline.producer(id)][candidates[outline.producer(id)]]);
             let made = Some(made).filter(|&made| made != ANY).map(|made| self.layout(made));
             let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
             let complete = complete.map(|layout| self.id(layout));
@@ -163,12 +173,14 @@ impl Prices<'_> {
 
 /// The variables that stand for `assignment`. Its shared layouts join those that are on offer.
 fn positions(assignment: &Assignment, menus: &Menus, shareable: &mut [Vec<Option<LayoutId>>]) -> Vec<usize> {
-    let way = |(menu, way): (&Vec<_>, _)| menu.iter().position(|other| Rc::ptr_eq(other, way)).unwrap_or(0);
+    let candidate = |(menu, candidate): (&Vec<_>, _)| {
+        menu.iter().position(|other| Rc::ptr_eq(other, candidate)).unwrap_or(0)
+    };
     let shared = shareable.iter_mut().zip(&assignment.shared).map(|(offered, shared)| {
         offered.iter().position(|other| other == shared).unwrap_or_else(|| {
             offered.push(*shared);
             offered.len() - 1
         })
     });
-    menus.iter().zip(&assignment.ways).map(way).chain(shared).collect()
+    menus.iter().zip(&assignment.candidates).map(candidate).chain(shared).collect()
 }

@@ -1,4 +1,4 @@
-//! The ways that a search offers each value.
+//! The strategies that a search offers each value.
 
 use std::rc::Rc;
 
@@ -8,21 +8,21 @@ use super::{
     Origin,
     improve::Assignment,
     outline::SMALL_VALUES,
-    prices::{Prices, Way},
+    prices::{Candidate, Prices},
 };
 use crate::{
     Layout, Placement, Rule,
     rule::{Strategy, Use},
 };
 
-/// A small graph has at most this many pairs of ways along its edges.
+/// A small graph has at most this many pairs of strategies along its edges.
 const SMALL_PAIRS: usize = 50_000;
 
-/// The ways among which each value may choose.
-pub(super) type Menus = Vec<Vec<Rc<Way>>>;
+/// The strategies among which each value may choose.
+pub(super) type Menus = Vec<Vec<Rc<Candidate>>>;
 
 impl Prices<'_> {
-    /// Every way of every value, if the graph is small or the mesh has one rank.
+    /// Every strategy of every value, if the graph is small or the mesh has one rank.
     pub(super) fn full_menus(&mut self) -> Option<Menus> {
         let (values, axes) = (self.outline.values, self.outline.axes());
         if values.len() > SMALL_VALUES && !axes.is_empty() {
@@ -40,10 +40,12 @@ impl Prices<'_> {
                         return None;
                     }
                 }
-                menu.extend(strategies.into_iter().map(|strategy| self.way(id, number, rule, strategy)));
+                menu.extend(
+                    strategies.into_iter().map(|strategy| self.candidate(id, number, rule, strategy)),
+                );
             }
             if menu.is_empty() {
-                menu.push(self.given_way(id, &axes));
+                menu.push(self.given_candidate(id, &axes));
             }
             let own = menus.get(self.outline.decider(id)).unwrap_or(&menu).len();
             let producers = value.operands.iter().map(|&operand| self.outline.producer(operand));
@@ -68,49 +70,61 @@ impl Prices<'_> {
         let mut operands =
             rule.linear[linear].operands.iter().map(|&at| self.outline.values[id].operands[at]);
         operands.any(|operand| {
-            let mut made =
-                menus[self.outline.decider(operand)].iter().map(|way| self.outline.made(operand, way));
+            let mut made = menus[self.outline.decider(operand)]
+                .iter()
+                .map(|candidate| self.outline.made(operand, candidate));
             made.any(|made| self.layout(made).placement(axis) == Placement::Partial(op))
         })
     }
 
-    /// The ways that differ from `current` only on `axis`. Of the mesh, only the `known` axes count.
+    /// The strategies that differ from `current` only on `axis`. Of the mesh, only the `known` axes count.
     pub(super) fn menus(&mut self, current: &Assignment, axis: usize, known: &[usize]) -> Menus {
         let splits_ones = self.splits_a_dimension_of_one(axis);
         let mut remembered = FxHashMap::default();
         let mut menus = Menus::new();
         for id in 0..self.outline.values.len() {
-            let (rules, current) = (self.outline.rules(id), current.ways.get(id));
+            let (rules, current) = (self.outline.rules(id), current.candidates.get(id));
             if rules.is_empty() {
-                menus.push(vec![self.given_way(id, known)]);
+                menus.push(vec![self.given_candidate(id, known)]);
                 continue;
             }
             let key = (self.outline.twin[id], current.map(Rc::as_ptr));
             let all = remembered.entry(key).or_insert_with(|| {
-                let mut all = self.variations(id, current.map(|way| &**way), axis);
-                let is_idle = |way: &Way| self.cuts_a_one(id, way, axis);
-                all.retain(|way| {
-                    splits_ones || !is_idle(way) || current.is_some_and(|now| Rc::ptr_eq(now, way))
+                let mut all = self.variations(id, current.map(|candidate| &**candidate), axis);
+                let is_idle = |candidate: &Candidate| self.cuts_a_one(id, candidate, axis);
+                all.retain(|candidate| {
+                    splits_ones
+                        || !is_idle(candidate)
+                        || current.is_some_and(|now| Rc::ptr_eq(now, candidate))
                 });
                 all
             });
-            let keeps = |way: &&Rc<Way>| {
-                current.is_some_and(|now| Rc::ptr_eq(now, way))
-                    || self.has_reason_to_defer(id, &rules[way.rule], &way.strategy, axis, &menus)
+            let keeps = |candidate: &&Rc<Candidate>| {
+                current.is_some_and(|now| Rc::ptr_eq(now, candidate))
+                    || self.has_reason_to_defer(id, &rules[candidate.rule], &candidate.strategy, axis, &menus)
             };
             menus.push(all.iter().filter(keeps).cloned().collect());
         }
         menus
     }
 
-    /// The ways of a computed value that are like `current` apart from `axis`. Another rule starts afresh.
-    pub(super) fn variations(&mut self, id: usize, current: Option<&Way>, axis: usize) -> Vec<Rc<Way>> {
+    /// The strategies of a computed value that are like `current` apart from `axis`. Another rule starts afresh.
+    pub(super) fn variations(
+        &mut self,
+        id: usize,
+        current: Option<&Candidate>,
+        axis: usize,
+    ) -> Vec<Rc<Candidate>> {
         let mut all = Vec::new();
         for (number, rule) in self.outline.rules(id).iter().enumerate() {
-            let kept = current.filter(|way| way.rule == number).map_or(&[][..], |way| &way.strategy);
+            let kept = current
+                .filter(|candidate| candidate.rule == number)
+                .map_or(&[][..], |candidate| &candidate.strategy);
             let others = kept.iter().copied().filter(|entry| entry.0 != axis).collect();
             all.extend(
-                rule.extend(&others, axis).into_iter().map(|strategy| self.way(id, number, rule, strategy)),
+                rule.extend(&others, axis)
+                    .into_iter()
+                    .map(|strategy| self.candidate(id, number, rule, strategy)),
             );
         }
         all
@@ -130,9 +144,9 @@ impl Prices<'_> {
         })
     }
 
-    fn cuts_a_one(&self, id: usize, way: &Way, axis: usize) -> bool {
-        let operands = self.outline.values[id].operands.iter().copied().zip(way.needs.iter().copied());
-        let results = self.outline.results(id).map(|result| (result, self.outline.made(result, way)));
+    fn cuts_a_one(&self, id: usize, candidate: &Candidate, axis: usize) -> bool {
+        let operands = self.outline.values[id].operands.iter().copied().zip(candidate.needs.iter().copied());
+        let results = self.outline.results(id).map(|result| (result, self.outline.made(result, candidate)));
         operands.chain(results).any(|(value, layout)| self.is_one(value, self.layout(layout), axis))
     }
 

@@ -1,4 +1,4 @@
-//! Chooses a way to run every op of a graph, so that the whole costs least.
+//! Chooses a strategy for every op of a graph, so that the whole costs least.
 //!
 //! A tensor is made in one layout, and may be moved once to a second that its users share. Each user takes it
 //! from the cheaper of the two. [`search`] minimises that cost at given sizes, and [`select`] chooses among
@@ -15,7 +15,7 @@ mod select;
 #[cfg(test)]
 mod tests;
 
-pub use plan::{Choice, Plan, Reshard, RunnerUp};
+pub use plan::{Choice, Reshard, RunnerUp, SolvedPlan};
 pub use select::{SizeRange, solve};
 
 use crate::{Expr, Layout, Rule};

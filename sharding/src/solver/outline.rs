@@ -53,7 +53,7 @@ impl<'a> Outline<'a> {
         Outline { values, mesh, users, projections, alike, twin, is_resident }
     }
 
-    /// The value whose way decides the layouts of value `id`.
+    /// The value whose strategy decides the layouts of value `id`.
     pub fn decider(&self, id: usize) -> usize {
         self.producer(self.model(id))
     }
@@ -68,7 +68,7 @@ impl<'a> Outline<'a> {
         if let Origin::Projection { producer, .. } = self.values[id].origin { producer } else { id }
     }
 
-    /// Value `id` and its projections: all that one of its ways makes.
+    /// Value `id` and its projections: all that one of its strategies makes.
     pub fn results(&self, id: usize) -> impl Iterator<Item = usize> {
         [id].into_iter().chain(self.projections[id].iter().copied())
     }

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     Origin,
     improve::Assignment,
-    prices::{ANY, LayoutId, Prices, SETTLED, Way},
+    prices::{ANY, Candidate, LayoutId, Prices, SETTLED},
 };
 use crate::{
-    Cost, Layout, Step, Transfer,
+    Cost, Layout, ReshardStep, Transfer,
     rule::{Strategy, Use},
 };
 
@@ -33,7 +33,7 @@ pub struct Reshard {
     /// The layout that the operand was made in, or one that an earlier reshard passed through.
     pub from: Layout,
     /// The steps from there; none if that layout is the one needed.
-    pub steps: Vec<Step>,
+    pub steps: Vec<ReshardStep>,
     /// What they beat, if any of them is a collective and there was a choice.
     pub runner_up: Option<RunnerUp>,
 }
@@ -61,9 +61,9 @@ pub struct Choice {
     strategy: Strategy,
 }
 
-/// A way to run a graph. Its layouts leave out the axes of size 1.
+/// A strategy for each op of a graph. Its layouts leave out the axes of size 1.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub struct SolvedPlan {
     /// One for each value.
     pub choices: Vec<Choice>,
     /// The sizes at which costs are stated.
@@ -72,10 +72,10 @@ pub struct Plan {
     pub cost: Cost,
 }
 
-impl Plan {
+impl SolvedPlan {
     /// Whether any data travels.
     pub fn communicates(&self) -> bool {
-        let travels = |reshard: &Reshard| reshard.steps.iter().any(Step::travels);
+        let travels = |reshard: &Reshard| reshard.steps.iter().any(ReshardStep::travels);
         self.choices.iter().any(|choice| choice.transfer.is_some() || choice.operands.iter().any(travels))
     }
 }
@@ -87,18 +87,26 @@ impl Prices<'_> {
         let mut at_hand: Vec<Vec<LayoutId>> = Vec::new();
         let mut choices = Vec::new();
         for (id, value) in outline.values.iter().enumerate() {
-            let (way, made) = (&assignment.ways[id], outline.made(id, &assignment.ways[outline.decider(id)]));
+            let (candidate, made) =
+                (&assignment.candidates[id], outline.made(id, &assignment.candidates[outline.decider(id)]));
             let reshard = |(&operand, &need): (&usize, &LayoutId)| {
                 let need = if outline.decider(id) == id { need } else { made };
                 self.reshard(operand, need, assignment, &mut at_hand[operand])
             };
-            let operands: Vec<_> = value.operands.iter().zip(&way.needs).map(reshard).collect();
+            let operands: Vec<_> = value.operands.iter().zip(&candidate.needs).map(reshard).collect();
             let layout = if made == ANY { operands[0].to() } else { self.layout(made) }.clone();
-            let rule = self.outline.rules(id).get(way.rule);
-            let transfer = rule.and_then(|rule| rule.transfer(&way.strategy, outline.mesh));
+            let rule = self.outline.rules(id).get(candidate.rule);
+            let transfer = rule.and_then(|rule| rule.transfer(&candidate.strategy, outline.mesh));
             at_hand.push(vec![made]);
-            let strategy = way.strategy.clone();
-            choices.push(Choice { operands, layout, rule: way.rule, transfer, runner_up: None, strategy });
+            let strategy = candidate.strategy.clone();
+            choices.push(Choice {
+                operands,
+                layout,
+                rule: candidate.rule,
+                transfer,
+                runner_up: None,
+                strategy,
+            });
         }
         choices
     }
@@ -129,8 +137,11 @@ impl Prices<'_> {
     pub(super) fn cost(&self, choices: &[Choice]) -> Cost {
         let cost = |(id, choice): (usize, &Choice)| {
             let value = &self.outline.values[id];
-            let moves =
-                value.operands.iter().zip(&choice.operands).map(|(&v, way)| self.cargo(v).cost(&way.steps));
+            let moves = value
+                .operands
+                .iter()
+                .zip(&choice.operands)
+                .map(|(&v, candidate)| self.cargo(v).cost(&candidate.steps));
             let own = match &value.origin {
                 Origin::Computed(rules) => self.op(id, &rules[choice.rule], &choice.strategy),
                 Origin::Result { pending: false } => self.reading(&choice.layout),
@@ -143,11 +154,11 @@ impl Prices<'_> {
 
     /// Gives each collective of `choices` its runner-up.
     pub(super) fn add_runners_up(&mut self, choices: &mut [Choice]) {
-        let (outline, mut ways) = (self.outline, Vec::new());
+        let (outline, mut candidates) = (self.outline, Vec::new());
         for (id, choice) in choices.iter().enumerate() {
-            ways.push(match self.outline.rules(id).get(choice.rule) {
-                Some(rule) => self.way(id, choice.rule, rule, choice.strategy.clone()),
-                None => self.given_way(id, &self.outline.axes()),
+            candidates.push(match self.outline.rules(id).get(choice.rule) {
+                Some(rule) => self.candidate(id, choice.rule, rule, choice.strategy.clone()),
+                None => self.given_candidate(id, &self.outline.axes()),
             });
         }
         for (id, choice) in choices.iter_mut().enumerate() {
@@ -156,70 +167,76 @@ impl Prices<'_> {
                     reshard.steps.iter().filter(|s| s.travels()).flat_map(|s| s.axes.clone()).collect();
                 axes.dedup();
                 let operand = self.outline.values[id].operands[at];
-                let lies_otherwise =
-                    |old: &Way, new: &Way| outline.made(operand, old) != outline.made(operand, new);
-                let maker = self.rival(operand, &axes, &mut ways, lies_otherwise);
+                let lies_otherwise = |old: &Candidate, new: &Candidate| {
+                    outline.made(operand, old) != outline.made(operand, new)
+                };
+                let maker = self.rival(operand, &axes, &mut candidates, lies_otherwise);
                 // Passing a reduction on only moves its collective to a later line.
-                let defers = |way: &Way| {
-                    way.strategy
+                let defers = |candidate: &Candidate| {
+                    candidate
+                        .strategy
                         .iter()
                         .any(|&(axis, used)| matches!(used, Use::Defer(..)) && axes.contains(&axis))
                 };
-                let user = self
-                    .rival(id, &axes, &mut ways, |old, new| old.needs[at] != new.needs[at] && !defers(new));
+                let user = self.rival(id, &axes, &mut candidates, |old, new| {
+                    old.needs[at] != new.needs[at] && !defers(new)
+                });
                 reshard.runner_up = maker.into_iter().chain(user).min_by_key(|rival| rival.extra);
             }
             if let Some(transfer) = &choice.transfer {
-                choice.runner_up = self.rival(id, &transfer.axes, &mut ways, |old, new| old.made != new.made);
+                choice.runner_up =
+                    self.rival(id, &transfer.axes, &mut candidates, |old, new| old.made != new.made);
             }
         }
     }
 
-    /// The cheapest way to make `result` that `differs` from its own, on one of `axes`. For an op with several
+    /// The cheapest strategy for `result` that `differs` from its own, on one of `axes`. For an op with several
     /// results, the first one stands.
     fn rival(
         &mut self,
         result: usize,
         axes: &[usize],
-        ways: &mut [Rc<Way>],
-        differs: impl Fn(&Way, &Way) -> bool,
+        candidates: &mut [Rc<Candidate>],
+        differs: impl Fn(&Candidate, &Candidate) -> bool,
     ) -> Option<RunnerUp> {
         let value = self.outline.producer(result);
         let result = self.outline.projections[result].first().copied().unwrap_or(result);
-        let own = ways[value].clone();
+        let own = candidates[value].clone();
         let mut rivals: Vec<_> =
             axes.iter().flat_map(|&axis| self.variations(value, Some(&own), axis)).collect();
         rivals.retain(|rival| differs(&own, rival));
-        let cost_with = |way: Rc<Way>| {
-            ways[value] = way.clone();
-            let cost = self.cost_around(value, ways);
-            ways[value] = own.clone();
-            (cost, way)
+        let cost_with = |candidate: Rc<Candidate>| {
+            candidates[value] = candidate.clone();
+            let cost = self.cost_around(value, candidates);
+            candidates[value] = own.clone();
+            (cost, candidate)
         };
-        let (cost, way) = rivals.into_iter().map(cost_with).min_by_key(|rival| rival.0)?;
+        let (cost, candidate) = rivals.into_iter().map(cost_with).min_by_key(|rival| rival.0)?;
         Some(RunnerUp {
             value: result,
-            operands: way.needs.iter().map(|&need| self.layout(need).clone()).collect(),
-            result: self.layout(self.outline.made(result, &way)).clone(),
-            extra: cost.saturating_sub(self.cost_around(value, ways)),
+            operands: candidate.needs.iter().map(|&need| self.layout(need).clone()).collect(),
+            result: self.layout(self.outline.made(result, &candidate)).clone(),
+            extra: cost.saturating_sub(self.cost_around(value, candidates)),
         })
     }
 
     /// The part of the total that depends on the way of `value`.
-    fn cost_around(&mut self, value: usize, ways: &[Rc<Way>]) -> Cost {
+    fn cost_around(&mut self, value: usize, candidates: &[Rc<Candidate>]) -> Cost {
         let mut moved = self.outline.values[value].operands.clone();
         moved.extend(self.outline.results(value));
         moved.sort_unstable();
         moved.dedup();
-        ways[value].cost + moved.into_iter().map(|moved| self.cost_of_moves(moved, ways)).sum::<Cost>()
+        candidates[value].cost
+            + moved.into_iter().map(|moved| self.cost_of_moves(moved, candidates)).sum::<Cost>()
     }
 
     /// The least that it costs to take `value` to its users.
-    fn cost_of_moves(&mut self, value: usize, ways: &[Rc<Way>]) -> Cost {
-        let (outline, made) = (self.outline, self.outline.made(value, &ways[self.outline.decider(value)]));
+    fn cost_of_moves(&mut self, value: usize, candidates: &[Rc<Candidate>]) -> Cost {
+        let (outline, made) =
+            (self.outline, self.outline.made(value, &candidates[self.outline.decider(value)]));
         let users = outline.users[value].iter();
         let mut needs: Vec<_> =
-            users.flat_map(|&user| self.needs(value, user, &ways[outline.decider(user)])).collect();
+            users.flat_map(|&user| self.needs(value, user, &candidates[outline.decider(user)])).collect();
         needs.sort_unstable();
         needs.dedup();
         let shareable = needs.iter().filter(|need| ![ANY, SETTLED].contains(need)).map(|&need| Some(need));

@@ -1,4 +1,4 @@
-//! The price of each way to make a value, and of each move, at given sizes. Layers repeat, so all is remembered.
+//! The price of each strategy for a value, and of each move, at given sizes. Layers repeat, so all is remembered.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Choice, Life, Origin, Value, outline::Outline};
 use crate::{
-    Cargo, Cost, Costs, Layout, Number, Placement, Route, Rule, Step, route,
+    Cargo, Cost, Costs, Layout, Number, Placement, ReshardStep, Route, Rule, route,
     rule::{Strategy, splitters},
 };
 
@@ -22,9 +22,9 @@ pub(super) const SETTLED: LayoutId = LayoutId(u32::MAX);
 /// What a result needs if it may stay as it is.
 pub(super) const ANY: LayoutId = LayoutId(u32::MAX - 1);
 
-/// One way to make a value.
+/// One strategy for a value, with the layouts that follow from it and its cost.
 #[derive(Debug)]
-pub(super) struct Way {
+pub(super) struct Candidate {
     /// A position among the value's rules.
     pub rule: usize,
     pub strategy: Strategy,
@@ -37,11 +37,11 @@ pub(super) struct Way {
 }
 
 impl Outline<'_> {
-    /// The layout of value `id`, if its decider takes `way`.
-    pub fn made(&self, id: usize, way: &Way) -> LayoutId {
+    /// The layout of value `id`, if its decider takes `candidate`.
+    pub fn made(&self, id: usize, candidate: &Candidate) -> LayoutId {
         match self.values[self.model(id)].origin {
-            Origin::Projection { result, .. } if !way.results.is_empty() => way.results[result],
-            _ => way.made,
+            Origin::Projection { result, .. } if !candidate.results.is_empty() => candidate.results[result],
+            _ => candidate.made,
         }
     }
 }
@@ -55,7 +55,7 @@ pub(super) struct Prices<'a> {
     layouts: Vec<Layout>,
     ids: FxHashMap<Layout, LayoutId>,
     moves: FxHashMap<(usize, LayoutId, LayoutId), Cost>,
-    ways: FxHashMap<(usize, usize, Strategy), Rc<Way>>,
+    candidates: FxHashMap<(usize, usize, Strategy), Rc<Candidate>>,
 }
 
 impl<'a> Prices<'a> {
@@ -64,9 +64,9 @@ impl<'a> Prices<'a> {
             let extents = value.shape.iter().filter(|_| outline.alike[id] == id);
             extents.map(|extent| extent.on_first_rank(sizes).clamp(0, 1 << 48)).collect()
         };
-        let (layouts, ids, moves, ways) = Default::default();
+        let (layouts, ids, moves, candidates) = Default::default();
         let shapes = outline.values.iter().enumerate().map(shape).collect();
-        Prices { outline, costs, sizes, shapes, layouts, ids, moves, ways }
+        Prices { outline, costs, sizes, shapes, layouts, ids, moves, candidates }
     }
 
     pub fn id(&mut self, layout: Layout) -> LayoutId {
@@ -108,15 +108,16 @@ impl<'a> Prices<'a> {
                 .operands
                 .iter()
                 .zip(&choice.operands)
-                .filter(|(_, way)| way.steps.iter().any(Step::travels));
-            let moved: Cost = moved.map(|(&operand, way)| self.rent(operand, way.to(), Life::Short)).sum();
+                .filter(|(_, candidate)| candidate.steps.iter().any(ReshardStep::travels));
+            let moved: Cost =
+                moved.map(|(&operand, candidate)| self.rent(operand, candidate.to(), Life::Short)).sum();
             moved + self.rent(id, &choice.layout, value.life)
         });
         rents.sum()
     }
 
-    /// The way of a value that has no rule. Of the mesh, only the `known` axes count.
-    pub fn given_way(&mut self, id: usize, known: &[usize]) -> Rc<Way> {
+    /// The candidate of a value that has no rule. Of the mesh, only the `known` axes count.
+    pub fn given_candidate(&mut self, id: usize, known: &[usize]) -> Rc<Candidate> {
         let value = &self.outline.values[id];
         let mut id_of = |layout: &Layout| self.id(layout.only(|axis| known.contains(&axis)));
         let (need, made) = match &value.origin {
@@ -125,35 +126,36 @@ impl<'a> Prices<'a> {
             _ => (ANY, ANY),
         };
         let needs = vec![need; value.operands.len()];
-        Rc::new(Way { rule: 0, strategy: Vec::new(), needs, made, results: Vec::new(), cost: 0 })
+        Rc::new(Candidate { rule: 0, strategy: Vec::new(), needs, made, results: Vec::new(), cost: 0 })
     }
 
-    /// The way that runs `strategy` of the value's rule number `number`.
-    pub fn way(&mut self, id: usize, number: usize, rule: &Rule, strategy: Strategy) -> Rc<Way> {
+    /// The candidate for `strategy` of the value's rule number `number`.
+    pub fn candidate(&mut self, id: usize, number: usize, rule: &Rule, strategy: Strategy) -> Rc<Candidate> {
         let key = (self.outline.twin[id], number, strategy);
-        if let Some(way) = self.ways.get(&key) {
-            return way.clone();
+        if let Some(candidate) = self.candidates.get(&key) {
+            return candidate.clone();
         }
         let (value, strategy) = (&self.outline.values[id], key.2.clone());
         let needs = (0..value.operands.len()).map(|at| self.id(rule.operand_layout(at, &strategy))).collect();
         let made = self.id(rule.result_layout(&strategy));
         let results = rule.result_layouts(&strategy).map(|layout| self.id(layout)).collect();
         let cost = self.op(id, rule, &strategy);
-        let mut way = Way { rule: number, strategy, needs, made, results, cost };
-        way.cost += self.outline.results(id).map(|result| self.steering(result, &way)).sum::<Cost>();
-        let way = Rc::new(way);
-        self.ways.insert(key, way.clone());
-        way
+        let mut candidate = Candidate { rule: number, strategy, needs, made, results, cost };
+        candidate.cost +=
+            self.outline.results(id).map(|result| self.steering(result, &candidate)).sum::<Cost>();
+        let candidate = Rc::new(candidate);
+        self.candidates.insert(key, candidate.clone());
+        candidate
     }
 
-    /// The rent of a value that `way` makes, and the little that breaks ties.
-    fn steering(&self, id: usize, way: &Way) -> Cost {
-        let (life, made) = (self.outline.values[id].life, self.layout(self.outline.made(id, way)));
+    /// The rent of a value that `candidate` makes, and the little that breaks ties.
+    fn steering(&self, id: usize, candidate: &Candidate) -> Cost {
+        let (life, made) = (self.outline.values[id].life, self.layout(self.outline.made(id, candidate)));
         // Other things being equal, complete a reduction early: rounding then matches one rank's best.
         let pending = Cost::from(made.pending().is_some());
         // And split an argument, rather than slice it.
         let unsplit =
-            if life == Life::Long { self.outline.mesh.sizes().len() - way.strategy.len() } else { 0 };
+            if life == Life::Long { self.outline.mesh.sizes().len() - candidate.strategy.len() } else { 0 };
         self.rent(id, made, life) + pending + unsplit as Cost
     }
 

@@ -1,4 +1,4 @@
-//! Finds the cheapest ways at given sizes.
+//! Finds the cheapest strategies at given sizes.
 //!
 //! A small graph is solved over all mesh axes at once. A large one is solved for one axis after another, each
 //! time over the whole graph, and then once more for each axis now that the others are known.
@@ -40,7 +40,7 @@ impl Prices<'_> {
         for (position, &axis) in axes.iter().enumerate() {
             let is_changed = |id: usize| {
                 let [old, new] =
-                    [&first, &best].map(|assignment| &assignment.ways[self.outline.producer(id)]);
+                    [&first, &best].map(|assignment| &assignment.candidates[self.outline.producer(id)]);
                 old.made != new.made || old.results != new.results || old.needs != new.needs
             };
             // The last axis was solved with the others known, so only what they have since changed needs it again.
@@ -49,11 +49,11 @@ impl Prices<'_> {
                 let around = self.outline.values[id].operands.iter().chain(users);
                 position + 1 < axes.len() || around.copied().chain([id]).any(is_changed)
             };
-            let is_open: Vec<_> = (0..best.ways.len()).map(is_open).collect();
+            let is_open: Vec<_> = (0..best.candidates.len()).map(is_open).collect();
             if is_open.contains(&true) {
                 let mut menus = self.menus(&best, axis, &axes);
                 for id in (0..menus.len()).filter(|&id| !is_open[id] && is_open.len() > SMALL_VALUES) {
-                    menus[id] = vec![best.ways[id].clone()];
+                    menus[id] = vec![best.candidates[id].clone()];
                 }
                 best = self.improve(&menus, Some(&best), BRISK).0;
             }

@@ -3,7 +3,7 @@
 use std::{panic::resume_unwind, thread};
 
 use super::{
-    Choice, Origin, Plan, Value,
+    Choice, Origin, SolvedPlan, Value,
     outline::{Outline, SMALL_VALUES},
     prices::Prices,
     search::THOROUGH,
@@ -41,7 +41,7 @@ impl SizeRange {
 ///
 /// With unbacked sizes it takes a plan without communication, if there is one; else one that is cheapest
 /// over the whole range; else the cheapest at the hints; else the one whose worst regret is least.
-pub fn solve(values: &[Value], mesh: &Mesh, costs: &Costs, ranges: &[SizeRange]) -> Plan {
+pub fn solve(values: &[Value], mesh: &Mesh, costs: &Costs, ranges: &[SizeRange]) -> SolvedPlan {
     let outline = Outline::new(values, mesh);
     let sizes: Vec<_> = ranges.iter().map(|range| range.at_hint().end()).collect();
     let mut prices = Prices::new(&outline, costs, &sizes);
@@ -69,20 +69,20 @@ pub fn solve(values: &[Value], mesh: &Mesh, costs: &Costs, ranges: &[SizeRange])
     }
     let mut choices = plans.swap_remove(0).choices;
     prices.add_runners_up(&mut choices);
-    Plan { cost: prices.cost(&choices), choices, sizes }
+    SolvedPlan { cost: prices.cost(&choices), choices, sizes }
 }
 
-fn unpriced(choices: Vec<Choice>) -> Plan {
-    Plan { choices, sizes: Vec::new(), cost: 0 }
+fn unpriced(choices: Vec<Choice>) -> SolvedPlan {
+    SolvedPlan { choices, sizes: Vec::new(), cost: 0 }
 }
 
-fn best_at(prices: &mut Prices) -> Plan {
+fn best_at(prices: &mut Prices) -> SolvedPlan {
     let assignment = prices.search();
     unpriced(prices.choices(&assignment))
 }
 
 /// The plans to compare with the one that is best at `usual`.
-fn rivals(outline: &Outline, costs: &Costs, ranges: &[SizeRange], usual: &[usize]) -> Vec<Plan> {
+fn rivals(outline: &Outline, costs: &Costs, ranges: &[SizeRange], usual: &[usize]) -> Vec<SolvedPlan> {
     let is_small = outline.values.len() <= SMALL_VALUES;
     let mut points = corners(ranges, is_small);
     points.retain(|point| point != usual);
@@ -93,24 +93,24 @@ fn rivals(outline: &Outline, costs: &Costs, ranges: &[SizeRange], usual: &[usize
         let links = vec![crate::Link::WITHIN_HOST; costs.links.len()];
         let quiet = Costs { links, operation: 0, tensor_core_operation: 0, streamed_byte: 0, ..*costs };
         plans.push(best_at(&mut Prices::new(outline, &quiet, usual)));
-        plans.extend(every_way_of_one_op(&mut Prices::new(outline, costs, usual)));
+        plans.extend(every_candidate_of_one_op(&mut Prices::new(outline, costs, usual)));
     }
     plans
 }
 
-/// If the graph has a single op, a plan for each of its ways, as the safest may be the best at no size.
-fn every_way_of_one_op(prices: &mut Prices) -> Vec<Plan> {
+/// If the graph has a single op, a plan for each of its strategies, as the safest may be the best at no size.
+fn every_candidate_of_one_op(prices: &mut Prices) -> Vec<SolvedPlan> {
     let values = prices.outline.values;
     let ops: Vec<_> =
         (0..values.len()).filter(|&id| matches!(values[id].origin, Origin::Computed(_))).collect();
     let (&[op], Some(mut menus)) = (&ops[..], prices.full_menus()) else { return Vec::new() };
-    let ways = std::mem::take(&mut menus[op]);
-    let with_only = |way| {
-        menus[op] = vec![way];
+    let candidates = std::mem::take(&mut menus[op]);
+    let with_only = |candidate| {
+        menus[op] = vec![candidate];
         let assignment = prices.improve(&menus, None, THOROUGH).0;
         unpriced(prices.choices(&assignment))
     };
-    ways.into_iter().map(with_only).collect()
+    candidates.into_iter().map(with_only).collect()
 }
 
 /// The points at which each size is at an end of its range.
@@ -129,7 +129,7 @@ fn corners(ranges: &[SizeRange], crossed: bool) -> Vec<Vec<usize>> {
 
 /// For each plan, the most by which another beats it anywhere in `ranges`. Apart from rounding, costs are
 /// linear in each size, so that happens at a corner.
-fn worst_regrets(plans: &[Plan], outline: &Outline, costs: &Costs, ranges: &[SizeRange]) -> Vec<Cost> {
+fn worst_regrets(plans: &[SolvedPlan], outline: &Outline, costs: &Costs, ranges: &[SizeRange]) -> Vec<Cost> {
     let mut worst = vec![0; plans.len()];
     for point in corners(ranges, true) {
         let prices = Prices::new(outline, costs, &point);

@@ -89,20 +89,20 @@ macro_rules! score {
 score!(f32: math::exp, f64: f64::exp);
 
 /// A batch of matrices with a row per query or key.
-struct Operand<'a, E> {
+struct HeadRows<'a, E> {
     elements: Elements<'a, E>,
     batch: Grid,
     row_stride: i64,
     width: (usize, i64),
 }
 
-impl<'a, E: Multiply> Operand<'a, E> {
+impl<'a, E: Multiply> HeadRows<'a, E> {
     fn new(frame: &Frame<'a>, tensor: &Strided, batch: &[usize], width: usize) -> Result<Self> {
         let Some(&[row_stride, stride]) = tensor.strides.get(batch.len()..) else {
             return Err(Error::internal("an operand of attention has the wrong number of strides"));
         };
         let (elements, batch) = (frame.elements(tensor.buffer)?, frame.grid(tensor, batch)?);
-        Ok(Operand { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64) })
+        Ok(HeadRows { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64) })
     }
 
     fn rows(&self, member: usize, rows: &Range<usize>) -> Matrix<'a, E> {
@@ -153,8 +153,8 @@ impl Meeting<'_> {
     /// Makes `dots` the products of its own rows of `own` with the others' rows of `others`.
     fn dots<E: Multiply<Lane: Score>>(
         &self,
-        own: &Operand<E>,
-        others: &Operand<E>,
+        own: &HeadRows<E>,
+        others: &HeadRows<E>,
         rows: &mut Vec<E::Lane>,
         room: &mut [Lines; 2],
         dots: &mut Vec<E::Lane>,
@@ -187,7 +187,7 @@ impl Meeting<'_> {
     /// Adds the others' rows, each times its weights, to `sums`.
     fn mix<E: Multiply<Lane: Score>>(
         &self,
-        others: &Operand<E>,
+        others: &HeadRows<E>,
         weights: &[E::Lane],
         room: &mut [Lines; 2],
         sums: &mut [E::Lane],
@@ -201,8 +201,8 @@ impl Meeting<'_> {
 
 /// What the gradients read besides the queries, the keys and the values.
 struct Given<'a, E: Multiply> {
-    of_out: Operand<'a, E>,
-    statistics: [Operand<'a, E::Lane>; 2],
+    of_out: HeadRows<'a, E>,
+    statistics: [HeadRows<'a, E::Lane>; 2],
 }
 
 /// What one thread works in.
@@ -214,19 +214,20 @@ struct Room<L> {
     packed: [Lines; 2],
 }
 
-struct Inputs<'a, E: Multiply> {
+struct AttentionInputs<'a, E: Multiply> {
     pass: FlashPass,
     scale: f64,
-    q: Operand<'a, E>,
-    k: Operand<'a, E>,
-    v: Operand<'a, E>,
+    q: HeadRows<'a, E>,
+    k: HeadRows<'a, E>,
+    v: HeadRows<'a, E>,
     given: Option<Given<'a, E>>,
 }
 
-impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
+impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
     /// Computes its rows of both results, which start as those of rows that meet nothing.
     fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
-        let (Inputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed }) = (self, room);
+        let (AttentionInputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed }) =
+            (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
             meeting.dots(q, k, first, packed, scores)?;
             for ((scores, _), logsumexp) in meeting.met(scores).zip(&mut results[1]) {
@@ -260,15 +261,15 @@ impl<E: Multiply<Lane: Score>> Inputs<'_, E> {
 fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
     let (batch, pass, widths) = (frame.shape(&attend.batch)?, attend.pass, attend.out_widths());
     let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
-    let operand = |tensor, width| Operand::<E>::new(frame, tensor, &batch, width);
-    let statistic = |tensor| Operand::<E::Lane>::new(frame, tensor, &batch, 1);
+    let operand = |tensor, width| HeadRows::<E>::new(frame, tensor, &batch, width);
+    let statistic = |tensor| HeadRows::<E::Lane>::new(frame, tensor, &batch, 1);
     let given = attend.given.as_ref().map(|[of_out, logsumexps, dots]| -> Result<_> {
         Ok(Given {
             of_out: operand(of_out, attend.value_width)?,
             statistics: [statistic(logsumexps)?, statistic(dots)?],
         })
     });
-    let inputs = Inputs {
+    let inputs = AttentionInputs {
         pass,
         scale: attend.scale.to_f64(),
         q: operand(&attend.q, attend.key_width)?,

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// Work that involves no other rank.
-enum Task {
+enum CpuTask {
     Nest(NestPlan),
     Matmul(Box<Matmul>),
     Grouped(Box<Grouped>),
@@ -36,14 +36,14 @@ enum Task {
     ScanScatter(ScanScatter),
 }
 
-impl Task {
+impl CpuTask {
     fn run(&self, frame: &Frame) -> Result {
         match self {
-            Task::Nest(plan) => plan.run(frame),
-            Task::Matmul(matmul) => matmul::run(matmul, frame),
-            Task::Grouped(grouped) => grouped::run(grouped, frame),
-            Task::Attend(attend) => attend::run(attend, frame),
-            Task::ScanScatter(scan) => scan::run(scan, frame),
+            CpuTask::Nest(plan) => plan.run(frame),
+            CpuTask::Matmul(matmul) => matmul::run(matmul, frame),
+            CpuTask::Grouped(grouped) => grouped::run(grouped, frame),
+            CpuTask::Attend(attend) => attend::run(attend, frame),
+            CpuTask::ScanScatter(scan) => scan::run(scan, frame),
         }
     }
 }
@@ -58,7 +58,7 @@ enum Stop {
 /// Tasks that can all run among the worker threads, and then a stop. Each comes with its name.
 #[derive(Default)]
 struct Stretch {
-    tasks: Vec<(Task, String)>,
+    tasks: Vec<(CpuTask, String)>,
     /// The buffers that each task writes.
     writes: Vec<Vec<BufferId>>,
     stop: Option<(Stop, Rc<str>)>,
@@ -88,22 +88,22 @@ impl CpuExecutable {
             match instruction.action {
                 Action::Kernel(kernel) => {
                     for nest in kernel.all_nests() {
-                        open.tasks.push((Task::Nest(NestPlan::new(nest)?), name.clone()));
+                        open.tasks.push((CpuTask::Nest(NestPlan::new(nest)?), name.clone()));
                         open.writes.push(nest.writes().collect());
                     }
                 }
                 Action::Matmul(matmul) => {
                     let sums = matmul
                         .nest(buffers[matmul.out.buffer].dtype, |outer, _| Def::Load(matmul.out.at(outer)));
-                    open.tasks.push((Task::Matmul(Box::new(matmul)), name.clone()));
+                    open.tasks.push((CpuTask::Matmul(Box::new(matmul)), name.clone()));
                     if sums.values.len() > 1 {
-                        open.tasks.push((Task::Nest(NestPlan::new(&sums)?), name));
+                        open.tasks.push((CpuTask::Nest(NestPlan::new(&sums)?), name));
                     }
                 }
-                Action::Grouped(grouped) => open.tasks.push((Task::Grouped(grouped), name)),
+                Action::Grouped(grouped) => open.tasks.push((CpuTask::Grouped(grouped), name)),
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
-                Action::Attend(attend) => open.tasks.push((Task::Attend(attend), name)),
-                Action::ScanScatter(scan) => open.tasks.push((Task::ScanScatter(scan), name)),
+                Action::Attend(attend) => open.tasks.push((CpuTask::Attend(attend), name)),
+                Action::ScanScatter(scan) => open.tasks.push((CpuTask::ScanScatter(scan), name)),
                 Action::Collective(c) => {
                     open.stop = stop(Stop::Exchange(HostCollective::new(c, rank, mesh)?))
                 }
@@ -134,7 +134,7 @@ impl CpuExecutable {
         let (work, cores, fault) = (elements / self.stretches.len(), &self.pool.cores, &OnceLock::new());
         for Stretch { tasks, writes, stop } in &self.stretches {
             memory::lend(spans, |mut buffers| {
-                let run = |((task, name), writes): (&(Task, String), &Vec<_>)| {
+                let run = |((task, name), writes): (&(CpuTask, String), &Vec<_>)| {
                     let _range = Range::new(name);
                     task.run(&Frame { buffers: buffers.loan(writes), sizes, cores, fault })
                 };

@@ -1,6 +1,6 @@
 //! Describes a plan's collectives: what each moves and costs, which line causes it, and the choice that it beat.
 
-use shardstep_sharding::{Cargo, Expr, Move, RunnerUp, Step, Transfer};
+use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer};
 
 use super::seconds;
 use crate::{
@@ -22,7 +22,7 @@ impl ShardingPlan {
         }
         if let Some(transfer) = &task.choice.transfer {
             let (operand, from) = (self.node(&self.tasks[task.operands[0]]), task.choice.operands[0].to());
-            let step = Step {
+            let step = ReshardStep {
                 action: Move::Exchange,
                 axes: transfer.axes[..].into(),
                 from: from.clone(),
@@ -38,7 +38,7 @@ impl ShardingPlan {
         all
     }
 
-    /// The sends of a hop, or those of a whole round of a ring.
+    /// The sends between two stages, or those of a whole round of a ring.
     fn own_collective(&self, task: &Task) -> Option<Collective> {
         let (node, mesh) = (self.node(task), self.module.whole_mesh());
         let operand = |at: usize| self.node(&self.tasks[task.operands[at]]);
@@ -61,7 +61,7 @@ impl ShardingPlan {
             _ => return None,
         };
         let (step, once) = (
-            Step { action: Move::Exchange, axes: [axis][..].into(), from, to },
+            ReshardStep { action: Move::Exchange, axes: [axis][..].into(), from, to },
             bytes.on_first_rank(&self.sizes) as u128,
         );
         Some(Collective {
@@ -74,7 +74,13 @@ impl ShardingPlan {
     }
 
     /// The description of `step`, which moves `operand` for the sake of `user`.
-    fn reshard(&self, step: &Step, operand: &Task, user: &Task, runner_up: &Option<RunnerUp>) -> Collective {
+    fn reshard(
+        &self,
+        step: &ReshardStep,
+        operand: &Task,
+        user: &Task,
+        runner_up: &Option<RunnerUp>,
+    ) -> Collective {
         let reduces = matches!(step.action, Move::AllReduce(_) | Move::ReduceScatter(..));
         let cause = if reduces { self.start_of_reduction(operand) } else { user };
         let node = self.node(operand);
@@ -125,7 +131,7 @@ impl ShardingPlan {
     /// All about a collective but its size.
     fn collective(
         &self,
-        step: &Step,
+        step: &ReshardStep,
         moved: &Node,
         cause: &Task,
         runner_up: &Option<RunnerUp>,

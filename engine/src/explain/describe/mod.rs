@@ -5,7 +5,7 @@ mod stages;
 
 use std::collections::HashSet;
 
-use shardstep_sharding::{Cost, Layout, Life, SECOND, Step};
+use shardstep_sharding::{Cost, Layout, Life, ReshardStep, SECOND};
 
 use super::{
     Report, Tensor,
@@ -115,7 +115,7 @@ impl ShardingPlan {
         for task in &self.tasks {
             let (node, line) = (self.node(task), self.node(task).source.line);
             for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
-                if reshard.steps.iter().any(Step::travels) {
+                if reshard.steps.iter().any(ReshardStep::travels) {
                     note(self.node(&self.tasks[operand]), reshard.to(), &|| format!("an operand at {line}"));
                 }
             }

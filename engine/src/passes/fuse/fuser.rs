@@ -18,7 +18,7 @@ use crate::{
         local::{LocalOp, Window, position},
         program::{Action, Buffer, Place},
         provenance::Phase,
-        results::{Arity, Groups},
+        results::{Arity, ResultGroups},
         size::{Symbol, show},
     },
 };

@@ -19,7 +19,7 @@ use crate::{
             Action, Attend, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, ScanScatter, SetSize,
             Strided,
         },
-        results::Groups,
+        results::ResultGroups,
     },
 };
 

@@ -14,7 +14,7 @@ use crate::ir::{
     dag::{NodeId, Output},
     kernel::{LEAST_PADDED_ROW, MOST_VECTORS},
     local::{LocalGraph, LocalNode, LocalOp, volume},
-    results::Groups,
+    results::ResultGroups,
 };
 
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.

@@ -29,7 +29,7 @@ pub(crate) fn join_rows(mut program: Program) -> Program {
 /// How many of the first instructions to replace, and by what.
 fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec<Instruction>)> {
     let first = instructions.first()?;
-    let mut rows = Rows::of(first.action.only_nest()?)?;
+    let mut rows = LongRows::of(first.action.only_nest()?)?;
     let (mut host, mut before, mut after) = (first.clone(), Vec::new(), Vec::new());
     let mut late = HashSet::new();
     for (at, next) in instructions.iter().enumerate().take(REACH).skip(1) {
@@ -102,24 +102,24 @@ fn by_store(nest: &Nest) -> Vec<Nest> {
 }
 
 /// A nest whose reductions all run along `columns`.
-struct Rows {
+struct LongRows {
     nest: Nest,
     columns: Axis,
 }
 
-impl Rows {
-    fn of(nest: &Nest) -> Option<Rows> {
+impl LongRows {
+    fn of(nest: &Nest) -> Option<LongRows> {
         let [columns] = nest.reductions().next()? else { return None };
         let suits = nest.inner.is_empty()
             && Axis::points(&nest.outer) >= MANY_ROWS
             && columns.extent.known().is_some()
             && columns.extent.bound() >= LEAST_PADDED_ROW
             && nest.reductions().all(|axes| axes == std::slice::from_ref(columns));
-        suits.then(|| Rows { nest: nest.clone(), columns: columns.clone() })
+        suits.then(|| LongRows { nest: nest.clone(), columns: columns.clone() })
     }
 
     /// This and `guest` in one, if that goes over the same rows, and reads their results or their elements.
-    fn with(&self, guest: &Nest) -> Option<Rows> {
+    fn with(&self, guest: &Nest) -> Option<LongRows> {
         let (mut nest, guest) =
             (self.nest.clone(), self.aligned(guest).filter(|_| self.nest.inner.is_empty())?);
         let is_own = |buffer| self.nest.writes().any(|own| own == buffer);
@@ -138,7 +138,7 @@ impl Rows {
         nest.inner = guest.inner.clone();
         nest.append(guest);
         let is_whole = !nest.reads().any(is_own) && nest.values.len() <= MOST_VALUES;
-        is_whole.then(|| Rows { nest, columns: self.columns.clone() })
+        is_whole.then(|| LongRows { nest, columns: self.columns.clone() })
     }
 
     /// `guest` in this nest's variables. A loop over the columns becomes its inner one.

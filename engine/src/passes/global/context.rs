@@ -17,7 +17,7 @@ use crate::{
             rewrite::Rewrite,
         },
         provenance::Provenance,
-        results::Groups,
+        results::ResultGroups,
     },
 };
 

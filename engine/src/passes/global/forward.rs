@@ -67,7 +67,7 @@ fn is_weight(module: &Module, input: usize, node: &Node) -> bool {
 
 /// An op that reads a weight.
 #[derive(Clone, Copy)]
-pub(crate) struct Use {
+pub(crate) struct WeightUse {
     /// The position of the op's first node.
     pub at: usize,
     pub weight: usize,
@@ -79,7 +79,7 @@ pub(crate) struct Use {
 pub(crate) struct Line<'a> {
     graph: &'a Graph,
     pub nodes: Vec<NodeId>,
-    pub uses: Vec<Use>,
+    pub uses: Vec<WeightUse>,
     /// For each position and the end, the bytes that are made before it and read from there on.
     crossing: Vec<Cost>,
     /// For each position and the end, the cost of all before it.
@@ -102,7 +102,7 @@ impl<'a> Line<'a> {
         let (graph, costs) = (&*module.graph, &module.target.costs);
         let bytes =
             |id: NodeId| volume(&graph.nodes[id].shape) as Cost * graph.nodes[id].dtype.bytes() as Cost;
-        let (mut uses, mut spent) = (Vec::<Use>::new(), vec![0]);
+        let (mut uses, mut spent) = (Vec::<WeightUse>::new(), vec![0]);
         let (mut is_used, mut last_read, mut call_start) =
             (vec![false; graph.inputs.len()], HashMap::new(), 0);
         for (at, &id) in nodes.iter().enumerate() {
@@ -116,7 +116,7 @@ impl<'a> Line<'a> {
                 last_read.insert(operand, at);
                 let Kind::Weight(weight) = kinds[operand] else { continue };
                 let is_first = !std::mem::replace(&mut is_used[weight], true);
-                uses.push(Use { at: call_start, weight, is_first });
+                uses.push(WeightUse { at: call_start, weight, is_first });
                 if is_first {
                     cost += bytes(graph.inputs[weight].0) * costs.streamed_byte;
                 } else if !trains {

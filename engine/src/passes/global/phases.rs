@@ -16,7 +16,7 @@ use crate::ir::{
 pub(super) fn separate(graph: &Graph) -> Graph {
     let (old, is_form) = (&graph.nodes, graph.forms_of(|_| true));
     let (new, moved, copies, first_phase) = Default::default();
-    let mut rewriter = Rewriter { old, is_form, new, moved, copies, first_phase };
+    let mut rewriter = Separator { old, is_form, new, moved, copies, first_phase };
     (0..old.len()).for_each(|id| rewriter.visit(id));
     let output = |output: &Output| {
         let moved = rewriter.moved.get(&output.node).copied();
@@ -26,7 +26,7 @@ pub(super) fn separate(graph: &Graph) -> Graph {
     graph.with_nodes(rewriter.new, |input| rewriter.moved[&input], |at, _| outputs[at])
 }
 
-struct Rewriter<'a> {
+struct Separator<'a> {
     old: &'a [Node],
     is_form: Vec<bool>,
     new: Vec<Node>,
@@ -38,7 +38,7 @@ struct Rewriter<'a> {
     first_phase: HashMap<NodeId, Phase>,
 }
 
-impl Rewriter<'_> {
+impl Separator<'_> {
     fn visit(&mut self, id: NodeId) {
         let node = &self.old[id];
         if self.is_form[id] && !matches!(node.op, Op::Input(_)) {

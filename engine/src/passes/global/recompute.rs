@@ -10,7 +10,7 @@ use crate::ir::{
     graph::{Graph, Node, op::Op},
     provenance::{Phase, Provenance},
     prune::Effect,
-    results::Groups,
+    results::ResultGroups,
 };
 
 /// Each of `regions` is a range of calls. A call that is in several belongs to the first.

@@ -4,7 +4,7 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    packing::{Tenancy, repack},
+    packing::{LiveRange, repack},
     streams,
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 
 /// The instructions from a buffer's first write to its last use. Outputs are used after the last one.
 #[derive(Clone, Copy, Default)]
-struct Life {
+struct Lifetime {
     first_write: Option<usize>,
     last_use: Option<usize>,
 }
@@ -46,8 +46,8 @@ fn origin(program: &Program, mut buffer: BufferId) -> BufferId {
 }
 
 /// The life of each buffer, counted for the buffer that `owner` names.
-fn lives(program: &Program, owner: impl Fn(BufferId) -> BufferId) -> Vec<Life> {
-    let mut lives = vec![Life::default(); program.buffers.len()];
+fn lives(program: &Program, owner: impl Fn(BufferId) -> BufferId) -> Vec<Lifetime> {
+    let mut lives = vec![Lifetime::default(); program.buffers.len()];
     for (at, Instruction { action, .. }) in program.instructions.iter().enumerate() {
         let writes = action.writes();
         for &buffer in &writes {
@@ -151,7 +151,7 @@ fn sources_in_step(program: &Program, at: usize, new: BufferId) -> Vec<BufferId>
 }
 
 /// An instruction that may go to a side stream keeps its buffers for as long as it may run.
-fn lives_beside_other_streams(program: &Program) -> Vec<Life> {
+fn lives_beside_other_streams(program: &Program) -> Vec<Lifetime> {
     let mut lives = lives(program, |buffer| origin(program, buffer));
     for (at, Instruction { action, .. }) in program.instructions.iter().enumerate() {
         let last = streams::last_beside(program, at);
@@ -169,7 +169,7 @@ fn lives_beside_other_streams(program: &Program) -> Vec<Life> {
 fn fill_arena(
     program: &Program,
     places: &mut [Option<Place>],
-    lives: &[Life],
+    lives: &[Lifetime],
     arena: fn(usize) -> Place,
 ) -> Result<usize> {
     let is_waiting = |id: usize| places[id].is_none() && program.buffers[id].place == arena(0);
@@ -177,14 +177,14 @@ fn fill_arena(
         (0..places.len()).filter_map(|id| Some((lives[id].first_write.filter(|_| is_waiting(id))?, id)));
     let mut waiting: Vec<_> = waiting.collect();
     waiting.sort();
-    let mut all: Vec<Tenancy> = Vec::new();
+    let mut all: Vec<LiveRange> = Vec::new();
     // Positions in `all`, in the order of their places.
     let mut live: Vec<usize> = Vec::new();
     for (at, id) in waiting {
         live.retain(|&other| all[other].last >= at);
         let (sources, last) = (sources_in_step(program, at, id), lives[id].last_use.unwrap_or(at));
         let is_spent =
-            |old: &Tenancy| old.last == at && old.buffers.last().is_some_and(|old| sources.contains(old));
+            |old: &LiveRange| old.last == at && old.buffers.last().is_some_and(|old| sources.contains(old));
         if let Some(&spent) = live.iter().find(|&&old| is_spent(&all[old])) {
             all[spent].buffers.push(id);
             all[spent].last = last;
@@ -204,10 +204,10 @@ fn fill_arena(
         let gap = gap.unwrap_or(live.len());
         let range = start(gap)..start(gap).checked_add(bytes).ok_or_else(too_large)?;
         live.insert(gap, all.len());
-        all.push(Tenancy { buffers: vec![id], bytes: range, first: at, last });
+        all.push(LiveRange { buffers: vec![id], bytes: range, first: at, last });
     }
     let end = repack(&mut all);
-    for Tenancy { buffers, bytes, .. } in all {
+    for LiveRange { buffers, bytes, .. } in all {
         buffers.into_iter().for_each(|id| places[id] = Some(arena(bytes.start)));
     }
     Ok(end)

@@ -8,7 +8,7 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::{locality, op::Op},
-        results::{Arity, Groups},
+        results::{Arity, ResultGroups},
     },
     trace::{build::show_shape, handle::Tensor, marks::Decomposition, record::with, tracer::Tracer},
 };

@@ -16,10 +16,10 @@ use crate::{
 
 /// What an operand of an elementwise op becomes. Pass a [`Tensor`], a [`Dim`], a number or a `bool`.
 #[derive(Clone, Copy, Debug)]
-pub struct Operand(Value);
+pub struct Operand(OperandValue);
 
 #[derive(Clone, Copy, Debug)]
-enum Value {
+enum OperandValue {
     Tensor(Tensor),
     Size(Dim),
     Bool(bool),
@@ -31,7 +31,7 @@ macro_rules! conversions {
     ($($source:ty => $variant:ident),*) => {$(
         impl From<$source> for Operand {
             fn from(value: $source) -> Self {
-                Operand(Value::$variant(value.into()))
+                Operand(OperandValue::$variant(value.into()))
             }
         }
     )*};
@@ -41,7 +41,7 @@ conversions!(Tensor => Tensor, Dim => Size, bool => Bool, i32 => Int, i64 => Int
 
 impl From<usize> for Operand {
     fn from(value: usize) -> Self {
-        Operand(Value::Int(value as i128))
+        Operand(OperandValue::Int(value as i128))
     }
 }
 
@@ -55,30 +55,30 @@ enum Strength {
 
 impl Operand {
     pub(super) fn tensor(self) -> Option<Tensor> {
-        if let Value::Tensor(tensor) = self.0 { Some(tensor) } else { None }
+        if let OperandValue::Tensor(tensor) = self.0 { Some(tensor) } else { None }
     }
 
     /// The operand as a tensor of `dtype`, which is 0-d for a number.
     pub(super) fn to_tensor(self, dtype: DType) -> Result<Tensor> {
         let scalar = match self.0 {
-            Value::Tensor(tensor) => return Ok(tensor.cast(dtype)),
-            Value::Size(size) => return size_tensor(size.expr()?, dtype),
-            Value::Bool(value) => integer(value.into(), dtype)?,
-            Value::Int(value) => integer(value, dtype)?,
-            Value::Float(value) => float(value, dtype)?,
+            OperandValue::Tensor(tensor) => return Ok(tensor.cast(dtype)),
+            OperandValue::Size(size) => return size_tensor(size.expr()?, dtype),
+            OperandValue::Bool(value) => integer(value.into(), dtype)?,
+            OperandValue::Int(value) => integer(value, dtype)?,
+            OperandValue::Float(value) => float(value, dtype)?,
         };
         node(Op::Const(scalar), &[], Vec::new(), dtype)
     }
 
     fn claim(self) -> Result<(Strength, DType)> {
         Ok(match self.0 {
-            Value::Tensor(tensor) => match tensor.element()? {
+            OperandValue::Tensor(tensor) => match tensor.element()? {
                 dtype if dtype.is_float() && tensor.extents()?.is_empty() => (Strength::FloatScalar, dtype),
                 dtype => (Strength::Tensor, dtype),
             },
-            Value::Bool(_) => (Strength::Number, DType::Bool),
-            Value::Int(_) | Value::Size(_) => (Strength::Number, DType::I64),
-            Value::Float(_) => (Strength::Number, DType::F32),
+            OperandValue::Bool(_) => (Strength::Number, DType::Bool),
+            OperandValue::Int(_) | OperandValue::Size(_) => (Strength::Number, DType::I64),
+            OperandValue::Float(_) => (Strength::Number, DType::F32),
         })
     }
 }

@@ -27,8 +27,8 @@ impl Tensor {
                 _ => (batch + 2 - count..batch).chain(matrix).collect(),
             };
             let out = (0..batch).chain((left > 1).then_some(row)).chain((right > 1).then_some(column));
-            let lhs = Factor { tensor: self, labels: labels(left, [row, inner]) };
-            contract(lhs, Factor { tensor: other, labels: labels(right, [inner, column]) }, out.collect())
+            let lhs = Labelled { tensor: self, labels: labels(left, [row, inner]) };
+            contract(lhs, Labelled { tensor: other, labels: labels(right, [inner, column]) }, out.collect())
         })
     }
 
@@ -42,7 +42,7 @@ impl Tensor {
             let malformed = || Error::new(format!("{equation:?} is not of the form \"ij,jk->ik\""));
             let (operands, out) = equation.split_once("->").ok_or_else(malformed)?;
             let (lhs, rhs) = operands.split_once(',').ok_or_else(malformed)?;
-            let (lhs, rhs) = (Factor::parse(a, lhs)?, Factor::parse(b, rhs)?);
+            let (lhs, rhs) = (Labelled::parse(a, lhs)?, Labelled::parse(b, rhs)?);
             let labels = letters(out)?;
             let known = labels.iter().all(|label| lhs.labels.contains(label) || rhs.labels.contains(label));
             ensure!(known, "the result {out:?} has a letter that no operand has");
@@ -62,16 +62,16 @@ fn letters(text: &str) -> Result<Vec<usize>> {
 }
 
 /// An operand of a product, with a label for each dimension.
-struct Factor {
+struct Labelled {
     tensor: Tensor,
     labels: Vec<usize>,
 }
 
-impl Factor {
-    fn parse(tensor: Tensor, text: &str) -> Result<Factor> {
+impl Labelled {
+    fn parse(tensor: Tensor, text: &str) -> Result<Labelled> {
         let (labels, count) = (letters(text)?, tensor.extents()?.len());
         ensure!(labels.len() == count, "{text:?} does not have a letter for each of {count} dimensions");
-        Ok(Factor { tensor, labels })
+        Ok(Labelled { tensor, labels })
     }
 
     fn find(&self, label: usize) -> Option<usize> {
@@ -85,7 +85,7 @@ impl Factor {
 
     /// Removes the dimensions that the primitive cannot have: those that broadcast against `other`, and
     /// those that are summed in this operand alone.
-    fn simplify(&mut self, other: &Factor, out: &[usize]) -> Result {
+    fn simplify(&mut self, other: &Labelled, out: &[usize]) -> Result {
         for (dim, extent) in self.tensor.extents()?.iter().enumerate().rev() {
             let kept = out.contains(&self.labels[dim]);
             self.tensor = match other.extent(self.labels[dim])? {
@@ -111,11 +111,11 @@ pub(crate) fn contraction(
     rhs: (Tensor, Vec<usize>),
     out: Vec<usize>,
 ) -> Result<Tensor> {
-    let [lhs, rhs] = [lhs, rhs].map(|(tensor, labels)| Factor { tensor, labels });
+    let [lhs, rhs] = [lhs, rhs].map(|(tensor, labels)| Labelled { tensor, labels });
     contract(lhs, rhs, out)
 }
 
-fn contract(mut lhs: Factor, mut rhs: Factor, out: Vec<usize>) -> Result<Tensor> {
+fn contract(mut lhs: Labelled, mut rhs: Labelled, out: Vec<usize>) -> Result<Tensor> {
     let dtype = numeric(common_type(&[lhs.tensor, rhs.tensor])?)?;
     (lhs.tensor, rhs.tensor) = (lhs.tensor.cast(dtype), rhs.tensor.cast(dtype));
     lhs.simplify(&rhs, &out)?;

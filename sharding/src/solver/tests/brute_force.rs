@@ -17,7 +17,7 @@ use crate::{
 
 /// A value's own cost, the layouts in which it takes its operands, and the one that it makes, or those of
 /// its several results.
-type Way = (Cost, Vec<LayoutId>, Vec<LayoutId>);
+type Candidate = (Cost, Vec<LayoutId>, Vec<LayoutId>);
 
 /// Only with four `kinds` of ops does one have several results.
 fn random_graph(ops: usize, kinds: u8, axes: usize, rng: &mut Rng) -> Graph {
@@ -60,20 +60,20 @@ fn random_graph(ops: usize, kinds: u8, axes: usize, rng: &mut Rng) -> Graph {
     graph
 }
 
-fn all_ways(prices: &mut Prices, id: usize) -> Vec<Way> {
+fn all_candidates(prices: &mut Prices, id: usize) -> Vec<Candidate> {
     let (value, whole) = (&prices.outline.values[id], prices.id(Layout::default()));
     let of_rule = |rule: &Rule, prices: &mut Prices| {
         let extend =
             |all: Vec<_>, axis| all.iter().flat_map(|strategy| rule.extend(strategy, axis)).collect();
         let strategies = prices.outline.axes().into_iter().fold(vec![Vec::new()], extend);
-        let way = |strategy| {
+        let candidate = |strategy| {
             let needs =
                 (0..value.operands.len()).map(|at| prices.id(rule.operand_layout(at, strategy))).collect();
             let only = rule.results.is_empty().then(|| rule.result_layout(strategy));
             let made = rule.result_layouts(strategy).chain(only).map(|layout| prices.id(layout)).collect();
             (prices.op(id, rule, strategy), needs, made)
         };
-        strategies.iter().map(way).collect()
+        strategies.iter().map(candidate).collect()
     };
     match &value.origin {
         Origin::Computed(rules) => of_rule(&rules[0], prices),
@@ -86,9 +86,9 @@ fn all_ways(prices: &mut Prices, id: usize) -> Vec<Way> {
 }
 
 /// The cost of `chosen`, with the best shared layout for each value.
-fn total(prices: &mut Prices, menus: &[Vec<Way>], chosen: &[&Way]) -> Cost {
+fn total(prices: &mut Prices, menus: &[Vec<Candidate>], chosen: &[&Candidate]) -> Cost {
     let (values, whole) = (prices.outline.values, prices.id(Layout::default()));
-    let mut sum: Cost = chosen.iter().map(|way| way.0).sum();
+    let mut sum: Cost = chosen.iter().map(|candidate| candidate.0).sum();
     for (id, value) in values.iter().enumerate() {
         let made = match value.origin {
             Origin::Projection { producer, result } => chosen[producer].2[result],
@@ -105,7 +105,8 @@ fn total(prices: &mut Prices, menus: &[Vec<Way>], chosen: &[&Way]) -> Cost {
         let uses: Vec<_> = (0..values.len()).flat_map(uses).collect();
         let mut needs: Vec<_> = uses.iter().map(|&(user, at)| (user, chosen[user].1[at])).collect();
         needs.dedup();
-        let offered = uses.iter().flat_map(|&(user, at)| menus[user].iter().map(move |way| way.1[at]));
+        let offered =
+            uses.iter().flat_map(|&(user, at)| menus[user].iter().map(move |candidate| candidate.1[at]));
         let is_shared = prices.outline.users[id].len() > 1;
         let mut offered: Vec<_> =
             offered.filter(|_| is_shared).map(|need| if need == SETTLED { whole } else { need }).collect();
@@ -125,12 +126,12 @@ fn total(prices: &mut Prices, menus: &[Vec<Way>], chosen: &[&Way]) -> Cost {
 fn cheapest(graph: &Graph, mesh: &Mesh, costs: &Costs) -> Cost {
     let outline = Outline::new(&graph.0, mesh);
     let mut prices = Prices::new(&outline, costs, &[]);
-    let menus: Vec<_> = (0..graph.0.len()).map(|id| all_ways(&mut prices, id)).collect();
+    let menus: Vec<_> = (0..graph.0.len()).map(|id| all_candidates(&mut prices, id)).collect();
     let combination = |mut number: usize| {
         let chosen = menus.iter().map(|menu| {
-            let way = &menu[number % menu.len()];
+            let candidate = &menu[number % menu.len()];
             number /= menu.len();
-            way
+            candidate
         });
         total(&mut prices, &menus, &chosen.collect::<Vec<_>>())
     };

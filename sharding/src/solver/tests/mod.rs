@@ -1,7 +1,7 @@
 mod brute_force;
 mod unbacked;
 
-use super::{Life, Origin, Plan, SizeRange, Value, solve};
+use super::{Life, Origin, SizeRange, SolvedPlan, Value, solve};
 use crate::{
     Costs, Expr, Factor, Layout, Linear, Mesh, Pin,
     Placement::{self, Replicate, Shard},
@@ -92,7 +92,7 @@ impl Graph {
         self.matmul(hidden, down)
     }
 
-    fn plan(&self, mesh: &Mesh, rows: usize) -> Plan {
+    fn plan(&self, mesh: &Mesh, rows: usize) -> SolvedPlan {
         solve(&self.0, mesh, &Costs::new(mesh), &[SizeRange { min: rows, max: Some(rows), hint: None }])
     }
 

@@ -4,11 +4,11 @@ use super::{Graph, rows};
 use crate::{
     Costs, Layout, Mesh, Origin,
     Placement::{self, Shard},
-    Plan, SizeRange, solve,
+    SizeRange, SolvedPlan, solve,
 };
 
 /// The plan of `[rows, 256]` times `[256, 256]`, by bytes alone or else with arithmetic, and its result's layout.
-fn product(placements: [Placement; 2], range: SizeRange, costs: fn(&Mesh) -> Costs) -> (Plan, Layout) {
+fn product(placements: [Placement; 2], range: SizeRange, costs: fn(&Mesh) -> Costs) -> (SolvedPlan, Layout) {
     let (mut graph, mesh) = (Graph::default(), Mesh::parse("a=4", None).unwrap());
     let (x, weight) = (graph.input(rows(), 256, &placements[..1]), graph.input(256, 256, &placements[1..]));
     let y = graph.matmul(x, weight);
@@ -25,7 +25,7 @@ fn gathers_rows(min: usize, max: Option<usize>, hint: Option<usize>) -> bool {
 }
 
 #[test]
-fn a_way_without_communication_wins_even_where_another_is_cheaper() {
+fn a_candidate_without_communication_wins_even_where_another_is_cheaper() {
     let dear_arithmetic = |mesh: &Mesh| Costs { operation: 1_000_000, ..Costs::new(mesh) };
     let placements = [Placement::Partial(crate::Reduction::Sum), Placement::Replicate];
     let plan = |min, max| product(placements, SizeRange { min, max, hint: Some(4096) }, dear_arithmetic).0;
@@ -34,7 +34,7 @@ fn a_way_without_communication_wins_even_where_another_is_cheaper() {
 }
 
 #[test]
-fn a_way_that_is_cheapest_over_the_whole_range_wins() {
+fn a_candidate_that_is_cheapest_over_the_whole_range_wins() {
     assert!(gathers_rows(1, Some(32), None));
     assert!(!gathers_rows(2048, None, None));
 }

@@ -1,4 +1,4 @@
-//! Writes the graph in the order of the schedule, with a hop wherever a value changes stage.
+//! Writes the graph in the order of the schedule, with a send and a receive wherever a value changes stage.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,7 +6,7 @@ use super::assign::{Homes, LAST};
 use crate::ir::{
     dag::NodeId,
     graph::{Graph, Node, op::Op},
-    results::{Arity, Groups},
+    results::{Arity, ResultGroups},
 };
 
 /// A stage, or `None` for all of them.

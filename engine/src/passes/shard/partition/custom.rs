@@ -12,7 +12,7 @@ use crate::{
             custom::{Definition, ShardType},
             op::Op,
         },
-        results::{Arity, Groups},
+        results::{Arity, ResultGroups},
     },
 };
 

@@ -25,7 +25,7 @@ use crate::{
         dag::{Guard, NodeId, Output},
         graph::op::{MapOp, Op},
         local::{LocalGraph, LocalNode, LocalOp},
-        results::{Arity, Groups},
+        results::{Arity, ResultGroups},
     },
     passes::instruments::Sightings,
 };

@@ -1,6 +1,6 @@
 //! What each step of a reshard does on one rank: an exchange, with views that cut and join its pieces.
 
-use shardstep_sharding::{Cut, Expr, Layout, Move, Reduction, Role, Step, Transfer, Var};
+use shardstep_sharding::{Cut, Expr, Layout, Move, Reduction, ReshardStep, Role, Transfer, Var};
 
 use super::builder::Builder;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 
 impl Builder<'_> {
     /// Takes `input`, a shard of a tensor of `shape`, through `step`.
-    pub fn reshard(&mut self, input: NodeId, shape: &[Expr], step: &Step) -> NodeId {
+    pub fn reshard(&mut self, input: NodeId, shape: &[Expr], step: &ReshardStep) -> NodeId {
         let after = step.to.local_shape(shape, self.mesh);
         let is_ragged = |layout: &Layout, dim: usize| {
             layout.axes(dim).eq([step.axes[0]]) && self.mesh.counts(&shape[dim], step.axes[0]).is_some()

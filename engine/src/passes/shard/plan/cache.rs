@@ -8,7 +8,7 @@ use std::{
 };
 
 use shardstep_device::Cache;
-use shardstep_sharding::{Costs, Mesh, Plan, SOURCE_DIGEST, SizeRange, Value, solve};
+use shardstep_sharding::{Costs, Mesh, SOURCE_DIGEST, SizeRange, SolvedPlan, Value, solve};
 use xxhash_rust::xxh3::Xxh3;
 
 const FORMAT: &str = "plans-v1";
@@ -25,12 +25,12 @@ pub(super) struct Problem<'a> {
 }
 
 impl Problem<'_> {
-    pub fn solve(&self) -> Plan {
+    pub fn solve(&self) -> SolvedPlan {
         static SHARED: LazyLock<Option<Cache>> = LazyLock::new(|| Some(open(&Cache::default_root()?)));
         SHARED.as_ref().map_or_else(|| self.search(), |cache| self.solve_with(cache, WORTH_KEEPING))
     }
 
-    fn search(&self) -> Plan {
+    fn search(&self) -> SolvedPlan {
         solve(self.values, self.mesh, self.costs, self.ranges)
     }
 
@@ -40,7 +40,7 @@ impl Problem<'_> {
         format!("{:032x}", hasher.digest128())
     }
 
-    fn solve_with(&self, cache: &Cache, worth_keeping: Duration) -> Plan {
+    fn solve_with(&self, cache: &Cache, worth_keeping: Duration) -> SolvedPlan {
         let key = self.key();
         if let Some(plan) = cache.read(&key).and_then(|bytes| postcard::from_bytes(&bytes).ok()) {
             return plan;
@@ -100,7 +100,7 @@ mod tests {
             check();
             assert_eq!(fs::read(&entry).unwrap(), whole);
 
-            let marked = Plan { cost: 7, ..problem.search() };
+            let marked = SolvedPlan { cost: 7, ..problem.search() };
             cache.write(&problem.key(), &postcard::to_stdvec(&marked).unwrap());
             assert_eq!(problem.solve_with(&cache, Duration::ZERO).cost, 7, "the entry was not used");
         });

@@ -7,7 +7,7 @@ use crate::ir::{
     graph::{Graph, Node, op::Op},
     local::volume,
     provenance::Phase,
-    results::Groups,
+    results::ResultGroups,
 };
 
 /// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.

@@ -109,7 +109,7 @@ impl Planner {
     }
 
     /// The plan that makes the choices of `solved`.
-    pub fn adopt(&self, solved: shardstep_sharding::Plan) -> ShardingPlan {
+    pub fn adopt(&self, solved: shardstep_sharding::SolvedPlan) -> ShardingPlan {
         let (module, graph) = (&self.module, &self.module.graph);
         let chosen = |task: usize| solved.choices[task].layout.clone();
         let input = |(input, &(node, _)): (usize, &(NodeId, String))| match module.parameters[input].is_open {
@@ -154,7 +154,7 @@ impl ShardingPlan {
     /// What a later compilation needs in order to follow this plan, which is for a form of `original`.
     pub fn into_solution(self, original: &Module) -> Solution {
         let choices = self.tasks.into_iter().map(|task| task.choice).collect();
-        let solved = shardstep_sharding::Plan { choices, sizes: self.sizes, cost: self.cost };
+        let solved = shardstep_sharding::SolvedPlan { choices, sizes: self.sizes, cost: self.cost };
         Solution {
             digest: original.digest(),
             form: self.module.digest(),
