@@ -113,6 +113,8 @@ fn oracle_a_second_ctrl_c_ends_a_slow_step_and_a_silent_pipe_holds_no_signal_up(
     let model = Scratch::with_rows(7);
     let mut child = start(model.train(&format!("{ENDLESS} --batch 20000")));
     await_steps(&mut child, 1);
+    // A signal between two steps would end the run before the second one counts.
+    thread::sleep(Duration::from_millis(300));
     until(&mut child, |child| {
         send(child, SIGINT);
         has_ended(child)
