@@ -24,7 +24,16 @@ fn assert_text(graph: &Graph, expected: &str) {
 #[test]
 fn a_matmul_of_f16_gets_a_wide_result() {
     let traced = graph(0, |t| vec![t.input([t.n, 4.into()], F16).matmul(t.input([4], F16))]);
-    assert_text(&widen_products(&traced).unwrap(), "X1");
+    assert_text(
+        &widen_products(&traced).unwrap(),
+        "
+        %0: f16[n, 4] = Input(0)
+        %1: f16[4] = Input(1)
+        %2: f32[n] = Contract(Contraction { lhs: [0, 1], rhs: [1], out: [0] }) %0, %1
+        %3: f16[n] = Map(Cast) %2
+        return %3
+        ",
+    );
 }
 
 #[test]
@@ -33,7 +42,21 @@ fn a_backward_pass_recomputes_a_region_from_its_inputs() {
         let x = t.input((), F32);
         vec![scope("block", || x.sin().sin()).grad(&x)]
     });
-    assert_text(&recompute(&traced, &traced.regions(&["block".into()]).unwrap()), "X2");
+    assert_text(
+        &recompute(&traced, &traced.regions(&["block".into()]).unwrap()),
+        "
+        %0: f32[] = Input(0)
+        %1: f32[] = Const(1.0)
+        Backward 0:
+        %2: f32[] = Map(Sin) %0
+        %3: f32[] = Map(Cos) %2
+        %4: f32[] = Map(Mul) %1, %3
+        %5: f32[] = Map(Cos) %0
+        %6: f32[] = Map(Mul) %4, %5
+        %7: f32[] = Like %6, %0
+        return %7
+        ",
+    );
 }
 
 #[test]
@@ -43,7 +66,23 @@ fn each_pass_casts_an_argument_for_itself() {
         let loss = weight.cast(F32) * x;
         vec![loss, loss.grad(&x)]
     });
-    assert_text(&separate(&traced), "X3");
+    assert_text(
+        &separate(&traced),
+        "
+        %0: f16[] = Input(0)
+        %1: f32[] = Input(1)
+        %2: f32[] = Map(Cast) %0
+        %3: f32[] = Map(Mul) %2, %1
+        %4: f32[] = Const(1.0)
+        Backward 0:
+        %5: f16[] = Like %0, %0
+        %6: f32[] = Map(Cast) %5
+        %7: f32[] = Map(Mul) %4, %6
+        %8: f32[] = Like %7, %1
+        return %3
+        return %8
+        ",
+    );
 }
 
 #[test]
