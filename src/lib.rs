@@ -42,7 +42,7 @@ pub use shardstep_engine::{
     Array, AttentionOptions, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed,
     Groups, Job, Keep, Launch, Links, OpInfo, Operand, Operation, OutOfRange, Output, Owner, Param, Params,
     Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Size, Slice,
-    Step, Tensor, Traceable, Tree, Usage, bf16, f16, launch, ndarray, scope,
+    Step, Tensor, Traceable, Tree, Usage, bf16, cond, f16, launch, ndarray, scan, scope, while_loop,
 };
 pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update};
 

@@ -112,6 +112,10 @@ impl Gpu {
         unsafe { driver!(cuCtxSetCurrent(self.0.handle.raw())) }
     }
 
+    pub(crate) fn context(&self) -> sys::CUcontext {
+        self.0.handle.raw()
+    }
+
     /// How much of its memory no process holds.
     pub fn free_bytes(&self) -> Result<usize> {
         self.bind()?;

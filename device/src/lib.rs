@@ -6,6 +6,7 @@
 
 mod blas;
 mod cache;
+mod conditional;
 mod driver;
 mod environment;
 mod error;
@@ -22,6 +23,7 @@ mod stream;
 
 pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands, find_cublas};
 pub use cache::Cache;
+pub use conditional::Condition;
 pub use driver::{find_driver, gpu_count, newest_toolkit};
 pub use environment::{default_variable, set_variable};
 pub use error::{Error, Result};

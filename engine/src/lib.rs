@@ -36,6 +36,7 @@ pub use runtime::{
     },
     trees::{
         audit::Owner,
+        control::{cond, scan, while_loop},
         tree::{Data, Feed, Output, Param, Tree},
     },
 };

@@ -18,7 +18,7 @@ pub use number::Number;
 pub use route::{Move, ReshardStep, Route, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
-pub use solver::{Choice, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve};
+pub use solver::{Choice, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve, trips};
 pub use traffic::Traffic;
 pub use transfer::{Run, Runs, Side, Span, Transfer};
 

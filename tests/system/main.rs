@@ -12,6 +12,7 @@ mod data_sizes;
 mod inside;
 mod kernels;
 mod lockstep;
+mod loops;
 mod models;
 mod ops;
 mod program;

@@ -144,6 +144,11 @@ impl DeviceGroup {
         matches!(self.backend, Backend::Peer(_) | Backend::Staged(_))
     }
 
+    /// Whether its collectives may be captured into the body of a conditional node. NCCL adds events and host nodes.
+    pub fn may_repeat_in_graph(&self) -> bool {
+        !matches!(self.backend, Backend::Nccl(_))
+    }
+
     /// Adds up a number from each member, which shows that they can reach each other's memory.
     fn test(&self, gpu: &Gpu) -> Result {
         const BYTES: usize = size_of::<i64>();

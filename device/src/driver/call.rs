@@ -63,7 +63,7 @@ macro_rules! declared {
         }
     )*};
 }
-declared!((A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E));
+declared!((A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, F)(A, B, C, D, E, F, G));
 
 pub(crate) fn check(call: &'static str, status: Status) -> Result {
     if status == CUresult::CUDA_SUCCESS as Status {

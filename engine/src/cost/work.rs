@@ -19,7 +19,9 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         elements(&shapes[0][..last]) * keys * (&shapes[0][last] * of_keys + &shapes[2][last] * of_values)
     };
     match &node.op {
-        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::SendRecv { .. } => Expr::default(),
+        Op::Input(_) | Op::Const(_) | Op::Size(_) | Op::Iota | Op::SendRecv { .. } | Op::Loop(_) => {
+            Expr::default()
+        }
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } | Op::Projection(_) => {
             Expr::default()
         }

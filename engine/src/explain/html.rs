@@ -135,7 +135,13 @@ impl Report {
 
     fn cost_section(&self) -> Markup {
         let alike = |c: &Collective| {
-            (c.kind, c.axes.clone(), c.bytes.clone(), c.source.clone(), c.moves_input.as_deref().map(pattern))
+            (
+                c.kind,
+                c.axes.clone(),
+                (c.bytes.clone(), c.times),
+                c.source.clone(),
+                c.moves_input.as_deref().map(pattern),
+            )
         };
         let mut groups = grouped(&self.collectives, alike);
         let time = |&(collective, count): &(&Collective, usize)| collective.seconds * count as f64;
@@ -150,7 +156,7 @@ impl Report {
                         (collective.kind) " over " (collective.axes.join(","))
                         small { (collective.tensor) ": " (collective.from) " → " (collective.to) }
                     }
-                    td.figure { (count) }
+                    td.figure { (*count as u128 * collective.times) }
                     td.figure[collective.bytes.len() < 20] { code { (collective.bytes) } }
                     td.figure {
                         (seconds_text(time(group)))

@@ -44,8 +44,8 @@ pub(crate) struct KernelTable {
 }
 
 impl KernelTable {
-    /// Adds the kernels that were selected for `program`. `sizes` are the priced ones.
-    pub fn add(&mut self, program: &Program, sizes: &[usize]) {
+    /// Adds the kernels that were selected for `program`. `sizes` are the priced ones, at which it runs this many `times`.
+    pub fn add(&mut self, program: &Program, sizes: &[usize], times: usize) {
         let value =
             |var: &Var| sizes.get(var.id).filter(|_| var.role == Role::Size).map_or(var.max, |&n| n as i64);
         let priced = |size: &Expr| size.eval(&value).max(0) as f64;
@@ -67,7 +67,7 @@ impl KernelTable {
                 self.rows.len() - 1
             });
             let row = &mut self.rows[position];
-            row.count += 1;
+            row.count += times;
             row.multiply_adds = row.multiply_adds.max(instruction.action.multiply_adds(&priced));
         }
     }

@@ -66,7 +66,9 @@ pub(crate) struct Collective {
     pub to: String,
     /// What the busiest rank passes in, as a function of the sizes.
     pub bytes: String,
-    /// What it sends or receives at the priced sizes.
+    /// How often it runs, which is more than once in a loop.
+    pub times: u128,
+    /// What it sends or receives at the priced sizes. This and the seconds count all those times.
     pub moved_bytes: u128,
     pub seconds: f64,
     pub source: String,

@@ -20,7 +20,12 @@ impl Report {
         {
             let scope = if scope.is_empty() { String::new() } else { format!("in {scope} ") };
             let moves = moves_input.as_ref().map(|path| format!(", moves input {path}")).unwrap_or_default();
-            lines.push(format!("{kind} over {}: {bytes} bytes, {scope}at {source}{moves}", axes.join(",")));
+            let times =
+                if collective.times > 1 { format!(" {} times", collective.times) } else { String::new() };
+            lines.push(format!(
+                "{kind} over {}: {bytes} bytes{times}, {scope}at {source}{moves}",
+                axes.join(",")
+            ));
             lines.push(format!("  runner-up: {}", collective.runner_up_text()));
         }
         for output in &self.outputs {

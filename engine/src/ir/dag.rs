@@ -3,7 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    provenance::{Provenance, Scope},
+    provenance::{Loop, Provenance, Scope},
     size::Symbol,
 };
 use crate::dtype::DType;
@@ -50,4 +50,12 @@ pub(crate) struct Dag<O> {
     pub symbols: Vec<Symbol>,
     pub guards: Vec<Guard>,
     pub scopes: Vec<Scope>,
+    pub loops: Vec<Loop>,
+}
+
+impl<O> Default for Dag<O> {
+    fn default() -> Self {
+        let (nodes, inputs, outputs, symbols, guards, scopes, loops) = Default::default();
+        Dag { nodes, inputs, outputs, symbols, guards, scopes, loops }
+    }
 }

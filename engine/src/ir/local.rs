@@ -6,6 +6,8 @@ use super::{
     callback::Callback,
     dag::{Dag, DagNode},
     graph::op::{Attention, Contraction, Grouping, MapOp, ReduceOp, Scalar},
+    loops::{LoopEdge, Looping},
+    provenance::LoopId,
     prune::Effect,
     results::Arity,
 };
@@ -146,6 +148,16 @@ pub(crate) enum LocalOp {
     Host(Callback),
     /// Each input at its spot. The other elements are unspecified.
     Assemble(Vec<Spot>),
+    Loop(LoopEdge),
+    /// A whole loop, once its body is a graph of its own. The inputs are those of that graph: the first value of each
+    /// carried tensor, and then all else that the body reads. The results are the last values.
+    Outlined(LoopId),
+}
+
+impl Looping for LocalOp {
+    fn edge(&self) -> Option<LoopEdge> {
+        if let LocalOp::Loop(edge) = *self { Some(edge) } else { None }
+    }
 }
 
 impl Effect for LocalOp {
@@ -154,6 +166,8 @@ impl Effect for LocalOp {
             self,
             LocalOp::Host(_)
                 | LocalOp::SetSize(_)
+                | LocalOp::Outlined(_)
+                | LocalOp::Loop(LoopEdge::Pause)
                 | LocalOp::Exchange(Exchange { pattern: Pattern::Send(_), .. })
         )
     }
@@ -161,7 +175,7 @@ impl Effect for LocalOp {
 
 impl Arity for LocalOp {
     fn is_producer(&self) -> bool {
-        matches!(self, LocalOp::Attention(..))
+        matches!(self, LocalOp::Attention(..) | LocalOp::Outlined(_))
     }
 
     fn picks(&self) -> Option<usize> {

@@ -5,6 +5,7 @@ pub(crate) mod dag;
 pub(crate) mod graph;
 pub(crate) mod kernel;
 pub(crate) mod local;
+pub(crate) mod loops;
 mod print;
 pub(crate) mod program;
 pub(crate) mod provenance;

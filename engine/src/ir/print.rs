@@ -29,6 +29,9 @@ impl<O: Debug + Arity> Display for Dag<O> {
             if !node.inputs.is_empty() {
                 write!(f, " {}", list(node.inputs.iter().map(|input| format!("%{input}"))))?;
             }
+            if let Some(within) = node.source.within {
+                write!(f, " in loop {within}")?;
+            }
             if f.alternate() {
                 write!(f, "  # {}{}", node.source, node.source.in_scope())?;
             }

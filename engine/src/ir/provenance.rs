@@ -1,6 +1,8 @@
-//! Where an op comes from: the user's line, the scope and the pass.
+//! Where an op comes from: the user's line, the scope, the pass and the loop.
 
 use std::{fmt, ops::Range, panic::Location, sync::Arc};
+
+use shardstep_sharding::Expr;
 
 /// A forward or a backward pass. Phases are ordered as they were traced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -41,11 +43,18 @@ pub(crate) struct Provenance {
     pub phase: Phase,
     /// In a backward pass, the `call` of the op that this works back through.
     pub forward: Option<usize>,
+    /// The innermost [loop](super::loops) whose body it is in.
+    pub within: Option<LoopId>,
 }
 
 impl Provenance {
     pub fn is_backward(&self) -> bool {
         self.phase.direction == Direction::Backward
+    }
+
+    /// The scope of a copy that a backward pass computes.
+    pub fn recomputed_scope(&self) -> Arc<str> {
+        format!("recomputed.{}", self.scope).trim_end_matches('.').into()
     }
 
     /// Text such as ` in layer.mlp`, or none outside all scopes.
@@ -67,4 +76,25 @@ pub(crate) struct Scope {
     pub name: Arc<str>,
     /// The `call` of each op in it.
     pub calls: Range<usize>,
+}
+
+/// A position in a graph's list of loops. A loop follows the one that it lies in.
+pub(crate) type LoopId = usize;
+
+/// How often a body runs. One run of it is a *trip*.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Loop {
+    pub within: Option<LoopId>,
+    /// The size that holds the number of the trip.
+    pub counter: usize,
+    /// The number of trips, unless a condition ends them sooner.
+    pub length: Expr,
+    /// Whether the counter runs down to 0.
+    pub is_reversed: bool,
+    /// Whether it carries a condition, which must be true at the start of each trip.
+    pub has_condition: bool,
+    /// Whether the body takes a gradient, which makes each trip a micro-batch.
+    pub holds_backward: bool,
+    /// The `call` of the op that made it, which precedes those of the body.
+    pub call: usize,
 }

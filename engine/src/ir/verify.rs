@@ -11,6 +11,7 @@ use super::{
     },
     kernel::{Def, Nest},
     local::{LocalGraph, LocalNode, LocalOp},
+    loops::Looping,
     program::{Action, Buffer, Program},
     results::Arity,
 };
@@ -35,12 +36,19 @@ fn require(holds: bool, problem: &str) -> Verdict {
 }
 
 /// Checks the edges of a graph, and then each node by `check`.
-fn each_node<O: Arity>(dag: &Dag<O>, check: impl Fn(&DagNode<O>) -> Verdict) -> Verdict {
+fn each_node<O: Arity + Looping>(dag: &Dag<O>, check: impl Fn(&DagNode<O>) -> Verdict) -> Verdict {
     for (id, node) in dag.nodes.iter().enumerate() {
         let reads_rightly = |&input: &usize| dag.nodes[input].op.is_producer() == node.op.picks().is_some();
+        let is_in_reach = |&input: &usize| {
+            let within = dag.nodes[input].source.within;
+            within.is_none_or(|within| dag.loops_around(dag.loop_of(node)).any(|own| own == within))
+        };
         require(node.inputs.iter().all(|&input| input < id), "precedes an input")
             .and_then(|()| {
                 require(node.inputs.iter().all(reads_rightly), "mistakes an op's results for a tensor")
+            })
+            .and_then(|()| {
+                require(node.inputs.iter().all(is_in_reach), "reads a value of a loop that it is not in")
             })
             .and_then(|()| check(node))
             .map_err(|problem| format!("%{id}, from {}, {problem}", node.source))?;

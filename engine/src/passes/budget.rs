@@ -14,6 +14,7 @@ use super::{
         ragged, transform,
     },
     lower::lower,
+    memory::link::Unlinked,
     module::Module,
     options::{Recomputation, Solution},
     shard::plan::{Planner, ShardingPlan},
@@ -21,11 +22,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     explain::memory::{Memory, bytes_text},
-    ir::{
-        dag::NodeId,
-        local::volume,
-        program::{Program, deadlock},
-    },
+    ir::{dag::NodeId, local::volume, program::deadlock},
 };
 
 /// The charge on a byte is 2 to one of these powers, in femtoseconds, or to one between two of them.
@@ -183,7 +180,7 @@ fn refusal(limit: usize, least: usize) -> Error {
 
 /// What the first rank of each stage holds while it runs `plan`. No rank of that stage has larger shards.
 /// `inspect` gets each of those ranks with its program.
-pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Program)) -> Result<Vec<Memory>> {
+pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Unlinked)) -> Result<Vec<Memory>> {
     let (module, graph) = (&plan.module, &plan.module.graph);
     let (mut memories, mut ends) = (Vec::new(), Vec::new());
     for rank in module.stages.as_ref().map_or(vec![0], |stages| stages.first_ranks()) {
@@ -198,12 +195,14 @@ pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Progra
         let arguments = arguments.fold(0, usize::saturating_add);
         let results =
             results.map(|(output, layout)| bytes(output.node, layout)).fold(0, usize::saturating_add);
-        let program = lower(plan, rank, None)?.0;
+        let unlinked = lower(plan, rank, None)?.0;
+        let (program, mut own) = (&unlinked.main.program, Vec::new());
         let (scratch, host, limit) = (program.scratch_bytes, program.host_bytes, module.options.memory_limit);
         let total = arguments.saturating_add(results).saturating_add(scratch);
         memories.push(Memory { arguments, results, scratch, total, host, limit });
-        ends.push(deadlock::ends(&program));
-        inspect(rank, program);
+        unlinked.walk(&unlinked.main, &mut |program, run| own.extend(deadlock::ends(program, run)))?;
+        ends.push(own);
+        inspect(rank, unlinked);
     }
     deadlock::check(&ends).map(|()| memories)
 }

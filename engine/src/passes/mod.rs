@@ -19,7 +19,7 @@ mod tests;
 
 use shardstep_sharding::{Layout, Role};
 
-use self::{lower::lower, memory::streams, module::Module, options::Solution};
+use self::{inspect::after, lower::lower, memory::streams, module::Module, options::Solution};
 use crate::{
     error::Result,
     explain::{Report, kernels::KernelTable},
@@ -42,7 +42,7 @@ pub(crate) struct Compiled {
 pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
     let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(module))?;
     let (program, mut guards) = lower(&plan, rank, module.instruments.sightings.as_ref())?;
-    let (coords, mut program) = (module.mesh.coords(rank), streams::overlap(program));
+    let (coords, mut program) = (module.mesh.coords(rank), streams::overlap(after("link", program.link()?)?));
     regions::exclude(&mut program, &module.instruments.uncaptured);
     verify::verify(&program)?;
     let mut program = program.for_rank(&coords);
@@ -59,10 +59,13 @@ pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
 pub(crate) fn explain(module: &Module) -> Result<(Report, Solution)> {
     let plan = budget::plan(module)?;
     let mut kernels = KernelTable::default();
-    let memories = budget::measure(&plan, |rank, program| {
-        let mut program = program.for_rank(&module.mesh.coords(rank));
-        select::select(&mut program, module.target.processor);
-        kernels.add(&program, &plan.sizes);
+    let memories = budget::measure(&plan, |rank, unlinked| {
+        let bodies = unlinked.bodies.into_iter().enumerate().filter_map(|(of, body)| Some((Some(of), body?)));
+        for (within, placed) in [(None, unlinked.main)].into_iter().chain(bodies) {
+            let mut program = placed.program.for_rank(&module.mesh.coords(rank));
+            select::select(&mut program, module.target.processor);
+            kernels.add(&program, &plan.sizes, plan.trips(within) as usize);
+        }
     })?;
     Ok((plan.report(&memories, kernels), plan.into_solution(module)))
 }

@@ -14,7 +14,8 @@ impl Tracer {
     pub fn draw(&mut self) -> Result<(Tensor, i64)> {
         // `finish` gives the seed its position, behind all declared inputs.
         let seed = self.add(Op::Input(usize::MAX), &[], Vec::new(), DType::I64)?;
-        self.draws.seed = Some(self.id(seed)?);
+        let node = self.id(seed)?;
+        (self.draws.seed, self.graph.nodes[node].source.within) = (Some(node), None);
         self.draws.count += 1;
         Ok((seed, self.draws.count))
     }
@@ -28,8 +29,8 @@ impl Tracer {
         let needed = self.graph.needed_by(results);
         let (mut draws, mut later) = (Vec::new(), Vec::new());
         for draw in std::mem::take(&mut self.draws.unsettled) {
-            let [key, salted_key, salt, bits] =
-                [draw.key, draw.salted_key, draw.salt, draw.bits].map(|tensor| self.id(tensor));
+            let [key, salted_key, salt, bits] = [draw.key, draw.salted_key, draw.salt, draw.bits]
+                .map(|tensor| self.index(tensor.0, "tensor"));
             let nodes = [key?, salted_key?, salt?, bits?];
             if needed[nodes[3]] { draws.push((nodes, Expr::default())) } else { later.push(draw) }
         }

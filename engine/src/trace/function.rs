@@ -96,7 +96,7 @@ impl Inputs {
 impl Tracer {
     pub(super) fn finish(mut self, outputs: &[(Tensor, Option<usize>)]) -> Result<Traced> {
         for &(tensor, updates) in outputs {
-            let node = self.index(tensor.0, "returned tensor")?;
+            let node = self.index(tensor.0, "returned tensor").and_then(|_| self.id(tensor))?;
             if let Some(input) = updates {
                 self.check_update(input, tensor)?;
             }

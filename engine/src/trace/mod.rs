@@ -15,6 +15,7 @@ mod draws;
 pub(crate) mod function;
 pub(crate) mod gradient;
 pub(crate) mod handle;
+pub(crate) mod loops;
 mod marks;
 pub(crate) mod placement;
 pub(crate) mod record;

@@ -16,7 +16,13 @@ impl Tracer {
     /// The size that `value` gives. One value gives the same size each time, if the symbol is the same.
     pub fn set_size(&mut self, value: Tensor, symbol: Symbol, may_leave_range: bool) -> Result<Expr> {
         let (id, symbol) = (self.id(value)?, Symbol { is_from_data: true, ..symbol });
-        let mut known = self.data_sizes.all.iter().filter(|size| size.value == id).map(|size| size.symbol);
+        ensure!(
+            !may_leave_range || self.within.is_none(),
+            "in a loop or a branch, a size from the data cannot have a range that must be checked"
+        );
+        let is_set =
+            |size: &&DataSize| size.value == id && self.is_open(self.graph.nodes[size.setter].source.within);
+        let mut known = self.data_sizes.all.iter().filter(is_set).map(|size| size.symbol);
         if let Some(known) = known.find(|&known| self.graph.symbols[known] == symbol) {
             return Ok(symbol.expr(known));
         }

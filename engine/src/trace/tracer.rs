@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     marker::PhantomData,
     panic::Location,
+    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -15,7 +16,7 @@ use shardstep_sharding::{Expr, Mesh, Role, Var};
 
 use super::{
     handle::{Handle, Tensor},
-    marks::{Decomposition, MARK, Marks, Pullback},
+    marks::{Copies, Decomposition, MARK, Marks, OwnRule, Pullback},
 };
 use crate::{
     dtype::DType,
@@ -23,7 +24,7 @@ use crate::{
     ir::{
         dag::{Guard, NodeId},
         graph::{Graph, Node, op::Op},
-        provenance::{Phase, Provenance},
+        provenance::{LoopId, Phase, Provenance},
         results::{Arity, PRODUCER_TYPE, ResultType},
         size::{Symbol, is_from_data},
     },
@@ -43,7 +44,7 @@ pub(super) struct Call {
 pub(crate) struct Tracer {
     id: u64,
     pub graph: Graph,
-    pub marks: Marks,
+    pub(super) marks: Marks,
     /// For each op of the user's, the same in primitives, through which it is differentiated.
     pub decompositions: FxHashMap<NodeId, Decomposition>,
     pub mesh: Mesh,
@@ -54,7 +55,7 @@ pub(crate) struct Tracer {
     /// For each node, the first that has the same values.
     pub originals: Vec<NodeId>,
     /// The floats that the user holds, and the ops with several results. No other op may share them.
-    variables: FxHashSet<NodeId>,
+    pub(super) variables: FxHashSet<NodeId>,
     /// The latest node for each op on the originals of its inputs.
     nodes_seen: FxHashMap<(Op, Vec<NodeId>, Vec<Expr>, DType), NodeId>,
     guards_seen: HashSet<Expr>,
@@ -64,7 +65,11 @@ pub(crate) struct Tracer {
     /// How many ops are under way, one inside another.
     pub(super) depth: usize,
     pub(super) calls: usize,
-    phase: Phase,
+    pub(super) phase: Phase,
+    /// The loop whose body is being traced.
+    pub(super) within: Option<LoopId>,
+    /// Those of the [`OwnRule`] that is running.
+    pub(super) copies: Vec<Rc<Copies>>,
     pub(super) mistake: Option<Error>,
 }
 
@@ -73,15 +78,8 @@ impl Tracer {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            graph: Graph {
-                nodes: vec![],
-                inputs: vec![],
-                outputs: vec![],
-                symbols: vec![],
-                guards: vec![],
-                scopes: vec![],
-            },
-            marks: Marks::new(),
+            graph: Graph::default(),
+            marks: Marks::default(),
             decompositions: FxHashMap::default(),
             mesh: Mesh::default(),
             data_sizes: DataSizes::default(),
@@ -97,6 +95,8 @@ impl Tracer {
             depth: 0,
             calls: 0,
             phase: Phase::FIRST,
+            within: None,
+            copies: Vec::new(),
             mistake: None,
         }
     }
@@ -156,7 +156,9 @@ impl Tracer {
     pub fn mark(&mut self, inputs: &[Tensor], pullback: Option<Pullback>) -> Result<Tensor> {
         let mark = self.add_unique(MARK, inputs, inputs[0])?;
         self.originals[mark.0.index] = self.originals[inputs[0].0.index];
-        self.marks.extend(pullback.map(|pullback| (mark.0.index, pullback)));
+        self.marks.extend(
+            pullback.map(|pullback| (mark.0.index, OwnRule { pullback, copies: self.copies.clone() })),
+        );
         Ok(mark)
     }
 
@@ -179,7 +181,30 @@ impl Tracer {
     }
 
     pub fn id(&self, tensor: Tensor) -> Result<NodeId> {
-        self.index(tensor.0, "tensor")
+        let id = self.named(tensor)?;
+        let source = &self.graph.nodes[id].source;
+        ensure!(
+            self.is_open(source.within),
+            "the result of {source} is used outside its loop or branch: return it from there instead"
+        );
+        Ok(id)
+    }
+
+    /// The node of `tensor`, even if that is in a body that has ended.
+    pub(super) fn named(&self, tensor: Tensor) -> Result<NodeId> {
+        let id = self.index(tensor.0, "tensor")?;
+        Ok(self.copies.iter().fold(id, |id, copies| copies.get(&id).copied().unwrap_or(id)))
+    }
+
+    /// Whether the body that is being traced is that of `within`, or lies in that.
+    pub(super) fn is_open(&self, within: Option<LoopId>) -> bool {
+        within.is_none_or(|within| self.graph.loops_around(self.within).any(|open| open == within))
+    }
+
+    /// Ends the body that began at node `first`. Later ops share none of its nodes.
+    pub(super) fn leave_loop(&mut self, first: NodeId) {
+        self.within = self.within.and_then(|inner| self.graph.loops[inner].within);
+        self.nodes_seen.retain(|key, &mut node| node < first || matches!(key.0, Op::Input(_)));
     }
 
     pub fn tensor(&self, node: NodeId) -> Tensor {
@@ -202,7 +227,21 @@ impl Tracer {
     }
 
     pub fn size(&self, handle: Handle) -> Result<Expr> {
-        Ok(self.sizes[self.index(handle, "size")?].clone())
+        let size = &self.sizes[self.index(handle, "size")?];
+        self.check_reach(size).map(|()| size.clone())
+    }
+
+    /// Fails if `size` was taken from the data in a body that has ended.
+    pub(super) fn check_reach(&self, size: &Expr) -> Result {
+        for DataSize { setter, symbol, .. } in &self.data_sizes.all {
+            let source = &self.graph.nodes[*setter].source;
+            let is_used = || size.uses(|var| (var.role, var.id) == (Role::Size, *symbol));
+            ensure!(
+                self.is_open(source.within) || !is_used(),
+                "the size that {source} takes from the data is used outside its loop or branch"
+            );
+        }
+        Ok(())
     }
 
     pub fn add_size(&mut self, size: Expr) -> Handle {
@@ -272,12 +311,13 @@ impl Tracer {
 
     pub(super) fn source(&mut self, op: &'static str, line: &'static Location<'static>) -> Provenance {
         self.calls += 1;
-        Provenance { line, scope: self.scope.clone(), op, call: self.calls, phase: self.phase, forward: None }
+        let (scope, call, phase, within) = (self.scope.clone(), self.calls, self.phase, self.within);
+        Provenance { line, scope, op, call, phase, forward: None, within }
     }
 
-    fn call_source(&self) -> Result<Provenance> {
+    pub(super) fn call_source(&self) -> Result<Provenance> {
         let call = self.call.as_ref().ok_or_else(|| Error::internal("a node was made outside any op"))?;
-        Ok(Provenance { scope: self.scope.clone(), ..call.source })
+        Ok(Provenance { scope: self.scope.clone(), within: self.within, ..call.source })
     }
 
     pub(super) fn check_shape(&mut self, shape: &[Expr]) -> Result {

@@ -168,7 +168,9 @@ impl<'a> Variations<'a> {
             Op::Relabel { kind: Relabel::Collective, .. } if !self.varies(id) => {
                 return Ok(vec![own.clone()]);
             }
-            Op::Relabel { .. } | Op::Place { .. } | Op::SetSize(_) => return Ok(vec![shared]),
+            Op::Relabel { .. } | Op::Place { .. } | Op::SetSize(_) | Op::Loop(_) => {
+                return Ok(vec![shared; 2]);
+            }
             _ => {}
         }
         let rule = factors::of(self.graph, node)?;

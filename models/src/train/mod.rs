@@ -8,7 +8,7 @@ use std::path::Path;
 pub use data::{Dataset, Order, Reading, Row, Rules};
 use shardstep::{Array, DType, Job, Plan, ndarray::Array2};
 pub use step::Training;
-use step::{Figures, IGNORED, LossStep, MicroBatch, State, TrainingStep};
+use step::{Batch, Figures, IGNORED, LossStep, State, TrainingStep};
 
 use crate::{Config, Model, Result, load::Weights};
 
@@ -84,13 +84,9 @@ impl<'a> Trainer<'a> {
     }
 
     /// Starts a step on a batch, which is the same on all ranks.
-    pub fn step(&mut self, mut rows: &[Row]) -> Result<Started> {
-        let part =
-            |count: usize| self.padded(rows.split_off(..count.min(rows.len())).unwrap_or_default(), count);
-        let parts: Vec<_> = self.work.micro_rows().map(part).collect();
-        let batches: Vec<_> =
-            parts.iter().map(|MicroBatch { ids, targets }| MicroBatch { ids, targets }).collect();
-        Ok(Started(self.train.run(&mut self.state, batches)?))
+    pub fn step(&mut self, rows: &[Row]) -> Result<Started> {
+        let Batch { ids, targets } = self.padded(rows, self.work.rows);
+        Ok(Started(self.train.run(&mut self.state, Batch { ids: &ids, targets: &targets })?))
     }
 
     /// The sum of the losses of any number of rows. Nothing changes.
@@ -98,8 +94,8 @@ impl<'a> Trainer<'a> {
         let count = self.work.micro_rows().next().unwrap_or(1);
         let mut sums = Vec::new();
         for rows in rows.chunks(count) {
-            let MicroBatch { ids, targets } = self.padded(rows, count);
-            sums.push(self.loss.run(&self.state.model, MicroBatch { ids: &ids, targets: &targets })?);
+            let Batch { ids, targets } = self.padded(rows, count);
+            sums.push(self.loss.run(&self.state.model, Batch { ids: &ids, targets: &targets })?);
         }
         Ok(sums.iter().map(Array::item::<f64>).sum::<Result<_, _>>()?)
     }
@@ -114,13 +110,13 @@ impl<'a> Trainer<'a> {
         self.state.model.export(self.job, folder)
     }
 
-    /// A micro-batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.
-    fn padded(&self, rows: &[Row], count: usize) -> MicroBatch<Array2<i64>> {
+    /// A batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.
+    fn padded(&self, rows: &[Row], count: usize) -> Batch<Array2<i64>> {
         let shifted = |by: usize, padding: i64| {
             Array2::from_shape_fn((count, self.work.length), |(row, at)| {
                 rows.get(row).and_then(|row| row.get(at + by)).map_or(padding, |&id| id.into())
             })
         };
-        MicroBatch { ids: shifted(0, 0), targets: shifted(1, IGNORED) }
+        Batch { ids: shifted(0, 0), targets: shifted(1, IGNORED) }
     }
 }

@@ -1,6 +1,6 @@
 //! The traced functions of training, and their plan from shapes alone.
 
-use shardstep::{DType, Job, Output, Params, Plan, Step, Tensor, Tree};
+use shardstep::{DType, Dim, Job, Output, Params, Plan, Step, Tensor, Tree, scan};
 
 use crate::{
     Config, Model, Optimizer, OptimizerState, Result, Schedule,
@@ -12,7 +12,7 @@ use crate::{
 
 /// The target of a position that does not count.
 pub(super) const IGNORED: i64 = -100;
-/// Each micro-batch is a copy of the model's graph.
+/// A pipeline's program has a copy of the model's kernels for each micro-batch.
 const MOST_MICRO_BATCHES: usize = 256;
 const MOST_TOKENS: usize = 1 << 28;
 
@@ -54,7 +54,7 @@ pub(super) struct State<T = Tensor> {
 
 /// Each tensor is `[rows, length]`.
 #[derive(Tree)]
-pub(super) struct MicroBatch<T = Tensor> {
+pub(super) struct Batch<T = Tensor> {
     pub ids: T,
     pub targets: T,
 }
@@ -71,8 +71,8 @@ pub(super) struct Figures<T = Tensor> {
 /// A dimension of a batch, and the mesh axis that splits it.
 type Split = (isize, &'static str);
 
-pub(super) type TrainingStep = Step<(&'static mut State, Vec<MicroBatch>), Result<Figures>>;
-pub(super) type LossStep = Step<(&'static Model, MicroBatch), Tensor>;
+pub(super) type TrainingStep = Step<(&'static mut State, Batch), Result<Figures>>;
+pub(super) type LossStep = Step<(&'static Model, Batch), Tensor>;
 
 impl Training {
     /// As many as keep a pipeline's bubble below a fifth, as far as each rank of a stage still gets a row of each.
@@ -97,12 +97,9 @@ impl Training {
             Some(_) => state.unplaced()?,
             None => placement::weights(job, &config, state).shapes()?,
         };
-        let batch = |rows: usize| {
-            let zeros = || Tensor::zeros([rows, self.length], DType::I64);
-            job.create(|| MicroBatch { ids: zeros(), targets: zeros() }).shapes()
-        };
-        let batches = self.micro_rows().map(batch).collect::<Result<Vec<_>, _>>()?;
-        Ok(job.slowly(|| self.step(job).plan(&mut state, batches))?)
+        let zeros = || Tensor::zeros([self.rows, self.length], DType::I64);
+        let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
+        Ok(job.slowly(|| self.step(job).plan(&mut state, batch))?)
     }
 
     fn check_sizes(&self, job: &Job, config: &Config) -> Result {
@@ -141,10 +138,9 @@ impl Training {
     }
 
     pub(super) fn step(&self, job: &Job) -> TrainingStep {
-        let (work, splits) = (self.clone(), self.batch_splits(job));
-        let step =
-            job.step(move |state: &mut State, batches: Vec<MicroBatch>| work.train(state, &batches, &splits));
-        let step = self.spread(job, step.names(["state", "batches"]));
+        let (work, splits, scans) = (self.clone(), self.batch_splits(job), self.scans(job));
+        let step = job.step(move |state: &mut State, batch: Batch| work.train(state, batch, &splits, scans));
+        let step = self.spread(job, step.names(["state", "batch"]));
         let step = if self.recompute { step.recompute(LAYERS) } else { step };
         let step = if self.offload { step.offload() } else { step };
         self.memory_limit.into_iter().fold(step, Step::memory_limit)
@@ -153,9 +149,8 @@ impl Training {
     /// The step that adds up the losses of a micro-batch, without dropout.
     pub(super) fn loss_step(&self, job: &Job) -> LossStep {
         let (dtype, splits) = (self.dtype, self.batch_splits(job));
-        let step = job.step(move |model: &Model, batch: MicroBatch| {
-            batch.loss(model, dtype, &splits, Dropout::default())
-        });
+        let step = job
+            .step(move |model: &Model, batch: Batch| batch.loss(model, dtype, &splits, Dropout::default()));
         self.spread(job, step.names(["model", "batch"]))
     }
 
@@ -176,22 +171,36 @@ impl Training {
             .collect()
     }
 
-    fn train(&self, state: &mut State, batches: &[MicroBatch], splits: &[Split]) -> Result<Figures> {
+    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. They must be equal for that.
+    /// Offload plans its copies within a trip, and so would not use the time in which a pipeline runs the others.
+    fn scans(&self, job: &Job) -> bool {
+        let is_pipelined = job.axis_size(STAGE_AXIS).is_some_and(|stages| stages > 1);
+        self.micro_batches > 1
+            && self.rows.is_multiple_of(self.micro_batches)
+            && !(self.offload && is_pipelined)
+    }
+
+    fn train(&self, state: &mut State, batch: Batch, splits: &[Split], scans: bool) -> Result<Figures> {
         let State { model, optimizer } = state;
-        let counts = batches.iter().map(|batch| batch.targets.ne(IGNORED).sum(..));
-        let count = counts.reduce(|a, b| a + b).ok_or("there is no micro-batch")?;
-        let (mut total, mut first_row) = (None::<(Tensor, Model)>, 0);
-        for (batch, rows) in batches.iter().zip(self.micro_rows()) {
-            let keys = self.keys(optimizer.steps, Tensor::arange(rows) + first_row);
-            first_row += rows;
-            let loss = batch.loss(model, self.dtype, splits, Dropout::new(self.dropout, keys)) / count;
-            let part = (loss, loss.grad(model));
-            total = Some(match total {
-                Some(total) => add(&total, &part),
-                None => part,
-            });
-        }
-        let (loss, gradients) = total.ok_or("there is no micro-batch")?;
+        let count = batch.targets.ne(IGNORED).sum(..);
+        let part = |(batch, rows): (Batch, Tensor)| {
+            let dropout = Dropout::new(self.dropout, self.keys(optimizer.steps, rows));
+            let loss = batch.loss(model, self.dtype, splits, dropout) / count;
+            (loss, loss.grad(model))
+        };
+        let whole = (batch, Tensor::arange(self.rows));
+        let (loss, gradients) = if scans {
+            let sizes = [self.micro_batches, self.rows / self.micro_batches].map(Dim::from);
+            let parts = whole.map_tensors(|_, rows| rows.reshape([&sizes, &rows.shape()[1..]].concat()));
+            let nothing = (Tensor::zeros((), DType::F32), model.map_tensors(|_, weight| weight.zeros_like()));
+            scan(nothing, &parts, |total, own| (add(&total, &part(own)), ())).0
+        } else {
+            let starts =
+                self.micro_rows().scan(0, |end, count| Some((std::mem::replace(end, *end + count), count)));
+            let parts =
+                starts.map(|(start, count)| part(whole.map_tensors(|_, rows| rows.narrow(0, start, count))));
+            parts.reduce(|total, part| add(&total, &part)).ok_or("there is no micro-batch")?
+        };
         let rate = self.schedule.rate(optimizer.steps);
         let update = optimizer.update(model, &gradients, rate)?;
         Ok(Figures { loss, grad_norm: update.grad_norm, rate, skipped: update.skipped })
@@ -209,7 +218,7 @@ fn add<P: Tree>(a: &P, b: &P) -> P {
     a.map_tensors(|_, sum| terms.next().map_or(sum, |(_, term)| sum + term))
 }
 
-impl MicroBatch {
+impl Batch {
     /// The sum of the losses, with the batch laid out as `splits` say.
     fn loss(&self, model: &Model, dtype: DType, splits: &[Split], mut dropout: Dropout) -> Tensor {
         let split = |x: Tensor| splits.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));

@@ -16,6 +16,7 @@ mod select;
 mod tests;
 
 pub use plan::{Choice, Reshard, RunnerUp, SolvedPlan};
+pub use prices::trips;
 pub use select::{SizeRange, solve};
 
 use crate::{Expr, Layout, Rule};
@@ -83,6 +84,8 @@ pub struct Value {
     pub life: Life,
     /// Whether it is part of a backward pass. Those are planned after the rest, in a large graph.
     pub is_backward: bool,
+    /// The lengths of the loops that it is made in. Making it and moving it are paid for in each trip.
+    pub loops: Vec<Expr>,
 }
 
 impl Value {

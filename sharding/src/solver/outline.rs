@@ -15,7 +15,7 @@ pub(super) struct Outline<'a> {
     pub users: Vec<Vec<usize>>,
     /// For an op with several results, the values that are those.
     pub projections: Vec<Vec<usize>>,
-    /// For each value, the first one with the same shape and element size.
+    /// For each value, the first one with the same shape, element size and loops.
     pub alike: Vec<usize>,
     /// For each value, the first one that also has the same origin, and alike operands and results.
     pub twin: Vec<usize>,
@@ -30,7 +30,7 @@ impl<'a> Outline<'a> {
         let (mut projections, mut is_resident) = (users.clone(), Vec::new());
         let mut results = vec![Vec::new(); values.len()];
         for (id, value) in values.iter().enumerate() {
-            alike.push(*shapes.entry((&value.shape, value.element_bytes)).or_insert(id));
+            alike.push(*shapes.entry((&value.shape, value.element_bytes, &value.loops)).or_insert(id));
             if let Origin::Projection { producer, result } = value.origin {
                 projections[producer].push(id);
                 results[producer].push((result, alike[id], value.life));

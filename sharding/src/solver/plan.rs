@@ -141,7 +141,7 @@ impl Prices<'_> {
                 .operands
                 .iter()
                 .zip(&choice.operands)
-                .map(|(&v, candidate)| self.cargo(v).cost(&candidate.steps));
+                .map(|(&v, candidate)| self.cargo(v).cost(&candidate.steps) * self.trips(v));
             let own = match &value.origin {
                 Origin::Computed(rules) => self.op(id, &rules[choice.rule], &choice.strategy),
                 Origin::Result { pending: false } => self.reading(&choice.layout),

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Choice, Life, Origin, Value, outline::Outline};
 use crate::{
-    Cargo, Cost, Costs, Layout, Number, Placement, ReshardStep, Route, Rule, route,
+    Cargo, Cost, Costs, Expr, Layout, Number, Placement, ReshardStep, Route, Rule, route,
     rule::{Strategy, splitters},
 };
 
@@ -84,6 +84,11 @@ impl<'a> Prices<'a> {
         let (shape, element_bytes) =
             (&self.shapes[self.outline.alike[value]], self.outline.values[value].element_bytes);
         Cargo { shape, element_bytes, mesh: self.outline.mesh, costs: self.costs }
+    }
+
+    /// How often a value is made.
+    pub fn trips(&self, value: usize) -> Cost {
+        trips(&self.outline.values[value].loops, self.sizes)
     }
 
     fn bytes(&self, value: usize, layout: &Layout) -> u128 {
@@ -184,7 +189,8 @@ impl<'a> Prices<'a> {
             let transfer = transfer.evaluate(&|expr| expr.on_first_rank(self.sizes));
             self.costs.exchange(&transfer.axes, self.cargo(id).transfer_bytes(&transfer))
         });
-        work * self.costs.arithmetic(rule.uses_tensor_cores) + streamed * self.costs.streamed_byte + exchange
+        let arithmetic = work * self.costs.arithmetic(rule.uses_tensor_cores);
+        (arithmetic + streamed * self.costs.streamed_byte + exchange) * self.trips(id)
     }
 
     /// The bytes that an op reads of `value` in `layout`. Slicing an argument that the user left replicated
@@ -237,7 +243,7 @@ impl<'a> Prices<'a> {
             _ => {
                 let route = route(from, self.layout(to), cargo);
                 let life = if route.travels() { Life::Short } else { Life::None };
-                return (route.cost + self.rent(value, self.layout(to), life), route);
+                return (route.cost * self.trips(value) + self.rent(value, self.layout(to), life), route);
             }
         };
         let offers = goals.iter().map(|goal| {
@@ -252,6 +258,12 @@ impl<'a> Prices<'a> {
     pub fn reading(&self, layout: &Layout) -> Cost {
         layout.placements().iter().map(|entry| self.costs.links[entry.1].latency / 4).sum()
     }
+}
+
+/// How often the body of nested loops with these `lengths` counts as running: at least once, and at most 2^32 times.
+pub fn trips(lengths: &[Expr], sizes: &[usize]) -> Cost {
+    let lengths = lengths.iter().map(|length| length.on_first_rank(sizes).max(1) as Cost);
+    lengths.fold(1, Cost::saturating_mul).min(1 << 32)
 }
 
 /// The layouts in which the reductions of `layout` can end: each is completed everywhere, or scattered along

@@ -21,7 +21,10 @@ use crate::{
     error::{Error, Result},
     ir::{
         kernel::{BufferId, Def},
-        program::{Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter, SetSize},
+        program::{
+            Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter, SetSize,
+            control::{Control, LoopTest},
+        },
         provenance::Provenance,
         size::Symbol,
     },
@@ -53,6 +56,8 @@ enum Stop {
     Exchange(HostCollective),
     Host(HostCall, Provenance),
     SetSize(SetSize),
+    /// Its partner is a position among the stretches.
+    Test(LoopTest),
 }
 
 /// Tasks that can all run among the worker threads, and then a stop. Each comes with its name.
@@ -82,7 +87,10 @@ impl CpuExecutable {
         let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
             program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
+        // The stretch of each instruction so far.
+        let mut homes = Vec::new();
         for instruction in instructions {
+            homes.push(stretches.len());
             let (name, writes) = (instruction.to_string(), instruction.action.writes());
             let stop = |stop| Some((stop, format!("{name} in {step}").into()));
             match instruction.action {
@@ -108,6 +116,8 @@ impl CpuExecutable {
                     open.stop = stop(Stop::Exchange(HostCollective::new(c, rank, mesh)?))
                 }
                 Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
+                Action::Control(Control::Test(test)) => open.stop = stop(Stop::Test(test)),
+                Action::Control(_) => return Err(Error::internal("a program is not linked")),
             }
             open.writes.resize(open.tasks.len(), writes);
             if open.stop.is_some() {
@@ -115,6 +125,11 @@ impl CpuExecutable {
             }
         }
         stretches.push(open);
+        for stretch in &mut stretches {
+            if let Some((Stop::Test(test), _)) = &mut stretch.stop {
+                test.partner = homes[test.partner];
+            }
+        }
         pool.reserve(scratch_bytes, &step)?;
         Ok(CpuExecutable {
             name: step,
@@ -132,7 +147,9 @@ impl CpuExecutable {
     fn run(&self, spans: &[Span], sizes: &mut [i64]) -> Result {
         let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
         let (work, cores, fault) = (elements / self.stretches.len(), &self.pool.cores, &OnceLock::new());
-        for Stretch { tasks, writes, stop } in &self.stretches {
+        let mut next = 0;
+        while let Some(Stretch { tasks, writes, stop }) = self.stretches.get(next) {
+            next += 1;
             memory::lend(spans, |mut buffers| {
                 let run = |((task, name), writes): (&(CpuTask, String), &Vec<_>)| {
                     let _range = Range::new(name);
@@ -161,6 +178,11 @@ impl CpuExecutable {
                     memory::find(spans, *output)?.write(&value.to_ne_bytes())?;
                     sizes[*symbol] = self.symbols[*symbol].nearest(value);
                 }
+                Stop::Test(test) => {
+                    if test.jumps(starts_trip(test, spans, sizes)?) {
+                        next = test.partner + 1;
+                    }
+                }
                 // The other ranks go on to collectives that this one will never join.
                 Stop::Host(call, source) => {
                     self.call_host(call, source, spans, sizes).map_err(|e| self.rank.fail(e))?
@@ -179,6 +201,14 @@ impl CpuExecutable {
         call.run(source, self.rank.index(), sizes, output.dtype(), &mut bytes)?;
         output.write(&bytes)
     }
+}
+
+/// Whether the loop has another trip, to which its counter is then set.
+fn starts_trip(test: &LoopTest, spans: &[Span], sizes: &mut [i64]) -> Result<bool> {
+    let mut holds = [1];
+    test.condition.into_iter().try_for_each(|condition| memory::find(spans, condition)?.read(&mut holds))?;
+    let trip = test.next_trip(sizes[test.counter], eval(&test.length, sizes)?).filter(|_| holds != [0]);
+    Ok(trip.map(|trip| sizes[test.counter] = trip).is_some())
 }
 
 /// The memory of `buffer` in this call.

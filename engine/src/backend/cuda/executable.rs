@@ -1,7 +1,5 @@
 //! A loaded program: its sequence for each bucket of sizes, and the graphs that replay them.
 
-use std::{ops::Range, rc::Rc};
-
 use shardstep_collectives::{DeviceSlice, PeerBoard};
 use shardstep_device::{Address, Graph, Stream};
 use shardstep_sharding::{Expr, Role};
@@ -9,15 +7,18 @@ use shardstep_sharding::{Expr, Role};
 use super::{
     bucket::Bucket,
     exchange, gemm,
+    legs::HostLeg,
     memory::GpuBlock,
     pool::SharedPool,
     sequence::{Addresses, Sequence},
+    trips::Trips,
 };
 use crate::{
     backend::executor::{Block, Executable, Executor, Invocation, Memory},
     error::{Error, Result},
     ir::program::{
-        Action, Buffer, Place, Program,
+        Action, Buffer, Instruction, Place, Program,
+        choice::KernelKind,
         regions::{CaptureRegion, Mode},
     },
 };
@@ -28,7 +29,7 @@ pub(super) struct CudaExecutable {
     /// The sizes that choose a bucket, which are the same on all ranks.
     bucketed: Vec<usize>,
     regions: Vec<CaptureRegion>,
-    legs: Vec<Leg>,
+    legs: Vec<HostLeg>,
     /// The sizes, and then the counts of the collective that is running.
     sizes: Block,
     /// What `sizes` holds.
@@ -51,42 +52,6 @@ struct Capture {
     blocks: Vec<(Address, usize)>,
 }
 
-/// Regions that are enqueued in one go, and the call on the host that follows them. All ranks have the same
-/// legs, though perhaps not the same regions.
-struct Leg {
-    regions: Range<usize>,
-    /// The instruction of that call.
-    host: Option<usize>,
-    /// On any rank.
-    has_collectives: bool,
-    /// For errors.
-    name: Rc<str>,
-}
-
-impl Leg {
-    fn all(program: &Program, regions: &[CaptureRegion]) -> Vec<Leg> {
-        let mut start = 0;
-        let leg = |own: &[CaptureRegion]| {
-            let host = own.last().filter(|last| last.mode == Mode::Host).map(|last| last.instructions.start);
-            let regions = start..start + own.len() - usize::from(host.is_some());
-            start += own.len();
-            let instructions =
-                own.iter().flat_map(|region| &program.instructions[region.instructions.clone()]);
-            let collectives: Vec<_> =
-                instructions.filter(|i| matches!(i.action, Action::Collective(_))).collect();
-            let name = match &collectives[..] {
-                [] => program.name.clone(),
-                [only] => format!("{only} in {}", program.name),
-                [first, rest @ ..] => {
-                    format!("{first} or one of the next {} collectives in {}", rest.len(), program.name)
-                }
-            };
-            Leg { regions, host, has_collectives: !collectives.is_empty(), name: name.into() }
-        };
-        regions.split_inclusive(|region| region.mode == Mode::Host).map(leg).collect()
-    }
-}
-
 impl CudaExecutable {
     /// All ranks call this together.
     pub fn load(pool: &SharedPool, program: Program) -> Result<Self> {
@@ -104,13 +69,14 @@ impl CudaExecutable {
         } else {
             0
         };
-        let regions = program.regions(pool.rank.options().capture);
-        let mut legs = Leg::all(&program, &regions);
-        let own: Vec<_> = legs.iter().map(|leg| u8::from(leg.has_collectives)).collect();
-        let waits = pool.rank.all_gather("loading a program", &own)?;
-        for (at, leg) in legs.iter_mut().enumerate() {
-            leg.has_collectives = waits.iter().any(|vote| vote.get(at) == Some(&1));
-        }
+        let repeatable = |instruction: &Instruction| match &instruction.action {
+            Action::Collective(collective) => {
+                pool.group(&collective.axes).is_ok_and(|group| group.may_repeat_in_graph())
+            }
+            _ => instruction.choice.kind != KernelKind::Copy,
+        };
+        let (regions, legs) =
+            (program.regions(pool.rank.options().capture, repeatable), HostLeg::all(pool, &program)?);
         Ok(CudaExecutable {
             variants: Vec::new(),
             bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
@@ -162,33 +128,54 @@ impl CudaExecutable {
         let buffers = self.program.buffers.iter().map(slice).collect::<Result<_>>()?;
         let sizes = GpuBlock::of(&self.sizes)?.address();
         let counts = sizes + (self.program.symbols.len() * size_of::<i64>()) as Address;
-        Ok(Addresses { buffers, sizes, counts, status: self.status })
+        Ok(Addresses { buffers, sizes, counts, status: self.status, verdict: self.pool.verdict.address() })
     }
 
-    /// Replays the graphs of a leg, and launches the steps of a region one by one where there is none that fits.
-    fn enqueue(&self, leg: &Leg, variant: &BucketVariant, call: &Invocation) -> Result {
-        let (stream, capture) = (self.pool.queue.stream()?, variant.capture_for(call));
-        self.pool.queue.name(&leg.name);
-        for region in leg.regions.clone() {
-            let instructions = self.regions[region].instructions.clone();
+    /// Enqueues the work from instruction `at` on, up to a call on the host or the end, and gives that position.
+    /// It replays each region's graph, and launches the instructions one by one where there is none that fits.
+    fn enqueue(
+        &self,
+        mut at: usize,
+        variant: &BucketVariant,
+        call: &Invocation,
+        trips: &mut Trips,
+    ) -> Result<usize> {
+        let (pool, program, capture) = (&self.pool, &self.program, variant.capture_for(call));
+        let test_at = |at: usize| program.instructions[at].action.loop_test();
+        loop {
+            let number = self.regions.partition_point(|region| region.instructions.end <= at);
+            let Some(region) = self.regions.get(number).filter(|region| region.mode != Mode::Host) else {
+                return Ok(at);
+            };
+            let (stream, mut end) = (pool.queue.stream()?, region.instructions.end);
+            pool.queue.name(&self.leg(at).name);
             // SAFETY: blocks are freed in the order of this stream, and the pool keeps the rest until it is idle.
-            unsafe {
-                match capture.and_then(|capture| capture.graphs[region].as_ref()) {
-                    Some(graph) => graph.launch(stream)?,
-                    None => variant.sequence.enqueue(
-                        stream,
-                        &self.program,
-                        instructions,
-                        &self.addresses(call)?,
-                    )?,
+            let asks_host = unsafe {
+                match capture.and_then(|capture| capture.graphs[number].as_ref()) {
+                    Some(graph) => graph.launch(stream).map(|()| region.asks_host)?,
+                    None => {
+                        end = (at..end).find(|&at| test_at(at).is_some()).map_or(end, |test| test + 1);
+                        variant
+                            .sequence
+                            .enqueue(stream, program, at..end, &self.addresses(call)?)
+                            .map(|()| true)?
+                    }
                 }
-            }
+            };
+            pool.sent_bytes
+                .update(|bytes| bytes.saturating_add(variant.sequence.sent_bytes(program, at..end, trips)));
+            at = match test_at(end - 1).filter(|_| asks_host) {
+                Some(test) if test.jumps(trips.starts(test, &pool.queue, &pool.verdict)?) => test.partner + 1,
+                _ => end,
+            };
         }
-        Ok(())
     }
 
-    fn call_host(&self, leg: &Leg, call: &Invocation) -> Result {
-        let Some(instruction) = leg.host.map(|at| &self.program.instructions[at]) else { return Ok(()) };
+    fn leg(&self, at: usize) -> &HostLeg {
+        &self.legs[self.legs.partition_point(|leg| leg.end < at)]
+    }
+
+    fn call_host(&self, instruction: &Instruction, leg: &HostLeg, call: &Invocation) -> Result {
         let Action::Host(host) = &instruction.action else {
             return Err(Error::internal("no call on the host"));
         };
@@ -226,13 +213,14 @@ impl Executable for CudaExecutable {
         let (at, variant) = (self.addresses(call)?, &mut self.variants[position]);
         variant.capture = None;
         // The pool's own stream orders the frees of blocks, which a capture would swallow.
-        let stream = Stream::new(&self.pool.gpu)?;
+        let streams = (0..=deepest_loop(&self.program)).map(|_| Stream::new(&self.pool.gpu));
+        let streams = streams.collect::<Result<Vec<_>, _>>()?;
         let capture = |region: &CaptureRegion| {
             // SAFETY: the graph is launched only while the call's blocks lie at these addresses.
             let enqueue = || unsafe {
-                variant.sequence.enqueue(&stream, &self.program, region.instructions.clone(), &at)
+                variant.sequence.record(&streams, &self.program, region.instructions.clone(), &at, true)
             };
-            let graph = Graph::capture(&stream, enqueue)?;
+            let graph = Graph::capture(&streams[0], enqueue)?;
             graph.upload(self.pool.queue.stream()?)?;
             self.pool.captures.update(|captures| captures + 1);
             Ok(graph)
@@ -254,19 +242,23 @@ impl Executable for CudaExecutable {
             call.sizes.clone_into(&mut self.uploaded);
         }
         pool.queue.mark()?;
-        for leg in &self.legs {
-            let enqueue = || self.enqueue(leg, variant, call);
+        let (mut at, mut trips) = (0, Trips::new(&self.program.symbols, call.sizes));
+        while at <= self.program.instructions.len() {
+            let leg = self.leg(at);
+            let mut enqueue = || self.enqueue(at, variant, call, &mut trips).map(|end| at = end);
             let waits_for_threads = leg.has_collectives && pool.rank.shares_context();
             let enqueued = pool
                 .rank
                 .within(&leg.name, || if waits_for_threads { pool.in_step(enqueue) } else { enqueue() });
+            let call_host =
+                |()| self.program.instructions.get(at).map_or(Ok(()), |host| self.call_host(host, leg, call));
             // The other ranks go on to collectives that this one will never join.
-            enqueued.and_then(|()| self.call_host(leg, call)).map_err(|e| pool.rank.fail(e))?;
+            enqueued.and_then(call_host).map_err(|e| pool.rank.fail(e))?;
+            at += 1;
         }
         for &(_, place) in &self.program.outputs {
             block(call, place)?.written.set(pool.queue.now());
         }
-        pool.sent_bytes.update(|bytes| bytes + variant.sequence.sent_bytes());
         Ok(())
     }
 }
@@ -290,6 +282,16 @@ fn block<'a>(call: &Invocation<'a>, place: Place) -> Result<&'a GpuBlock> {
         Place::Scratch(_) | Place::Host(_) => None,
     };
     GpuBlock::of(block.ok_or_else(|| Error::internal(format!("a call has no block for {place:?}")))?)
+}
+
+/// How many loops lie within each other at most.
+fn deepest_loop(program: &Program) -> usize {
+    let tests = program.instructions.iter().filter_map(|instruction| instruction.action.loop_test());
+    let depths = tests.scan(0, |depth, test| {
+        *depth = if test.is_first { *depth + 1 } else { *depth - 1 };
+        Some(*depth)
+    });
+    depths.max().unwrap_or(0)
 }
 
 /// For each size, 1 if this rank's library calls gain from buckets of it.

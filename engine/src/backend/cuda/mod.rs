@@ -12,6 +12,7 @@ mod faults;
 mod fork;
 mod gemm;
 mod kernels;
+mod legs;
 mod memory;
 mod moves;
 mod pool;
@@ -20,6 +21,7 @@ mod sequence;
 mod staging;
 #[cfg(test)]
 mod tests;
+mod trips;
 
 use std::rc::Rc;
 

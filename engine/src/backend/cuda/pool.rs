@@ -14,6 +14,7 @@ use super::{
     moves::{MOST_COPIED_BYTES, MOST_WRITTEN_BYTES, Move},
     queue::WorkQueue,
     staging::Staging,
+    trips::Verdict,
 };
 use crate::{
     backend::executor::Block,
@@ -29,6 +30,7 @@ pub(super) struct GpuPool {
     pub captures: Cell<usize>,
     pub sent_bytes: Cell<u64>,
     pub staging: Staging,
+    pub verdict: Verdict,
     mesh: Mesh,
     pub rank: Rc<Rank>,
 }
@@ -129,6 +131,7 @@ impl SharedPool {
             captures: Cell::new(0),
             sent_bytes: Cell::new(0),
             staging: Staging::new(&gpu)?,
+            verdict: Verdict::new(&gpu)?,
             mesh: mesh.clone(),
             rank: rank.clone(),
         })))

@@ -3,26 +3,28 @@
 use std::{collections::HashSet, ops::Range, rc::Rc};
 
 use shardstep_collectives::{Collective as Operation, DeviceGroup, DeviceSlice, Element};
-use shardstep_device::{Address, Function, Graph, Grid, Stream};
+use shardstep_device::{Address, Condition, Function, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, launch::KernelLaunch},
+    codegen::{self, launch::KernelLaunch, loop_test::Driver},
     exchange,
     fork::Fork,
     gemm::LibraryGemm,
     memory::GpuBlock,
     pool::GpuPool,
+    trips::Trips,
 };
 use crate::{
     backend::wire,
-    error::Result,
+    error::{Error, Result},
     ir::{
         kernel::BufferId,
         local::Pieces,
         program::{
-            ALIGNMENT, Action, Collective, Instruction, Place, Program, choice::KernelKind,
-            regions::CaptureRegion,
+            ALIGNMENT, Action, Collective, Instruction, Place, Program,
+            choice::KernelKind,
+            regions::{CaptureRegion, Mode},
         },
     },
 };
@@ -33,6 +35,8 @@ pub(super) struct Addresses {
     pub sizes: Address,
     pub counts: Address,
     pub status: Address,
+    /// Where a loop test tells the host its answer.
+    pub verdict: Address,
 }
 
 /// What an instruction puts on a stream, where `K` is a generated kernel before or after it is loaded.
@@ -43,12 +47,25 @@ enum StreamOp<K> {
     Copy([BufferId; 2]),
     /// With the kernel that works out its counts first, if they depend on the data.
     Collective(LoadedCollective, Option<K>),
+    /// The kernel that answers to the host and, if the loop can lie in a graph, the one that answers to that.
+    LoopTest(K, Option<K>),
 }
 
 struct LoadedKernel {
     function: Rc<Function>,
     grid: Grid,
     buffers: Vec<BufferId>,
+}
+
+impl LoadedKernel {
+    /// # Safety
+    /// `at` must give the places of its program, and `last` be what its last parameter stands for.
+    unsafe fn launch(&self, stream: &Stream, at: &Addresses, last: u64) -> Result {
+        let buffers = self.buffers.iter().map(|&buffer| at.buffers[buffer].address);
+        let arguments: Vec<_> = buffers.chain([at.sizes, at.status, last]).collect();
+        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.
+        Ok(unsafe { self.function.launch(stream, self.grid, &arguments) }?)
+    }
 }
 
 struct LoadedCollective {
@@ -80,7 +97,12 @@ impl Sequence {
     ) -> Result<Self> {
         // A program that is far too large is refused before any kernel is written for it.
         pool.memory.reserve(&pool.queue, &program.name, program.scratch_bytes, 0)?;
-        let choices = (0..program.instructions.len()).map(|i| stream_op(pool, program, i, bucket));
+        let choices = regions.iter().flat_map(|region| {
+            let CaptureRegion { instructions, mode, asks_host } = region;
+            let in_graph =
+                move |at: usize| *mode == Mode::Captured && !(*asks_host && at + 1 == instructions.end);
+            instructions.clone().map(move |at| stream_op(pool, program, at, bucket, in_graph(at)))
+        });
         let choices = choices.collect::<Result<Vec<_>>>()?;
         let (mut launches, mut workspace_bytes, mut library_bytes) = (Vec::new(), 0, 0);
         for choice in choices.iter().flatten() {
@@ -88,6 +110,9 @@ impl Sequence {
                 StreamOp::Kernel(launch) | StreamOp::Collective(_, Some(launch)) => {
                     launches.push(launch);
                     workspace_bytes = launch.workspace_bytes.max(workspace_bytes);
+                }
+                StreamOp::LoopTest(on_host, in_graph) => {
+                    launches.extend([on_host].into_iter().chain(in_graph))
                 }
                 StreamOp::Gemm(gemm) => library_bytes = gemm.workspace_bytes().max(library_bytes),
                 StreamOp::Copy(_) | StreamOp::Collective(_, None) => {}
@@ -122,6 +147,9 @@ impl Sequence {
                     StreamOp::Kernel(launch) => StreamOp::Kernel(load(launch, overlap)),
                     StreamOp::Gemm(gemm) => StreamOp::Gemm(gemm),
                     StreamOp::Copy(buffers) => StreamOp::Copy(buffers),
+                    StreamOp::LoopTest(on_host, in_graph) => {
+                        StreamOp::LoopTest(load(on_host, false), in_graph.map(|launch| load(launch, false)))
+                    }
                     StreamOp::Collective(exchange, counts) => {
                         StreamOp::Collective(exchange, counts.map(|launch| load(launch, false)))
                     }
@@ -160,9 +188,23 @@ impl Sequence {
         pool.queue.finish_other(&running)
     }
 
-    /// The bytes that this rank sends in one run.
-    pub fn sent_bytes(&self) -> u64 {
-        self.collectives().map(|exchange| exchange.sent_bytes as u64).sum()
+    /// The bytes that this rank sends in some `instructions`. A whole loop among them counts as making all its `trips`.
+    pub fn sent_bytes(&self, program: &Program, instructions: Range<usize>, trips: &Trips) -> u64 {
+        let (mut at, mut sent) = (instructions.start, 0u64);
+        while at < instructions.end {
+            let test = program.instructions[at].action.loop_test();
+            if let Some(StreamOp::Collective(exchange, _)) = &self.steps[at] {
+                sent += exchange.sent_bytes as u64;
+            } else if let Some(test) =
+                test.filter(|test| test.is_first && instructions.contains(&test.partner))
+            {
+                let body = self.sent_bytes(program, at + 1..test.partner, trips);
+                (at, sent) =
+                    (test.partner, sent.saturating_add(body.saturating_mul(trips.most(test) as u64)));
+            }
+            at += 1;
+        }
+        sent
     }
 
     fn collectives(&self) -> impl Iterator<Item = &LoadedCollective> {
@@ -199,7 +241,53 @@ impl Sequence {
         Ok(())
     }
 
-    /// Enqueues some of the instructions of `program`, none of which runs on the host.
+    /// Captures the `instructions` of a region on the first of `streams`. Each loop among them becomes a conditional
+    /// node, whose body is captured on the next. Side streams stay in the outermost capture, so only that `may_fork`.
+    ///
+    /// # Safety
+    /// As for [`Sequence::enqueue`].
+    pub unsafe fn record(
+        &self,
+        streams: &[Stream],
+        program: &Program,
+        Range { mut start, end }: Range<usize>,
+        at: &Addresses,
+        may_fork: bool,
+    ) -> Result {
+        let in_graph =
+            |index: usize| match (&self.steps[index], program.instructions[index].action.loop_test()) {
+                (Some(StreamOp::LoopTest(_, Some(kernel))), Some(test)) => {
+                    Some((index, kernel, test.partner))
+                }
+                _ => None,
+            };
+        let (stream, inner) = (&streams[0], &streams[1..]);
+        // SAFETY: the caller vouches for the places, and a loop test takes a condition's handle.
+        unsafe {
+            loop {
+                let first = (start..end).find_map(in_graph);
+                let mut plain = start..first.map_or(end, |first| first.0);
+                match may_fork {
+                    true => self.enqueue(stream, program, plain, at)?,
+                    false => plain.try_for_each(|index| {
+                        self.enqueue_step(stream, index, &program.instructions[index], at)
+                    })?,
+                }
+                let Some((index, first, partner)) = first else { return Ok(()) };
+                let last = in_graph(partner).ok_or_else(|| Error::internal("a loop is partly in a graph"))?.1;
+                let condition = Condition::new(stream)?;
+                let handle = condition.handle();
+                first.launch(stream, at, handle)?;
+                condition.repeat(&inner[0], || {
+                    self.record(inner, program, index + 1..partner, at, false)?;
+                    last.launch(&inner[0], at, handle)
+                })?;
+                start = partner + 1;
+            }
+        }
+    }
+
+    /// Enqueues some of the instructions of `program`, none of which runs on the host. Only the last may be a loop test.
     ///
     /// # Safety
     /// This must have been made for `program`, and `at` give its places. They and the pool must outlive the work.
@@ -232,15 +320,12 @@ impl Sequence {
         let Some(step) = &self.steps[index] else { return Ok(()) };
         let start = |buffer: &BufferId| at.buffers[*buffer].address;
         let _range = shardstep_device::Range::new(instruction);
-        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.
+        // SAFETY: a checked program stays inside its buffers, for which the caller vouches.
         unsafe {
-            let launch = |LoadedKernel { function, grid, buffers }: &LoadedKernel| {
-                let arguments: Vec<_> =
-                    buffers.iter().map(start).chain([at.sizes, at.status, self.workspace]).collect();
-                function.launch(stream, *grid, &arguments)
-            };
+            let launch = |kernel: &LoadedKernel| kernel.launch(stream, at, self.workspace);
             match step {
-                StreamOp::Kernel(kernel) => Ok(launch(kernel)?),
+                StreamOp::Kernel(kernel) => launch(kernel),
+                StreamOp::LoopTest(on_host, _) => on_host.launch(stream, at, at.verdict),
                 StreamOp::Copy([from, to]) => {
                     Ok(stream.copy(start(from), start(to), at.buffers[*to].bytes)?)
                 }
@@ -273,8 +358,13 @@ fn stream_op(
     program: &Program,
     index: usize,
     bucket: &Bucket,
+    in_graph: bool,
 ) -> Result<Option<StreamOp<KernelLaunch>>> {
     let Instruction { action, choice, .. } = &program.instructions[index];
+    if let Some(test) = action.loop_test() {
+        let kernel = |driver| codegen::test_loop(program, index, test, driver, pool.kernels.target());
+        return Ok(Some(StreamOp::LoopTest(kernel(Driver::Host), in_graph.then(|| kernel(Driver::Graph)))));
+    }
     if let Action::Host(_) = action {
         return Ok(None);
     }

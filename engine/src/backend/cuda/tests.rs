@@ -83,6 +83,7 @@ fn program() -> Program {
         call: 0,
         phase: Phase::FIRST,
         forward: None,
+        within: None,
     };
     let mut program = Program {
         name: "a test".into(),

@@ -35,6 +35,10 @@ impl ShardingPlan {
             ));
         }
         all.extend(self.own_collective(task));
+        for collective in &mut all {
+            collective.moved_bytes *= collective.times;
+            collective.seconds *= collective.times as f64;
+        }
         all
     }
 
@@ -84,7 +88,8 @@ impl ShardingPlan {
         let reduces = matches!(step.action, Move::AllReduce(_) | Move::ReduceScatter(..));
         let cause = if reduces { self.start_of_reduction(operand) } else { user };
         let node = self.node(operand);
-        let collective = self.collective(step, node, cause, runner_up);
+        let times = self.trips(node.source.within);
+        let collective = Collective { times, ..self.collective(step, node, cause, runner_up) };
         if step.action == Move::Exchange {
             return self.exchange(&Transfer::between(&step.from, &step.to, &node.shape), collective, node);
         }
@@ -141,6 +146,7 @@ impl ShardingPlan {
             kind: step.collective().unwrap_or_default(),
             axes: step.axes.iter().map(|&axis| mesh.names()[axis].clone()).collect(),
             tensor: self.type_of(moved),
+            times: self.trips(source.within),
             from: step.from.describe(mesh),
             to: step.to.describe(mesh),
             source: source.line.to_string(),

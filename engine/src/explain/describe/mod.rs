@@ -43,7 +43,9 @@ impl ShardingPlan {
             latency_seconds: seconds(link.latency),
             bytes_per_second: 1.0 / seconds(link.byte),
         });
-        let sizes = graph.symbols.iter().zip(&self.sizes).map(|(symbol, &priced_at)| explain::Size {
+        let sizes =
+            graph.symbols.iter().zip(&self.sizes).enumerate().filter(|(id, _)| !graph.is_counter(*id));
+        let sizes = sizes.map(|(_, (symbol, &priced_at))| explain::Size {
             name: symbol.name.clone(),
             min: symbol.min,
             max: symbol.range().end(),

@@ -23,6 +23,7 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         | Op::Place { .. }
         | Op::Relabel { .. }
         | Op::SendRecv { .. }
+        | Op::Loop(_)
         | Op::Host(_) => Rule::elementwise(shapes.len(), dims),
         Op::Arrange(sources) => arrange(sources, shapes[0].len()),
         Op::Reshape => reshape(shapes[0], &node.shape),

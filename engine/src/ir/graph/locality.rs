@@ -12,12 +12,13 @@ use crate::error::{Error, Result};
 pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
     let mut local: Vec<bool> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
-        let inherits = node.inputs.iter().any(|&input| local[input]);
+        let inherits = node.operands().iter().any(|&input| local[input]);
         local.push(match node.op {
             Op::Place { .. } | Op::Relabel { kind: Relabel::Place | Relabel::ToLocal, .. } if inherits => {
                 return Err(misuse(node, "is placed"));
             }
             Op::SetSize(_) if inherits => return Err(misuse(node, "gives a size")),
+            Op::Loop(_) if inherits => return Err(misuse(node, "passes the edge of a loop or a branch")),
             Op::Relabel { kind, .. } => matches!(kind, Relabel::ToLocal | Relabel::Collective),
             _ => inherits || uses_coordinates(node),
         });

@@ -15,6 +15,7 @@ use shardstep_sharding::Expr;
 use self::op::{MapOp, Op};
 use super::{
     dag::{Dag, DagNode, NodeId},
+    loops::LoopEdge,
     prune::Effect,
     results::Arity,
     size::show,
@@ -26,7 +27,7 @@ pub(crate) type Node = DagNode<Op>;
 
 impl Effect for Op {
     fn has_effect(&self) -> bool {
-        matches!(self, Op::Host(_) | Op::SetSize(_))
+        matches!(self, Op::Host(_) | Op::SetSize(_) | Op::Loop(LoopEdge::Pause))
     }
 }
 
@@ -50,9 +51,12 @@ impl Graph {
     /// Tells apart functions that compute different things, as when they capture different values.
     pub fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        self.nodes
+        self.nodes.iter().for_each(|node| {
+            (&node.op, &node.inputs, &node.shape, node.dtype, node.source.within).hash(&mut hasher)
+        });
+        self.loops
             .iter()
-            .for_each(|node| (&node.op, &node.inputs, &node.shape, node.dtype).hash(&mut hasher));
+            .for_each(|of| (of.within, of.counter, &of.length, of.is_reversed).hash(&mut hasher));
         self.outputs.iter().for_each(|output| (output.node, output.updates).hash(&mut hasher));
         hasher.finish()
     }
@@ -91,6 +95,16 @@ impl Graph {
         match self.nodes.iter().find(|node| matches!(node.op, Op::SetSize(_))) {
             Some(node) => {
                 Err(Error::new(format!("{what} cannot take a size from the data, as {} does", node.source)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if there is a loop or a branch, which `what` cannot have.
+    pub fn refuse_loops(&self, what: &str) -> Result {
+        match self.nodes.iter().find(|node| node.source.within.is_some()) {
+            Some(node) => {
+                Err(Error::new(format!("{what} cannot have a loop or a branch, as {} is in", node.source)))
             }
             None => Ok(()),
         }

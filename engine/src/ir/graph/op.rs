@@ -10,6 +10,7 @@ use crate::{
     dtype::DType,
     ir::{
         callback::Callback,
+        loops::{LoopEdge, Looping},
         results::{Arity, ResultType},
     },
 };
@@ -277,6 +278,19 @@ pub(crate) enum Op {
     Custom(Arc<Custom<Op>>),
     /// The input, as a function on the host leaves it. It runs even if nothing uses its result.
     Host(Callback),
+    Loop(LoopEdge),
+}
+
+impl Op {
+    pub fn zeros(dtype: DType) -> Op {
+        Op::Const(if dtype.is_float() { Scalar::float(0.0) } else { Scalar::Int(0) })
+    }
+}
+
+impl Looping for Op {
+    fn edge(&self) -> Option<LoopEdge> {
+        if let Op::Loop(edge) = *self { Some(edge) } else { None }
+    }
 }
 
 impl Arity for Op {

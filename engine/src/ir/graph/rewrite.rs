@@ -60,6 +60,7 @@ impl Graph {
             symbols: self.symbols.clone(),
             guards: self.guards.clone(),
             scopes: self.scopes.clone(),
+            loops: self.loops.clone(),
         }
     }
 }

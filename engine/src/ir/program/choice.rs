@@ -17,6 +17,7 @@ pub(crate) enum KernelKind {
     /// A copy engine's transfer of a whole buffer. Ranks that share a GPU as threads run it as `Loops`.
     Copy,
     SetSize,
+    LoopTest,
     /// Products of matrices with a few vectors, with a fused prologue and epilogue.
     Gemv,
     /// A GEMM of the GPU's BLAS. `Gemv` stands in if the library refuses it, at all sizes or in one bucket.
@@ -56,6 +57,7 @@ impl KernelKind {
             KernelKind::Loops => "fused loops",
             KernelKind::Copy => "copy",
             KernelKind::SetSize => "size update",
+            KernelKind::LoopTest => "loop test",
             KernelKind::Gemv => "GEMV",
             KernelKind::LibraryGemm => "library GEMM",
             KernelKind::GroupedGemv => "grouped GEMV",

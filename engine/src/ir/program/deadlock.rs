@@ -1,6 +1,6 @@
 //! Plays through the sends and receives of finished programs. It knows nothing of the schedule that ordered them.
 
-use super::{Action, Program};
+use super::{Action, Instruction, Program};
 use crate::{
     error::{Error, Result},
     ir::local::Pattern,
@@ -9,7 +9,8 @@ use crate::{
 /// One end of a transfer, as three words: whether it sends, the stage at its other end, and its most bytes.
 pub(crate) type End = [u64; 3];
 
-pub(crate) fn ends(program: &Program) -> Vec<End> {
+/// Those of some `instructions` of `program`, in order.
+pub(crate) fn ends(program: &Program, instructions: &[Instruction]) -> Vec<End> {
     let end = |action: &Action| {
         let Action::Collective(collective) = action else { return None };
         let (sends, other, buffer) = match collective.pattern {
@@ -19,7 +20,7 @@ pub(crate) fn ends(program: &Program) -> Vec<End> {
         };
         Some([sends.into(), other as u64, buffer.bytes() as u64])
     };
-    program.instructions.iter().filter_map(|instruction| end(&instruction.action)).collect()
+    instructions.iter().filter_map(|instruction| end(&instruction.action)).collect()
 }
 
 /// The axes along which the program sends and receives.

@@ -57,6 +57,7 @@ impl RunningWrites {
         if let Action::SetSize(set) = action {
             self.sizes.insert(set.symbol, at);
         }
+        self.sizes.extend(action.loop_test().map(|test| (test.counter, at)));
         for buffer in action.writes() {
             self.buffers.entry(program.buffers[buffer].place.block().0).or_default().push((buffer, at));
         }

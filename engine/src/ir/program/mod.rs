@@ -2,6 +2,7 @@
 
 pub(crate) mod blas;
 pub(crate) mod choice;
+pub(crate) mod control;
 pub(crate) mod deadlock;
 pub(crate) mod early_reads;
 pub(crate) mod gemm;
@@ -14,7 +15,10 @@ use std::ops::Range;
 
 use shardstep_sharding::Expr;
 
-use self::choice::KernelChoice;
+use self::{
+    choice::KernelChoice,
+    control::{Control, LoopTest},
+};
 use super::{
     callback::Callback,
     graph::op::{MapOp, Scalar},
@@ -265,6 +269,18 @@ pub(crate) enum Action {
     ScanScatter(ScanScatter),
     Collective(Collective),
     Host(HostCall),
+    Control(Control),
+}
+
+impl Action {
+    pub fn loop_test(&self) -> Option<&LoopTest> {
+        if let Action::Control(Control::Test(test)) = self { Some(test) } else { None }
+    }
+
+    /// Whether no work may move ahead of it, as it sets a size or decides what runs.
+    pub fn is_barrier(&self) -> bool {
+        matches!(self, Action::SetSize(_) | Action::Control(_))
+    }
 }
 
 impl From<Nest> for Action {
@@ -336,12 +352,12 @@ impl Instruction {
 }
 
 /// What a rank runs. Its expressions use sizes, and coordinates until [`Program::for_rank`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Program {
     /// What it is, for errors: a step, or such as `an init`.
     pub name: String,
     pub buffers: Vec<Buffer>,
-    /// Running them one by one, in this order, respects all streams and edges.
+    /// Running them one by one, in this order but for the jumps of loops, respects all streams and edges.
     pub instructions: Vec<Instruction>,
     /// The buffer that each input starts as.
     pub inputs: Vec<BufferId>,

@@ -1,10 +1,12 @@
 //! Programs as text.
 
-use crate::ir::print::list;
 use std::fmt::{self, Display, Formatter};
 
-use super::{Action, Instruction, Program, choice::KernelKind};
-use crate::ir::kernel::{Access, Axis, BufferId, Def, Nest};
+use super::{Action, Instruction, Program, choice::KernelKind, control::Control};
+use crate::ir::{
+    kernel::{Access, Axis, BufferId, Def, Nest},
+    print::list,
+};
 
 impl Display for Axis {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -74,6 +76,17 @@ impl Display for Program {
                 Action::ScanScatter(scan) => {
                     let name = if scan.scatter.is_some() { "scatter" } else { "scan" };
                     format!("{name} {:?} along {}", scan.shape, scan.dim)
+                }
+                Action::Control(Control::Call(call)) => format!("loop {}", call.of),
+                Action::Control(Control::Pause) => "pause".into(),
+                Action::Control(Control::Test(test)) => {
+                    let edge = if test.is_first { "begin" } else { "repeat" };
+                    format!(
+                        "{edge} u{} < {}{}",
+                        test.counter,
+                        test.length,
+                        if test.is_reversed { ", downwards" } else { "" }
+                    )
                 }
                 Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
                 Action::Collective(c) => {

@@ -20,6 +20,8 @@ pub(crate) enum Mode {
 pub(crate) struct CaptureRegion {
     pub instructions: Range<usize>,
     pub mode: Mode,
+    /// Whether it ends with the test of a loop that the host drives.
+    pub asks_host: bool,
 }
 
 /// Keeps out of graphs each instruction that computes any op whose `call` is listed. The instructions stay as
@@ -33,17 +35,27 @@ pub(crate) fn exclude(program: &mut Program, calls: &BTreeSet<usize>) {
 
 impl Program {
     /// The regions, in program order. Without `capture`, none is a graph.
-    pub fn regions(&self, capture: bool) -> Vec<CaptureRegion> {
+    ///
+    /// A loop lies within one graph if all its body is captured and is `repeatable` there. Otherwise each of its tests
+    /// ends a region, and the host decides which comes next.
+    pub fn regions(&self, capture: bool, repeatable: impl Fn(&Instruction) -> bool) -> Vec<CaptureRegion> {
         let mode = |instruction: &Instruction| match instruction.action {
             Action::Host(_) => Mode::Host,
             _ if capture && instruction.is_captured => Mode::Captured,
             _ => Mode::Direct,
         };
         let mut regions: Vec<CaptureRegion> = Vec::new();
-        for (at, mode) in self.instructions.iter().map(mode).enumerate() {
+        for (at, instruction) in self.instructions.iter().enumerate() {
+            let own = mode(instruction);
+            let asks_host = instruction.action.loop_test().is_some_and(|test| {
+                let whole = &self.instructions[at.min(test.partner)..=at.max(test.partner)];
+                !whole.iter().all(|inner| mode(inner) == Mode::Captured && repeatable(inner))
+            });
             match regions.last_mut() {
-                Some(last) if last.mode == mode && mode != Mode::Host => last.instructions.end += 1,
-                _ => regions.push(CaptureRegion { instructions: at..at + 1, mode }),
+                Some(last) if last.mode == own && own != Mode::Host && !last.asks_host => {
+                    (last.instructions.end, last.asks_host) = (at + 1, asks_host)
+                }
+                _ => regions.push(CaptureRegion { instructions: at..at + 1, mode: own, asks_host }),
             }
         }
         regions
@@ -56,7 +68,11 @@ mod tests {
     use crate::{dtype::DType::F32, passes::samples::program};
 
     fn modes(program: &Program, capture: bool) -> Vec<(Mode, usize)> {
-        program.regions(capture).iter().map(|region| (region.mode, region.instructions.len())).collect()
+        program
+            .regions(capture, |_| true)
+            .iter()
+            .map(|region| (region.mode, region.instructions.len()))
+            .collect()
     }
 
     #[test]

@@ -5,7 +5,10 @@ use std::collections::HashMap;
 
 use shardstep_sharding::{Role, Var};
 
-use super::{ALIGNMENT, Action, Collective, Place, Program, Stream};
+use super::{
+    ALIGNMENT, Action, Collective, Instruction, Place, Program, Stream,
+    control::{Control, LoopTest},
+};
 use crate::{
     error::{Error, Result},
     ir::{
@@ -93,8 +96,43 @@ impl<'a> State<'a> {
             self.readers[buffer].push(at);
         }
         action.writes().into_iter().try_for_each(|buffer| self.write(at, buffer))?;
-        if let Action::Collective(collective) = action {
-            self.collective(at, collective)?;
+        match action {
+            Action::Collective(collective) => self.collective(at, collective),
+            Action::Control(Control::Test(test)) => self.loop_test(at, test),
+            Action::Control(_) => Err("is not linked".into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// One trip has been followed. Any number of them is right too, if each leaves all that the next one reads.
+    fn loop_test(&self, at: usize, test: &LoopTest) -> Checked {
+        let (buffers, instructions) = (&self.program.buffers, &self.program.instructions);
+        if !self.last_on_stream.values().all(|&last| last == at || self.has_ended(last, at)) {
+            return Err("may jump while another stream works".into());
+        }
+        if let Some(buffer) = test.carried.iter().find(|&&buffer| !self.is_whole(buffer)) {
+            return Err(format!("carries b{buffer}, which is unfinished or overwritten"));
+        }
+        let other = instructions.get(test.partner).and_then(|other| other.action.loop_test());
+        let other = other.filter(|other| other.partner == at && test.is_first == (at < test.partner));
+        let other = other.ok_or("has no partner")?;
+        let places =
+            |test: &LoopTest| Vec::from_iter(test.carried.iter().map(|&buffer| buffers[buffer].place));
+        if places(test) != places(other) {
+            return Err("carries a value to another place".into());
+        }
+        for Instruction { action, .. } in instructions.get(test.partner + 1..at).unwrap_or_default() {
+            let bases = action.writes().into_iter().filter_map(|buffer| buffers[buffer].base);
+            for buffer in
+                action.reads().into_iter().chain(bases).filter(|buffer| !other.carried.contains(buffer))
+            {
+                if self.writers[buffer].iter().all(|&writer| writer < test.partner) && !self.is_whole(buffer)
+                {
+                    return Err(format!(
+                        "starts a trip without b{buffer}, which the last one has overwritten"
+                    ));
+                }
+            }
         }
         Ok(())
     }

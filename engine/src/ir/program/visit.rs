@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role};
 
-use super::{Action, Attend, Grouped, Program, Strided};
+use super::{Action, Attend, Grouped, Program, Strided, control::Control};
 use crate::ir::{
     kernel::{Access, Axis, BufferId, Def, Kernel, Nest},
     local::{Pieces, Window},
@@ -122,7 +122,11 @@ impl Action {
                     attend.batch.iter().chain([&attend.queries, &attend.keys]).map(size).product();
                 scores * (attend.key_width + attend.value_width) as f64
             }
-            Action::SetSize(_) | Action::ScanScatter(_) | Action::Collective(_) | Action::Host(_) => 0.0,
+            Action::SetSize(_)
+            | Action::ScanScatter(_)
+            | Action::Collective(_)
+            | Action::Host(_)
+            | Action::Control(_) => 0.0,
         }
     }
 
@@ -149,6 +153,7 @@ impl Action {
             Action::ScanScatter(scan) => of(&[Some(&scan.input), scan.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
             Action::Host(call) => vec![call.input],
+            Action::Control(control) => control.reads(),
         }
     }
 
@@ -182,6 +187,7 @@ impl Action {
             }
             Action::Collective(collective) => return vec![&mut collective.input],
             Action::Host(call) => return vec![&mut call.input],
+            Action::Control(control) => return control.reads_mut(),
         };
         tensors.into_iter().map(|tensor| &mut tensor.buffer).collect()
     }
@@ -197,10 +203,31 @@ impl Action {
             Action::ScanScatter(scan) => vec![scan.out.buffer],
             Action::Collective(collective) => vec![collective.output],
             Action::Host(call) => vec![call.output],
+            Action::Control(control) => control.writes(),
         }
     }
 
-    fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+    /// Gives each buffer that this mentions another number. It must not be a [`Control::Call`].
+    pub fn rename(&mut self, new: &[BufferId]) {
+        self.reads_mut().into_iter().for_each(|buffer| *buffer = new[*buffer]);
+        let written: Vec<&mut BufferId> = match self {
+            Action::Kernel(Kernel { prologue, nests }) => {
+                let stores = prologue.iter_mut().chain(nests).flat_map(|nest| &mut nest.stores);
+                stores.map(|(access, _)| &mut access.buffer).collect()
+            }
+            Action::Matmul(matmul) => vec![&mut matmul.out.buffer],
+            Action::Attend(attend) => attend.outs.iter_mut().flatten().map(|out| &mut out.buffer).collect(),
+            Action::Grouped(grouped) => vec![&mut grouped.matmul.out.buffer],
+            Action::SetSize(set) => vec![&mut set.output],
+            Action::ScanScatter(scan) => vec![&mut scan.out.buffer],
+            Action::Collective(collective) => vec![&mut collective.output],
+            Action::Host(call) => vec![&mut call.output],
+            Action::Control(_) => Vec::new(),
+        };
+        written.into_iter().for_each(|buffer| *buffer = new[*buffer]);
+    }
+
+    pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         let (mut all, tensors): (Vec<&mut Expr>, Vec<&mut Strided>) = match self {
             Action::Kernel(Kernel { prologue, nests }) => {
                 (prologue.iter_mut().chain(nests).flat_map(Nest::exprs_mut).collect(), Vec::new())
@@ -236,6 +263,8 @@ impl Action {
                 parts
             }
             Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
+            Action::Control(Control::Test(test)) => (vec![&mut test.length], Vec::new()),
+            Action::Control(_) => Default::default(),
             Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),
             Action::Collective(collective) => match &mut collective.pieces {
                 Pieces::Pitched { count, .. } => (vec![count], Vec::new()),

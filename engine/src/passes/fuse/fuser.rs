@@ -16,7 +16,7 @@ use crate::{
         dag::NodeId,
         kernel::BufferId,
         local::{LocalOp, Window, position},
-        program::{Action, Buffer, Place},
+        program::{Action, Buffer, Place, control::Control},
         provenance::Phase,
         results::{Arity, ResultGroups},
         size::{Symbol, show},
@@ -43,6 +43,11 @@ pub(super) struct Fuser<'a> {
 impl Fuser<'_> {
     /// Meets the demands on a node. Gives its instructions, if it is not computed by nests.
     pub(super) fn visit(&mut self, id: NodeId) -> Result<Vec<Action>> {
+        match self.nodes[id].op {
+            LocalOp::Outlined(of) => return Ok(vec![self.loop_call(id, of)?]),
+            LocalOp::Loop(_) => return Ok(vec![Action::Control(Control::Pause)]),
+            _ => {}
+        }
         let mut demands = std::mem::take(&mut self.demands[id]);
         // Other ranks may need a collective of which this one reads nothing.
         if self.readers[id] > 0
@@ -119,7 +124,7 @@ impl Fuser<'_> {
         }
     }
 
-    fn require_bounds(&self, id: NodeId) -> Result {
+    pub(super) fn require_bounds(&self, id: NodeId) -> Result {
         let node = &self.nodes[id];
         let unbounded = self.symbols.iter().enumerate().filter(|(_, symbol)| symbol.max.is_none());
         for (number, symbol) in unbounded {

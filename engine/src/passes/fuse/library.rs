@@ -16,9 +16,11 @@ use crate::{
         graph::op::{Attention, Contraction, Grouping},
         local::{Exchange, LocalOp, Window},
         program::{
-            Action, Attend, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, ScanScatter, SetSize,
-            Strided,
+            Action, Attend, Buffer, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, Place,
+            ScanScatter, SetSize, Strided,
+            control::{Control, LoopCall},
         },
+        provenance::LoopId,
         results::ResultGroups,
     },
 };
@@ -56,6 +58,24 @@ impl<'a> Fuser<'a> {
             }
             _ => return Ok(Vec::new()),
         }])
+    }
+
+    /// Its arenas get their lengths once the body has been given its memory.
+    pub(super) fn loop_call(&mut self, id: NodeId, of: LoopId) -> Result<Action> {
+        let (nodes, mut carried) = (self.nodes, Vec::new());
+        self.note_needs(id);
+        for (at, result) in nodes.results(id) {
+            self.require_bounds(result)?;
+            let (last, first) = (self.buffer(result), self.buffer(nodes[id].inputs[at]));
+            self.buffers[last].base = Some(first);
+            carried.push(last);
+        }
+        let captured = nodes[id].inputs[carried.len()..].iter().map(|&input| self.buffer(input)).collect();
+        let arenas = [Place::Scratch(0), Place::Host(0)].map(|place| {
+            self.buffers.push(Buffer { dtype: DType::Bool, len: 0, place, base: None });
+            self.buffers.len() - 1
+        });
+        Ok(Action::Control(Control::Call(LoopCall { of, carried, captured, arenas })))
     }
 
     fn strided(&mut self, id: NodeId) -> Result<Strided> {

@@ -32,8 +32,8 @@ use crate::{
     },
 };
 
-/// A program with one nest in each kernel, whose buffers have no places yet.
-pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
+/// A program with one nest in each kernel, whose buffers have no places yet. Its faults follow the given `faults`.
+pub(super) fn fuse(mut graph: LocalGraph, faults: Vec<String>) -> Result<Program> {
     let nodes = &prepare::prepare(&mut graph);
     let readers = count_readers(nodes, &graph.outputs);
     let mut fuser = Fuser {
@@ -47,7 +47,7 @@ pub(super) fn fuse(mut graph: LocalGraph) -> Result<Program> {
         needed_at: vec![NodeId::MAX; nodes.len()],
         vectors: HashSet::new(),
         buffers: Vec::new(),
-        faults: Vec::new(),
+        faults,
     };
     let inputs = graph.inputs.iter().map(|(node, _)| fuser.buffer(*node)).collect();
     let mut results = 0..;

@@ -51,11 +51,11 @@ impl Traits {
     }
 }
 
-/// Whether an op is a product, attention, a collective or a call on the host. Work that moves past one keeps its
+/// Whether an op is a product, attention, a collective, a call on the host or a loop. Work that moves past one keeps its
 /// inputs alive for long.
 pub(super) fn stands_apart(op: &LocalOp) -> bool {
-    use LocalOp::{Attention, Contract, Exchange, Grouped, Host};
-    matches!(op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_))
+    use LocalOp::{Attention, Contract, Exchange, Grouped, Host, Loop, Outlined};
+    matches!(op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_) | Loop(_) | Outlined(_))
 }
 
 pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {

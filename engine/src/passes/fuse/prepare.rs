@@ -3,10 +3,10 @@
 //! Afterwards an operand that must lie in memory is a [`StridedView`], a product for the library is made of
 //! plain matrices, and each output has a buffer of its own.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashSet, ops::Range};
 
 use super::{
-    rewriter::{Rewriter, reads_densely},
+    rewriter::{Rewriter, dense_inputs},
     storage::Nodes,
     views::StridedView,
 };
@@ -20,8 +20,9 @@ use crate::ir::{
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
 pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
     let readers = super::storage::count_readers(&graph.nodes, &graph.outputs);
-    let is_dense = first_inputs(&graph.nodes, reads_densely, &graph.outputs);
-    let is_queries = first_inputs(&graph.nodes, |op| matches!(op, LocalOp::Attention(..)), &[]);
+    let is_dense = chosen_inputs(&graph.nodes, dense_inputs, &graph.outputs);
+    let is_queries =
+        chosen_inputs(&graph.nodes, |node| 0..usize::from(matches!(node.op, LocalOp::Attention(..))), &[]);
     let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
     let mut new = Rewriter { given_sizes, ..Rewriter::default() };
     let mut moved = Vec::new();
@@ -36,24 +37,27 @@ pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
         moved.push(id);
     }
     graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
-    let mut taken = Vec::new();
+    let mut taken = HashSet::new();
     for output in &mut graph.outputs {
         let node = new.dense(moved[output.node]);
         let foreign = matches!(new.nodes[node].op, LocalOp::Input(input) if output.updates != Some(input));
         output.node = if foreign || taken.contains(&node) { new.copy(node) } else { node };
-        taken.push(output.node);
+        taken.insert(output.node);
     }
     new.nodes
 }
 
-/// For each node, whether it is the first input of a chosen op or one of `outputs`, or lies beneath a view that is.
-fn first_inputs(nodes: &[LocalNode], is_chosen: fn(&LocalOp) -> bool, outputs: &[Output]) -> Vec<bool> {
+/// For each node, whether it is a `chosen` input of another or one of `outputs`, or lies beneath a view that is.
+fn chosen_inputs(
+    nodes: &[LocalNode],
+    chosen: fn(&LocalNode) -> Range<usize>,
+    outputs: &[Output],
+) -> Vec<bool> {
     let mut marks = vec![false; nodes.len()];
     outputs.iter().for_each(|output| marks[output.node] = true);
     for (id, node) in nodes.iter().enumerate().rev() {
-        if is_chosen(&node.op) || (marks[id] && matches!(node.op, LocalOp::View(_))) {
-            marks[node.inputs[0]] = true;
-        }
+        let own = if marks[id] && matches!(node.op, LocalOp::View(_)) { 0..1 } else { chosen(node) };
+        node.inputs[own].iter().for_each(|&input| marks[input] = true);
     }
     marks
 }

@@ -87,7 +87,7 @@ fn host<'a>(program: &'a Program, made: &Nest, reader: usize) -> Option<(usize, 
     }
     let mut unready = Vec::new();
     let following = program.instructions.iter().enumerate().skip(reader).take(REACH);
-    for (at, next) in following.take_while(|(_, next)| !matches!(next.action, Action::SetSize(_))) {
+    for (at, next) in following.take_while(|(_, next)| !next.action.is_barrier()) {
         if let Some(nest) = next.action.only_nest()
             && nest.outer == made.outer
             && is_elementwise(nest)

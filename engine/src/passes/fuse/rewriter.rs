@@ -1,6 +1,10 @@
 //! Adds nodes to a rank graph, with their operands in forms that they can read.
 
-use std::{cmp::Reverse, collections::HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    ops::Range,
+};
 
 use shardstep_sharding::{Atom, Expr};
 
@@ -15,12 +19,13 @@ use crate::ir::{
     local::{LocalNode, LocalOp, position, storage},
 };
 
-/// Whether an op needs its first input in row-major order.
-pub(super) fn reads_densely(op: &LocalOp) -> bool {
-    matches!(
-        op,
-        LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. }
-    )
+/// The inputs that a node needs in row-major order.
+pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
+    match node.op {
+        LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. } => 0..1,
+        LocalOp::Outlined(_) => 0..node.inputs.len(),
+        _ => 0..0,
+    }
 }
 
 #[derive(Default)]
@@ -77,8 +82,12 @@ impl Rewriter {
         if matches!(&node.op, LocalOp::View(map) if !is_affine(map)) {
             node.inputs[0] = self.untangled(node.inputs[0]);
         }
-        if reads_densely(&node.op) {
-            node.inputs[0] = self.dense(node.inputs[0]);
+        // A loop updates its inputs, and to fill a second buffer with a constant is quicker than to copy the first.
+        let mut filled = HashSet::new();
+        for at in dense_inputs(&node) {
+            let input = self.dense(node.inputs[at]);
+            let is_repeated = matches!(self.nodes[input].op, LocalOp::Const(_)) && !filled.insert(input);
+            node.inputs[at] = if is_repeated { self.copy(input) } else { input };
         }
         node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));
         match node.op.clone() {

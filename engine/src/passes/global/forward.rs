@@ -1,12 +1,12 @@
 //! A forward pass as a line of work, and the places where it is best cut in two.
 
-use crate::cost::work::uses_tensor_cores;
-use std::{cmp::Reverse, collections::HashMap, ops::Range};
+use std::{cmp::Reverse, ops::Range};
 
-use shardstep_sharding::Cost;
+use rustc_hash::FxHashMap;
+use shardstep_sharding::{Cost, Expr, trips};
 
 use crate::{
-    cost::work::work_of,
+    cost::work::{uses_tensor_cores, work_of},
     ir::{
         dag::NodeId,
         graph::{Graph, Node, op::Op},
@@ -65,6 +65,11 @@ fn is_weight(module: &Module, input: usize, node: &Node) -> bool {
         || (module.parameters[input].is_lent && node.dtype.is_float() && !node.shape.is_empty())
 }
 
+/// The call that `node` is part of. No cut lies within a loop, so that counts as one call.
+fn outer_call(graph: &Graph, node: &Node) -> usize {
+    graph.loop_in_pass(node).map_or(node.source.call, |of| graph.loops[of].call)
+}
+
 /// An op that reads a weight.
 #[derive(Clone, Copy)]
 pub(crate) struct WeightUse {
@@ -104,10 +109,10 @@ impl<'a> Line<'a> {
             |id: NodeId| volume(&graph.nodes[id].shape) as Cost * graph.nodes[id].dtype.bytes() as Cost;
         let (mut uses, mut spent) = (Vec::<WeightUse>::new(), vec![0]);
         let (mut is_used, mut last_read, mut call_start) =
-            (vec![false; graph.inputs.len()], HashMap::new(), 0);
+            (vec![false; graph.inputs.len()], FxHashMap::default(), 0);
         for (at, &id) in nodes.iter().enumerate() {
             let node = &graph.nodes[id];
-            if node.source.call != graph.nodes[nodes[call_start]].source.call {
+            if outer_call(graph, node) != outer_call(graph, &graph.nodes[nodes[call_start]]) {
                 call_start = at;
             }
             let mut cost =
@@ -123,7 +128,9 @@ impl<'a> Line<'a> {
                     cost = 0;
                 }
             }
-            spent.push(spent[at] + cost);
+            let loops = graph.loops_around(node.source.within).map(|of| &graph.loops[of]);
+            let lengths = loops.take_while(|of| !of.holds_backward).map(|of| Expr::from(of.length.bound()));
+            spent.push(spent[at] + cost * trips(&lengths.collect::<Vec<_>>(), &[]));
         }
         let (mut crossing, mut dying) = (vec![0], vec![0; nodes.len()]);
         for (at, id) in nodes.iter().enumerate() {
@@ -134,7 +141,7 @@ impl<'a> Line<'a> {
     }
 
     pub fn call(&self, at: usize) -> usize {
-        self.graph.nodes[self.nodes[at]].source.call
+        outer_call(self.graph, &self.graph.nodes[self.nodes[at]])
     }
 
     pub fn crossing(&self, at: usize) -> Cost {

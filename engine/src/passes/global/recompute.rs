@@ -38,7 +38,7 @@ pub(super) fn recompute(graph: &Graph, regions: &[Range<usize>]) -> Graph {
         };
         for old in missing {
             let first = &graph.nodes[old].source;
-            let scope = ["recomputed", &first.scope].join(".").trim_end_matches('.').into();
+            let scope = first.recomputed_scope();
             add(old, Provenance { phase, forward: Some(first.call), scope, ..first.clone() });
         }
         add(id, user.source.clone())
@@ -53,7 +53,7 @@ fn dropped(graph: &Graph, regions: &[Range<usize>]) -> Vec<bool> {
         by_call.extend(calls.clone().map(|call| (call, region)));
     }
     let region = |node: &Node| by_call.get(&node.source.call).filter(|_| !node.source.is_backward());
-    let may_repeat = |op: &Op| !op.has_effect() && !matches!(op, Op::Input(_) | Op::Selection);
+    let may_repeat = |op: &Op| !op.has_effect() && !matches!(op, Op::Input(_) | Op::Selection | Op::Loop(_));
     let mut is_dropped: Vec<_> =
         graph.nodes.iter().map(|node| region(node).is_some() && may_repeat(&node.op)).collect();
     for user in graph.nodes.iter().filter(|user| !user.source.is_backward()) {

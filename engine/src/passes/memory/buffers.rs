@@ -4,8 +4,9 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    packing::{LiveRange, repack},
+    packing::{LiveRange, pack},
     streams,
+    timeline::Timeline,
 };
 use crate::{
     error::{Error, Result},
@@ -20,21 +21,72 @@ use crate::{
 #[derive(Clone, Copy, Default)]
 struct Lifetime {
     first_write: Option<usize>,
+    last_write: Option<usize>,
     last_use: Option<usize>,
 }
 
-pub(crate) fn plan_memory(mut program: Program) -> Result<Program> {
-    copy_bases_still_needed(&mut program);
-    let mut places = vec![None; program.buffers.len()];
-    program.inputs.iter().enumerate().for_each(|(input, &buffer)| places[buffer] = Some(Place::Input(input)));
-    place_outputs(&mut program, &mut places);
-    let lives = lives_beside_other_streams(&program);
-    program.host_bytes = fill_arena(&program, &mut places, &lives, Place::Host)?;
-    program.scratch_bytes = fill_arena(&program, &mut places, &lives, Place::Scratch)?;
-    for id in 0..program.buffers.len() {
-        program.buffers[id].place = places[origin(&program, id)].unwrap_or(Place::Scratch(0));
+/// A program whose buffers have their places, which are those of its first trip.
+pub(crate) struct Placed {
+    pub program: Program,
+    pub timeline: Timeline,
+    /// For each buffer in an arena, the position of its live range.
+    ranges: Vec<Option<usize>>,
+    /// For each trip, the place of each of those. Trips that take turns need room for each other's buffers.
+    places: Vec<Vec<Place>>,
+}
+
+impl Placed {
+    pub fn place(&self, trip: usize, buffer: BufferId) -> Place {
+        self.ranges[buffer].map_or(self.program.buffers[buffer].place, |range| self.places[trip][range])
     }
-    Ok(program)
+}
+
+/// If `program` is the body of a loop whose trips take `turns`, they share its arenas.
+pub(crate) fn plan_memory(mut program: Program, turns: Option<&[[usize; 2]]>) -> Result<Placed> {
+    copy_bases_still_needed(&mut program);
+    let mut given = vec![None; program.buffers.len()];
+    program.inputs.iter().enumerate().for_each(|(input, &buffer)| given[buffer] = Some(Place::Input(input)));
+    place_outputs(&mut program, &mut given);
+    let (timeline, lives) = (Timeline::new(&program, turns), lives_beside_other_streams(&program));
+    check_turns(&program, &timeline)?;
+    let (all, owners) = live_ranges(&program, &given, &lives)?;
+    let mut places = vec![vec![Place::Scratch(0); all.len()]; timeline.trips()];
+    program.host_bytes = fill_arena(&program, &timeline, &all, &mut places, Place::Host)?;
+    program.scratch_bytes = fill_arena(&program, &timeline, &all, &mut places, Place::Scratch)?;
+    let ranges: Vec<_> = (0..owners.len()).map(|id| owners[origin(&program, id)]).collect();
+    for (id, range) in ranges.iter().enumerate() {
+        let place = range.map(|range| places[0][range]).or(given[origin(&program, id)]);
+        program.buffers[id].place = place.unwrap_or(Place::Scratch(0));
+    }
+    Ok(Placed { program, timeline, ranges, places })
+}
+
+/// Trips take turns only between legs. So a carried value must be read and updated within one of those.
+fn check_turns(program: &Program, timeline: &Timeline) -> Result {
+    if timeline.trips() == 1 {
+        return Ok(());
+    }
+    let mut users = vec![Vec::new(); program.buffers.len()];
+    for (at, Instruction { action, .. }) in program.instructions.iter().enumerate() {
+        action
+            .reads()
+            .into_iter()
+            .chain(action.writes())
+            .for_each(|buffer| users[origin(program, buffer)].push(at));
+    }
+    for (&(new, _), &old) in program.outputs.iter().zip(&program.inputs).filter(|(new, old)| new.0 != **old) {
+        let all = || users[old].iter().chain(&users[origin(program, new)]).copied();
+        if let Some((first, last)) =
+            all().min().zip(all().max()).filter(|ends| timeline.leg(ends.0) != timeline.leg(ends.1))
+        {
+            let [first, last] = [first, last].map(|at| &program.instructions[at].source);
+            return Err(Error::new(format!(
+                "the micro-batches of a pipeline overlap, so {first} and {last} cannot both use a value that is carried \
+                 from one to the next"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The first of the chain of buffers that update each other in one place.
@@ -52,6 +104,7 @@ fn lives(program: &Program, owner: impl Fn(BufferId) -> BufferId) -> Vec<Lifetim
         let writes = action.writes();
         for &buffer in &writes {
             lives[owner(buffer)].first_write.get_or_insert(at);
+            lives[owner(buffer)].last_write = Some(at);
         }
         action.reads().into_iter().chain(writes).for_each(|buffer| lives[owner(buffer)].last_use = Some(at));
     }
@@ -78,10 +131,12 @@ fn copy_bases_still_needed(program: &mut Program) {
         .filter_map(|(id, buffer)| Some((lives[id].first_write?, id, buffer.base?)))
         .collect();
     updates.sort();
+    let mut is_input = vec![false; program.buffers.len()];
+    program.inputs.iter().for_each(|&input| is_input[input] = true);
     let mut next_update = vec![None; program.buffers.len()];
     for (at, id, base) in updates.into_iter().rev() {
         let needed_later = lives[base].last_use >= Some(at) || next_update[base].replace(id).is_some();
-        if needed_later || (program.inputs.contains(&base) && heirs[base] != Some(id)) {
+        if needed_later || (is_input[base] && heirs[base] != Some(id)) {
             next_update[base] = Some(id);
             let (copy, instruction) = copy_of(program, base, at);
             program.instructions.insert(at, instruction);
@@ -106,9 +161,9 @@ pub(super) fn copy_of(program: &mut Program, from: BufferId, cause: usize) -> (B
     (to, Instruction::new(nest.into(), program.instructions[cause].source.clone()))
 }
 
-/// Computes each output where the caller expects it, or else copies it there at the end.
+/// Computes each output where the caller expects it, or else copies it there as soon as that place is free.
 fn place_outputs(program: &mut Program, places: &mut Vec<Option<Place>>) {
-    let lives = lives(program, |buffer| origin(program, buffer));
+    let (lives, mut copies) = (lives(program, |buffer| origin(program, buffer)), Vec::new());
     for output in 0..program.outputs.len() {
         let (buffer, target) = program.outputs[output];
         let chain = origin(program, buffer);
@@ -130,10 +185,18 @@ fn place_outputs(program: &mut Program, places: &mut Vec<Option<Place>>) {
             places[chain] = Some(target);
         } else {
             let (copy, instruction) = copy_of(program, buffer, at);
-            program.instructions.push(instruction);
+            let old =
+                if let Place::Input(input) = target { lives[program.inputs[input]].last_use } else { None };
+            copies.push((lives[chain].last_write.max(old).unwrap_or(at), instruction));
             program.outputs[output].0 = copy;
             places.push(Some(target));
         }
+    }
+    if !copies.is_empty() {
+        let mut all: Vec<_> =
+            std::mem::take(&mut program.instructions).into_iter().enumerate().chain(copies).collect();
+        all.sort_by_key(|(after, _)| *after);
+        program.instructions = all.into_iter().map(|(_, instruction)| instruction).collect();
     }
 }
 
@@ -163,52 +226,70 @@ fn lives_beside_other_streams(program: &Program) -> Vec<Lifetime> {
     lives
 }
 
-/// Puts each remaining buffer of an `arena`, in the order of their births, in the place of one that it is made from
-/// and that dies then, or else in the tightest gap between the live ones. Then tries to [`repack`] them.
-/// Gives the arena's size.
+/// The live ranges of the buffers that are `given` no place, in the order of their births, each with the start of its
+/// arena. Also gives the range of each such buffer. One that is made from another, as that dies, continues its range.
+fn live_ranges(
+    program: &Program,
+    given: &[Option<Place>],
+    lives: &[Lifetime],
+) -> Result<(Vec<ArenaRange>, Vec<Option<usize>>)> {
+    let waiting =
+        (0..given.len()).filter_map(|id| Some((lives[id].first_write.filter(|_| given[id].is_none())?, id)));
+    let mut waiting: Vec<_> = waiting.collect();
+    waiting.sort_unstable();
+    let (mut all, mut latest, mut owners) = (Vec::<ArenaRange>::new(), Vec::new(), vec![None; given.len()]);
+    for (at, id) in waiting {
+        let (Buffer { dtype, len, place, .. }, last) =
+            (program.buffers[id].clone(), lives[id].last_use.unwrap_or(at));
+        let spent = sources_in_step(program, at, id).into_iter().find_map(|old| {
+            owners[old]
+                .filter(|&range: &usize| (latest[range], all[range].0, all[range].1.last) == (old, place, at))
+        });
+        if let Some(range) = spent {
+            (latest[range], all[range].1.last) = (id, last);
+        } else {
+            let bytes =
+                len.checked_mul(dtype.bytes()).and_then(|bytes| bytes.checked_next_multiple_of(ALIGNMENT));
+            all.push((
+                place,
+                LiveRange { bytes: bytes.ok_or_else(|| too_large(program, at))?, first: at, last },
+            ));
+            latest.push(id);
+        }
+        owners[id] = spent.or(Some(all.len() - 1));
+    }
+    Ok((all, owners))
+}
+
+type ArenaRange = (Place, LiveRange);
+
+fn too_large(program: &Program, at: usize) -> Error {
+    Error::new(format!(
+        "the tensor made at {} is too large for any device",
+        program.instructions[at].source.line
+    ))
+}
+
+/// Gives the ranges of an `arena` their `places` in each trip, and gives its size.
 fn fill_arena(
     program: &Program,
-    places: &mut [Option<Place>],
-    lives: &[Lifetime],
+    timeline: &Timeline,
+    all: &[ArenaRange],
+    places: &mut [Vec<Place>],
     arena: fn(usize) -> Place,
 ) -> Result<usize> {
-    let is_waiting = |id: usize| places[id].is_none() && program.buffers[id].place == arena(0);
-    let waiting =
-        (0..places.len()).filter_map(|id| Some((lives[id].first_write.filter(|_| is_waiting(id))?, id)));
-    let mut waiting: Vec<_> = waiting.collect();
-    waiting.sort();
-    let mut all: Vec<LiveRange> = Vec::new();
-    // Positions in `all`, in the order of their places.
-    let mut live: Vec<usize> = Vec::new();
-    for (at, id) in waiting {
-        live.retain(|&other| all[other].last >= at);
-        let (sources, last) = (sources_in_step(program, at, id), lives[id].last_use.unwrap_or(at));
-        let is_spent =
-            |old: &LiveRange| old.last == at && old.buffers.last().is_some_and(|old| sources.contains(old));
-        if let Some(&spent) = live.iter().find(|&&old| is_spent(&all[old])) {
-            all[spent].buffers.push(id);
-            all[spent].last = last;
-            continue;
-        }
-        let too_large = || {
-            let line = program.instructions[at].source.line;
-            Error::new(format!("the tensor made at {line} is too large for any device"))
-        };
-        let Buffer { dtype, len, .. } = program.buffers[id];
-        let bytes =
-            len.checked_mul(dtype.bytes()).and_then(|bytes| bytes.checked_next_multiple_of(ALIGNMENT));
-        let bytes = bytes.ok_or_else(too_large)?;
-        let start = |gap: usize| gap.checked_sub(1).map_or(0, |before| all[live[before]].bytes.end);
-        let room = |gap: usize| live.get(gap).map_or(usize::MAX, |&next| all[next].bytes.start - start(gap));
-        let gap = (0..=live.len()).filter(|&gap| room(gap) >= bytes).min_by_key(|&gap| room(gap));
-        let gap = gap.unwrap_or(live.len());
-        let range = start(gap)..start(gap).checked_add(bytes).ok_or_else(too_large)?;
-        live.insert(gap, all.len());
-        all.push(LiveRange { buffers: vec![id], bytes: range, first: at, last });
-    }
-    let end = repack(&mut all);
-    for LiveRange { buffers, bytes, .. } in all {
-        buffers.into_iter().for_each(|id| places[id] = Some(arena(bytes.start)));
-    }
+    let mut born = vec![Vec::new(); timeline.legs.len()];
+    (0..all.len())
+        .filter(|&id| all[id].0 == arena(0))
+        .for_each(|id| born[timeline.leg(all[id].1.first)].push(id));
+    let births =
+        || timeline.turns.iter().flat_map(|&[trip, leg]| born[leg].iter().map(move |&id| (trip, id)));
+    let in_time = |(trip, id): (usize, usize)| {
+        let LiveRange { bytes, first, last } = all[id].1;
+        LiveRange { bytes, first: timeline.time(trip, first), last: timeline.time(trip, last) }
+    };
+    let refusal = |at: usize| too_large(program, births().nth(at).map_or(0, |(_, id)| all[id].1.first));
+    let (starts, end) = pack(&births().map(in_time).collect::<Vec<_>>()).map_err(refusal)?;
+    births().zip(starts).for_each(|((trip, id), start)| places[trip][id] = arena(start));
     Ok(end)
 }

@@ -1,7 +1,9 @@
 //! From kernels to a program: their order, their buffers and their streams.
 
 pub(crate) mod buffers;
+pub(crate) mod link;
 pub(crate) mod offload;
 mod packing;
 pub(crate) mod schedule;
 pub(crate) mod streams;
+pub(crate) mod timeline;

@@ -22,7 +22,7 @@ pub(crate) fn schedule(mut program: Program) -> Program {
     // For each buffer, the number of launches up to its last writer, and up to its last reader.
     let mut written = vec![0; program.buffers.len()];
     let (mut read, mut is_received) = (written.clone(), vec![false; written.len()]);
-    // The number of launches up to the last that sets a size.
+    // The number of launches up to the last barrier.
     let mut sized = 0;
     for instruction in std::mem::take(&mut program.instructions) {
         let (reads, writes) = (instruction.action.reads(), instruction.action.writes());
@@ -32,7 +32,7 @@ pub(crate) fn schedule(mut program: Program) -> Program {
         let reach = if reads.iter().any(|&buffer| is_received[buffer]) { 1 } else { REACH };
         match &instruction.action {
             Action::Collective(collective) => is_received[collective.output] = true,
-            Action::SetSize(_) => sized = launches.len() + 1,
+            action if action.is_barrier() => sized = launches.len() + 1,
             _ => {}
         }
         let reach = ready.max(launches.len().saturating_sub(reach))..launches.len();
@@ -138,7 +138,7 @@ fn attach_prologues(mut launches: Vec<Instruction>, candidates: &[bool]) -> Vec<
     }
     let mut absorbed = vec![false; launches.len()];
     for at in 0..launches.len() {
-        let vector = launches[at].action.writes()[0];
+        let Some(&vector) = launches[at].action.writes().first() else { continue };
         readers[vector].dedup();
         if let (true, &[reader]) = (candidates[vector], &readers[vector][..])
             && let Ok([maker, user]) = launches.get_disjoint_mut([at, reader])

@@ -19,6 +19,11 @@ fn is_collective(instruction: &Instruction) -> bool {
     matches!(instruction.action, Action::Collective(_))
 }
 
+/// Whether all streams must have ended their earlier work.
+fn stops_all(instruction: &Instruction) -> bool {
+    matches!(instruction.action, Action::Host(_) | Action::Control(_))
+}
+
 /// The last instruction that may run beside the collective `at`, before the first that `needs_it`.
 /// `None` if that gains nothing.
 fn beside(program: &Program, at: usize, needs_it: impl Fn(&Instruction) -> bool) -> Option<usize> {
@@ -27,7 +32,7 @@ fn beside(program: &Program, at: usize, needs_it: impl Fn(&Instruction) -> bool)
     let is_free = |later: &&Instruction| {
         products += usize::from(is_product(later));
         products <= MOST_PRODUCTS
-            && !matches!(later.action, Action::Host(_))
+            && !stops_all(later)
             && !later.action.reads().contains(&collective.output)
             && !needs_it(later)
     };
@@ -92,7 +97,7 @@ impl Program {
         };
         let (later_action, action) = (&later.action, &earlier.action);
         (is_collective(later) && is_collective(earlier))
-            || matches!(later_action, Action::Host(_))
+            || stops_all(later)
             || meet(later_action.writes(), [action.reads(), action.writes()].concat())
             || meet(later_action.reads(), action.writes())
     }

@@ -15,6 +15,7 @@ use crate::ir::{
     program::{
         Action, Instruction, Program, ScanScatter, Stream,
         choice::{KernelChoice, KernelKind},
+        control::Control,
     },
 };
 
@@ -36,7 +37,7 @@ pub(crate) fn select(program: &mut Program, processor: Processor) {
 
 fn on_cpu(action: &Action) -> KernelChoice {
     match action {
-        Action::Collective(_) | Action::Host(_) => KernelChoice::default(),
+        Action::Collective(_) | Action::Host(_) | Action::Control(_) => KernelChoice::default(),
         Action::Kernel(_) => KernelChoice::new(KernelKind::Cpu, "the CPU interprets fused loops"),
         _ => KernelChoice::new(KernelKind::Cpu, "the CPU has one kernel for this op"),
     }
@@ -44,7 +45,10 @@ fn on_cpu(action: &Action) -> KernelChoice {
 
 fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelChoice {
     match &instruction.action {
-        Action::Collective(_) | Action::Host(_) => KernelChoice::default(),
+        Action::Control(Control::Test(_)) => {
+            KernelChoice::new(KernelKind::LoopTest, "the device counts the trips")
+        }
+        Action::Collective(_) | Action::Host(_) | Action::Control(_) => KernelChoice::default(),
         Action::Kernel(_) if matches!(instruction.stream, Stream::Offload | Stream::Prefetch) => {
             KernelChoice::new(KernelKind::Copy, "the tensor is offloaded to the host")
         }

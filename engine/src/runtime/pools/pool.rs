@@ -160,8 +160,10 @@ impl Pool {
 
     /// Plays through the sends and receives of this rank's program and those of the other stages.
     fn check_pipeline(&self, program: &Program) -> Result {
-        let all =
-            self.ranks.share_words("checking a pipeline", deadlock::ends(program).into_iter().flatten())?;
+        let all = self.ranks.share_words(
+            "checking a pipeline",
+            deadlock::ends(program, &program.instructions).into_iter().flatten(),
+        )?;
         let stages = self.mesh.group(self.rank(), deadlock::axes(program));
         deadlock::check(&Vec::from_iter(stages.into_iter().map(|rank| all[rank].as_chunks().0.to_vec())))
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod argument;
 pub(crate) mod audit;
+pub(crate) mod control;
 mod feeds;
 mod grad;
 mod impls;

@@ -10,11 +10,16 @@ use crate::{
         graph::{locality, op::Op},
         results::{Arity, ResultGroups},
     },
-    trace::{build::show_shape, handle::Tensor, marks::Decomposition, record::with, tracer::Tracer},
+    trace::{
+        handle::Tensor,
+        marks::{Decomposition, OwnRule},
+        record::with,
+        tracer::Tracer,
+    },
 };
 
 /// The gradients of `sources`, given each result with its own.
-pub(super) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Result<Vec<Tensor>> {
+pub(crate) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Result<Vec<Tensor>> {
     let starts = with(|tracer| tracer.ids(sources))?;
     let ends = with(|tracer| results.iter().map(|pair| tracer.id(pair.0)).collect::<Result<Vec<_>>>())?;
     let mut walk = with(|tracer| Backpropagation::new(tracer, &starts, &ends))?;
@@ -35,16 +40,35 @@ fn through(
     gradients: &[Option<Tensor>],
 ) -> Result<Vec<Option<Tensor>>> {
     // Marks of their own keep apart operands that are one tensor, or are made from each other.
-    let fresh = inputs.iter().map(|input| input.stopped()).collect::<Result<Vec<_>>>()?;
+    let fresh = inputs.iter().map(|input| input.afresh()).collect::<Result<Vec<_>>>()?;
     let results = decomposition(&fresh)?.into_iter().zip(gradients);
     let pairs: Vec<_> = results.filter_map(|(result, &gradient)| Some((result, gradient?))).collect();
     Ok(pull_back(&pairs, &fresh)?.into_iter().map(Some).collect())
+}
+
+/// Runs a mark's rule on its `gradient`, with the tensors that it holds taken for their copies.
+fn apply(
+    OwnRule { pullback, copies }: OwnRule,
+    gradient: Tensor,
+    wanted: &[bool],
+) -> Result<Vec<Option<Tensor>>> {
+    let outer = with(|tracer| Ok(std::mem::replace(&mut tracer.copies, copies)))?;
+    let parts = pullback(gradient, wanted);
+    with(|tracer| {
+        let resolve = |part: Tensor| Ok(tracer.tensor(tracer.id(part)?));
+        let parts =
+            parts.and_then(|parts| parts.into_iter().map(|part| part.map(resolve).transpose()).collect());
+        tracer.copies = outer;
+        parts
+    })
 }
 
 /// The positions of the inputs of node `id` that its gradient flows to.
 fn flowing(tracer: &Tracer, id: NodeId) -> Range<usize> {
     match &tracer.graph.nodes[id] {
         node if node.op == Op::Like => 0..1,
+        // A loop has a rule for all its results together, and a gradient within a body stays within its trip.
+        node if matches!(node.op, Op::Loop(_)) => 0..0,
         node => usize::from(tracer.marks.contains_key(&id))..node.inputs.len(),
     }
 }
@@ -120,7 +144,9 @@ impl Backpropagation {
         let wanted: Vec<_> = flowing.clone().filter(|&at| is_wanted(at)).collect();
         let parts = match mark {
             _ if wanted.is_empty() => return Ok(()),
-            Some(rule) => checked(rule(self.gradients[&id]), &inputs[1..])?,
+            Some(rule) => {
+                apply(rule, self.gradients[&id], &flowing.clone().map(is_wanted).collect::<Vec<_>>())?
+            }
             None => match with(|tracer| Ok(tracer.decompositions.get(&id).cloned()))?
                 .or_else(|| rules::decomposition(&node.op))
             {
@@ -165,20 +191,4 @@ fn adjoined(a: Tensor, b: Tensor) -> Option<Tensor> {
     } else {
         joined.derive(Op::Pad { dim, before: start.into() }, shape).ok()
     }
-}
-
-/// What a user's rule gave, if it fits the rule's inputs.
-fn checked(gradients: Vec<Tensor>, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
-    ensure!(
-        gradients.len() == inputs.len(),
-        "the rule gives {} gradients for {} inputs",
-        gradients.len(),
-        inputs.len()
-    );
-    for (gradient, input) in gradients.iter().zip(inputs) {
-        let (shape, dtype) = (input.extents()?, input.element()?);
-        let fits = gradient.extents()? == shape && gradient.element()? == dtype;
-        ensure!(fits, "the rule gives {gradient:?} for an input of {dtype}{}", show_shape(&shape));
-    }
-    Ok(gradients.into_iter().map(Some).collect())
 }

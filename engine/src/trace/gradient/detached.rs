@@ -85,6 +85,7 @@ fn cut(
     gradients: &[Tensor],
 ) -> Result<(Graph, Vec<Tensor>)> {
     tracer.graph.refuse_sizes_from_data("a forward pass that is a step of its own")?;
+    tracer.graph.refuse_loops("a forward pass that is a step of its own")?;
     let (parameters, given) = (tracer.ids(parameters)?, tracer.ids(given)?);
     let outputs = tracer.ids(gradients)?.into_iter().map(|node| Output { node, updates: None }).collect();
     let mut graph = Graph { inputs: Vec::new(), outputs, ..tracer.graph.clone() };

@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation, which adds the backward pass to the graph being traced.
 
 mod attention;
-mod backpropagate;
+pub(super) mod backpropagate;
 pub(crate) mod detached;
 mod local;
 mod rules;
@@ -9,7 +9,7 @@ mod rules;
 use std::rc::Rc;
 
 use super::{
-    build::{op, variable},
+    build::{op, show_shape, variable},
     handle::Tensor,
     record::{next_phase, record, scope, with},
 };
@@ -54,7 +54,7 @@ impl Tensor {
     /// The same values, through which no gradient flows.
     #[track_caller]
     pub fn stop_gradient(self) -> Tensor {
-        op("stop_gradient", &[self], || self.stopped())
+        op("stop_gradient", &[self], || self.marked(&[], |_| Vec::new()))
     }
 
     /// The same values, with a gradient rule of your own in the place of the ops that made them.
@@ -74,12 +74,30 @@ impl Tensor {
         self.marked(&[input], move |gradient| vec![rule(gradient)])
     }
 
-    /// A mark that passes no gradient on.
-    fn stopped(self) -> Result<Tensor> {
-        self.marked(&[], |_| Vec::new())
+    /// The same values as a variable of its own. A walk back to it stops there, and one that goes further passes it.
+    pub(super) fn afresh(self) -> Result<Tensor> {
+        with(|tracer| tracer.mark(&[self], None))
     }
 
     fn marked(self, inputs: &[Tensor], rule: impl Fn(Tensor) -> Vec<Tensor> + 'static) -> Result<Tensor> {
+        let own = inputs.to_vec();
+        let rule = move |gradient, _: &[bool]| checked(rule(gradient), &own);
         with(|tracer| tracer.mark(&[&[self], inputs].concat(), Some(Rc::new(rule))))
     }
+}
+
+/// What a user's rule gave, if it fits the rule's inputs.
+fn checked(gradients: Vec<Tensor>, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+    ensure!(
+        gradients.len() == inputs.len(),
+        "the rule gives {} gradients for {} inputs",
+        gradients.len(),
+        inputs.len()
+    );
+    for (gradient, input) in gradients.iter().zip(inputs) {
+        let (shape, dtype) = (input.extents()?, input.element()?);
+        let fits = gradient.extents()? == shape && gradient.element()? == dtype;
+        ensure!(fits, "the rule gives {gradient:?} for an input of {dtype}{}", show_shape(&shape));
+    }
+    Ok(gradients.into_iter().map(Some).collect())
 }

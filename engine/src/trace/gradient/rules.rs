@@ -114,6 +114,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
             return Err(Error::new("it has no gradient: follow it with `with_gradient` or `stop_gradient`"));
         }
         Op::Input(_)
+        | Op::Loop(_)
         | Op::Const(_)
         | Op::Size(_)
         | Op::SetSize(_)

@@ -75,7 +75,8 @@ impl Tensor {
 
 fn next_key() -> Result<Tensor> {
     let (seed, draw) = with(|tracer| tracer.draw())?;
-    Ok(mix(seed)? + draw)
+    let counters = with(|tracer| Ok(tracer.counters()))?;
+    counters.into_iter().try_fold(mix(seed)? + draw, |key, trip| Ok(mix(key)? + Dim::new(trip)?))
 }
 
 /// 64 random bits for each position of `shape`. Their uses decide later whether each rank gets its own.

@@ -24,6 +24,7 @@ fn linear(operands: &[usize]) -> Linear {
 impl Graph {
     fn push(&mut self, origin: Origin, operands: &[usize], shape: Vec<Expr>) -> usize {
         self.0.push(Value {
+            loops: Vec::new(),
             origin,
             operands: operands.to_vec(),
             shape,

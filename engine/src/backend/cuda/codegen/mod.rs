@@ -10,6 +10,7 @@ mod grouped;
 mod kept_row;
 mod kernel;
 pub(super) mod launch;
+pub(super) mod loop_test;
 mod nest;
 mod point;
 mod reduction;
@@ -25,12 +26,17 @@ use shardstep_sharding::Expr;
 
 use self::{
     launch::KernelLaunch,
+    loop_test::Driver,
     source::{CudaSource, emit},
 };
 use crate::{
     error::{Error, Result},
     ir::{
-        program::{Action, Program, SetSize, choice::KernelKind},
+        program::{
+            Action, Program, SetSize,
+            choice::KernelKind,
+            control::{Control, LoopTest},
+        },
         size::Symbol,
     },
     passes::target::GpuSpec,
@@ -46,7 +52,11 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
     let mismatch =
         || Error::internal(format!("{instruction} cannot run as {}", instruction.choice.kind.name()));
     let blocks = match (&instruction.action, instruction.choice.kind) {
-        (Action::Collective(_) | Action::Host(_), _) | (_, KernelKind::None | KernelKind::Cpu) => {
+        (Action::Control(Control::Test(test)), _) => {
+            return Ok(Some(test_loop(program, index, test, Driver::Host, target)));
+        }
+        (Action::Collective(_) | Action::Host(_) | Action::Control(_), _)
+        | (_, KernelKind::None | KernelKind::Cpu) => {
             return Err(mismatch());
         }
         (Action::Kernel(kernel), _) => kernel::write(&mut source, kernel),
@@ -65,6 +75,19 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         return Err(mismatch());
     }
     Ok((blocks > 0).then(|| source.finish(blocks)))
+}
+
+/// The kernel for `test`, which is instruction `index`.
+pub(super) fn test_loop(
+    program: &Program,
+    index: usize,
+    test: &LoopTest,
+    driver: Driver,
+    target: GpuSpec,
+) -> KernelLaunch {
+    let mut source = CudaSource::new(program, index, target);
+    loop_test::write(&mut source, test, driver);
+    source.finish(1)
 }
 
 fn set_size(

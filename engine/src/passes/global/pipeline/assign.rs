@@ -14,6 +14,7 @@ use crate::{
             op::{MapOp, Op},
         },
         local::volume,
+        loops::LoopEdge,
         results::Arity,
     },
     passes::{global::forward::Kind, module::Module},
@@ -44,7 +45,9 @@ impl<'a> Homes<'a> {
     pub fn new(graph: &Graph, kinds: &'a [Kind], cuts: &'a Cuts, schedule: &Schedule) -> Self {
         let mut homes =
             Homes { nodes: Vec::with_capacity(graph.nodes.len()), kinds, cuts, stages: schedule.stages };
-        for (node, kind) in graph.nodes.iter().zip(kinds) {
+        let (ends, mut members) = (graph.loop_ends(), vec![Vec::new(); graph.loops.len()]);
+        for (id, (node, kind)) in graph.nodes.iter().zip(kinds).enumerate() {
+            let is_repeated = graph.loop_of(node).is_some_and(|of| graph.loops[of].holds_backward);
             let slot = |chunk: Option<usize>| {
                 let (is_backward, micro_batch) = (node.source.is_backward(), node.source.phase.micro_batch);
                 let moments =
@@ -56,6 +59,14 @@ impl<'a> Homes<'a> {
             let home = match kind {
                 _ if matches!(node.op, Op::Host(_)) => slot(None),
                 _ if node.op.picks().is_some() => homes.nodes[node.inputs[0]],
+                // What is carried from one micro-batch to the next lies where it is updated.
+                _ if is_repeated && node.op == Op::Loop(LoopEdge::Enter) => Home::default(),
+                _ if is_repeated && matches!(node.op, Op::Loop(_)) => {
+                    Home { chunk: homes.nodes[node.inputs[0]].chunk, moment: LAST, sent: LAST }
+                }
+                Kind::Update if is_repeated => {
+                    Home { chunk: homes.largest(graph, node), moment: 0, sent: LAST }
+                }
                 Kind::Free | Kind::Weight(_) => Home::default(),
                 Kind::Forward => slot(of_call(node.source.call)),
                 Kind::Backward => {
@@ -64,8 +75,23 @@ impl<'a> Homes<'a> {
                 Kind::Update => homes.of_update(graph, node),
             };
             homes.nodes.push(homes.after_operands(home, node));
+            if let Some(of) = graph.loop_in_pass(node) {
+                members[of].push(id);
+                if ends[of] == Some(id) {
+                    homes.unite(graph, &members[of]);
+                }
+            }
         }
         homes
+    }
+
+    /// Gives all `members` of a loop the home of the first that has a chunk.
+    fn unite(&mut self, graph: &Graph, members: &[NodeId]) {
+        let housed = members.iter().map(|&id| self.nodes[id]).find(|home| home.chunk.is_some());
+        let first = housed.unwrap_or(Home { chunk: Some(0), ..Home::default() });
+        members.iter().for_each(|&id| self.nodes[id] = first);
+        let home = members.iter().fold(first, |home, &id| self.after_operands(home, &graph.nodes[id]));
+        members.iter().for_each(|&id| self.nodes[id] = home);
     }
 
     pub fn stage(&self, id: NodeId) -> Option<usize> {

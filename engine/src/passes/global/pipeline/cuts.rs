@@ -59,7 +59,12 @@ pub(super) fn choose(
     let may_return = !module.graph.has_backward();
     for (number, line) in lines.iter().enumerate() {
         let chunks = follow(line, &of_weights, &marks(line), may_return);
-        cuts.calls.extend(chunks.iter().enumerate().map(|(at, &chunk)| (line.call(at), chunk)));
+        cuts.calls.extend(
+            chunks
+                .iter()
+                .enumerate()
+                .map(|(at, &chunk)| (module.graph.nodes[line.nodes[at]].source.call, chunk)),
+        );
         line.uses.iter().for_each(|used| _ = cuts.inputs[used.weight].get_or_insert(chunks[used.at]));
         if number == 0 {
             chunks

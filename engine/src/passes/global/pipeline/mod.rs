@@ -9,16 +9,17 @@ mod regroup;
 pub(crate) mod schedule;
 mod split;
 pub(crate) mod stages;
+pub(crate) mod trips;
 
 use std::rc::Rc;
 
 use shardstep_sharding::{Layout, Placement};
 
-use self::{assign::Homes, schedule::Schedule, stages::Stages};
+use self::{assign::Homes, schedule::Schedule, split::Split, stages::Stages, trips::Turns};
 use super::forward::kinds;
 use crate::{
     error::{Error, Result},
-    ir::graph::op::Op,
+    ir::graph::{Graph, op::Op},
     passes::{module::Module, options::Pipeline},
 };
 
@@ -43,14 +44,18 @@ pub(super) fn cut_into_stages(mut module: Module, settings: &Pipeline) -> Result
     let placed = placed_stages(&module, axis).map_err(failed)?;
     let old_kinds = kinds(&module);
     let cuts = cuts::choose(&module, &old_kinds, settings, count, &placed).map_err(failed)?;
-    let schedule = Schedule::new(count, cuts.chunks.len().div_ceil(count), module.graph.backward_passes())?;
+    let (repeated, micro_batches) = trips::micro_batches(&module.graph).map_err(failed)?;
+    check_host_calls(&module.graph).map_err(failed)?;
+    let schedule = Schedule::new(count, cuts.chunks.len().div_ceil(count), micro_batches)?;
     let old_homes = Homes::new(&module.graph, &old_kinds, &cuts, &schedule);
     // Regrouping renumbers the nodes.
     module.graph = Rc::new(regroup::by_stage(&module.graph, &old_homes));
     let kinds = kinds(&module);
     let homes = Homes::new(&module.graph, &kinds, &cuts, &schedule);
     let (inputs, outputs) = homes.of_inputs_and_outputs(&module, &placed);
-    let (graph, nodes) = split::split(&module.graph, &homes, &inputs, &outputs);
+    let Split { graph, nodes, legs } = split::split(&module.graph, &homes, &inputs, &outputs);
+    trips::check_carried(&graph).map_err(failed)?;
+    let turns = repeated.map(|of| Turns::new(of, &legs, &schedule));
 
     let meets = |stage: usize| {
         let is_end = |op: &Op| matches!(*op, Op::SendRecv { from, to } if from == stage || to.is_none_or(|to| to == stage));
@@ -59,11 +64,30 @@ pub(super) fn cut_into_stages(mut module: Module, settings: &Pipeline) -> Result
     if let Some(stage) = (0..count).find(|&stage| !meets(stage)) {
         return Err(failed(format!("stage {stage} would neither send nor receive anything")));
     }
-    let stages =
-        Stages { mesh: module.mesh.clone(), axis, inputs, outputs, nodes, schedule, chunks: cuts.chunks };
+    let stages = Stages {
+        mesh: module.mesh.clone(),
+        axis,
+        inputs,
+        outputs,
+        nodes,
+        schedule,
+        chunks: cuts.chunks,
+        turns,
+    };
     let layouts: Vec<_> = module.input_layouts().map(|layout| stages.confine(layout.clone(), None)).collect();
     let (graph, mesh, stages) = (Rc::new(graph), module.mesh.without(axis), Some(Rc::new(stages)));
     Ok(Module { graph, mesh, stages, ..module }.with_inputs(layouts))
+}
+
+/// A call on the host is made on all stages, and a loop within a pass runs on one.
+fn check_host_calls(graph: &Graph) -> Result<(), String> {
+    match graph.nodes.iter().find(|node| matches!(node.op, Op::Host(_)) && graph.loop_in_pass(node).is_some())
+    {
+        Some(node) => {
+            Err(format!("{} calls the host in a loop or a branch that only one stage runs", node.source))
+        }
+        None => Ok(()),
+    }
 }
 
 /// The stage that each input already lies on. Nothing else may use the axis.

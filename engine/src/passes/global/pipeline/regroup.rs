@@ -14,7 +14,8 @@ use crate::ir::{
         op::{MapOp, Op},
         rewrite::Rewrite,
     },
-    provenance::Phase,
+    loops::LoopEdge,
+    provenance::{Phase, Provenance},
 };
 
 pub(super) fn by_stage(graph: &Graph, homes: &Homes) -> Graph {
@@ -22,6 +23,7 @@ pub(super) fn by_stage(graph: &Graph, homes: &Homes) -> Graph {
     graph.rewritten(|new, id| {
         let node = &graph.nodes[id];
         let regrouped = match node.op {
+            Op::Loop(LoopEdge::Exit { .. }) => sums.carried(new, node),
             Op::Concat { dim } => concatenation(new, node, dim, homes),
             _ => sums.regrouped(new, id),
         };
@@ -52,6 +54,8 @@ struct Sums<'a> {
     is_mixed: Vec<bool>,
     /// Whether its only use is as a part of a larger tree.
     is_inner: Vec<bool>,
+    /// One for each use as a term, and two for any other.
+    uses: Vec<usize>,
 }
 
 impl<'a> Sums<'a> {
@@ -66,7 +70,7 @@ impl<'a> Sums<'a> {
         for node in &graph.nodes {
             node.operands().iter().for_each(|&operand| uses[operand] += if adds(node) { 1 } else { 2 });
         }
-        let is_inner: Vec<_> = uses.into_iter().map(|uses| uses == 1).collect();
+        let is_inner: Vec<_> = uses.iter().map(|&uses| uses == 1).collect();
         let mut is_mixed: Vec<bool> = Vec::with_capacity(graph.nodes.len());
         for (id, node) in graph.nodes.iter().enumerate() {
             let mixes = |&term: &NodeId| {
@@ -75,43 +79,85 @@ impl<'a> Sums<'a> {
             };
             is_mixed.push(adds(node) && node.operands().iter().any(mixes));
         }
-        Sums { graph, homes, is_mixed, is_inner }
+        Sums { graph, homes, is_mixed, is_inner, uses }
+    }
+
+    /// The terms of the tree `root` by their stages, and the argument that any are made to lie like.
+    fn terms(&self, root: NodeId) -> (BTreeMap<Option<usize>, Vec<NodeId>>, Option<NodeId>) {
+        let (mut open, mut by_stage, mut model) = (vec![root], BTreeMap::<_, Vec<_>>::new(), None);
+        while let Some(id) = open.pop() {
+            let node = &self.graph.nodes[id];
+            if self.is_mixed[id] && (self.is_inner[id] || id == root) {
+                open.extend(node.operands());
+                model = model.or((node.op == Op::Like).then(|| node.inputs[1]));
+            } else {
+                by_stage.entry(self.homes.stage(id)).or_default().push(id);
+            }
+        }
+        by_stage.values_mut().for_each(|terms| terms.sort_unstable());
+        (by_stage, model)
+    }
+
+    /// Adds `terms` of the tree `root` to `start`, a new node, if there is one.
+    fn total(
+        &self,
+        new: &mut Rewrite,
+        (root, model): (&Node, Option<NodeId>),
+        start: Option<NodeId>,
+        terms: &[NodeId],
+    ) -> Option<NodeId> {
+        terms.iter().fold(start, |total, &term| {
+            let (old, mut value, model) =
+                (&self.graph.nodes[term], new.moved[term], model.map(|old| new.moved[old]));
+            let source = Provenance { within: root.source.within, ..old.source.clone() };
+            let mut add = |op, inputs| new.push(Node { op, inputs, source: source.clone(), ..root.clone() });
+            if old.dtype != root.dtype {
+                value = add(Op::Map(MapOp::Cast), vec![value]);
+            }
+            value = model.map_or(value, |model| add(Op::Like, vec![value, model]));
+            Some(total.map_or(value, |total| add(Op::Map(MapOp::Add), vec![total, value])))
+        })
     }
 
     fn regrouped(&self, new: &mut Rewrite, root: NodeId) -> Option<NodeId> {
         if !self.is_mixed[root] || self.is_inner[root] {
             return None;
         }
-        let (mut open, mut by_stage, mut model) = (vec![root], BTreeMap::<_, Vec<_>>::new(), None);
-        while let Some(id) = open.pop() {
-            let node = &self.graph.nodes[id];
-            if self.is_mixed[id] && (self.is_inner[id] || id == root) {
-                open.extend(node.operands());
-                model = model.or((node.op == Op::Like).then(|| new.moved[node.inputs[1]]));
-            } else {
-                by_stage.entry(self.homes.stage(id)).or_default().push(id);
-            }
-        }
+        let ((by_stage, model), root) = (self.terms(root), &self.graph.nodes[root]);
         if by_stage.values().all(|terms| terms.len() == 1) {
             return None;
         }
-        let root = &self.graph.nodes[root];
-        let mut totals = Vec::new();
-        for terms in by_stage.values_mut() {
-            terms.sort_unstable();
-            totals.extend(terms.iter().fold(None, |total, &term| {
-                let old = &self.graph.nodes[term];
-                let mut value = new.moved[term];
-                let mut add =
-                    |op, inputs| new.push(Node { op, inputs, source: old.source.clone(), ..root.clone() });
-                if old.dtype != root.dtype {
-                    value = add(Op::Map(MapOp::Cast), vec![value]);
-                }
-                value = model.map_or(value, |model| add(Op::Like, vec![value, model]));
-                Some(total.map_or(value, |total| add(Op::Map(MapOp::Add), vec![total, value])))
-            }));
-        }
-        let add = |a, b| new.push(Node { op: Op::Map(MapOp::Add), inputs: vec![a, b], ..root.clone() });
-        totals.into_iter().reduce(add)
+        let totals =
+            by_stage.values().filter_map(|terms| self.total(new, (root, model), None, terms)).collect();
+        sum(new, root, totals)
     }
+
+    /// Where a loop over micro-batches only adds to what it carries, each stage carries a sum of its own.
+    fn carried(&self, new: &mut Rewrite, exit: &Node) -> Option<NodeId> {
+        let (next, enter) = (exit.inputs[0], exit.inputs[1]);
+        let (mut by_stage, model) = self.is_mixed[next].then(|| self.terms(next))?;
+        let is_private = self.uses[enter] == 3 && self.uses[next] == 2;
+        if !is_private || by_stage.remove(&None) != Some(vec![enter]) {
+            return None;
+        }
+        let (root, old_enter) = (&self.graph.nodes[next], &self.graph.nodes[enter]);
+        let (mut start, mut exits) = (new.moved[enter], Vec::new());
+        for terms in by_stage.values() {
+            if !exits.is_empty() {
+                let source = new.nodes[new.moved[old_enter.inputs[0]]].source.clone();
+                let zeros =
+                    new.push(Node { op: Op::zeros(exit.dtype), inputs: Vec::new(), source, ..exit.clone() });
+                start = new.push(Node { inputs: vec![zeros], ..old_enter.clone() });
+            }
+            let total = self.total(new, (root, model), Some(start), terms)?;
+            exits.push(new.push(Node { inputs: vec![total, start], ..exit.clone() }));
+        }
+        sum(new, exit, exits)
+    }
+}
+
+/// The sum of the new nodes `terms`, with the shape and the source of `like`.
+fn sum(new: &mut Rewrite, like: &Node, terms: Vec<NodeId>) -> Option<NodeId> {
+    let add = |a, b| new.push(Node { op: Op::Map(MapOp::Add), inputs: vec![a, b], ..like.clone() });
+    terms.into_iter().reduce(add)
 }

@@ -1,7 +1,6 @@
 //! The 1F1B schedules: in which order each stage runs its chunks, forward and backward, on the micro-batches.
 
-use std::collections::HashMap;
-
+use rustc_hash::FxHashMap;
 use shardstep_sharding::Cost;
 
 use crate::error::{Error, Result};
@@ -31,7 +30,7 @@ pub(crate) struct Schedule {
     pub interleave: usize,
     pub micro_batches: usize,
     events: Vec<Event>,
-    moments: HashMap<Event, usize>,
+    moments: FxHashMap<Event, usize>,
 }
 
 /// When a slot runs.
@@ -45,7 +44,7 @@ impl Schedule {
     /// Fails if the stages would wait for each other for ever.
     pub fn new(stages: usize, interleave: usize, micro_batches: usize) -> Result<Self> {
         let mut schedule =
-            Schedule { stages, interleave, micro_batches, events: Vec::new(), moments: HashMap::new() };
+            Schedule { stages, interleave, micro_batches, events: Vec::new(), moments: FxHashMap::default() };
         let orders: Vec<_> = (0..stages).map(|stage| schedule.order(stage)).collect();
         let timings = schedule.rehearse(&orders)?;
         let events =
@@ -60,6 +59,15 @@ impl Schedule {
     /// The moments at which the slot runs and at which it sends, if the schedule has it.
     pub fn moments(&self, slot: Slot) -> Option<[usize; 2]> {
         Some([*self.moments.get(&Event::Work(slot))?, *self.moments.get(&Event::Send(slot))?])
+    }
+
+    /// The moment of the event at `moment`, if there is one, for another micro-batch.
+    pub fn counterpart(&self, moment: usize, micro_batch: usize) -> Option<usize> {
+        let event = match *self.events.get(moment.checked_sub(1)?)? {
+            Event::Work(slot) => Event::Work(Slot { micro_batch, ..slot }),
+            Event::Send(slot) => Event::Send(Slot { micro_batch, ..slot }),
+        };
+        self.moments.get(&event).copied()
     }
 
     /// When each slot runs, given each chunk's `cost` forward. A send takes no time, but waits for both its ends.
@@ -139,7 +147,7 @@ impl Schedule {
     /// When each slot of the stages' `orders` would start and send, if all chunks cost the same.
     fn rehearse(&self, orders: &[Vec<Slot>]) -> Result<Vec<Timing>> {
         let first = |micro_batch| (Slot { is_backward: false, micro_batch, chunk: 0 }, 0);
-        let mut arrivals: HashMap<Slot, Cost> = (0..self.micro_batches).map(first).collect();
+        let mut arrivals: FxHashMap<Slot, Cost> = (0..self.micro_batches).map(first).collect();
         let (mut done, mut clocks) = (vec![0; self.stages], vec![0; self.stages]);
         let (mut awake, mut timings) = (vec![0], Vec::new());
         while let Some(stage) = awake.pop() {

@@ -1,12 +1,19 @@
 //! Writes the graph in the order of the schedule, with a send and a receive wherever a value changes stage.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 use super::assign::{Homes, LAST};
-use crate::ir::{
-    dag::NodeId,
-    graph::{Graph, Node, op::Op},
-    results::{Arity, ResultGroups},
+use crate::{
+    dtype::DType,
+    ir::{
+        dag::NodeId,
+        graph::{Graph, Node, op::Op},
+        loops::LoopEdge,
+        provenance::Provenance,
+        results::{Arity, ResultGroups},
+    },
 };
 
 /// A stage, or `None` for all of them.
@@ -16,28 +23,47 @@ type Target = Option<usize>;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Item {
     moment: usize,
+    /// Nothing may use the exits of a loop before the last. So this is the position of that, if it is later than `old`,
+    /// and whether the item is such a use.
+    after: (NodeId, bool),
     old: NodeId,
     /// The stage that it is sent from, unless it is computed.
     from: Option<usize>,
     target: Target,
 }
 
-/// The new graph, and where each of its nodes is. `inputs` and `outputs` say where those are.
-pub(super) fn split(
-    graph: &Graph,
-    homes: &Homes,
-    inputs: &[Target],
-    outputs: &[Target],
-) -> (Graph, Vec<Target>) {
+/// A graph in the order of the schedule.
+pub(super) struct Split {
+    pub graph: Graph,
+    /// Where each node is.
+    pub nodes: Vec<Target>,
+    /// In a loop over the micro-batches, the moment of each stretch between two pauses.
+    pub legs: Vec<usize>,
+}
+
+/// `inputs` and `outputs` say where those are.
+pub(super) fn split(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) -> Split {
     let mut items = items(graph, homes, inputs, outputs);
     items.sort_unstable();
-    let (mut nodes, mut targets, mut versions) = (Vec::<Node>::new(), Vec::new(), HashMap::new());
-    let find = |versions: &HashMap<(NodeId, Target), NodeId>, old: NodeId, target: Target| {
+    let (mut nodes, mut targets, mut versions) = (Vec::<Node>::new(), Vec::new(), FxHashMap::default());
+    let find = |versions: &FxHashMap<(NodeId, Target), NodeId>, old: NodeId, target: Target| {
         versions.get(&(old, target)).copied().unwrap_or_else(|| versions[&(old, None)])
     };
     let input =
-        |versions: &HashMap<_, _>, old: NodeId| find(versions, old, place_of(graph, homes, inputs, old));
-    for &Item { old, from, target, .. } in &items {
+        |versions: &FxHashMap<_, _>, old: NodeId| find(versions, old, place_of(graph, homes, inputs, old));
+    let mut legs = Vec::new();
+    for &Item { moment, old, from, target, .. } in &items {
+        let source = &graph.nodes[old].source;
+        if let within @ Some(_) = graph.micro_batch_loop(source.within)
+            && legs.last() != Some(&moment)
+        {
+            if !legs.is_empty() {
+                let (op, source) = (Op::Loop(LoopEdge::Pause), Provenance { within, ..source.clone() });
+                nodes.push(Node { op, inputs: Vec::new(), shape: Vec::new(), dtype: DType::Bool, source });
+                targets.push(None);
+            }
+            legs.push(moment);
+        }
         for old in if from.is_some() { old..old + 1 } else { graph.nodes.group(old) } {
             let node = &graph.nodes[old];
             let (op, operands) = match from {
@@ -56,7 +82,7 @@ pub(super) fn split(
     }
     let graph =
         graph.with_nodes(nodes, |old| input(&versions, old), |at, old| find(&versions, old, outputs[at]));
-    (graph, targets)
+    Split { graph, nodes: targets, legs }
 }
 
 fn place_of(graph: &Graph, homes: &Homes, inputs: &[Target], id: NodeId) -> Target {
@@ -71,7 +97,7 @@ fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) ->
         .iter()
         .zip(outputs)
         .for_each(|(output, &target)| _ = needs[output.node].insert(target, LAST));
-    let mut items = Vec::new();
+    let (mut items, earliest) = (Vec::new(), earliest_positions(graph));
     for (old, node) in graph.nodes.iter().enumerate().rev() {
         let (wanted, home) = (std::mem::take(&mut needs[old]), homes.nodes[old]);
         let place = place_of(graph, homes, inputs, old);
@@ -82,7 +108,8 @@ fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) ->
         };
         for (target, moment) in made {
             if node.op.picks().is_none() {
-                items.push(Item { moment, old, from: None, target });
+                let is_use = earliest[old] > old && !matches!(node.op, Op::Loop(LoopEdge::Exit { .. }));
+                items.push(Item { moment, after: (earliest[old], is_use), old, from: None, target });
             }
             for &operand in node.operands() {
                 let first = needs[operand].entry(target).or_insert(moment);
@@ -93,6 +120,7 @@ fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) ->
             // Within the schedule, a send would hold up both its ends for what is needed only afterwards.
             items.push(Item {
                 moment: if moment == LAST { LAST } else { home.sent },
+                after: (earliest[old], true),
                 old,
                 from: place,
                 target,
@@ -100,4 +128,14 @@ fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) ->
         }
     }
     items
+}
+
+/// The position of each node, or of the end of a loop if it is an exit of that or follows from one.
+fn earliest_positions(graph: &Graph) -> Vec<NodeId> {
+    let (ends, mut positions) = (graph.loop_ends(), Vec::<NodeId>::with_capacity(graph.nodes.len()));
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let end = graph.loop_of(node).filter(|&of| node.source.within != Some(of)).and_then(|of| ends[of]);
+        positions.push(node.inputs.iter().map(|&input| positions[input]).chain(end).fold(id, usize::max));
+    }
+    positions
 }

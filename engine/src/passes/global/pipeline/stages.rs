@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Cost, Layout, Mesh, Placement};
 
-use super::schedule::Schedule;
+use super::{schedule::Schedule, trips::Turns};
 
 /// Where the parts of a module's graph are. `None` stands for every stage.
 pub(crate) struct Stages {
@@ -14,6 +14,8 @@ pub(crate) struct Stages {
     pub nodes: Vec<Option<usize>>,
     pub schedule: Schedule,
     pub chunks: Vec<Chunk>,
+    /// If the micro-batches are the trips of a loop.
+    pub turns: Option<Turns>,
 }
 
 /// A part of a forward pass. Chunk `c` is on stage `c % stages`.

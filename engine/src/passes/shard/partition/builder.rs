@@ -13,7 +13,7 @@ use crate::{
             op::{Attention, MapOp, Op, Scalar},
         },
         local::{LocalNode, LocalOp, Spot, position},
-        provenance::Provenance,
+        provenance::{LoopId, Provenance},
         results::{PRODUCER_TYPE, ResultType},
         size::Symbol,
     },
@@ -32,11 +32,11 @@ pub(super) struct Builder<'a> {
     pub sizes: &'a [usize],
     /// The step's extra rules.
     pub rules: &'a [Arc<dyn Definition<Op>>],
-    pub source: &'a Provenance,
+    pub source: Provenance,
     /// In a pipeline, its stages and this rank's. The mesh and the rank are then those within a stage.
     pub stage: Option<(&'a Stages, usize)>,
     /// A rank's own keys or values as they travel round a ring, which the backward op then needs in no other form.
-    pub packed: &'a mut HashMap<NodeId, NodeId>,
+    pub packed: &'a mut HashMap<(NodeId, Option<LoopId>), NodeId>,
 }
 
 impl Builder<'_> {

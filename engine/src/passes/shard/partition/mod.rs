@@ -25,6 +25,8 @@ use crate::{
         dag::{Guard, NodeId, Output},
         graph::op::{MapOp, Op},
         local::{LocalGraph, LocalNode, LocalOp},
+        loops::LoopEdge,
+        provenance::LoopId,
         results::{Arity, ResultGroups},
     },
     passes::instruments::Sightings,
@@ -45,10 +47,16 @@ pub(crate) fn partition(
         (graph.inputs.clone(), Vec::from_iter(graph.outputs.iter().copied().map(Some)));
     let probes = sightings.map(|sightings| Probes::new(module, rank, sightings)).transpose()?;
     let (nodes, shards, moved, packed) = Default::default();
-    let mut shards = Shards { plan, rank, nodes, guards: graph.guards.clone(), shards, moved, packed };
+    // The debug mode has all stages make the same calls on the host.
+    let stage = module.stages.as_ref().filter(|_| probes.is_none()).map(|stages| stages.seat(rank).0);
+    let mut shards = Shards { plan, rank, stage, nodes, guards: graph.guards.clone(), shards, moved, packed };
     for (position, operand) in order(plan, if probes.is_some() { 0 } else { PREFETCH }) {
         if let Some(operand) = operand {
-            shards.operand(position, operand);
+            shards.prepare(position, operand);
+            continue;
+        }
+        if shards.is_foreign(position) && !shards.sends(position) {
+            (0..plan.tasks[position].operands.len()).for_each(|operand| shards.prepare(position, operand));
             continue;
         }
         for (position, local) in shards.task(position)? {
@@ -71,6 +79,7 @@ pub(crate) fn partition(
         symbols,
         guards: shards.guards,
         scopes: Vec::new(),
+        loops: graph.loops.clone(),
     };
     // This leaves a stage its own work.
     if module.stages.is_some() {
@@ -83,7 +92,7 @@ pub(crate) fn partition(
 /// Views, casts and reshards of arguments come `lead` products early, so that their collectives can overlap those.
 fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
     let (mut is_early, mut products, mut work) = (Vec::new(), Vec::new(), Vec::new());
-    // Nothing moves ahead of the op that sets a size, as it may have that size.
+    // Nothing moves ahead of the op that sets a size, as it may have that size, nor into another micro-batch's turn.
     let mut earliest = 0;
     for (position, task) in plan.tasks.iter().enumerate() {
         let op = Some(&plan.node(task).op).filter(|_| matches!(task.target, Goal::Node(_)));
@@ -108,7 +117,7 @@ fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
         work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
         match op {
             Some(Op::Contract(_) | Op::Grouped(_)) => products.push(position),
-            Some(Op::SetSize(_) | Op::Selection) => earliest = position + 1,
+            Some(Op::SetSize(_) | Op::Selection | Op::Loop(LoopEdge::Pause)) => earliest = position + 1,
             _ => {}
         }
     }
@@ -120,13 +129,15 @@ fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
 struct Shards<'a> {
     plan: &'a ShardingPlan,
     rank: usize,
+    /// If given, the work of other stages is left out.
+    stage: Option<usize>,
     nodes: Vec<LocalNode>,
     guards: Vec<Guard>,
     /// The node that holds a task's tensor in a layout.
     shards: FxHashMap<(usize, &'a Layout), NodeId>,
     /// The operands that have been resharded, by their task and their position in it.
     moved: FxHashMap<(usize, usize), NodeId>,
-    packed: HashMap<NodeId, NodeId>,
+    packed: HashMap<(NodeId, Option<LoopId>), NodeId>,
 }
 
 impl Shards<'_> {
@@ -144,7 +155,25 @@ impl Shards<'_> {
             symbols: &module.graph.symbols,
             sizes: &plan.sizes,
             rules: &module.options.rules,
-            source: &plan.node(&plan.tasks[position]).source,
+            source: plan.node(&plan.tasks[position]).source.clone(),
+        }
+    }
+
+    /// Whether a task makes its tensor on another stage. Zeros stand for such a tensor, and reach no result.
+    fn is_foreign(&self, position: usize) -> bool {
+        let home = self.plan.module.stages.as_ref().and_then(|stages| *stages.nodes.get(position)?);
+        let is_input = || matches!(self.plan.module.graph.nodes[position].op, Op::Input(_));
+        self.stage.zip(home).is_some_and(|(own, home)| own != home) && !is_input()
+    }
+
+    fn sends(&self, position: usize) -> bool {
+        matches!(self.plan.node(&self.plan.tasks[position]).op, Op::SendRecv { from, .. } if Some(from) == self.stage)
+    }
+
+    /// Reshards operand `at` of a task. Even if the task is foreign, a later one may start from that layout.
+    fn prepare(&mut self, position: usize, at: usize) {
+        if !self.is_foreign(self.plan.tasks[position].operands[at]) {
+            self.operand(position, at);
         }
     }
 
@@ -182,9 +211,20 @@ impl Shards<'_> {
         }
         let (plan, task) = (self.plan, &self.plan.tasks[position]);
         let (operand, reshard) = (task.operands[at], &task.choice.operands[at]);
+        let made = plan.node(&plan.tasks[operand]);
+        if self.is_foreign(operand) {
+            return self.builder(position).full(
+                0,
+                reshard.to().local_shape(&made.shape, &plan.module.mesh),
+                made.dtype,
+            );
+        }
         let mut local = self.shards[&(operand, &reshard.from)];
         for step in &reshard.steps {
-            local = self.builder(position).reshard(local, &plan.node(&plan.tasks[operand]).shape, step);
+            // A value is moved as often as it is made, so one from before a loop is moved only once.
+            let mut builder = self.builder(position);
+            builder.source.within = made.source.within;
+            local = builder.reshard(local, &made.shape, step);
             self.shards.entry((operand, &step.to)).or_insert(local);
             self.moved.insert((position, at), local);
         }
@@ -200,7 +240,11 @@ impl Shards<'_> {
             shape: &plan.node(&plan.tasks[operand]).shape,
             layout: task.choice.operands[at].to(),
         };
-        let operands: Vec<_> = task.operands.iter().enumerate().map(shard).collect();
+        let mut operands: Vec<_> = task.operands.iter().enumerate().map(shard).collect();
+        if let (Goal::Node(_), Op::Loop(LoopEdge::Exit { .. })) = (task.target, &plan.node(task).op) {
+            let enter = plan.node(task).inputs[1];
+            operands.push(ops::Shard { local: self.shards[&(enter, &task.choice.layout)], ..operands[0] });
+        }
         let made = match task.target {
             Goal::Node(_) if plan.node(task).op.picks().is_some() => Vec::new(),
             Goal::Node(id) => {

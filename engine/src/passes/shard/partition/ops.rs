@@ -82,6 +82,7 @@ impl Builder<'_> {
             }
             Op::SendRecv { from, to } => return Ok(self.send_recv(inputs[0], from, to)),
             Op::Host(callback) => LocalOp::Host(callback),
+            Op::Loop(edge) => LocalOp::Loop(edge),
         };
         let is_whole_product =
             matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.pending().is_none();

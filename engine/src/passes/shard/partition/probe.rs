@@ -50,7 +50,10 @@ impl<'a> Probes<'a> {
         let is_unbounded = |id: usize| graph.symbols[id].max.is_none();
         let grows =
             node.shape.iter().any(|size| size.uses(|var| var.role == Role::Size && is_unbounded(var.id)));
-        if !self.is_visible[id] || grows {
+        // Nothing may read an exit before the last, and all stages must make the same calls.
+        let is_hidden = matches!(node.op, Op::Loop(_))
+            || (self.module.stages.is_some() && graph.loop_in_pass(node).is_some());
+        if !self.is_visible[id] || grows || is_hidden {
             return;
         }
         let argument =

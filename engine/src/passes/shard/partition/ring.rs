@@ -125,7 +125,7 @@ impl Builder<'_> {
 
     /// A dense copy of `rows`, without the heads that only repeat others.
     fn packed(&mut self, rows: NodeId) -> NodeId {
-        if let Some(&packed) = self.packed.get(&rows) {
+        if let Some(&packed) = self.packed.get(&(rows, self.source.within)) {
             return packed;
         }
         let mut shape = self.nodes[rows].shape.clone();
@@ -140,7 +140,7 @@ impl Builder<'_> {
         }
         let distinct = self.view(rows, shape.clone(), |index| index);
         let packed = self.stored(distinct, shape);
-        self.packed.insert(rows, packed);
+        self.packed.insert((rows, self.source.within), packed);
         packed
     }
 

@@ -77,6 +77,7 @@ mod tests {
             element_bytes: 4,
             life: Life::Long,
             is_backward: false,
+            loops: Vec::new(),
         };
         [value(Layout::default().with(0, Placement::Shard(0)), vec![]), value(Layout::default(), vec![0])]
     }

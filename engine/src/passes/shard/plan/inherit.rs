@@ -6,6 +6,7 @@ use crate::ir::{
     dag::NodeId,
     graph::{Graph, Node, op::Op},
     local::volume,
+    loops::LoopEdge,
     provenance::Phase,
     results::ResultGroups,
 };
@@ -14,6 +15,9 @@ use crate::ir::{
 pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
     let mut lasting = vec![Layout::default(); graph.nodes.len()];
     for (id, (node, value)) in graph.nodes.iter().zip(values).enumerate() {
+        if let Op::Loop(LoopEdge::Exit { .. }) = node.op {
+            lasting[id] = lasting[node.inputs[0]].clone();
+        }
         let Origin::Computed(rules) = &mut value.origin else { continue };
         let (rule, operands) = (&mut rules[0], Vec::from_iter(node.inputs.iter().map(|&id| &lasting[id])));
         let mut splits = splits(rule, &operands);
@@ -36,18 +40,23 @@ pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value
 /// Pins elementwise ops that follow a backward pass, such as an optimizer's, to where all their operands must lie.
 /// They are half of a training step's nodes, and leave nothing to choose.
 pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
-    let is_uniform = |id: &NodeId| match &graph.nodes[*id].op {
+    let is_anywhere = |id: &NodeId| match &graph.nodes[*id].op {
         Op::Arrange(sources) => sources.iter().all(Option::is_none),
-        op => matches!(op, Op::Const(_)),
+        op => matches!(op, Op::Const(_) | Op::Loop(LoopEdge::Enter)),
     };
     let mut settled: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
-    for (node, value) in graph.nodes.iter().zip(values) {
-        settled.push(match (&mut value.origin, &node.op) {
+    for (id, node) in graph.nodes.iter().enumerate() {
+        // What a loop carries then lies as the work that updates it.
+        let (pinned, operands) = match node.op {
+            Op::Loop(LoopEdge::Exit { .. }) => (node.inputs[1], &node.inputs[..1]),
+            _ => (id, &node.inputs[..]),
+        };
+        settled.push(match (&mut values[pinned].origin, &node.op) {
             (Origin::Fixed { result, .. }, _) => Some(result.clone()),
-            (Origin::Computed(rules), Op::Map(_))
+            (Origin::Computed(rules), Op::Map(_) | Op::Loop(LoopEdge::Exit { .. }))
                 if node.source.phase > Phase::FIRST && !node.source.is_backward() =>
             {
-                let layouts = node.inputs.iter().filter(|id| !is_uniform(id)).map(|&id| settled[id].as_ref());
+                let layouts = operands.iter().filter(|id| !is_anywhere(id)).map(|&id| settled[id].as_ref());
                 let common = layouts.reduce(|a, b| a.filter(|_| a == b)).flatten();
                 let pins = common.and_then(|layout| elementwise_pins(layout, mesh));
                 pins.and_then(|pins| {
@@ -121,6 +130,12 @@ fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
     let is_reduced = matches!(rule.factors[factor], Factor::Reduced(_));
     match node.op {
         Op::Reduce { .. } => is_reduced,
+        // A trip's slice, such as one layer's weights, is no reason to gather those of all trips.
+        Op::Take { .. }
+            if node.source.within.is_some() && matches!(graph.nodes[node.inputs[1]].op, Op::Size(_)) =>
+        {
+            true
+        }
         Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
         Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
         _ => false,

@@ -49,10 +49,18 @@ pub(super) fn linearity(graph: &Graph, node: &Node, keeps_pending: bool) -> Vec<
         Op::Map(MapOp::Div) if !is_exact && (keeps_pending || magnitudes(1).0 >= 1.0) => {
             vec![linear(&[0], SUM)]
         }
+        // Parts are twice as large once they are widened, which pays only where a loop goes on to add them up.
+        Op::Map(MapOp::Cast) if is_widened_in_loop(graph, node) => vec![linear(&[0], SUM)],
         Op::Take { .. } => vec![linear(&[0], SUM)],
         Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
         _ => Vec::new(),
     }
+}
+
+fn is_widened_in_loop(graph: &Graph, cast: &Node) -> bool {
+    graph.loop_in_pass(cast).is_some()
+        && graph.nodes[cast.inputs[0]].dtype == DType::BF16
+        && cast.dtype == DType::F32
 }
 
 /// The least and the greatest absolute value of a node's elements, as far as the graph shows them.

@@ -7,7 +7,7 @@ mod rules;
 
 use std::rc::Rc;
 
-use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, Value};
+use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, SizeRange, Value, trips};
 
 use self::cache::Problem;
 use crate::{
@@ -18,6 +18,8 @@ use crate::{
             Graph, Node, locality,
             op::{Op, Relabel},
         },
+        loops::LoopEdge,
+        provenance::LoopId,
         results::Arity,
     },
     passes::{global::ragged, module::Module, options::Solution},
@@ -74,12 +76,19 @@ impl Planner {
                     (Origin::Projection { producer: node.inputs[0], result }, Life::Short)
                 }
                 Op::Like => (like(module, node.inputs[1]), Life::None),
-                Op::Host(_) | Op::SetSize(_) => (Origin::at(Layout::default()), Life::Short),
+                Op::Loop(LoopEdge::Exit { .. }) => (Origin::Like(node.inputs[1]), Life::None),
+                Op::Host(_) | Op::SetSize(_) | Op::Loop(LoopEdge::Pause) => {
+                    (Origin::at(Layout::default()), Life::Short)
+                }
                 _ if is_local[id] => (Origin::at(Layout::default()), Life::Short),
                 _ => (Origin::Computed(rules::rules(module, node)?), life(&node.op)),
             };
-            let operands = if node.op.picks().is_some() { &[] } else { node.operands() };
-            values.push(value(node, origin, operands.to_vec(), life));
+            let operands = match node.op {
+                Op::Projection(_) => &[],
+                Op::Loop(LoopEdge::Exit { .. }) => &node.inputs[..1],
+                _ => node.operands(),
+            };
+            values.push(value(graph, node, origin, operands.to_vec(), life));
         }
         mark_saved(graph, &mut values);
         inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
@@ -94,7 +103,7 @@ impl Planner {
                 (None, None) => Origin::Result { pending: module.options.keep_pending },
             };
             let life = if output.updates.is_some() { Life::None } else { Life::Long };
-            values.push(value(&graph.nodes[output.node], origin, vec![output.node], life));
+            values.push(value(graph, &graph.nodes[output.node], origin, vec![output.node], life));
         }
         Ok(Planner { module: Rc::new(owned), values })
     }
@@ -102,8 +111,11 @@ impl Planner {
     /// The best plan, if each byte that a rank holds is charged `held_byte`.
     pub fn solve(&self, held_byte: Cost) -> ShardingPlan {
         let (Module { graph, mesh, .. }, costs) = (&*self.module, &self.module.target.costs);
-        let symbols = graph.symbols.iter().enumerate();
-        let ranges: Vec<_> = symbols.map(|(id, symbol)| ragged::priced_range(symbol, id, mesh)).collect();
+        let range = |(id, symbol)| match graph.is_counter(id) {
+            true => SizeRange { min: 0, max: Some(0), hint: None },
+            false => ragged::priced_range(symbol, id, mesh),
+        };
+        let ranges: Vec<_> = graph.symbols.iter().enumerate().map(range).collect();
         let costs = Costs { held_byte, ..costs.clone() };
         self.adopt(Problem { values: &self.values, mesh, costs: &costs, ranges: &ranges }.solve())
     }
@@ -165,6 +177,11 @@ impl ShardingPlan {
         }
     }
 
+    /// How often the body of the loop `within` is priced as running.
+    pub fn trips(&self, within: Option<LoopId>) -> Cost {
+        trips(&self.module.graph.lengths_around(within), &self.sizes)
+    }
+
     /// The node whose value a task makes.
     pub fn node(&self, task: &Task) -> &Node {
         let graph = &self.module.graph;
@@ -175,9 +192,17 @@ impl ShardingPlan {
     }
 }
 
-fn value(node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
+fn value(graph: &Graph, node: &Node, origin: Origin, operands: Vec<usize>, life: Life) -> Value {
     let (shape, element_bytes) = (node.shape.clone(), node.dtype.bytes());
-    Value { origin, operands, shape, element_bytes, life, is_backward: node.source.is_backward() }
+    Value {
+        origin,
+        operands,
+        shape,
+        element_bytes,
+        life,
+        is_backward: node.source.is_backward(),
+        loops: graph.lengths_around(node.source.within),
+    }
 }
 
 fn life(op: &Op) -> Life {

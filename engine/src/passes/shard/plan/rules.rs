@@ -1,13 +1,16 @@
 //! The rules that the solver gets for each op: its factors, with the user's placements and its work.
 
-use crate::cost::work::{is_matmul, uses_tensor_cores};
-use shardstep_sharding::{Pin, Rule};
+use shardstep_sharding::{Factor, Pin, Reduction, Rule};
 
 use super::linearity::linearity;
 use crate::{
-    cost::work::work_of,
+    cost::work::{is_matmul, uses_tensor_cores, work_of},
+    dtype::DType,
     error::{Error, Result},
-    ir::graph::{Node, factors, op::Op},
+    ir::{
+        graph::{Graph, Node, factors, op::Op},
+        loops::LoopEdge,
+    },
     passes::module::Module,
 };
 
@@ -35,6 +38,10 @@ pub(super) fn rules(module: &Module, node: &Node) -> Result<Vec<Rule>> {
     }
     let mut rule = factors::of(&module.graph, node)?;
     rule.pins.extend(pins(module, node)?);
+    if starts_at_zero(&module.graph, node) {
+        // Zeros on all ranks are also the parts of a sum. So a loop may add up parts, and complete the sum just once.
+        rule.factors.push(Factor::Reduced(Reduction::Sum));
+    }
     let (streams, uses_tensor_cores) = (is_matmul(&node.op), uses_tensor_cores(&module.graph, node));
     let rule = Rule {
         linear: linearity(&module.graph, node, module.options.keep_pending),
@@ -45,6 +52,13 @@ pub(super) fn rules(module: &Module, node: &Node) -> Result<Vec<Rule>> {
     };
     let ragged = of_own_selection(module, node, &rule);
     Ok([rule].into_iter().chain(ragged).collect())
+}
+
+/// Whether `node` is a carried number whose first value is 0.
+fn starts_at_zero(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Loop(LoopEdge::Enter)
+        && node.dtype != DType::Bool
+        && graph.nodes[node.inputs[0]].op == Op::zeros(node.dtype)
 }
 
 /// For an op that is indexed by a ragged selection: its `usual` rule, but each rank has just the rows that it selects.
