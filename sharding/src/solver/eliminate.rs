@@ -3,9 +3,15 @@
 //! That is exact, and takes linear time on graphs that are long and narrow, as models are. Where a table
 //! would grow too large, a variable keeps the value that it has.
 
-use std::{borrow::Cow, cmp::Reverse, collections::BinaryHeap};
+use std::{cmp::Reverse, collections::BinaryHeap, rc::Rc};
 
+use smallvec::SmallVec;
+
+use super::tables::{Minimum, TableId, Tables, Term};
 use crate::Cost;
+
+/// A few variables or tables.
+type List = SmallVec<[usize; 4]>;
 
 /// How far around a variable that had to keep its value the second pass looks.
 const REACH: usize = 3;
@@ -32,8 +38,8 @@ pub(super) enum Part {
 /// A cost for each combination of some variables. The last variable runs fastest.
 #[derive(Clone)]
 struct Table {
-    variables: Vec<usize>,
-    costs: Vec<Cost>,
+    variables: List,
+    costs: TableId,
 }
 
 /// A sum of tables.
@@ -41,15 +47,21 @@ pub(super) struct Problem {
     /// How many values each variable has.
     domains: Vec<usize>,
     tables: Vec<Table>,
+    known: Tables,
 }
 
 impl Problem {
     pub fn new(domains: Vec<usize>) -> Self {
-        Problem { domains, tables: Vec::new() }
+        Problem { domains, tables: Vec::new(), known: Tables::default() }
     }
 
     /// Adds a term, given its cost for each combination of `variables`, which must differ.
-    pub fn add<const N: usize>(&mut self, variables: [usize; N], mut cost: impl FnMut([usize; N]) -> Cost) {
+    /// Gives its table, unless that favours no choice.
+    pub fn add<const N: usize>(
+        &mut self,
+        variables: [usize; N],
+        mut cost: impl FnMut([usize; N]) -> Cost,
+    ) -> Option<TableId> {
         let sizes = variables.map(|variable| self.domains[variable]);
         let entry = |mut number: usize| {
             let mut values = [0; N];
@@ -58,21 +70,30 @@ impl Problem {
             }
             cost(values)
         };
-        let costs: Vec<_> = (0..sizes.iter().product()).map(entry).collect();
-        if costs.iter().any(|&cost| cost != costs[0]) {
-            let variables = variables.into_iter().filter(|&variable| self.domains[variable] > 1).collect();
-            self.tables.push(Table { variables, costs });
-        }
+        let table = self.known.add((0..sizes.iter().product()).map(entry).collect());
+        let table = Some(table).filter(|&table| !self.known.is_flat(table));
+        table.inspect(|&table| self.add_again(&variables, table))
+    }
+
+    /// Adds a term with the table of an earlier one, whose variables had as many values.
+    pub fn add_again(&mut self, variables: &[usize], costs: TableId) {
+        let variables = variables.iter().copied().filter(|&variable| self.domains[variable] > 1).collect();
+        self.tables.push(Table { variables, costs });
     }
 
     /// Improves `values` and tells whether they are now the best.
     /// Among equals, a variable takes its first value.
-    pub fn minimise(&self, values: &mut [usize], effort: Effort) -> bool {
+    pub fn minimise(&mut self, values: &mut [usize], effort: Effort) -> bool {
         self.minimise_part(values, effort, &|_| Part::Free)
     }
 
     /// As [`Problem::minimise`], for the variables that are free.
-    pub fn minimise_part(&self, values: &mut [usize], effort: Effort, part: &dyn Fn(usize) -> Part) -> bool {
+    pub fn minimise_part(
+        &mut self,
+        values: &mut [usize],
+        effort: Effort,
+        part: &dyn Fn(usize) -> Part,
+    ) -> bool {
         let is_free: Vec<_> = (0..values.len()).map(|variable| part(variable) == Part::Free).collect();
         let counts = |table: &&Table| {
             table.variables.iter().any(|&v| is_free[v])
@@ -83,7 +104,7 @@ impl Problem {
         let is_crowded: Vec<_> = pass.neighbours.iter().map(|list| list.len() > effort.neighbours).collect();
         let is_fixed: Vec<_> =
             is_crowded.iter().zip(&is_free).map(|(&crowded, &free)| crowded || !free).collect();
-        let stuck = pass.run(domains, &tables, &is_fixed, values);
+        let stuck = pass.run(domains, &tables, &is_fixed, values, &mut self.known);
         if !stuck.is_empty() {
             // With all that lies further away fixed, these variables are likely to get their turn.
             let (mut pass, mut is_far) = (Pass::new(&tables, &is_free, effort), vec![true; values.len()]);
@@ -92,7 +113,7 @@ impl Problem {
                 ring.retain(|&variable| !is_crowded[variable] && std::mem::take(&mut is_far[variable]));
                 ring = ring.iter().flat_map(|&variable| &pass.neighbours[variable]).copied().collect();
             }
-            pass.run(domains, &tables, &is_far, values);
+            pass.run(domains, &tables, &is_far, values, &mut self.known);
         }
         stuck.is_empty() && !is_crowded.contains(&true)
     }
@@ -101,9 +122,9 @@ impl Problem {
 struct Pass {
     effort: Effort,
     /// The tables that each variable is in, with some that are used up.
-    tables_of: Vec<Vec<usize>>,
+    tables_of: Vec<List>,
     /// Sorted, and only those that remain.
-    neighbours: Vec<Vec<usize>>,
+    neighbours: Vec<List>,
     /// Whether a variable is eliminated or fixed.
     gone: Vec<bool>,
     queue: BinaryHeap<Reverse<(usize, usize)>>,
@@ -112,14 +133,14 @@ struct Pass {
 /// An eliminated variable, and its best value for each combination of its neighbours.
 struct Best {
     variable: usize,
-    neighbours: Vec<usize>,
-    values: Vec<u32>,
+    neighbours: List,
+    values: Rc<[u32]>,
 }
 
 impl Pass {
     fn new(tables: &[&Table], is_free: &[bool], effort: Effort) -> Self {
         let count = is_free.len();
-        let (mut tables_of, mut neighbours) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        let (mut tables_of, mut neighbours) = (vec![List::new(); count], vec![List::new(); count]);
         for (id, table) in tables.iter().enumerate() {
             let free = || table.variables.iter().copied().filter(|&variable| is_free[variable]);
             for variable in free() {
@@ -141,11 +162,12 @@ impl Pass {
         tables: &[&Table],
         fixed: &[bool],
         values: &mut [usize],
+        known: &mut Tables,
     ) -> Vec<usize> {
         let (mut stuck, mut eliminated) = (Vec::new(), Vec::new());
-        let mut tables: Vec<_> = tables.iter().map(|&table| Some(Cow::Borrowed(table))).collect();
+        let mut tables: Vec<_> = tables.iter().map(|&table| Some(table.clone())).collect();
         self.gone.copy_from_slice(fixed);
-        self.neighbours.iter_mut().for_each(|list| list.retain(|&variable| !fixed[variable]));
+        self.neighbours.iter_mut().for_each(|list| list.retain(|variable| !fixed[*variable]));
         (0..domains.len())
             .filter(|&v| domains[v] > 1 && !fixed[v])
             .for_each(|variable| self.enqueue(variable, domains));
@@ -154,7 +176,7 @@ impl Pass {
                 continue;
             }
             let changed = if entries <= self.effort.entries || self.neighbours[variable].is_empty() {
-                let best = self.eliminate(variable, domains, &mut tables, values);
+                let best = self.eliminate(variable, domains, &mut tables, values, known);
                 let changed = best.neighbours.clone();
                 eliminated.push(best);
                 changed
@@ -182,10 +204,10 @@ impl Pass {
     }
 
     /// Takes a variable out of the graph, and gives its neighbours.
-    fn remove(&mut self, variable: usize) -> Vec<usize> {
+    fn remove(&mut self, variable: usize) -> List {
         self.gone[variable] = true;
         let neighbours = std::mem::take(&mut self.neighbours[variable]);
-        neighbours.iter().for_each(|&other| self.neighbours[other].retain(|&v| v != variable));
+        neighbours.iter().for_each(|&other| self.neighbours[other].retain(|v| *v != variable));
         neighbours
     }
 
@@ -194,34 +216,34 @@ impl Pass {
         &mut self,
         variable: usize,
         domains: &[usize],
-        tables: &mut Vec<Option<Cow<Table>>>,
+        tables: &mut Vec<Option<Table>>,
         values: &[usize],
+        known: &mut Tables,
     ) -> Best {
         let neighbours = self.remove(variable);
-        let scope = [&neighbours[..], &[variable]].concat();
-        let mut sums = vec![0; scope.iter().map(|&v| domains[v]).product()];
-        for id in std::mem::take(&mut self.tables_of[variable]) {
-            tables[id].take().iter().for_each(|table| table.add_to(&mut sums, &scope, domains, values));
-        }
-        let least = |row: &[Cost]| row.iter().copied().zip(0..).min().unwrap_or_default();
-        let (costs, best): (Vec<_>, Vec<u32>) = sums.chunks(domains[variable]).map(least).unzip();
+        let scope: List = neighbours.iter().copied().chain([variable]).collect();
+        let own =
+            std::mem::take(&mut self.tables_of[variable]).into_iter().filter_map(|id| tables[id].take());
+        let terms = own.map(|table| table.term(&scope, domains, values)).collect();
+        let Minimum { costs, choices } =
+            known.minimise(terms, &scope.iter().map(|&v| domains[v]).collect::<List>());
         for &other in &neighbours {
             self.tables_of[other].push(tables.len());
             let list = &mut self.neighbours[other];
-            list.extend(neighbours.iter().filter(|&&v| v != other));
+            list.extend(neighbours.iter().copied().filter(|&v| v != other));
             list.sort_unstable();
             list.dedup();
         }
-        tables.push(Some(Cow::Owned(Table { variables: neighbours.clone(), costs })));
-        Best { variable, neighbours, values: best }
+        tables.push(Some(Table { variables: neighbours.clone(), costs }));
+        Best { variable, neighbours, values: choices }
     }
 }
 
 impl Table {
-    /// Adds this to a table over `scope`. Its variables outside that are fixed at their `values`.
-    fn add_to(&self, sums: &mut [Cost], scope: &[usize], domains: &[usize], values: &[usize]) {
-        let (mut steps, mut start, mut stride) =
-            (Vec::from_iter(scope.iter().map(|&v| (domains[v], 0))), 0, 1);
+    /// This as a term of a sum over `scope`. Its variables outside that are fixed at their `values`.
+    fn term(&self, scope: &[usize], domains: &[usize], values: &[usize]) -> Term {
+        let mut steps: SmallVec<[_; 4]> = scope.iter().map(|&v| (domains[v], 0)).collect();
+        let (mut start, mut stride) = (0, 1);
         for &variable in self.variables.iter().rev() {
             match scope.iter().position(|&other| other == variable) {
                 Some(at) => steps[at].1 = stride,
@@ -229,24 +251,6 @@ impl Table {
             }
             stride *= domains[variable];
         }
-        add_strided(sums, &self.costs[start..], &steps);
-    }
-}
-
-/// Each of `steps` is the size of a dimension of `sums`, and its stride in `costs`.
-fn add_strided(sums: &mut [Cost], costs: &[Cost], steps: &[(usize, usize)]) {
-    match *steps {
-        [] => {}
-        [(_, stride)] => sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += costs[at * stride]),
-        [(_, outer), (size, stride)] => {
-            for (row, sums) in sums.chunks_mut(size).enumerate() {
-                sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += costs[row * outer + at * stride]);
-            }
-        }
-        [(size, stride), ref inner @ ..] => {
-            for (at, part) in sums.chunks_mut(sums.len() / size).enumerate() {
-                add_strided(part, &costs[at * stride..], inner);
-            }
-        }
+        Term { table: self.costs, start, steps }
     }
 }

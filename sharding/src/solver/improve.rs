@@ -1,6 +1,4 @@
-//! Chooses from given menus, by writing their costs as a sum of tables.
-//!
-//! Each value has two variables: its strategy, and the layout that its users share.
+//! Chooses from given menus, by minimising the sum of their [terms](super::terms).
 
 use std::rc::Rc;
 
@@ -68,23 +66,18 @@ impl Prices<'_> {
             Some(start) => positions(start, menus, &mut shareable),
             None => self.follow_operands(menus, &shareable, vec![0; 2 * count], |_| true),
         };
-        let mut problem =
-            Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
-        for value in 0..count {
-            problem.add([value], |[candidate]| menus[value][candidate].cost);
-            self.add_moves(&mut problem, value, menus, &shareable[value]);
-        }
+        let mut problem = self.problem(menus, &shareable);
         let is_staged = count > SMALL_VALUES && self.outline.values.iter().any(|value| value.is_backward);
         if is_staged {
             // Saved values tie the two passes together in a graph too wide to solve, though each alone is narrow. A
             // first plan of the forward pass knows nothing of the backward pass, whose costs mirror its own.
             let backward = if start.is_none() { Part::Ignored } else { Part::Fixed };
-            self.minimise_pass(&problem, &mut values, effort, [Part::Free, backward]);
+            self.minimise_pass(&mut problem, &mut values, effort, [Part::Free, backward]);
             if start.is_none() {
                 // A variable that ties many others may keep its first value, so that must suit the saved values.
                 values = self.follow_operands(menus, &shareable, values, |value| value.is_backward);
             }
-            self.minimise_pass(&problem, &mut values, effort, [Part::Fixed, Part::Free]);
+            self.minimise_pass(&mut problem, &mut values, effort, [Part::Fixed, Part::Free]);
         }
         let exact = !is_staged && problem.minimise(&mut values, effort);
         let candidates = (0..count).map(|id| menus[id][values[id]].clone()).collect();
@@ -98,7 +91,7 @@ impl Prices<'_> {
     }
 
     /// Improves `values`, given the parts that the strategies of the forward and of the backward pass play.
-    fn minimise_pass(&self, problem: &Problem, values: &mut [usize], effort: Effort, parts: [Part; 2]) {
+    fn minimise_pass(&self, problem: &mut Problem, values: &mut [usize], effort: Effort, parts: [Part; 2]) {
         let part = |variable: usize| {
             self.outline
                 .values
@@ -106,35 +99,6 @@ impl Prices<'_> {
                 .map_or(Part::Free, |value| parts[usize::from(value.is_backward)])
         };
         problem.minimise_part(values, effort, &part);
-    }
-
-    /// Adds the cost of taking `value` to its users. Its shared layout is the variable `menus.len() + value`.
-    fn add_moves(
-        &mut self,
-        problem: &mut Problem,
-        value: usize,
-        menus: &Menus,
-        shareable: &[Option<LayoutId>],
-    ) {
-        let (outline, maker) = (self.outline, self.outline.decider(value));
-        let made: Vec<_> = menus[maker].iter().map(|candidate| outline.made(value, candidate)).collect();
-        let shared = menus.len() + value;
-        problem.add([maker, shared], |[candidate, to]| {
-            shareable[to].map_or(0, |to| self.fetch(value, made[candidate], to))
-        });
-        let mut needs = Vec::new();
-        for &user in &outline.users[value] {
-            let decider = outline.decider(user);
-            let mut cost = |[candidate, from, wanted]: [usize; 3]| {
-                needs.clear();
-                needs.extend(self.needs(value, user, &menus[decider][wanted]));
-                needs.iter().map(|&need| self.take(value, made[candidate], shareable[from], need).0).sum()
-            };
-            match decider == maker {
-                true => problem.add([maker, shared], |[candidate, from]| cost([candidate, from, candidate])),
-                false => problem.add([maker, shared, decider], cost),
-            }
-        }
     }
 
     /// The `variables`, with a first plan for the `chosen` values, in which each op moves its operands as little as

@@ -12,6 +12,8 @@ mod plan;
 mod prices;
 mod search;
 mod select;
+mod tables;
+mod terms;
 #[cfg(test)]
 mod tests;
 

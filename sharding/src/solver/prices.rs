@@ -56,6 +56,8 @@ pub(super) struct Prices<'a> {
     ids: FxHashMap<Layout, LayoutId>,
     moves: FxHashMap<(usize, LayoutId, LayoutId), Cost>,
     candidates: FxHashMap<(usize, usize, Strategy), Rc<Candidate>>,
+    /// Those of values without a rule: by what they need, of how many operands, and what they make.
+    given: FxHashMap<(LayoutId, usize, LayoutId), Rc<Candidate>>,
 }
 
 impl<'a> Prices<'a> {
@@ -64,9 +66,9 @@ impl<'a> Prices<'a> {
             let extents = value.shape.iter().filter(|_| outline.alike[id] == id);
             extents.map(|extent| extent.on_first_rank(sizes).clamp(0, 1 << 48)).collect()
         };
-        let (layouts, ids, moves, candidates) = Default::default();
+        let (layouts, ids, moves, candidates, given) = Default::default();
         let shapes = outline.values.iter().enumerate().map(shape).collect();
-        Prices { outline, costs, sizes, shapes, layouts, ids, moves, candidates }
+        Prices { outline, costs, sizes, shapes, layouts, ids, moves, candidates, given }
     }
 
     pub fn id(&mut self, layout: Layout) -> LayoutId {
@@ -130,8 +132,11 @@ impl<'a> Prices<'a> {
             Origin::Result { pending: false } => (SETTLED, ANY),
             _ => (ANY, ANY),
         };
-        let needs = vec![need; value.operands.len()];
-        Rc::new(Candidate { rule: 0, strategy: Vec::new(), needs, made, results: Vec::new(), cost: 0 })
+        let new = || {
+            let needs = vec![need; value.operands.len()];
+            Rc::new(Candidate { rule: 0, strategy: Vec::new(), needs, made, results: Vec::new(), cost: 0 })
+        };
+        self.given.entry((need, value.operands.len(), made)).or_insert_with(new).clone()
     }
 
     /// The candidate for `strategy` of the value's rule number `number`.
