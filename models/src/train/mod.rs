@@ -85,7 +85,7 @@ impl<'a> Trainer<'a> {
 
     /// Starts a step on a batch, which is the same on all ranks.
     pub fn step(&mut self, rows: &[Row]) -> Result<Started> {
-        let Batch { ids, targets } = self.padded(rows, self.work.rows);
+        let Batch { ids, targets } = self.padded(rows, self.work.padded_rows(self.job));
         Ok(Started(self.train.run(&mut self.state, Batch { ids: &ids, targets: &targets })?))
     }
 

@@ -77,10 +77,8 @@ pub(super) type LossStep = Step<(&'static Model, Batch), Tensor>;
 impl Training {
     /// As many as keep a pipeline's bubble below a fifth, as far as each rank of a stage still gets a row of each.
     pub fn usual_micro_batches(job: &Job, rows: usize) -> usize {
-        let sharers: usize =
-            placement::batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product();
         let stages = job.axis_size(STAGE_AXIS).filter(|&stages| stages > 1);
-        stages.map_or(1, |stages| (4 * stages).min(rows / sharers).clamp(1, MOST_MICRO_BATCHES))
+        stages.map_or(1, |stages| (4 * stages).min(rows / sharers(job)).clamp(1, MOST_MICRO_BATCHES))
     }
 
     /// Finds the mistakes that need no plan.
@@ -97,7 +95,7 @@ impl Training {
             Some(_) => state.unplaced()?,
             None => placement::weights(job, &config, state).shapes()?,
         };
-        let zeros = || Tensor::zeros([self.rows, self.length], DType::I64);
+        let zeros = || Tensor::zeros([self.padded_rows(job), self.length], DType::I64);
         let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
         Ok(job.slowly(|| self.step(job).plan(&mut state, batch))?)
     }
@@ -171,26 +169,32 @@ impl Training {
             .collect()
     }
 
-    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. They must be equal for that.
-    /// Offload plans its copies within a trip, and so would not use the time in which a pipeline runs the others.
+    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. The short ones then have a row
+    /// of padding, which must not add to the work of the busiest rank.
     fn scans(&self, job: &Job) -> bool {
-        let is_pipelined = job.axis_size(STAGE_AXIS).is_some_and(|stages| stages > 1);
-        self.micro_batches > 1
-            && self.rows.is_multiple_of(self.micro_batches)
-            && !(self.offload && is_pipelined)
+        let (rows, count, sharers) = (self.rows, self.micro_batches, sharers(job));
+        let pads_freely = rows.div_ceil(count).div_ceil(sharers) == (rows / count).div_ceil(sharers);
+        // Offload plans its copies within a trip, and so would not use the time in which a pipeline runs the others.
+        let offloads_between = self.offload && job.axis_size(STAGE_AXIS).is_some_and(|stages| stages > 1);
+        count > 1 && pads_freely && !offloads_between
+    }
+
+    /// The rows of the batch that a step takes.
+    pub(super) fn padded_rows(&self, job: &Job) -> usize {
+        if self.scans(job) { self.rows.next_multiple_of(self.micro_batches) } else { self.rows }
     }
 
     fn train(&self, state: &mut State, batch: Batch, splits: &[Split], scans: bool) -> Result<Figures> {
         let State { model, optimizer } = state;
         let count = batch.targets.ne(IGNORED).sum(..);
-        let part = |(batch, rows): (Batch, Tensor)| {
+        let part = |(rows, batch): (Tensor, Batch)| {
             let dropout = Dropout::new(self.dropout, self.keys(optimizer.steps, rows));
             let loss = batch.loss(model, self.dtype, splits, dropout) / count;
             (loss, loss.grad(model))
         };
-        let whole = (batch, Tensor::arange(self.rows));
+        let whole = (Tensor::arange(batch.ids.dim(0)), batch);
         let (loss, gradients) = if scans {
-            let sizes = [self.micro_batches, self.rows / self.micro_batches].map(Dim::from);
+            let sizes = [self.micro_batches, self.rows.div_ceil(self.micro_batches)].map(Dim::from);
             let parts = whole.map_tensors(|_, rows| rows.reshape([&sizes, &rows.shape()[1..]].concat()));
             let nothing = (Tensor::zeros((), DType::F32), model.map_tensors(|_, weight| weight.zeros_like()));
             scan(nothing, &parts, |total, own| (add(&total, &part(own)), ())).0
@@ -211,6 +215,11 @@ impl Training {
         let seed = self.seed.wrapping_mul(0xd6e8_feb8_6659_fd93) as i64;
         steps * 0x2545_f491_4f6c_dd1d_i64 + rows * 0x5851_f42d_4c95_7f2d_i64 + seed
     }
+}
+
+/// How many ranks share the rows of a micro-batch.
+fn sharers(job: &Job) -> usize {
+    placement::batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product()
 }
 
 fn add<P: Tree>(a: &P, b: &P) -> P {
