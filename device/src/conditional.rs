@@ -35,7 +35,7 @@ impl<'a> Condition<'a> {
         inner: &Stream,
         enqueue: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        let body = Body::begin(inner, self.add_node()?)?;
+        let body = BodyCapture::begin(inner, self.add_node()?)?;
         enqueue()?;
         Ok(mem::ManuallyDrop::new(body).end()?)
     }
@@ -108,16 +108,16 @@ impl Frontier {
 }
 
 /// The capture of a loop's body, which is ended if it is dropped. The loop's node owns the graph.
-struct Body<'a>(&'a Stream);
+struct BodyCapture<'a>(&'a Stream);
 
-impl<'a> Body<'a> {
+impl<'a> BodyCapture<'a> {
     fn begin(stream: &'a Stream, graph: sys::CUgraph) -> Result<Self> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: both are alive, as the capture that owns the graph is still under way.
         unsafe {
             driver!(cuStreamBeginCaptureToGraph(stream.bind()?, graph, ptr::null(), ptr::null(), 0, mode))
         }?;
-        Ok(Body(stream))
+        Ok(BodyCapture(stream))
     }
 
     fn end(&self) -> Result {
@@ -127,7 +127,7 @@ impl<'a> Body<'a> {
     }
 }
 
-impl Drop for Body<'_> {
+impl Drop for BodyCapture<'_> {
     fn drop(&mut self) {
         // The failure that led here says more than the one that ending gives.
         drop(self.end());

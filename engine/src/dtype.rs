@@ -36,6 +36,11 @@ impl DType {
         self.row().widened
     }
 
+    /// Whether this is a float that is computed in a wider type.
+    pub(crate) fn is_half(self) -> bool {
+        self != self.widened()
+    }
+
     /// The values of a type that is not a float.
     pub(crate) fn integers(self) -> Option<RangeInclusive<i64>> {
         let unused = 64 - 8 * self.bytes();

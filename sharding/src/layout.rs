@@ -147,7 +147,7 @@ impl Layout {
     }
 
     /// The reduction that is pending, if any.
-    pub fn pending(&self) -> Option<Reduction> {
+    pub fn partial(&self) -> Option<Reduction> {
         match self.entries.last() {
             Some(&(Placement::Partial(op), _)) => Some(op),
             _ => None,

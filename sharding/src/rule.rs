@@ -124,7 +124,7 @@ impl Rule {
 
     fn allows(&self, strategy: &Strategy) -> bool {
         // Reductions of different kinds do not commute, so they cannot be pending together.
-        let mut pending = strategy.iter().filter_map(|&(_, used)| self.leaves_pending(used));
+        let mut pending = strategy.iter().filter_map(|&(_, used)| self.leaves_partial(used));
         let one_kind = pending.next().is_none_or(|first| pending.all(|op| op == first));
         let pinned = |axis: usize| self.pins.iter().position(|pin| pin.axis == axis);
         let in_order = |factor: usize| splitters(strategy, factor).filter_map(pinned).is_sorted();
@@ -152,21 +152,21 @@ impl Rule {
                 Use::Split(_) => self.accumulator == Some(operand),
                 Use::Defer(linear, _) => self.linear[linear].operands.contains(&operand),
             };
-            self.leaves_pending(used).filter(|_| takes_part)
+            self.leaves_partial(used).filter(|_| takes_part)
         })
     }
 
     /// The layout in which `strategy` leaves the result.
     pub(crate) fn result_layout(&self, strategy: &Strategy) -> Layout {
-        layout(&self.result, strategy, |used| self.leaves_pending(used))
+        layout(&self.result, strategy, |used| self.leaves_partial(used))
     }
 
     /// The layout in which `strategy` leaves each of several results.
     pub(crate) fn result_layouts(&self, strategy: &Strategy) -> impl Iterator<Item = Layout> {
-        self.results.iter().map(|dims| layout(dims, strategy, |used| self.leaves_pending(used)))
+        self.results.iter().map(|dims| layout(dims, strategy, |used| self.leaves_partial(used)))
     }
 
-    fn leaves_pending(&self, used: Use) -> Option<Reduction> {
+    fn leaves_partial(&self, used: Use) -> Option<Reduction> {
         match used {
             Use::Defer(_, op) => Some(op),
             Use::Split(factor) => match self.factors[factor] {

@@ -31,7 +31,7 @@ pub(crate) const MACHINE: Machine = Machine {
 
 /// Whether a matmul or an attention on this type runs on the tensor cores.
 pub(crate) fn has_tensor_cores(dtype: DType) -> bool {
-    dtype != dtype.widened()
+    dtype.is_half()
 }
 
 impl Machine {

@@ -3,8 +3,8 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
-    Collective, Report, Tensor, kernels,
-    memory::{Memory, bytes_text},
+    CollectiveRow, Report, TensorRow, kernels,
+    memory::{MemoryReport, bytes_text},
     seconds_text,
 };
 
@@ -119,7 +119,7 @@ impl Report {
     }
 
     fn memory_section(&self) -> Markup {
-        let Memory { arguments, results, scratch, total, host, limit } = self.memory;
+        let MemoryReport { arguments, results, scratch, total, host, limit } = self.memory;
         let parts = [
             ("arguments", arguments, "#56657a"),
             ("results", results, "#8ea0b8"),
@@ -134,7 +134,7 @@ impl Report {
     }
 
     fn cost_section(&self) -> Markup {
-        let alike = |c: &Collective| {
+        let alike = |c: &CollectiveRow| {
             (
                 c.kind,
                 c.axes.clone(),
@@ -144,7 +144,7 @@ impl Report {
             )
         };
         let mut groups = grouped(&self.collectives, alike);
-        let time = |&(collective, count): &(&Collective, usize)| collective.seconds * count as f64;
+        let time = |&(collective, count): &(&CollectiveRow, usize)| collective.seconds * count as f64;
         groups.sort_by(|a, b| time(b).total_cmp(&time(a)));
         let own = (self.seconds - groups.iter().map(time).sum::<f64>()).max(0.0);
         html! { div.scroll { table {
@@ -172,7 +172,7 @@ impl Report {
         } } }
     }
 
-    fn tensor_table(&self, tensors: Vec<&Tensor>) -> Markup {
+    fn tensor_table(&self, tensors: Vec<&TensorRow>) -> Markup {
         let groups = grouped(&tensors, |tensor| (pattern(&tensor.name), &tensor.shape, &tensor.placement));
         html! { div.scroll { table {
             tr { th { "Shards" } th { "Tensor" } th { "Count" } th { "Placement" } th { "A rank holds" } }
@@ -189,7 +189,7 @@ impl Report {
     }
 
     /// The first dimension runs down, and the others across. The first rank's part is filled.
-    fn shards(&self, tensor: &Tensor) -> Markup {
+    fn shards(&self, tensor: &TensorRow) -> Markup {
         let (first, rest) = tensor.splits.split_at(tensor.splits.len().min(1));
         let [height, width] = SHARD_SIDE;
         let (mut lines, mut own) = (Vec::new(), SHARD_SIDE);

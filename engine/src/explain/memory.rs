@@ -4,7 +4,7 @@ use serde::Serialize;
 
 /// A rank's bytes, with every unbacked size at its bound.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(crate) struct Memory {
+pub(crate) struct MemoryReport {
     pub arguments: usize,
     pub results: usize,
     pub scratch: usize,
@@ -14,7 +14,7 @@ pub(crate) struct Memory {
     pub limit: Option<usize>,
 }
 
-impl Memory {
+impl MemoryReport {
     pub(super) fn text(&self) -> String {
         let [total, arguments, results, scratch, host] =
             [self.total, self.arguments, self.results, self.scratch, self.host]

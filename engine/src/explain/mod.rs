@@ -9,26 +9,26 @@ mod text;
 
 use serde::Serialize;
 
-use self::{kernels::KernelRow, memory::Memory, pipeline::Pipeline};
+use self::{kernels::KernelRow, memory::MemoryReport, pipeline::PipelineReport};
 
 /// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Report {
-    pub mesh: Vec<Axis>,
-    pub sizes: Vec<Size>,
-    pub inputs: Vec<Tensor>,
-    pub collectives: Vec<Collective>,
+    pub mesh: Vec<AxisRow>,
+    pub sizes: Vec<SizeRow>,
+    pub inputs: Vec<TensorRow>,
+    pub collectives: Vec<CollectiveRow>,
     pub kernels: Vec<KernelRow>,
-    pub outputs: Vec<Tensor>,
+    pub outputs: Vec<TensorRow>,
     pub seconds: f64,
     /// That of the stage which needs most.
-    pub memory: Memory,
-    pub pipeline: Option<Pipeline>,
+    pub memory: MemoryReport,
+    pub pipeline: Option<PipelineReport>,
     pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Axis {
+pub(crate) struct AxisRow {
     pub name: String,
     pub size: usize,
     pub latency_seconds: f64,
@@ -36,7 +36,7 @@ pub(crate) struct Axis {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Size {
+pub(crate) struct SizeRow {
     pub name: String,
     pub min: usize,
     pub max: usize,
@@ -45,7 +45,7 @@ pub(crate) struct Size {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Tensor {
+pub(crate) struct TensorRow {
     pub name: String,
     pub dtype: String,
     pub shape: Vec<String>,
@@ -58,7 +58,7 @@ pub(crate) struct Tensor {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Collective {
+pub(crate) struct CollectiveRow {
     pub kind: &'static str,
     pub axes: Vec<String>,
     pub tensor: String,
@@ -93,7 +93,7 @@ fn seconds_text(seconds: f64) -> String {
     }
 }
 
-impl Tensor {
+impl TensorRow {
     fn text(&self) -> String {
         format!("{}: {}, {}", self.name, self.type_text(), self.placement)
     }
@@ -103,14 +103,14 @@ impl Tensor {
     }
 }
 
-impl Size {
+impl SizeRow {
     fn text(&self) -> String {
-        let Size { name, min, max, priced_at, .. } = self;
+        let SizeRow { name, min, max, priced_at, .. } = self;
         format!("{name}: {min} to {max}, priced at {priced_at}")
     }
 }
 
-impl Collective {
+impl CollectiveRow {
     fn runner_up_text(&self) -> String {
         let Some(Rival { source, operands, result, extra_seconds }) = &self.runner_up else {
             return "none, as both ends are fixed".into();

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde::Serialize;
 
-use super::memory::Memory;
+use super::memory::MemoryReport;
 
 const WIDTH: f64 = 640.0;
 const ROW: f64 = 22.0;
@@ -11,7 +11,7 @@ const ROW: f64 = 22.0;
 const LEAST_LABELLED: f64 = 14.0;
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Pipeline {
+pub(crate) struct PipelineReport {
     pub axis: String,
     pub schedule: &'static str,
     pub micro_batches: usize,
@@ -26,12 +26,12 @@ pub(crate) struct Pipeline {
 pub(crate) struct Stage {
     /// The first and the last weight of each of its chunks.
     pub weights: Vec<[String; 2]>,
-    pub slots: Vec<Slot>,
-    pub memory: Memory,
+    pub slots: Vec<SlotRow>,
+    pub memory: MemoryReport,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Slot {
+pub(crate) struct SlotRow {
     pub backward: bool,
     pub micro_batch: usize,
     pub chunk: usize,
@@ -46,16 +46,16 @@ impl Stage {
     }
 }
 
-impl Pipeline {
+impl PipelineReport {
     fn summary(&self) -> String {
-        let Pipeline { axis, schedule, micro_batches, bubble, .. } = self;
+        let PipelineReport { axis, schedule, micro_batches, bubble, .. } = self;
         let batches =
             if *micro_batches > 0 { format!(", micro-batches {micro_batches}") } else { String::new() };
         format!("pipeline along {axis}: {schedule}{batches}, bubble {:.1}%", 100.0 * bubble)
     }
 
     /// Such as `F3`, or `B3.1` for the second chunk of a stage that has several.
-    fn name(&self, slot: &Slot) -> String {
+    fn name(&self, slot: &SlotRow) -> String {
         let is_interleaved = self.stages[0].slots.len() > 2 * self.micro_batches;
         let chunk =
             if is_interleaved { format!(".{}", slot.chunk / self.stages.len()) } else { String::new() };

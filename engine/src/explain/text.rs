@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Collective, Report, kernels, pipeline::Pipeline, seconds_text};
+use super::{CollectiveRow, Report, kernels, pipeline::PipelineReport, seconds_text};
 
 impl Report {
     pub(super) fn mesh_text(&self) -> String {
@@ -16,7 +16,8 @@ impl Report {
             let planned = if input.planned { ", planned" } else { "" };
             lines.push(format!("input {}{planned}", input.text()));
         }
-        for collective @ Collective { kind, axes, bytes, source, scope, moves_input, .. } in &self.collectives
+        for collective @ CollectiveRow { kind, axes, bytes, source, scope, moves_input, .. } in
+            &self.collectives
         {
             let scope = if scope.is_empty() { String::new() } else { format!("in {scope} ") };
             let moves = moves_input.as_ref().map(|path| format!(", moves input {path}")).unwrap_or_default();
@@ -33,7 +34,7 @@ impl Report {
             lines.push(format!("output {}{updates}", output.text()));
         }
         lines.extend(kernels::lines(&self.kernels));
-        lines.extend(self.pipeline.iter().flat_map(Pipeline::lines));
+        lines.extend(self.pipeline.iter().flat_map(PipelineReport::lines));
         lines.push(format!("memory {}", self.memory.text()));
         let talking = self.collectives.iter().fold(0.0, |sum, collective| sum + collective.seconds);
         let (all, count) = (seconds_text(self.seconds), self.collectives.len());

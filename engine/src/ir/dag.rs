@@ -23,7 +23,7 @@ pub(crate) struct DagNode<O> {
 
 /// A tensor that leaves the graph.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Output {
+pub(crate) struct GraphOutput {
     pub node: NodeId,
     /// The input whose new value this is, with the same shape, type and layout. `None` for a result.
     pub updates: Option<usize>,
@@ -46,7 +46,7 @@ pub(crate) struct Dag<O> {
     pub nodes: Vec<DagNode<O>>,
     /// The node and the path of each input, used or not.
     pub inputs: Vec<(NodeId, String)>,
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<GraphOutput>,
     pub symbols: Vec<Symbol>,
     pub guards: Vec<Guard>,
     pub scopes: Vec<Scope>,

@@ -11,7 +11,7 @@ use crate::dtype::DType;
 /// A row longer than this is too much for one group of threads, unless there are [`MANY_ROWS`].
 pub(crate) const LONG_ROW: usize = 16 * 1024;
 pub(crate) const MANY_ROWS: usize = 64;
-/// Up to this many vectors, a product is bound by reading its matrix once, and is better fused than handed
+/// Up to this many vectors, a matmul is bound by reading its matrix once, and is better fused than handed
 /// to a library.
 pub(crate) const MOST_VECTORS: usize = 4;
 /// Every block of a GPU kernel keeps vectors of up to this size in shared memory.
@@ -167,7 +167,7 @@ impl Nest {
 /// One launch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
-    /// Makes the vector of the products in `nests`, in a buffer that nothing else reads. A GPU repeats it
+    /// Makes the vector of the matmuls in `nests`, in a buffer that nothing else reads. A GPU repeats it
     /// in each block and keeps the vector in shared memory; the CPU runs it first.
     pub prologue: Option<Nest>,
     /// Independent of each other.

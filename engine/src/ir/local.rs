@@ -4,13 +4,14 @@ use shardstep_sharding::{Expr, Role, Var};
 
 use super::{
     callback::Callback,
-    dag::{Dag, DagNode},
+    dag::{Dag, DagNode, NodeId},
     graph::op::{Attention, Contraction, Grouping, MapOp, ReduceOp, Scalar},
     loops::{LoopEdge, Looping},
     provenance::LoopId,
     prune::Effect,
     results::Arity,
 };
+use crate::dtype::DType;
 
 pub(crate) type LocalGraph = Dag<LocalOp>;
 pub(crate) type LocalNode = DagNode<LocalOp>;
@@ -181,6 +182,14 @@ impl Arity for LocalOp {
     fn picks(&self) -> Option<usize> {
         if let LocalOp::Projection(result) = *self { Some(result) } else { None }
     }
+}
+
+/// The node of `dtype` that `wide` is an exact cast of, if there is one.
+pub(crate) fn widened_from(nodes: &[LocalNode], wide: NodeId, dtype: DType) -> Option<NodeId> {
+    let LocalNode { op: LocalOp::Map(MapOp::Cast), inputs, dtype: found, .. } = &nodes[wide] else {
+        return None;
+    };
+    Some(inputs[0]).filter(|&narrow| nodes[narrow].dtype == dtype && *found == dtype.widened())
 }
 
 /// Variable `id` of role `Index`, running along `extent`. Unless the extent is constant, the variable never

@@ -18,25 +18,25 @@ use super::{
 use crate::dtype::DType;
 
 /// What is wrong, if anything.
-type Verdict = Result<(), String>;
+type Finding = Result<(), String>;
 
 /// A representation that can tell whether a pass has left it broken.
 pub(crate) trait Verify: Display {
-    fn verify(&self) -> Verdict;
+    fn verify(&self) -> Finding;
 }
 
 impl<T: Verify> Verify for Rc<T> {
-    fn verify(&self) -> Verdict {
+    fn verify(&self) -> Finding {
         T::verify(self)
     }
 }
 
-fn require(holds: bool, problem: &str) -> Verdict {
+fn require(holds: bool, problem: &str) -> Finding {
     if holds { Ok(()) } else { Err(problem.into()) }
 }
 
 /// Checks the edges of a graph, and then each node by `check`.
-fn each_node<O: Arity + Looping>(dag: &Dag<O>, check: impl Fn(&DagNode<O>) -> Verdict) -> Verdict {
+fn each_node<O: Arity + Looping>(dag: &Dag<O>, check: impl Fn(&DagNode<O>) -> Finding) -> Finding {
     for (id, node) in dag.nodes.iter().enumerate() {
         let reads_rightly = |&input: &usize| dag.nodes[input].op.is_producer() == node.op.picks().is_some();
         let is_in_reach = |&input: &usize| {
@@ -61,7 +61,7 @@ fn each_node<O: Arity + Looping>(dag: &Dag<O>, check: impl Fn(&DagNode<O>) -> Ve
 }
 
 /// Checks the number and the types of the operands of an elementwise op that gives `result`.
-fn map_types(op: MapOp, operands: &[DType], result: DType) -> Verdict {
+fn map_types(op: MapOp, operands: &[DType], result: DType) -> Finding {
     use MapOp::*;
     let fits = match (op, operands) {
         (Cast | Bitcast, [_]) => true,
@@ -82,7 +82,7 @@ fn input_types<O>(dag: &Dag<O>, node: &DagNode<O>) -> Vec<DType> {
 }
 
 impl Verify for Graph {
-    fn verify(&self) -> Verdict {
+    fn verify(&self) -> Finding {
         each_node(self, |node| match node.op {
             Op::Map(op) => {
                 map_types(op, &input_types(self, node), node.dtype).and_then(|()| fits_its_rule(self, node))
@@ -93,7 +93,7 @@ impl Verify for Graph {
 }
 
 /// An op's factor rule is also the statement of its shapes: the dimensions of one factor have one size.
-fn fits_its_rule(graph: &Graph, node: &Node) -> Verdict {
+fn fits_its_rule(graph: &Graph, node: &Node) -> Finding {
     let rule = factors::of(graph, node).map_err(|error| error.to_string())?;
     let operands = graph.operands_behind(node);
     require(operands.len() == rule.operands.len(), "has another number of operands than its rule")?;
@@ -112,7 +112,7 @@ fn fits_its_rule(graph: &Graph, node: &Node) -> Verdict {
 }
 
 impl Verify for LocalGraph {
-    fn verify(&self) -> Verdict {
+    fn verify(&self) -> Finding {
         each_node(self, |node: &LocalNode| {
             let dims: Vec<_> = node.inputs.iter().map(|&input| self.nodes[input].shape.len()).collect();
             let (types, own) = (input_types(self, node), node.shape.len());
@@ -141,7 +141,7 @@ impl Verify for LocalGraph {
 
 /// Checks the kernels, which needs no places for the buffers.
 impl Verify for Program {
-    fn verify(&self) -> Verdict {
+    fn verify(&self) -> Finding {
         self.instructions.iter().try_for_each(|instruction| {
             let Action::Kernel(kernel) = &instruction.action else { return Ok(()) };
             let checked = kernel.all_nests().try_for_each(|nest| is_well_typed(nest, &self.buffers));
@@ -150,7 +150,7 @@ impl Verify for Program {
     }
 }
 
-fn is_well_typed(nest: &Nest, buffers: &[Buffer]) -> Verdict {
+fn is_well_typed(nest: &Nest, buffers: &[Buffer]) -> Finding {
     for (id, value) in nest.values.iter().enumerate() {
         let earlier = |operand: &usize| {
             nest.values[..id].get(*operand).map(|value| value.dtype).ok_or("uses a value before it is made")

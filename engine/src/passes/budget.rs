@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    explain::memory::{Memory, bytes_text},
+    explain::memory::{MemoryReport, bytes_text},
     ir::{dag::NodeId, local::volume, program::deadlock},
 };
 
@@ -180,7 +180,10 @@ fn refusal(limit: usize, least: usize) -> Error {
 
 /// What the first rank of each stage holds while it runs `plan`. No rank of that stage has larger shards.
 /// `inspect` gets each of those ranks with its program.
-pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Unlinked)) -> Result<Vec<Memory>> {
+pub(super) fn measure(
+    plan: &ShardingPlan,
+    mut inspect: impl FnMut(usize, Unlinked),
+) -> Result<Vec<MemoryReport>> {
     let (module, graph) = (&plan.module, &plan.module.graph);
     let (mut memories, mut ends) = (Vec::new(), Vec::new());
     for rank in module.stages.as_ref().map_or(vec![0], |stages| stages.first_ranks()) {
@@ -199,7 +202,7 @@ pub(super) fn measure(plan: &ShardingPlan, mut inspect: impl FnMut(usize, Unlink
         let (program, mut own) = (&unlinked.main.program, Vec::new());
         let (scratch, host, limit) = (program.scratch_bytes, program.host_bytes, module.options.memory_limit);
         let total = arguments.saturating_add(results).saturating_add(scratch);
-        memories.push(Memory { arguments, results, scratch, total, host, limit });
+        memories.push(MemoryReport { arguments, results, scratch, total, host, limit });
         unlinked.walk(&unlinked.main, &mut |program, run| own.extend(deadlock::ends(program, run)))?;
         ends.push(own);
         inspect(rank, unlinked);

@@ -10,7 +10,7 @@ use crate::{
     ir::{graph::Graph, program::Program, size::Size},
     trace::{
         dim::{Dim, Shape},
-        function::{Inputs, trace},
+        function::{Declarations, trace},
         handle::Tensor,
         tensor::attention::AttentionOptions,
     },
@@ -20,7 +20,7 @@ use crate::{
 pub(crate) struct Tracing<'a> {
     /// A size from 1 to 1,000.
     pub n: Dim,
-    inputs: RefCell<&'a mut Inputs>,
+    inputs: RefCell<&'a mut Declarations>,
 }
 
 impl Tracing<'_> {

@@ -57,7 +57,7 @@ impl GpuSpec {
 
     /// Fails with the reason unless its tensor cores multiply this type.
     pub fn check_tensor_cores(self, dtype: DType) -> Result<(), String> {
-        if dtype == dtype.widened() {
+        if !dtype.is_half() {
             return Err(format!("`{dtype}` does not run on the tensor cores"));
         }
         if self.tensor_cores { Ok(()) } else { Err("the GPU's compute capability is below 8.0".into()) }

@@ -37,14 +37,14 @@ fn softmax_is_one_kernel_without_scratch() {
 }
 
 #[test]
-fn a_large_product_goes_to_the_library() {
-    let product = program(|t| vec![t.input([t.n, 64.into()], F32).matmul(t.input([64, 32], F32))]);
-    assert_launches(&product, 1);
-    assert!(matches!(product.instructions[0].action, Action::Matmul(_)));
+fn a_large_matmul_goes_to_the_library() {
+    let matmul = program(|t| vec![t.input([t.n, 64.into()], F32).matmul(t.input([64, 32], F32))]);
+    assert_launches(&matmul, 1);
+    assert!(matches!(matmul.instructions[0].action, Action::Matmul(_)));
 }
 
 #[test]
-fn a_large_product_adds_its_bias_and_its_residual() {
+fn a_large_matmul_adds_its_bias_and_its_residual() {
     let layer = program(|t| {
         let x = t.input((t.n, 64), BF16);
         vec![x + (x.matmul(t.input([64, 64], BF16)) + t.input([64], BF16))]
@@ -66,7 +66,7 @@ fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
         let out = inputs[0].layer_norm(inputs[1], inputs[2], 1e-5).matmul(t.input([768, 64], BF16));
         out.square().sum(..).grad(&inputs)
     });
-    // The norm, the product, the loss's gradient, the product's, and all of the norm's.
+    // The norm, the matmul, the loss's gradient, the matmul's, and all of the norm's.
     assert_launches(&both, 5);
 }
 
@@ -82,7 +82,7 @@ fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
     for (both, rows) in [(program(body), 256), (split(body), 128)] {
         let is_large = |&buffer: &usize| both.buffers[buffer].len >= rows * 5001;
         let readers = both.instructions.iter().filter(|next| next.action.reads().iter().any(is_large));
-        assert_eq!(readers.count(), 2, "the loss, and the product of its gradient:\n{both}");
+        assert_eq!(readers.count(), 2, "the loss, and the matmul of its gradient:\n{both}");
         assert!(both.scratch_bytes < rows * 5001 * 3, "{both}");
     }
 }
@@ -100,12 +100,12 @@ fn the_earliest_activations_are_made_again_beside_their_gradients() {
 }
 
 #[test]
-fn a_product_in_groups_looks_its_rows_up_itself() {
-    let products = program(|t| {
+fn a_matmul_in_groups_looks_its_rows_up_itself() {
+    let matmuls = program(|t| {
         let rows = t.input([50, 256], BF16).take(0, t.input([400], I64));
         vec![rows.grouped_matmul(t.input([8, 256, 64], BF16), &t.input([400], I64).group_by(8))]
     });
-    assert!(products.scratch_bytes < 400 * 256, "{products}");
+    assert!(matmuls.scratch_bytes < 400 * 256, "{matmuls}");
 }
 
 #[test]
@@ -171,12 +171,12 @@ fn queries_that_were_joined_from_halves_copy_no_heads() {
         let q = Tensor::cat([-q.narrow(-1, 8, 8), q.narrow(-1, 0, 8)], -1).transpose(1, 2);
         vec![Tensor::einsum("bktd,wkd->btw", q.attention(k, v, AttentionOptions::new()), output)]
     });
-    // A product, the halves, attention and a product.
+    // A matmul, the halves, attention and a matmul.
     assert_launches(&layer, 4);
 }
 
 #[test]
-fn split_weights_and_their_gradients_travel_beside_products() {
+fn split_weights_and_their_gradients_travel_beside_matmuls() {
     let both = split(|t| {
         let (x, weights) =
             (t.input([4096, 256], F32), Vec::from_iter((0..6).map(|_| t.input([256, 256], F32))));
@@ -254,7 +254,7 @@ fn a_ring_gives_all_ranks_the_same_causal_work_at_every_turn() {
 }
 
 #[test]
-fn offloaded_activations_travel_beside_products_and_come_back_late() {
+fn offloaded_activations_travel_beside_matmuls_and_come_back_late() {
     let both = offloading(|t| {
         let (x, weights) =
             (t.input([32_768, 8192], BF16), Vec::from_iter((0..8).map(|_| t.input([8192, 8192], BF16))));
@@ -269,8 +269,8 @@ fn offloaded_activations_travel_beside_products_and_come_back_late() {
         let beside = both.instructions[copy..]
             .iter()
             .take_while(|i| i.stream != Stream::Main || !i.after.contains(&copy));
-        let products = beside.filter(|i| matches!(i.action, Action::Matmul(_))).count();
-        // A copy takes as long as two products, and may queue behind the others.
-        assert!((2..=2 * out.len()).contains(&products), "{products} beside {copy} in {both}");
+        let matmuls = beside.filter(|i| matches!(i.action, Action::Matmul(_))).count();
+        // A copy takes as long as two matmuls, and may queue behind the others.
+        assert!((2..=2 * out.len()).contains(&matmuls), "{matmuls} beside {copy} in {both}");
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     dtype::DType,
     error::{Error, Result},
     ir::{
-        dag::Output,
+        dag::GraphOutput,
         graph::{Graph, Node, op::Op},
         size::Symbol,
     },
@@ -37,10 +37,10 @@ pub(crate) struct Traced {
 /// Traces `body`, which declares the inputs, calls the user's function and lists the outputs, each with
 /// the position of the input that it updates. The first mistake made in it is the error.
 pub(crate) fn trace(
-    body: impl FnOnce(&mut Inputs) -> Result<Vec<(Tensor, Option<usize>)>>,
+    body: impl FnOnce(&mut Declarations) -> Result<Vec<(Tensor, Option<usize>)>>,
 ) -> Result<Traced> {
     let outer = replace(Some(Tracer::new()));
-    let outputs = panic::catch_unwind(AssertUnwindSafe(|| body(&mut Inputs(()))));
+    let outputs = panic::catch_unwind(AssertUnwindSafe(|| body(&mut Declarations(()))));
     let tracer = replace(outer).ok_or_else(|| Error::internal("a trace ended twice"))?;
     // A panic that follows a mistake is most likely its consequence, such as indexing an empty shape.
     if let Some(mistake) = tracer.mistake {
@@ -50,9 +50,9 @@ pub(crate) fn trace(
 }
 
 /// Declares what a traced function is given. Symbols and inputs are numbered in the order of the calls.
-pub(crate) struct Inputs(());
+pub(crate) struct Declarations(());
 
-impl Inputs {
+impl Declarations {
     /// Gives the mesh whose axes the function may name.
     pub fn mesh(&mut self, mesh: &Mesh) {
         change(|tracer| tracer.mesh = mesh.clone());
@@ -100,7 +100,7 @@ impl Tracer {
             if let Some(input) = updates {
                 self.check_update(input, tensor)?;
             }
-            self.graph.outputs.push(Output { node, updates });
+            self.graph.outputs.push(GraphOutput { node, updates });
         }
         let reported = self.report_sizes();
         self.settle_draws(&self.graph.output_nodes())?;

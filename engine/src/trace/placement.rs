@@ -79,7 +79,7 @@ impl Placement {
                 (_, old) if old != Replicate => "that axis is named twice".into(),
                 (Only(at), _) if at >= mesh.sizes()[axis] => format!("it has no coordinate {at}"),
                 (Partial(_), _) if dtype == DType::Bool => "bools cannot be reduced".into(),
-                (Partial(op), _) if layout.pending().is_some_and(|other| other != op) => {
+                (Partial(op), _) if layout.partial().is_some_and(|other| other != op) => {
                     "reductions of two kinds cannot be pending together".into()
                 }
                 _ => return Ok(layout.with(axis, *placement)),

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     dtype::DType,
     error::Result,
-    ir::{dag::Output, graph::op::Op, size::Symbol},
+    ir::{dag::GraphOutput, graph::op::Op, size::Symbol},
 };
 
 impl Tracer {
@@ -47,7 +47,7 @@ impl Tracer {
                 || extents.any(|extent| extent.uses(|var| (var.role, var.id) == (Role::Size, size.symbol)))
         };
         let needed: Vec<_> = self.data_sizes.all.iter().filter(is_needed).collect();
-        graph.outputs.extend(needed.iter().map(|size| Output { node: size.setter, updates: None }));
+        graph.outputs.extend(needed.iter().map(|size| GraphOutput { node: size.setter, updates: None }));
         needed.iter().map(|size| size.symbol).collect()
     }
 }

@@ -222,7 +222,7 @@ fn cut(now: &Layout, goal: &Layout) -> Option<(Move, usize)> {
 
 /// Completes at once all reductions that `goal` neither keeps pending nor scatters.
 fn all_reduce(now: &Layout, goal: &Layout) -> Option<(Move, Axes)> {
-    let op = now.pending()?;
+    let op = now.partial()?;
     let is_due = |&&(placement, axis): &&(Placement, usize)| {
         let wanted = goal.placement(axis);
         placement == Placement::Partial(op) && wanted != placement && !matches!(wanted, Placement::Shard(_))

@@ -13,7 +13,7 @@ fn layouts(axes: usize) -> Vec<Layout> {
         let changes = |layout: Layout| {
             let placements = [Replicate, Shard(0), Shard(1), Only(1), Partial(Sum), Partial(Max)].into_iter();
             let allowed =
-                |&to: &Placement| !matches!((to, layout.pending()), (Partial(a), Some(b)) if a != b);
+                |&to: &Placement| !matches!((to, layout.partial()), (Partial(a), Some(b)) if a != b);
             let on_each_axis = |to| (0..axes).map(move |axis| (axis, to));
             let pairs = placements.filter(allowed).flat_map(on_each_axis);
             pairs.map(|(axis, to)| layout.clone().with(axis, to)).collect::<Vec<_>>()
@@ -29,11 +29,11 @@ fn layouts(axes: usize) -> Vec<Layout> {
 fn is_legal(ReshardStep { action, axes, from, to }: &ReshardStep) -> bool {
     axes.iter().all(|&axis| match *action {
         Move::Slice(_) => from.placement(axis) == Replicate,
-        Move::Unreduce(op) => from.placement(axis) == Replicate && from.pending().is_none_or(|p| p == op),
+        Move::Unreduce(op) => from.placement(axis) == Replicate && from.partial().is_none_or(|p| p == op),
         Move::AllReduce(op) | Move::ReduceScatter(op, _) => from.placement(axis) == Partial(op),
         Move::AllGather(dim) => from.axes(dim).last() == Some(axis),
         Move::AllToAll { join, cut } => from.axes(join).last() == Some(axis) && join != cut,
-        Move::Exchange => from.pending() == to.pending() && !matches!(from.placement(axis), Partial(_)),
+        Move::Exchange => from.partial() == to.partial() && !matches!(from.placement(axis), Partial(_)),
     })
 }
 
@@ -100,7 +100,7 @@ fn one_exchange_replaces_a_detour() {
 #[test]
 fn the_price_of_a_transfer_counts_its_pieces() {
     let mesh = Mesh::parse("a=2,b=3,c=2", None).unwrap();
-    let layouts: Vec<_> = layouts(3).into_iter().filter(|layout| layout.pending().is_none()).collect();
+    let layouts: Vec<_> = layouts(3).into_iter().filter(|layout| layout.partial().is_none()).collect();
     for (from, to) in layouts.iter().flat_map(|from| layouts.iter().map(move |to| (from, to))).step_by(7) {
         let transfer = Transfer::between(from, to, &[7i128, 5]);
         let piece = |sender: usize, receiver: usize| {

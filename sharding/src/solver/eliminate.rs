@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BinaryHeap, rc::Rc};
 
 use smallvec::SmallVec;
 
-use super::tables::{Minimum, TableId, Tables, Term};
+use super::tables::{Minimum, Summand, TableId, Tables};
 use crate::Cost;
 
 /// A few variables or tables.
@@ -241,7 +241,7 @@ impl Pass {
 
 impl Table {
     /// This as a term of a sum over `scope`. Its variables outside that are fixed at their `values`.
-    fn term(&self, scope: &[usize], domains: &[usize], values: &[usize]) -> Term {
+    fn term(&self, scope: &[usize], domains: &[usize], values: &[usize]) -> Summand {
         let mut steps: SmallVec<[_; 4]> = scope.iter().map(|&v| (domains[v], 0)).collect();
         let (mut start, mut stride) = (0, 1);
         for &variable in self.variables.iter().rev() {
@@ -251,6 +251,6 @@ impl Table {
             }
             stride *= domains[variable];
         }
-        Term { table: self.costs, start, steps }
+        Summand { table: self.costs, start, steps }
     }
 }

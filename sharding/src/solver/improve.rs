@@ -127,7 +127,7 @@ impl Prices<'_> {
             candidates[id] = (0..menus[id].len()).min_by_key(moving).unwrap_or(0);
             let made = outline.made(id, &menus[outline.producer(id)][candidates[outline.producer(id)]]);
             let made = Some(made).filter(|&made| made != ANY).map(|made| self.layout(made));
-            let complete = made.filter(|made| made.pending().is_some()).map(Layout::completed);
+            let complete = made.filter(|made| made.partial().is_some()).map(Layout::completed);
             let complete = complete.map(|layout| self.id(layout));
             shared[id] = shareable[id].iter().position(|&layout| layout == complete).unwrap_or(0);
         }

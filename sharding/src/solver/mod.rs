@@ -49,7 +49,7 @@ pub enum Origin {
     /// It is its operand, in any layout.
     Result {
         /// Whether a reduction may stay pending.
-        pending: bool,
+        may_be_partial: bool,
     },
 }
 

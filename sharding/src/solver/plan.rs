@@ -144,7 +144,7 @@ impl Prices<'_> {
                 .map(|(&v, candidate)| self.cargo(v).cost(&candidate.steps) * self.trips(v));
             let own = match &value.origin {
                 Origin::Computed(rules) => self.op(id, &rules[choice.rule], &choice.strategy),
-                Origin::Result { pending: false } => self.reading(&choice.layout),
+                Origin::Result { may_be_partial: false } => self.reading(&choice.layout),
                 _ => 0,
             };
             own + moves.sum::<Cost>()

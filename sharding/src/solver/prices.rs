@@ -129,7 +129,7 @@ impl<'a> Prices<'a> {
         let mut id_of = |layout: &Layout| self.id(layout.only(|axis| known.contains(&axis)));
         let (need, made) = match &value.origin {
             Origin::Fixed { operand, result } => (id_of(operand), id_of(result)),
-            Origin::Result { pending: false } => (SETTLED, ANY),
+            Origin::Result { may_be_partial: false } => (SETTLED, ANY),
             _ => (ANY, ANY),
         };
         let new = || {
@@ -162,7 +162,7 @@ impl<'a> Prices<'a> {
     fn steering(&self, id: usize, candidate: &Candidate) -> Cost {
         let (life, made) = (self.outline.values[id].life, self.layout(self.outline.made(id, candidate)));
         // Other things being equal, complete a reduction early: rounding then matches one rank's best.
-        let pending = Cost::from(made.pending().is_some());
+        let pending = Cost::from(made.partial().is_some());
         // And split an argument, rather than slice it.
         let unsplit =
             if life == Life::Long { self.outline.mesh.sizes().len() - candidate.strategy.len() } else { 0 };

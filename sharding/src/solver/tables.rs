@@ -16,7 +16,7 @@ pub(super) struct TableId(u32);
 
 /// A table as a term of a sum over some variables.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Term {
+pub(super) struct Summand {
     pub table: TableId,
     /// Its entry for the first value of each.
     pub start: usize,
@@ -35,7 +35,7 @@ pub(super) struct Minimum {
 pub(super) struct Tables {
     all: Vec<Rc<[Cost]>>,
     ids: FxHashMap<Rc<[Cost]>, TableId>,
-    minima: FxHashMap<Vec<Term>, Minimum>,
+    minima: FxHashMap<Vec<Summand>, Minimum>,
 }
 
 impl Tables {
@@ -54,12 +54,12 @@ impl Tables {
     }
 
     /// Minimises the sum of `terms`, whose variables have these numbers of values.
-    pub fn minimise(&mut self, terms: Vec<Term>, domains: &[usize]) -> Minimum {
+    pub fn minimise(&mut self, terms: Vec<Summand>, domains: &[usize]) -> Minimum {
         if let Some(known) = self.minima.get(&terms) {
             return known.clone();
         }
         let mut sums = vec![0; domains.iter().product()];
-        for Term { table, start, steps } in &terms {
+        for Summand { table, start, steps } in &terms {
             add_strided(&mut sums, &self.all[table.0 as usize][*start..], steps);
         }
         let least = |row: &[Cost]| row.iter().copied().zip(0..).min().unwrap_or_default();

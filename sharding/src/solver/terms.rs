@@ -23,7 +23,7 @@ fn firsts<K: Hash + Eq>(keys: impl Iterator<Item = K>) -> Vec<usize> {
 
 /// All that a table depends on. Each number stands for the first value that is equal in that respect.
 #[derive(PartialEq, Eq, Hash)]
-enum Signature {
+enum TableKey {
     Own {
         menu: usize,
     },
@@ -54,20 +54,19 @@ impl Prices<'_> {
         let mut problem =
             Problem::new(menus.iter().map(Vec::len).chain(shareable.iter().map(Vec::len)).collect());
         let mut tables = FxHashMap::default();
-        let mut add = |signature, variables: &[usize], price: &mut dyn FnMut(&mut Problem) -> _| match tables
-            .get(&signature)
-        {
-            Some(&Some(table)) => problem.add_again(variables, table),
-            Some(None) => {}
-            None => _ = tables.insert(signature, price(&mut problem)),
-        };
+        let mut add =
+            |key, variables: &[usize], price: &mut dyn FnMut(&mut Problem) -> _| match tables.get(&key) {
+                Some(&Some(table)) => problem.add_again(variables, table),
+                Some(None) => {}
+                None => _ = tables.insert(key, price(&mut problem)),
+            };
         for value in 0..count {
             let (maker, shared, shareable) = (outline.decider(value), count + value, &shareable[value]);
             let made = |candidate: usize| outline.made(value, &menus[maker][candidate]);
-            add(Signature::Own { menu: menu[value] }, &[value], &mut |problem| {
+            add(TableKey::Own { menu: menu[value] }, &[value], &mut |problem| {
                 problem.add([value], |[candidate]| menus[value][candidate].cost)
             });
-            add(Signature::Shared { value: kind[value] }, &[maker, shared], &mut |problem| {
+            add(TableKey::Shared { value: kind[value] }, &[maker, shared], &mut |problem| {
                 let cost = |[candidate, to]: [usize; 2]| {
                     shareable[to].map_or(0, |to| self.fetch(value, made(candidate), to))
                 };
@@ -75,32 +74,28 @@ impl Prices<'_> {
             });
             for &user in &outline.users[value] {
                 let (decider, operands) = (outline.decider(user), &outline.values[user].operands);
-                let signature = Signature::Use {
+                let key = TableKey::Use {
                     value: kind[value],
                     user: making(user),
                     is_like: decider != user,
                     positions: (0..operands.len()).filter(|&at| operands[at] == value).collect(),
                     has_one_maker: decider == maker,
                 };
-                add(
-                    signature,
-                    &[maker, shared, decider][..if decider == maker { 2 } else { 3 }],
-                    &mut |problem| {
-                        let mut cost = |[candidate, from, wanted]: [usize; 3]| {
-                            let needs: SmallVec<[_; 2]> =
-                                self.needs(value, user, &menus[decider][wanted]).collect();
-                            needs
-                                .into_iter()
-                                .map(|need| self.take(value, made(candidate), shareable[from], need).0)
-                                .sum()
-                        };
-                        match decider == maker {
-                            true => problem
-                                .add([maker, shared], |[candidate, from]| cost([candidate, from, candidate])),
-                            false => problem.add([maker, shared, decider], cost),
-                        }
-                    },
-                );
+                add(key, &[maker, shared, decider][..if decider == maker { 2 } else { 3 }], &mut |problem| {
+                    let mut cost = |[candidate, from, wanted]: [usize; 3]| {
+                        let needs: SmallVec<[_; 2]> =
+                            self.needs(value, user, &menus[decider][wanted]).collect();
+                        needs
+                            .into_iter()
+                            .map(|need| self.take(value, made(candidate), shareable[from], need).0)
+                            .sum()
+                    };
+                    match decider == maker {
+                        true => problem
+                            .add([maker, shared], |[candidate, from]| cost([candidate, from, candidate])),
+                        false => problem.add([maker, shared, decider], cost),
+                    }
+                });
             }
         }
         problem

@@ -15,7 +15,7 @@ const MAX_BYTES_PER_TOKEN: usize = 64;
 pub const NO_TOKENIZER: &str = "the model has no tokenizer.json, so it needs --prompt-ids";
 
 /// One flag's worth of prompts.
-pub enum Source {
+pub enum PromptSource {
     Text(String),
     Ids(Vec<u32>),
     File(PathBuf),
@@ -30,20 +30,20 @@ pub struct Encoder<'a> {
 
 impl Encoder<'_> {
     /// The ids of every prompt, in order. Without sources, they come from standard input.
-    pub fn encode(&self, sources: &[Source]) -> Result<Vec<Vec<u32>>> {
+    pub fn encode(&self, sources: &[PromptSource]) -> Result<Vec<Vec<u32>>> {
         if sources.is_empty() {
             if io::stdin().is_terminal() {
                 return Err("there is no prompt; give --prompt, --prompt-ids or --prompt-file".into());
             }
-            return self.encode(&[Source::File("-".into())]);
+            return self.encode(&[PromptSource::File("-".into())]);
         }
         let mut prompts = Vec::new();
         for source in sources {
             let place = format!("prompt {}", prompts.len() + 1);
             match source {
-                Source::Text(text) => prompts.push(self.text(&place, text)?),
-                Source::Ids(ids) => prompts.push(self.checked(&place, ids.clone())?),
-                Source::File(path) => {
+                PromptSource::Text(text) => prompts.push(self.text(&place, text)?),
+                PromptSource::Ids(ids) => prompts.push(self.checked(&place, ids.clone())?),
+                PromptSource::File(path) => {
                     for (place, text) in lines::read(path)? {
                         prompts.push(self.text(&place, &text)?);
                     }

@@ -7,7 +7,7 @@ use shardstep_sharding::{Expr, Role};
 use super::{
     bucket::Bucket,
     exchange, gemm,
-    legs::HostLeg,
+    legs::Leg,
     memory::GpuBlock,
     pool::SharedPool,
     sequence::{Addresses, Sequence},
@@ -29,7 +29,7 @@ pub(super) struct CudaExecutable {
     /// The sizes that choose a bucket, which are the same on all ranks.
     bucketed: Vec<usize>,
     regions: Vec<CaptureRegion>,
-    legs: Vec<HostLeg>,
+    legs: Vec<Leg>,
     /// The sizes, and then the counts of the collective that is running.
     sizes: Block,
     /// What `sizes` holds.
@@ -76,7 +76,7 @@ impl CudaExecutable {
             _ => instruction.choice.kind != KernelKind::Copy,
         };
         let (regions, legs) =
-            (program.regions(pool.rank.options().capture, repeatable), HostLeg::all(pool, &program)?);
+            (program.regions(pool.rank.options().capture, repeatable), Leg::all(pool, &program)?);
         Ok(CudaExecutable {
             variants: Vec::new(),
             bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
@@ -171,11 +171,11 @@ impl CudaExecutable {
         }
     }
 
-    fn leg(&self, at: usize) -> &HostLeg {
+    fn leg(&self, at: usize) -> &Leg {
         &self.legs[self.legs.partition_point(|leg| leg.end < at)]
     }
 
-    fn call_host(&self, instruction: &Instruction, leg: &HostLeg, call: &Invocation) -> Result {
+    fn call_host(&self, instruction: &Instruction, leg: &Leg, call: &Invocation) -> Result {
         let Action::Host(host) = &instruction.action else {
             return Err(Error::internal("no call on the host"));
         };

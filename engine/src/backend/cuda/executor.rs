@@ -7,7 +7,7 @@ use shardstep_device::Address;
 use super::{
     executable::CudaExecutable,
     memory::GpuBlock,
-    moves::Move,
+    moves::RowCopy,
     pool::{GpuPool, SharedPool},
 };
 use crate::{
@@ -53,7 +53,7 @@ impl Executor for SharedPool {
                 let span = (rows - 1).saturating_mul(pitch).saturating_add(bytes);
                 block.range(offset, span).map(|address| (address, pitch))
             };
-            let rows = Move { from: locate(source, reads)?, to: locate(target, writes)?, bytes, rows };
+            let rows = RowCopy { from: locate(source, reads)?, to: locate(target, writes)?, bytes, rows };
             // SAFETY: the rows lie in the two blocks.
             unsafe { self.queue.transfer(rows, &[], &[from, to]) }?;
         }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// All ranks have the same number of these, though perhaps not the same instructions.
-pub(super) struct HostLeg {
+pub(super) struct Leg {
     /// The position of the call that ends it, or of the program's end.
     pub end: usize,
     /// On any rank.
@@ -22,9 +22,9 @@ fn is_host(instruction: &Instruction) -> bool {
     matches!(instruction.action, Action::Host(_))
 }
 
-impl HostLeg {
+impl Leg {
     /// All ranks call this together.
-    pub fn all(pool: &GpuPool, program: &Program) -> Result<Vec<HostLeg>> {
+    pub fn all(pool: &GpuPool, program: &Program) -> Result<Vec<Leg>> {
         let (all, mut start) = (&program.instructions, 0);
         let leg = |own: &[Instruction]| {
             start += own.len() + 1;
@@ -37,7 +37,7 @@ impl HostLeg {
                     format!("{first} or one of the next {} collectives in {}", rest.len(), program.name)
                 }
             };
-            HostLeg { end: start - 1, has_collectives: !collectives.is_empty(), name: name.into() }
+            Leg { end: start - 1, has_collectives: !collectives.is_empty(), name: name.into() }
         };
         let mut legs: Vec<_> = all.split(is_host).map(leg).collect();
         // A loop around a call jumps from one leg into another.

@@ -17,7 +17,7 @@ const THREADS: u32 = 512;
 
 /// `rows` runs of `bytes` bytes, none of them empty. Each pair is an address and a row pitch.
 #[derive(Clone, Copy)]
-pub(super) struct Move {
+pub(super) struct RowCopy {
     pub from: (Address, usize),
     pub to: (Address, usize),
     pub bytes: usize,
@@ -43,12 +43,12 @@ impl Moves {
     ///
     /// # Safety
     /// Its rows must lie in `blocks`, which are freed in the order of `stream`.
-    pub unsafe fn push(&mut self, stream: &Stream, rows: Move, data: &[u8], blocks: &[&Block]) -> Result {
+    pub unsafe fn push(&mut self, stream: &Stream, rows: RowCopy, data: &[u8], blocks: &[&Block]) -> Result {
         let data_words = data.len().div_ceil(size_of::<u64>());
         if self.tape.len() + HEADER + data_words > TAPE_WORDS {
             self.flush(stream)?;
         }
-        let Move { from, to, bytes, rows } = rows;
+        let RowCopy { from, to, bytes, rows } = rows;
         self.tape.extend([to.0, to.1 as u64, from.0, from.1 as u64, bytes as u64, rows as u64]);
         let start = self.tape.len();
         self.tape.resize(start + data_words, 0);

@@ -11,7 +11,7 @@ use super::{
     faults::Faults,
     kernels::Kernels,
     memory::{Allocator, GpuBlock},
-    moves::{MOST_COPIED_BYTES, MOST_WRITTEN_BYTES, Move},
+    moves::{MOST_COPIED_BYTES, MOST_WRITTEN_BYTES, RowCopy},
     queue::WorkQueue,
     staging::Staging,
     trips::Verdict,
@@ -50,7 +50,7 @@ impl GpuPool {
         // SAFETY: the range lies in the block.
         unsafe {
             if data.len() <= MOST_WRITTEN_BYTES {
-                let rows = Move { from: (0, 0), to: (address, 0), bytes: data.len(), rows: 1 };
+                let rows = RowCopy { from: (0, 0), to: (address, 0), bytes: data.len(), rows: 1 };
                 self.queue.transfer(rows, data, &[to])?;
             } else {
                 self.staging.upload(&self.queue, data, address)?;

@@ -13,7 +13,7 @@ use std::{
 use shardstep_device::{Event, Stream};
 use shardstep_launch::Rank;
 
-use super::moves::{MOST_COPIED_BYTES, Move, Moves};
+use super::moves::{MOST_COPIED_BYTES, Moves, RowCopy};
 use crate::{backend::executor::Block, error::Result};
 
 /// Numbers a stretch of the stream's work, from 1. An event marks the end of each.
@@ -100,7 +100,7 @@ impl WorkQueue {
     ///
     /// # Safety
     /// The rows must lie in `blocks`, which belong to this queue's pool.
-    pub unsafe fn transfer(&self, rows: Move, data: &[u8], blocks: &[&Block]) -> Result {
+    pub unsafe fn transfer(&self, rows: RowCopy, data: &[u8], blocks: &[&Block]) -> Result {
         // SAFETY: the caller vouches for the rows, and blocks are freed in the order of this stream.
         unsafe {
             match rows.bytes.saturating_mul(rows.rows) {

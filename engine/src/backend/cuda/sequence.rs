@@ -7,7 +7,7 @@ use shardstep_device::{Address, Condition, Function, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, launch::KernelLaunch, loop_test::Driver},
+    codegen::{self, launch::KernelLaunch, loop_test::LoopDriver},
     exchange,
     fork::Fork,
     gemm::LibraryGemm,
@@ -363,7 +363,10 @@ fn stream_op(
     let Instruction { action, choice, .. } = &program.instructions[index];
     if let Some(test) = action.loop_test() {
         let kernel = |driver| codegen::test_loop(program, index, test, driver, pool.kernels.target());
-        return Ok(Some(StreamOp::LoopTest(kernel(Driver::Host), in_graph.then(|| kernel(Driver::Graph)))));
+        return Ok(Some(StreamOp::LoopTest(
+            kernel(LoopDriver::Host),
+            in_graph.then(|| kernel(LoopDriver::Graph)),
+        )));
     }
     if let Action::Host(_) = action {
         return Ok(None);

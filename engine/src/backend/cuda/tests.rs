@@ -63,7 +63,7 @@ fn program() -> Program {
     let len = MOST_ROWS * WIDTH;
     let buffer = |len, place| Buffer { dtype: DType::F32, len, place, base: None };
     let operand = |buffer, strides: [usize; 3]| Strided { buffer, offset: 0.into(), strides: strides.into() };
-    let product = |from, to| {
+    let matmul = |from, to| {
         let (lhs, rhs, out) =
             (operand(from, [WIDTH, 0, 1]), operand(1, [0, 1, WIDTH]), operand(to, [WIDTH, 1, 0]));
         Action::Matmul(Matmul::new(vec![rows.clone(), WIDTH.into(), WIDTH.into()], 1, [lhs, rhs, out]))
@@ -94,7 +94,7 @@ fn program() -> Program {
             buffer(len, Place::Result(0)),
             buffer(len, Place::Result(1)),
         ],
-        instructions: [product(0, 2), product(2, 3), sum]
+        instructions: [matmul(0, 2), matmul(2, 3), sum]
             .map(|action| Instruction::new(action, source.clone()))
             .into(),
         inputs: vec![0, 1],
@@ -227,7 +227,7 @@ fn gpu_a_failed_capture_leaves_the_pool_usable() {
     let work = |rank: &Rc<Rank>, pool: &dyn Executor| {
         let mut shifter = Shifter::new(pool)?;
         shifter.check(rank, pool, 8)?;
-        // The collective refuses these, after the products have been recorded.
+        // The collective refuses these, after the matmuls have been recorded.
         let results = [0, 0].map(|result| shifter.results[result].clone());
         let failure = shifter.executable.prepare(&Invocation {
             inputs: &shifter.inputs,

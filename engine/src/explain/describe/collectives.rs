@@ -4,7 +4,7 @@ use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer};
 
 use super::seconds;
 use crate::{
-    explain::{Collective, Rival},
+    explain::{CollectiveRow, Rival},
     ir::graph::{
         Node,
         op::{MapOp, Op},
@@ -14,7 +14,7 @@ use crate::{
 
 impl ShardingPlan {
     /// The collectives that bring a task its operands, and the exchange within it.
-    pub(super) fn collectives(&self, task: &Task) -> Vec<Collective> {
+    pub(super) fn collectives(&self, task: &Task) -> Vec<CollectiveRow> {
         let mut all = Vec::new();
         for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
             let steps = reshard.steps.iter().filter(|step| step.travels());
@@ -43,7 +43,7 @@ impl ShardingPlan {
     }
 
     /// The sends between two stages, or those of a whole round of a ring.
-    fn own_collective(&self, task: &Task) -> Option<Collective> {
+    fn own_collective(&self, task: &Task) -> Option<CollectiveRow> {
         let (node, mesh) = (self.node(task), self.module.whole_mesh());
         let operand = |at: usize| self.node(&self.tasks[task.operands[at]]);
         let shard = |at: usize| {
@@ -68,7 +68,7 @@ impl ShardingPlan {
             ReshardStep { action: Move::Exchange, axes: [axis][..].into(), from, to },
             bytes.on_first_rank(&self.sizes) as u128,
         );
-        Some(Collective {
+        Some(CollectiveRow {
             kind,
             bytes: self.module.graph.show(&(bytes * times)),
             moved_bytes: once * times as u128,
@@ -84,18 +84,18 @@ impl ShardingPlan {
         operand: &Task,
         user: &Task,
         runner_up: &Option<RunnerUp>,
-    ) -> Collective {
+    ) -> CollectiveRow {
         let reduces = matches!(step.action, Move::AllReduce(_) | Move::ReduceScatter(..));
         let cause = if reduces { self.start_of_reduction(operand) } else { user };
         let node = self.node(operand);
         let times = self.trips(node.source.within);
-        let collective = Collective { times, ..self.collective(step, node, cause, runner_up) };
+        let collective = CollectiveRow { times, ..self.collective(step, node, cause, runner_up) };
         if step.action == Move::Exchange {
             return self.exchange(&Transfer::between(&step.from, &step.to, &node.shape), collective, node);
         }
         let shape: Vec<_> = node.shape.iter().map(|size| size.on_first_rank(&self.sizes)).collect();
         let cargo = self.cargo(node, &shape);
-        Collective {
+        CollectiveRow {
             bytes: self
                 .module
                 .graph
@@ -116,7 +116,7 @@ impl ShardingPlan {
     }
 
     /// `collective`, with the bytes of the busiest sender of `transfer`.
-    fn exchange(&self, transfer: &Transfer, collective: Collective, node: &Node) -> Collective {
+    fn exchange(&self, transfer: &Transfer, collective: CollectiveRow, node: &Node) -> CollectiveRow {
         let (mesh, priced) =
             (self.module.whole_mesh(), transfer.evaluate(&|size| size.on_first_rank(&self.sizes)));
         let sender = priced.traffic(mesh).sender;
@@ -125,7 +125,7 @@ impl ShardingPlan {
             receivers.filter_map(|(_, receiver)| transfer.piece(&mesh.coords(sender), &receiver, mesh));
         let elements: Expr = pieces.map(|runs| runs.into_iter().map(|run| run.len).product::<Expr>()).sum();
         let moved_bytes = self.cargo(node, &[]).transfer_bytes(&priced);
-        Collective {
+        CollectiveRow {
             bytes: self.module.graph.show(&(elements * node.dtype.bytes())),
             moved_bytes,
             seconds: seconds(self.module.target.costs.exchange(&transfer.axes, moved_bytes)),
@@ -140,9 +140,9 @@ impl ShardingPlan {
         moved: &Node,
         cause: &Task,
         runner_up: &Option<RunnerUp>,
-    ) -> Collective {
+    ) -> CollectiveRow {
         let (mesh, source) = (self.module.whole_mesh(), &self.node(cause).source);
-        Collective {
+        CollectiveRow {
             kind: step.collective().unwrap_or_default(),
             axes: step.axes.iter().map(|&axis| mesh.names()[axis].clone()).collect(),
             tensor: self.type_of(moved),
@@ -153,7 +153,7 @@ impl ShardingPlan {
             scope: source.scope.to_string(),
             moves_input: self.input_behind(moved).map(str::to_owned),
             runner_up: runner_up.as_ref().map(|rival| self.rival(rival)),
-            ..Collective::default()
+            ..CollectiveRow::default()
         }
     }
 
@@ -174,7 +174,7 @@ impl ShardingPlan {
     fn start_of_reduction<'t>(&'t self, mut task: &'t Task) -> &'t Task {
         loop {
             let mut operands = task.operands.iter().zip(&task.choice.operands);
-            match operands.rfind(|(_, reshard)| reshard.steps.is_empty() && reshard.from.pending().is_some())
+            match operands.rfind(|(_, reshard)| reshard.steps.is_empty() && reshard.from.partial().is_some())
             {
                 Some((&operand, _)) if !matches!(self.node(&self.tasks[operand]).op, Op::Input(_)) => {
                     task = &self.tasks[operand]

@@ -8,9 +8,9 @@ use std::collections::HashSet;
 use shardstep_sharding::{Cost, Layout, Life, ReshardStep, SECOND};
 
 use super::{
-    Report, Tensor,
+    Report, TensorRow,
     kernels::KernelTable,
-    memory::{Memory, bytes_text},
+    memory::{MemoryReport, bytes_text},
 };
 use crate::{
     explain,
@@ -29,7 +29,7 @@ pub(super) fn seconds(cost: Cost) -> f64 {
 }
 
 impl ShardingPlan {
-    pub(crate) fn report(&self, memories: &[Memory], kernels: KernelTable) -> Report {
+    pub(crate) fn report(&self, memories: &[MemoryReport], kernels: KernelTable) -> Report {
         let (graph, module) = (&self.module.graph, &self.module);
         let axes = module
             .whole_mesh()
@@ -37,7 +37,7 @@ impl ShardingPlan {
             .iter()
             .zip(module.whole_mesh().sizes())
             .zip(&module.target.costs.links);
-        let axes = axes.map(|((name, &size), link)| explain::Axis {
+        let axes = axes.map(|((name, &size), link)| explain::AxisRow {
             name: name.clone(),
             size,
             latency_seconds: seconds(link.latency),
@@ -45,7 +45,7 @@ impl ShardingPlan {
         });
         let sizes =
             graph.symbols.iter().zip(&self.sizes).enumerate().filter(|(id, _)| !graph.is_counter(*id));
-        let sizes = sizes.map(|(_, (symbol, &priced_at))| explain::Size {
+        let sizes = sizes.map(|(_, (symbol, &priced_at))| explain::SizeRow {
             name: symbol.name.clone(),
             min: symbol.min,
             max: symbol.range().end(),
@@ -53,15 +53,19 @@ impl ShardingPlan {
             priced_at,
         });
         let inputs =
-            graph.inputs.iter().zip(&self.inputs).enumerate().map(|(input, ((node, path), layout))| Tensor {
-                planned: module.parameters[input].is_open,
-                ..self.tensor(path.clone(), &graph.nodes[*node], layout)
+            graph.inputs.iter().zip(&self.inputs).enumerate().map(|(input, ((node, path), layout))| {
+                TensorRow {
+                    planned: module.parameters[input].is_open,
+                    ..self.tensor(path.clone(), &graph.nodes[*node], layout)
+                }
             });
         let outputs =
-            graph.outputs.iter().zip(&self.outputs).enumerate().map(|(position, (output, layout))| Tensor {
-                updates: output.updates.map(|input| graph.inputs[input].1.clone()),
-                planned: output.updates.is_none(),
-                ..self.tensor(position.to_string(), &graph.nodes[output.node], layout)
+            graph.outputs.iter().zip(&self.outputs).enumerate().map(|(position, (output, layout))| {
+                TensorRow {
+                    updates: output.updates.map(|input| graph.inputs[input].1.clone()),
+                    planned: output.updates.is_none(),
+                    ..self.tensor(position.to_string(), &graph.nodes[output.node], layout)
+                }
             });
         let pipeline = self.pipeline(memories);
         Report {
@@ -83,10 +87,10 @@ impl ShardingPlan {
         format!("{}[{}]", node.dtype, shape.join(", "))
     }
 
-    fn tensor(&self, name: String, node: &Node, layout: &Layout) -> Tensor {
+    fn tensor(&self, name: String, node: &Node, layout: &Layout) -> TensorRow {
         let mesh = self.module.whole_mesh();
         let names = |dim| layout.axes(dim).map(|axis| mesh.names()[axis].clone()).collect();
-        Tensor {
+        TensorRow {
             name,
             dtype: node.dtype.to_string(),
             shape: node.shape.iter().map(|size| self.module.graph.show(size)).collect(),

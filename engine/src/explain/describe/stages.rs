@@ -5,15 +5,15 @@ use shardstep_sharding::Cost;
 use super::seconds;
 use crate::{
     explain::{
-        memory::Memory,
-        pipeline::{Pipeline, Slot, Stage},
+        memory::MemoryReport,
+        pipeline::{PipelineReport, SlotRow, Stage},
     },
     passes::{global::pipeline::schedule::Timing, shard::plan::ShardingPlan},
 };
 
 impl ShardingPlan {
     /// The plan's cost is that of all stages' work, which is shared out here as the chunks' own costs are.
-    pub(super) fn pipeline(&self, memories: &[Memory]) -> Option<Pipeline> {
+    pub(super) fn pipeline(&self, memories: &[MemoryReport]) -> Option<PipelineReport> {
         let stages = self.module.stages.as_ref()?;
         let (schedule, count) = (&stages.schedule, stages.count());
         let timings = schedule.timings(|chunk| stages.chunks.get(chunk).map_or(0, |chunk| chunk.cost));
@@ -22,9 +22,9 @@ impl ShardingPlan {
         // Without micro-batches, one stage works at a time.
         let share = if busy == 0 { 1.0 } else { end as f64 / busy as f64 };
         let time = |time: Cost| seconds(self.cost) * (time as f64 / busy.max(1) as f64);
-        let stage = |(stage, &memory): (usize, &Memory)| {
+        let stage = |(stage, &memory): (usize, &MemoryReport)| {
             let weights = stages.chunks.iter().skip(stage).step_by(count).filter_map(|chunk| chunk.weights);
-            let slot = |&Timing { slot, start, end }: &Timing| Slot {
+            let slot = |&Timing { slot, start, end }: &Timing| SlotRow {
                 backward: slot.is_backward,
                 micro_batch: slot.micro_batch,
                 chunk: slot.chunk,
@@ -39,7 +39,7 @@ impl ShardingPlan {
                 memory,
             }
         };
-        Some(Pipeline {
+        Some(PipelineReport {
             axis: stages.mesh.names()[stages.axis].clone(),
             schedule: match (schedule.micro_batches, schedule.interleave) {
                 (0, _) => "forward only",

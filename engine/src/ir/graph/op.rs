@@ -28,6 +28,10 @@ impl Scalar {
         Scalar::Float(value.to_bits())
     }
 
+    pub fn zero(dtype: DType) -> Self {
+        if dtype.is_float() { Scalar::float(0.0) } else { Scalar::Int(0) }
+    }
+
     pub fn to_f64(self) -> f64 {
         match self {
             Scalar::Int(value) => value as f64,
@@ -119,7 +123,7 @@ impl ReduceOp {
     }
 }
 
-/// A label for each dimension of a product's operands and result, as in an einsum.
+/// A label for each dimension of a matmul's operands and result, as in an einsum.
 /// No list repeats a label, and each label is in at least two lists. One that `out` lacks is summed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Contraction {
@@ -177,7 +181,7 @@ pub(crate) struct Ring {
     pub keys: Expr,
 }
 
-/// A product in which the rows `starts[g]..ends[g]` belong to group `g`. Its inputs are two factors, and then those two
+/// A matmul in which the rows `starts[g]..ends[g]` belong to group `g`. Its inputs are two factors, and then those two
 /// `I64` lists. Each group starts where the one before it ends, and together they have all rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Grouping {
@@ -283,7 +287,7 @@ pub(crate) enum Op {
 
 impl Op {
     pub fn zeros(dtype: DType) -> Op {
-        Op::Const(if dtype.is_float() { Scalar::float(0.0) } else { Scalar::Int(0) })
+        Op::Const(Scalar::zero(dtype))
     }
 }
 

@@ -3,7 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::{Graph, Node, op::Op};
-use crate::ir::dag::{NodeId, Output};
+use crate::ir::dag::{GraphOutput, NodeId};
 
 /// The nodes of the new graph so far.
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl Graph {
         Graph {
             nodes,
             inputs: self.inputs.iter().map(|(node, path)| (input(*node), path.clone())).collect(),
-            outputs: outputs.map(|(at, old)| Output { node: output(at, old.node), ..*old }).collect(),
+            outputs: outputs.map(|(at, old)| GraphOutput { node: output(at, old.node), ..*old }).collect(),
             symbols: self.symbols.clone(),
             guards: self.guards.clone(),
             scopes: self.scopes.clone(),

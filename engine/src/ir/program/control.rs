@@ -8,7 +8,7 @@ use crate::ir::{kernel::BufferId, provenance::LoopId};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Control {
     Call(LoopCall),
-    /// Ends a leg of a body whose trips take turns.
+    /// Ends a segment of a body whose trips take turns.
     Pause,
     Test(LoopTest),
 }

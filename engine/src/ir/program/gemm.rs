@@ -1,10 +1,10 @@
-//! Merges the dimensions of a [`Matmul`] into those of a batched matrix product.
+//! Merges the dimensions of a [`Matmul`] into those of a batched matmul.
 
 use std::cmp::Reverse;
 
 use super::Matmul;
 
-/// One dimension of a product, with its stride in each operand.
+/// One dimension of a matmul, with its stride in each operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
     pub extent: usize,
@@ -14,7 +14,7 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    /// Stands in for a dimension that a product lacks.
+    /// Stands in for a dimension that a matmul lacks.
     pub const UNIT: Run = Run { extent: 1, lhs: 0, rhs: 0, out: 0 };
 
     /// Whether one step of `self` goes exactly past the end of `inner` in every operand.
@@ -88,7 +88,7 @@ mod tests {
     use crate::ir::program::Strided;
 
     /// Each dimension is `[extent, lhs stride, rhs stride, out stride]`.
-    fn product(dims: &[[usize; 4]], summed: usize) -> Option<BatchedGemm> {
+    fn matmul(dims: &[[usize; 4]], summed: usize) -> Option<BatchedGemm> {
         let column = |i: usize| dims.iter().map(|dim| dim[i]).collect::<Vec<_>>();
         let [lhs, rhs, out] = [1, 2, 3].map(|i| Strided { buffer: i, offset: 0.into(), strides: column(i) });
         let shape = column(0).into_iter().map(Into::into).collect();
@@ -113,30 +113,30 @@ mod tests {
     }
 
     #[test]
-    fn a_projection_onto_heads_is_one_product() {
+    fn a_projection_onto_heads_is_one_matmul() {
         // [2, 5, 8] by [3, 4, 8], with a dimension of extent 1 between the heads and their width.
         let dims = [[2, 40, 0, 60], [5, 8, 0, 12], [3, 0, 32, 4], [1, 7, 7, 7], [4, 0, 8, 1], [8, 1, 1, 0]];
         let (m, n, k) = (run([10, 8, 0, 12]), run([12, 0, 8, 1]), run([8, 1, 1, 0]));
-        assert_eq!(product(&dims, 1), Some(BatchedGemm { batch: vec![], m, n, k }));
+        assert_eq!(matmul(&dims, 1), Some(BatchedGemm { batch: vec![], m, n, k }));
     }
 
     #[test]
     fn padded_rows_become_a_batch_that_repeats_the_weights() {
         let dims = [[2, 40, 0, 60], [3, 8, 0, 12], [12, 0, 8, 1], [8, 1, 1, 0]];
         let [batch, m, n, k] = dims.map(run);
-        assert_eq!(product(&dims, 1), Some(BatchedGemm { batch: vec![batch], m, n, k }));
+        assert_eq!(matmul(&dims, 1), Some(BatchedGemm { batch: vec![batch], m, n, k }));
     }
 
     #[test]
     fn summed_dimensions_must_be_contiguous() {
-        assert_eq!(product(&[[4, 1, 1, 0], [3, 4, 4, 0]], 2).map(|p| p.k), Some(run([12, 1, 1, 0])));
-        assert_eq!(product(&[[3, 4, 5, 0], [4, 1, 1, 0]], 2), None);
+        assert_eq!(matmul(&[[4, 1, 1, 0], [3, 4, 4, 0]], 2).map(|p| p.k), Some(run([12, 1, 1, 0])));
+        assert_eq!(matmul(&[[3, 4, 5, 0], [4, 1, 1, 0]], 2), None);
     }
 
     #[test]
     fn missing_dimensions_have_extent_one() {
         let [m, n, k] = [Run::UNIT; 3];
-        assert_eq!(product(&[], 0), Some(BatchedGemm { batch: vec![], m, n, k }));
+        assert_eq!(matmul(&[], 0), Some(BatchedGemm { batch: vec![], m, n, k }));
     }
 
     proptest! {
@@ -146,7 +146,7 @@ mod tests {
             summed in 0..3usize,
         ) {
             dims.iter_mut().rev().take(summed).for_each(|dim| dim[3] = 0);
-            if let Some(BatchedGemm { batch, m, n, k }) = product(&dims, summed) {
+            if let Some(BatchedGemm { batch, m, n, k }) = matmul(&dims, summed) {
                 prop_assert_eq!((m.rhs, n.lhs, k.out), (0, 0, 0));
                 prop_assert_eq!(offsets(batch.into_iter().chain([m, n, k])), offsets(dims.into_iter().map(run)));
             }

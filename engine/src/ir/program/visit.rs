@@ -22,7 +22,7 @@ impl Nest {
         self.stores.iter().map(|(access, _)| access.buffer)
     }
 
-    /// The buffer of the vector that this nest's products share, if it has products.
+    /// The buffer of the vector that this nest's matmuls share, if it has matmuls.
     pub fn vector(&self) -> Option<BufferId> {
         self.values.iter().find_map(|value| match &value.def {
             Def::Dot { vector, .. } => Some(vector.buffer),
@@ -103,7 +103,7 @@ impl Action {
         }
     }
 
-    /// The multiply-adds of its matrix products, where `size` gives the value of each extent.
+    /// The multiply-adds of its matmuls, where `size` gives the value of each extent.
     pub fn multiply_adds(&self, size: &dyn Fn(&Expr) -> f64) -> f64 {
         let points = |axes: &[Axis]| axes.iter().map(|axis| size(&axis.extent)).product::<f64>();
         match self {

@@ -1,4 +1,4 @@
-//! Lets a large product of half floats add a bias and a residual to its result, which saves passes over that.
+//! Lets a large matmul of half floats add a bias and a residual to its result, which saves passes over that.
 
 use shardstep_sharding::{Expr, Role};
 
@@ -15,8 +15,8 @@ use crate::ir::{
 };
 
 /// Libraries load this many half floats at a time.
-const PACK: usize = 8;
-/// The product runs where the sum is. Moving past more instructions than this would keep its factors for too long.
+const ALIGNED: usize = 8;
+/// The matmul runs where the sum is. Moving past more instructions than this would keep its factors for too long.
 const MOST_PASSED: usize = 1;
 
 /// What a third or a fourth input of a contraction is.
@@ -39,8 +39,8 @@ impl Addend {
 
 impl Rewriter {
     /// `sum` as a contraction with a further input, if it adds to one that nothing else reads.
-    pub fn added_by_product(&mut self, sum: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
-        if sum.op != LocalOp::Map(MapOp::Add) || sum.dtype == sum.dtype.widened() {
+    pub fn added_by_matmul(&mut self, sum: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+        if sum.op != LocalOp::Map(MapOp::Add) || !sum.dtype.is_half() {
             return None;
         }
         let fits = |&side: &usize| {
@@ -76,7 +76,7 @@ impl Rewriter {
         let is_aligned = operand
             .offset
             .known()
-            .is_some_and(|offset| offset == 0 || (kind == Addend::Bias && offset % PACK as i64 == 0));
+            .is_some_and(|offset| offset == 0 || (kind == Addend::Bias && offset % ALIGNED as i64 == 0));
         let suits = match kind {
             // Elementwise work that only the sum reads is better fused with that than stored.
             Addend::Whole => {
@@ -90,22 +90,20 @@ impl Rewriter {
         suits && is_aligned && !node.inputs[2..].iter().any(is_taken)
     }
 
-    /// The first of the last dimensions that one factor gives, if this is a library's product with aligned rows.
+    /// The first of the last dimensions that one factor gives, if this is a library's matmul with aligned rows.
     fn row_of(&self, node: &LocalNode, labels: &Contraction) -> Option<usize> {
-        let product = DotDims::new(labels, &self.nodes[node.inputs[0]], &self.nodes[node.inputs[1]]);
-        let side = product.free.iter().find(|side| !side.is_empty() && labels.out.ends_with(side))?;
+        let dot = DotDims::new(labels, &self.nodes[node.inputs[0]], &self.nodes[node.inputs[1]]);
+        let side = dot.free.iter().find(|side| !side.is_empty() && labels.out.ends_with(side))?;
         let is_packed = |labels: &[usize]| {
-            let count = product.extents(labels).iter().product::<Expr>().known();
-            count.is_some_and(|count| count > 0 && count % PACK as i64 == 0)
+            let count = dot.extents(labels).iter().product::<Expr>().known();
+            count.is_some_and(|count| count > 0 && count % ALIGNED as i64 == 0)
         };
         let follows_data = node
             .shape
             .iter()
             .any(|size| size.uses(|var| var.role == Role::Size && var.id >= self.given_sizes));
-        let suits = product.batch.is_empty()
-            && !product.is_matrix_vector()
-            && is_packed(side)
-            && is_packed(&product.summed);
+        let suits =
+            dot.batch.is_empty() && !dot.is_matrix_vector() && is_packed(side) && is_packed(&dot.summed);
         (suits && !follows_data).then(|| labels.out.len() - side.len())
     }
 }

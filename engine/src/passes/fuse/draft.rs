@@ -10,7 +10,7 @@ use crate::ir::{
     local::{index_along, volume},
 };
 
-/// What all the products of one nest have in common.
+/// What all the matmuls of one nest have in common.
 #[derive(PartialEq)]
 pub(super) struct DotShape {
     /// The extent, matrix stride and vector stride of each summed axis.

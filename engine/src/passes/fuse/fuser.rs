@@ -34,7 +34,7 @@ pub(super) struct Fuser<'a> {
     pub(super) stored: Vec<Option<BufferId>>,
     /// For each node, the first that needs its buffer other than by a demand.
     pub(super) needed_at: Vec<NodeId>,
-    /// The buffers that products read as their vector.
+    /// The buffers that matmuls read as their vector.
     pub(super) vectors: HashSet<BufferId>,
     pub(super) buffers: Vec<Buffer>,
     pub(super) faults: Vec<String>,

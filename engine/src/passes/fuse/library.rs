@@ -86,10 +86,10 @@ impl<'a> Fuser<'a> {
     fn matmul(&mut self, id: NodeId, labels: &Contraction) -> Result<Action> {
         let nodes = self.nodes;
         let (lhs, rhs) = (nodes[id].inputs[0], nodes[id].inputs[1]);
-        let mut product = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
+        let mut dot = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
         let left = self.strided(lhs)?;
-        product.summed.sort_by_key(|&label| std::cmp::Reverse(stride_of(&labels.lhs, &left.strides, label)));
-        let all = [&labels.out[..], &product.summed].concat();
+        dot.summed.sort_by_key(|&label| std::cmp::Reverse(stride_of(&labels.lhs, &left.strides, label)));
+        let all = [&labels.out[..], &dot.summed].concat();
         let spread = |tensor: Strided, own: &[usize]| {
             let strides = all.iter().map(|&label| stride_of(own, &tensor.strides, label)).collect();
             Strided { strides, ..tensor }
@@ -99,7 +99,7 @@ impl<'a> Fuser<'a> {
             spread(self.strided(rhs)?, &labels.rhs),
             spread(self.strided(id)?, &labels.out),
         ];
-        let mut matmul = Matmul::new(product.extents(&all), product.summed.len(), tensors);
+        let mut matmul = Matmul::new(dot.extents(&all), dot.summed.len(), tensors);
         for &term in &nodes[id].inputs[2..] {
             let kind = Addend::of(&self.operand(term)?, &nodes[id]);
             let term = Some(spread(self.strided(term)?, &labels.out));
@@ -108,7 +108,7 @@ impl<'a> Fuser<'a> {
         Ok(Action::Matmul(matmul))
     }
 
-    /// The lookup that gives the rows of a product in groups, if that can do it while it reads them.
+    /// The lookup that gives the rows of a matmul in groups, if that can do it while it reads them.
     pub(super) fn looked_up_rows(&self, id: NodeId) -> Option<(NodeId, &'a Window)> {
         let nodes = self.nodes;
         let take =

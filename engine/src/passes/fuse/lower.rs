@@ -8,7 +8,7 @@ use super::{
     dot_dims::{DotDims, stride_of},
     draft::{Demand, DotShape, Draft},
     fuser::Fuser,
-    policy::Origin,
+    policy::LoopKind,
     views::{StridedView, beneath_views},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Each product in a nest takes registers for its weights and sums.
+/// Each matmul in a nest takes registers for its weights and sums.
 const MOST_DOTS: usize = 4;
 /// Reductions often build on each other, as those of the top elements do, and each further nest then costs a launch.
 const MOST_REDUCTIONS: usize = 16;
@@ -53,7 +53,7 @@ impl Fuser<'_> {
     pub(super) fn load(&mut self, id: NodeId, demand: &Demand) {
         let node = &self.nodes[id];
         let def = if volume(&node.shape) == 0 {
-            Def::Const(if node.dtype.is_float() { Scalar::float(0.0) } else { Scalar::Int(0) })
+            Def::Const(Scalar::zero(node.dtype))
         } else {
             Def::Load(self.access(&StridedView::whole(self.nodes, id), &demand.index))
         };
@@ -119,7 +119,8 @@ impl Fuser<'_> {
         // Parts of one shape share a nest, and so share whatever they have in common.
         let nodes = self.nodes;
         let groups = parts.chunk_by(|a, b| nodes[a.0].shape == nodes[b.0].shape);
-        let are_reduced = parts.iter().all(|(part, _)| self.traits[*part].origin == Some(Origin::Reduction));
+        let are_reduced =
+            parts.iter().all(|(part, _)| self.traits[*part].origin == Some(LoopKind::Reduction));
         for group in
             groups.flat_map(|group| group.chunks(if are_reduced { MOST_REDUCTIONS } else { MOST_DOTS }))
         {
@@ -201,20 +202,20 @@ impl Fuser<'_> {
         }))
     }
 
-    /// `None` if the nest has products already, and this one cannot run in step with them.
+    /// `None` if the nest has matmuls already, and this one cannot run in step with them.
     fn dot(&mut self, id: NodeId, labels: &Contraction, demand: &Demand) -> Result<Option<Def>> {
         let nodes = self.nodes;
         let inputs = &nodes[id].inputs;
-        let product = DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
-        let sides = [product.larger_side(), 1 - product.larger_side()];
+        let dot = DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
+        let sides = [dot.larger_side(), 1 - dot.larger_side()];
         let operands = [self.operand(inputs[sides[0]])?, self.operand(inputs[sides[1]])?];
-        let stride = |i: usize, label| stride_of(product.side(sides[i]), &operands[i].strides, label);
+        let stride = |i: usize, label| stride_of(dot.side(sides[i]), &operands[i].strides, label);
         let [mut matrix, mut vector] = [0, 1].map(|i| {
             let strides = labels.out.iter().map(|&label| stride(i, label)).collect();
             self.access(&StridedView { strides, ..operands[i].clone() }, &demand.index)
         });
         self.vectors.insert(vector.buffer);
-        let summed = product.summed.iter().map(|&l| (product.extent(l).clone(), stride(0, l), stride(1, l)));
+        let summed = dot.summed.iter().map(|&l| (dot.extent(l).clone(), stride(0, l), stride(1, l)));
         let summed = merge_runs(summed.collect());
 
         let draft = &mut self.drafts[demand.draft];

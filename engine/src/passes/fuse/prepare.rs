@@ -1,6 +1,6 @@
 //! Rewrites a rank graph so that every op finds its operands in a form that it can read.
 //!
-//! Afterwards an operand that must lie in memory is a [`StridedView`], a product for the library is made of
+//! Afterwards an operand that must lie in memory is a [`StridedView`], a matmul for the library is made of
 //! plain matrices, and each output has a buffer of its own.
 
 use std::{cmp::Reverse, collections::HashSet, ops::Range};
@@ -11,7 +11,7 @@ use super::{
     views::StridedView,
 };
 use crate::ir::{
-    dag::{NodeId, Output},
+    dag::{GraphOutput, NodeId},
     kernel::{LEAST_PADDED_ROW, MOST_VECTORS},
     local::{LocalGraph, LocalNode, LocalOp, volume},
     results::ResultGroups,
@@ -51,7 +51,7 @@ pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
 fn chosen_inputs(
     nodes: &[LocalNode],
     chosen: fn(&LocalNode) -> Range<usize>,
-    outputs: &[Output],
+    outputs: &[GraphOutput],
 ) -> Vec<bool> {
     let mut marks = vec![false; nodes.len()];
     outputs.iter().for_each(|output| marks[output.node] = true);

@@ -66,10 +66,9 @@ fn saved_for_one_reader(program: &Program) -> Vec<(BufferId, usize, usize)> {
     program.outputs.iter().for_each(|&(buffer, _)| is_kept[buffer] = true);
     let saved = |buffer: BufferId| {
         let (&[maker], &[reader]) = (&writers[buffer][..], &readers[buffer][..]) else { return None };
-        let is_product =
-            matches!(program.instructions[reader].action, Action::Matmul(_) | Action::Grouped(_));
+        let is_matmul = matches!(program.instructions[reader].action, Action::Matmul(_) | Action::Grouped(_));
         let is_saved = !is_kept[buffer] && !program.instructions[maker].source.is_backward();
-        (is_saved && is_product).then_some((buffer, maker, reader))
+        (is_saved && is_matmul).then_some((buffer, maker, reader))
     };
     let mut saved: Vec<_> = (0..writers.len()).filter_map(saved).collect();
     saved.sort_by_key(|&(_, maker, _)| maker);

@@ -91,16 +91,16 @@ impl Rewriter {
         }
         node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));
         match node.op.clone() {
-            LocalOp::Contract(labels) => self.product(node, &labels),
+            LocalOp::Contract(labels) => self.matmul(node, &labels),
             _ => self.push(node),
         }
     }
 
-    /// Reorders the tensors of a large product whose dimensions do not merge into batch, rows and columns.
-    fn product(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
+    /// Reorders the tensors of a large matmul whose dimensions do not merge into batch, rows and columns.
+    fn matmul(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
         let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
-        let mut product = DotDims::new(labels, &operands[0], &operands[1]);
-        if product.is_matrix_vector() {
+        let mut dot = DotDims::new(labels, &operands[0], &operands[1]);
+        if dot.is_matrix_vector() {
             return self.push(node);
         }
         let strides = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]).map(|o| o.strides));
@@ -109,25 +109,25 @@ impl Rewriter {
         let sort = |group: &mut Vec<usize>, side: usize| {
             group.sort_by_key(|&label| Reverse(stride_of(sides[side], &strides[side], label)));
         };
-        let larger = product.larger_side();
-        sort(&mut product.summed, larger);
-        sort(&mut product.batch, larger);
-        (0..2).for_each(|side| sort(&mut product.free[side], side));
+        let larger = dot.larger_side();
+        sort(&mut dot.summed, larger);
+        sort(&mut dot.batch, larger);
+        (0..2).for_each(|side| sort(&mut dot.free[side], side));
 
         let mut orders = sides.map(Vec::clone);
         for side in 0..2 {
-            let groups = [&product.batch[..], &product.free[side], &product.summed];
-            if !is_matrix(&product, sides[side], &strides[side], groups) {
+            let groups = [&dot.batch[..], &dot.free[side], &dot.summed];
+            if !is_matrix(&dot, sides[side], &strides[side], groups) {
                 orders[side] = groups.concat();
                 let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
                 node.inputs[side] = self.copy(reordered);
             }
         }
-        let groups = [&product.batch[..], &product.free[0], &product.free[1]];
-        let fits = is_matrix(&product, &labels.out, &storage(&node.shape).0, groups);
+        let groups = [&dot.batch[..], &dot.free[0], &dot.free[1]];
+        let fits = is_matrix(&dot, &labels.out, &storage(&node.shape).0, groups);
         let out = if fits { labels.out.clone() } else { groups.concat() };
         let [lhs, rhs] = orders;
-        node.shape = product.extents(&out);
+        node.shape = dot.extents(&out);
         node.op = LocalOp::Contract(Contraction { lhs, rhs, out: out.clone() });
         let id = self.push(node);
         if fits { id } else { self.reorder(id, &out, &labels.out) }
@@ -149,10 +149,9 @@ fn is_affine(map: &[Expr]) -> bool {
 }
 
 /// Whether each group (batch, then the two sides of a matrix) is one run of memory, and a side is dense.
-fn is_matrix(product: &DotDims, labels: &[usize], strides: &[usize], groups: [&[usize]; 3]) -> bool {
+fn is_matrix(dot: &DotDims, labels: &[usize], strides: &[usize], groups: [&[usize]; 3]) -> bool {
     let [batch, rows, columns] = groups.map(|group| {
-        let dims =
-            group.iter().map(|&label| (product.extent(label).bound(), stride_of(labels, strides, label)));
+        let dims = group.iter().map(|&label| (dot.extent(label).bound(), stride_of(labels, strides, label)));
         let dims: Vec<_> = dims.filter(|(bound, _)| *bound > 1).collect();
         let one_run = dims.windows(2).all(|pair| pair[0].1 == pair[1].0.saturating_mul(pair[1].1));
         one_run.then(|| dims.last().map_or(1, |(_, stride)| *stride))

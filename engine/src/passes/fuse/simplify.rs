@@ -6,7 +6,7 @@ use super::{rewriter::Rewriter, views::beneath_views};
 use crate::ir::{
     dag::NodeId,
     graph::op::{MapOp, ReduceOp},
-    local::{LocalNode, LocalOp, index_along, position, volume},
+    local::{LocalNode, LocalOp, index_along, position, volume, widened_from},
 };
 
 /// Moving a concatenation repeats the following ops for each part.
@@ -26,7 +26,7 @@ impl Rewriter {
             None => self
                 .past_concat(node, only_reader)
                 .or_else(|| self.unrolled(node))
-                .or_else(|| self.added_by_product(node, only_reader)),
+                .or_else(|| self.added_by_matmul(node, only_reader)),
         }
     }
 
@@ -43,12 +43,7 @@ impl Rewriter {
             LocalOp::Map(MapOp::Cast) if self.nodes[input].dtype != node.dtype => {
                 let wide;
                 (wide, index) = beneath_views(&self.nodes, input, index);
-                let LocalNode { op: LocalOp::Map(MapOp::Cast), inputs, dtype, .. } = &self.nodes[wide] else {
-                    return None;
-                };
-                Some(inputs[0]).filter(|&narrow| {
-                    self.nodes[narrow].dtype == node.dtype && *dtype == node.dtype.widened()
-                })?
+                widened_from(&self.nodes, wide, node.dtype)?
             }
             _ => return None,
         };

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Deref};
 
 use crate::ir::{
-    dag::{NodeId, Output},
+    dag::{GraphOutput, NodeId},
     local::{LocalNode, storage},
     prune::Effect,
 };
@@ -41,7 +41,7 @@ impl Nodes {
 }
 
 /// How many nodes and outputs read each node, leaving out nodes that neither an output nor an effect needs.
-pub(super) fn count_readers(nodes: &[LocalNode], outputs: &[Output]) -> Vec<usize> {
+pub(super) fn count_readers(nodes: &[LocalNode], outputs: &[GraphOutput]) -> Vec<usize> {
     let mut readers: Vec<_> = nodes.iter().map(|node| usize::from(node.op.has_effect())).collect();
     outputs.iter().for_each(|output| readers[output.node] += 1);
     for (id, node) in nodes.iter().enumerate().rev() {

@@ -30,7 +30,7 @@ pub(super) fn transform(module: &Module, chosen: &[Range<usize>]) -> Result<Modu
         graph = after("phases", phases::separate(&graph))?.into();
     }
     if module.mesh.ranks() > 1
-        && let Some(widened) = widen::widen_products(&graph)
+        && let Some(widened) = widen::widen_matmuls(&graph)
     {
         graph = after("widen", widened)?.into();
     }

@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::ir::{
-    dag::{NodeId, Output},
+    dag::{GraphOutput, NodeId},
     graph::{Graph, Node, op::Op},
     loops::LoopEdge,
     provenance::{LoopId, Phase, Provenance},
@@ -19,7 +19,7 @@ pub(super) fn separate(graph: &Graph) -> Graph {
     let (new, moved, copies, first_phase) = Default::default();
     let mut rewriter = Separator { graph, old, is_form, new, moved, copies, first_phase };
     (0..old.len()).for_each(|id| rewriter.visit(id));
-    let output = |output: &Output| {
+    let output = |output: &GraphOutput| {
         let moved = rewriter.moved.get(&output.node).copied();
         moved.unwrap_or_else(|| rewriter.operand(output.node, &old[output.node].source))
     };

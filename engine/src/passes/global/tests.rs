@@ -1,6 +1,6 @@
 //! The global passes, each as the text that it makes of a small graph.
 
-use super::{phases::separate, recompute::recompute, widen::widen_products};
+use super::{phases::separate, recompute::recompute, widen::widen_matmuls};
 use crate::{
     dtype::DType::{F16, F32},
     ir::{
@@ -25,7 +25,7 @@ fn assert_text(graph: &Graph, expected: &str) {
 fn a_matmul_of_f16_gets_a_wide_result() {
     let traced = graph(0, |t| vec![t.input([t.n, 4.into()], F16).matmul(t.input([4], F16))]);
     assert_text(
-        &widen_products(&traced).unwrap(),
+        &widen_matmuls(&traced).unwrap(),
         "
         %0: f16[n, 4] = Input(0)
         %1: f16[4] = Input(1)

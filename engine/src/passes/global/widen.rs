@@ -1,8 +1,8 @@
-//! Gives products of `f16` a result in `f32`, which a cast then rounds.
+//! Gives matmuls of `f16` a result in `f32`, which a cast then rounds.
 //!
-//! A product that is split along its inner dimension leaves a sum pending, whose parts can overflow `f16` where the sum
+//! A matmul that is split along its inner dimension leaves a sum pending, whose parts can overflow `f16` where the sum
 //! does not. No reduction stays pending through a cast, so the parts are added up in `f32`, as they are on one rank.
-//! Where a plan leaves nothing pending, partitioning joins the product and its cast again.
+//! Where a plan leaves nothing pending, partitioning joins the matmul and its cast again.
 
 use crate::{
     dtype::DType,
@@ -12,8 +12,8 @@ use crate::{
     },
 };
 
-/// `None` if the graph has no such product.
-pub(super) fn widen_products(graph: &Graph) -> Option<Graph> {
+/// `None` if the graph has no such matmul.
+pub(super) fn widen_matmuls(graph: &Graph) -> Option<Graph> {
     let is_narrow =
         |node: &Node| node.dtype == DType::F16 && matches!(node.op, Op::Contract(_) | Op::Grouped(_));
     graph.nodes.iter().any(is_narrow).then(|| {

@@ -61,7 +61,7 @@ pub(crate) fn plan_memory(mut program: Program, turns: Option<&[[usize; 2]]>) ->
     Ok(Placed { program, timeline, ranges, places })
 }
 
-/// Trips take turns only between legs. So a carried value must be read and updated within one of those.
+/// Trips take turns only between segments. So a carried value must be read and updated within one of those.
 fn check_turns(program: &Program, timeline: &Timeline) -> Result {
     if timeline.trips() == 1 {
         return Ok(());
@@ -77,7 +77,7 @@ fn check_turns(program: &Program, timeline: &Timeline) -> Result {
     for (&(new, _), &old) in program.outputs.iter().zip(&program.inputs).filter(|(new, old)| new.0 != **old) {
         let all = || users[old].iter().chain(&users[origin(program, new)]).copied();
         if let Some((first, last)) =
-            all().min().zip(all().max()).filter(|ends| timeline.leg(ends.0) != timeline.leg(ends.1))
+            all().min().zip(all().max()).filter(|ends| timeline.segment(ends.0) != timeline.segment(ends.1))
         {
             let [first, last] = [first, last].map(|at| &program.instructions[at].source);
             return Err(Error::new(format!(
@@ -278,12 +278,12 @@ fn fill_arena(
     places: &mut [Vec<Place>],
     arena: fn(usize) -> Place,
 ) -> Result<usize> {
-    let mut born = vec![Vec::new(); timeline.legs.len()];
+    let mut born = vec![Vec::new(); timeline.segments.len()];
     (0..all.len())
         .filter(|&id| all[id].0 == arena(0))
-        .for_each(|id| born[timeline.leg(all[id].1.first)].push(id));
+        .for_each(|id| born[timeline.segment(all[id].1.first)].push(id));
     let births =
-        || timeline.turns.iter().flat_map(|&[trip, leg]| born[leg].iter().map(move |&id| (trip, id)));
+        || timeline.turns.iter().flat_map(|&[trip, segment]| born[segment].iter().map(move |&id| (trip, id)));
     let in_time = |(trip, id): (usize, usize)| {
         let LiveRange { bytes, first, last } = all[id].1;
         LiveRange { bytes, first: timeline.time(trip, first), last: timeline.time(trip, last) }

@@ -32,8 +32,8 @@ impl Unlinked {
 
     /// Shows `visit` the instructions that are no calls, in runs, as they will stand in the linked program.
     pub fn walk(&self, placed: &Placed, visit: &mut impl FnMut(&Program, &[Instruction])) -> Result {
-        for &[_, leg] in &placed.timeline.turns {
-            let all = &placed.program.instructions[placed.timeline.legs[leg].clone()];
+        for &[_, segment] in &placed.timeline.turns {
+            let all = &placed.program.instructions[placed.timeline.segments[segment].clone()];
             for run in all.split_inclusive(|instruction| call_of(instruction).is_some()) {
                 let call = run.last().and_then(call_of);
                 visit(&placed.program, &run[..run.len() - usize::from(call.is_some())]);
@@ -121,10 +121,10 @@ impl Linker<'_> {
         }
         self.results.extend(call.carried.iter().map(|&result| names[result]).zip(carried.iter().copied()));
 
-        let leg = |leg: usize| &body.program.instructions[body.timeline.legs[leg].clone()];
+        let segment = |segment: usize| &body.program.instructions[body.timeline.segments[segment].clone()];
         if body.timeline.takes_turns {
             return body.timeline.turns.iter().try_for_each(|&[trip, at]| {
-                self.append(leg(at), &all_names[trip], &[trips, &[[of.counter, trip]]].concat())
+                self.append(segment(at), &all_names[trip], &[trips, &[[of.counter, trip]]].concat())
             });
         }
         let test = |is_first, partner, carried: Vec<BufferId>| {
@@ -135,7 +135,7 @@ impl Linker<'_> {
         };
         let start = self.linked.instructions.len();
         self.linked.instructions.push(test(false, start, Vec::new()));
-        self.append(leg(0), &all_names[0], trips)?;
+        self.append(segment(0), &all_names[0], trips)?;
         self.linked.instructions[start] = test(true, self.linked.instructions.len(), firsts);
         self.linked.instructions.push(test(false, start, carried));
         Ok(())

@@ -1,6 +1,6 @@
 //! Gathers nests into kernels, since a launch costs more than a small nest does.
 //!
-//! Products that share a vector become one kernel, and so do neighbouring nests without products. A small
+//! Matmuls that share a vector become one kernel, and so do neighbouring nests without matmuls. A small
 //! nest that only makes such a vector becomes that kernel's prologue.
 
 use crate::ir::{
@@ -91,7 +91,7 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
         && writes.len() + host.reads().len() + guest.reads().len() <= MOST_ACCESSES
 }
 
-/// Marks the buffers that one light nest fills, and that are read only as the vector of products.
+/// Marks the buffers that one light nest fills, and that are read only as the vector of matmuls.
 fn prologue_candidates(program: &Program) -> Vec<bool> {
     let mut writers = vec![0; program.buffers.len()];
     let mut fit: Vec<_> = (program.buffers.iter())
@@ -120,7 +120,7 @@ fn prologue_candidates(program: &Program) -> Vec<bool> {
     fit.into_iter().zip(writers).map(|(fit, writers)| fit && writers == 1).collect()
 }
 
-/// Whether a nest is cheap enough for every block of a product to repeat.
+/// Whether a nest is cheap enough for every block of a matmul to repeat.
 fn is_light(nest: &Nest) -> bool {
     let rows = Axis::points(&nest.outer);
     nest.values.iter().all(|value| match &value.def {

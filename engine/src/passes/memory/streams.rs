@@ -1,4 +1,4 @@
-//! Puts collectives on a stream of their own, where products can run while they do, and ties all streams together.
+//! Puts collectives on a stream of their own, where matmuls can run while they do, and ties all streams together.
 //!
 //! An instruction on a side stream starts after all that precedes it on the main one. The first instruction of each
 //! other stream that needs it to have ended waits for it.
@@ -8,10 +8,10 @@ use crate::ir::{
     program::{Action, Instruction, Program, Stream},
 };
 
-/// A collective keeps its buffers until it has ended, so it runs beside no more products than this.
-const MOST_PRODUCTS: usize = 3;
+/// A collective keeps its buffers until it has ended, so it runs beside no more matmuls than this.
+const MOST_MATMULS: usize = 3;
 
-fn is_product(instruction: &Instruction) -> bool {
+fn is_matmul(instruction: &Instruction) -> bool {
     matches!(instruction.action, Action::Matmul(_) | Action::Grouped(_) | Action::Attend(_))
 }
 
@@ -28,16 +28,16 @@ fn stops_all(instruction: &Instruction) -> bool {
 /// `None` if that gains nothing.
 fn beside(program: &Program, at: usize, needs_it: impl Fn(&Instruction) -> bool) -> Option<usize> {
     let Action::Collective(collective) = &program.instructions[at].action else { return None };
-    let mut products = 0;
+    let mut matmuls = 0;
     let is_free = |later: &&Instruction| {
-        products += usize::from(is_product(later));
-        products <= MOST_PRODUCTS
+        matmuls += usize::from(is_matmul(later));
+        matmuls <= MOST_MATMULS
             && !stops_all(later)
             && !later.action.reads().contains(&collective.output)
             && !needs_it(later)
     };
     let last = at + program.instructions[at + 1..].iter().take_while(is_free).count();
-    program.instructions[at..=last].iter().any(is_product).then_some(last)
+    program.instructions[at..=last].iter().any(is_matmul).then_some(last)
 }
 
 /// The last instruction during which instruction `at` should have its buffers to itself.

@@ -8,7 +8,7 @@ use crate::{
     passes::target::{GpuSpec, VECTOR_LOAD_BYTES},
 };
 
-/// The side of the tensor cores' products.
+/// The side of the tensor cores' matmuls.
 const FRAGMENT: usize = 16;
 const MOST_FLASH_WIDTH: usize = 128;
 /// Fewer queries leave most of a tile idle.

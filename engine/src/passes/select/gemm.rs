@@ -1,4 +1,4 @@
-//! Chooses among the kernels of matrix products.
+//! Chooses among the kernels of matmuls.
 
 use shardstep_sharding::Expr;
 
@@ -36,7 +36,7 @@ pub(super) fn plain(program: &Program, matmul: &Matmul, gpu: GpuSpec) -> KernelC
     }
     let bounds: Vec<_> = matmul.shape.iter().map(Expr::bound).collect();
     let Err(obstacle) = BlasCalls::of(matmul, &program.buffers, &bounds) else {
-        return KernelChoice::new(KernelKind::LibraryGemm, "it is a plain product of matrices");
+        return KernelChoice::new(KernelKind::LibraryGemm, "it is a plain GEMM");
     };
     let may_fit_smaller_sizes = matmul.shape.iter().any(|extent| extent.known().is_none())
         && blas::check_frozen(matmul, &program.buffers).is_ok()
@@ -66,7 +66,7 @@ pub(super) fn grouped(program: &Program, grouped: &Grouped, gpu: GpuSpec) -> Ker
     })
 }
 
-/// What the choice depends on, for a [`Grouped`] or for a plain product as one group of all rows.
+/// What the choice depends on, for a [`Grouped`] or for a plain matmul as one group of all rows.
 struct GroupedShape<'a> {
     program: &'a Program,
     matmul: &'a Matmul,
@@ -97,7 +97,7 @@ impl GroupedShape<'_> {
     }
 
     /// Whether each operand is contiguous along the depth, and not along its own side. Fails with what keeps the
-    /// product off the tensor cores.
+    /// matmul off the tensor cores.
     fn k_major(&self, gpu: GpuSpec) -> Result<[bool; 2], String> {
         let Matmul { lhs, rhs, .. } = self.matmul;
         gpu.check_tensor_cores(self.program.buffers[lhs.buffer].dtype)?;

@@ -60,7 +60,7 @@ fn attention_says_what_keeps_it_off_the_tensor_cores() {
 }
 
 #[test]
-fn a_product_gets_the_kernel_for_its_shape_and_its_gpu() {
+fn a_matmul_gets_the_kernel_for_its_shape_and_its_gpu() {
     let found = [
         program(|t| vec![t.input([2, 64], BF16).matmul(t.input([64, 64], BF16))]),
         program(|t| vec![t.input((t.n, 64), BF16).matmul(t.input([64, 64], BF16))]),
@@ -78,7 +78,7 @@ fn a_product_gets_the_kernel_for_its_shape_and_its_gpu() {
     ];
     let expected = [
         "GEMV: few vectors share each matrix",
-        "library GEMM: it is a plain product of matrices",
+        "library GEMM: it is a plain GEMM",
         "slow GEMV: a summed dimension varies",
         "slow GEMV: the operands are no floats",
         "tiled GEMM: a size comes from the data",

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     error::{Error, Result},
     ir::{
-        dag::{NodeId, Output},
+        dag::{GraphOutput, NodeId},
         local::{LocalGraph, LocalNode, LocalOp},
         loops::LoopEdge,
         provenance::{LoopId, Provenance},
@@ -23,7 +23,7 @@ pub(crate) fn outline(mut flat: LocalGraph) -> Result<(LocalGraph, Vec<Option<Lo
     let ends = flat.loop_ends();
     let (top, moved) = Default::default();
     let mut outliner =
-        Outliner { top, moved, bodies: ends.iter().map(|_| Part::default()).collect(), flat: &flat };
+        Outliner { top, moved, bodies: ends.iter().map(|_| OpenGraph::default()).collect(), flat: &flat };
     let mut bodies = vec![None; ends.len()];
     for (id, node) in flat.nodes.iter().enumerate() {
         outliner.visit(id)?;
@@ -40,7 +40,7 @@ pub(crate) fn outline(mut flat: LocalGraph) -> Result<(LocalGraph, Vec<Option<Lo
 
 /// The nodes of one graph so far.
 #[derive(Default)]
-struct Part {
+struct OpenGraph {
     nodes: Vec<LocalNode>,
     /// Each input, and the flat node that is passed for it.
     arguments: Vec<(NodeId, NodeId)>,
@@ -51,14 +51,14 @@ struct Part {
 
 struct Outliner<'a> {
     flat: &'a LocalGraph,
-    top: Part,
-    bodies: Vec<Part>,
+    top: OpenGraph,
+    bodies: Vec<OpenGraph>,
     /// What stands for a flat node in the body of a loop, or outside all.
     moved: FxHashMap<(Option<LoopId>, NodeId), NodeId>,
 }
 
 impl Outliner<'_> {
-    fn part(&mut self, within: Option<LoopId>) -> &mut Part {
+    fn part(&mut self, within: Option<LoopId>) -> &mut OpenGraph {
         within.map_or(&mut self.top, |of| &mut self.bodies[of])
     }
 
@@ -136,7 +136,7 @@ impl Outliner<'_> {
 
     /// Adds the loop to the graph around it, and gives its body.
     fn close(&mut self, of: LoopId) -> Result<LocalGraph> {
-        let (flat, Part { mut nodes, mut arguments, carried, .. }) =
+        let (flat, OpenGraph { mut nodes, mut arguments, carried, .. }) =
             (self.flat, std::mem::take(&mut self.bodies[of]));
         let positions: FxHashMap<_, _> = carried.iter().enumerate().map(|(at, own)| (own.1, at)).collect();
         arguments.sort_by_key(|(input, _)| positions.get(input).copied().unwrap_or(usize::MAX));
@@ -164,7 +164,7 @@ impl Outliner<'_> {
             outputs: carried
                 .iter()
                 .enumerate()
-                .map(|(at, own)| Output { node: own.2, updates: Some(at) })
+                .map(|(at, own)| GraphOutput { node: own.2, updates: Some(at) })
                 .collect(),
             symbols: flat.symbols.clone(),
             ..LocalGraph::default()

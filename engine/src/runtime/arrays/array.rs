@@ -111,7 +111,7 @@ impl Array {
         placement: &Placement,
     ) -> Result<Array> {
         let form = placed(pool, T::DTYPE, whole.shape(), placement)?;
-        if form.layout.pending().is_some() {
+        if form.layout.partial().is_some() {
             return Err(Error::new(
                 "the parts of a pending reduction differ by rank: use `array_from_shard`",
             ));

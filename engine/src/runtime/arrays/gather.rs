@@ -69,7 +69,7 @@ impl Array {
         if self.window.is_some() {
             return self.copy()?.gather_bytes();
         }
-        if form.layout.pending().is_some() {
+        if form.layout.partial().is_some() {
             return self.completed()?.gather_bytes();
         }
         let mut shard = vec![0; form.storage.bytes];

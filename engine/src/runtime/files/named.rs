@@ -43,7 +43,7 @@ pub(super) fn agree_on_arrays(pool: &Pool, action: &str, arrays: &[Named]) -> Re
 
 /// Fails unless each shard is a box of its array's values.
 pub(super) fn require_values(arrays: &[Named]) -> Result {
-    match arrays.iter().find(|(_, array)| array.form.layout.pending().is_some()) {
+    match arrays.iter().find(|(_, array)| array.form.layout.partial().is_some()) {
         Some((name, _)) => {
             Err(Error::new(format!("`{name}` has a reduction pending: complete it in a step first")))
         }

@@ -6,7 +6,7 @@ use super::backpropagate;
 use crate::{
     error::{Error, Result},
     ir::{
-        dag::{NodeId, Output},
+        dag::{GraphOutput, NodeId},
         graph::{Graph, Node, op::Op},
         provenance::{Phase, Provenance},
     },
@@ -87,7 +87,8 @@ fn cut(
     tracer.graph.refuse_sizes_from_data("a forward pass that is a step of its own")?;
     tracer.graph.refuse_loops("a forward pass that is a step of its own")?;
     let (parameters, given) = (tracer.ids(parameters)?, tracer.ids(given)?);
-    let outputs = tracer.ids(gradients)?.into_iter().map(|node| Output { node, updates: None }).collect();
+    let outputs =
+        tracer.ids(gradients)?.into_iter().map(|node| GraphOutput { node, updates: None }).collect();
     let mut graph = Graph { inputs: Vec::new(), outputs, ..tracer.graph.clone() };
     graph.bypass(&tracer.originals);
 

@@ -43,12 +43,12 @@ pub(super) fn pull_back(
     match kind {
         Relabel::Place => relabel(g, from.completed(), from.completed(), kind),
         Relabel::ToLocal => {
-            ensure!(from.pending().is_none(), "a rank's part of a pending reduction has no gradient");
+            ensure!(from.partial().is_none(), "a rank's part of a pending reduction has no gradient");
             relabel(g, whole, summing(from, &sizes, |_| true), Relabel::ToGlobal)
         }
         Relabel::ToGlobal => {
             ensure!(
-                !to.is_confined() && to.pending().is_none_or(|op| op == Reduction::Sum),
+                !to.is_confined() && to.partial().is_none_or(|op| op == Reduction::Sum),
                 "only shards and sums have a gradient"
             );
             let replicas = (0..sizes.len()).filter(|&axis| to.placement(axis) == Placement::Replicate);
@@ -60,7 +60,7 @@ pub(super) fn pull_back(
             )
         }
         // A collective is two nodes. This is the first, which joins the local tensors along one axis.
-        Relabel::Collective if *to != whole => match to.pending() {
+        Relabel::Collective if *to != whole => match to.partial() {
             None | Some(Reduction::Sum) => relabel(g, to.completed(), whole, kind),
             Some(_) => {
                 let [best, g] = [y, g].map(|joined| relabel(joined, whole.clone(), whole.clone(), kind));

@@ -13,7 +13,7 @@ use crate::{
         dim::Dim,
         handle::Tensor,
         marks::Decomposition,
-        tensor::{groups::grouped, product::contraction},
+        tensor::{groups::grouped, matmul::contraction},
     },
 };
 

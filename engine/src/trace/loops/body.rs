@@ -32,7 +32,7 @@ impl Counting {
 }
 
 /// A body that is being traced, or whose loop has yet to be closed.
-pub(super) struct Body {
+pub(super) struct LoopBody {
     pub of: LoopId,
     /// That of the op which makes the loop.
     source: Provenance,
@@ -41,10 +41,10 @@ pub(super) struct Body {
     first: NodeId,
 }
 
-/// The fences of a [`Body`] as tensors, by which a gradient rule finds that body or a copy of it.
-pub(super) struct Span([Tensor; 2]);
+/// The fences of a [`LoopBody`] as tensors, by which a gradient rule finds that body or a copy of it.
+pub(super) struct Fences([Tensor; 2]);
 
-impl Span {
+impl Fences {
     pub fn find(&self, tracer: &Tracer) -> Result<(LoopId, Range<NodeId>)> {
         let [start, end] = [tracer.named(self.0[0])?, tracer.named(self.0[1])?];
         let of =
@@ -73,8 +73,11 @@ impl Tracer {
         self.graph.symbols[symbol].expr(symbol)
     }
 
-    /// Begins a body. All new nodes are in it until it is [left](Body::leave).
-    pub(super) fn open_loop(&mut self, Counting { length, is_reversed, counter }: Counting) -> Result<Body> {
+    /// Begins a body. All new nodes are in it until it is [left](LoopBody::leave).
+    pub(super) fn open_loop(
+        &mut self,
+        Counting { length, is_reversed, counter }: Counting,
+    ) -> Result<LoopBody> {
         ensure!(!length.uses(|var| var.role == Role::Coord), "the number of trips differs from rank to rank");
         ensure!(
             length.known().is_none_or(|length| length <= Symbol::UNBOUNDED as i64),
@@ -103,11 +106,11 @@ impl Tracer {
             holds_backward: false,
             call: source.call,
         });
-        Ok(Body { of, source, fences: [first; 2], first })
+        Ok(LoopBody { of, source, fences: [first; 2], first })
     }
 }
 
-impl Body {
+impl LoopBody {
     /// Adds a node of the loop's own: in the body, or else beside the loop.
     fn push(
         &self,
@@ -148,8 +151,8 @@ impl Body {
         self.push(tracer, true, Op::zeros(DType::Bool), &[], (Vec::new(), DType::Bool))
     }
 
-    pub fn span(&self, tracer: &Tracer) -> Span {
-        Span(self.fences.map(|fence| tracer.tensor(fence)))
+    pub fn fences(&self, tracer: &Tracer) -> Fences {
+        Fences(self.fences.map(|fence| tracer.tensor(fence)))
     }
 
     /// Ends the body, and gives the nodes of its `results`.

@@ -5,7 +5,7 @@
 
 use std::{cell::OnceCell, rc::Rc};
 
-use super::body::{Body, Carried, Counting, Span};
+use super::body::{Carried, Counting, Fences, LoopBody};
 use crate::{
     error::Result,
     ir::dag::NodeId,
@@ -15,8 +15,8 @@ use crate::{
 };
 
 /// A loop whose body is being traced.
-pub(super) struct Counted {
-    pub body: Body,
+pub(super) struct CountedLoop {
+    pub body: LoopBody,
     /// Whether it runs at all.
     condition: Option<NodeId>,
     /// The first value of each carried tensor, and its node in the body.
@@ -26,13 +26,13 @@ pub(super) struct Counted {
 }
 
 /// A loop whose body has ended.
-pub(super) struct Traced {
-    pub counted: Counted,
+pub(super) struct LeftLoop {
+    pub counted: CountedLoop,
     pub next: Vec<NodeId>,
     ys: Vec<NodeId>,
 }
 
-impl Counted {
+impl CountedLoop {
     /// Begins the body, and gives it the carried tensors and the slices of `xs`.
     pub fn open(
         counting: Counting,
@@ -49,19 +49,19 @@ impl Counted {
             body.begin(tracer);
             let [carry, slices] =
                 [&entered, &sliced].map(|pairs| pairs.iter().map(|pair| tracer.tensor(pair.1)).collect());
-            Ok((Counted { body, condition, entered, sliced }, carry, slices))
+            Ok((CountedLoop { body, condition, entered, sliced }, carry, slices))
         })
     }
 
     /// Ends the body, which carries `next` on and whose `ys` are to be stacked.
-    pub fn leave(mut self, next: &[Tensor], ys: &[Tensor]) -> Result<Traced> {
+    pub fn leave(mut self, next: &[Tensor], ys: &[Tensor]) -> Result<LeftLoop> {
         let mut all = with(|tracer| self.body.leave(tracer, &[next, ys].concat()))?;
         let ys = all.split_off(next.len());
-        Ok(Traced { counted: self, next: all, ys })
+        Ok(LeftLoop { counted: self, next: all, ys })
     }
 }
 
-impl Traced {
+impl LeftLoop {
     /// Gives the last carried tensors, and the stacked ones.
     pub fn close(self) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
         let carried = |(&(init, enter), &next)| Carried { init, enter: Some(enter), next };
@@ -83,7 +83,7 @@ impl Traced {
     }
 
     fn finish(&self, tracer: &mut Tracer, carried: &[Carried]) -> Result<Vec<Tensor>> {
-        let Counted { body, condition, entered, sliced } = &self.counted;
+        let CountedLoop { body, condition, entered, sliced } = &self.counted;
         // What each trip starts from is stacked too. It is pruned unless a gradient reads it.
         let stacked: Vec<_> = self.ys.iter().copied().chain(entered.iter().map(|pair| pair.1)).collect();
         let stacks = stacked.iter().map(|&value| body.stack(tracer, value));
@@ -101,7 +101,7 @@ impl Traced {
             inits.chain(sliced.iter().map(|pair| pair.0)).chain(captured.iter().copied()).collect();
         let handles = |nodes: &[NodeId]| Vec::from_iter(nodes.iter().map(|&node| tracer.tensor(node)));
         let rule = Rc::new(GradientRule {
-            span: body.span(tracer),
+            fences: body.fences(tracer),
             condition: condition.map(|node| tracer.tensor(node)),
             inner: handles(&Vec::from_iter(entered.iter().chain(sliced).map(|pair| pair.1))),
             sources: handles(&sources),
@@ -123,7 +123,7 @@ fn check_stack(stack: Tensor) -> Result {
 
 /// All that the gradient of a loop needs. It names nodes by tensors, so that it also serves for a copy of the loop.
 struct GradientRule {
-    span: Span,
+    fences: Fences,
     condition: Option<Tensor>,
     /// In the body: the carried tensors that it reads, which are all or none, and then the slices.
     inner: Vec<Tensor>,
@@ -156,7 +156,7 @@ impl GradientRule {
         let mut xs = [starts, &self.sources[carried..carried + scanned]].concat();
         xs.extend(of_stacks.iter().filter_map(|&at| given[at]));
         let (counted, carry, slices) =
-            Counted::open(with(|tracer| self.counting(tracer))?, self.condition, &init, &xs)?;
+            CountedLoop::open(with(|tracer| self.counting(tracer))?, self.condition, &init, &xs)?;
         let ((flows, sums), (inner, of_ys)) =
             (carry.split_at(floats.len()), slices.split_at(self.inner.len()));
 
@@ -199,13 +199,13 @@ impl GradientRule {
         let copies =
             pairs.map(|(old, new)| Ok((tracer.named(old)?, tracer.id(new)?))).collect::<Result<Copies>>()?;
         let results = self.results.iter().map(|&result| tracer.named(result)).collect::<Result<Vec<_>>>()?;
-        let (of, nodes) = self.span.find(tracer)?;
+        let (of, nodes) = self.fences.find(tracer)?;
         let copies = tracer.replay(of, nodes, &results, copies)?;
         Ok(results.iter().map(|result| tracer.tensor(*copies.get(result).unwrap_or(result))).collect())
     }
 
     fn counting(&self, tracer: &Tracer) -> Result<Counting> {
-        let forward = &tracer.graph.loops[self.span.find(tracer)?.0];
+        let forward = &tracer.graph.loops[self.fences.find(tracer)?.0];
         let (length, counter) = (forward.length.clone(), Some(forward.counter));
         Ok(Counting { length, is_reversed: !forward.is_reversed, counter })
     }

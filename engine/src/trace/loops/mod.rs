@@ -9,7 +9,7 @@ use shardstep_sharding::Expr;
 
 use self::{
     body::{Carried, Counting, type_of},
-    counted::{Counted, Traced},
+    counted::{CountedLoop, LeftLoop},
 };
 use super::{
     dim::Dim,
@@ -41,7 +41,7 @@ pub(crate) fn scan(
     body: impl FnOnce(Vec<Tensor>, Vec<Tensor>) -> (Result<Vec<Tensor>>, Vec<Tensor>),
 ) -> (Vec<Tensor>, Vec<Tensor>) {
     let opened = record("scan", &[], || {
-        Counted::open(Counting::up_to(common_length(xs)?), None, &tensors(init), &tensors(xs))
+        CountedLoop::open(Counting::up_to(common_length(xs)?), None, &tensors(init), &tensors(xs))
     });
     let (counted, carry, slices) = match opened {
         Some((counted, carry, slices)) => (Some(counted), carry, slices),
@@ -108,7 +108,7 @@ pub(crate) fn cond(
 ) -> Vec<Tensor> {
     let opposite = record("cond", &[condition], || check_condition(condition).map(|()| !condition));
     let open =
-        |condition| Counted::open(Counting::up_to(1.into()), Some(condition), &[], &[]).map(|all| all.0);
+        |condition| CountedLoop::open(Counting::up_to(1.into()), Some(condition), &[], &[]).map(|all| all.0);
     let first = record("cond", &[], || open(condition));
     let leaves = if_true();
     let types: Vec<_> = leaves.iter().map(|(_, tensor)| format!("{tensor:?}")).collect();
@@ -132,7 +132,7 @@ pub(crate) fn cond(
 
 /// Closes two branches, of which just one runs, so that each overwrites the results.
 /// What a branch only passes on is the value to start from, and so takes it no work.
-fn either(branches: [Traced; 2]) -> Result<Vec<Tensor>> {
+fn either(branches: [LeftLoop; 2]) -> Result<Vec<Tensor>> {
     let (mut results, mut writers) = (Vec::new(), Vec::new());
     with(|tracer| {
         for at in 0..branches[0].next.len() {

@@ -39,17 +39,17 @@ impl Tensor {
     /// `x * sigmoid(x)`.
     #[track_caller]
     pub fn silu(self) -> Tensor {
-        let slope = |x: Tensor| x.sigmoid() * (1.0 + x * (1.0 - x.sigmoid()));
-        composite("silu", &[self], || self.with_slope(|x| x / (1.0 + (-x).exp()), slope))
+        let derivative = |x: Tensor| x.sigmoid() * (1.0 + x * (1.0 - x.sigmoid()));
+        composite("silu", &[self], || self.with_derivative(|x| x / (1.0 + (-x).exp()), derivative))
     }
 
     /// `x` times the standard normal distribution function of `x`.
     #[track_caller]
     pub fn gelu(self) -> Tensor {
         let gelu = |x: Tensor| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf());
-        let slope =
+        let derivative =
             |x: Tensor| 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf() + FRAC_2_PI.sqrt() * x * (-0.5 * x * x).exp());
-        composite("gelu", &[self], || self.with_slope(gelu, slope))
+        composite("gelu", &[self], || self.with_derivative(gelu, derivative))
     }
 
     /// The approximation of [`gelu`](Tensor::gelu) by a hyperbolic tangent, as in GPT-2.
@@ -59,11 +59,11 @@ impl Tensor {
         // Half of one plus a hyperbolic tangent is the sigmoid of twice its argument, which is quicker.
         let steepness = 2.0 * FRAC_2_PI.sqrt();
         let divisor = move |x: Tensor| 1.0 + (x * (-steepness - steepness * CUBIC * (x * x))).exp();
-        let slope = move |x: Tensor| {
-            let (share, inner_slope) = (1.0 / divisor(x), steepness + 3.0 * steepness * CUBIC * (x * x));
-            share + x * share * (1.0 - share) * inner_slope
+        let derivative = move |x: Tensor| {
+            let (share, inner_derivative) = (1.0 / divisor(x), steepness + 3.0 * steepness * CUBIC * (x * x));
+            share + x * share * (1.0 - share) * inner_derivative
         };
-        composite("gelu_tanh", &[self], || self.with_slope(|x| x / divisor(x), slope))
+        composite("gelu_tanh", &[self], || self.with_derivative(|x| x / divisor(x), derivative))
     }
 
     /// The exponentials, scaled to add up to 1 along `dim`. A row of only minus infinity gives NaN.
@@ -146,14 +146,14 @@ impl Tensor {
         self.widened().map(|(dtype, x)| f(x).cast(dtype))
     }
 
-    /// As [`Tensor::in_full_precision`]. The backward pass computes `slope` from the input, which is all that is saved.
-    fn with_slope(
+    /// As [`Tensor::in_full_precision`]. The backward pass computes `derivative` from the input, which is all that is saved.
+    fn with_derivative(
         self,
         f: impl FnOnce(Tensor) -> Tensor,
-        slope: impl Fn(Tensor) -> Tensor + 'static,
+        derivative: impl Fn(Tensor) -> Tensor + 'static,
     ) -> Result<Tensor> {
         self.in_full_precision(f)?
-            .derived(self, move |g| (g * slope(self.cast(g.dtype().widened()))).cast(g.dtype()))
+            .derived(self, move |g| (g * derivative(self.cast(g.dtype().widened()))).cast(g.dtype()))
     }
 
     /// Rows with a mean square of 1. The gradient's reductions are independent, so one pass finds them.

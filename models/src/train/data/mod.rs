@@ -55,7 +55,7 @@ pub struct Reading<'a> {
 impl Reading<'_> {
     /// Reads a whole file of text or JSON Lines, or gives `None` if that is cancelled.
     pub fn read(&self, path: &Path) -> Result<Option<Dataset>> {
-        let source = Source { reading: self, path };
+        let source = DataSource { reading: self, path };
         let unreadable = |error| source.unreadable(error);
         let file = File::open(path).map_err(unreadable)?;
         let bar = progress::bytes("reading", file.metadata().map_err(unreadable)?.len());
@@ -96,12 +96,12 @@ fn head(input: &mut dyn BufRead) -> io::Result<Vec<u8>> {
 }
 
 /// A file that is being read.
-struct Source<'a> {
+struct DataSource<'a> {
     reading: &'a Reading<'a>,
     path: &'a Path,
 }
 
-impl Source<'_> {
+impl DataSource<'_> {
     /// Reads `input`, which starts with `head`, into `rows`.
     fn read(&self, head: &[u8], input: &mut dyn BufRead, rows: &mut Writer) -> Result<Format> {
         if head.contains(&0) {

@@ -53,7 +53,7 @@ fn random_graph(ops: usize, kinds: u8, axes: usize, rng: &mut Rng) -> Graph {
     for id in made {
         match rng.u8(..3) {
             0 => graph.output(id, &placements(rng)),
-            1 => drop(graph.push(Origin::Result { pending: false }, &[id], graph.0[id].shape.clone())),
+            1 => drop(graph.push(Origin::Result { may_be_partial: false }, &[id], graph.0[id].shape.clone())),
             _ => {}
         }
     }

@@ -12,7 +12,7 @@ fn product(placements: [Placement; 2], range: SizeRange, costs: fn(&Mesh) -> Cos
     let (mut graph, mesh) = (Graph::default(), Mesh::parse("a=4", None).unwrap());
     let (x, weight) = (graph.input(rows(), 256, &placements[..1]), graph.input(256, 256, &placements[1..]));
     let y = graph.matmul(x, weight);
-    graph.push(Origin::Result { pending: true }, &[y], graph.0[y].shape.clone());
+    graph.push(Origin::Result { may_be_partial: true }, &[y], graph.0[y].shape.clone());
     let plan = solve(&graph.0, &mesh, &costs(&mesh), &[range]);
     let layout = plan.choices[y].layout.clone();
     (plan, layout)

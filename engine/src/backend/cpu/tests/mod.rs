@@ -2,9 +2,9 @@
 
 mod arithmetic;
 mod guards;
+mod matmuls;
 mod memory;
 mod nests;
-mod products;
 mod ranks;
 
 use std::rc::Rc;

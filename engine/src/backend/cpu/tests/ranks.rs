@@ -10,7 +10,7 @@ fn machines() -> [Machine; 3] {
 }
 
 #[test]
-fn a_split_product_is_summed() {
+fn a_split_matmul_is_summed() {
     for machine in machines() {
         for rows in [1, 12] {
             let (x, w) = (numbers(&[rows, 5]), numbers(&[5, 14]));

@@ -4,7 +4,7 @@
 use super::{
     launch::{THREADS, WARP},
     point::{Point, PointWork},
-    reduction::{Reduction, ReductionLoop},
+    reduction::{BlockReduction, ReductionLoop},
     source::{CudaSource, emit},
 };
 use crate::ir::kernel::{Axis, Nest};
@@ -48,7 +48,7 @@ pub(super) fn write(
 
     let columns = source.points(&nest.outer);
     emit!(source, "const ix strip = block % {strips}, part = block / {strips};");
-    for Reduction { id, dtype, start, .. } in reductions.clone() {
+    for BlockReduction { id, dtype, start, .. } in reductions.clone() {
         emit!(source, "{dtype} c{id}[{width}] = {{{}}};", vec![&start[..]; width].join(", "));
     }
     emit!(
@@ -70,17 +70,17 @@ pub(super) fn write(
         source.line("}");
     }
     source.line("}");
-    for reduction @ Reduction { id, dtype, .. } in reductions.clone() {
+    for reduction @ BlockReduction { id, dtype, .. } in reductions.clone() {
         emit!(source, "{dtype} v{id} = join_threads<{STRIP}>(c{id}, {}, stage);", reduction.closure());
     }
     if let Some(counters) = counters {
-        for Reduction { id, dtype, .. } in reductions.clone() {
+        for BlockReduction { id, dtype, .. } in reductions.clone() {
             let shares = source.reserve_workspace(strips * parts * STRIP * size_of::<f64>());
             emit!(source, "{dtype}* const parts{id} = ({dtype}*){shares} + strip * {};", parts * STRIP);
             emit!(source, "if (threadIdx.x < {STRIP}) parts{id}[part * {STRIP} + threadIdx.x] = v{id};");
         }
         emit!(source, "if (!arrives_last({counters} + strip, {parts})) return;");
-        for reduction @ Reduction { id, dtype, start, .. } in reductions {
+        for reduction @ BlockReduction { id, dtype, start, .. } in reductions {
             let closure = reduction.closure();
             emit!(
                 source,

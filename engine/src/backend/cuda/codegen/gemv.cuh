@@ -3,11 +3,11 @@
 
 // Loads constants that are read once, and so should not push anything out of the L1 cache. It is no
 // `.nc` load, which the assembler would move behind the wait for earlier kernels.
-template <int N, class T> __device__ Pack<T, N> stream(const T* from) {
-    if constexpr (sizeof(Pack<T, N>) != 16) {
+template <int N, class T> __device__ Vectorised<T, N> stream(const T* from) {
+    if constexpr (sizeof(Vectorised<T, N>) != 16) {
         return load<N>(from);
     } else {
-        Pack<T, N> pack;
+        Vectorised<T, N> pack;
         uint4& words = *(uint4*)&pack;
         asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)

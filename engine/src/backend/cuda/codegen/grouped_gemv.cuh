@@ -4,7 +4,7 @@
 // With EARLY, the spans and the matrices are final before the earlier kernels have ended.
 template <class T, int COLUMNS, int LOADS, bool EARLY, class Spans, class Whole, class Find>
 __device__ __forceinline__ void grouped_gemv(ix groups, Spans span, Whole whole, Find find) {
-    constexpr int PACK = 16 / sizeof(T), STEP = 32 * PACK;
+    constexpr int LOAD_WIDTH = 16 / sizeof(T), STEP = 32 * LOAD_WIDTH;
     const int lane = threadIdx.x % 32;
     const ix rows = whole(0).rows, columns = whole(0).columns, depth = whole(0).depth;
     const ix row = modulo(blockIdx.x, rows), first = (quotient(blockIdx.x, rows) * (THREADS / 32) + threadIdx.x / 32) * COLUMNS;
@@ -20,12 +20,12 @@ __device__ __forceinline__ void grouped_gemv(ix groups, Spans span, Whole whole,
     const bool has_work = row < rows && group >= 0 && first < columns;
 
     const auto own = whole(group);
-    Pack<T, PACK> held[LOADS][COLUMNS];
+    Vectorised<T, LOAD_WIDTH> held[LOADS][COLUMNS];
     const auto fetch = [&](ix start) {
 #pragma unroll
         for (int i = 0; i < LOADS * COLUMNS; i++) {
-            const ix at = start + i % LOADS * STEP + lane * PACK, column = least(first + i / LOADS, columns - 1);
-            if (at < depth) held[i % LOADS][i / LOADS] = stream<PACK>(own.right.at(column) + at);
+            const ix at = start + i % LOADS * STEP + lane * LOAD_WIDTH, column = least(first + i / LOADS, columns - 1);
+            if (at < depth) held[i % LOADS][i / LOADS] = stream<LOAD_WIDTH>(own.right.at(column) + at);
         }
     };
     if (has_work) fetch(0);
@@ -40,11 +40,11 @@ __device__ __forceinline__ void grouped_gemv(ix groups, Spans span, Whole whole,
         if (start > 0) fetch(start);
 #pragma unroll
         for (int l = 0; l < LOADS; l++) {
-            const ix at = start + l * STEP + lane * PACK;
+            const ix at = start + l * STEP + lane * LOAD_WIDTH;
             if (at >= depth) break;
-            const auto vector = load<PACK>(own.left.at(found) + at);
+            const auto vector = load<LOAD_WIDTH>(own.left.at(found) + at);
 #pragma unroll
-            for (int i = 0; i < PACK * COLUMNS; i++)
+            for (int i = 0; i < LOAD_WIDTH * COLUMNS; i++)
                 sums[i % COLUMNS] = mul_add(widen(held[l][i % COLUMNS][i / COLUMNS]), widen(vector[i / COLUMNS]), sums[i % COLUMNS]);
         }
     }

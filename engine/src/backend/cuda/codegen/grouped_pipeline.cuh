@@ -127,10 +127,10 @@ __device__ __forceinline__ void pipelined_gemm(ix groups, Spans span, Whole whol
             for (int d = 0; d < 4; d++)
                 multiply_wide<T, LEFT_ALONG, RIGHT_ALONG>(sums.all, describe(stage.left[warp / 4], d), describe(stage.right[0], d));
             wgmma_commit();
-            await_products<1>(sums);
+            await_mma<1>(sums);
             if (first > 0) release(turn - 1);
         }
-        await_products<0>(sums);
+        await_mma<0>(sums);
         if (own.depth > 0) release(turn - 1);
         const auto out = own.corner(row + warp * 16, column);
         const ix rows = own.rows - row - warp * 16, columns = own.columns - column;

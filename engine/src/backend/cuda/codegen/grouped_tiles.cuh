@@ -103,7 +103,7 @@ __device__ __forceinline__ void tiled_gemm(ix groups, Spans span, Whole whole, F
         if (tile.group < 0) return;
         const auto own = whole(tile.group).template within<BY_DEPTH>(tile.span);
         const ix row = tile.number * HEIGHT, column = job % across * PANELS * 64;
-        const bool has_rows = row + warp * 16 / TEAM_ROWS * TEAM_ROWS < own.rows;
+        const bool has_rows = row + warp * 16 / MMA_ROWS * MMA_ROWS < own.rows;
         const auto fetch_right = [&](ux step) {
             if (step * 64 >= own.depth) return;
 #pragma unroll
@@ -144,7 +144,7 @@ __device__ __forceinline__ void tiled_gemm(ix groups, Spans span, Whole whole, F
             }
             fetch(step + AHEAD);
 #pragma unroll
-            for (int p = 0; p < PANELS; p++) await_products<0>(sums[p]);
+            for (int p = 0; p < PANELS; p++) await_mma<0>(sums[p]);
         }
 #pragma unroll
         for (int p = 0; p < PANELS; p++)

@@ -5,7 +5,7 @@ use crate::ir::program::control::LoopTest;
 
 /// Who learns whether a trip starts. The kernel's last parameter names that, in the place of the workspace.
 #[derive(Clone, Copy)]
-pub(crate) enum Driver {
+pub(crate) enum LoopDriver {
     /// It reads a word at that address.
     Host,
     /// The conditional node with that handle.
@@ -16,7 +16,7 @@ const SET_CONDITIONAL: &str =
     "extern \"C\" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long, unsigned);";
 
 /// It does what [`LoopTest::next_trip`] does.
-pub(super) fn write(source: &mut CudaSource, test: &LoopTest, driver: Driver) {
+pub(super) fn write(source: &mut CudaSource, test: &LoopTest, driver: LoopDriver) {
     source.threads = 1;
     source.line("await_earlier_kernels();");
     emit!(source, "volatile i64* const counter = (i64*)sizes + {};", test.counter);
@@ -32,8 +32,8 @@ pub(super) fn write(source: &mut CudaSource, test: &LoopTest, driver: Driver) {
     emit!(source, "const bool starts = 0 <= trip && trip < length && {holds};");
     source.line("if (starts) *counter = trip;");
     match driver {
-        Driver::Host => source.line("*(volatile unsigned*)workspace = starts;"),
-        Driver::Graph => {
+        LoopDriver::Host => source.line("*(volatile unsigned*)workspace = starts;"),
+        LoopDriver::Graph => {
             source.include(SET_CONDITIONAL);
             source.line("cudaGraphSetConditional((unsigned long long)workspace, starts);");
         }

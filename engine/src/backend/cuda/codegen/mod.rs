@@ -26,7 +26,7 @@ use shardstep_sharding::Expr;
 
 use self::{
     launch::KernelLaunch,
-    loop_test::Driver,
+    loop_test::LoopDriver,
     source::{CudaSource, emit},
 };
 use crate::{
@@ -53,7 +53,7 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         || Error::internal(format!("{instruction} cannot run as {}", instruction.choice.kind.name()));
     let blocks = match (&instruction.action, instruction.choice.kind) {
         (Action::Control(Control::Test(test)), _) => {
-            return Ok(Some(test_loop(program, index, test, Driver::Host, target)));
+            return Ok(Some(test_loop(program, index, test, LoopDriver::Host, target)));
         }
         (Action::Collective(_) | Action::Host(_) | Action::Control(_), _)
         | (_, KernelKind::None | KernelKind::Cpu) => {
@@ -82,7 +82,7 @@ pub(super) fn test_loop(
     program: &Program,
     index: usize,
     test: &LoopTest,
-    driver: Driver,
+    driver: LoopDriver,
     target: GpuSpec,
 ) -> KernelLaunch {
     let mut source = CudaSource::new(program, index, target);

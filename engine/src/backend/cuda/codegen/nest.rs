@@ -5,7 +5,7 @@ use super::{
     kept_row::KeptRow,
     launch::{MOST_BLOCKS, THREADS, WARP},
     point::{Point, PointWork},
-    reduction::{Reduction, ReductionLoop},
+    reduction::{BlockReduction, ReductionLoop},
     source::{CudaSource, emit},
 };
 use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
@@ -123,13 +123,13 @@ impl RowReductions<'_> {
         short.iter().for_each(|pass| pass.write(source, "lane", THREADS, THREADS));
         long.iter().for_each(|pass| pass.write(source, "(part * THREADS + lane)", parts * THREADS, THREADS));
         let long = long.iter().flat_map(|pass| &pass.reductions);
-        for Reduction { id, dtype, .. } in long.clone() {
+        for BlockReduction { id, dtype, .. } in long.clone() {
             let shares = source.reserve_workspace(rows * parts * size_of::<f64>());
             emit!(source, "volatile {dtype}* const parts{id} = ({dtype}*){shares} + row * {parts};");
             emit!(source, "if (lane == 0) parts{id}[part] = v{id};");
         }
         emit!(source, "if (!arrives_last({counters} + row, {parts})) return;");
-        for reduction @ Reduction { id, function, dtype, start } in long {
+        for reduction @ BlockReduction { id, function, dtype, start } in long {
             emit!(source, "v{id} = {start};");
             emit!(source, "for (ix at = lane; at < {parts}; at += THREADS) {{");
             emit!(source, "v{id} = {function}(v{id}, ({dtype})parts{id}[at]);");

@@ -273,7 +273,7 @@ impl<'a> Point<'a> {
                 (stored_type(self.nest.values[id].dtype), value::locate(source, self.nest, id));
             emit!(
                 source,
-                "const auto p{id} = k{id} < 0 ? Pack<{dtype}, {width}>{{}} : load<{width}>({row});"
+                "const auto p{id} = k{id} < 0 ? Vectorised<{dtype}, {width}>{{}} : load<{width}>({row});"
             );
         }
         rest

@@ -7,36 +7,36 @@ struct bf16 { unsigned short bits; };
 
 // A pack is the elements of one vectorised load or store. They are set in order.
 template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vectorised {
     T elements[N];
     __device__ T operator[](int e) const { return elements[e]; }
     __device__ void set(int e, T x) { elements[e] = x; }
 };
 
 // Half floats stay two to a register until they are used, so nothing has to wait for their load.
-template <class T, int N> struct alignas(2 * N) Pack<T, N, true> {
+template <class T, int N> struct alignas(2 * N) Vectorised<T, N, true> {
     unsigned pairs[N / 2];
     __device__ T operator[](int e) const { return {(unsigned short)(pairs[e / 2] >> e % 2 * 16)}; }
     __device__ void set(int e, T x) { pairs[e / 2] = e % 2 ? pairs[e / 2] | (unsigned)x.bits << 16 : x.bits; }
 };
 
-template <int N, class T> __device__ Pack<T, N> load(const T* from) {
-    Pack<T, N> pack;
+template <int N, class T> __device__ Vectorised<T, N> load(const T* from) {
+    Vectorised<T, N> pack;
     if constexpr (sizeof(pack) == 16) *(uint4*)&pack = *(const uint4*)from;
-    else pack = *(const Pack<T, N>*)from;
+    else pack = *(const Vectorised<T, N>*)from;
     return pack;
 }
 
-template <int N, class T> __device__ Pack<T, N> load_strided(const T* from, ix stride) {
-    Pack<T, N> pack;
+template <int N, class T> __device__ Vectorised<T, N> load_strided(const T* from, ix stride) {
+    Vectorised<T, N> pack;
 #pragma unroll
     for (int e = 0; e < N; e++) pack.set(e, from[e * stride]);
     return pack;
 }
 
-template <int N, class T> __device__ void store(T* to, Pack<T, N> pack) {
+template <int N, class T> __device__ void store(T* to, Vectorised<T, N> pack) {
     if constexpr (sizeof(pack) == 16) *(uint4*)to = *(const uint4*)&pack;
-    else *(Pack<T, N>*)to = pack;
+    else *(Vectorised<T, N>*)to = pack;
 }
 
 // Half floats are held in registers as `float`s.
@@ -76,8 +76,8 @@ template <class T> __device__ __forceinline__ unsigned pair_of(float first, floa
     return pair;
 }
 
-template <class T, class Wide, int N> __device__ Pack<T, N> narrow_all(const Wide (&wide)[N]) {
-    Pack<T, N> pack;
+template <class T, class Wide, int N> __device__ Vectorised<T, N> narrow_all(const Wide (&wide)[N]) {
+    Vectorised<T, N> pack;
 #pragma unroll
     for (int e = 0; e < N; e++) {
 #if __CUDA_ARCH__ >= 800

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::ir::kernel::{Axis, Def, Nest, ValueId};
 
-pub(super) struct Reduction {
+pub(super) struct BlockReduction {
     pub id: ValueId,
     /// Combines two elements.
     pub function: &'static str,
@@ -17,7 +17,7 @@ pub(super) struct Reduction {
     pub start: String,
 }
 
-impl Reduction {
+impl BlockReduction {
     /// `function` as an argument.
     pub fn closure(&self) -> String {
         format!("[]({0} a, {0} b) {{ return {1}(a, b); }}", self.dtype, self.function)
@@ -32,7 +32,7 @@ impl Reduction {
 /// Reductions in one loop, none of which needs another.
 pub(super) struct ReductionLoop<'a> {
     pub axes: &'a [Axis],
-    pub reductions: Vec<Reduction>,
+    pub reductions: Vec<BlockReduction>,
     pub point: Point<'a>,
 }
 
@@ -43,7 +43,7 @@ impl<'a> ReductionLoop<'a> {
         for (id, value) in nest.values.iter().enumerate() {
             let Def::Reduce { op, ref axes, .. } = value.def else { continue };
             let (dtype, start) = (held_type(value.dtype), identity(op, value.dtype));
-            let reduction = Reduction { id, function: combiner(op), dtype, start };
+            let reduction = BlockReduction { id, function: combiner(op), dtype, start };
             let point = Point::new(nest, PointWork::Fold(vec![id]));
             let is_ready = |pass: &&mut ReductionLoop| !pass.ids().iter().any(|id| point.given.contains(id));
             match passes.iter_mut().rev().take_while(is_ready).filter(|pass| pass.axes == axes).last() {
@@ -77,7 +77,7 @@ impl<'a> ReductionLoop<'a> {
 
     /// Shares the elements among `threads`, and combines those of each group of `lanes`.
     pub fn write(&self, source: &mut CudaSource, thread: &str, threads: usize, lanes: usize) {
-        for Reduction { id, dtype, start, .. } in &self.reductions {
+        for BlockReduction { id, dtype, start, .. } in &self.reductions {
             emit!(source, "{dtype} v{id} = {start};");
         }
         source.line("if (live) {");

@@ -61,7 +61,7 @@ pub(super) fn combiner(op: ReduceOp) -> &'static str {
 
 /// `value`, which is of the held type, rounded to `dtype`.
 pub(super) fn rounded(value: &str, dtype: DType) -> String {
-    if dtype == dtype.widened() { value.into() } else { format!("rounded<{}>({value})", stored_type(dtype)) }
+    if !dtype.is_half() { value.into() } else { format!("rounded<{}>({value})", stored_type(dtype)) }
 }
 
 /// `op` on named operands, of which the last has the type `from`, for a result of the type `to`.

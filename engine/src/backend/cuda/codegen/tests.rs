@@ -116,7 +116,7 @@ fn reductions_of_every_shape_compile() {
 }
 
 #[test]
-fn products_of_every_orientation_compile() {
+fn matmuls_of_every_orientation_compile() {
     let programs = [
         program(|t| vec![t.input([2, 768], F16).matmul(t.input([768, 3072], F16)).gelu()]),
         program(|t| vec![t.input([7], F64).matmul(t.input([7, 9], F64))]),
@@ -188,7 +188,7 @@ fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
 }
 
 #[test]
-fn products_in_groups_and_with_sizes_from_the_data_compile() {
+fn matmuls_in_groups_and_with_sizes_from_the_data_compile() {
     let grouped = |dtype, rows: usize| {
         program(move |t| {
             let inputs = vec![t.input([rows, 256], dtype), t.input([8, 256, 320], dtype)];

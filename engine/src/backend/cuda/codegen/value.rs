@@ -29,7 +29,7 @@ fn may_approximate(nest: &Nest, id: ValueId) -> bool {
     for value in &values[..id] {
         let inherits =
             matches!(&value.def, Def::Map(_, operands) if operands.iter().any(|&at| is_coarse[at]));
-        is_coarse.push(inherits || value.dtype != value.dtype.widened());
+        is_coarse.push(inherits || value.dtype.is_half());
     }
     let is_quick_exp = |id: ValueId| matches!(&values[id].def, Def::Map(MapOp::Exp, of) if is_coarse[of[0]]);
     let is_one = |id: ValueId| matches!(values[id].def, Def::Const(one) if one.to_f64() == 1.0);
@@ -48,7 +48,7 @@ pub(super) fn unrounded(nest: &Nest, id: ValueId) -> String {
 
 fn is_rounded(nest: &Nest, id: ValueId) -> bool {
     let Value { dtype, def } = &nest.values[id];
-    *dtype != dtype.widened() && matches!(def, Def::Map(op, _) if *op != MapOp::Select)
+    dtype.is_half() && matches!(def, Def::Map(op, _) if *op != MapOp::Select)
 }
 
 fn map(nest: &Nest, id: ValueId, op: MapOp, operands: &[ValueId]) -> String {

@@ -53,9 +53,9 @@ pub(super) fn cut_into_stages(mut module: Module, settings: &Pipeline) -> Result
     let kinds = kinds(&module);
     let homes = Homes::new(&module.graph, &kinds, &cuts, &schedule);
     let (inputs, outputs) = homes.of_inputs_and_outputs(&module, &placed);
-    let Split { graph, nodes, legs } = split::split(&module.graph, &homes, &inputs, &outputs);
+    let Split { graph, nodes, segments } = split::split(&module.graph, &homes, &inputs, &outputs);
     trips::check_carried(&graph).map_err(failed)?;
-    let turns = repeated.map(|of| Turns::new(of, &legs, &schedule));
+    let turns = repeated.map(|of| Turns::new(of, &segments, &schedule));
 
     let meets = |stage: usize| {
         let is_end = |op: &Op| matches!(*op, Op::SendRecv { from, to } if from == stage || to.is_none_or(|to| to == stage));

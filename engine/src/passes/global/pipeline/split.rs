@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A stage, or `None` for all of them.
-type Target = Option<usize>;
+type Destination = Option<usize>;
 
 /// A send of the new graph, or an op with its projections. They sort into their order there.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -29,40 +29,40 @@ struct Item {
     old: NodeId,
     /// The stage that it is sent from, unless it is computed.
     from: Option<usize>,
-    target: Target,
+    target: Destination,
 }
 
 /// A graph in the order of the schedule.
 pub(super) struct Split {
     pub graph: Graph,
     /// Where each node is.
-    pub nodes: Vec<Target>,
+    pub nodes: Vec<Destination>,
     /// In a loop over the micro-batches, the moment of each stretch between two pauses.
-    pub legs: Vec<usize>,
+    pub segments: Vec<usize>,
 }
 
 /// `inputs` and `outputs` say where those are.
-pub(super) fn split(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) -> Split {
+pub(super) fn split(graph: &Graph, homes: &Homes, inputs: &[Destination], outputs: &[Destination]) -> Split {
     let mut items = items(graph, homes, inputs, outputs);
     items.sort_unstable();
     let (mut nodes, mut targets, mut versions) = (Vec::<Node>::new(), Vec::new(), FxHashMap::default());
-    let find = |versions: &FxHashMap<(NodeId, Target), NodeId>, old: NodeId, target: Target| {
+    let find = |versions: &FxHashMap<(NodeId, Destination), NodeId>, old: NodeId, target: Destination| {
         versions.get(&(old, target)).copied().unwrap_or_else(|| versions[&(old, None)])
     };
     let input =
         |versions: &FxHashMap<_, _>, old: NodeId| find(versions, old, place_of(graph, homes, inputs, old));
-    let mut legs = Vec::new();
+    let mut segments = Vec::new();
     for &Item { moment, old, from, target, .. } in &items {
         let source = &graph.nodes[old].source;
         if let within @ Some(_) = graph.micro_batch_loop(source.within)
-            && legs.last() != Some(&moment)
+            && segments.last() != Some(&moment)
         {
-            if !legs.is_empty() {
+            if !segments.is_empty() {
                 let (op, source) = (Op::Loop(LoopEdge::Pause), Provenance { within, ..source.clone() });
                 nodes.push(Node { op, inputs: Vec::new(), shape: Vec::new(), dtype: DType::Bool, source });
                 targets.push(None);
             }
-            legs.push(moment);
+            segments.push(moment);
         }
         for old in if from.is_some() { old..old + 1 } else { graph.nodes.group(old) } {
             let node = &graph.nodes[old];
@@ -82,16 +82,16 @@ pub(super) fn split(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[
     }
     let graph =
         graph.with_nodes(nodes, |old| input(&versions, old), |at, old| find(&versions, old, outputs[at]));
-    Split { graph, nodes: targets, legs }
+    Split { graph, nodes: targets, segments }
 }
 
-fn place_of(graph: &Graph, homes: &Homes, inputs: &[Target], id: NodeId) -> Target {
+fn place_of(graph: &Graph, homes: &Homes, inputs: &[Destination], id: NodeId) -> Destination {
     if let Op::Input(input) = graph.nodes[id].op { inputs[input] } else { homes.stage(id) }
 }
 
 /// Works back from the outputs, noting the first moment at which each target needs each node.
-fn items(graph: &Graph, homes: &Homes, inputs: &[Target], outputs: &[Target]) -> Vec<Item> {
-    let mut needs = vec![BTreeMap::<Target, usize>::new(); graph.nodes.len()];
+fn items(graph: &Graph, homes: &Homes, inputs: &[Destination], outputs: &[Destination]) -> Vec<Item> {
+    let mut needs = vec![BTreeMap::<Destination, usize>::new(); graph.nodes.len()];
     graph
         .outputs
         .iter()

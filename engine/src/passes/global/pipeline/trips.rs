@@ -1,7 +1,7 @@
 //! A loop whose trips are the micro-batches of a pipeline.
 //!
 //! Its body is given stages and moments as if it were the first micro-batch, and pauses between two moments. That cuts
-//! it into *legs*. Each leg of each trip then runs at the moment that the schedule has for it.
+//! it into *segments*. Each segment of each trip then runs at the moment that the schedule has for it.
 
 use super::schedule::Schedule;
 use crate::ir::{
@@ -13,7 +13,7 @@ use crate::ir::{
 /// The order in which the trips of a loop take turns.
 pub(crate) struct Turns {
     pub of: LoopId,
-    /// A trip, and the leg of the body that it runs.
+    /// A trip, and the segment of the body that it runs.
     pub order: Vec<[usize; 2]>,
 }
 
@@ -37,15 +37,15 @@ pub(super) fn micro_batches(graph: &Graph) -> Result<(Option<LoopId>, usize), St
 const MOST_TRIPS: i64 = 4096;
 
 impl Turns {
-    /// `legs` has the moment of each leg in the first trip. A leg at no moment of the schedule directly follows the
+    /// `segments` has the moment of each segment in the first trip. A segment at no moment of the schedule directly follows the
     /// one before it.
-    pub(super) fn new(of: LoopId, legs: &[usize], schedule: &Schedule) -> Self {
+    pub(super) fn new(of: LoopId, segments: &[usize], schedule: &Schedule) -> Self {
         let mut turns = Vec::new();
         for trip in 0..schedule.micro_batches {
             let mut moment = 0;
-            for (leg, &first) in legs.iter().enumerate() {
+            for (segment, &first) in segments.iter().enumerate() {
                 moment = schedule.counterpart(first, trip).unwrap_or(0).max(moment);
-                turns.push((moment, [trip, leg]));
+                turns.push((moment, [trip, segment]));
             }
         }
         turns.sort_unstable();

@@ -22,7 +22,7 @@ use super::plan::{Goal, ShardingPlan};
 use crate::{
     error::Result,
     ir::{
-        dag::{Guard, NodeId, Output},
+        dag::{GraphOutput, Guard, NodeId},
         graph::op::{MapOp, Op},
         local::{LocalGraph, LocalNode, LocalOp},
         loops::LoopEdge,
@@ -32,7 +32,7 @@ use crate::{
     passes::instruments::Sightings,
 };
 
-/// An argument, such as a split weight, sets out this many products before the one that needs it.
+/// An argument, such as a split weight, sets out this many matmuls before the one that needs it.
 const PREFETCH: usize = 2;
 
 /// The graph of `rank`. Apart from its transfers and rings, it serves every rank of a stage.
@@ -89,9 +89,9 @@ pub(crate) fn partition(
 }
 
 /// The order of the work, which is the same on all ranks: whole tasks, and reshards of one operand of a task.
-/// Views, casts and reshards of arguments come `lead` products early, so that their collectives can overlap those.
+/// Views, casts and reshards of arguments come `lead` matmuls early, so that their collectives can overlap those.
 fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
-    let (mut is_early, mut products, mut work) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut is_early, mut matmuls, mut work) = (Vec::new(), Vec::new(), Vec::new());
     // Nothing moves ahead of the op that sets a size, as it may have that size, nor into another micro-batch's turn.
     let mut earliest = 0;
     for (position, task) in plan.tasks.iter().enumerate() {
@@ -109,14 +109,14 @@ fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
         );
         is_early.push(is_form && task.operands.iter().all(|&operand| is_early[operand]));
         let early =
-            if lead == 0 { position } else { products.len().checked_sub(lead).map_or(0, |at| products[at]) };
+            if lead == 0 { position } else { matmuls.len().checked_sub(lead).map_or(0, |at| matmuls[at]) };
         let early = early.max(earliest);
         let moves = (0..task.operands.len())
             .filter(|&at| is_early[task.operands[at]] && !task.choice.operands[at].steps.is_empty());
         work.extend(moves.map(|at| ((early, false), position, Some(at))));
         work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
         match op {
-            Some(Op::Contract(_) | Op::Grouped(_)) => products.push(position),
+            Some(Op::Contract(_) | Op::Grouped(_)) => matmuls.push(position),
             Some(Op::SetSize(_) | Op::Selection | Op::Loop(LoopEdge::Pause)) => earliest = position + 1,
             _ => {}
         }
@@ -190,7 +190,7 @@ impl Shards<'_> {
     }
 
     /// The output whose value is `local`. Of one that lies elsewhere, this rank makes only what other ranks need.
-    fn output(&mut self, position: usize, output: usize, local: NodeId) -> Option<Output> {
+    fn output(&mut self, position: usize, output: usize, local: NodeId) -> Option<GraphOutput> {
         let (module, layout) = (&self.plan.module, &self.plan.outputs[output]);
         let (updates, dims, dtype) =
             (module.graph.outputs[output].updates, self.nodes[local].shape.len(), self.nodes[local].dtype);
@@ -201,7 +201,7 @@ impl Shards<'_> {
         } else {
             local
         };
-        Some(Output { node, updates })
+        Some(GraphOutput { node, updates })
     }
 
     /// Operand `at` of a task, in the layout that the task needs.

@@ -12,7 +12,7 @@ use crate::{
             Node,
             op::{Grouping, MapOp, Op, ReduceOp},
         },
-        local::{LocalNode, LocalOp, Window, position},
+        local::{LocalOp, Window, position, widened_from},
     },
 };
 
@@ -52,7 +52,7 @@ impl Builder<'_> {
             Op::Const(value) => LocalOp::Const(value),
             Op::Size(size) => LocalOp::Index(size),
             Op::Iota => LocalOp::Index(&layout.offsets(&node.shape, self.mesh)[0] + &position(&shape)[0]),
-            Op::Map(MapOp::Cast) if let Some(narrow) = self.widened_from(inputs[0], node.dtype) => {
+            Op::Map(MapOp::Cast) if let Some(narrow) = widened_from(self.nodes, inputs[0], node.dtype) => {
                 return Ok(narrow);
             }
             Op::Map(op) => LocalOp::Map(op),
@@ -84,34 +84,26 @@ impl Builder<'_> {
             Op::Host(callback) => LocalOp::Host(callback),
             Op::Loop(edge) => LocalOp::Loop(edge),
         };
-        let is_whole_product =
-            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.pending().is_none();
-        let dtype = if is_whole_product { self.nodes[inputs[0]].dtype } else { node.dtype };
+        let is_whole_matmul =
+            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.partial().is_none();
+        let dtype = if is_whole_matmul { self.nodes[inputs[0]].dtype } else { node.dtype };
         let result = self.push(op, &inputs, shape, dtype);
         Ok(if dtype == node.dtype { result } else { self.map(MapOp::Cast, &[result], node.dtype) })
     }
 
-    /// The node of `dtype` that `wide` is an exact cast of, if there is one.
-    fn widened_from(&self, wide: NodeId, dtype: DType) -> Option<NodeId> {
-        let LocalNode { op: LocalOp::Map(MapOp::Cast), inputs, dtype: found, .. } = &self.nodes[wide] else {
-            return None;
-        };
-        Some(inputs[0]).filter(|&narrow| self.nodes[narrow].dtype == dtype && *found == dtype.widened())
-    }
-
-    /// The products of the rows in this rank's groups, and zeros for the others.
+    /// The matmuls of the rows in this rank's groups, and zeros for the others.
     fn own_groups(&mut self, operands: &[Shard], shape: Vec<Expr>, dtype: DType) -> NodeId {
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         let [start, end] = [(ReduceOp::Min, inputs[2]), (ReduceOp::Max, inputs[3])].map(|(op, list)| {
             let edge = self.push(LocalOp::Reduce { op, dims: vec![0] }, &[list], Vec::new(), DType::I64);
             self.view(edge, shape.clone(), |_| Vec::new())
         });
-        let products = self.push(LocalOp::Grouped(Grouping::OfRows), &inputs, shape.clone(), dtype);
+        let matmuls = self.push(LocalOp::Grouped(Grouping::OfRows), &inputs, shape.clone(), dtype);
         let row = self.push(LocalOp::Index(position(&shape).swap_remove(0)), &[], shape, DType::I64);
         let sides =
             [self.map(MapOp::Le, &[start, row], DType::Bool), self.map(MapOp::Lt, &[row, end], DType::Bool)];
-        let (is_own, zeros) = (self.map(MapOp::And, &sides, DType::Bool), self.constant(0, products));
-        self.map(MapOp::Select, &[is_own, products, zeros], dtype)
+        let (is_own, zeros) = (self.map(MapOp::And, &sides, DType::Bool), self.constant(0, matmuls));
+        self.map(MapOp::Select, &[is_own, matmuls, zeros], dtype)
     }
 
     fn window(&self, table: &Shard, dim: usize) -> Window {

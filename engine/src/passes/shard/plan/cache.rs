@@ -17,14 +17,14 @@ const WORTH_KEEPING: Duration = Duration::from_millis(20);
 
 /// All that a plan depends on.
 #[derive(Clone, Copy, Hash)]
-pub(super) struct Problem<'a> {
+pub(super) struct PlanQuery<'a> {
     pub values: &'a [Value],
     pub mesh: &'a Mesh,
     pub costs: &'a Costs,
     pub ranges: &'a [SizeRange],
 }
 
-impl Problem<'_> {
+impl PlanQuery<'_> {
     pub fn solve(&self) -> SolvedPlan {
         static SHARED: LazyLock<Option<Cache>> = LazyLock::new(|| Some(open(&Cache::default_root()?)));
         SHARED.as_ref().map_or_else(|| self.search(), |cache| self.solve_with(cache, WORTH_KEEPING))
@@ -82,9 +82,9 @@ mod tests {
         [value(Layout::default().with(0, Placement::Shard(0)), vec![]), value(Layout::default(), vec![0])]
     }
 
-    fn with_problem(check: impl FnOnce(Problem)) {
+    fn with_problem(check: impl FnOnce(PlanQuery)) {
         let mesh = Mesh::parse("tp=2", None).unwrap();
-        check(Problem { values: &gather(6), mesh: &mesh, costs: &Costs::new(&mesh), ranges: &[] });
+        check(PlanQuery { values: &gather(6), mesh: &mesh, costs: &Costs::new(&mesh), ranges: &[] });
     }
 
     #[test]
@@ -112,10 +112,10 @@ mod tests {
         with_problem(|problem| {
             let keys = [
                 problem.key(),
-                Problem { values: &gather(7), ..problem }.key(),
-                Problem { mesh: &Mesh::parse("tp=3", None).unwrap(), ..problem }.key(),
-                Problem { costs: &Costs { held_byte: 1, ..problem.costs.clone() }, ..problem }.key(),
-                Problem { ranges: &[SizeRange { min: 0, max: None, hint: None }], ..problem }.key(),
+                PlanQuery { values: &gather(7), ..problem }.key(),
+                PlanQuery { mesh: &Mesh::parse("tp=3", None).unwrap(), ..problem }.key(),
+                PlanQuery { costs: &Costs { held_byte: 1, ..problem.costs.clone() }, ..problem }.key(),
+                PlanQuery { ranges: &[SizeRange { min: 0, max: None, hint: None }], ..problem }.key(),
             ];
             assert_eq!(HashSet::from(keys).len(), 5);
         });

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, SizeRange, Value, trips};
 
-use self::cache::Problem;
+use self::cache::PlanQuery;
 use crate::{
     error::Result,
     ir::{
@@ -100,7 +100,7 @@ impl Planner {
             let origin = match (output.updates, given_output(module, position)) {
                 (_, Some(layout)) => Origin::at(layout.clone()),
                 (Some(input), None) => Origin::Like(graph.inputs[input].0),
-                (None, None) => Origin::Result { pending: module.options.keep_pending },
+                (None, None) => Origin::Result { may_be_partial: module.options.keep_pending },
             };
             let life = if output.updates.is_some() { Life::None } else { Life::Long };
             values.push(value(graph, &graph.nodes[output.node], origin, vec![output.node], life));
@@ -117,7 +117,7 @@ impl Planner {
         };
         let ranges: Vec<_> = graph.symbols.iter().enumerate().map(range).collect();
         let costs = Costs { held_byte, ..costs.clone() };
-        self.adopt(Problem { values: &self.values, mesh, costs: &costs, ranges: &ranges }.solve())
+        self.adopt(PlanQuery { values: &self.values, mesh, costs: &costs, ranges: &ranges }.solve())
     }
 
     /// The plan that makes the choices of `solved`.
@@ -264,7 +264,7 @@ fn given_output(module: &Module, position: usize) -> Option<&Layout> {
         _ if position < module.results.len() => Some(&module.results[position]),
         (None, Op::Relabel { to, kind: Relabel::Place, .. }) => Some(to),
         (None, Op::Like) => {
-            settled_layout(module, node.inputs[1]).filter(|layout| layout.pending().is_none())
+            settled_layout(module, node.inputs[1]).filter(|layout| layout.partial().is_none())
         }
         _ => None,
     }

@@ -10,7 +10,7 @@ template <class T> struct Query {
 // The distances, in elements, between neighbours in a row and between the rows of keys and values.
 struct Steps { ix q, k, v, out, key, value; };
 
-template <int N, class T> __device__ Pack<T, N> load_part(const T* row, int at, ix step) {
+template <int N, class T> __device__ Vectorised<T, N> load_part(const T* row, int at, ix step) {
     return load<N>(row + at * step);
 }
 
@@ -30,18 +30,18 @@ __device__ Real merge(Shares shares, int count, int column, Real& weight, Real& 
     return sum;
 }
 
-// A TEAM of threads, a warp or the block, takes a query. LANES of them share each key, in packs of PACK
+// QUERY_THREADS threads, a warp or the block, take a query. LANES of them share each key, in packs of LOAD_WIDTH
 // elements, and have LOADS keys in flight. A block may split a query's keys with up to SPLITS - 1 others.
 // `query(row)` finds a query; with EARLY it reads only constants. `lowest` is the least finite score.
-template <class T, class Real, int KEY, int VALUE, int PACK, int LANES, int LOADS, int TEAM, int SPLITS, bool EARLY,
+template <class T, class Real, int KEY, int VALUE, int LOAD_WIDTH, int LANES, int LOADS, int QUERY_THREADS, int SPLITS, bool EARLY,
           class Find>
 __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps steps, char* stage,
                                        unsigned* counters, char* shares, Find query) {
-    constexpr int KEYS = TEAM / LANES, WARPS = TEAM / 32, SIZE = VALUE + 2, RUN = LANES * PACK;
-    constexpr int KEY_PACKS = KEY > 0 ? (KEY + RUN - 1) / RUN : 1, VALUE_PACKS = (VALUE + RUN - 1) / RUN;
-    const int member = threadIdx.x % TEAM, at = member % LANES * PACK, slot = member / LANES;
+    constexpr int KEYS = QUERY_THREADS / LANES, WARPS = QUERY_THREADS / 32, SIZE = VALUE + 2, RUN = LANES * LOAD_WIDTH;
+    constexpr int KEY_LOADS = KEY > 0 ? (KEY + RUN - 1) / RUN : 1, VALUE_LOADS = (VALUE + RUN - 1) / RUN;
+    const int member = threadIdx.x % QUERY_THREADS, at = member % LANES * LOAD_WIDTH, slot = member / LANES;
     const auto meet = [] { if constexpr (WARPS > 1) __syncthreads(); else __syncwarp(); };
-    const ix first_job = (ix)blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;
+    const ix first_job = (ix)blockIdx.x * (THREADS / QUERY_THREADS) + threadIdx.x / QUERY_THREADS;
     // Narrows a query to the keys of one split, and gives the number of splits that have any.
     const auto split = [](Query<T>& own, ix part) {
         const ix used = least(most(pieces(own.end - own.first, KEYS * LOADS), 1), SPLITS);
@@ -54,45 +54,45 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
     if (EARLY && first_job < rows * SPLITS) {
         Query<T> own = query(first_job / SPLITS);
         split(own, first_job % SPLITS);
-        for (ix key = own.first + member; key < least(own.end, own.first + TEAM); key += TEAM) {
+        for (ix key = own.first + member; key < least(own.end, own.first + QUERY_THREADS); key += QUERY_THREADS) {
             for (int e = 0; e < KEY; e += 128 / sizeof(T)) prefetch(own.k + key * steps.key + e * steps.k);
             for (int e = 0; e < VALUE; e += 128 / sizeof(T)) prefetch(own.v + key * steps.value + e * steps.v);
         }
     }
     await_earlier_kernels();
 
-    for (ix job = first_job; job < rows * SPLITS; job += (ix)gridDim.x * (THREADS / TEAM)) {
+    for (ix job = first_job; job < rows * SPLITS; job += (ix)gridDim.x * (THREADS / QUERY_THREADS)) {
         const ix row = job / SPLITS, part = job % SPLITS;
         Query<T> own = query(row);
         const ix used = split(own, part);
         if (part >= used) continue;
 
-        Pack<T, PACK> q[KEY_PACKS];
+        Vectorised<T, LOAD_WIDTH> q[KEY_LOADS];
 #pragma unroll
-        for (int p = 0; p < KEY_PACKS; p++)
-            if (p * RUN + at < KEY) q[p] = load_part<PACK>(own.q, p * RUN + at, steps.q);
-        Real top = lowest, weight = 0, sums[VALUE_PACKS][PACK] = {};
+        for (int p = 0; p < KEY_LOADS; p++)
+            if (p * RUN + at < KEY) q[p] = load_part<LOAD_WIDTH>(own.q, p * RUN + at, steps.q);
+        Real top = lowest, weight = 0, sums[VALUE_LOADS][LOAD_WIDTH] = {};
         for (ix start = own.first; start < own.end; start += KEYS * LOADS) {
-            Pack<T, PACK> k[LOADS][KEY_PACKS], v[LOADS][VALUE_PACKS];
+            Vectorised<T, LOAD_WIDTH> k[LOADS][KEY_LOADS], v[LOADS][VALUE_LOADS];
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 const ix key = least(start + l * KEYS + slot, own.end - 1);
 #pragma unroll
-                for (int p = 0; p < KEY_PACKS; p++)
-                    if (p * RUN + at < KEY) k[l][p] = load_part<PACK>(own.k + key * steps.key, p * RUN + at, steps.k);
+                for (int p = 0; p < KEY_LOADS; p++)
+                    if (p * RUN + at < KEY) k[l][p] = load_part<LOAD_WIDTH>(own.k + key * steps.key, p * RUN + at, steps.k);
 #pragma unroll
-                for (int p = 0; p < VALUE_PACKS; p++)
+                for (int p = 0; p < VALUE_LOADS; p++)
                     if (p * RUN + at < VALUE)
-                        v[l][p] = load_part<PACK>(own.v + key * steps.value, p * RUN + at, steps.v);
+                        v[l][p] = load_part<LOAD_WIDTH>(own.v + key * steps.value, p * RUN + at, steps.v);
             }
             Real scores[LOADS], raised = top;
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 Real score = 0;
 #pragma unroll
-                for (int i = 0; i < KEY_PACKS * PACK; i++)
-                    if (i / PACK * RUN + at < KEY)
-                        score = fma(widen(q[i / PACK][i % PACK]), widen(k[l][i / PACK][i % PACK]), score);
+                for (int i = 0; i < KEY_LOADS * LOAD_WIDTH; i++)
+                    if (i / LOAD_WIDTH * RUN + at < KEY)
+                        score = fma(widen(q[i / LOAD_WIDTH][i % LOAD_WIDTH]), widen(k[l][i / LOAD_WIDTH][i % LOAD_WIDTH]), score);
                 scores[l] = scale * combine<LANES>(score, [](Real a, Real b) { return a + b; }, nullptr);
                 raised = fmax(raised, scores[l]);
             }
@@ -102,16 +102,16 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
             top = raised;
             weight *= fade;
 #pragma unroll
-            for (int i = 0; i < VALUE_PACKS * PACK; i++) sums[i / PACK][i % PACK] *= fade;
+            for (int i = 0; i < VALUE_LOADS * LOAD_WIDTH; i++) sums[i / LOAD_WIDTH][i % LOAD_WIDTH] *= fade;
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 if (start + l * KEYS + slot >= own.end) break;
                 const Real factor = exp(scores[l] - top);
                 weight += factor;
 #pragma unroll
-                for (int i = 0; i < VALUE_PACKS * PACK; i++) {
-                    Real& sum = sums[i / PACK][i % PACK];
-                    if (i / PACK * RUN + at < VALUE) sum = fma(factor, widen(v[l][i / PACK][i % PACK]), sum);
+                for (int i = 0; i < VALUE_LOADS * LOAD_WIDTH; i++) {
+                    Real& sum = sums[i / LOAD_WIDTH][i % LOAD_WIDTH];
+                    if (i / LOAD_WIDTH * RUN + at < VALUE) sum = fma(factor, widen(v[l][i / LOAD_WIDTH][i % LOAD_WIDTH]), sum);
                 }
             }
         }
@@ -124,20 +124,20 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
         Real* const share = (Real*)stage + threadIdx.x / 32 * SIZE;
         meet();
 #pragma unroll
-        for (int i = 0; i < VALUE_PACKS * PACK; i++) {
-            const Real sum = over_warp(sums[i / PACK][i % PACK]);
-            if (member % 32 < LANES && i / PACK * RUN + at < VALUE) share[i / PACK * RUN + at + i % PACK] = sum;
+        for (int i = 0; i < VALUE_LOADS * LOAD_WIDTH; i++) {
+            const Real sum = over_warp(sums[i / LOAD_WIDTH][i % LOAD_WIDTH]);
+            if (member % 32 < LANES && i / LOAD_WIDTH * RUN + at < VALUE) share[i / LOAD_WIDTH * RUN + at + i % LOAD_WIDTH] = sum;
         }
         weight = over_warp(weight);
         if (member % 32 == 0) share[VALUE] = weight, share[VALUE + 1] = top;
         meet();
 
-        const Real* const warps = (Real*)stage + threadIdx.x / TEAM * WARPS * SIZE;
+        const Real* const warps = (Real*)stage + threadIdx.x / QUERY_THREADS * WARPS * SIZE;
         volatile Real* const blocks = (Real*)shares + row * SPLITS * SIZE;
         const auto store = [&](int column, Real sum) {
             own.out[column * steps.out] = narrow<T>(weight == 0 ? weight : sum / weight);
         };
-        for (int column = member; column < VALUE; column += TEAM) {
+        for (int column = member; column < VALUE; column += QUERY_THREADS) {
             const Real sum = merge<VALUE>(warps, WARPS, column, weight, top);
             if (used == 1) {
                 store(column, sum);
@@ -147,7 +147,7 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
             }
         }
         if (used > 1 && arrives_last(counters + row, used))
-            for (int column = member; column < VALUE; column += TEAM)
+            for (int column = member; column < VALUE; column += QUERY_THREADS)
                 store(column, merge<VALUE>(blocks, used, column, weight, top));
     }
 }

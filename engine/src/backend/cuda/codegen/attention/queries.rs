@@ -31,7 +31,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let loads = (LOADS_IN_FLIGHT / packs.div_ceil(lanes)).max(1);
     // A query gets a whole block, and then several, only while there are too few to fill the device.
     let room = source.target.blocks() / 2;
-    let team = if rows > room { WARP } else { THREADS };
+    let query_threads = if rows > room { WARP } else { THREADS };
     let rounds = attend.keys.bound().div_ceil(THREADS / lanes * loads);
     let splits = rounds.min(room / rows).clamp(1, MOST_SPLITS);
     let counters = if splits > 1 { source.reserve_counters(rows) } else { None };
@@ -48,11 +48,12 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let lowest = if dtype == DType::F64 { f64::MIN } else { f32::MIN.into() };
     let [scale, lowest] = [attend.scale, Scalar::float(lowest)].map(|x| constant(x, dtype));
     let early = attend.first_key.as_ref().is_none_or(|first| source.is_constant(first.buffer));
-    let shape = format!("{key_width}, {value_width}, {pack}, {lanes}, {loads}, {team}, {splits}, {early}");
+    let shape =
+        format!("{key_width}, {value_width}, {pack}, {lanes}, {loads}, {query_threads}, {splits}, {early}");
     let live = source.points(&axes);
     emit!(source, "attend<{}, {}, {shape}>(", stored_type(dtype), held_type(dtype));
     emit!(source, "    {live}, {scale}, {lowest}, Steps{{{steps}}}, stage, {counters}, {shares}, query);");
-    (rows * splits).div_ceil(THREADS / team).min(source.target.blocks())
+    (rows * splits).div_ceil(THREADS / query_threads).min(source.target.blocks())
 }
 
 /// The most elements that every load of a query, key or value can take at once.

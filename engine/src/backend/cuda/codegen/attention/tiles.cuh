@@ -71,9 +71,9 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
         const ix first_head = job / tiles / TOGETHER * TOGETHER, mates = least(TOGETHER, heads - first_head);
         const ix place = job - first_head * tiles, tile = (BY_KEY ? place / mates : tiles - 1 - place / mates) * OWN;
         const auto head = find(first_head + place % mates);
-        const ix own = tile + warp * 16, team = tile + warp * 16 / TEAM_ROWS * TEAM_ROWS;
+        const ix own = tile + warp * 16, mma_start = tile + warp * 16 / MMA_ROWS * MMA_ROWS;
         const Span others = lengths.met<BY_KEY>({tile, tile + OWN}, head.first_key);
-        const Span needed = lengths.met<BY_KEY>({team, team + TEAM_ROWS}, head.first_key);
+        const Span needed = lengths.met<BY_KEY>({mma_start, mma_start + MMA_ROWS}, head.first_key);
         const auto met_by = [&](int row) { return lengths.met<BY_KEY>({own + row, own + row + 1}, head.first_key); };
         const Span met_by_all = {met_by(15).start, least(met_by(0).end, met_by(15).end)};
         const Span live = {BY_KEY ? head.first_key : 0, rows};
@@ -115,7 +115,7 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
             start_dots(scores, own_first, stage.first);
             if (BACKWARD) start_dots(dp, own_second, stage.second);
             fetch(step + AHEAD);
-            await_products<BACKWARD>(scores);
+            await_mma<BACKWARD>(scores);
 
 #pragma unroll
             for (int i = 0; i < scores.COUNT; i++) scores[i] *= scale > 0 ? 1 : scale * LOG2_E;
@@ -136,13 +136,13 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
                     scores[i] = power_of_two(fmaf(scores[i], factor, -LOG2_E * logsumexp));
                 }
                 if (BY_KEY) weights.round(scores), start_mix(mixed_second, weights, stage.second);
-                await_products<BY_KEY>(dp);
+                await_mma<BY_KEY>(dp);
 #pragma unroll
                 for (int i = 0; i < scores.COUNT; i++)
                     dp[i] = scores[i] * (dp[i] - (BY_KEY ? stage.dots[scores.column(i)] : dots[scores.half(i)]));
                 of_scores.round(dp);
                 start_mix(mixed_first, of_scores, stage.first);
-                await_products<0>(mixed_first);
+                await_mma<0>(mixed_first);
             } else {
                 float fades[2];
                 softmax.advance(scores, factor, fades);
@@ -150,14 +150,14 @@ __device__ __forceinline__ void attend_in_tiles(ix heads, Lengths lengths, float
                 for (int i = 0; i < mixed_second.COUNT; i++) mixed_second[i] *= fades[mixed_second.half(i)];
                 weights.round(scores);
                 start_mix(mixed_second, weights, stage.second);
-                await_products<0>(mixed_second);
+                await_mma<0>(mixed_second);
             }
         }
 
         if constexpr (BACKWARD) {
-            await_products<0>(mixed_first);
+            await_mma<0>(mixed_first);
             mixed_first.write(head.out, own, rows, {scale, scale});
-            if constexpr (BY_KEY) await_products<0>(mixed_second), mixed_second.write(head.second, own, rows, {1, 1});
+            if constexpr (BY_KEY) await_mma<0>(mixed_second), mixed_second.write(head.second, own, rows, {1, 1});
         } else {
             const float totals[2] = {softmax.total(0), softmax.total(1)};
             const auto share = [](float total) { return total == 0 ? 0 : 1 / total; };

@@ -1,7 +1,7 @@
 // The products of `warps.cuh`, by warpgroups (four warps), on compute capability 9.0. They read the other rows straight
-// from shared memory, and run beside the code that follows until `await_products`.
+// from shared memory, and run beside the code that follows until `await_mma`.
 
-constexpr int TEAM_ROWS = 64;
+constexpr int MMA_ROWS = 64;
 
 // Rows in panels of 64 columns. Within a row, the packs of 16 bytes change places as the tensor cores expect.
 template <class T, int WIDTH, int OTHERS> struct alignas(1024) OtherRows {
@@ -77,7 +77,7 @@ __device__ __forceinline__ void start_mix(Sums<WIDTH>& sums, OwnRows<T, OTHERS>&
 __device__ __forceinline__ void show_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Waits for all but the last PENDING products, among which is the one that makes `sums`.
-template <int PENDING, int WIDTH> __device__ __forceinline__ void await_products(Sums<WIDTH>& sums) {
+template <int PENDING, int WIDTH> __device__ __forceinline__ void await_mma(Sums<WIDTH>& sums) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     pin(sums);
 }

@@ -2,7 +2,7 @@
 // They have ended when their functions return.
 
 // The own rows of the threads that call these together.
-constexpr int TEAM_ROWS = 16;
+constexpr int MMA_ROWS = 16;
 
 // Rows in shared memory. Their padding spreads a column over all banks.
 template <class T, int WIDTH, int OTHERS> struct alignas(16) OtherRows {
@@ -53,4 +53,4 @@ __device__ void start_mix(Sums<WIDTH>& sums, OwnRows<T, OTHERS>& weights, OtherR
 }
 
 __device__ inline void show_copies() {}
-template <int PENDING, int WIDTH> __device__ void await_products(Sums<WIDTH>&) {}
+template <int PENDING, int WIDTH> __device__ void await_mma(Sums<WIDTH>&) {}

@@ -1,4 +1,4 @@
-//! Products and attention.
+//! Matmuls and attention.
 
 use ndarray::{Axis, s};
 
@@ -16,9 +16,9 @@ fn check(dtype: DType, equation: &str, a: &[usize], b: &[usize]) {
 }
 
 #[test]
-fn products_are_exact_in_every_type_and_orientation() {
+fn matmuls_are_exact_in_every_type_and_orientation() {
     for dtype in [F32, BF16, F16, F64, I32, I64] {
-        // A fused product, one that reads the matrix as it lies, and one that packs it.
+        // A fused matmul, one that reads the matrix as it lies, and one that packs it.
         for m in [1, 3, 7, 21] {
             check(dtype, "mk,nk->mn", &[m, 53], &[37, 53]);
             check(dtype, "mk,kn->mn", &[m, 53], &[53, 37]);
@@ -28,7 +28,7 @@ fn products_are_exact_in_every_type_and_orientation() {
 }
 
 #[test]
-fn large_products_are_cut_into_tiles() {
+fn large_matmuls_are_cut_into_tiles() {
     check(F32, "mk,nk->mn", &[390, 3], &[790, 3]);
     check(F32, "km,kn->nm", &[270, 20], &[270, 101]);
     check(BF16, "mk,kn->mn", &[17, 800], &[800, 140]);
@@ -37,7 +37,7 @@ fn large_products_are_cut_into_tiles() {
 }
 
 #[test]
-fn products_take_any_arrangement_of_dimensions() {
+fn matmuls_take_any_arrangement_of_dimensions() {
     for t in [1, 11] {
         check(F32, "btd,hed->bhte", &[2, t, 19], &[3, 5, 19]);
         check(F32, "bhte,dhe->btd", &[2, 3, t, 5], &[19, 3, 5]);
@@ -50,7 +50,7 @@ fn products_take_any_arrangement_of_dimensions() {
 }
 
 #[test]
-fn padding_never_reaches_a_product() {
+fn padding_never_reaches_a_matmul() {
     for n in [0, 1, 6, 20] {
         let (a, b, w) = (numbers(&[3, n, 9]), numbers(&[3, n, 12]), numbers(&[9, 14]));
         let inputs = [input(F32, &a).unbacked(1), input(F32, &b).unbacked(1)];
@@ -61,7 +61,7 @@ fn padding_never_reaches_a_product() {
 }
 
 #[test]
-fn producers_and_consumers_fuse_with_a_product() {
+fn producers_and_consumers_fuse_with_a_matmul() {
     let (x, gate, up) = (numbers(&[2, 40]), numbers(&[70, 40]), -numbers(&[40, 70]));
     let actual = run([&x, &gate, &up].map(|values| input(F32, values)), |[x, gate, up]| {
         let x = x - x.max(crate::trace::tensor::reduce::Keep(-1));
