@@ -3,7 +3,7 @@
 use std::{fs, time::Instant};
 
 use serde_json::json;
-use shardstep::{DType, Launch, Optimizer, Schedule, Tensor};
+use shardstep::{DType, Launch, Optimizer, Schedule, Tensor, scan};
 use shardstep_models::{Config, Result, Sampling, Training, Workload};
 
 /// Each mesh axis replicates a matrix, or cuts one of its dimensions.
@@ -50,11 +50,11 @@ fn decode(config: Config, memory_limit: Option<usize>) -> Result<f64> {
 }
 
 /// The same for its training step.
-fn train(config: Config) -> Result<f64> {
+fn train(config: Config, mesh: &str, rows: usize, micro_batches: usize) -> Result<f64> {
     let work = Training {
-        rows: 512,
+        rows,
         length: 1024,
-        micro_batches: 1,
+        micro_batches,
         interleave: 1,
         recompute: false,
         offload: false,
@@ -66,8 +66,29 @@ fn train(config: Config) -> Result<f64> {
         memory_limit: None,
     };
     let start = Instant::now();
-    Launch::new("dp=8,fsdp=16,tp=8").plan(|job| work.plan(job, config))?;
+    Launch::new(mesh).plan(|job| work.plan(job, config))?;
     Ok(start.elapsed().as_secs_f64())
+}
+
+/// The median milliseconds to plan a recurrence of so many `steps`, with its gradient.
+fn recurrence(steps: usize) -> Result<f64> {
+    Ok(Launch::new("dp=4,tp=2").plan(|job| {
+        let weight = job.create(|| Tensor::zeros([1024, 1024], DType::BF16)).shard("*", 1, "tp").shapes()?;
+        let xs =
+            job.create(|| Tensor::zeros([steps, 256, 1024], DType::BF16)).shard("*", 1, "dp").shapes()?;
+        let learn = |weight: &Tensor, xs: Tensor| {
+            let cell = |hidden: Tensor, x: Tensor| ((x + hidden.matmul(*weight)).tanh(), ());
+            scan(Tensor::zeros([256, 1024], DType::BF16), &xs, cell).0.square().mean(..).grad(weight)
+        };
+        let mut times = Vec::new();
+        for _ in 0..21 {
+            let start = Instant::now();
+            job.step(learn).plan(&weight, &xs)?;
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+        times.sort_by(f64::total_cmp);
+        Ok(times[times.len() / 2])
+    })?)
 }
 
 fn peak_megabytes() -> Result<u64> {
@@ -86,15 +107,18 @@ fn main() -> Result {
         "{}",
         json!({"work": "matmul", "median_ms": times[times.len() / 2], "p99_ms": times[times.len() * 99 / 100]})
     );
-    // The peak only grows, so these are in the order of their memory.
-    for (work, layers, limit) in
-        [("decode", 80, None), ("decode", 80, Some(4 << 30)), ("train", 80, None), ("decode", 800, None)]
-    {
-        let seconds = if work == "train" { train(llama(layers)?) } else { decode(llama(layers)?, limit) }?;
-        println!(
-            "{}",
-            json!({"work": work, "layers": layers, "limit": limit, "seconds": seconds, "peak_mb": peak_megabytes()?})
-        );
+    for steps in [8, 2048] {
+        println!("{}", json!({"work": "recurrence", "steps": steps, "median_ms": recurrence(steps)?}));
     }
-    Ok(())
+    let report = |work: &str, seconds: f64| -> Result {
+        println!("{}", json!({"work": work, "seconds": seconds, "peak_mb": peak_megabytes()?}));
+        Ok(())
+    };
+    // The peak only grows, so these are in the order of their memory.
+    report("decode", decode(llama(80)?, None)?)?;
+    report("decode under a limit", decode(llama(80)?, Some(4 << 30))?)?;
+    report("8 micro-batches", train(llama(80)?, "pp=8,fsdp=16,tp=8", 128, 8)?)?;
+    report("64 micro-batches", train(llama(80)?, "pp=8,fsdp=16,tp=8", 1024, 64)?)?;
+    report("train", train(llama(80)?, "dp=8,fsdp=16,tp=8", 512, 1)?)?;
+    report("decode of 800 layers", decode(llama(800)?, None)?)
 }

@@ -6,8 +6,9 @@ use shardstep_sharding::{Costs, Layout, Mesh, Placement};
 
 use super::{compile, module::Module, options::Options, target::Target};
 use crate::{
-    dtype::DType,
+    dtype::DType::{self, BF16},
     ir::{graph::Graph, program::Program, size::Size},
+    runtime::trees::control::{cond, scan, while_loop},
     trace::{
         dim::{Dim, Shape},
         function::{Declarations, trace},
@@ -74,6 +75,17 @@ pub(crate) fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) 
         Ok(outputs.map(|(i, output)| (output, (i < updates).then_some(i))).collect())
     });
     traced.unwrap().graph
+}
+
+/// A recurrence over `n` steps with its gradient, and then a loop with a branch in it.
+pub(crate) fn loops() -> Program {
+    program(|t| {
+        let (weight, xs) = (t.input([64, 64], BF16), t.input([t.n, 32.into(), 64.into()], BF16));
+        let (last, ()) =
+            scan(t.input([32, 64], BF16), &xs, |hidden, x| ((x + hidden.matmul(weight)).tanh(), ()));
+        let halved = |x: Tensor| cond(x.max(..).gt(8), || x / 8, || x / 2);
+        vec![while_loop(9, last.cast(DType::F32).sum(..).grad(&weight), |x| x.max(..).gt(1), halved)]
+    })
 }
 
 /// One new token through a transformer layer with rotary positions, a cache and a gated MLP.

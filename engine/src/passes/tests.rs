@@ -1,9 +1,10 @@
 //! What fusion and memory planning achieve, and what the checker refuses.
 
-use super::samples::{Tracing, decode_layer, in_a_ring, offloading, program, split, updating};
+use super::samples::{Tracing, decode_layer, in_a_ring, loops, offloading, program, split, updating};
 use crate::{
     dtype::DType::{BF16, F32, I64},
     ir::program::{Action, FlashPass, Place, Program, Stream, verify::verify},
+    runtime::trees::control::scan,
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
 
@@ -230,6 +231,52 @@ fn the_checker_refuses_broken_programs() {
     assert!(refusal(&|p| put(p, 1, Place::Scratch(256))).contains("while it is in use"));
     assert!(refusal(&|p| put(p, 0, Place::Input(0))).contains("not the program's to write"));
     assert!(refusal(&|p| put(p, 2, Place::Scratch(0))).contains("at the end"));
+}
+
+#[test]
+fn a_body_stands_once_and_updates_what_it_carries_in_place() {
+    let summed = program(|t| {
+        let rows = t.input([2048, 512], F32);
+        vec![scan(Tensor::zeros([512], F32), &rows, |total, row| (total + row.exp(), ())).0]
+    });
+    // The zeros, a test, the body and a test.
+    assert_launches(&summed, 4);
+    assert_eq!(summed.scratch_bytes, 0, "{summed}");
+}
+
+#[test]
+fn the_checker_refuses_a_loop_whose_second_trip_would_be_wrong() {
+    let sound = program(|t| {
+        let outer = t.input([1024], F32).cumsum(0);
+        let body = |x: Tensor, _| (((x + outer).cumsum(0).cumsum(0) * 2).cumsum(0).sin(), ());
+        vec![scan(t.input([1024], F32), &Tensor::arange(3), body).0.cumsum(0)]
+    });
+    let tests: Vec<_> =
+        sound.instructions.iter().filter_map(|instruction| instruction.action.loop_test()).collect();
+    let written = |at: usize| sound.instructions[at].action.writes()[0];
+    let refusal = |buffer: usize, place: Place| {
+        let mut program = Program { scratch_bytes: 1 << 20, ..sound.clone() };
+        program.buffers[buffer].place = place;
+        verify(&program).unwrap_err().to_string()
+    };
+    let last_sum = written(tests[0].partner - 2);
+    assert!(
+        refusal(last_sum, sound.buffers[written(0)].place).contains("which the last one has overwritten"),
+        "{sound}"
+    );
+    assert!(refusal(tests[1].carried[0], Place::Scratch(1 << 19)).contains("to another place"), "{sound}");
+}
+
+#[test]
+fn the_host_drives_only_the_loops_that_no_graph_can_hold() {
+    let asking = |capture: bool, is_repeatable: fn(&Action) -> bool| {
+        let regions = loops().regions(capture, |instruction| is_repeatable(&instruction.action));
+        (regions.len(), regions.iter().filter(|region| region.asks_host).count())
+    };
+    assert_eq!(asking(true, |_| true), (1, 0));
+    // The scan and its gradient have matmuls.
+    assert_eq!(asking(true, |action| !matches!(action, Action::Matmul(_))), (5, 4));
+    assert_eq!(asking(false, |_| true), (10, 10));
 }
 
 #[test]

@@ -253,7 +253,7 @@ impl<'a> Prices<'a> {
         };
         let offers = goals.iter().map(|goal| {
             let route = route(from, goal, cargo);
-            (route.cost + self.reading(goal) + self.rent(value, goal, Life::Long), route)
+            (route.cost * self.trips(value) + self.reading(goal) + self.rent(value, goal, Life::Long), route)
         });
         offers.min_by_key(|offer| offer.0).unwrap_or_default()
     }

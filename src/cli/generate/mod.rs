@@ -21,7 +21,7 @@ use shardstep_models::{
 
 use self::{
     answers::Printer,
-    prompts::{Encoder, NO_TOKENIZER, Source},
+    prompts::{Encoder, NO_TOKENIZER, PromptSource},
 };
 use super::{
     arguments::{Common, Inspection, Ranks, Running},
@@ -51,7 +51,7 @@ pub struct Generate {
     prompt_file: Vec<PathBuf>,
     /// The three kinds of prompt, in the order in which they were given.
     #[arg(skip)]
-    prompts: Vec<Source>,
+    prompts: Vec<PromptSource>,
     /// Wrap each prompt in the model's chat template, as a user's message
     #[arg(long)]
     chat: bool,
@@ -101,9 +101,9 @@ impl Generate {
     /// Merges the three flags of prompts into `prompts`.
     pub fn order_prompts(&mut self, matches: &ArgMatches) {
         let positions = |flag| matches.indices_of(flag).into_iter().flatten();
-        let mut prompts: Vec<_> = (positions("prompt").zip(self.prompt.drain(..).map(Source::Text)))
-            .chain(positions("prompt_ids").zip(self.prompt_ids.drain(..).map(Source::Ids)))
-            .chain(positions("prompt_file").zip(self.prompt_file.drain(..).map(Source::File)))
+        let mut prompts: Vec<_> = (positions("prompt").zip(self.prompt.drain(..).map(PromptSource::Text)))
+            .chain(positions("prompt_ids").zip(self.prompt_ids.drain(..).map(PromptSource::Ids)))
+            .chain(positions("prompt_file").zip(self.prompt_file.drain(..).map(PromptSource::File)))
             .collect();
         prompts.sort_by_key(|(position, _)| *position);
         self.prompts = prompts.into_iter().map(|(_, source)| source).collect();

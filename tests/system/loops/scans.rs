@@ -148,7 +148,20 @@ fn the_number_of_trips_may_come_from_the_data(job: &Job) -> Outcome {
     Ok(())
 }
 
+fn the_backward_pass_may_be_a_step_of_its_own(job: &Job) -> Outcome {
+    let weight = |salt| job.array(&noise(&[6, 6], salt), Placement::new().shard(0, "tp"));
+    let (gru, xs) = (Gru { gate: weight(1)?, mix: weight(2)? }, noise(&[5, 3, 6], 3));
+    let last = |gru: &Gru, xs: Tensor| scan(xs.sum(0), &xs, |hidden, x| gru.cell(hidden, x)).0.sum(..);
+    let mut passes = job.passes(last);
+    let saved = passes.forward(&gru, &xs)?.1;
+    let (Gru { gate, mix }, of_xs) = passes.backward(&saved, 1f64)?;
+    let mut whole = job.step(move |gru: &Gru, xs: Tensor| last(gru, xs).grad(&vec![gru.gate, gru.mix, xs]));
+    assert_same(&[gate, mix, of_xs], &whole.run(&gru, &xs)?);
+    Ok(())
+}
+
 behaviours!(
+    the_backward_pass_may_be_a_step_of_its_own,
     a_recurrence_and_its_gradient_follow_the_length,
     stacked_layers_are_one_body,
     any_type_is_carried_and_stacked,

@@ -5,13 +5,8 @@ use shardstep_device::{Address, Graph, Stream};
 use shardstep_sharding::{Expr, Role};
 
 use super::{
-    bucket::Bucket,
-    exchange, gemm,
-    legs::Leg,
-    memory::GpuBlock,
-    pool::SharedPool,
-    sequence::{Addresses, Sequence},
-    trips::Trips,
+    bucket::Bucket, exchange, gemm, legs::Leg, memory::GpuBlock, pool::SharedPool, sequence::Sequence,
+    stream_op::Addresses, trips::Trips,
 };
 use crate::{
     backend::executor::{Block, Executable, Executor, Invocation, Memory},

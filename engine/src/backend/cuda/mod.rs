@@ -19,6 +19,7 @@ mod pool;
 mod queue;
 mod sequence;
 mod staging;
+mod stream_op;
 #[cfg(test)]
 mod tests;
 mod trips;

@@ -1,80 +1,29 @@
 //! The launches that run a program for one bucket of sizes.
 
-use std::{collections::HashSet, ops::Range, rc::Rc};
+use std::{collections::HashSet, ops::Range};
 
-use shardstep_collectives::{Collective as Operation, DeviceGroup, DeviceSlice, Element};
-use shardstep_device::{Address, Condition, Function, Graph, Grid, Stream};
+use shardstep_device::{Address, Condition, Graph, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, launch::KernelLaunch, loop_test::LoopDriver},
-    exchange,
+    codegen::launch::KernelLaunch,
     fork::Fork,
-    gemm::LibraryGemm,
     memory::GpuBlock,
     pool::GpuPool,
+    stream_op::{Addresses, LoadedCollective, LoadedKernel, StreamOp, has_side_streams, stream_op},
     trips::Trips,
 };
 use crate::{
-    backend::wire,
     error::{Error, Result},
     ir::{
         kernel::BufferId,
         local::Pieces,
         program::{
-            ALIGNMENT, Action, Collective, Instruction, Place, Program,
-            choice::KernelKind,
+            ALIGNMENT, Instruction, Place, Program,
             regions::{CaptureRegion, Mode},
         },
     },
 };
-
-/// Where everything lies in one run of a program.
-pub(super) struct Addresses {
-    pub buffers: Vec<DeviceSlice>,
-    pub sizes: Address,
-    pub counts: Address,
-    pub status: Address,
-    /// Where a loop test tells the host its answer.
-    pub verdict: Address,
-}
-
-/// What an instruction puts on a stream, where `K` is a generated kernel before or after it is loaded.
-enum StreamOp<K> {
-    Kernel(K),
-    Gemm(LibraryGemm),
-    /// From one whole buffer to another, by a copy engine.
-    Copy([BufferId; 2]),
-    /// With the kernel that works out its counts first, if they depend on the data.
-    Collective(LoadedCollective, Option<K>),
-    /// The kernel that answers to the host and, if the loop can lie in a graph, the one that answers to that.
-    LoopTest(K, Option<K>),
-}
-
-struct LoadedKernel {
-    function: Rc<Function>,
-    grid: Grid,
-    buffers: Vec<BufferId>,
-}
-
-impl LoadedKernel {
-    /// # Safety
-    /// `at` must give the places of its program, and `last` be what its last parameter stands for.
-    unsafe fn launch(&self, stream: &Stream, at: &Addresses, last: u64) -> Result {
-        let buffers = self.buffers.iter().map(|&buffer| at.buffers[buffer].address);
-        let arguments: Vec<_> = buffers.chain([at.sizes, at.status, last]).collect();
-        // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.
-        Ok(unsafe { self.function.launch(stream, self.grid, &arguments) }?)
-    }
-}
-
-struct LoadedCollective {
-    collective: Collective,
-    group: DeviceGroup,
-    operation: Operation,
-    element: Element,
-    sent_bytes: usize,
-}
 
 pub(super) struct Sequence {
     /// For each instruction that has work on the GPU.
@@ -343,56 +292,4 @@ impl Sequence {
             }
         }
     }
-}
-
-/// Threads on one GPU overlap each other anyway. With several streams each, or with the copy engines, they could come to
-/// share a hardware queue, where what waits would hold up what it waits for.
-fn has_side_streams(pool: &GpuPool) -> bool {
-    !pool.rank.shares_context() || pool.rank.size() == 1
-}
-
-/// What runs the kernel that was selected for instruction `index`, unless the GPU has nothing to do for it.
-/// A generated GEMV stands in for a GEMM that cuBLASLt refuses in this bucket.
-fn stream_op(
-    pool: &GpuPool,
-    program: &Program,
-    index: usize,
-    bucket: &Bucket,
-    in_graph: bool,
-) -> Result<Option<StreamOp<KernelLaunch>>> {
-    let Instruction { action, choice, .. } = &program.instructions[index];
-    if let Some(test) = action.loop_test() {
-        let kernel = |driver| codegen::test_loop(program, index, test, driver, pool.kernels.target());
-        return Ok(Some(StreamOp::LoopTest(
-            kernel(LoopDriver::Host),
-            in_graph.then(|| kernel(LoopDriver::Graph)),
-        )));
-    }
-    if let Action::Host(_) = action {
-        return Ok(None);
-    }
-    if choice.kind == KernelKind::Copy && has_side_streams(pool) {
-        return Ok(Some(StreamOp::Copy([action.reads()[0], action.writes()[0]])));
-    }
-    if let Action::Collective(collective) = action {
-        let group = pool.group(&collective.axes)?;
-        let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
-        let operation = exchange::operation(collective, bucket, seat)?;
-        let (element, sent_bytes) = (dtype.sent(), wire::sent_bytes(&operation, seat, dtype));
-        let may_follow_data =
-            group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
-        let counts = may_follow_data.then(|| wire::counts(collective, seat));
-        let counts =
-            counts.and_then(|counts| codegen::write_counts(program, index, &counts, pool.kernels.target()));
-        let exchange =
-            LoadedCollective { collective: collective.clone(), group, operation, element, sent_bytes };
-        return Ok(Some(StreamOp::Collective(exchange, counts)));
-    }
-    if let Action::Matmul(matmul) = action
-        && choice.kind == KernelKind::LibraryGemm
-        && let Some(gemm) = LibraryGemm::plan(&pool.gpu, matmul, &program.buffers, bucket)?
-    {
-        return Ok(Some(StreamOp::Gemm(gemm)));
-    }
-    Ok(codegen::generate(program, index, pool.kernels.target())?.map(StreamOp::Kernel))
 }

@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use super::buffers::copy_of;
+use super::copies::copy_of;
 use crate::{
     cost::machine::MACHINE,
     ir::{

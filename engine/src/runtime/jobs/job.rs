@@ -49,7 +49,8 @@ pub struct Usage {
     pub scratch_bytes: usize,
     /// The bytes of arguments, results and arrays that were copied to the device or within it.
     pub copied_bytes: u64,
-    /// The bytes that its steps have sent to other ranks. An all-reduce counts as a ring.
+    /// The bytes that its steps have sent to other ranks. An all-reduce counts as a ring, and a loop
+    /// within a CUDA graph as making the most trips that it can.
     pub sent_bytes: u64,
 }
 

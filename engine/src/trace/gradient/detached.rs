@@ -60,6 +60,10 @@ impl Backward {
         ensure!(found == needed, "the gradients are {found}, but the forward pass gave {needed}");
         let inputs = [parameters, saved, given].concat();
         with(|tracer| {
+            // The step has only the caller's sizes so far, which the counters of the loops follow.
+            let counters = self.graph.symbols.get(tracer.graph.symbols.len()..).unwrap_or_default();
+            tracer.graph.symbols.extend_from_slice(counters);
+            tracer.graph.loops.clone_from(&self.graph.loops);
             let mut moved = Vec::with_capacity(self.graph.nodes.len());
             for node in &self.graph.nodes {
                 moved.push(match node.op {
@@ -85,7 +89,6 @@ fn cut(
     gradients: &[Tensor],
 ) -> Result<(Graph, Vec<Tensor>)> {
     tracer.graph.refuse_sizes_from_data("a forward pass that is a step of its own")?;
-    tracer.graph.refuse_loops("a forward pass that is a step of its own")?;
     let (parameters, given) = (tracer.ids(parameters)?, tracer.ids(given)?);
     let outputs =
         tracer.ids(gradients)?.into_iter().map(|node| GraphOutput { node, updates: None }).collect();
@@ -93,21 +96,21 @@ fn cut(
     graph.bypass(&tracer.originals);
 
     let is_parameter = graph.forms_of(|id| parameters.contains(&id));
-    let mut needed = vec![false; graph.nodes.len()];
-    graph.outputs.iter().for_each(|output| needed[output.node] = true);
     let mut saved = Vec::new();
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
+    for (id, node) in graph.nodes.iter_mut().enumerate().rev() {
         let is_saved = match node.op {
-            _ if !needed[id] || given.contains(&id) => continue,
+            _ if given.contains(&id) => false,
             Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => false,
             Op::Input(_) => !is_parameter[id],
             _ => id < end && !is_parameter[id],
         };
-        match is_saved {
-            true => saved.push(id),
-            false => node.inputs.iter().for_each(|&input| needed[input] = true),
+        if is_saved {
+            (node.op, node.inputs) = (Op::Input(usize::MAX), Vec::new());
+            saved.push(id);
         }
     }
+    let needed = graph.needed();
+    saved.retain(|&id| needed[id]);
     let positions: HashMap<_, _> = parameters.iter().chain(&saved).chain(&given).zip(0..).collect();
     for (&id, position) in positions {
         (graph.nodes[id].op, graph.nodes[id].inputs) = (Op::Input(position), Vec::new());

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::Source;
+use super::DataSource;
 use crate::Result;
 
 pub(super) type Object = Map<String, Value>;
@@ -20,7 +20,7 @@ fn is_off(mark: &Value) -> bool {
 
 /// The ids of the row on `line`: its `input_ids`, or else what `encode` makes of its `text`.
 pub(super) fn ids(
-    source: &Source,
+    source: &DataSource,
     line: usize,
     row: &Object,
     encode: impl FnOnce(&str) -> Result<Vec<u32>>,

@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use rayon::prelude::*;
 use serde_json::Value;
 
-use super::{Source, Writer, fields::Object};
+use super::{DataSource, Writer, fields::Object};
 use crate::Result;
 
 pub(super) const MOST_LINE_BYTES: u64 = 64 << 20;
@@ -19,7 +19,7 @@ fn lines_in(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.strip_suffix(b"\r\n").unwrap_or(bytes).split(|&byte| byte == b'\r')
 }
 
-pub(super) fn read(source: &Source, input: &mut dyn BufRead, rows: &mut Writer, ids: Ids) -> Result {
+pub(super) fn read(source: &DataSource, input: &mut dyn BufRead, rows: &mut Writer, ids: Ids) -> Result {
     let (mut number, mut is_over) = (0, false);
     while !is_over && !(source.reading.is_cancelled)() {
         let (mut lines, mut total) = (Vec::new(), 0);
@@ -51,7 +51,7 @@ pub(super) fn read(source: &Source, input: &mut dyn BufRead, rows: &mut Writer, 
 }
 
 /// The ids of a line, unless it is blank.
-fn document(source: &Source, number: usize, line: &[u8], ids: Ids) -> Result<Option<Vec<u32>>> {
+fn document(source: &DataSource, number: usize, line: &[u8], ids: Ids) -> Result<Option<Vec<u32>>> {
     let line = source.text(number, line)?.trim_start_matches('\u{feff}').trim();
     if line.is_empty() {
         return Ok(None);

@@ -2,13 +2,13 @@
 
 use std::io::Read;
 
-use super::{Source, Writer};
+use super::{DataSource, Writer};
 use crate::{Result, tokenizer::Document};
 
 const PIECE_BYTES: usize = 64 << 10;
 
 pub(super) fn read(
-    source: &Source,
+    source: &DataSource,
     input: &mut dyn Read,
     rows: &mut Writer,
     mut document: Document,
@@ -26,7 +26,7 @@ pub(super) fn read(
 
 /// Passes on the text in pieces, each with its first line. `cut` says where in 64 KiB a piece may end.
 pub(super) fn for_each_piece(
-    source: &Source,
+    source: &DataSource,
     input: &mut dyn Read,
     cut: fn(&[u8]) -> Option<usize>,
     mut take: impl FnMut(usize, String) -> Result,

@@ -8,14 +8,14 @@ use std::io::BufRead;
 
 use rayon::prelude::*;
 
-use super::{Source, Writer, fields, json_lines, text};
+use super::{DataSource, Writer, fields, json_lines, text};
 use crate::{Format, Result, Tokenizer};
 
 const PIECES_AT_ONCE: usize = 64;
 
 /// Reads `input`, which starts with `head`, into `rows`.
 pub(super) fn read(
-    source: &Source,
+    source: &DataSource,
     head: &[u8],
     input: &mut dyn BufRead,
     rows: &mut Writer,
@@ -44,7 +44,7 @@ pub(super) fn read(
     rows.end_document().map(|()| Format::Text)
 }
 
-fn is_json(source: &Source, head: &[u8]) -> bool {
+fn is_json(source: &DataSource, head: &[u8]) -> bool {
     let extension = source.path.extension().unwrap_or_default().to_ascii_lowercase();
     let blank = head.len() - head.trim_ascii_start().len();
     let end = blank + head[blank..].iter().take_while(|&&byte| byte != b'\n').count();

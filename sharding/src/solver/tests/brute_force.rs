@@ -51,6 +51,9 @@ fn random_graph(ops: usize, kinds: u8, axes: usize, rng: &mut Rng) -> Graph {
         }
     }
     for id in made {
+        if rng.u8(..4) == 0 && !matches!(graph.0[id].origin, Origin::Projection { .. }) {
+            graph.0[id].loops = vec![rng.usize(2..1000).into()];
+        }
         match rng.u8(..3) {
             0 => graph.output(id, &placements(rng)),
             1 => drop(graph.push(Origin::Result { may_be_partial: false }, &[id], graph.0[id].shape.clone())),

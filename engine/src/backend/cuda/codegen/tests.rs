@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use shardstep_device::Compiler;
 
-use super::generate;
+use super::{generate, loop_test::LoopDriver, test_loop};
 use crate::{
     dtype::DType::{self, BF16, Bool, F16, F32, F64, I32, I64},
     ir::program::Program,
     passes::{
-        samples::{decode_layer, program},
+        samples::{decode_layer, loops, program},
         select::select,
         target::{GpuSpec, Processor},
     },
@@ -48,6 +48,17 @@ fn a_decode_layer_compiles() {
         &[decode_layer(BF16, 1), decode_layer(F32, 3)],
         &["stream<8>", "copy_all", "prefetch_all", "attend<"],
     );
+}
+
+#[test]
+fn loops_compile_for_the_host_and_for_a_conditional_node() {
+    let (program, compiler) = (loops(), Compiler::new(None).unwrap());
+    for (index, instruction) in program.instructions.iter().enumerate() {
+        let Some(test) = instruction.action.loop_test() else { continue };
+        let launch = test_loop(&program, index, test, LoopDriver::Graph, GpuSpec::new(90, 132));
+        compiler.compile(&launch.source, 90).unwrap_or_else(|error| panic!("{error}"));
+    }
+    compile(&[program], &["*counter + 1", "*counter - 1"]);
 }
 
 #[test]
