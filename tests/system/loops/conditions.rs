@@ -1,5 +1,7 @@
 //! Loops and branches that a value on the device decides.
 
+use std::sync::{Arc, Mutex};
+
 use shardstep::{
     Array, DType, Dim, Job, Placement, Size, Tensor, Tree, cond,
     ndarray::{Array1, Array2, Ix1, Ix2, arr1},
@@ -112,7 +114,36 @@ fn loops_and_branches_nest(job: &Job) -> Outcome {
     Ok(())
 }
 
+/// On a GPU, the host drives the outer loop and the first branch. The others stay within graphs.
+fn the_host_is_called_only_in_the_trips_and_branches_that_run(job: &Job) -> Outcome {
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let log = seen.clone();
+    let mut step = job.step(move |x: Tensor| {
+        let log = log.clone();
+        let noted = |x: Tensor| {
+            let _seen =
+                x.sum(..).on_host::<i64>(move |sum| Ok(log.lock().unwrap().extend(sum.iter().copied())));
+            x
+        };
+        let twice = |x: Tensor| scan(x, &Tensor::arange(2), |x, _| (x + x.min(..), ())).0;
+        while_loop(
+            99,
+            x.shard(0, "tp"),
+            |x| x.sum(..).lt(500),
+            |x| {
+                let next = twice(x);
+                cond(next.sum(..).gt(20), || noted(next), || next + 0)
+            },
+        )
+    });
+    assert_eq!(Vec::from_iter(step.run(&arr1(&[1i64, 2]))?.gather::<i64>()?), [256, 257]);
+    assert_eq!(Vec::from_iter(step.run(&arr1(&[600i64, 2]))?.gather::<i64>()?), [600, 2]);
+    assert_eq!(*seen.lock().unwrap(), [33, 129, 513]);
+    Ok(())
+}
+
 behaviours!(
+    the_host_is_called_only_in_the_trips_and_branches_that_run,
     conjugate_gradient_converges_in_one_call,
     only_the_chosen_branch_runs,
     a_branch_that_is_not_taken_gives_no_nan_to_a_gradient,

@@ -51,3 +51,13 @@ fn collectives(plan: &Plan) -> Vec<(String, u64)> {
     let all = report["collectives"].as_array().unwrap().iter();
     all.map(|one| (one["kind"].as_str().unwrap().into(), one["times"].as_u64().unwrap())).collect()
 }
+
+/// Without graphs, the host learns each condition and launches each trip.
+#[test]
+#[cfg(feature = "mpi")]
+#[ignore = "needs a GPU"]
+fn all_behave_on_a_gpu_without_graphs() {
+    let all = [conditions::BEHAVIOURS, scans::BEHAVIOURS].concat();
+    let launch = crate::support::job(shardstep::Device::Cuda, "tp=2").capture(false);
+    launch.run(|job| all.iter().try_for_each(|behaviour| behaviour(job))).unwrap();
+}
