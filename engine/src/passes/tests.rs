@@ -3,7 +3,7 @@
 use super::samples::{Tracing, decode_layer, in_a_ring, loops, offloading, program, split, updating};
 use crate::{
     dtype::DType::{BF16, F32, I64},
-    ir::program::{Action, FlashPass, Place, Program, Stream, verify::verify},
+    ir::program::{Action, FlashPass, Place, Program, Stream, choice::KernelKind, verify::verify},
     runtime::trees::control::scan,
     trace::{handle::Tensor, tensor::attention::AttentionOptions},
 };
@@ -242,6 +242,22 @@ fn a_body_stands_once_and_updates_what_it_carries_in_place() {
     // The zeros, a test, the body and a test.
     assert_launches(&summed, 4);
     assert_eq!(summed.scratch_bytes, 0, "{summed}");
+}
+
+#[test]
+fn a_trip_reads_its_slices_where_they_lie_unless_a_library_takes_them() {
+    let layers = |rows: usize| {
+        program(|t| {
+            let (x, weights) = (t.input([rows, 256], F32), t.input([6, 256, 256], F32));
+            vec![scan(x, &weights, |x, weight| (x.matmul(weight).tanh(), ())).0]
+        })
+    };
+    assert!(layers(1).scratch_bytes < 256 * 256, "{}", layers(1));
+    let large = layers(64);
+    assert!(
+        large.instructions.iter().any(|instruction| instruction.choice.kind == KernelKind::LibraryGemm),
+        "{large}"
+    );
 }
 
 #[test]

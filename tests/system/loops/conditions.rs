@@ -106,7 +106,7 @@ fn loops_and_branches_nest(job: &Job) -> Outcome {
         let steps = |(), start: Tensor| {
             let next =
                 |(n, steps): (Tensor, Tensor)| (cond((n / 2 * 2).eq(n), || n / 2, || 3 * n + 1), steps + 1);
-            ((), while_loop(1000, (start, start * 0), |(n, _)| n.gt(1), next).1)
+            ((), while_loop(1000, (start, start.zeros_like()), |(n, _)| n.gt(1), next).1)
         };
         scan((), &starts.shard(0, "tp"), steps).1
     });
@@ -121,8 +121,10 @@ fn the_host_is_called_only_in_the_trips_and_branches_that_run(job: &Job) -> Outc
     let mut step = job.step(move |x: Tensor| {
         let log = log.clone();
         let noted = |x: Tensor| {
-            let _seen =
-                x.sum(..).on_host::<i64>(move |sum| Ok(log.lock().unwrap().extend(sum.iter().copied())));
+            let _seen = x.sum(..).on_host::<i64>(move |sum| {
+                log.lock().unwrap().extend(sum.iter().copied());
+                Ok(())
+            });
             x
         };
         let twice = |x: Tensor| scan(x, &Tensor::arange(2), |x, _| (x + x.min(..), ())).0;

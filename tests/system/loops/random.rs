@@ -141,7 +141,7 @@ impl Reach {
 fn check(job: &Job, seed: u64) -> Outcome {
     let (mut random, axes) =
         (Rng::with_seed(seed), Vec::from_iter(job.axes().into_iter().map(|axis| axis.0)));
-    let block = Block::new(&mut random, 1 + usize::from(seed % 3 != 0), 3, &axes);
+    let block = Block::new(&mut random, 1 + usize::from(!seed.is_multiple_of(3)), 3, &axes);
     let (orders, varies) = (random.usize(..5).min(2), random.bool());
     let step = |is_written_out: bool| {
         let block = block.clone();

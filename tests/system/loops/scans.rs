@@ -7,7 +7,7 @@ use shardstep::{
     scope,
 };
 
-use super::{assert_same, collectives, difference, noise, unrolled};
+use super::{assert_same, collectives, noise, unrolled};
 use crate::support::{self, Outcome, on};
 
 #[derive(Tree)]
@@ -107,8 +107,10 @@ fn the_host_is_called_once_in_each_trip(job: &Job) -> Outcome {
     let mut step = job.step(move |x: Tensor| {
         let log = log.clone();
         let (last, ()) = scan(x.shard(0, "tp"), &Tensor::arange(3), |x, _| {
-            let _seen =
-                x.sum(..).on_host::<f32>(move |sum| Ok(log.lock().unwrap().extend(sum.iter().copied())));
+            let _seen = x.sum(..).on_host::<f32>(move |sum| {
+                log.lock().unwrap().extend(sum.iter().copied());
+                Ok(())
+            });
             (x * 2, ())
         });
         last.sum(..).grad(&x)
@@ -205,10 +207,9 @@ fn a_long_sum_of_half_floats_keeps_its_small_terms() {
         let mut step = job.step(|weight: Tensor| {
             let half = weight.cast(DType::BF16);
             let (_, ys) = scan((), &Tensor::ones([2048], DType::BF16), |(), x| ((), x * half));
-            vec![ys.cast(DType::F32).sum(..).grad(&weight), weight * 0 + 2048]
+            ys.cast(DType::F32).sum(..).grad(&weight)
         });
-        let results = step.run(0.5f32)?;
-        assert_eq!(difference(&results[..1], &results[1..], 0.0), None);
+        assert_eq!(step.run(0.5f32)?.item::<f32>()?, 2048.0);
         Ok(())
     });
 }
@@ -232,10 +233,7 @@ fn a_long_recurrence_has_the_kernels_of_a_short_one() {
         counts.collect::<Vec<_>>()
     });
     assert_eq!(short.len(), long.len());
-    assert!(
-        long.iter().any(|&count| count == 2048) && short.iter().all(|&count| count < 100),
-        "{short:?} {long:?}"
-    );
+    assert!(long.contains(&2048) && short.iter().all(|&count| count < 100), "{short:?} {long:?}");
 }
 
 #[test]

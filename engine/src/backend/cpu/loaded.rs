@@ -67,6 +67,8 @@ struct Stretch {
     /// The buffers that each task writes.
     writes: Vec<Vec<BufferId>>,
     stop: Option<(Stop, Rc<str>)>,
+    /// A guess at its work, which decides whether the worker threads take it over as a whole.
+    work: usize,
 }
 
 pub(super) struct CpuExecutable {
@@ -125,9 +127,21 @@ impl CpuExecutable {
             }
         }
         stretches.push(open);
+        let usual = buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add) / stretches.len();
+        let mut depth = 0;
         for stretch in &mut stretches {
+            // A trip touches little of the stacks, which may be most of the memory.
+            let made = stretch
+                .writes
+                .iter()
+                .flatten()
+                .map(|&id| &buffers[id])
+                .filter(|buffer| buffer.base.is_none());
+            stretch.work =
+                if depth == 0 { usual } else { made.map(|buffer| buffer.len).fold(0, usize::saturating_add) };
             if let Some((Stop::Test(test), _)) = &mut stretch.stop {
                 test.partner = homes[test.partner];
+                depth += if test.is_first { 1 } else { -1 };
             }
         }
         pool.reserve(scratch_bytes, &step)?;
@@ -145,17 +159,16 @@ impl CpuExecutable {
     }
 
     fn run(&self, spans: &[Span], sizes: &mut [i64]) -> Result {
-        let elements = self.buffers.iter().map(|buffer| buffer.len).fold(0, usize::saturating_add);
-        let (work, cores, fault) = (elements / self.stretches.len(), &self.pool.cores, &OnceLock::new());
+        let (cores, fault) = (&self.pool.cores, &OnceLock::new());
         let mut next = 0;
-        while let Some(Stretch { tasks, writes, stop }) = self.stretches.get(next) {
+        while let Some(Stretch { tasks, writes, stop, work }) = self.stretches.get(next) {
             next += 1;
             memory::lend(spans, |mut buffers| {
                 let run = |((task, name), writes): (&(CpuTask, String), &Vec<_>)| {
                     let _range = Range::new(name);
                     task.run(&Frame { buffers: buffers.loan(writes), sizes, cores, fault })
                 };
-                cores.enter(work, || tasks.iter().zip(writes).try_for_each(run))
+                cores.enter(*work, || tasks.iter().zip(writes).try_for_each(run))
             })?;
             if let Some(&fault) = fault.get() {
                 let unknown = || Error::internal(format!("fault {fault} has no message"));
@@ -179,6 +192,8 @@ impl CpuExecutable {
                     sizes[*symbol] = self.symbols[*symbol].nearest(value);
                 }
                 Stop::Test(test) => {
+                    // A loop may run for long without meeting another rank.
+                    self.rank.check()?;
                     if test.jumps(starts_trip(test, spans, sizes)?) {
                         next = test.partner + 1;
                     }

@@ -6,7 +6,7 @@ use std::{
     ops::Range,
 };
 
-use shardstep_sharding::{Atom, Expr};
+use shardstep_sharding::{Atom, Expr, Role};
 
 use super::{
     dot_dims::{DotDims, stride_of},
@@ -96,15 +96,18 @@ impl Rewriter {
         }
     }
 
-    /// Reorders the tensors of a large matmul whose dimensions do not merge into batch, rows and columns.
+    /// Copies the tensors of a large matmul whose dimensions do not merge into batch, rows and columns, or whose start varies.
     fn matmul(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
         let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
         let mut dot = DotDims::new(labels, &operands[0], &operands[1]);
         if dot.is_matrix_vector() {
             return self.push(node);
         }
-        let strides = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]).map(|o| o.strides));
-        let strides = strides.map(Option::unwrap_or_default);
+        let views = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]));
+        // A library's addresses are frozen in a graph.
+        let moves = |view: &StridedView| view.offset.uses(|var| var.role == Role::Size);
+        let is_moving = views.each_ref().map(|view| view.as_ref().is_some_and(moves));
+        let strides = views.map(|view| view.map(|view| view.strides).unwrap_or_default());
         let sides = [&labels.lhs, &labels.rhs];
         let sort = |group: &mut Vec<usize>, side: usize| {
             group.sort_by_key(|&label| Reverse(stride_of(sides[side], &strides[side], label)));
@@ -119,9 +122,13 @@ impl Rewriter {
             let groups = [&dot.batch[..], &dot.free[side], &dot.summed];
             if !is_matrix(&dot, sides[side], &strides[side], groups) {
                 orders[side] = groups.concat();
-                let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
-                node.inputs[side] = self.copy(reordered);
+            } else if is_moving[side] {
+                sort(&mut orders[side], side);
+            } else {
+                continue;
             }
+            let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
+            node.inputs[side] = self.copy(reordered);
         }
         let groups = [&dot.batch[..], &dot.free[0], &dot.free[1]];
         let fits = is_matrix(&dot, &labels.out, &storage(&node.shape).0, groups);

@@ -1,12 +1,13 @@
 //! Makes the body of each loop a graph of its own, so that it is fused and given its memory once.
 
 use rustc_hash::FxHashMap;
+use shardstep_sharding::Expr;
 
 use crate::{
     error::{Error, Result},
     ir::{
         dag::{GraphOutput, NodeId},
-        local::{LocalGraph, LocalNode, LocalOp},
+        local::{LocalGraph, LocalNode, LocalOp, Window, position},
         loops::LoopEdge,
         provenance::{LoopId, Provenance},
         results::PRODUCER_TYPE,
@@ -116,10 +117,26 @@ impl Outliner<'_> {
                 all.insert(if is_condition { 0 } else { all.len() }, carried);
                 return Ok(());
             }
+            (LocalOp::Take { dim: 0, window }, within) if let Some(trip) = self.own_trip(node, window) => {
+                let (stack, index) =
+                    (self.find(within, node.inputs[0])?, [vec![trip], position(&node.shape)].concat());
+                self.push(within, LocalOp::View(index), vec![stack], node)
+            }
             (_, within) => self.copy(within, node)?,
         };
         self.moved.insert((node.source.within, id), new);
         Ok(())
+    }
+
+    /// The counter, if the lookup `node` is a trip's slice of a stack that this rank has all slices of. As a view, that
+    /// needs no copy. But a pipeline writes its micro-batches out, and all readers of a view would differ in each.
+    fn own_trip(&self, node: &LocalNode, window: &Window) -> Option<Expr> {
+        let of = &self.flat.loops[node.source.within?];
+        let (trip, index) =
+            (self.flat.symbols[of.counter].expr(of.counter), &self.flat.nodes[node.inputs[1]]);
+        let is_slice =
+            trip.known().is_none() && index.shape.is_empty() && index.op == LocalOp::Index(trip.clone());
+        (is_slice && window.len == window.total && !of.holds_backward).then_some(trip)
     }
 
     /// A branch that reads the value which it replaces reads the carried input, and so can update that in place.
