@@ -234,21 +234,28 @@ impl<'a> Loan<'a> {
         Ok(self.span(buffer)?.dtype)
     }
 
-    #[inline]
-    pub fn elements<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+    /// A buffer that the kernel may write, or else only copy elements out of. That needs no look at other buffers.
+    #[inline(always)]
+    pub fn without_slices<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+        #[cold]
+        fn mistyped(held: DType, used: DType) -> Error {
+            Error::internal(format!("a buffer of {held} is used as {used}"))
+        }
         let span = self.span(buffer)?;
         if span.dtype != E::DTYPE || size_of::<E>() != E::DTYPE.bytes() {
-            return Err(Error::internal(format!("a buffer of {} is used as {}", span.dtype, E::DTYPE)));
+            return Err(mistyped(span.dtype, E::DTYPE));
         }
-        let mut written = self.writes.iter().filter_map(|&written| self.spans.get(written));
-        let right = if buffer < self.spans.len() && self.writes.contains(&buffer) {
-            Right::Write
-        } else if written.any(|written| written.overlaps(span)) {
-            Right::Copy
-        } else {
-            Right::Borrow
-        };
+        let is_written = buffer < self.spans.len() && self.writes.contains(&buffer);
+        let right = if is_written { Right::Write } else { Right::Copy };
         Ok(Elements { start: span.start.cast(), len: span.len, right, loan: PhantomData })
+    }
+
+    #[inline]
+    pub fn elements<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
+        let (elements, span) = (self.without_slices(buffer)?, self.span(buffer)?);
+        let mut written = self.writes.iter().filter_map(|&written| self.spans.get(written));
+        let may_borrow = elements.right == Right::Copy && !written.any(|written| written.overlaps(span));
+        Ok(if may_borrow { Elements { right: Right::Borrow, ..elements } } else { elements })
     }
 }
 
@@ -257,7 +264,7 @@ impl<'a> Loan<'a> {
 enum Right {
     /// Take slices, since the kernel writes none of its bytes.
     Borrow,
-    /// Nothing more, since the kernel replaces it in place.
+    /// Nothing more, since the kernel may replace it in place.
     Copy,
     Write,
 }

@@ -162,7 +162,7 @@ impl<'a> TileMachine<'a> {
             {
                 let mut grid = self.grid(address.at);
                 grid.start = grid.start.wrapping_add(stride.wrapping_mul(count as i64));
-                with_dtype!(step.dtype, plain E => self.ahead.add(self.frame.elements::<E>(address.buffer)?, &grid));
+                with_dtype!(step.dtype, plain E => self.ahead.add(self.frame.buffers.without_slices::<E>(address.buffer)?, &grid));
             }
         }
         Ok(self.ahead.len().div_ceil(steps.count().max(1)))

@@ -97,7 +97,7 @@ impl TileMachine<'_> {
             Work::Store(address) => self.store::<E>(stage, step, *address)?,
             Work::Lookup { buffer, stride, window, fault } => {
                 let (table, locate) =
-                    (self.frame.elements::<E>(*buffer)?, self.frame.locate(window, *fault)?);
+                    (self.frame.buffers.without_slices::<E>(*buffer)?, self.frame.locate(window, *fault)?);
                 self.match_operands(stage, step, out);
                 let [indices, starts] = [0, 1].map(|index| self.operand(stage, step, index).lanes::<i64>());
                 for ((out, &index), &start) in out.lanes_mut().iter_mut().zip(indices).zip(starts) {
@@ -153,7 +153,7 @@ impl TileMachine<'_> {
         address: Address,
         out: &mut Register,
     ) -> Result {
-        let elements: Elements<E> = self.frame.elements(address.buffer)?;
+        let elements: Elements<E> = self.frame.buffers.without_slices(address.buffer)?;
         let added = (!step.operands.is_empty()).then(|| self.operand(stage, step, 0));
         match self.regular(address, added) {
             Some(grid) if grid.is_uniform() => out.resize(1).lanes_mut()[0] = elements.get(grid.start)?,
@@ -168,7 +168,7 @@ impl TileMachine<'_> {
     }
 
     fn store<E: CpuElement>(&mut self, stage: &NestStage, step: &TileStep, address: Address) -> Result {
-        let elements: Elements<E> = self.frame.elements(address.buffer)?;
+        let elements: Elements<E> = self.frame.buffers.without_slices(address.buffer)?;
         self.expand(stage, step, self.lanes());
         let values = self.operand(stage, step, 0).lanes();
         match self.regular(address, (step.operands.len() > 1).then(|| self.operand(stage, step, 1))) {
