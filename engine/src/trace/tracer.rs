@@ -155,7 +155,7 @@ impl Tracer {
     /// Adds a mark, which has the value of its first input. Without a `pullback`, it hands its gradient to that.
     pub fn mark(&mut self, inputs: &[Tensor], pullback: Option<Pullback>) -> Result<Tensor> {
         let mark = self.add_unique(MARK, inputs, inputs[0])?;
-        self.originals[mark.0.index] = self.originals[inputs[0].0.index];
+        self.originals[mark.0.index] = self.originals[self.id(inputs[0])?];
         self.marks.extend(
             pullback.map(|pullback| (mark.0.index, OwnRule { pullback, copies: self.copies.clone() })),
         );

@@ -1,6 +1,6 @@
 //! Random programs of nested loops and branches equal the same programs written out, and so do their gradients.
 
-use std::env;
+use std::{env, ops::Range};
 
 use fastrand::Rng;
 use shardstep::{Device, Job, Links, Placement, Size, Tensor, cond, scan, while_loop};
@@ -183,27 +183,35 @@ fn check(job: &Job, seed: u64) -> Outcome {
     Ok(())
 }
 
-fn check_seeds(device: Device, count: u64) {
+fn seeds(count: u64) -> Range<u64> {
     let variable = |name: &str| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = variable("SHARDSTEP_FIRST_SEED").unwrap_or(0);
+    first..first + variable("SHARDSTEP_CASES").unwrap_or(count)
+}
+
+fn check_seeds(device: Device, seeds: impl IntoIterator<Item = u64>) {
     let failure = |seed: u64| {
         let mesh = MESHES[seed as usize % MESHES.len()];
         let links = if seed % 7 < 4 { Links::new() } else { Links::bytes_only() };
         let error = job(device, mesh).links(links).run(|job| check(job, seed)).err()?;
         Some(format!("seed {seed} on {mesh}: {error}"))
     };
-    let failures: Vec<_> =
-        (first..first + variable("SHARDSTEP_CASES").unwrap_or(count)).filter_map(failure).collect();
+    let failures: Vec<_> = seeds.into_iter().filter_map(failure).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
 fn on_cpu() {
-    check_seeds(Device::Cpu, 60);
+    check_seeds(Device::Cpu, seeds(60));
+}
+
+#[test]
+fn the_gradient_of_an_inner_loop_reads_the_outer_trip_that_is_worked_out_again() {
+    check_seeds(Device::Cpu, [611, 875, 971, 1006, 1022]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_threads() {
-    check_seeds(Device::Cuda, 6);
+    check_seeds(Device::Cuda, seeds(6));
 }
