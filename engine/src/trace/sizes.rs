@@ -1,6 +1,6 @@
 //! The sizes that a trace takes from the data.
 
-use shardstep_sharding::{Expr, Role};
+use shardstep_sharding::Expr;
 
 use super::{
     handle::Tensor,
@@ -43,8 +43,7 @@ impl Tracer {
         let graph = &mut self.graph;
         let is_needed = |size: &&DataSize| {
             let mut extents = graph.outputs.iter().flat_map(|output| &graph.nodes[output.node].shape);
-            size.may_leave_range
-                || extents.any(|extent| extent.uses(|var| (var.role, var.id) == (Role::Size, size.symbol)))
+            size.may_leave_range || extents.any(|extent| extent.uses(|var| var.is_size(size.symbol)))
         };
         let needed: Vec<_> = self.data_sizes.all.iter().filter(is_needed).collect();
         graph.outputs.extend(needed.iter().map(|size| GraphOutput { node: size.setter, updates: None }));

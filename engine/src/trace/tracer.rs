@@ -233,12 +233,13 @@ impl Tracer {
 
     /// Fails if `size` was taken from the data in a body that has ended.
     pub(super) fn check_reach(&self, size: &Expr) -> Result {
-        for DataSize { setter, symbol, .. } in &self.data_sizes.all {
-            let source = &self.graph.nodes[*setter].source;
-            let is_used = || size.uses(|var| (var.role, var.id) == (Role::Size, *symbol));
+        let (all, source) = (&self.data_sizes.all, |of: &DataSize| &self.graph.nodes[of.setter].source);
+        for used in all.iter().filter(|of| size.uses(|var| var.is_size(of.symbol))) {
+            // A backward loop sets the sizes of its forward body again.
             ensure!(
-                self.is_open(source.within) || !is_used(),
-                "the size that {source} takes from the data is used outside its loop or branch"
+                all.iter().any(|of| of.symbol == used.symbol && self.is_open(source(of).within)),
+                "the size that {} takes from the data is used outside its loop or branch",
+                source(used)
             );
         }
         Ok(())

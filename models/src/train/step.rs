@@ -169,8 +169,8 @@ impl Training {
             .collect()
     }
 
-    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. The short ones then have a row
-    /// of padding, which must not add to the work of the busiest rank.
+    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. The batch is then padded at its
+    /// end to equal micro-batches, which must not add to the work of the busiest rank.
     fn scans(&self, job: &Job) -> bool {
         let (rows, count, sharers) = (self.rows, self.micro_batches, sharers(job));
         let pads_freely = rows.div_ceil(count).div_ceil(sharers) == (rows / count).div_ceil(sharers);

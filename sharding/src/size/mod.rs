@@ -45,6 +45,11 @@ impl Var {
     pub fn below(role: Role, id: usize, count: usize) -> Self {
         Var { role, id, min: 0, max: i64::try_from(count.saturating_sub(1)).unwrap_or(i64::MAX) }
     }
+
+    /// Whether it stands for the size `id`.
+    pub fn is_size(&self, id: usize) -> bool {
+        (self.role, self.id) == (Role::Size, id)
+    }
 }
 
 /// A factor that is not a polynomial.

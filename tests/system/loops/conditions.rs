@@ -1,6 +1,9 @@
 //! Loops and branches that a value on the device decides.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
 use shardstep::{
     Array, DType, Dim, Job, Placement, Size, Tensor, Tree, cond,
@@ -8,7 +11,7 @@ use shardstep::{
     scan, while_loop,
 };
 
-use super::{collectives, noise};
+use super::{collectives, log_sum, noise, report};
 use crate::support::Outcome;
 
 #[derive(Tree)]
@@ -96,7 +99,7 @@ fn an_update_is_skipped_in_place(job: &Job) -> Outcome {
         step.run(&mut weights, rate)?;
         assert!(weights.gather::<f32>()?.iter().all(|&weight| weight == expected));
     }
-    let report: serde_json::Value = serde_json::from_str(&step.plan(&mut weights, 0.5f32)?.to_json())?;
+    let report = report(&step.plan(&mut weights, 0.5f32)?);
     assert!(report["memory"]["scratch"].as_u64().unwrap() < 4096, "{}", report["memory"]);
     Ok(())
 }
@@ -119,12 +122,8 @@ fn the_host_is_called_only_in_the_trips_and_branches_that_run(job: &Job) -> Outc
     let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     let mut step = job.step(move |x: Tensor| {
-        let log = log.clone();
         let noted = |x: Tensor| {
-            let _seen = x.sum(..).on_host::<i64>(move |sum| {
-                log.lock().unwrap().extend(sum.iter().copied());
-                Ok(())
-            });
+            log_sum(x, &log);
             x
         };
         let twice = |x: Tensor| scan(x, &Tensor::arange(2), |x, _| (x + x.min(..), ())).0;
@@ -140,7 +139,7 @@ fn the_host_is_called_only_in_the_trips_and_branches_that_run(job: &Job) -> Outc
     });
     assert_eq!(Vec::from_iter(step.run(&arr1(&[1i64, 2]))?.gather::<i64>()?), [256, 257]);
     assert_eq!(Vec::from_iter(step.run(&arr1(&[600i64, 2]))?.gather::<i64>()?), [600, 2]);
-    assert_eq!(*seen.lock().unwrap(), [33, 129, 513]);
+    assert_eq!(*seen.lock().unwrap(), [33.0, 129.0, 513.0]);
     Ok(())
 }
 
@@ -153,19 +152,28 @@ behaviours!(
     loops_and_branches_nest,
 );
 
+/// The loop would take hours. A failed job waits ten seconds for work that does not stop.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_loop_on_a_gpu_ends_with_its_job() {
+    let start = Instant::now();
+    let result =
+        crate::support::job(shardstep::Device::Cuda, "tp=1").timeout(Duration::from_secs(2)).run(|job| {
+            let mut spin = job.step(|x: Tensor| while_loop(i32::MAX as usize, x, |x| x.ge(0), |x| x.abs()));
+            Ok(spin.run(1f32)?.item::<f32>()?)
+        });
+    assert!(result.is_err() && start.elapsed() < Duration::from_secs(11), "{result:?} {:?}", start.elapsed());
+}
+
 /// On a GPU these have NCCL's collectives, so the host relaunches each body.
 #[cfg(feature = "mpi")]
 mod under_mpirun {
     use shardstep::Device;
 
-    use crate::{
-        loops::{conditions, scans},
-        support::{on, under_mpirun},
-    };
+    use crate::support::{on, under_mpirun};
 
     fn all_behave(device: Device) {
-        let all = [conditions::BEHAVIOURS, scans::BEHAVIOURS].concat();
-        under_mpirun(2, || on(device, "tp=2", |job| all.iter().try_for_each(|behaviour| behaviour(job))));
+        under_mpirun(2, || on(device, "tp=2", crate::loops::all_behave));
     }
 
     on_each_device!(all_behave);

@@ -90,7 +90,7 @@ fn a_scan_in_a_pipeline_costs_what_its_micro_batches_would() {
             let step = descent(job, is_written_out).pipeline(Pipeline::new("pp"));
             let plan =
                 step.plan(&mut job.create(new_weights).shapes().unwrap(), &noise(&[8, 4, 6], 1)).unwrap();
-            serde_json::from_str::<serde_json::Value>(&plan.to_json()).unwrap()
+            super::report(&plan)
         });
         assert_eq!(scanned["pipeline"]["micro_batches"], 8);
         // The shared weight's gradient travels once, and not in each trip.

@@ -54,6 +54,10 @@ fn a_condition_is_one_bool_on_all_ranks() {
 #[test]
 fn branches_agree_in_their_types() {
     refuses(&["f64[3, 4] in one branch, but f64[4] in the other"], |x| cond(flag(x), || x * 2, || x.sum(0)));
+    refuses(&["in one branch"], |x| {
+        let [a, b] = [x.gt(0), x.lt(0)].map(|mask| x.masked_select(mask, None));
+        cond(flag(x), || a, || b).sum(..)
+    });
     refuses(&["differ only in their tensors"], |x| cond(flag(x), || Some(x), || None).unwrap());
 }
 

@@ -6,8 +6,10 @@ mod mistakes;
 mod random;
 mod scans;
 
+use std::sync::{Arc, Mutex};
+
 use shardstep::{
-    Array, Plan, Tensor,
+    Array, DType, Plan, Tensor,
     ndarray::{ArrayD, IxDyn},
 };
 
@@ -45,9 +47,27 @@ fn assert_same(found: &[Array], expected: &[Array]) {
     }
 }
 
+fn report(plan: &Plan) -> serde_json::Value {
+    serde_json::from_str(&plan.to_json()).unwrap()
+}
+
+/// Has the host add the sum of `x` to `log`.
+fn log_sum(x: Tensor, log: &Arc<Mutex<Vec<f64>>>) {
+    let log = log.clone();
+    let _seen = x.sum(..).cast(DType::F64).on_host::<f64>(move |sum| {
+        log.lock().unwrap().extend(sum.iter().copied());
+        Ok(())
+    });
+}
+
+#[cfg(feature = "mpi")]
+fn all_behave(job: &shardstep::Job) -> crate::support::Outcome {
+    [conditions::BEHAVIOURS, scans::BEHAVIOURS].concat().iter().try_for_each(|behaviour| behaviour(job))
+}
+
 /// The kind of each collective of `plan`, and how often it runs.
 fn collectives(plan: &Plan) -> Vec<(String, u64)> {
-    let report: serde_json::Value = serde_json::from_str(&plan.to_json()).unwrap();
+    let report = report(plan);
     let all = report["collectives"].as_array().unwrap().iter();
     all.map(|one| (one["kind"].as_str().unwrap().into(), one["times"].as_u64().unwrap())).collect()
 }
@@ -57,7 +77,5 @@ fn collectives(plan: &Plan) -> Vec<(String, u64)> {
 #[cfg(feature = "mpi")]
 #[ignore = "needs a GPU"]
 fn all_behave_on_a_gpu_without_graphs() {
-    let all = [conditions::BEHAVIOURS, scans::BEHAVIOURS].concat();
-    let launch = crate::support::job(shardstep::Device::Cuda, "tp=2").capture(false);
-    launch.run(|job| all.iter().try_for_each(|behaviour| behaviour(job))).unwrap();
+    crate::support::job(shardstep::Device::Cuda, "tp=2").capture(false).run(all_behave).unwrap();
 }

@@ -7,7 +7,7 @@ use shardstep::{
     scope,
 };
 
-use super::{assert_same, collectives, noise, unrolled};
+use super::{assert_same, collectives, log_sum, noise, report, unrolled};
 use crate::support::{self, Outcome, on};
 
 #[derive(Tree)]
@@ -105,12 +105,8 @@ fn the_host_is_called_once_in_each_trip(job: &Job) -> Outcome {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     let mut step = job.step(move |x: Tensor| {
-        let log = log.clone();
         let (last, ()) = scan(x.shard(0, "tp"), &Tensor::arange(3), |x, _| {
-            let _seen = x.sum(..).on_host::<f32>(move |sum| {
-                log.lock().unwrap().extend(sum.iter().copied());
-                Ok(())
-            });
+            log_sum(x, &log);
             (x * 2, ())
         });
         last.sum(..).grad(&x)
@@ -126,7 +122,7 @@ fn a_body_may_work_on_local_tensors_and_select_rows(job: &Job) -> Outcome {
             let body = |x: Tensor, row: Tensor| {
                 let own = x.local(Placement::new().shard(0, "tp"));
                 let norm = own.square().sum(..).all_reduce(Reduce::Sum, "tp").global((), Placement::new());
-                let kept = (row * x).masked_select(row.gt(0), None).square().sum(..);
+                let kept = (row * x).masked_select(row.gt(0), None).cumsum(0).square().sum(..);
                 (x / norm.sqrt() + row, kept)
             };
             let (last, kept) = if is_written_out { unrolled(x, xs, body) } else { scan(x, &xs, body) };
@@ -227,8 +223,7 @@ fn plan_of_a_recurrence(time: usize, dtype: DType) -> Plan {
 #[test]
 fn a_long_recurrence_has_the_kernels_of_a_short_one() {
     let [short, long] = [8, 2048].map(|time| {
-        let report: serde_json::Value =
-            serde_json::from_str(&plan_of_a_recurrence(time, DType::F32).to_json()).unwrap();
+        let report = report(&plan_of_a_recurrence(time, DType::F32));
         let counts = report["kernels"].as_array().unwrap().iter().map(|row| row["count"].as_u64().unwrap());
         counts.collect::<Vec<_>>()
     });

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use shardstep_sharding::{Expr, Role, Var};
+use shardstep_sharding::{Expr, Var};
 
 /// The range of each size that a program's library calls depend on. The default holds all sizes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ impl Bucket {
     /// A value that `extent` does not exceed in this bucket, and that buffers have room for.
     pub fn bound(&self, extent: &Expr) -> usize {
         let narrow = |var: &Var| {
-            let (_, range) = self.0.iter().find(|(id, _)| var.role == Role::Size && *id == var.id)?;
+            let (_, range) = self.0.iter().find(|(id, _)| var.is_size(*id))?;
             Some(Var { min: var.min.max(*range.start()), max: var.max.min(*range.end()), ..*var }.into())
         };
         extent.substitute(&narrow).bound().min(extent.bound())
@@ -35,6 +35,8 @@ impl Bucket {
 
 #[cfg(test)]
 mod tests {
+    use shardstep_sharding::Role;
+
     use super::*;
 
     fn size(id: usize) -> Expr {

@@ -5,14 +5,20 @@ use shardstep_device::{Address, Graph, Stream};
 use shardstep_sharding::{Expr, Role};
 
 use super::{
-    bucket::Bucket, exchange, gemm, legs::Leg, memory::GpuBlock, pool::SharedPool, sequence::Sequence,
-    stream_op::Addresses, trips::Trips,
+    bucket::Bucket,
+    exchange, gemm,
+    legs::Leg,
+    memory::GpuBlock,
+    pool::SharedPool,
+    sequence::Sequence,
+    stream_op::{Addresses, has_side_streams},
+    trips::Trips,
 };
 use crate::{
     backend::executor::{Block, Executable, Executor, Invocation, Memory},
     error::{Error, Result},
     ir::program::{
-        Action, Buffer, Instruction, Place, Program,
+        Action, Buffer, Instruction, Place, Program, Stream as ProgramStream,
         choice::KernelKind,
         regions::{CaptureRegion, Mode},
     },
@@ -65,6 +71,8 @@ impl CudaExecutable {
             0
         };
         let repeatable = |instruction: &Instruction| match &instruction.action {
+            // A conditional node's body has one stream, on which nothing would overlap.
+            _ if instruction.stream != ProgramStream::Main && has_side_streams(pool) => false,
             Action::Collective(collective) => {
                 pool.group(&collective.axes).is_ok_and(|group| group.may_repeat_in_graph())
             }

@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    sync::atomic::{AtomicU32, Ordering},
+    sync::atomic::{AtomicI32, Ordering},
 };
 
 use shardstep_device::{Address, Gpu, HostMemory};
@@ -10,6 +10,8 @@ use shardstep_device::{Address, Gpu, HostMemory};
 use crate::error::{Error, Result};
 
 const PAGE_WORDS: usize = 1024;
+/// The status with which the host ends the loops of a job that has failed.
+pub(super) const STOPPED: i32 = -1;
 
 /// A word for each distinct list of messages. It outlives its programs, whose work may end after they do.
 pub(super) struct Faults {
@@ -28,26 +30,36 @@ impl Faults {
         let (mut pages, mut all) = (self.pages.borrow_mut(), self.messages.borrow_mut());
         let word = all.iter().position(|known| known == messages).unwrap_or(all.len());
         if word == pages.len() * PAGE_WORDS {
-            pages.push(HostMemory::new(&self.gpu, PAGE_WORDS * size_of::<u32>())?);
+            pages.push(HostMemory::new(&self.gpu, PAGE_WORDS * size_of::<i32>())?);
         }
         if word == all.len() {
             all.push(messages.to_vec());
         }
-        Ok(pages[word / PAGE_WORDS].address() + (word % PAGE_WORDS * size_of::<u32>()) as Address)
+        Ok(pages[word / PAGE_WORDS].address() + (word % PAGE_WORDS * size_of::<i32>()) as Address)
     }
 
     /// Fails if any kernel has reported a fault. A fault stays, since later work may have used its garbage.
     pub fn check(&self) -> Result {
-        let pages = self.pages.borrow();
         for (word, messages) in self.messages.borrow().iter().enumerate() {
-            let page = pages[word / PAGE_WORDS].as_ptr().cast::<u32>();
-            // SAFETY: the word is aligned and inside the page, and the host uses it only as an atomic.
-            let status = unsafe { AtomicU32::from_ptr(page.add(word % PAGE_WORDS)) }.load(Ordering::Acquire);
-            if let Some(fault) = status.checked_sub(1) {
+            if let status @ 1.. = self.with_word(word, |status| status.load(Ordering::Acquire)) {
+                let fault = status - 1;
                 let unknown = || Error::internal(format!("a kernel reported the unknown fault {fault}"));
                 return Err(messages.get(fault as usize).map_or_else(unknown, Error::new));
             }
         }
         Ok(())
+    }
+
+    /// Ends all loops, which would otherwise run on to their limits with whatever an aborted collective has left.
+    pub fn stop(&self) {
+        for word in 0..self.messages.borrow().len() {
+            self.with_word(word, |status| status.store(STOPPED, Ordering::Release));
+        }
+    }
+
+    fn with_word<T>(&self, word: usize, work: impl FnOnce(&AtomicI32) -> T) -> T {
+        let page = self.pages.borrow()[word / PAGE_WORDS].as_ptr().cast::<i32>();
+        // SAFETY: the word is aligned and inside the page, and the host uses it only as an atomic.
+        work(unsafe { AtomicI32::from_ptr(page.add(word % PAGE_WORDS)) })
     }
 }

@@ -148,7 +148,11 @@ impl Deref for SharedPool {
 
 impl Drop for SharedPool {
     fn drop(&mut self) {
-        if Rc::strong_count(&self.0) == 1 && !self.queue.drain() {
+        if Rc::strong_count(&self.0) > 1 || self.queue.finish().is_ok() {
+            return;
+        }
+        self.faults.stop();
+        if !self.queue.drain() {
             tracing::debug!("the GPU's work did not end, so its memory is not freed");
             mem::forget(self.0.clone());
         }

@@ -100,11 +100,11 @@ impl Graph {
         }
     }
 
-    /// Fails if there is a loop or a branch, which `what` cannot have.
-    pub fn refuse_loops(&self, what: &str) -> Result {
+    /// Fails if there is a loop or a branch, naming an op within it.
+    pub fn refuse_loops(&self) -> Result {
         match self.nodes.iter().find(|node| node.source.within.is_some()) {
             Some(node) => {
-                Err(Error::new(format!("{what} cannot have a loop or a branch, as {} is in", node.source)))
+                Err(Error::new(format!("it cannot have a loop or a branch, but {} is in one", node.source)))
             }
             None => Ok(()),
         }

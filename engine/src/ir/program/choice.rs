@@ -7,7 +7,7 @@ use crate::ir::kernel::BufferId;
 /// A family of kernels. Its generator still derives tile sizes and the like from the shapes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum KernelKind {
-    /// A collective or a call on the host. Every instruction has this kind until the selection has run.
+    /// A collective, a call on the host or the test of a loop. Every instruction has this kind until the selection has run.
     #[default]
     None,
     /// The CPU has one kernel for each kind of instruction.
@@ -17,7 +17,6 @@ pub(crate) enum KernelKind {
     /// A copy engine's transfer of a whole buffer. Ranks that share a GPU as threads run it as `Loops`.
     Copy,
     SetSize,
-    LoopTest,
     /// Products of matrices with a few vectors, with a fused prologue and epilogue.
     Gemv,
     /// A GEMM of the GPU's BLAS. `Gemv` stands in if the library refuses it, at all sizes or in one bucket.
@@ -57,7 +56,6 @@ impl KernelKind {
             KernelKind::Loops => "fused loops",
             KernelKind::Copy => "copy",
             KernelKind::SetSize => "size update",
-            KernelKind::LoopTest => "loop test",
             KernelKind::Gemv => "GEMV",
             KernelKind::LibraryGemm => "library GEMM",
             KernelKind::GroupedGemv => "grouped GEMV",

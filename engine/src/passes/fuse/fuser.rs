@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use shardstep_sharding::{Expr, Role, Var};
+use shardstep_sharding::{Expr, Var};
 
 use super::{
     draft::{Demand, Draft},
@@ -129,7 +129,7 @@ impl Fuser<'_> {
         let unbounded = self.symbols.iter().enumerate().filter(|(_, symbol)| symbol.max.is_none());
         for (number, symbol) in unbounded {
             let narrowed = |extent: &Expr| {
-                let is_it = |var: &Var| var.role == Role::Size && var.id == number;
+                let is_it = |var: &Var| var.is_size(number);
                 let half = |var: &Var| Var { max: var.min.max(var.max / 2), ..*var };
                 extent.substitute(&|var| is_it(var).then(|| half(var).into())).bound()
             };

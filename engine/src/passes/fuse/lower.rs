@@ -8,7 +8,7 @@ use super::{
     dot_dims::{DotDims, stride_of},
     draft::{Demand, DotShape, Draft},
     fuser::Fuser,
-    policy::LoopKind,
+    policy::Origin,
     views::{StridedView, beneath_views},
 };
 use crate::{
@@ -119,8 +119,7 @@ impl Fuser<'_> {
         // Parts of one shape share a nest, and so share whatever they have in common.
         let nodes = self.nodes;
         let groups = parts.chunk_by(|a, b| nodes[a.0].shape == nodes[b.0].shape);
-        let are_reduced =
-            parts.iter().all(|(part, _)| self.traits[*part].origin == Some(LoopKind::Reduction));
+        let are_reduced = parts.iter().all(|(part, _)| self.traits[*part].origin == Some(Origin::Reduction));
         for group in
             groups.flat_map(|group| group.chunks(if are_reduced { MOST_REDUCTIONS } else { MOST_DOTS }))
         {

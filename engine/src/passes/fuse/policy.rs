@@ -23,8 +23,8 @@ const FEW_REPEATS: usize = 3;
 
 /// The loop that a value comes from.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum LoopKind {
-    DotDims,
+pub(super) enum Origin {
+    Matmul,
     Reduction,
     /// A few long rows, each of which should be spread over the whole device.
     LongReduction,
@@ -34,7 +34,7 @@ pub(super) enum LoopKind {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Traits {
     /// Set for a reduction or matmul, and for elementwise work that is best done as its last step.
-    pub origin: Option<LoopKind>,
+    pub origin: Option<Origin>,
     /// The operations that repeating this node repeats. `None` if it would repeat memory traffic too.
     work: Option<usize>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
@@ -64,8 +64,8 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
         let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
         let segment = all.last().map_or(0, |last| last.segment);
         let handed_on = |input: &NodeId| {
-            let shared = full.iter().all(|&other| all[other].origin == Some(LoopKind::Reduction));
-            let is_near = |origin: &LoopKind| *origin == LoopKind::DotDims || all[*input].segment == segment;
+            let shared = full.iter().all(|&other| all[other].origin == Some(Origin::Reduction));
+            let is_near = |origin: &Origin| *origin == Origin::Matmul || all[*input].segment == segment;
             all[*input].origin.filter(|origin| is_near(origin) && (shared || readers[*input] == 1))
         };
         let origin = full.iter().find_map(handed_on);
@@ -89,11 +89,11 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
             LocalOp::Reduce { dims, .. } => {
                 let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
                 let long = row > LONG_ROW && volume(shape) < MANY_ROWS;
-                source(Some(if long { LoopKind::LongReduction } else { LoopKind::Reduction }))
+                source(Some(if long { Origin::LongReduction } else { Origin::Reduction }))
             }
             LocalOp::Contract(labels) => {
                 let dot = DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
-                if dot.is_matrix_vector() { source(Some(LoopKind::DotDims)) } else { apart }
+                if dot.is_matrix_vector() { source(Some(Origin::Matmul)) } else { apart }
             }
             op if stands_apart(op) => apart,
             _ => source(None),
@@ -113,7 +113,7 @@ pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts
     }
     if let Some(origin) = traits.origin {
         let is_near =
-            |demand: &Demand| origin == LoopKind::DotDims || drafts[demand.draft].segment == traits.segment;
+            |demand: &Demand| origin == Origin::Matmul || drafts[demand.draft].segment == traits.segment;
         return demands.iter().all(is_near) && joins_once(origin, shape, demands, drafts);
     }
     let loops = |demand: &Demand| {
@@ -159,7 +159,7 @@ pub(super) fn stores_beside(traits: Traits, shape: &[Expr], demand: &Demand, dra
     let is_whole = demand.index.iter().zip(shape).all(is_covered);
     let suits = match traits.origin {
         None => spare.is_empty(),
-        Some(origin @ LoopKind::Reduction) => {
+        Some(origin @ Origin::Reduction) => {
             spare.iter().all(|axis| axis.extent.range().0 > 0)
                 && joins_once(origin, shape, std::slice::from_ref(demand), drafts)
         }
@@ -169,7 +169,7 @@ pub(super) fn stores_beside(traits: Traits, shape: &[Expr], demand: &Demand, dra
 }
 
 /// Whether one nest can run the loop behind a node, no more than once for each element.
-fn joins_once(origin: LoopKind, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
+fn joins_once(origin: Origin, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
     let Some(first) = demands.first() else { return true };
     let draft = &drafts[first.draft];
     let outer = draft.axes_in(&first.index);
@@ -177,13 +177,13 @@ fn joins_once(origin: LoopKind, shape: &[Expr], demands: &[Demand], drafts: &[Dr
         demand.draft == first.draft
             && draft.axes_in(&demand.index) == outer
             && !demand.within.iter().any(|axis| axis.moves(&demand.index))
-            && (origin == LoopKind::Reduction || !demand.nested)
+            && (origin == Origin::Reduction || !demand.nested)
     });
     let (rows, row) = (draft.points(&outer, true), draft.points(&outer, false));
     let suits = match origin {
-        LoopKind::DotDims => !outer.contains(&false) && (draft.outer.is_none() || draft.dot.is_some()),
-        LoopKind::LongReduction => !outer.contains(&false) && draft.dot.is_none(),
-        LoopKind::Reduction => (row <= LONG_ROW || rows >= MANY_ROWS) && draft.dot.is_none(),
+        Origin::Matmul => !outer.contains(&false) && (draft.outer.is_none() || draft.dot.is_some()),
+        Origin::LongReduction => !outer.contains(&false) && draft.dot.is_none(),
+        Origin::Reduction => (row <= LONG_ROW || rows >= MANY_ROWS) && draft.dot.is_none(),
     };
     at_one_level
         && suits

@@ -17,7 +17,7 @@ use crate::ir::{
 pub(super) fn separate(graph: &Graph) -> Graph {
     let (old, is_form) = (&graph.nodes, graph.forms_of(|_| true));
     let (new, moved, copies, first_phase) = Default::default();
-    let mut rewriter = Separator { graph, old, is_form, new, moved, copies, first_phase };
+    let mut rewriter = Separator { graph, is_form, new, moved, copies, first_phase };
     (0..old.len()).for_each(|id| rewriter.visit(id));
     let output = |output: &GraphOutput| {
         let moved = rewriter.moved.get(&output.node).copied();
@@ -29,7 +29,6 @@ pub(super) fn separate(graph: &Graph) -> Graph {
 
 struct Separator<'a> {
     graph: &'a Graph,
-    old: &'a [Node],
     is_form: Vec<bool>,
     new: Vec<Node>,
     /// The nodes that all passes share.
@@ -42,7 +41,7 @@ struct Separator<'a> {
 
 impl Separator<'_> {
     fn visit(&mut self, id: NodeId) {
-        let node = &self.old[id];
+        let node = &self.graph.nodes[id];
         if self.is_form[id] && !matches!(node.op, Op::Input(_)) {
             return;
         }
@@ -68,7 +67,7 @@ impl Separator<'_> {
         if !self.is_form[id] {
             return self.moved[&id];
         }
-        let node = &self.old[id];
+        let node = &self.graph.nodes[id];
         // Both loops lie around the user, so the later one is the inner.
         let within = self.graph.micro_batch_loop(user.within).max(node.source.within);
         if let Some(&copy) = self.copies.get(&(id, user.phase, within)) {

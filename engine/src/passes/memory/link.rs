@@ -2,7 +2,7 @@
 //!
 //! A body stands once, between two tests. Only one whose trips take turns is written out for each trip.
 
-use shardstep_sharding::{Role, Var};
+use shardstep_sharding::Var;
 
 use super::buffers::Placed;
 use crate::{
@@ -88,7 +88,7 @@ impl Linker<'_> {
                 let mut copy = instruction.clone();
                 copy.action.rename(names);
                 for &[counter, trip] in trips {
-                    let is_counter = |var: &Var| (var.role, var.id) == (Role::Size, counter);
+                    let is_counter = |var: &Var| var.is_size(counter);
                     for expr in copy.action.exprs_mut().into_iter().filter(|expr| expr.uses(is_counter)) {
                         *expr = expr.substitute(&|var| is_counter(var).then(|| trip.into()));
                     }

@@ -15,7 +15,6 @@ use crate::ir::{
     program::{
         Action, Instruction, Program, ScanScatter, Stream,
         choice::{KernelChoice, KernelKind},
-        control::Control,
     },
 };
 
@@ -45,9 +44,6 @@ fn on_cpu(action: &Action) -> KernelChoice {
 
 fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelChoice {
     match &instruction.action {
-        Action::Control(Control::Test(_)) => {
-            KernelChoice::new(KernelKind::LoopTest, "the device counts the trips")
-        }
         Action::Collective(_) | Action::Host(_) | Action::Control(_) => KernelChoice::default(),
         Action::Kernel(_) if matches!(instruction.stream, Stream::Offload | Stream::Prefetch) => {
             KernelChoice::new(KernelKind::Copy, "the tensor is offloaded to the host")

@@ -111,19 +111,16 @@ pub(crate) fn cond(
         |condition| CountedLoop::open(Counting::up_to(1.into()), Some(condition), &[], &[]).map(|all| all.0);
     let first = record("cond", &[], || open(condition));
     let leaves = if_true();
-    let types: Vec<_> = leaves.iter().map(|(_, tensor)| format!("{tensor:?}")).collect();
+    let kind = |tensor: &Tensor| Ok::<_, Error>((tensor.extents()?, tensor.element()?));
+    let types: Vec<_> = leaves.iter().map(|(_, tensor)| (kind(tensor), format!("{tensor:?}"))).collect();
     let first = record("cond", &[], || first.ok_or_else(not_opened)?.leave(&tensors(&leaves), &[]));
     let second = record("cond", &[], || open(opposite.ok_or_else(not_opened)?));
     let others = if_false();
     let closed = record("cond", &[], || {
         let (first, second, others) =
             (first.ok_or_else(not_opened)?, second.ok_or_else(not_opened)?, others?);
-        for (((path, _), own), other) in leaves.iter().zip(&types).zip(&others) {
-            other.element()?;
-            ensure!(
-                *own == format!("{other:?}"),
-                "`{path}` is {own} in one branch, but {other:?} in the other"
-            );
+        for (((path, _), (own, shown)), other) in leaves.iter().zip(types).zip(&others) {
+            ensure!(own? == kind(other)?, "`{path}` is {shown} in one branch, but {other:?} in the other");
         }
         either([first, second.leave(&others, &[])?])
     });

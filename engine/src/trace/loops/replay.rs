@@ -11,7 +11,10 @@ use crate::{
         graph::{Node, op::Op},
         provenance::{Loop, LoopId, Provenance},
     },
-    trace::{marks::Copies, tracer::Tracer},
+    trace::{
+        marks::Copies,
+        tracer::{DataSize, Tracer},
+    },
 };
 
 impl Tracer {
@@ -49,6 +52,10 @@ impl Tracer {
                 ..node.source
             };
             let new = self.push(Node { inputs: node.inputs.iter().map(find).collect(), source, ..node });
+            if let Op::SetSize(symbol) = self.graph.nodes[new].op {
+                let value = self.graph.nodes[new].inputs[0];
+                self.data_sizes.all.push(DataSize { value, setter: new, symbol, may_leave_range: false });
+            }
             if self.originals[old] != old {
                 self.originals[new] = self.originals[find(&self.originals[old])];
             }

@@ -222,7 +222,7 @@ impl Operation {
             Ok(vec![(result, None)])
         });
         let traced = traced.and_then(|traced| traced.graph.refuse_sizes_from_data("it").map(|()| traced));
-        let traced = traced.and_then(|traced| traced.graph.refuse_loops("it").map(|()| traced));
+        let traced = traced.and_then(|traced| traced.graph.refuse_loops().map(|()| traced));
         let traced = traced.map_err(|cause| self.blame(cause))?;
         let moves =
             traced.graph.nodes.iter().any(|node| matches!(node.op, Op::Place { .. } | Op::Relabel { .. }));

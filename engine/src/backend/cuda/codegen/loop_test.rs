@@ -1,7 +1,7 @@
 //! The kernel that starts a loop's next trip, or ends the loop.
 
 use super::source::{CudaSource, emit};
-use crate::ir::program::control::LoopTest;
+use crate::{backend::cuda::faults::STOPPED, ir::program::control::LoopTest};
 
 /// Who learns whether a trip starts. The kernel's last parameter names that, in the place of the workspace.
 #[derive(Clone, Copy)]
@@ -11,6 +11,9 @@ pub(crate) enum LoopDriver {
     /// The conditional node with that handle.
     Graph,
 }
+
+/// The status word is in host memory, and so takes a microsecond to read.
+const TRIPS_BETWEEN_POLLS: usize = 64;
 
 const SET_CONDITIONAL: &str =
     "extern \"C\" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long, unsigned);";
@@ -29,7 +32,12 @@ pub(super) fn write(source: &mut CudaSource, test: &LoopTest, driver: LoopDriver
     };
     let holds = test.condition.map_or("true".into(), |condition| format!("*{}", source.parameter(condition)));
     emit!(source, "const i64 trip = {trip};");
-    emit!(source, "const bool starts = 0 <= trip && trip < length && {holds};");
+    emit!(
+        source,
+        "const bool is_stopped = trip % {TRIPS_BETWEEN_POLLS} == {} && *(volatile int*)status == {STOPPED};",
+        TRIPS_BETWEEN_POLLS - 1
+    );
+    emit!(source, "const bool starts = 0 <= trip && trip < length && {holds} && !is_stopped;");
     source.line("if (starts) *counter = trip;");
     match driver {
         LoopDriver::Host => source.line("*(volatile unsigned*)workspace = starts;"),

@@ -32,11 +32,7 @@ use self::{
 use crate::{
     error::{Error, Result},
     ir::{
-        program::{
-            Action, Program, SetSize,
-            choice::KernelKind,
-            control::{Control, LoopTest},
-        },
+        program::{Action, Program, SetSize, choice::KernelKind, control::LoopTest},
         size::Symbol,
     },
     passes::target::GpuSpec,
@@ -52,9 +48,6 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
     let mismatch =
         || Error::internal(format!("{instruction} cannot run as {}", instruction.choice.kind.name()));
     let blocks = match (&instruction.action, instruction.choice.kind) {
-        (Action::Control(Control::Test(test)), _) => {
-            return Ok(Some(test_loop(program, index, test, LoopDriver::Host, target)));
-        }
         (Action::Collective(_) | Action::Host(_) | Action::Control(_), _)
         | (_, KernelKind::None | KernelKind::Cpu) => {
             return Err(mismatch());

@@ -5,7 +5,7 @@ typedef unsigned long long u64;
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
 
-// A pack is the elements of one vectorised load or store. They are set in order.
+// The elements of one vectorised load or store, also called a pack. They are set in order.
 template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vectorised {
     T elements[N];

@@ -53,12 +53,16 @@ fn a_decode_layer_compiles() {
 #[test]
 fn loops_compile_for_the_host_and_for_a_conditional_node() {
     let (program, compiler) = (loops(), Compiler::new(None).unwrap());
+    let mut sources = Vec::new();
     for (index, instruction) in program.instructions.iter().enumerate() {
         let Some(test) = instruction.action.loop_test() else { continue };
-        let launch = test_loop(&program, index, test, LoopDriver::Graph, GpuSpec::new(90, 132));
-        compiler.compile(&launch.source, 90).unwrap_or_else(|error| panic!("{error}"));
+        let launch = |driver| test_loop(&program, index, test, driver, GpuSpec::H100).source;
+        sources.extend([LoopDriver::Host, LoopDriver::Graph].map(launch));
     }
-    compile(&[program], &["*counter + 1", "*counter - 1"]);
+    assert!(["*counter + 1", "*counter - 1"].iter().all(|step| sources.concat().contains(step)));
+    for source in sources {
+        compiler.compile(&source, 90).unwrap_or_else(|error| panic!("{error}"));
+    }
 }
 
 #[test]
