@@ -20,6 +20,7 @@ mod nvrtc;
 mod nvtx;
 mod stopwatch;
 mod stream;
+mod tensor_map;
 
 pub use blas::{Element, Gemm, GemmPlan, Matrix, Operands, find_cublas};
 pub use cache::Cache;
@@ -36,3 +37,4 @@ pub use nvrtc::{Compiler, Cubin};
 pub use nvtx::Range;
 pub use stopwatch::Stopwatch;
 pub use stream::{Event, Stream};
+pub use tensor_map::TensorMap;

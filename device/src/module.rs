@@ -4,7 +4,7 @@ use std::{ffi::CString, ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use crate::{Cubin, Error, Gpu, Result, Stream, driver::call::driver, handle::Handle};
+use crate::{Cubin, Error, Gpu, Result, Stream, TensorMap, driver::call::driver, handle::Handle};
 
 /// How a kernel is launched.
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +88,21 @@ impl Function {
     /// The kernel must have exactly these parameters and be sound for them. It and the memory that it uses
     /// must outlive the work, and every replay of a graph that captures it.
     pub unsafe fn launch(&self, stream: &Stream, grid: Grid, arguments: &[u64]) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.launch_with_maps(stream, grid, &[], arguments) }
+    }
+
+    /// The same for a kernel whose first parameters are `maps`.
+    ///
+    /// # Safety
+    /// As for [`Function::launch`].
+    pub unsafe fn launch_with_maps(
+        &self,
+        stream: &Stream,
+        grid: Grid,
+        maps: &[TensorMap],
+        arguments: &[u64],
+    ) -> Result {
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -106,8 +121,9 @@ impl Function {
             attrs: &mut overlap,
             numAttrs: grid.overlap.into(),
         };
+        let maps = maps.iter().map(|map| map.as_ptr().cast_mut().cast());
         let mut pointers: Vec<_> =
-            arguments.iter().map(|value| ptr::from_ref(value).cast_mut().cast()).collect();
+            maps.chain(arguments.iter().map(|value| ptr::from_ref(value).cast_mut().cast())).collect();
         // SAFETY: the driver copies the arguments before it returns, and the caller vouches for the rest.
         unsafe {
             driver!(cuLaunchKernelEx(&config, self.handle.raw(), pointers.as_mut_ptr(), ptr::null_mut()))

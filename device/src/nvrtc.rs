@@ -121,8 +121,10 @@ impl Compiler {
     pub fn compile(&self, source: &str, capability: u32) -> Result<Cubin> {
         // The products of warp groups exist only in this variant.
         let variant = if capability == 90 { "a" } else { "" };
+        let architecture = format!("--gpu-architecture=sm_{capability}{variant}");
+        // Generic lambdas would otherwise count as the host's.
         let options =
-            [&format!("--gpu-architecture=sm_{capability}{variant}"), "--std=c++17", "--disable-warnings"];
+            [&architecture, "--std=c++17", "--disable-warnings", "--device-as-default-execution-space"];
         let key = cache::key(&[&self.found.version, &options.join(" "), source]);
         let result = lock(&self.results).entry(key.clone()).or_default().clone();
         let build = || {
@@ -138,7 +140,7 @@ impl Compiler {
     }
 
     /// NVRTC cannot be interrupted, so it runs on a thread that is left behind at the deadline.
-    fn compile_in_time(&self, source: &str, options: [String; 3]) -> Result<Vec<u8>> {
+    fn compile_in_time(&self, source: &str, options: [String; 4]) -> Result<Vec<u8>> {
         let _span = tracing::debug_span!("nvrtc", bytes = source.len()).entered();
         let (api, source, (sender, receiver)) = (self.api.clone(), source.to_owned(), mpsc::channel());
         let work = move || drop(sender.send(api.compile(&source, &options)));

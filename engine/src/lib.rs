@@ -46,7 +46,7 @@ pub use trace::{
     placement::{Placement, Reduce},
     record::scope,
     tensor::{
-        attention::AttentionOptions,
+        attention::options::AttentionOptions,
         custom::{Operation, Part},
         groups::Groups,
         operand::Operand,

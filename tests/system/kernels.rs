@@ -1,12 +1,17 @@
 //! Shapes large enough for tiles, splits and partial results, against the same work in `f64` on the CPU.
 
+use std::{env, process::Command, thread};
+
 use shardstep::{AttentionOptions, DType, Device, Dim, Job, Keep, Size, Tensor, ndarray::ArrayD};
 
-use crate::support::{Outcome, on};
+use crate::support::{Outcome, on, output_of};
 
 const BOUND: usize = 3000;
 /// Falling as well as rising, so that what one call leaves behind is the padding of the next.
 const LIVE: [usize; 4] = [BOUND, 1, 777, 200];
+
+/// Each with its tolerance.
+const TYPES: [(DType, f64); 2] = [(DType::F32, 2e-5), (DType::BF16, 2e-2)];
 
 /// A name, the shapes of the inputs, and a function of them and of a live size up to `BOUND`.
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor], Dim) -> Tensor);
@@ -49,10 +54,56 @@ const PRODUCTS: &[Case] = &[
     }),
 ];
 
+/// The gradient of a weight, for which the batch and the live length are summed.
+fn of_weight(x: &[Tensor], live: Dim) -> Tensor {
+    let [a, b] = [x[0], x[1]].map(|all| all.narrow(1, 0, live / 6 + 1));
+    Tensor::einsum("btm,btn->mn", a, b)
+}
+
+const TILES: &[Case] = &[
+    ("five rows", &[&[5, 1032], &[520, 1032]], |x, _| by_rows(x[0], x[1])),
+    ("a skinny layer", &[&[37, 264], &[264], &[328, 264], &[328, 264], &[264, 328]], |x, _| {
+        let normed = x[0].rms_norm(x[1], 1e-5);
+        x[0] + by_rows(by_rows(normed, x[2]).silu() * by_rows(normed, x[3]), x[4])
+    }),
+    ("skinny columns", &[&[100, 200], &[200, 328], &[328]], |x, _| (x[0].matmul(x[1]) + x[2]).gelu()),
+    ("skinny and odd", &[&[9, 136], &[333, 136]], |x, _| by_rows(x[0], x[1]).cast(DType::F32) * 2.0),
+    ("skinny and turned", &[&[700, 72], &[72, 24]], |x, _| x[0].matmul(x[1])),
+    ("skinny live rows", &[&[128, 256], &[80, 256]], |x, n| by_rows(x[0].narrow(0, 0, n / 24 + 1), x[1])),
+    ("rotated heads", &[&[12, 128], &[3, 64, 128], &[2, 64, 128], &[12, 1, 32]], |x, _| {
+        let rotated = |weight: Tensor| {
+            let heads = Tensor::einsum("tw,hdw->thd", x[0], weight);
+            let [a, b] = [0, 32].map(|start| heads.narrow(2, start, 32));
+            Tensor::cat([a * x[3] - b, b * x[3] + a], 2)
+        };
+        Tensor::cat([rotated(x[1]), rotated(x[2])], 1)
+    }),
+    ("a live sum", &[&[3, 504, 136], &[3, 504, 328]], of_weight),
+    ("a live sum of odd rows", &[&[2, 504, 131], &[2, 504, 77]], of_weight),
+    ("a live sum along rows", &[&[140, BOUND], &[200, BOUND]], |x, n| {
+        by_rows(x[0].narrow(1, 0, n), x[1].narrow(1, 0, n)) / n
+    }),
+    ("all sides live", &[&[2, 304, 304], &[2, 304, 304]], |x, n| {
+        let [a, b] = [x[0], x[1]].map(|all| all.narrow(1, 0, n / 10 + 1).narrow(2, 0, n / 10 + 1));
+        a.matmul(b)
+    }),
+    ("the library at the bound", &[&[2, BOUND, 520], &[520, 400]], |x, n| {
+        let rows = x[0].narrow(1, 0, n);
+        rows.transpose(1, 2).matmul(rows.matmul(x[1])).sum(0) / n
+    }),
+    ("infinities", &[&[128, BOUND], &[64, BOUND]], |x, n| {
+        let rows = x[0].narrow(1, 0, n).abs() + 1;
+        let weights = Tensor::arange(n).eq(0).select(f64::INFINITY, x[1].narrow(1, 0, n));
+        by_rows(rows, weights).eq(f64::INFINITY).cast(x[0].dtype())
+    }),
+    ("an odd result", &[&[300, 72], &[135, 72]], |x, _| by_rows(x[0], x[1])),
+];
+
 const REDUCTIONS: &[Case] = &[
     ("softmax", &[&[BOUND, 300]], |x, n| (x[0].narrow(0, 0, n) * 4.0).softmax(-1)),
     ("long rows", &[&[3, 100_001]], |x, _| x[0].square().mean(-1)),
     ("a long softmax", &[&[2, 50_000]], |x, _| (x[0] * 4.0).softmax(-1)),
+    ("huge rows", &[&[70, 40_008]], |x, _| (x[0] * 4.0).softmax(-1)),
     ("everything", &[&[BOUND, 129]], |x, n| x[0].narrow(0, 0, n).abs().mean(..)),
     ("down columns", &[&[BOUND, 136]], |x, n| x[0] - x[0].narrow(0, 0, n).max(Keep(0))),
     ("sums of columns", &[&[BOUND, 3, 64], &[BOUND, 3, 64]], |x, n| {
@@ -97,6 +148,8 @@ const ATTENTION: &[Case] = &[
     ("one query", &[&[8, 1, 64], &[2, BOUND, 64], &[2, BOUND, 64]], attend),
     ("odd heads", &[&[3, 2, 10], &[3, BOUND, 10], &[3, BOUND, 7]], attend),
     ("wide heads", &[&[1, 1, 384], &[1, BOUND, 384], &[1, BOUND, 384]], attend),
+    ("a batch of groups", &[&[5, 12, 1, 128], &[5, 2, BOUND, 128], &[5, 2, BOUND, 128]], attend),
+    ("a few queries in groups", &[&[6, 19, 72], &[2, BOUND, 72], &[2, BOUND, 40]], attend),
     ("many queries", &[&[2, 300, 32], &[2, BOUND, 32], &[2, BOUND, 32]], attend),
 ];
 
@@ -129,6 +182,18 @@ const GRADIENTS: &[Case] = &[
     }),
     ("padding on the left", &[&[3, 400, 1, 32], &[3, 400, 1, 32], &[3, 400, 1, 32]], |x, n| {
         attend_and_back(x, n, AttentionOptions::new().causal().first_key(Tensor::arange(3) * 75))
+    }),
+    ("heads of 72", &[&[1, 400, 2, 72], &[1, 400, 2, 72], &[1, 400, 2, 72]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new())
+    }),
+    ("heads of 256", &[&[1, 400, 1, 256], &[1, 400, 1, 256], &[1, 400, 1, 256]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal())
+    }),
+    ("latent heads", &[&[1, 400, 1, 192], &[1, 400, 1, 192], &[1, 400, 1, 128]], |x, n| {
+        attend_and_back(x, n, AttentionOptions::new().causal())
+    }),
+    ("short rows in groups", &[&[700, 49, 2, 16], &[700, 49, 1, 16], &[700, 49, 1, 16]], |x, n| {
+        attend_and_back(x, n / 8, AttentionOptions::new().causal())
     }),
     ("odd widths", &[&[1, 400, 2, 10], &[1, 400, 2, 10], &[1, 400, 2, 37]], |x, n| {
         attend_and_back(x, n, AttentionOptions::new().causal())
@@ -196,9 +261,9 @@ fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) ->
     Ok(results)
 }
 
-fn check(device: Device, cases: &'static [Case]) {
+fn check(device: Device, cases: &'static [Case], types: &[(DType, f64)]) {
     let norm = |values: &ArrayD<f64>| values.abs().into_iter().max_by(f64::total_cmp).unwrap();
-    for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::BF16, 2e-2)] {
+    for &(dtype, tolerance) in types {
         let found = on(device, "tp=1", |job| results(job, cases, dtype, dtype));
         let exact = on(Device::Cpu, "tp=1", |job| results(job, cases, dtype, DType::F64));
         let labels = LIVE.iter().flat_map(|live| cases.iter().map(move |(name, ..)| (name, live)));
@@ -211,19 +276,33 @@ fn check(device: Device, cases: &'static [Case]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
+    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
         .into_iter()
-        .for_each(|cases| check(Device::Cpu, cases));
+        .for_each(|cases| check(Device::Cpu, cases, &TYPES));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_large_shapes_on_one_rank() {
-    [PRODUCTS, REDUCTIONS, GROUPS].into_iter().for_each(|cases| check(Device::Cuda, cases));
+    [PRODUCTS, TILES, REDUCTIONS, GROUPS].into_iter().for_each(|cases| check(Device::Cuda, cases, &TYPES));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_long_attention_on_one_rank() {
-    [ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases));
+    [ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases, &TYPES));
+}
+
+/// Cards before compute capability 9.0, and after it, multiply warp by warp and load without the TMA.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_kernels_of_other_cards_on_one_rank() {
+    if env::var_os("SHARDSTEP_CAPABILITY").is_some() {
+        return [TILES, GROUPS, ATTENTION, GRADIENTS]
+            .into_iter()
+            .for_each(|cases| check(Device::Cuda, cases, &TYPES[1..]));
+    }
+    let mut again = Command::new(env::current_exe().unwrap());
+    again.args(["--ignored", "--exact", thread::current().name().unwrap()]).env("SHARDSTEP_CAPABILITY", "86");
+    assert!(output_of(&mut again).contains("1 passed"));
 }

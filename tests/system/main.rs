@@ -13,6 +13,7 @@ mod inside;
 mod kernels;
 mod lockstep;
 mod loops;
+mod masks;
 mod models;
 mod ops;
 mod program;

@@ -12,7 +12,7 @@ use crate::ir::graph::{
 pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
     let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
     let elements = |shape: &[Expr]| shape.iter().product::<Expr>();
-    let attention = |options: Attention, keys: &Expr| {
+    let attention = |options: &Attention, keys: &Expr| {
         let last = shapes[0].len() - 1;
         // The kernel for dQ and the one for dK and dV both compute the scores and dP.
         let [of_keys, of_values]: [usize; 2] = if options.is_backward { [4, 3] } else { [1, 1] };
@@ -37,8 +37,8 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
             let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
             elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()
         }
-        Op::Ring(ring) => attention(ring.attention, &ring.keys),
-        Op::Attention(options) => attention(*options, &shapes[1][shapes[1].len() - 2]),
+        Op::Ring(ring) => attention(&ring.attention, &ring.keys),
+        Op::Attention(options) => attention(options, &shapes[1][shapes[1].len() - 2]),
     }
 }
 

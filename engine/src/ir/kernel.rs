@@ -3,16 +3,21 @@
 use shardstep_sharding::{Expr, Var};
 
 use super::{
-    graph::op::{MapOp, ReduceOp, Scalar},
+    graph::{
+        op::ReduceOp,
+        scalar::{MapOp, Scalar},
+    },
     local::{Window, index_along, volume},
 };
 use crate::dtype::DType;
 
+/// The bytes of the widest vectorised load, which takes neighbouring elements with one instruction.
+pub(crate) const VECTOR_LOAD_BYTES: usize = 16;
+
 /// A row longer than this is too much for one group of threads, unless there are [`MANY_ROWS`].
 pub(crate) const LONG_ROW: usize = 16 * 1024;
 pub(crate) const MANY_ROWS: usize = 64;
-/// Up to this many vectors, a matmul is bound by reading its matrix once, and is better fused than handed
-/// to a library.
+/// Up to this many vectors, a matmul is a GEMV: a pass over its matrix, without the tensor cores.
 pub(crate) const MOST_VECTORS: usize = 4;
 /// Every block of a GPU kernel keeps vectors of up to this size in shared memory.
 pub(crate) const MOST_SHARED_BYTES: usize = 16 * 1024;

@@ -5,7 +5,10 @@ use shardstep_sharding::{Expr, Role, Var};
 use super::{
     callback::Callback,
     dag::{Dag, DagNode, NodeId},
-    graph::op::{Attention, Contraction, Grouping, MapOp, ReduceOp, Scalar},
+    graph::{
+        op::{Attention, Contraction, Grouping, ReduceOp},
+        scalar::{MapOp, Scalar},
+    },
     loops::{LoopEdge, Looping},
     provenance::LoopId,
     prune::Effect,
@@ -143,6 +146,7 @@ pub(crate) enum LocalOp {
         dim: usize,
     },
     /// If it is causal, query `i` sees the keys up to `i` plus this.
+    /// Once it is prepared for fusion, an attention with a mask has the cover of that as its last input.
     Attention(Attention, Expr),
     Projection(usize),
     Exchange(Exchange),
@@ -202,6 +206,12 @@ pub(crate) fn index_along(id: usize, extent: &Expr) -> Var {
 /// The position of an element in a tensor of `shape`: variable `d` along dimension `d`.
 pub(crate) fn position(shape: &[Expr]) -> Vec<Expr> {
     shape.iter().enumerate().map(|(d, extent)| index_along(d, extent).into()).collect()
+}
+
+/// The view that gives a tensor of shape `own` in `shape`, repeated along each dimension in which it has at most one element.
+pub(crate) fn broadcast_view(own: &[Expr], shape: &[Expr]) -> LocalOp {
+    let index = position(shape).into_iter().zip(own);
+    LocalOp::View(index.map(|(at, extent)| if extent.bound() > 1 { at } else { 0.into() }).collect())
 }
 
 /// How far the element at `index` lies from the first, in a tensor with these `strides`.

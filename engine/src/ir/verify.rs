@@ -5,10 +5,7 @@ use std::rc::Rc;
 
 use super::{
     dag::{Dag, DagNode},
-    graph::{
-        Graph, Node, factors,
-        op::{MapOp, Op},
-    },
+    graph::{Graph, Node, factors, op::Op, scalar::MapOp},
     kernel::{Def, Nest},
     local::{LocalGraph, LocalNode, LocalOp},
     loops::Looping,

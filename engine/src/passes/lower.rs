@@ -1,7 +1,7 @@
 //! From a sharding plan to one rank's program.
 
 use super::{
-    fuse::{self, rematerialize, rows},
+    fuse::{self, chunks, rematerialize, rows},
     inspect::after,
     instruments::Sightings,
     memory::{
@@ -52,7 +52,8 @@ impl Lowering<'_> {
     fn lower(&mut self, graph: LocalGraph, of: Option<LoopId>) -> Result<Placed> {
         let module = &self.plan.module;
         let graph = after("bucket", bucket::bucket(after("outline", graph)?))?;
-        let mut program = after("fuse", fuse::fuse(graph, std::mem::take(&mut self.faults))?)?;
+        let mut program =
+            after("fuse", fuse::fuse(graph, std::mem::take(&mut self.faults), module.target.processor)?)?;
         for instruction in &program.instructions {
             if let Action::Control(Control::Call(call)) = &instruction.action
                 && let Some(Placed { program: body, .. }) = &self.bodies[call.of]
@@ -62,6 +63,7 @@ impl Lowering<'_> {
             }
         }
         let program = after("join rows", rows::join_rows(program))?;
+        let program = after("chunks", chunks::cut_into_chunks(program))?;
         let program = after("rematerialize", rematerialize::rematerialize(program))?;
         let mut program = after("schedule", schedule::schedule(program))?;
         if module.options.offload {

@@ -13,7 +13,7 @@ use crate::{
         dim::{Dim, Shape},
         function::{Declarations, trace},
         handle::Tensor,
-        tensor::attention::AttentionOptions,
+        tensor::attention::options::AttentionOptions,
     },
 };
 

@@ -20,15 +20,19 @@ pub(crate) enum Processor {
     Gpu(GpuSpec),
 }
 
+impl Processor {
+    /// Whether it has a kernel for a nest with matmuls of many vectors.
+    pub fn fuses_gemms(self) -> bool {
+        matches!(self, Processor::Gpu(gpu) if gpu.tensor_cores)
+    }
+}
+
 impl Target {
     /// H100s with these links.
     pub fn new(costs: &Costs) -> Self {
         Target { costs: costs.clone(), loses_nan: true, processor: Processor::Gpu(GpuSpec::H100) }
     }
 }
-
-/// The bytes of the widest vectorised load, which takes neighbouring elements with one instruction.
-pub(crate) const VECTOR_LOAD_BYTES: usize = 16;
 
 /// What the choice of kernels and their generator need to know of a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +44,10 @@ pub(crate) struct GpuSpec {
     /// Whether it has the tensor cores of compute capability 8.0.
     pub tensor_cores: bool,
     /// Whether a warpgroup, which is four warps, can run them beside other work (only compute capability 9.0).
+    /// Such a GPU also has the tensor memory accelerator (TMA).
     pub warpgroups: bool,
+    /// The shared memory of a multiprocessor.
+    shared_bytes: usize,
 }
 
 impl GpuSpec {
@@ -52,15 +59,25 @@ impl GpuSpec {
             dependent_launch: capability >= 90,
             tensor_cores: capability >= 80,
             warpgroups: capability == 90,
+            shared_bytes: match capability {
+                90 | 100 | 103 => 228 << 10,
+                80 | 87 => 164 << 10,
+                _ => 100 << 10,
+            },
         }
     }
 
     /// Fails with the reason unless its tensor cores multiply this type.
     pub fn check_tensor_cores(self, dtype: DType) -> Result<(), String> {
-        if !dtype.is_half() {
+        if !dtype.is_half() && dtype != DType::F32 {
             return Err(format!("`{dtype}` does not run on the tensor cores"));
         }
         if self.tensor_cores { Ok(()) } else { Err("the GPU's compute capability is below 8.0".into()) }
+    }
+
+    /// The shared memory that each block may use if this many are `resident` on a multiprocessor.
+    pub fn shared_bytes_of_each(self, resident: usize) -> usize {
+        self.shared_bytes / resident - 1024
     }
 
     /// How many blocks fill the device.

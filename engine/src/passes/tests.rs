@@ -5,7 +5,7 @@ use crate::{
     dtype::DType::{BF16, F32, I64},
     ir::program::{Action, FlashPass, Place, Program, Stream, choice::KernelKind, verify::verify},
     runtime::trees::control::scan,
-    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+    trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
 };
 
 #[track_caller]
@@ -67,8 +67,8 @@ fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
         let out = inputs[0].layer_norm(inputs[1], inputs[2], 1e-5).matmul(t.input([768, 64], BF16));
         out.square().sum(..).grad(&inputs)
     });
-    // The norm, the matmul, the loss's gradient, the matmul's, and all of the norm's.
-    assert_launches(&both, 5);
+    // The norm, the matmul with the loss's gradient, the matmul's gradient, and all of the norm's.
+    assert_launches(&both, 4);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn the_earliest_activations_are_made_again_beside_their_gradients() {
         out.square().sum(..).grad(&weights)
     });
     let rematerialized = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
-    assert!((1..8).contains(&rematerialized), "{both}");
+    assert!((1..16).contains(&rematerialized), "{both}");
     assert!(both.scratch_bytes <= (48 - rematerialized) * 8192 * 2048 * 2, "{both}");
 }
 

@@ -12,10 +12,7 @@ use crate::{
     error::Result,
     ir::{
         dag::NodeId,
-        graph::{
-            Graph,
-            op::{MapOp, Op},
-        },
+        graph::{Graph, op::Op, scalar::MapOp},
     },
 };
 

@@ -9,7 +9,7 @@ use super::{
     function::{Traced, trace},
     handle::Tensor,
     record::scope,
-    tensor::{attention::AttentionOptions, reduce::Keep},
+    tensor::{attention::options::AttentionOptions, reduce::Keep},
 };
 use crate::{
     dtype::DType::{self, BF16, Bool, F16, F32, F64, I32, I64},

@@ -34,7 +34,15 @@ const MAX_DIMS: usize = 8;
 /// Far beyond any memory, yet small enough that sums of sizes in bytes do not overflow.
 const MAX_ELEMENTS: usize = 1 << 48;
 
+/// A user's function of the positions of queries and keys, or of their scores and those.
+#[derive(Clone)]
+pub(super) enum ScoreEdit {
+    Mask(Rc<dyn Fn(Tensor, Tensor) -> Tensor>),
+    Change(Rc<dyn Fn(Tensor, Tensor, Tensor) -> Tensor>),
+}
+
 /// The op that the user called.
+#[derive(Clone)]
 pub(super) struct Call {
     pub operands: Vec<Tensor>,
     pub source: Provenance,
@@ -47,6 +55,8 @@ pub(crate) struct Tracer {
     pub(super) marks: Marks,
     /// For each op of the user's, the same in primitives, through which it is differentiated.
     pub decompositions: FxHashMap<NodeId, Decomposition>,
+    /// The functions that options of attention hold, each with the one before it.
+    pub(super) score_edits: Vec<(Option<Handle>, ScoreEdit)>,
     pub mesh: Mesh,
     pub data_sizes: DataSizes,
     pub draws: Draws,
@@ -81,6 +91,7 @@ impl Tracer {
             graph: Graph::default(),
             marks: Marks::default(),
             decompositions: FxHashMap::default(),
+            score_edits: Vec::new(),
             mesh: Mesh::default(),
             data_sizes: DataSizes::default(),
             draws: Draws::default(),
@@ -292,7 +303,7 @@ impl Tracer {
         self.node(tensor).map_or_else(|_| "an invalid tensor".into(), show)
     }
 
-    fn handle(&self, index: usize) -> Handle {
+    pub(super) fn handle(&self, index: usize) -> Handle {
         Handle { trace: self.id, index, on_this_thread: PhantomData }
     }
 

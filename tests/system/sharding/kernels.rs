@@ -1,5 +1,8 @@
 //! The kernels that a plan lists, and its warnings of slow ones.
 
+#[path = "../../../bench/sweep/cases.rs"]
+mod sweep;
+
 use serde_json::{Value, json};
 use shardstep::{AttentionOptions, DType, Device, Job, Launch, Plan, Size, Tensor};
 
@@ -52,26 +55,36 @@ fn heavy_attention_on_a_slow_kernel_gets_a_warning_with_its_line_and_cause() {
         });
         serde_json::from_value::<Vec<String>>(report(&plan.unwrap())["warnings"].clone()).unwrap()
     };
-    for (dtype, width, cause) in [(DType::BF16, 72, "a head of 72"), (DType::F32, 64, "`f32`")] {
+    for (dtype, width, cause) in [(DType::BF16, 264, "a head of 264"), (DType::F64, 64, "`f64`")] {
         let found = warnings(dtype, 4096, width);
         assert!(
             matches!(&found[..], [line] if line.starts_with(&place) && line.contains(cause)),
             "{found:?}"
         );
-        assert_eq!(warnings(dtype, 128, width), [""; 0]);
+        assert_eq!(warnings(dtype, 64, width), [""; 0]);
     }
-    assert_eq!(warnings(DType::BF16, 4096, 64), [""; 0]);
+    assert_eq!(warnings(DType::BF16, 4096, 72), [""; 0]);
 }
 
 #[test]
-fn a_summed_dimension_that_varies_gets_a_warning_if_its_hint_is_large() {
+fn a_summed_dimension_that_varies_in_f64_gets_a_warning_if_its_hint_is_large() {
     let warns = |hint| {
         let plan = Launch::new("tp=1").plan(|job| {
-            let x = job.create(|| Tensor::zeros([4096, 1024], DType::BF16)).shapes()?;
+            let x = job.create(|| Tensor::zeros([4096, 1024], DType::F64)).shapes()?;
             let step = job.step(|x: Tensor| x.transpose(0, 1).matmul(x)).names(["x"]);
             Ok(step.vary("x", 0, &Size::new("rows", 1..=4096).hint(hint)).plan(&x)?.to_string())
         });
         plan.unwrap().contains("falls to a slow kernel (GEMV): a summed dimension varies")
     };
     assert_eq!([8, 4096].map(warns), [false, true]);
+}
+
+#[test]
+fn no_heavy_op_of_the_sweep_falls_to_a_slow_kernel() {
+    for case in (0..300).map(sweep::Case::draw) {
+        let plan = Launch::new("tp=1").plan(|job| {
+            Ok(case.step(job).plan(&job.create(|| case.inputs()).shapes()?, case.work.live())?)
+        });
+        assert_eq!(report(&plan.unwrap())["warnings"], json!([]), "{case:?}");
+    }
 }

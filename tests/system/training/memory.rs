@@ -4,7 +4,10 @@ use serde_json::Value;
 use shardstep::{DType, Device, Launch, Tensor, ndarray::Array2};
 use shardstep_models::{Config, Origin, Trainer, Training};
 
-use super::plans::{plan, report};
+use super::{
+    plans::{plan, report},
+    values,
+};
 use crate::{
     models::{tiny, training::training},
     support::{assert_fails, on},
@@ -155,3 +158,34 @@ fn offload_takes_what_the_link_can_carry_out_of_the_arena() {
     };
     assert!(saved(8192) >= 0.18 && saved(2048) < saved(8192) / 2.0, "{} and {}", saved(8192), saved(2048));
 }
+
+/// Logits of 512 MiB are cut into chunks, and those of half the rows are not.
+fn a_loss_over_many_classes_never_holds_all_logits(device: Device) {
+    on(device, "tp=1", |job| {
+        let operands =
+            job.create(|| vec![Tensor::randn([2, 2048, 8]), Tensor::randn([32_771, 8]) * 0.1]).init(0)?;
+        let [whole, halves] = [&[(0, 2)][..], &[(0, 1), (1, 1)]].map(|parts: &'static [(usize, usize)]| {
+            job.step(move |x: &Vec<Tensor>| {
+                let targets = (Tensor::arange(4096) * 8).reshape([2, 2048]);
+                let loss = |&(start, len): &(usize, usize)| {
+                    let logits = Tensor::einsum("btw,vw->btv", x[0].narrow(0, start, len), x[1]);
+                    let loss = logits.cross_entropy(targets.narrow(0, start, len), Some(16)).sum(..);
+                    [vec![loss / 4096], loss.grad(x)].concat()
+                };
+                parts
+                    .iter()
+                    .map(loss)
+                    .reduce(|a, b| Vec::from_iter(a.iter().zip(b).map(|(a, b)| *a + b)))
+                    .unwrap()
+            })
+        });
+        assert!(whole.plan(&operands)?.memory() < 300 << 20);
+        let [found, expected] = [whole, halves].map(|mut step| step.run(&operands).unwrap());
+        for (found, expected) in found.iter().map(values).zip(expected.iter().map(values)) {
+            assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * b.abs().max(1.0)));
+        }
+        Ok(())
+    });
+}
+
+on_each_device!(a_loss_over_many_classes_never_holds_all_logits);

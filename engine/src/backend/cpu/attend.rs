@@ -14,6 +14,7 @@ use super::{
     math,
     memory::Elements,
     packed::{PanelMatmul, StridedSlice},
+    score::{Run, ScoreEvaluator, Terms},
     simd::with_simd,
 };
 use crate::{
@@ -25,7 +26,7 @@ use crate::{
     },
 };
 
-/// The queries or keys in a block.
+/// The queries or keys in a block. It lies in one tile of a mask.
 const BLOCK: usize = 32;
 
 pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
@@ -41,28 +42,36 @@ pub(super) fn run(attend: &Attend, frame: &Frame) -> Result {
 /// A float type of scores.
 trait Score: Lane + Multiply<Lane = Self> {
     const UNSEEN: Self;
+    const HIDDEN: Self;
 
-    /// Turns scores into weights that sum to 1, and gives their logsumexp.
-    fn softmax(scores: &mut [Self], scale: f64) -> Self;
+    fn scale(values: &mut [Self], scale: f64);
 
-    /// Turns scores into weights, and `dp`, the gradients of those, into the gradients of the scores.
-    /// `statistics` has the logsumexp and the dot of each one's query.
-    fn work_back(
-        scores: &mut [Self],
-        dp: &mut [Self],
-        statistics: impl Iterator<Item = [Self; 2]>,
-        scale: f64,
-    );
+    /// Turns scaled scores into weights that sum to 1, and gives their logsumexp.
+    fn softmax(scores: &mut [Self]) -> Self;
+
+    /// Turns `dp`, the gradients of the weights, into what the weights are still to multiply.
+    fn centre(dp: &mut [Self], dots: impl Iterator<Item = Self>, scale: f64);
+
+    /// Turns scaled scores into weights, and `dp` into the gradients of the scores.
+    fn work_back(scores: &mut [Self], dp: &mut [Self], logsumexps: impl Iterator<Item = Self>);
 }
 
 macro_rules! score {
     ($($type:ty: $exp:path),*) => {$(
         impl Score for $type {
             const UNSEEN: Self = Attention::UNSEEN as $type;
+            const HIDDEN: Self = Self::NEG_INFINITY;
 
-            fn softmax(scores: &mut [Self], scale: f64) -> Self {
-                math::update(scores, move |score| score * scale as $type);
+            fn scale(values: &mut [Self], scale: f64) {
+                math::update(values, move |value| value * scale as $type);
+            }
+
+            fn softmax(scores: &mut [Self]) -> Self {
                 let most = with_simd!(_ => math::fold(scores, Lane::larger));
+                if most == Self::HIDDEN {
+                    scores.fill(0.0);
+                    return Self::UNSEEN;
+                }
                 math::update(scores, #[inline(always)] move |score| $exp(score - most));
                 let total = with_simd!(_ => math::fold(scores, Lane::plus));
                 let share = total.recip();
@@ -70,15 +79,12 @@ macro_rules! score {
                 most + total.ln()
             }
 
-            fn work_back(
-                scores: &mut [Self],
-                dp: &mut [Self],
-                statistics: impl Iterator<Item = [Self; 2]>,
-                scale: f64,
-            ) {
-                for ((score, ds), [logsumexp, dot]) in scores.iter_mut().zip(&mut *dp).zip(statistics) {
-                    (*score, *ds) = (*score * scale as $type - logsumexp, (*ds - dot) * scale as $type);
-                }
+            fn centre(dp: &mut [Self], dots: impl Iterator<Item = Self>, scale: f64) {
+                dp.iter_mut().zip(dots).for_each(|(ds, dot)| *ds = (*ds - dot) * scale as $type);
+            }
+
+            fn work_back(scores: &mut [Self], dp: &mut [Self], logsumexps: impl Iterator<Item = Self>) {
+                scores.iter_mut().zip(logsumexps).for_each(|(score, logsumexp)| *score -= logsumexp);
                 math::update(scores, #[inline(always)] |score| $exp(score));
                 dp.iter_mut().zip(scores).for_each(|(ds, weight)| *ds *= *weight);
             }
@@ -172,15 +178,17 @@ impl Meeting<'_> {
         )
     }
 
-    /// For each of its own rows, the dots with the others that it meets, and where those start. The rest become 0.
-    fn met<'d, L: Lane>(&self, dots: &'d mut [L]) -> impl Iterator<Item = (&'d mut [L], usize)> {
+    /// For each of its own rows, the dots with the others that it meets, and which those are. The rest become 0.
+    fn met<'d, L: Lane>(&self, dots: &'d mut [L]) -> impl Iterator<Item = (&'d mut [L], Run)> {
         self.own.clone().zip(dots.chunks_mut(self.others.len())).map(|(row, dots)| {
-            let met = Some((self.met_by)(row)).filter(|met| !met.is_empty());
+            let met = (self.met_by)(row);
             let [start, end] =
-                met.map_or([0; 2], |met| [met.start, met.end].map(|at| at - self.others.start));
+                [met.start, met.end.max(met.start)].map(|at| at.clamp(self.others.start, self.others.end));
+            let run = Run { member: self.member, row, others: start..end };
+            let [start, end] = [start, end].map(|at| at - self.others.start);
             dots[..start].fill(L::default());
             dots[end..].fill(L::default());
-            (&mut dots[start..end], start)
+            (&mut dots[start..end], run)
         })
     }
 
@@ -212,11 +220,13 @@ struct Room<L> {
     dp: Vec<L>,
     copies: [Vec<L>; 2],
     packed: [Lines; 2],
+    terms: Terms,
 }
 
 struct AttentionInputs<'a, E: Multiply> {
     pass: FlashPass,
     scale: f64,
+    function: ScoreEvaluator<'a>,
     q: HeadRows<'a, E>,
     k: HeadRows<'a, E>,
     v: HeadRows<'a, E>,
@@ -226,13 +236,15 @@ struct AttentionInputs<'a, E: Multiply> {
 impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
     /// Computes its rows of both results, which start as those of rows that meet nothing.
     fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
-        let (AttentionInputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed }) =
+        let (AttentionInputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed, terms }) =
             (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
             meeting.dots(q, k, first, packed, scores)?;
-            for ((scores, _), logsumexp) in meeting.met(scores).zip(&mut results[1]) {
+            for ((scores, run), logsumexp) in meeting.met(scores).zip(&mut results[1]) {
                 if !scores.is_empty() {
-                    *logsumexp = Score::softmax(scores, self.scale);
+                    Score::scale(scores, self.scale);
+                    self.function.apply(&run, scores, &mut [], Score::HIDDEN, terms)?;
+                    *logsumexp = Score::softmax(scores);
                 }
             }
             return meeting.mix(v, scores, packed, &mut results[0]);
@@ -245,12 +257,20 @@ impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
         let [logsumexps, dots] =
             statistics.each_ref().map(|statistic| statistic.rows(meeting.member, queries));
         let (logsumexps, dots) = (logsumexps.widen(first)?, dots.widen(second)?);
-        for (row, ((scores, start), (dp, _))) in meeting.met(scores).zip(meeting.met(dp)).enumerate() {
-            if is_key {
-                let statistics = logsumexps[start..].iter().zip(&dots[start..]).map(|(&a, &b)| [a, b]);
-                Score::work_back(scores, dp, statistics, self.scale);
-            } else {
-                Score::work_back(scores, dp, std::iter::repeat([logsumexps[row], dots[row]]), self.scale);
+        for (row, ((scores, run), (dp, _))) in meeting.met(scores).zip(meeting.met(dp)).enumerate() {
+            if scores.is_empty() {
+                continue;
+            }
+            let start = run.others.start - meeting.others.start;
+            Score::scale(scores, self.scale);
+            match is_key {
+                true => Score::centre(dp, dots[start..].iter().copied(), self.scale),
+                false => Score::centre(dp, std::iter::repeat(dots[row]), self.scale),
+            }
+            self.function.apply(&run, scores, dp, Score::HIDDEN, terms)?;
+            match is_key {
+                true => Score::work_back(scores, dp, logsumexps[start..].iter().copied()),
+                false => Score::work_back(scores, dp, std::iter::repeat(logsumexps[row])),
             }
         }
         meeting.mix(others[0], dp, packed, &mut results[0])?;
@@ -272,6 +292,7 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
     let inputs = AttentionInputs {
         pass,
         scale: attend.scale.to_f64(),
+        function: ScoreEvaluator::new(attend, frame, &batch)?,
         q: operand(&attend.q, attend.key_width)?,
         k: operand(&attend.k, attend.key_width)?,
         v: operand(&attend.v, attend.value_width)?,
@@ -311,7 +332,9 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
                 result.resize(own.len() * width, blank);
             }
             let met = own.clone().map(met_by).filter(|met| !met.is_empty());
-            if let Some(others) = met.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) {
+            let others = met.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+            let others = inputs.function.shown(Run { member, row: start, others })?;
+            if !others.is_empty() {
                 inputs.rows(
                     &Meeting { member, own: own.clone(), others, met_by: &met_by },
                     &mut room,

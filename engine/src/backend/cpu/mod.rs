@@ -20,6 +20,7 @@ mod nest;
 mod packed;
 mod pool;
 mod scan;
+mod score;
 mod simd;
 #[cfg(test)]
 mod tests;

@@ -24,11 +24,17 @@ use crate::{
     },
 };
 
+/// The bits of a rank's vote on the buckets of a size.
+const BY_POWERS: u8 = 1;
+const AT_BOUND: u8 = 2;
+
 pub(super) struct CudaExecutable {
     variants: Vec<BucketVariant>,
     program: Program,
     /// The sizes that choose a bucket, which are the same on all ranks.
     bucketed: Vec<usize>,
+    /// Those that have a bucket of their own at their bound, with that.
+    bounds: Vec<(usize, i64)>,
     regions: Vec<CaptureRegion>,
     legs: Vec<Leg>,
     /// The sizes, and then the counts of the collective that is running.
@@ -64,7 +70,12 @@ impl CudaExecutable {
         let pinned =
             pool.together("pinning memory", || pool.memory.pinned(program.host_bytes, &program.name))?;
         let votes = pool.rank.all_gather("loading a program", &library_sizes(&program))?;
-        let is_bucketed = |&id: &usize| votes.iter().any(|vote| vote.get(id) == Some(&1));
+        let voted = |bit: u8| {
+            Vec::from_iter(
+                (0..program.symbols.len())
+                    .filter(|&id| votes.iter().any(|vote| vote.get(id).is_some_and(|bits| bits & bit != 0))),
+            )
+        };
         let room_for_counts = if program.symbols.iter().any(|symbol| symbol.is_from_data) {
             2 * PeerBoard::MOST_RANKS
         } else {
@@ -82,7 +93,11 @@ impl CudaExecutable {
             (program.regions(pool.rank.options().capture, repeatable), Leg::all(pool, &program)?);
         Ok(CudaExecutable {
             variants: Vec::new(),
-            bucketed: (0..program.symbols.len()).filter(is_bucketed).collect(),
+            bucketed: voted(BY_POWERS),
+            bounds: voted(AT_BOUND)
+                .into_iter()
+                .map(|id| (id, program.symbols[id].greatest() as i64))
+                .collect(),
             legs,
             regions,
             sizes: pool.alloc((program.symbols.len() + room_for_counts) * size_of::<i64>())?,
@@ -103,7 +118,8 @@ impl CudaExecutable {
         if let Some(position) = self.position(call) {
             return Ok(position);
         }
-        let (pool, bucket) = (&self.pool, Bucket::around(call.sizes, &self.bucketed));
+        let (pool, bucket) =
+            (&self.pool, Bucket::around(call.sizes, &self.bucketed).parted_at(call.sizes, &self.bounds));
         let _span = tracing::info_span!("warm_up", rank = pool.rank.index(), ?bucket).entered();
         let sequence = pool.together("a warm-up", || {
             let at = self.addresses(call)?;
@@ -301,15 +317,20 @@ fn deepest_loop(program: &Program) -> usize {
 fn library_sizes(program: &Program) -> Vec<u8> {
     let mut used = vec![0; program.symbols.len()];
     for instruction in &program.instructions {
-        let extents: Vec<&Expr> = match &instruction.action {
-            Action::Matmul(matmul) => gemm::bucketed_extents(matmul, &program.buffers).iter().collect(),
-            Action::Collective(c) => exchange::bucketed_counts(c, program.buffers[c.input].dtype),
+        let (extents, bit): (Vec<&Expr>, _) = match (&instruction.action, instruction.choice.kind) {
+            (Action::Matmul(matmul), KernelKind::BoundedGemm) => (matmul.shape.iter().collect(), AT_BOUND),
+            (Action::Matmul(matmul), KernelKind::LibraryGemm) => {
+                (gemm::bucketed_extents(matmul, &program.buffers).iter().collect(), BY_POWERS)
+            }
+            (Action::Collective(c), _) => {
+                (exchange::bucketed_counts(c, program.buffers[c.input].dtype), BY_POWERS)
+            }
             _ => continue,
         };
         for extent in extents {
             extent.for_each_var(&mut |var| {
                 if var.role == Role::Size && !program.symbols[var.id].is_from_data {
-                    used[var.id] = 1;
+                    used[var.id] |= bit;
                 }
             });
         }

@@ -1,26 +1,42 @@
 //! The generated kernels that a pool has loaded.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc};
+use std::{cell::RefCell, collections::HashMap, env, rc::Rc};
 
 use shardstep_device::{Compiler, Function, Gpu};
 
 use super::codegen::launch::{ENTRY, KernelLaunch};
-use crate::{error::Result, passes::target::GpuSpec};
+use crate::{
+    error::{Error, Result},
+    passes::target::GpuSpec,
+};
+
+/// What kernels are written for. `SHARDSTEP_CAPABILITY` names a lower compute capability than the GPU's own, such as 80, so
+/// that the kernels of older cards can be tried on it.
+pub(crate) fn spec_of(gpu: &Gpu) -> Result<GpuSpec> {
+    let properties = gpu.properties();
+    let chosen = env::var_os("SHARDSTEP_CAPABILITY").map_or(Ok(u32::MAX), |text| {
+        let number = text.to_str().and_then(|text| text.parse().ok());
+        number.ok_or_else(|| {
+            Error::new(format!("SHARDSTEP_CAPABILITY is {text:?}, and not a number such as 80"))
+        })
+    })?;
+    Ok(GpuSpec::new(properties.capability.min(chosen), properties.multiprocessors))
+}
 
 /// Kernels by their source. They stay until the pool's work has ended.
 pub(super) struct Kernels {
     gpu: Gpu,
+    target: GpuSpec,
     loaded: RefCell<HashMap<String, Rc<Function>>>,
 }
 
 impl Kernels {
-    pub fn new(gpu: Gpu) -> Self {
-        Kernels { gpu, loaded: RefCell::default() }
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Kernels { gpu, target: spec_of(&gpu)?, loaded: RefCell::default() })
     }
 
     pub fn target(&self) -> GpuSpec {
-        let properties = self.gpu.properties();
-        GpuSpec::new(properties.capability, properties.multiprocessors)
+        self.target
     }
 
     /// The kernel of each launch. Those that are new are compiled in parallel, each once.

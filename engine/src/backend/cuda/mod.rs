@@ -11,7 +11,7 @@ mod executor;
 mod faults;
 mod fork;
 mod gemm;
-mod kernels;
+pub(crate) mod kernels;
 mod legs;
 mod memory;
 mod moves;
@@ -20,6 +20,7 @@ mod queue;
 mod sequence;
 mod staging;
 mod stream_op;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod trips;

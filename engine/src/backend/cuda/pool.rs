@@ -126,7 +126,7 @@ impl SharedPool {
             gpu,
             memory: Allocator::new(&stream)?,
             queue: WorkQueue::new(rank, stream)?,
-            kernels: Kernels::new(gpu),
+            kernels: Kernels::new(gpu)?,
             faults: Faults::new(gpu),
             captures: Cell::new(0),
             sent_bytes: Cell::new(0),

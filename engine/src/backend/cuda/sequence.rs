@@ -87,10 +87,15 @@ impl Sequence {
                 let overlap = pool.kernels.target().dependent_launch && follows_kernel;
                 follows_kernel =
                     choice.as_ref().map_or(follows_kernel, |step| matches!(step, StreamOp::Kernel(_)));
-                let mut load = |KernelLaunch { buffers, blocks, threads, shared_bytes, .. }, overlap| {
+                let mut load = |KernelLaunch { maps, buffers, blocks, threads, shared_bytes, .. },
+                                overlap| {
                     loaded += 1;
                     let grid = Grid { blocks, threads, shared_bytes, overlap };
-                    LoadedKernel { function: functions[loaded - 1].clone(), grid, buffers }
+                    let maps = maps
+                        .into_iter()
+                        .map(|lines| (lines, program.buffers[lines.buffer].clone()))
+                        .collect();
+                    LoadedKernel { function: functions[loaded - 1].clone(), grid, maps, buffers }
                 };
                 steps.push(choice.map(|choice| match choice {
                     StreamOp::Kernel(launch) => StreamOp::Kernel(load(launch, overlap)),

@@ -7,17 +7,22 @@ use shardstep_device::{Address, Function, Grid, Stream};
 
 use super::{
     bucket::Bucket,
-    codegen::{self, launch::KernelLaunch, loop_test::LoopDriver},
+    codegen::{
+        self,
+        launch::{KernelLaunch, MappedLines},
+        loop_test::LoopDriver,
+    },
     exchange,
     gemm::LibraryGemm,
     pool::GpuPool,
+    tensor_map,
 };
 use crate::{
     backend::wire,
     error::Result,
     ir::{
         kernel::BufferId,
-        program::{Action, Collective, Instruction, Program, choice::KernelKind},
+        program::{Action, Buffer, Collective, Instruction, Matmul, Program, choice::KernelKind},
     },
 };
 
@@ -46,6 +51,8 @@ pub(super) enum StreamOp<K> {
 pub(super) struct LoadedKernel {
     pub function: Rc<Function>,
     pub grid: Grid,
+    /// Each with the type and the length of its buffer.
+    pub maps: Vec<(MappedLines, Buffer)>,
     pub buffers: Vec<BufferId>,
 }
 
@@ -55,8 +62,12 @@ impl LoadedKernel {
     pub unsafe fn launch(&self, stream: &Stream, at: &Addresses, last: u64) -> Result {
         let buffers = self.buffers.iter().map(|&buffer| at.buffers[buffer].address);
         let arguments: Vec<_> = buffers.chain([at.sizes, at.status, last]).collect();
+        let encode = |(lines, buffer): &(MappedLines, _)| {
+            tensor_map::encode(lines, buffer, at.buffers[lines.buffer].address)
+        };
+        let maps = self.maps.iter().map(encode).collect::<Result<Vec<_>>>()?;
         // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.
-        Ok(unsafe { self.function.launch(stream, self.grid, &arguments) }?)
+        Ok(unsafe { self.function.launch_with_maps(stream, self.grid, &maps, &arguments) }?)
     }
 }
 
@@ -111,9 +122,16 @@ pub(super) fn stream_op(
             LoadedCollective { collective: collective.clone(), group, operation, element, sent_bytes };
         return Ok(Some(StreamOp::Collective(exchange, counts)));
     }
-    if let Action::Matmul(matmul) = action
-        && choice.kind == KernelKind::LibraryGemm
-        && let Some(gemm) = LibraryGemm::plan(&pool.gpu, matmul, &program.buffers, bucket)?
+    let for_library = match (action, choice.kind) {
+        (Action::Matmul(matmul), KernelKind::LibraryGemm) => Some(matmul.clone()),
+        (Action::Matmul(matmul), KernelKind::BoundedGemm) => {
+            let shape = matmul.shape.iter().map(|extent| bucket.fixed(extent)).collect::<Option<_>>();
+            shape.map(|shape| Matmul { shape, ..matmul.clone() })
+        }
+        _ => None,
+    };
+    if let Some(matmul) = for_library
+        && let Some(gemm) = LibraryGemm::plan(&pool.gpu, &matmul, &program.buffers, bucket)?
     {
         return Ok(Some(StreamOp::Gemm(gemm)));
     }

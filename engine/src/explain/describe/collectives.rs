@@ -5,10 +5,7 @@ use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer};
 use super::seconds;
 use crate::{
     explain::{CollectiveRow, Rival},
-    ir::graph::{
-        Node,
-        op::{MapOp, Op},
-    },
+    ir::graph::{Node, op::Op, scalar::MapOp},
     passes::shard::plan::{Goal, ShardingPlan, Task},
 };
 

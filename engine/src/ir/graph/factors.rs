@@ -40,11 +40,11 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Grouped(grouping) => grouped(*grouping),
         Op::Take { dim } => take(*dim, shapes[1].len(), dims),
         Op::ScatterAdd { dim } => scatter_add(*dim, dims),
-        Op::Attention(options) => attention(*options, &shapes),
+        Op::Attention(options) => attention(options, &shapes),
         Op::Ring(ring) => {
             let stripes = Some(shapes[0].len() - 3);
             let pins = vec![Pin { axis: ring.axis, factor: stripes }];
-            Rule { pins, reserved: stripes, ..attention(ring.attention, &shapes) }
+            Rule { pins, reserved: stripes, ..attention(&ring.attention, &shapes) }
         }
         Op::Projection(result) => {
             let mut rule = of(graph, &graph.nodes[node.inputs[0]])?;
@@ -66,7 +66,7 @@ fn sharing(kept: &[usize], shapes: &[&[Expr]], dims: usize) -> Rule {
 }
 
 /// Only the leading dimensions may be split, which all operands and results share.
-fn attention(options: Attention, shapes: &[&[Expr]]) -> Rule {
+fn attention(options: &Attention, shapes: &[&[Expr]]) -> Rule {
     let dims = shapes[0].len();
     let mut rule = sharing(&Vec::from_iter(0..dims - 2), shapes, dims);
     rule.results = vec![std::mem::take(&mut rule.result); if options.is_backward { 3 } else { 2 }];

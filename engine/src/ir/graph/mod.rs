@@ -6,13 +6,15 @@ pub(crate) mod locality;
 pub(crate) mod op;
 pub(crate) mod reshape;
 pub(crate) mod rewrite;
+pub(crate) mod scalar;
 mod scopes;
+pub(crate) mod score;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use shardstep_sharding::Expr;
 
-use self::op::{MapOp, Op};
+use self::{op::Op, scalar::MapOp};
 use super::{
     dag::{Dag, DagNode, NodeId},
     loops::LoopEdge,

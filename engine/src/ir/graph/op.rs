@@ -1,11 +1,14 @@
 //! The primitive ops. Everything else that a tensor can do is written in these.
 
-use std::fmt;
 use std::sync::Arc;
 
 use shardstep_sharding::{Expr, Layout, Reduction};
 
-use super::custom::Custom;
+use super::{
+    custom::Custom,
+    scalar::{MapOp, Scalar},
+    score::ScoreFunction,
+};
 use crate::{
     dtype::DType,
     ir::{
@@ -14,94 +17,6 @@ use crate::{
         results::{Arity, ResultType},
     },
 };
-
-/// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
-/// It is already rounded to the type of its node.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Scalar {
-    Int(i64),
-    Float(u64),
-}
-
-impl Scalar {
-    pub fn float(value: f64) -> Self {
-        Scalar::Float(value.to_bits())
-    }
-
-    pub fn zero(dtype: DType) -> Self {
-        if dtype.is_float() { Scalar::float(0.0) } else { Scalar::Int(0) }
-    }
-
-    pub fn to_f64(self) -> f64 {
-        match self {
-            Scalar::Int(value) => value as f64,
-            Scalar::Float(bits) => f64::from_bits(bits),
-        }
-    }
-}
-
-impl fmt::Debug for Scalar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Scalar::Int(value) => value.fmt(f),
-            Scalar::Float(_) => self.to_f64().fmt(f),
-        }
-    }
-}
-
-/// An elementwise function. Operands have one type, which is also the result's unless stated.
-/// Half floats are computed in `f32` and rounded after each op. Integers wrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum MapOp {
-    Neg,
-    Abs,
-    // Floats only, up to `Pow`.
-    Exp,
-    Log,
-    Sqrt,
-    Sin,
-    Cos,
-    Tanh,
-    Erf,
-    Floor,
-    Pow,
-    /// To the node's type. Floats round to nearest even; a float becomes an integer as by Rust's `as`;
-    /// anything but zero is true.
-    Cast,
-    /// The same bits as the node's type: between `f32` and `i32`, or `f64` and `i64`.
-    Bitcast,
-    Add,
-    Sub,
-    Mul,
-    /// Integers round down, and give 0 for a divisor of 0.
-    Div,
-    /// NaN if either operand is.
-    Max,
-    /// NaN if either operand is.
-    Min,
-    // Comparisons give `Bool`.
-    Eq,
-    Lt,
-    Le,
-    // Bitwise, on integers and bools.
-    And,
-    Or,
-    Xor,
-    /// Integers only; the count is taken modulo the width.
-    Shl,
-    /// As `Shl`, filling with zeros.
-    Shr,
-    /// A `Bool`, the value where it is true, and the value where it is false.
-    Select,
-}
-
-impl MapOp {
-    /// Whether this takes many instructions, and so is worth storing rather than repeating.
-    pub fn is_transcendental(self) -> bool {
-        use MapOp::{Cos, Erf, Exp, Log, Pow, Sin, Tanh};
-        matches!(self, Exp | Log | Sin | Cos | Tanh | Erf | Pow)
-    }
-}
 
 /// How a reduction combines elements. `Max` and `Min` keep NaN; over nothing they give an infinity,
 /// or the end of the integer type's range.
@@ -135,18 +50,21 @@ pub(crate) struct Contraction {
 /// Flash attention, or its backward op. Neither stores the scores.
 ///
 /// It computes `softmax(scale * q kᵀ) v` for `q [.., queries, d]`, `k [.., keys, d]` and `v [.., keys, dv]`, whose
-/// leading dimensions are equal: in grouped-query attention (GQA), `k` and `v` are views that repeat heads. A last
-/// input, of `I64` and only those dimensions, hides the keys before that position. The results are the output and the
+/// leading dimensions are equal: in grouped-query attention (GQA), `k` and `v` are views that repeat heads. A further
+/// input, of `I64` and only those dimensions, may hide the keys before that position. The last inputs are the operands
+/// of the [`ScoreFunction`]. The results are the output and the
 /// logsumexp of each query's scores. For a query that sees no key, they are zeros and [`Attention::UNSEEN`].
 ///
 /// The backward op takes three more inputs after `v`: the gradient of the output, the logsumexp, and in the shape of
 /// that, the dot of each row of the output with its gradient. Its results are the gradients dQ, dK and dV.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attention {
     /// Query `i` sees only the keys `j <= i + keys - queries`.
     pub causal: bool,
     pub scale: Scalar,
     pub is_backward: bool,
+    pub has_first_key: bool,
+    pub function: Arc<ScoreFunction>,
 }
 
 impl Attention {
@@ -156,12 +74,22 @@ impl Attention {
     pub const LOGSUMEXP: usize = 1;
 
     /// How many inputs precede the first keys.
-    pub fn float_inputs(self) -> usize {
+    pub fn float_inputs(&self) -> usize {
         if self.is_backward { 6 } else { 3 }
     }
 
+    /// The position of the first keys among the inputs.
+    pub fn first_key(&self) -> Option<usize> {
+        self.has_first_key.then_some(self.float_inputs())
+    }
+
+    /// That of the function's first operand.
+    pub fn first_operand(&self) -> usize {
+        self.float_inputs() + usize::from(self.has_first_key)
+    }
+
     /// The results, for inputs of these shapes and this type.
-    pub fn results(self, [q, k, v]: [&[Expr]; 3], dtype: DType) -> Vec<ResultType> {
+    pub fn results(&self, [q, k, v]: [&[Expr]; 3], dtype: DType) -> Vec<ResultType> {
         let rows_of = |width: Expr| [&q[..q.len() - 1], &[width]].concat();
         match self.is_backward {
             true => [q, k, v].map(|shape| (shape.to_vec(), dtype)).into(),

@@ -21,19 +21,16 @@ pub(crate) enum KernelKind {
     Gemv,
     /// A GEMM of the GPU's BLAS. `Gemv` stands in if the library refuses it, at all sizes or in one bucket.
     LibraryGemm,
+    /// `LibraryGemm` while its sizes are at their bounds, so that nothing is padding, and else `TiledGemm`.
+    BoundedGemm,
     /// A GEMV for each row, with the matrix of its group.
     GroupedGemv,
-    /// A GEMM on the tensor cores whose extents are read on the device. `k_major` tells of each operand whether it is
-    /// contiguous along the summed dimension. A skinny one has few rows in a group, and so takes small tiles.
+    /// A GEMM on the tensor cores, with a fused epilogue, whose extents are read on the device. A skinny one has so few
+    /// rows that it is bound by reading its matrices.
     TiledGemm {
-        k_major: [bool; 2],
         is_skinny: bool,
     },
-    /// The same, with one warpgroup that loads and two that multiply.
-    PipelinedGemm {
-        k_major: [bool; 2],
-    },
-    /// The same at any strides and in any type, with a thread for each element.
+    /// A grouped GEMM at any strides and in any type, with a thread for each element.
     ScalarGemm,
     /// Attention or its gradients in tiles, on the tensor cores.
     FlashAttention,
@@ -58,10 +55,10 @@ impl KernelKind {
             KernelKind::SetSize => "size update",
             KernelKind::Gemv => "GEMV",
             KernelKind::LibraryGemm => "library GEMM",
+            KernelKind::BoundedGemm => "library or tiled GEMM",
             KernelKind::GroupedGemv => "grouped GEMV",
-            KernelKind::TiledGemm { is_skinny: true, .. } => "skinny GEMM",
-            KernelKind::TiledGemm { is_skinny: false, .. } => "tiled GEMM",
-            KernelKind::PipelinedGemm { .. } => "pipelined GEMM",
+            KernelKind::TiledGemm { is_skinny: true } => "skinny GEMM",
+            KernelKind::TiledGemm { is_skinny: false } => "tiled GEMM",
             KernelKind::ScalarGemm => "scalar GEMM",
             KernelKind::FlashAttention => "flash attention",
             KernelKind::DecodeAttention => "decode attention",

@@ -8,22 +8,27 @@ pub(crate) mod early_reads;
 pub(crate) mod gemm;
 mod print;
 pub(crate) mod regions;
+pub(crate) mod tiled;
 pub(crate) mod verify;
 mod visit;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use shardstep_sharding::Expr;
 
 use self::{
     choice::KernelChoice,
     control::{Control, LoopTest},
+    tiled::TiledMatmul,
 };
 use super::{
     callback::Callback,
-    graph::op::{MapOp, Scalar},
+    graph::{
+        scalar::{MapOp, Scalar},
+        score::ScoreFunction,
+    },
     kernel::{Access, Axis, BufferId, Def, Kernel, Nest, Value},
-    local::{Pattern, Pieces, Window},
+    local::{Pattern, Pieces, Window, index_along, volume},
     provenance::Provenance,
     size::{Symbol, is_multiple},
 };
@@ -94,6 +99,11 @@ impl Strided {
         Access { buffer: self.buffer, at: steps.sum::<Expr>() + &self.offset }
     }
 
+    /// Whether its rows are contiguous, and start at multiples of `count` elements.
+    pub fn has_aligned_rows(&self, count: usize) -> bool {
+        self.has_vectorised_rows(0, count)
+    }
+
     /// Whether all its rows of `width` can be read with aligned, vectorised loads of `count` elements.
     pub fn has_vectorised_rows(&self, width: usize, count: usize) -> bool {
         let [outer @ .., 1] = &self.strides[..] else { return false };
@@ -121,6 +131,14 @@ pub(crate) struct Matmul {
 impl Matmul {
     pub fn new(shape: Vec<Expr>, summed: usize, [lhs, rhs, out]: [Strided; 3]) -> Self {
         Matmul { shape, summed, lhs, rhs, out, bias: None, addend: None }
+    }
+
+    /// The same work as a nest, whose dot has the left operand for its vector.
+    pub fn as_nest(&self, buffers: &[Buffer]) -> Nest {
+        self.nest(buffers[self.out.buffer].dtype, |outer, axes| {
+            let [matrix, vector] = [&self.rhs, &self.lhs].map(|tensor| tensor.at(&[outer, &axes].concat()));
+            Def::Dot { axes, matrix, vector }
+        })
     }
 
     /// The nest that adds to the product and stores it. `product` gets the loops of the result, and the summed ones.
@@ -161,6 +179,31 @@ impl Grouped {
     pub const ROWS: usize = 0;
     pub const COLUMNS: usize = 1;
     pub const DEPTH: usize = 2;
+
+    /// The work of one group as a nest, and its matrices, whose batch is the groups.
+    pub fn tiled(&self, buffers: &[Buffer]) -> Result<(Nest, TiledMatmul), &'static str> {
+        let group = Axis { var: index_along(3, &self.groups), extent: self.groups.clone() };
+        let mut matmul = self.matmul.clone();
+        for (tensor, step) in [&mut matmul.lhs, &mut matmul.rhs, &mut matmul.out].into_iter().zip(self.steps)
+        {
+            tensor.offset = &tensor.offset + Expr::from(group.var) * step;
+        }
+        let nest = matmul.as_nest(buffers);
+        let shape = TiledMatmul::oriented(&nest, buffers[matmul.lhs.buffer].dtype, false)?;
+        // A group may start at any position, which is aligned only if it is a line of its own.
+        let are_lines = match self.dim {
+            Self::ROWS => shape.left.is_k_major,
+            _ => !shape.left.is_k_major && !shape.rights[0].is_k_major,
+        };
+        match are_lines
+            && Axis::points(&shape.batch) == 1
+            && Axis::points(&shape.segments) == 1
+            && !shape.rows.is_empty()
+        {
+            true => Ok((nest, TiledMatmul { batch: vec![group], ..shape })),
+            false => Err("the rows of the groups are not contiguous"),
+        }
+    }
 }
 
 /// Copies an `i64` to `output`, and gives a size that value, or the nearest in its range.
@@ -199,11 +242,32 @@ pub(crate) struct Attend {
     /// The further inputs of the backward op.
     pub given: Option<[Strided; 3]>,
     pub first_key: Option<Strided>,
+    pub function: Arc<ScoreFunction>,
+    /// Those of the function. Their strides are 0 where they repeat.
+    pub operands: Vec<Strided>,
+    /// With a mask, what it shows of each tile of scores, as `I32`s.
+    pub cover: Option<Strided>,
+    /// How many heads in a row share keys and values, if dK and dV are the sums over those; else 1.
+    pub summed_heads: usize,
     /// Whole buffers for the results of the pass, as far as they are wanted.
     pub outs: [Option<Strided>; 2],
 }
 
 impl Attend {
+    /// How many heads in a row meet the same keys and values, as the queries of a group do in GQA.
+    pub fn sharers(&self) -> usize {
+        let is_shared = |&dim: &usize| {
+            let mut tensors = [&self.k, &self.v].into_iter().chain(&self.first_key).chain(&self.cover);
+            self.batch[dim].known().is_some() && tensors.all(|tensor| tensor.strides[dim] == 0)
+        };
+        volume((0..self.batch.len()).rev().take_while(is_shared).map(|dim| &self.batch[dim]))
+    }
+
+    /// Whether anything but the reach hides keys.
+    pub fn hides_keys(&self) -> bool {
+        self.first_key.is_some() || self.cover.is_some()
+    }
+
     pub fn out_rows(&self) -> &Expr {
         if self.pass == FlashPass::DkDv { &self.keys } else { &self.queries }
     }

@@ -4,8 +4,8 @@ use shardstep_sharding::{Expr, Role};
 
 use super::{Action, Attend, Grouped, Program, Strided, control::Control};
 use crate::ir::{
-    kernel::{Access, Axis, BufferId, Def, Kernel, Nest},
-    local::{Pieces, Window},
+    kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest},
+    local::{Pieces, Window, volume},
 };
 
 impl Nest {
@@ -28,6 +28,22 @@ impl Nest {
             Def::Dot { vector, .. } => Some(vector.buffer),
             _ => None,
         })
+    }
+
+    /// Whether its matmuls have too many vectors for a GEMV.
+    pub fn has_gemm(&self) -> bool {
+        self.values.iter().any(|value| {
+            let Def::Dot { matrix, vector, .. } = &value.def else { return false };
+            let moves = |axis: &Axis, access: &Access| axis.moves(std::slice::from_ref(&access.at));
+            let own = self.outer.iter().filter(|axis| moves(axis, vector) && !moves(axis, matrix));
+            volume(own.map(|axis| &axis.extent)) > MOST_VECTORS
+        })
+    }
+
+    /// How often its busiest loop turns.
+    pub fn visits(&self) -> usize {
+        let longest = self.reductions().map(Axis::points).fold(Axis::points(&self.inner), usize::max);
+        Axis::points(&self.outer).saturating_mul(longest)
     }
 
     /// Whether a store is made once for all the inner points.
@@ -148,7 +164,7 @@ impl Action {
             Action::Attend(a) => {
                 let tensors =
                     [&a.q, &a.k, &a.v].into_iter().chain(a.given.iter().flatten()).chain(&a.first_key);
-                tensors.map(|tensor| tensor.buffer).collect()
+                tensors.chain(&a.operands).chain(&a.cover).map(|tensor| tensor.buffer).collect()
             }
             Action::ScanScatter(scan) => of(&[Some(&scan.input), scan.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
@@ -179,8 +195,14 @@ impl Action {
             }
             Action::SetSize(set) => vec![&mut set.input],
             Action::Attend(attend) => {
-                let Attend { q, k, v, given, first_key, .. } = &mut **attend;
-                [q, k, v].into_iter().chain(given.iter_mut().flatten()).chain(first_key).collect()
+                let Attend { q, k, v, given, first_key, operands, cover, .. } = &mut **attend;
+                [q, k, v]
+                    .into_iter()
+                    .chain(given.iter_mut().flatten())
+                    .chain(first_key)
+                    .chain(operands)
+                    .chain(cover)
+                    .collect()
             }
             Action::ScanScatter(scan) => {
                 scan.scatter.iter_mut().map(|s| &mut s.index).chain([&mut scan.input]).collect()
@@ -235,7 +257,11 @@ impl Action {
             Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
             Action::Attend(attend) => {
                 let a = &mut **attend;
-                let tensors = [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.first_key);
+                let tensors = [&mut a.q, &mut a.k, &mut a.v]
+                    .into_iter()
+                    .chain(&mut a.first_key)
+                    .chain(&mut a.operands)
+                    .chain(&mut a.cover);
                 let tensors = tensors.chain(a.given.iter_mut().flatten()).chain(a.outs.iter_mut().flatten());
                 (
                     a.batch.iter_mut().chain([&mut a.queries, &mut a.keys, &mut a.reach]).collect(),

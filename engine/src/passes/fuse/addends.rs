@@ -3,14 +3,14 @@
 use shardstep_sharding::{Expr, Role};
 
 use super::{
-    dot_dims::DotDims,
+    dot_dims::{DotDims, is_fused},
     policy::stands_apart,
     rewriter::Rewriter,
     views::{StridedView, beneath_views},
 };
 use crate::ir::{
     dag::NodeId,
-    graph::op::{Contraction, MapOp},
+    graph::{op::Contraction, scalar::MapOp},
     local::{LocalNode, LocalOp, position, storage},
 };
 
@@ -102,8 +102,10 @@ impl Rewriter {
             .shape
             .iter()
             .any(|size| size.uses(|var| var.role == Role::Size && var.id >= self.given_sizes));
-        let suits =
-            dot.batch.is_empty() && !dot.is_matrix_vector() && is_packed(side) && is_packed(&dot.summed);
+        let suits = dot.batch.is_empty()
+            && !is_fused(&self.nodes, node, self.processor)
+            && is_packed(side)
+            && is_packed(&dot.summed);
         (suits && !follows_data).then(|| labels.out.len() - side.len())
     }
 }

@@ -2,11 +2,35 @@
 
 use shardstep_sharding::Expr;
 
-use crate::ir::{
-    graph::op::Contraction,
-    kernel::MOST_VECTORS,
-    local::{LocalNode, volume},
+use super::{storage::Nodes, views::StridedView};
+use crate::{
+    ir::{
+        dag::NodeId,
+        graph::op::Contraction,
+        kernel::{Access, Axis, MOST_VECTORS},
+        local::{LocalNode, LocalOp, volume},
+        program::tiled::{MOST_SKINNY_ROWS, TiledMatmul},
+    },
+    passes::target::Processor,
 };
+
+/// A smaller matrix takes no longer than a launch, on any kernel.
+const LEAST_SKINNY_MATRIX: usize = 1 << 14;
+
+/// Whether nests compute the matmul `node`, as it is bound by reading one matrix: a GEMV, or a skinny GEMM.
+pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) -> bool {
+    let (LocalOp::Contract(labels), &[lhs, rhs]) = (&node.op, &node.inputs[..]) else { return false };
+    let dot = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
+    let (vectors, rows) = (dot.rows(1 - dot.larger_side()), dot.rows(dot.larger_side()));
+    let is_skinny = || {
+        processor.fuses_gemms()
+            && nodes[lhs].dtype.is_half()
+            && dot.batch.is_empty()
+            && vectors <= MOST_SKINNY_ROWS
+            && rows.saturating_mul(volume(&dot.extents(&dot.summed))) >= LEAST_SKINNY_MATRIX
+    };
+    vectors <= MOST_VECTORS || (is_skinny() && dot.can_tile(nodes, [lhs, rhs]))
+}
 
 /// A contraction's labels, by which of its three tensors have them.
 pub(super) struct DotDims<'a> {
@@ -51,12 +75,25 @@ impl<'a> DotDims<'a> {
         usize::from(self.rows(1) >= self.rows(0))
     }
 
-    /// Whether the other operand is just a few vectors.
-    pub fn is_matrix_vector(&self) -> bool {
-        self.rows(1 - self.larger_side()) <= MOST_VECTORS
+    /// Whether the tensor cores can read these operands where they lie.
+    pub fn can_tile(&self, nodes: &Nodes, operands: [NodeId; 2]) -> bool {
+        let all = [&self.labels.out[..], &self.summed].concat();
+        let axes = Axis::over(&self.extents(&all));
+        let access = |side: usize| {
+            let view = StridedView::find(nodes, operands[side])?;
+            let steps = all.iter().zip(&axes).map(|(&label, axis)| {
+                Expr::from(axis.var) * stride_of(self.side(side), &view.strides, label)
+            });
+            Some(Access { buffer: side, at: steps.sum::<Expr>() + view.offset })
+        };
+        let (outer, summed) = axes.split_at(self.labels.out.len());
+        access(0).zip(access(1)).is_some_and(|(left, right)| {
+            TiledMatmul::of_operands(outer, summed, &left, &[right], nodes[operands[0]].dtype).is_ok()
+        })
     }
 
-    fn rows(&self, side: usize) -> usize {
+    /// Those that only this operand has.
+    pub fn rows(&self, side: usize) -> usize {
         volume(self.free[side].iter().map(|&label| self.extent(label)))
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::op::{Attention, Contraction, Grouping},
-        local::{Exchange, LocalOp, Window},
+        local::{Exchange, LocalOp, Window, volume},
         program::{
             Action, Attend, Buffer, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, Place,
             ScanScatter, SetSize, Strided,
@@ -24,6 +24,9 @@ use crate::{
         results::ResultGroups,
     },
 };
+
+/// A GPU's registers hold no wider rows of dK and dV together.
+const MOST_JOINT_WIDTH: usize = 320;
 
 impl<'a> Fuser<'a> {
     /// The instructions for node `id`; none if it is a kind that nests compute.
@@ -37,7 +40,7 @@ impl<'a> Fuser<'a> {
                 input: self.strided(node.inputs[0])?,
                 output: self.buffer(id),
             }),
-            LocalOp::Attention(options, reach) => return self.attention(id, *options, reach),
+            LocalOp::Attention(options, reach) => return self.attention(id, options, reach),
             LocalOp::Exchange(exchange) => self.collective(id, exchange)?,
             LocalOp::Host(callback) => {
                 let (input, Strided { buffer: output, strides, .. }) =
@@ -160,10 +163,16 @@ impl<'a> Fuser<'a> {
     }
 
     /// The passes over the scores that give the results which are stored.
-    fn attention(&mut self, id: NodeId, options: Attention, reach: &Expr) -> Result<Vec<Action>> {
+    fn attention(&mut self, id: NodeId, options: &Attention, reach: &Expr) -> Result<Vec<Action>> {
         let result = |at: usize| self.nodes.result(id, at).filter(|&result| self.stored[result].is_some());
+        let widths = self.nodes[id].inputs[1..3].iter().filter_map(|&input| self.nodes[input].shape.last());
         let passes = match options.is_backward {
             false => vec![(FlashPass::Forward, [result(0), result(1)])],
+            true if widths.map(Expr::bound).sum::<usize>() > MOST_JOINT_WIDTH => vec![
+                (FlashPass::Dq, [result(0), None]),
+                (FlashPass::DkDv, [result(1), None]),
+                (FlashPass::DkDv, [None, result(2)]),
+            ],
             true => vec![(FlashPass::Dq, [result(0), None]), (FlashPass::DkDv, [result(1), result(2)])],
         };
         let wanted = passes.into_iter().filter(|(_, outs)| *outs != [None; 2]);
@@ -173,7 +182,7 @@ impl<'a> Fuser<'a> {
     fn attend(
         &mut self,
         id: NodeId,
-        (options, reach): (Attention, &Expr),
+        (options, reach): (&Attention, &Expr),
         pass: FlashPass,
         outs: [Option<NodeId>; 2],
     ) -> Result<Action> {
@@ -190,6 +199,14 @@ impl<'a> Fuser<'a> {
                 Error::new(format!("attention at {line}: the width of a head must be a fixed size"))
             })
         };
+        let heads = |out: &NodeId| volume(&nodes[*out].shape[..batch.len()]);
+        let summed_heads =
+            outs.iter().flatten().next().map_or(1, |out| volume(batch).checked_div(heads(out)).unwrap_or(1));
+        let mut operands = inputs[options.first_operand()..]
+            .iter()
+            .map(|&input| self.strided(input))
+            .collect::<Result<Vec<_>>>()?;
+        let cover = options.function.mask.as_ref().and_then(|_| operands.pop());
         let [first, second] = outs.map(|out| out.map(|out| self.strided(out)).transpose());
         Ok(Action::Attend(Box::new(Attend {
             pass,
@@ -207,7 +224,11 @@ impl<'a> Fuser<'a> {
                 [a, b, c] => Some([self.strided(a)?, self.strided(b)?, self.strided(c)?]),
                 _ => None,
             },
-            first_key: inputs.get(options.float_inputs()).map(|&first| self.strided(first)).transpose()?,
+            first_key: options.first_key().map(|at| self.strided(inputs[at])).transpose()?,
+            function: options.function.clone(),
+            operands,
+            cover,
+            summed_heads,
             outs: [first?, second?],
         })))
     }

@@ -15,14 +15,16 @@ use crate::{
     error::{Error, Result},
     ir::{
         dag::NodeId,
-        graph::op::{Contraction, Scalar},
-        kernel::{Access, Axis, Def, Value, ValueId},
+        graph::{op::Contraction, scalar::Scalar},
+        kernel::{Access, Axis, Def, MOST_VECTORS, Value, ValueId},
         local::{LocalOp, Spot, volume},
+        program::tiled::TiledMatmul,
     },
 };
 
 /// Each matmul in a nest takes registers for its weights and sums.
 const MOST_DOTS: usize = 4;
+const LEAST_COLUMNS: usize = 16;
 /// Reductions often build on each other, as those of the top elements do, and each further nest then costs a launch.
 const MOST_REDUCTIONS: usize = 16;
 
@@ -213,7 +215,10 @@ impl Fuser<'_> {
             let strides = labels.out.iter().map(|&label| stride(i, label)).collect();
             self.access(&StridedView { strides, ..operands[i].clone() }, &demand.index)
         });
-        self.vectors.insert(vector.buffer);
+        let is_gemm = dot.rows(sides[1]) > MOST_VECTORS;
+        if !is_gemm {
+            self.vectors.insert(vector.buffer);
+        }
         let summed = dot.summed.iter().map(|&l| (dot.extent(l).clone(), stride(0, l), stride(1, l)));
         let summed = merge_runs(summed.collect());
 
@@ -223,8 +228,6 @@ impl Fuser<'_> {
         if draft.dots == MOST_DOTS || draft.dot.as_ref().is_some_and(|other| *other != shape) {
             return Ok(None);
         }
-        (draft.outer, draft.dot) = (Some(vec![true; draft.axes.len()]), Some(shape));
-        draft.dots += 1;
         let mut axes: Vec<Axis> = Vec::new();
         for (extent, matrix_stride, vector_stride) in summed {
             let (axis, along) = draft.open(&[extent]);
@@ -232,6 +235,23 @@ impl Fuser<'_> {
             vector.at = vector.at + &along[0] * vector_stride;
             axes.extend(axis);
         }
+        if is_gemm && draft.root != id {
+            // The nest's loops may cut the matrix into pieces that are too small for tiles.
+            let tiled = TiledMatmul::of_operands(
+                &draft.axes,
+                &axes,
+                &vector,
+                std::slice::from_ref(&matrix),
+                nodes[inputs[0]].dtype,
+            );
+            if !tiled.is_ok_and(|tiled| {
+                Axis::points(&tiled.columns) >= LEAST_COLUMNS && Axis::points(&tiled.rows) > MOST_VECTORS
+            }) {
+                return Ok(None);
+            }
+        }
+        (draft.outer, draft.dot) = (Some(vec![true; draft.axes.len()]), Some(shape));
+        draft.dots += 1;
         Ok(Some(Def::Dot { axes, matrix, vector }))
     }
 }

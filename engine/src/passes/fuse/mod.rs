@@ -6,16 +6,20 @@
 //! nest of its own, which in turn makes demands on earlier nodes.
 
 mod addends;
+pub(crate) mod chunks;
+mod cover;
 mod dot_dims;
 mod draft;
 mod fuser;
 mod library;
 mod lower;
 mod policy;
+mod postpone;
 mod prepare;
 pub(crate) mod rematerialize;
 mod rewriter;
 pub(crate) mod rows;
+mod shared_keys;
 mod simplify;
 mod storage;
 mod views;
@@ -30,16 +34,17 @@ use crate::{
         local::LocalGraph,
         program::{Action, Instruction, Place, Program},
     },
+    passes::target::Processor,
 };
 
 /// A program with one nest in each kernel, whose buffers have no places yet. Its faults follow the given `faults`.
-pub(super) fn fuse(mut graph: LocalGraph, faults: Vec<String>) -> Result<Program> {
-    let nodes = &prepare::prepare(&mut graph);
+pub(super) fn fuse(mut graph: LocalGraph, faults: Vec<String>, processor: Processor) -> Result<Program> {
+    let nodes = &prepare::prepare(&mut graph, processor);
     let readers = count_readers(nodes, &graph.outputs);
     let mut fuser = Fuser {
         nodes,
         symbols: &graph.symbols,
-        traits: policy::traits(nodes, &readers),
+        traits: policy::traits(nodes, &readers, processor),
         readers,
         demands: nodes.iter().map(|_| Vec::new()).collect(),
         drafts: Vec::new(),

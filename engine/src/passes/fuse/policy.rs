@@ -3,15 +3,17 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    dot_dims::DotDims,
+    dot_dims::is_fused,
     draft::{Demand, Draft},
+    storage::Nodes,
 };
 use crate::ir::{
     dag::NodeId,
-    graph::op::MapOp,
+    graph::scalar::MapOp,
     kernel::{Axis, LONG_ROW, MANY_ROWS},
     local::{LocalNode, LocalOp, volume},
 };
+use crate::passes::target::Processor;
 
 /// Nests stop growing here, which bounds compile time and a kernel's number of parameters.
 const MOST_VALUES: usize = 200;
@@ -37,6 +39,8 @@ pub(super) struct Traits {
     pub origin: Option<Origin>,
     /// The operations that repeating this node repeats. `None` if it would repeat memory traffic too.
     work: Option<usize>,
+    /// For elementwise work on just one tensor of its size, that tensor.
+    stream: Option<NodeId>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
     slim: bool,
     /// How many ops up to it [stand apart](stands_apart), not counting the matmuls that nests compute. A reduction
@@ -58,9 +62,9 @@ pub(super) fn stands_apart(op: &LocalOp) -> bool {
     matches!(op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_) | Loop(_) | Outlined(_))
 }
 
-pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
+pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> Vec<Traits> {
     let mut all: Vec<Traits> = Vec::with_capacity(nodes.len());
-    for LocalNode { op, inputs, shape, .. } in nodes {
+    for node @ LocalNode { op, inputs, shape, .. } in nodes.iter() {
         let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
         let segment = all.last().map_or(0, |last| last.segment);
         let handed_on = |input: &NodeId| {
@@ -74,27 +78,23 @@ pub(super) fn traits(nodes: &[LocalNode], readers: &[usize]) -> Vec<Traits> {
         let source = |origin| Traits { origin, segment, ..Traits::default() };
         let apart = Traits { segment: segment + 1, ..Traits::default() };
         all.push(match op {
-            LocalOp::Const(_) | LocalOp::Index(_) => {
-                Traits { origin: None, work: Some(0), slim: true, segment }
-            }
+            LocalOp::Const(_) | LocalOp::Index(_) => Traits { work: Some(0), slim: true, ..source(None) },
             LocalOp::View(_) if volume(shape) > volume(&nodes[inputs[0]].shape) => {
-                Traits { origin: None, work: Some(work), slim: true, segment }
+                Traits { work: Some(work), slim: true, ..source(None) }
             }
-            LocalOp::View(_) => Traits { origin, work: Some(work), slim: full.is_empty(), segment },
+            LocalOp::View(_) => Traits { work: Some(work), slim: full.is_empty(), ..source(origin) },
             LocalOp::Map(op) => {
-                let one_stream = full.iter().all(|input| *input == full[0]);
-                let work = one_stream.then(|| work.saturating_add(cost(*op)));
-                Traits { origin, work, slim: full.is_empty(), segment }
+                let mut streams = full.iter().map(|&input| all[input].stream.unwrap_or(input));
+                let first = streams.next();
+                let work = streams.all(|other| Some(other) == first).then(|| work.saturating_add(cost(*op)));
+                Traits { origin, work, stream: work.and(first), slim: full.is_empty(), segment }
             }
             LocalOp::Reduce { dims, .. } => {
                 let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
                 let long = row > LONG_ROW && volume(shape) < MANY_ROWS;
                 source(Some(if long { Origin::LongReduction } else { Origin::Reduction }))
             }
-            LocalOp::Contract(labels) => {
-                let dot = DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
-                if dot.is_matrix_vector() { source(Some(Origin::Matmul)) } else { apart }
-            }
+            LocalOp::Contract(_) if is_fused(nodes, node, processor) => source(Some(Origin::Matmul)),
             op if stands_apart(op) => apart,
             _ => source(None),
         });

@@ -7,6 +7,7 @@ use std::{cmp::Reverse, collections::HashSet, ops::Range};
 
 use super::{
     rewriter::{Rewriter, dense_inputs},
+    shared_keys,
     storage::Nodes,
     views::StridedView,
 };
@@ -16,15 +17,19 @@ use crate::ir::{
     local::{LocalGraph, LocalNode, LocalOp, volume},
     results::ResultGroups,
 };
+use crate::passes::target::Processor;
 
 /// Takes the nodes out of `graph`, whose inputs and outputs then refer to the new ones.
-pub(super) fn prepare(graph: &mut LocalGraph) -> Nodes {
+pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
     let readers = super::storage::count_readers(&graph.nodes, &graph.outputs);
+    if processor.fuses_gemms() {
+        shared_keys::sum_in_attention(&mut graph.nodes, &readers);
+    }
     let is_dense = chosen_inputs(&graph.nodes, dense_inputs, &graph.outputs);
     let is_queries =
         chosen_inputs(&graph.nodes, |node| 0..usize::from(matches!(node.op, LocalOp::Attention(..))), &[]);
     let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
-    let mut new = Rewriter { given_sizes, ..Rewriter::default() };
+    let mut new = Rewriter::new(given_sizes, processor);
     let mut moved = Vec::new();
     for (old, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();

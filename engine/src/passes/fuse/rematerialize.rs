@@ -1,23 +1,31 @@
-//! Has a backward pass make an elementwise result again instead of saving it, where one of its nests reads the same
+//! Has a backward pass make an activation or a norm again instead of saving it, where one of its nests reads the same
 //! inputs anyway. That costs only a write. The earliest results go first, as they would be kept the longest.
 
+use std::ops::Range;
+
+use super::{
+    postpone::{dependents, parted},
+    rows::by_store,
+};
 use crate::{
     cost::machine::MACHINE,
     ir::{
-        kernel::{BufferId, Def, Nest},
+        kernel::{Axis, BufferId, Def, Nest},
         program::{Action, Instruction, Program},
     },
 };
 
 /// The part of a step's work that those writes may take.
-const SHARE_OF_TIME: f64 = 0.005;
-/// How far that nest may move forward, to run before the result's reader.
-const REACH: usize = 8;
+const SHARE_OF_TIME: f64 = 0.012;
+/// How far the result's readers may move back, to run after that nest.
+const REACH: usize = 16;
+/// Their other operands then wait too, and so may be only this many times as large.
+const MOST_LARGER: usize = 8;
 const MOST_VALUES: usize = 64;
 
 /// Each kernel must have one nest.
 pub(crate) fn rematerialize(mut program: Program) -> Program {
-    let saved = saved_for_one_reader(&program);
+    let saved = saved_for_matmuls(&program);
     if saved.is_empty() {
         return program;
     }
@@ -27,31 +35,57 @@ pub(crate) fn rematerialize(mut program: Program) -> Program {
         .map(|next| MACHINE.seconds(&program, &next.action) - MACHINE.launch)
         .sum();
     let mut spare = total * SHARE_OF_TIME;
-    let mut moves = Vec::new();
-    for (buffer, maker, reader) in saved {
+    for Saved { buffer, maker, readers } in saved {
         let cost = program.buffers[buffer].bytes() as f64 / MACHINE.memory_bytes;
-        let Some(made) = program.instructions[maker].action.only_nest().filter(|_| cost <= spare) else {
-            continue;
+        let made = program.instructions[maker].action.only_nest().filter(|_| cost <= spare);
+        let Some(mut guest) = made.and_then(|made| elementwise_form(made, buffer)) else { continue };
+        // Earlier turns may have moved them.
+        let end = program.instructions.len();
+        let near = readers[0].saturating_sub(2 * REACH)..end.min(readers[readers.len() - 1] + 2 * REACH);
+        let reads = |&at: &usize| {
+            program.instructions[at].source.is_backward()
+                && program.instructions[at].action.reads().contains(&buffer)
         };
-        let Some((host, nest)) = host(&program, made, reader) else { continue };
-        let (mut nest, mut guest) = (nest.clone(), made.clone());
-        guest.stores[0].0.buffer = program.buffers.len();
+        let readers: Vec<_> = near.filter(reads).collect();
+        let mut kept_longer = readers.iter().flat_map(|&at| program.instructions[at].action.reads());
+        let is_cheap =
+            kept_longer.all(|other| program.buffers[other].len / MOST_LARGER <= program.buffers[buffer].len);
+        let Some(&first) = readers.first().filter(|_| is_cheap) else { continue };
+        let Some(host) = host(&program, &guest, first..end.min(first + REACH)) else { continue };
+        let span = &program.instructions[first..=host];
+        let moves = dependents(&program, span, |at| readers.contains(&(first + at)));
+        let Some(moves) = moves.filter(|moves| !moves[host - first]) else { continue };
+        let (new, mut nest) = (
+            program.buffers.len(),
+            span[host - first].action.only_nest().cloned().unwrap_or_else(|| guest.clone()),
+        );
+        guest.stores[0].0.buffer = new;
         nest.append(guest);
-        if nest.values.len() <= MOST_VALUES && moves.iter().all(|&(from, to)| host < from || to < reader) {
-            let reads = program.instructions[reader].action.reads_mut().into_iter();
-            reads.filter(|read| **read == buffer).for_each(|read| *read = program.buffers.len());
-            program.buffers.push(program.buffers[buffer].clone());
-            program.instructions[host].action = nest.into();
-            moves.push((reader, host));
-            spare -= cost;
+        if nest.values.len() > MOST_VALUES {
+            continue;
         }
+        for &reader in &readers {
+            let reads = program.instructions[reader].action.reads_mut().into_iter();
+            reads.filter(|read| **read == buffer).for_each(|read| *read = new);
+        }
+        program.buffers.push(program.buffers[buffer].clone());
+        program.instructions[host].action = nest.into();
+        let reordered = parted(&program.instructions[first..=host], &moves).concat();
+        program.instructions.splice(first..=host, reordered);
+        spare -= cost;
     }
-    moves.into_iter().for_each(|(reader, host)| program.instructions[reader..=host].rotate_right(1));
     program
 }
 
-/// The buffers that one instruction of a forward pass writes and one of a backward pass reads, with those two.
-fn saved_for_one_reader(program: &Program) -> Vec<(BufferId, usize, usize)> {
+/// A buffer that one instruction of a forward pass writes, and that in a backward pass only matmuls read.
+struct Saved {
+    buffer: BufferId,
+    maker: usize,
+    readers: Vec<usize>,
+}
+
+/// In the order of their makers.
+fn saved_for_matmuls(program: &Program) -> Vec<Saved> {
     let mut writers = vec![Vec::new(); program.buffers.len()];
     let (mut readers, mut is_kept) = (writers.clone(), vec![false; writers.len()]);
     for (at, Instruction { action, source, .. }) in program.instructions.iter().enumerate() {
@@ -64,39 +98,50 @@ fn saved_for_one_reader(program: &Program) -> Vec<(BufferId, usize, usize)> {
         buffer.base.into_iter().for_each(|base| [is_kept[id], is_kept[base]] = [true; 2]);
     }
     program.outputs.iter().for_each(|&(buffer, _)| is_kept[buffer] = true);
-    let saved = |buffer: BufferId| {
-        let (&[maker], &[reader]) = (&writers[buffer][..], &readers[buffer][..]) else { return None };
-        let is_matmul = matches!(program.instructions[reader].action, Action::Matmul(_) | Action::Grouped(_));
-        let is_saved = !is_kept[buffer] && !program.instructions[maker].source.is_backward();
-        (is_saved && is_matmul).then_some((buffer, maker, reader))
+    let is_matmul =
+        |&at: &usize| matches!(program.instructions[at].action, Action::Matmul(_) | Action::Grouped(_));
+    let saved = |(buffer, readers): (BufferId, Vec<usize>)| {
+        let &[maker] = &writers[buffer][..] else { return None };
+        let is_saved =
+            !is_kept[buffer] && !readers.is_empty() && !program.instructions[maker].source.is_backward();
+        (is_saved && readers.iter().all(is_matmul)).then_some(Saved { buffer, maker, readers })
     };
-    let mut saved: Vec<_> = (0..writers.len()).filter_map(saved).collect();
-    saved.sort_by_key(|&(_, maker, _)| maker);
+    let mut saved: Vec<_> = readers.into_iter().enumerate().filter_map(saved).collect();
+    saved.sort_by_key(|saved| saved.maker);
     saved
 }
 
-/// A nest soon after `reader` that could run before it, and that has the loops and reads the buffers of `made`.
-fn host<'a>(program: &'a Program, made: &Nest, reader: usize) -> Option<(usize, &'a Nest)> {
-    let is_elementwise = |nest: &Nest| {
-        let is_plain = |def: &Def| !matches!(def, Def::Reduce { .. } | Def::Dot { .. } | Def::Lookup { .. });
-        nest.inner.is_empty() && nest.values.iter().all(|value| is_plain(&value.def))
-    };
-    if made.stores.len() != 1 || !is_elementwise(made) {
-        return None;
+/// A nest without reductions that makes only `buffer`, in the loops of `made`. It loads what that has stored of each row.
+fn elementwise_form(made: &Nest, buffer: BufferId) -> Option<Nest> {
+    let mut nest = made.clone();
+    for (store, value) in made.stores.iter().filter(|(store, _)| made.is_of_row(store)) {
+        nest.values[*value].def = Def::Load(store.clone());
     }
-    let mut unready = Vec::new();
-    let following = program.instructions.iter().enumerate().skip(reader).take(REACH);
-    for (at, next) in following.take_while(|(_, next)| !next.action.is_barrier()) {
-        if let Some(nest) = next.action.only_nest()
-            && nest.outer == made.outer
-            && is_elementwise(nest)
-            && made.reads().all(|buffer| nest.reads().any(|other| other == buffer))
-            && !nest.reads().any(|buffer| unready.contains(&buffer))
-            && nest.writes().all(|buffer| program.buffers[buffer].base.is_none())
-        {
-            return Some((at, nest));
-        }
-        unready.extend(next.action.writes());
-    }
-    None
+    nest.stores.retain(|(store, _)| store.buffer == buffer && !made.is_of_row(store));
+    let own = by_store(&nest).pop()?;
+    let is_plain = own
+        .values
+        .iter()
+        .all(|value| !matches!(value.def, Def::Reduce { .. } | Def::Dot { .. } | Def::Lookup { .. }));
+    is_plain.then_some(Nest { outer: nest.outer, inner: nest.inner, ..own })
+}
+
+/// The first nest `among` these positions that has the loops and reads the buffers of `guest`.
+fn host(program: &Program, guest: &Nest, mut among: Range<usize>) -> Option<usize> {
+    among.find(|&at| {
+        program.instructions[at].action.only_nest().is_some_and(|nest| {
+            (&nest.outer, &nest.inner) == (&guest.outer, &guest.inner)
+                && nest.vector().is_none()
+                && nest.reductions().next().is_some() != nest.inner.is_empty()
+                && guest.reads().all(|buffer| {
+                    nest.reads().any(|other| other == buffer) || is_small(program, buffer, guest)
+                })
+        })
+    })
+}
+
+/// Whether `buffer` has at most an element for each row or column of `nest`.
+fn is_small(program: &Program, buffer: BufferId, nest: &Nest) -> bool {
+    !nest.inner.is_empty()
+        && program.buffers[buffer].len <= Axis::points(&nest.outer).max(Axis::points(&nest.inner))
 }

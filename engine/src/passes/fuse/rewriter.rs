@@ -9,15 +9,24 @@ use std::{
 use shardstep_sharding::{Atom, Expr, Role};
 
 use super::{
-    dot_dims::{DotDims, stride_of},
+    dot_dims::{DotDims, is_fused, stride_of},
     storage::Nodes,
     views::{StridedView, beneath_views, is_tangled, same_storage},
 };
+use crate::dtype::DType;
 use crate::ir::{
     dag::NodeId,
-    graph::op::{Contraction, MapOp},
-    local::{LocalNode, LocalOp, position, storage},
+    graph::{op::Contraction, scalar::MapOp, score::Formula},
+    kernel::VECTOR_LOAD_BYTES,
+    local::{LocalNode, LocalOp, position, storage, volume},
 };
+use crate::passes::target::Processor;
+
+/// An operand is copied for the tensor cores only if at least so many rows of another meet it.
+const LEAST_COPIED_ROWS: usize = 8;
+/// The same for a matmul that a library could run, and the multiplications that it must have.
+const LEAST_ROWS_FOR_LIBRARY: usize = 256;
+const LEAST_ALIGNED_VOLUME: usize = 1 << 27;
 
 /// The inputs that a node needs in row-major order.
 pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
@@ -28,16 +37,31 @@ pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Rewriter {
+    pub processor: Processor,
     pub nodes: Nodes,
     /// How many sizes the caller gives. The later ones are from the data.
     pub given_sizes: usize,
     /// The copies of views that have no constant strides.
     pub(super) copies: HashMap<NodeId, NodeId>,
+    /// Those of matrices whose rows are not aligned.
+    aligned: HashMap<NodeId, NodeId>,
+    /// The cover of each mask, by its operands and the shape of the scores. Layers share them.
+    pub(super) covers: HashMap<(Formula, Vec<NodeId>, Vec<Expr>), NodeId>,
 }
 
 impl Rewriter {
+    pub fn new(given_sizes: usize, processor: Processor) -> Self {
+        Rewriter {
+            processor,
+            nodes: Nodes::default(),
+            given_sizes,
+            copies: HashMap::new(),
+            aligned: HashMap::new(),
+            covers: HashMap::new(),
+        }
+    }
+
     pub fn push(&mut self, node: LocalNode) -> NodeId {
         self.nodes.push(node)
     }
@@ -58,6 +82,22 @@ impl Rewriter {
         let copy = self.copies.get(&id).copied().unwrap_or_else(|| self.copy(id));
         self.copies.insert(id, copy);
         copy
+    }
+
+    /// `id`, or a copy of it, with rows that the tensor cores can load.
+    fn with_aligned_rows(&mut self, id: NodeId) -> NodeId {
+        let pack = VECTOR_LOAD_BYTES / self.nodes[id].dtype.bytes();
+        if StridedView::find(&self.nodes, id)
+            .is_some_and(|view| view.strides.last() == Some(&1) && view.is_aligned(pack))
+        {
+            return id;
+        }
+        if !self.aligned.contains_key(&id) {
+            let copy = self.copy(id);
+            self.nodes.pad_runs(copy, 1, pack);
+            self.aligned.insert(id, copy);
+        }
+        self.aligned[&id]
     }
 
     fn untangled(&mut self, id: NodeId) -> NodeId {
@@ -92,6 +132,20 @@ impl Rewriter {
         node.inputs[strided].iter_mut().for_each(|input| *input = self.strided(*input));
         match node.op.clone() {
             LocalOp::Contract(labels) => self.matmul(node, &labels),
+            LocalOp::Attention(options, _) => {
+                let queries = self.nodes[node.inputs[0]].shape.iter().nth_back(1).map_or(0, Expr::bound);
+                if self.processor.fuses_gemms() && queries >= LEAST_COPIED_ROWS {
+                    let matrices = &mut node.inputs[..options.float_inputs().min(4)];
+                    matrices.iter_mut().for_each(|input| *input = self.with_aligned_rows(*input));
+                }
+                let cover = options
+                    .function
+                    .mask
+                    .as_ref()
+                    .map(|mask| self.cover(mask, &node, options.first_operand()));
+                node.inputs.extend(cover);
+                self.push(node)
+            }
             _ => self.push(node),
         }
     }
@@ -100,13 +154,15 @@ impl Rewriter {
     fn matmul(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
         let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
         let mut dot = DotDims::new(labels, &operands[0], &operands[1]);
-        if dot.is_matrix_vector() {
+        if is_fused(&self.nodes, &node, self.processor) {
             return self.push(node);
         }
         let views = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]));
         // A library's addresses are frozen in a graph.
         let moves = |view: &StridedView| view.offset.uses(|var| var.role == Role::Size);
         let is_moving = views.each_ref().map(|view| view.as_ref().is_some_and(moves));
+        let pack = VECTOR_LOAD_BYTES / operands[0].dtype.bytes();
+        let is_aligned = views.each_ref().map(|view| view.as_ref().is_some_and(|view| view.is_aligned(pack)));
         let strides = views.map(|view| view.map(|view| view.strides).unwrap_or_default());
         let sides = [&labels.lhs, &labels.rhs];
         let sort = |group: &mut Vec<usize>, side: usize| {
@@ -118,17 +174,23 @@ impl Rewriter {
         (0..2).for_each(|side| sort(&mut dot.free[side], side));
 
         let mut orders = sides.map(Vec::clone);
+        let aligns = self.gains_by_aligning(&dot, operands[0].dtype);
         for side in 0..2 {
             let groups = [&dot.batch[..], &dot.free[side], &dot.summed];
             if !is_matrix(&dot, sides[side], &strides[side], groups) {
                 orders[side] = groups.concat();
-            } else if is_moving[side] {
+            } else if is_moving[side] || (aligns && !is_aligned[side]) {
                 sort(&mut orders[side], side);
             } else {
                 continue;
             }
             let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
             node.inputs[side] = self.copy(reordered);
+            if aligns {
+                let runs = groups.map(|group| group.contains(&orders[side][orders[side].len() - 1]));
+                let together = (0..3).find(|&at| runs[at]).map_or(1, |at| groups[at].len());
+                self.nodes.pad_runs(node.inputs[side], together, pack);
+            }
         }
         let groups = [&dot.batch[..], &dot.free[0], &dot.free[1]];
         let fits = is_matrix(&dot, &labels.out, &storage(&node.shape).0, groups);
@@ -138,6 +200,23 @@ impl Rewriter {
         node.op = LocalOp::Contract(Contraction { lhs, rhs, out: out.clone() });
         let id = self.push(node);
         if fits { id } else { self.reorder(id, &out, &labels.out) }
+    }
+
+    /// Whether a matmul is so much quicker from aligned rows that copying its operands pays.
+    fn gains_by_aligning(&self, dot: &DotDims, dtype: DType) -> bool {
+        let summed = dot.extents(&dot.summed);
+        let work = [volume(&dot.extents(&dot.labels.out)), volume(&summed)]
+            .into_iter()
+            .fold(1, usize::saturating_mul);
+        let needs_own_kernel = summed.iter().any(|extent| extent.known().is_none());
+        let is_slow_in_library = dtype.is_half() && dot.rows(0).min(dot.rows(1)) >= LEAST_ROWS_FOR_LIBRARY;
+        self.processor.fuses_gemms()
+            && (dtype.is_half() || dtype == DType::F32)
+            && if needs_own_kernel {
+                work >= LEAST_ALIGNED_VOLUME / 64
+            } else {
+                is_slow_in_library && work >= LEAST_ALIGNED_VOLUME
+            }
     }
 
     /// A view of `id`, whose dimensions are labelled `from`, with its dimensions in the order `to`.

@@ -44,7 +44,7 @@ fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec
         }
         let whole = next.action.only_nest()?;
         // A count of the rows often shares a nest with the sum of their results, and must move ahead without it.
-        let is_small = whole.vector().is_none() && visits(whole) <= Axis::points(&rows.nest.outer);
+        let is_small = whole.vector().is_none() && whole.visits() <= Axis::points(&rows.nest.outer);
         for nest in if is_small { by_store(whole) } else { vec![whole.clone()] } {
             let is_late = nest.reads().any(|buffer| late.contains(&buffer));
             let apart = Instruction { action: nest.clone().into(), ..next.clone() };
@@ -66,14 +66,8 @@ fn joined(program: &Program, instructions: &[Instruction]) -> Option<(usize, Vec
     None
 }
 
-/// How often a nest's busiest loop turns.
-fn visits(nest: &Nest) -> usize {
-    let longest = nest.reductions().map(Axis::points).fold(Axis::points(&nest.inner), usize::max);
-    Axis::points(&nest.outer).saturating_mul(longest)
-}
-
 /// A nest for each store, with only the values and the loops that it needs.
-fn by_store(nest: &Nest) -> Vec<Nest> {
+pub(super) fn by_store(nest: &Nest) -> Vec<Nest> {
     let only = |(access, value): &(Access, ValueId)| {
         let mut own =
             Nest { outer: nest.outer.clone(), inner: Vec::new(), values: Vec::new(), stores: Vec::new() };

@@ -5,7 +5,10 @@ use shardstep_sharding::{Expr, Role};
 use super::{rewriter::Rewriter, views::beneath_views};
 use crate::ir::{
     dag::NodeId,
-    graph::op::{MapOp, ReduceOp},
+    graph::{
+        op::{Contraction, ReduceOp},
+        scalar::MapOp,
+    },
     local::{LocalNode, LocalOp, index_along, position, volume, widened_from},
 };
 
@@ -26,6 +29,7 @@ impl Rewriter {
             None => self
                 .past_concat(node, only_reader)
                 .or_else(|| self.unrolled(node))
+                .or_else(|| self.transposed_matmul(node, only_reader))
                 .or_else(|| self.added_by_matmul(node, only_reader)),
         }
     }
@@ -48,6 +52,22 @@ impl Rewriter {
             _ => return None,
         };
         Some(LocalNode { op: LocalOp::View(index), inputs: vec![input], ..node.clone() })
+    }
+
+    /// The matmul that only `view` reads, with its result in the order of the view, if that has other rows.
+    fn transposed_matmul(&mut self, view: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+        let (LocalOp::View(map), matmul) = (&view.op, &self.nodes[*view.inputs.first()?]) else {
+            return None;
+        };
+        let (LocalOp::Contract(labels), 2) = (&matmul.op, matmul.inputs.len()) else { return None };
+        let label = |(at, extent): (&Expr, &Expr)| {
+            let dim = map.iter().position(|own| own == at && own.known().is_none())?;
+            (matmul.shape[dim] == *extent).then_some(labels.out[dim])
+        };
+        let out: Vec<_> = position(&view.shape).iter().zip(&view.shape).map(label).collect::<Option<_>>()?;
+        let suits = only_reader[0] && out.len() == labels.out.len() && out.last() != labels.out.last();
+        let op = suits.then(|| LocalOp::Contract(Contraction { out, ..labels.clone() }))?;
+        Some(self.with_operands(LocalNode { op, shape: view.shape.clone(), ..matmul.clone() }))
     }
 
     /// `node` as additions, if it is a sum of a few long rows.

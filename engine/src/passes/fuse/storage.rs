@@ -35,6 +35,15 @@ impl Nodes {
         self.special.get(&id).cloned().unwrap_or_else(|| storage(&self[id].shape))
     }
 
+    /// Lays a node out row-major, with each run of its last `dims` dimensions starting at a multiple of `count` elements.
+    pub fn pad_runs(&mut self, id: NodeId, dims: usize, count: usize) {
+        let (outer, run) = self[id].shape.split_at(self[id].shape.len() - dims);
+        let ((outer, rows), (inner, len)) = (storage(outer), storage(run));
+        let pitch = len.checked_next_multiple_of(count).unwrap_or(len);
+        let strides = outer.into_iter().map(|step| step.saturating_mul(pitch)).chain(inner).collect();
+        self.set_storage(id, strides, rows.saturating_mul(pitch));
+    }
+
     pub fn set_storage(&mut self, id: NodeId, strides: Vec<usize>, len: usize) {
         self.special.insert(id, (strides, len));
     }

@@ -6,6 +6,7 @@ use super::storage::Nodes;
 use crate::ir::{
     dag::NodeId,
     local::{LocalNode, LocalOp, flat_index, index_along, position, storage},
+    size::is_multiple,
 };
 
 /// How often loop variables may occur in the index along one dimension.
@@ -33,6 +34,12 @@ impl StridedView {
         let stride = |(d, extent)| usize::try_from(at.stride(&index_along(d, extent))?).ok();
         let strides = shape.iter().enumerate().map(stride).collect::<Option<_>>()?;
         Some(StridedView { node, offset: at.bind(Role::Index, &vec![0; shape.len()]), strides })
+    }
+
+    /// Whether it starts at a multiple of `count` elements, and moves by such along all dimensions but a contiguous one.
+    pub fn is_aligned(&self, count: usize) -> bool {
+        is_multiple(&self.offset, count)
+            && self.strides.iter().all(|&step| step == 1 || step.is_multiple_of(count))
     }
 
     pub fn address(&self, index: &[Expr]) -> Expr {

@@ -31,7 +31,7 @@ pub(super) fn split_attention(graph: &Graph, mesh: &Mesh, name: &str) -> Result<
             return new.copy(node);
         };
         if id == producer {
-            return dealer.attend(new, &graph.nodes[graph.nodes.group(id)], *attention);
+            return dealer.attend(new, &graph.nodes[graph.nodes.group(id)], attention);
         }
         // The ring's projections follow it in the order of the old ones.
         let stripes = new.moved[producer] + (id - producer);
@@ -53,22 +53,24 @@ struct Dealer<'a> {
 
 impl Dealer<'_> {
     /// Adds the ring for the `group` of an attention, with the stripes of its results.
-    fn attend(&mut self, new: &mut Rewrite, group: &[Node], attention: Attention) -> NodeId {
+    fn attend(&mut self, new: &mut Rewrite, group: &[Node], attention: &Attention) -> NodeId {
         let node = &group[0];
         let operands: Vec<_> = node.inputs.iter().map(|&input| new.moved[input]).collect();
         let dim = new.nodes[operands[0]].shape.len() - 2;
         let [queries, keys] = [0, 1].map(|at| new.nodes[operands[at]].shape[dim].clone());
         let stripe = |(at, &operand): (usize, &NodeId)| {
-            let striped =
-                self.striped.get(&operand).copied().unwrap_or_else(|| match at < attention.float_inputs() {
-                    true => self.deal(new, operand, &node.source),
-                    false => self.repeat(new, operand, &node.source),
-                });
+            let shape = &new.nodes[operand].shape;
+            let has_rows =
+                at < attention.float_inputs() || shape.get(dim).is_some_and(|rows| rows.known() != Some(1));
+            let striped = self.striped.get(&operand).copied().unwrap_or_else(|| match has_rows {
+                true => self.deal(new, operand, &node.source),
+                false => self.repeat(new, operand, dim, &node.source),
+            });
             self.striped.insert(operand, striped);
             striped
         };
         let inputs = operands.iter().enumerate().map(stripe).collect();
-        let op = Op::Ring(Box::new(Ring { attention, axis: self.axis, queries, keys }));
+        let op = Op::Ring(Box::new(Ring { attention: attention.clone(), axis: self.axis, queries, keys }));
         let ring = new.push(Node { op, inputs, ..node.clone() });
         for result in &group[1..] {
             new.push(Node { inputs: vec![ring], shape: self.striped_shape(&result.shape), ..result.clone() });
@@ -111,12 +113,13 @@ impl Dealer<'_> {
         new.derive(rows, Op::Arrange(sources.collect()), self.striped_shape(&old.shape))
     }
 
-    /// The first keys, for each stripe.
-    fn repeat(&self, new: &mut Rewrite, first: NodeId, source: &Provenance) -> NodeId {
-        let Node { mut shape, dtype, .. } = new.nodes[first].clone();
-        let op = Op::Arrange((0..shape.len()).map(Some).chain([None]).collect());
-        shape.push(self.ranks.into());
-        new.push(Node { op, inputs: vec![first], shape, dtype, source: source.clone() })
+    /// An input without rows, for each stripe. The stripes become its dimension `dim`.
+    fn repeat(&self, new: &mut Rewrite, input: NodeId, dim: usize, source: &Provenance) -> NodeId {
+        let Node { mut shape, dtype, .. } = new.nodes[input].clone();
+        let mut sources: Vec<_> = (0..shape.len()).map(Some).collect();
+        sources.insert(dim, None);
+        shape.insert(dim, self.ranks.into());
+        new.push(Node { op: Op::Arrange(sources), inputs: vec![input], shape, dtype, source: source.clone() })
     }
 
     /// The tensor of `shape` that has these `stripes`. Each rank gets a run of its rows.

@@ -4,10 +4,7 @@ use super::{phases::separate, recompute::recompute, widen::widen_matmuls};
 use crate::{
     dtype::DType::{F16, F32},
     ir::{
-        graph::{
-            Graph,
-            op::{MapOp, Op},
-        },
+        graph::{Graph, op::Op, scalar::MapOp},
         verify::Verify,
     },
     passes::samples::graph,

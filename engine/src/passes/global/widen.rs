@@ -6,10 +6,7 @@
 
 use crate::{
     dtype::DType,
-    ir::graph::{
-        Graph, Node,
-        op::{MapOp, Op},
-    },
+    ir::graph::{Graph, Node, op::Op, scalar::MapOp},
 };
 
 /// `None` if the graph has no such matmul.

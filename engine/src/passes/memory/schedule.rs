@@ -4,14 +4,16 @@
 //! nest that only makes such a vector becomes that kernel's prologue.
 
 use crate::ir::{
-    kernel::{Axis, BufferId, Def, Kernel, LONG_ROW, MOST_SHARED_BYTES, Nest},
+    kernel::{Axis, BufferId, Def, Kernel, LONG_ROW, MOST_SHARED_BYTES, Nest, Value},
     program::{Action, Instruction, Place, Program},
 };
 
 /// How many launches a nest may move forward. Moving further would keep its result alive for too long.
 const REACH: usize = 8;
 const MOST_NESTS: usize = 6;
-const MOST_MERGED_VALUES: usize = 48;
+const MOST_MERGED_VALUES: usize = 72;
+/// A nest of so many points takes several times as long as a launch.
+const LONG_NEST: usize = 1 << 22;
 /// A kernel's parameters are limited to 4 KB, and it has an address for each buffer.
 const MOST_ACCESSES: usize = 400;
 
@@ -57,18 +59,31 @@ pub(crate) fn schedule(mut program: Program) -> Program {
     program
 }
 
-/// Reductions that read one buffer in the same loops become one nest, which reads it once.
+/// Nests that read one tensor in the same loops become one, which reads it once.
 fn add_nest(kernel: &mut Kernel, guest: Nest) {
-    let shares_loops = |host: &&mut Nest| {
-        (&host.outer, &host.inner) == (&guest.outer, &guest.inner)
-            && host.reductions().next().is_some_and(|axes| guest.reductions().next() == Some(axes))
-            && host.values.len() + guest.values.len() <= MOST_MERGED_VALUES
-            && host.reads().any(|buffer| guest.reads().any(|other| other == buffer))
-    };
-    match kernel.nests.iter_mut().find(shares_loops) {
+    match kernel.nests.iter_mut().find(|host| shares_loops(host, &guest)) {
         Some(host) => host.append(guest),
         None => kernel.nests.push(guest),
     }
+}
+
+fn shares_loops(host: &Nest, guest: &Nest) -> bool {
+    let [own, other] = [host, guest].map(|nest| nest.reductions().next());
+    let along = own.unwrap_or(&host.outer).last();
+    let is_shared = |value: &&Value| {
+        let is_stream = matches!(&value.def, Def::Load(load) if along.is_some_and(|axis| axis.moves(std::slice::from_ref(&load.at))));
+        is_stream && host.values.contains(value)
+    };
+    (&host.outer, &host.inner, own) == (&guest.outer, &guest.inner, other)
+        && host.vector().is_none()
+        && host.values.len() + guest.values.len() <= MOST_MERGED_VALUES
+        && guest.values.iter().any(|value| is_shared(&value))
+}
+
+/// The nests of a kernel all get the registers that one needs, which slows long ones of another form.
+fn is_hindered(host: &Nest, guest: &Nest) -> bool {
+    let form = |nest: &Nest| (nest.reductions().next().is_some(), nest.inner.is_empty());
+    form(host) != form(guest) && host.visits().min(guest.visits()) >= LONG_NEST
 }
 
 /// For each buffer, the one whose place it should take. It must not move ahead of that one's readers.
@@ -86,6 +101,8 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
     let (Action::Kernel(a), Action::Kernel(b)) = (host, guest) else { return false };
     let writes = [host.writes(), guest.writes()].concat();
     a.nests[0].vector() == b.nests[0].vector()
+        && a.nests[0].has_gemm() == b.nests[0].has_gemm()
+        && !a.nests.iter().any(|nest| is_hindered(nest, &b.nests[0]))
         && a.nests.len() < MOST_NESTS
         && !writes.iter().any(|&buffer| prologues[buffer])
         && writes.len() + host.reads().len() + guest.reads().len() <= MOST_ACCESSES
@@ -104,6 +121,7 @@ fn prologue_candidates(program: &Program) -> Vec<bool> {
             unfit.extend(action.reads().into_iter().chain(action.writes()));
             continue;
         };
+        unfit.extend(nests[0].vector().filter(|_| nests[0].has_gemm()));
         for value in &nests[0].values {
             if let Def::Load(a) | Def::Lookup { table: a, .. } | Def::Dot { matrix: a, .. } = &value.def {
                 unfit.push(a.buffer);

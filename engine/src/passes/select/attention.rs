@@ -1,33 +1,48 @@
 //! Chooses among the kernels of attention.
 
 use crate::{
-    ir::program::{
-        Attend, FlashPass, Program,
-        choice::{KernelChoice, KernelKind},
+    dtype::DType,
+    ir::{
+        graph::score::ScoreFunction,
+        kernel::VECTOR_LOAD_BYTES,
+        local::volume,
+        program::{
+            Attend, FlashPass, Program,
+            choice::{KernelChoice, KernelKind},
+        },
     },
-    passes::target::{GpuSpec, VECTOR_LOAD_BYTES},
+    passes::target::GpuSpec,
 };
 
-/// The side of the tensor cores' matmuls.
-const FRAGMENT: usize = 16;
-const MOST_FLASH_WIDTH: usize = 128;
-/// Fewer queries leave most of a tile idle.
-const LEAST_FLASH_QUERIES: usize = 64;
+const MOST_FLASH_WIDTH: usize = 256;
+/// Fewer queries are bound by reading the keys, on any kernel.
+const FEW_QUERIES: usize = 4;
+/// If all queries together read no more keys and values than this, the kernel that starts sooner ends sooner.
+const FEW_BYTES: usize = 8 << 20;
+/// In `f32`, so little work is not worth a kernel that takes much longer to compile.
+const LITTLE_BYTES: usize = 4 << 20;
 
 pub(super) fn choose(program: &Program, attend: &Attend, gpu: GpuSpec) -> KernelChoice {
-    let Err(obstacle) = check_flash(program, attend, gpu) else {
-        return KernelChoice::new(
-            KernelKind::FlashAttention,
-            "many queries of half floats suit the tensor cores",
-        );
-    };
-    let is_output_alone = attend.pass == FlashPass::Forward && matches!(attend.outs, [Some(_), None]);
-    match is_output_alone {
-        true if attend.queries.bound() < FRAGMENT => {
+    let is_output_alone = attend.pass == FlashPass::Forward
+        && matches!(attend.outs, [Some(_), None])
+        && *attend.function == ScoreFunction::default();
+    let is_decoding = is_output_alone && attend.queries.bound() <= FEW_QUERIES;
+    let untiled = if is_output_alone { KernelKind::DecodeAttention } else { KernelKind::RowAttention };
+    let dtype = program.buffers[attend.q.buffer].dtype;
+    let row_bytes = (attend.key_width + attend.value_width) * dtype.bytes();
+    let read = volume(attend.batch.iter().chain([&attend.queries, &attend.keys])).saturating_mul(row_bytes);
+    match check_flash(program, attend, gpu) {
+        _ if is_decoding && read <= FEW_BYTES => {
+            KernelChoice::new(KernelKind::DecodeAttention, "few queries read few keys")
+        }
+        _ if dtype == DType::F32 && read <= LITTLE_BYTES => {
+            KernelChoice::new(untiled, "there is little work")
+        }
+        Ok(()) => KernelChoice::new(KernelKind::FlashAttention, "the heads suit the tensor cores"),
+        Err(_) if is_decoding => {
             KernelChoice::new(KernelKind::DecodeAttention, "few queries are bound by reading the keys")
         }
-        true => KernelChoice::slow(KernelKind::DecodeAttention, obstacle),
-        false => KernelChoice::slow(KernelKind::RowAttention, obstacle),
+        Err(obstacle) => KernelChoice::slow(untiled, obstacle),
     }
 }
 
@@ -35,22 +50,14 @@ pub(super) fn choose(program: &Program, attend: &Attend, gpu: GpuSpec) -> Kernel
 fn check_flash(program: &Program, attend: &Attend, gpu: GpuSpec) -> Result<(), String> {
     let dtype = program.buffers[attend.q.buffer].dtype;
     gpu.check_tensor_cores(dtype)?;
-    for width in [attend.key_width, attend.value_width] {
-        if !(1..=MOST_FLASH_WIDTH).contains(&width) {
-            return Err(format!("a head of {width} is not from {FRAGMENT} to {MOST_FLASH_WIDTH} wide"));
-        }
-        if !width.is_multiple_of(FRAGMENT) {
-            return Err(format!("a head of {width} is no multiple of {FRAGMENT}"));
-        }
+    if let Some(width) =
+        [attend.key_width, attend.value_width].iter().find(|width| !(1..=MOST_FLASH_WIDTH).contains(width))
+    {
+        return Err(format!("a head of {width} is not from 1 to {MOST_FLASH_WIDTH} wide"));
     }
-    if attend.queries.bound() < LEAST_FLASH_QUERIES {
-        return Err(format!("there are fewer than {LEAST_FLASH_QUERIES} queries"));
-    }
-    let matrices =
-        [(&attend.q, attend.key_width), (&attend.k, attend.key_width), (&attend.v, attend.value_width)];
     let mut matrices =
-        matrices.into_iter().chain(attend.given.iter().map(|given| (&given[0], attend.value_width)));
-    if !matrices.all(|(tensor, width)| tensor.has_vectorised_rows(width, VECTOR_LOAD_BYTES / dtype.bytes())) {
+        [&attend.q, &attend.k, &attend.v].into_iter().chain(attend.given.iter().map(|given| &given[0]));
+    if !matrices.all(|tensor| tensor.has_aligned_rows(VECTOR_LOAD_BYTES / dtype.bytes())) {
         return Err(format!("the heads are not contiguous and aligned to {VECTOR_LOAD_BYTES} bytes"));
     }
     Ok(())

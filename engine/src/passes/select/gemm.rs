@@ -4,132 +4,125 @@ use shardstep_sharding::Expr;
 
 use crate::{
     ir::{
+        kernel::{Axis, Kernel, Nest, VECTOR_LOAD_BYTES},
         program::{
-            Grouped, Matmul, Program, Strided,
+            Grouped, Matmul, Program,
             blas::{self, BlasCalls},
             choice::{KernelChoice, KernelKind},
             gemm::BatchedGemm,
+            tiled::{MOST_SKINNY_ROWS, TiledMatmul},
         },
         size::{is_from_data, is_multiple},
     },
-    passes::target::{GpuSpec, VECTOR_LOAD_BYTES},
+    passes::target::GpuSpec,
 };
 
-/// With so few rows in a group, a GEMM is bound by reading the matrices, which takes many small tiles.
-const FEW_ROWS: usize = 32;
 /// With this many groups for each row, rows seldom share a matrix.
 const GROUPS_FOR_ROW: usize = 4;
-/// Up to this many columns would leave half of a pipeline's tile idle.
-const FEW_COLUMNS: usize = 128;
+/// Fewer multiplications take no longer than a launch, on any kernel.
+const SMALL_VOLUME: usize = 1 << 20;
+/// With more, the few percent by which a library is quicker are worth a graph of their own.
+const LARGE_VOLUME: usize = 1 << 30;
+
+/// For a kernel whose nests have matmuls.
+pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelChoice {
+    if !kernel.nests.iter().any(Nest::has_gemm) {
+        return KernelChoice::new(KernelKind::Gemv, "few vectors share each matrix");
+    }
+    match kernel.nests.iter().try_for_each(|nest| tiled(program, nest, gpu).map(drop)) {
+        Ok(()) if kernel.nests.iter().all(|nest| Axis::points(&nest.outer) == 0) => {
+            KernelChoice::new(KernelKind::Gemv, "there is no result")
+        }
+        Ok(()) => on_tiles(true, "it is bound by reading its matrices"),
+        Err(obstacle) => KernelChoice::slow(KernelKind::Gemv, obstacle),
+    }
+}
 
 pub(super) fn plain(program: &Program, matmul: &Matmul, gpu: GpuSpec) -> KernelChoice {
-    // A library would work for the bound of a size from the data.
-    if (matmul.shape.len(), matmul.summed) == (3, 1)
-        && (matmul.lhs.strides[Grouped::COLUMNS], matmul.rhs.strides[Grouped::ROWS]) == (0, 0)
-        && matmul.shape.iter().any(|extent| is_from_data(extent, &program.symbols))
-    {
-        let whole = GroupedShape { program, matmul, by_depth: false, groups: 1, steps: [0; 3] };
-        if let Ok(k_major) = whole.k_major(gpu) {
-            return whole
-                .launched(KernelChoice::new(whole.tiles(k_major, gpu), "a size comes from the data"));
-        }
-    }
     let bounds: Vec<_> = matmul.shape.iter().map(Expr::bound).collect();
-    let Err(obstacle) = BlasCalls::of(matmul, &program.buffers, &bounds) else {
-        return KernelChoice::new(KernelKind::LibraryGemm, "it is a plain GEMM");
+    let library = BlasCalls::of(matmul, &program.buffers, &bounds).map(drop);
+    let own = tiled(program, &matmul.as_nest(&program.buffers), gpu);
+    let is_half = program.buffers[matmul.lhs.buffer].dtype.is_half();
+    let volume = bounds.iter().copied().fold(1, usize::saturating_mul);
+    let is_large = volume > SMALL_VOLUME;
+    let varies = matmul.shape.iter().any(|extent| extent.known().is_none());
+    let pack = VECTOR_LOAD_BYTES / program.buffers[matmul.out.buffer].dtype.bytes();
+    let follows_data = matmul.shape.iter().any(|extent| is_from_data(extent, &program.symbols));
+    let reason = match library {
+        _ if volume == 0 || (!is_large && !is_half) => None,
+        // A library would work for the bound of that size.
+        _ if follows_data => Some("a size comes from the data"),
+        _ if varies && own.is_ok() && volume > LARGE_VOLUME => {
+            return KernelChoice::new(KernelKind::BoundedGemm, "a size varies");
+        }
+        Err(obstacle) => Some(obstacle),
+        _ if is_large && varies => Some("a size varies"),
+        _ if is_half
+            && is_large
+            && matmul.out.strides.iter().any(|&step| step > 1 && !step.is_multiple_of(pack)) =>
+        {
+            Some("the result's rows are not aligned")
+        }
+        _ => None,
     };
-    let may_fit_smaller_sizes = matmul.shape.iter().any(|extent| extent.known().is_none())
-        && blas::check_frozen(matmul, &program.buffers).is_ok()
-        && BatchedGemm::of(matmul, &bounds).is_some();
-    match may_fit_smaller_sizes {
-        true => KernelChoice::slow(
-            KernelKind::LibraryGemm,
-            format!("at the largest sizes a GEMV stands in, as {obstacle}"),
-        ),
-        false => KernelChoice::slow(KernelKind::Gemv, obstacle),
+    match (reason, own, library) {
+        (Some(reason), Ok(shape), _) => {
+            on_tiles(Axis::points(&shape.rows) <= MOST_SKINNY_ROWS && shape.batch.len() < 2, reason)
+        }
+        (.., Ok(())) => KernelChoice::new(KernelKind::LibraryGemm, "it is a plain GEMM"),
+        (.., Err(obstacle))
+            if varies
+                && blas::check_frozen(matmul, &program.buffers).is_ok()
+                && BatchedGemm::of(matmul, &bounds).is_some() =>
+        {
+            KernelChoice::slow(
+                KernelKind::LibraryGemm,
+                format!("at the largest sizes a GEMV stands in, as {obstacle}"),
+            )
+        }
+        (.., Err(obstacle)) => KernelChoice::slow(KernelKind::Gemv, obstacle),
     }
 }
 
 pub(super) fn grouped(program: &Program, grouped: &Grouped, gpu: GpuSpec) -> KernelChoice {
-    let (matmul, by_depth, groups) = (&grouped.matmul, grouped.dim == Grouped::DEPTH, grouped.groups.bound());
-    let shape = GroupedShape { program, matmul, by_depth, groups, steps: grouped.steps };
-    let are_rows_alone = !by_depth && shape.bound(Grouped::ROWS).saturating_mul(GROUPS_FOR_ROW) <= groups;
-    shape.launched(match shape.k_major(gpu) {
-        Err(obstacle) => KernelChoice::slow(KernelKind::ScalarGemm, obstacle),
-        Ok([false, _]) if grouped.lookup.is_some() => {
-            KernelChoice::slow(KernelKind::ScalarGemm, "the rows that are looked up are not contiguous")
-        }
-        Ok([true, true]) if are_rows_alone => {
+    let Matmul { shape, lhs, .. } = &grouped.matmul;
+    let (dtype, by_rows) = (program.buffers[lhs.buffer].dtype, grouped.dim == Grouped::ROWS);
+    let [rows, columns, groups] =
+        [&shape[Grouped::ROWS], &shape[Grouped::COLUMNS], &grouped.groups].map(Expr::bound);
+    let has_work = ![rows, columns, groups].contains(&0);
+    let is_along_depth = |matrix: &crate::ir::program::Strided, side: usize, step: usize| {
+        let pack = VECTOR_LOAD_BYTES / dtype.bytes();
+        matrix.strides[Grouped::DEPTH] == 1
+            && [matrix.strides[side], step].iter().all(|stride| stride.is_multiple_of(pack))
+            && [&matrix.offset, &shape[Grouped::DEPTH]].iter().all(|size| is_multiple(size, pack))
+    };
+    let are_rows_alone = by_rows
+        && rows.saturating_mul(GROUPS_FOR_ROW) <= groups
+        && is_along_depth(lhs, Grouped::ROWS, 0)
+        && is_along_depth(&grouped.matmul.rhs, Grouped::COLUMNS, grouped.steps[1]);
+    let tiled = gpu.check_tensor_cores(dtype).and_then(|()| Ok(grouped.tiled(&program.buffers)?));
+    let choice = match tiled {
+        _ if are_rows_alone && dtype.is_half() && gpu.tensor_cores => {
             KernelChoice::new(KernelKind::GroupedGemv, "rows seldom share a group")
         }
-        Ok(k_major) => KernelChoice::new(shape.tiles(k_major, gpu), "the groups come from the data"),
-    })
+        Ok(_) if has_work => {
+            on_tiles(by_rows && rows / groups <= MOST_SKINNY_ROWS / 4, "the groups come from the data")
+        }
+        Ok(_) => KernelChoice::new(KernelKind::ScalarGemm, "there is no result"),
+        Err(obstacle) => KernelChoice::slow(KernelKind::ScalarGemm, obstacle),
+    };
+    // All these kernels trigger late, but one without a result is never launched.
+    KernelChoice { triggers_late: has_work, ..choice }
 }
 
-/// What the choice depends on, for a [`Grouped`] or for a plain matmul as one group of all rows.
-struct GroupedShape<'a> {
-    program: &'a Program,
-    matmul: &'a Matmul,
-    by_depth: bool,
-    groups: usize,
-    steps: [usize; 3],
+/// Such a kernel lets the next one start once its last loads are under way.
+fn on_tiles(is_skinny: bool, reason: &'static str) -> KernelChoice {
+    KernelChoice { triggers_late: true, ..KernelChoice::new(KernelKind::TiledGemm { is_skinny }, reason) }
 }
 
-impl GroupedShape<'_> {
-    fn bound(&self, dim: usize) -> usize {
-        self.matmul.shape[dim].bound()
-    }
-
-    /// The elements of a vectorised load of an operand.
-    fn vector_len(&self) -> usize {
-        VECTOR_LOAD_BYTES / self.program.buffers[self.matmul.lhs.buffer].dtype.bytes()
-    }
-
-    /// Whether a tensor is contiguous along `dim`, in aligned runs of `len` elements.
-    fn runs_along(&self, tensor: &Strided, step: usize, [dim, other]: [usize; 2], len: usize) -> bool {
-        tensor.strides[dim] == 1
-            && [tensor.strides[other], step].iter().all(|stride| stride.is_multiple_of(len))
-            && [&tensor.offset, &self.matmul.shape[dim]].iter().all(|size| is_multiple(size, len))
-    }
-
-    fn result_runs_in(&self, len: usize) -> bool {
-        self.runs_along(&self.matmul.out, self.steps[2], [Grouped::COLUMNS, Grouped::ROWS], len)
-    }
-
-    /// Whether each operand is contiguous along the depth, and not along its own side. Fails with what keeps the
-    /// matmul off the tensor cores.
-    fn k_major(&self, gpu: GpuSpec) -> Result<[bool; 2], String> {
-        let Matmul { lhs, rhs, .. } = self.matmul;
-        gpu.check_tensor_cores(self.program.buffers[lhs.buffer].dtype)?;
-        let direction = |tensor: &Strided, step: usize, side: usize| {
-            let fits = |dims: &[usize; 2]| self.runs_along(tensor, step, *dims, self.vector_len());
-            let found = [[Grouped::DEPTH, side], [side, Grouped::DEPTH]].into_iter().find(fits);
-            found.map(|[dim, _]| dim == Grouped::DEPTH).ok_or_else(|| {
-                format!("an operand's rows are not contiguous multiples of {VECTOR_LOAD_BYTES} bytes")
-            })
-        };
-        let k_major =
-            [direction(lhs, self.steps[0], Grouped::ROWS)?, direction(rhs, self.steps[1], Grouped::COLUMNS)?];
-        if self.result_runs_in(2) {
-            Ok(k_major)
-        } else {
-            Err("the result's rows are not contiguous pairs".into())
-        }
-    }
-
-    fn tiles(&self, k_major: [bool; 2], gpu: GpuSpec) -> KernelKind {
-        let is_skinny = !self.by_depth && self.bound(Grouped::ROWS) <= FEW_ROWS.saturating_mul(self.groups);
-        let is_wide = self.bound(Grouped::COLUMNS) > FEW_COLUMNS && self.result_runs_in(self.vector_len());
-        match gpu.warpgroups && !is_skinny && is_wide {
-            true => KernelKind::PipelinedGemm { k_major },
-            false => KernelKind::TiledGemm { k_major, is_skinny },
-        }
-    }
-
-    /// All these kernels trigger late, but one without a result is never launched.
-    fn launched(&self, choice: KernelChoice) -> KernelChoice {
-        let triggers_late =
-            ![self.bound(Grouped::ROWS), self.bound(Grouped::COLUMNS), self.groups].contains(&0);
-        KernelChoice { triggers_late, ..choice }
-    }
+/// Fails with what keeps the matmuls of `nest` off the tensor cores.
+fn tiled(program: &Program, nest: &Nest, gpu: GpuSpec) -> Result<TiledMatmul, String> {
+    let dtype = program.buffers[nest.vector().ok_or("there is no matmul")?].dtype;
+    gpu.check_tensor_cores(dtype)?;
+    Ok(TiledMatmul::of(nest, dtype)?)
 }

@@ -48,9 +48,7 @@ fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelC
         Action::Kernel(_) if matches!(instruction.stream, Stream::Offload | Stream::Prefetch) => {
             KernelChoice::new(KernelKind::Copy, "the tensor is offloaded to the host")
         }
-        Action::Kernel(kernel) if kernel.nests[0].vector().is_some() => {
-            KernelChoice::new(KernelKind::Gemv, "few vectors share each matrix")
-        }
+        Action::Kernel(kernel) if kernel.nests[0].vector().is_some() => gemm::fused(program, kernel, gpu),
         Action::Kernel(_) => KernelChoice::new(KernelKind::Loops, "the ops are elementwise or reductions"),
         Action::SetSize(_) => KernelChoice::new(KernelKind::SetSize, "a size comes from the data"),
         Action::Matmul(matmul) => gemm::plain(program, matmul, gpu),

@@ -2,13 +2,13 @@
 
 use super::select;
 use crate::{
-    dtype::DType::{self, BF16, Bool, F16, F32, I64},
+    dtype::DType::{self, BF16, Bool, F16, F32, F64, I64},
     ir::program::{Action, Program, choice::KernelKind, early_reads::verify},
     passes::{
         samples::{decode_layer, program, updating},
         target::{GpuSpec, Processor},
     },
-    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+    trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
 };
 
 /// The choice for the last instruction.
@@ -39,21 +39,23 @@ fn experts(dtype: DType, rows: usize) -> Program {
 #[test]
 fn attention_says_what_keeps_it_off_the_tensor_cores() {
     let found = [
-        attention(BF16, 64, 64),
+        attention(BF16, 49, 72),
         attention(BF16, 1, 72),
-        attention(BF16, 64, 72),
-        attention(BF16, 64, 256),
-        attention(BF16, 32, 64),
-        attention(F32, 64, 64),
+        attention(BF16, 64, 37),
+        attention(BF16, 64, 264),
+        attention(F32, 64, 256),
+        attention(F32, 8, 8),
+        attention(F64, 64, 64),
         on(75, attention(F16, 64, 64)),
     ];
     let expected = [
-        "flash attention: many queries of half floats suit the tensor cores",
-        "decode attention: few queries are bound by reading the keys",
-        "slow decode attention: a head of 72 is no multiple of 16",
-        "slow decode attention: a head of 256 is not from 16 to 128 wide",
-        "slow decode attention: there are fewer than 64 queries",
-        "slow decode attention: `f32` does not run on the tensor cores",
+        "flash attention: the heads suit the tensor cores",
+        "decode attention: few queries read few keys",
+        "flash attention: the heads suit the tensor cores",
+        "slow decode attention: a head of 264 is not from 1 to 256 wide",
+        "flash attention: the heads suit the tensor cores",
+        "decode attention: there is little work",
+        "slow decode attention: `f64` does not run on the tensor cores",
         "slow decode attention: the GPU's compute capability is below 8.0",
     ];
     assert_eq!(found.each_ref().map(last), expected);
@@ -63,30 +65,36 @@ fn attention_says_what_keeps_it_off_the_tensor_cores() {
 fn a_matmul_gets_the_kernel_for_its_shape_and_its_gpu() {
     let found = [
         program(|t| vec![t.input([2, 64], BF16).matmul(t.input([64, 64], BF16))]),
-        program(|t| vec![t.input((t.n, 64), BF16).matmul(t.input([64, 64], BF16))]),
-        program(|t| vec![t.input((64, t.n), BF16).matmul(t.input((t.n, 64), BF16))]),
+        program(|t| vec![t.input([256, 256], BF16).matmul(t.input([256, 256], BF16))]),
+        program(|t| vec![t.input((256, t.n), BF16).matmul(t.input((t.n, 256), BF16))]),
+        program(|t| vec![t.input([9, 256], BF16).matmul(t.input([256, 256], BF16)).gelu()]),
+        program(|t| vec![t.input((t.n, 4096), BF16).matmul(t.input([4096, 8192], BF16))]),
+        program(|t| vec![t.input([300, 256], BF16).matmul(t.input([255, 256], BF16).transpose(0, 1))]),
         program(|t| vec![t.input([64, 64], I64).matmul(t.input([64, 64], I64))]),
         program(|t| {
             let rows = t.input([5000, 64], F16).filter(0, t.input([5000], Bool), None);
-            vec![rows.matmul(t.input([64, 64], F16))]
+            vec![rows.matmul(t.input([64, 256], F16))]
         }),
         experts(BF16, 2),
         experts(BF16, 16),
         experts(BF16, 4000),
         on(80, experts(BF16, 4000)),
-        experts(F32, 4000),
+        experts(F64, 4000),
     ];
     let expected = [
         "GEMV: few vectors share each matrix",
         "library GEMM: it is a plain GEMM",
-        "slow GEMV: a summed dimension varies",
+        "tiled GEMM: a summed dimension varies",
+        "skinny GEMM: it is bound by reading its matrices",
+        "library or tiled GEMM: a size varies",
+        "tiled GEMM: the result's rows are not aligned",
         "slow GEMV: the operands are no floats",
         "tiled GEMM: a size comes from the data",
         "grouped GEMV: rows seldom share a group",
         "skinny GEMM: the groups come from the data",
-        "pipelined GEMM: the groups come from the data",
         "tiled GEMM: the groups come from the data",
-        "slow scalar GEMM: `f32` does not run on the tensor cores",
+        "tiled GEMM: the groups come from the data",
+        "slow scalar GEMM: `f64` does not run on the tensor cores",
     ];
     assert_eq!(found.each_ref().map(last), expected);
 }

@@ -36,6 +36,7 @@ pub struct Pool {
     /// Whether the job only plans, as the first rank of a mesh whose other ranks do not exist.
     pub(super) is_dry: bool,
     pub(crate) device: Device,
+    processor: Processor,
     pub(crate) compiles: Cell<usize>,
     pub(crate) copied_bytes: Cell<u64>,
     pub(crate) ledger: RefCell<Ledger>,
@@ -80,8 +81,14 @@ impl Pool {
             Device::Cpu => crate::backend::cpu::executor::executor(&ranks, &mesh)?,
             Device::Cuda => crate::backend::cuda::executor(&ranks, &mesh)?,
         };
+        let processor = match ranks.gpu() {
+            Some(gpu) => Processor::Gpu(crate::backend::cuda::kernels::spec_of(&gpu)?),
+            None if is_dry => Processor::Gpu(GpuSpec::H100),
+            None => Processor::Cpu,
+        };
         Ok(Pool {
             executor,
+            processor,
             ranks: Lockstep(ranks),
             mesh,
             costs,
@@ -132,13 +139,7 @@ impl Pool {
 
     pub(crate) fn module(&self, graph: Rc<Graph>) -> Module {
         let uses_nccl = self.device == Device::Cuda && !self.ranks.shares_context();
-        let processor = match self.ranks.gpu() {
-            Some(gpu) => {
-                Processor::Gpu(GpuSpec::new(gpu.properties().capability, gpu.properties().multiprocessors))
-            }
-            None if self.is_dry => Processor::Gpu(GpuSpec::H100),
-            None => Processor::Cpu,
-        };
+        let processor = self.processor;
         Module::new(graph, &self.mesh, Target { loses_nan: uses_nccl, processor, ..Target::new(&self.costs) })
     }
 

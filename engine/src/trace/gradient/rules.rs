@@ -7,7 +7,10 @@ use shardstep_sharding::Expr;
 use super::{attention, local};
 use crate::{
     error::{Error, Result},
-    ir::graph::op::{Contraction, Grouping, MapOp, Op, ReduceOp},
+    ir::graph::{
+        op::{Contraction, Grouping, Op, ReduceOp},
+        scalar::MapOp,
+    },
     trace::{
         build::node,
         dim::Dim,
@@ -28,7 +31,7 @@ pub(super) fn pull_back(
 ) -> Result<Vec<Option<Tensor>>> {
     match (op, results, gradients) {
         (Op::Attention(options), ..) => {
-            Ok(attention::pull_back(*options, inputs, results, gradients)?.into_iter().map(Some).collect())
+            Ok(attention::pull_back(options, inputs, results, gradients)?.into_iter().map(Some).collect())
         }
         (_, &[result], &[Some(gradient)]) => (0..inputs.len())
             .map(|at| wanted(at).then(|| of_input(op, inputs, at, result, gradient)).transpose())
@@ -39,9 +42,9 @@ pub(super) fn pull_back(
 
 /// For a primitive that has no rule of its own, the same in others.
 pub(super) fn decomposition(op: &Op) -> Option<Decomposition> {
-    match *op {
+    match op.clone() {
         Op::Attention(options) if options.is_backward => {
-            Some(Rc::new(move |inputs| attention::backward_in_primitives(options, inputs)))
+            Some(Rc::new(move |inputs| attention::backward_in_primitives(&options, inputs)))
         }
         _ => None,
     }

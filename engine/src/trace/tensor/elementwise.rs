@@ -4,7 +4,7 @@ use super::operand::{Operand, common_shape, common_type, floating};
 use crate::{
     dtype::DType,
     error::Result,
-    ir::graph::op::{MapOp, Op},
+    ir::graph::{op::Op, scalar::MapOp},
     trace::{
         build::{node, op},
         handle::Tensor,

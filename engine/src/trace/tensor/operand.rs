@@ -6,7 +6,7 @@ use shardstep_sharding::Expr;
 use crate::{
     dtype::DType,
     error::Result,
-    ir::graph::op::{Op, Scalar},
+    ir::graph::{op::Op, scalar::Scalar},
     trace::{
         build::{is_one, node, show_size},
         dim::Dim,

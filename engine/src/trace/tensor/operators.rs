@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     dtype::DType,
-    ir::graph::op::MapOp,
+    ir::graph::scalar::MapOp,
     trace::{build::op, dim::Dim, handle::Tensor},
 };
 

@@ -4,7 +4,7 @@ use super::{elementwise::map, operand::Operand, reduce::Keep};
 use crate::{
     dtype::DType,
     error::Result,
-    ir::graph::op::MapOp,
+    ir::graph::scalar::MapOp,
     trace::{
         build::{composite, require, variable},
         handle::Tensor,

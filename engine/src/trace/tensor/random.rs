@@ -7,7 +7,7 @@ use shardstep_sharding::Expr;
 use crate::{
     dtype::DType,
     error::Result,
-    ir::graph::op::{MapOp, Op},
+    ir::graph::{op::Op, scalar::MapOp},
     trace::{
         build::{composite, is_one, positions},
         dim::{Dim, Shape},

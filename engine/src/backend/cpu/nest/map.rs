@@ -11,12 +11,12 @@ use crate::{
     },
     dtype::{DType, with_dtype},
     error::{Error, Result},
-    ir::graph::op::{MapOp, ReduceOp},
+    ir::graph::{op::ReduceOp, scalar::MapOp},
 };
 
 /// Fills `out` with `op` of `operands`, of which the last has the type `from`. Of two operands, one may be
 /// [single](Register::single) and shorter than `out`.
-pub(super) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], out: &mut Register) -> Result {
+pub(crate) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], out: &mut Register) -> Result {
     let done = match (op, operands, from.widened()) {
         (MapOp::Cast, [a], _) => cast(from, to, a, out),
         (MapOp::Bitcast, [a], _) => bitcast(from, to, a, out),

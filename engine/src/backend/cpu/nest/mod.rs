@@ -5,9 +5,9 @@
 
 mod dot;
 mod machine;
-mod map;
+pub(super) mod map;
 pub(crate) mod plan;
-mod register;
+pub(super) mod register;
 mod tile;
 
 use self::{

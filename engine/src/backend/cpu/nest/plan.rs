@@ -8,7 +8,10 @@ use crate::{
     dtype::DType,
     error::{Error, Result},
     ir::{
-        graph::op::{MapOp, ReduceOp, Scalar},
+        graph::{
+            op::ReduceOp,
+            scalar::{MapOp, Scalar},
+        },
         kernel::{Access, Axis, BufferId, Def, Nest, Value, ValueId},
         local::Window,
     },

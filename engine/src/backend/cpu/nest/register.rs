@@ -3,12 +3,12 @@
 use crate::{
     backend::cpu::{element::Lane, lines::Lines},
     dtype::DType,
-    ir::graph::op::Scalar,
+    ir::graph::scalar::Scalar,
 };
 
 /// Lanes of any one [`Lane`] type.
 #[derive(Clone, Default)]
-pub(super) struct Register {
+pub(crate) struct Register {
     lines: Lines,
     /// How many lanes are valid.
     len: usize,

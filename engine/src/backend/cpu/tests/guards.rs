@@ -29,7 +29,7 @@ fn an_access_outside_a_buffer_is_an_error() {
         |[x, y]| x.matmul(y),
         |[x, y]| y.narrow(0, 0, 1).matmul(x),
         |[x, y]| x.cumsum(0) + y,
-        |[x, y]| y.attention(x, y, crate::trace::tensor::attention::AttentionOptions::new()),
+        |[x, y]| y.attention(x, y, crate::trace::tensor::attention::options::AttentionOptions::new()),
     ];
     for f in functions {
         let mut function = ONE.compile([(); 2].map(|()| input(F32, &numbers(&[20, 20]))), f);

@@ -5,7 +5,7 @@ use ndarray::{Axis, s};
 use super::{Machine, Values, assert_close, einsum, input, list, numbers, rounded, run};
 use crate::{
     dtype::DType::{self, BF16, F16, F32, F64, I32, I64},
-    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+    trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
 };
 
 #[track_caller]

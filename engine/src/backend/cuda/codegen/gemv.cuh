@@ -16,10 +16,6 @@ template <int N, class T> __device__ Vectorised<T, N> stream(const T* from) {
     }
 }
 
-__device__ inline void prefetch_all(const void* from, int bytes) {
-    for (int at = threadIdx.x * 128; at < bytes; at += THREADS * 128) prefetch((const char*)from + at);
-}
-
 // Both buffers start at a multiple of 16 bytes.
 template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
     constexpr int N = 16 / sizeof(T), WHOLE = LEN / N * N;

@@ -10,8 +10,8 @@ use super::{
     source::{CudaSource, emit, is_vectorised},
 };
 use crate::{
+    ir::kernel::VECTOR_LOAD_BYTES,
     ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId},
-    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// The vectorised loads that a thread makes before it uses any.

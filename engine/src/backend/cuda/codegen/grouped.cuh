@@ -17,9 +17,6 @@ template <class T, class Out> struct Gemm {
         out.at(row)[column * out.column_step] = narrow<Out>(sum);
     }
 
-    // Of the result, whose rows are contiguous.
-    __device__ Matrix<Out> corner(ix row, ix column) const { return {out.at(row) + column, out.row_step, 1}; }
-
     template <bool BY_DEPTH> __device__ Gemm within(Span span) const {
         Gemm part = *this;
         if (BY_DEPTH) {

@@ -1,41 +1,31 @@
-//! GEMMs whose extents only the device knows: grouped ones, and plain ones with a size from the data.
+//! Matmuls in groups, whose extents only the device knows.
 
 use shardstep_sharding::Expr;
 
 use super::{
+    gemm::{self, Gemm, Groups},
     gemv::LOADS_IN_FLIGHT,
-    launch::{MOST_BLOCKS, THREADS, WARP},
+    launch::{THREADS, WARP},
     scalar::{held_type, stored_type},
     source::{CudaSource, emit},
-    tensor_cores::{self, PANEL},
 };
 use crate::{
+    ir::kernel::VECTOR_LOAD_BYTES,
     ir::{
         kernel::Axis,
         local::index_along,
-        program::{Grouped, Indices, Matmul, Strided, choice::KernelKind},
+        program::{Buffer, Grouped, Strided, choice::KernelKind},
     },
-    passes::target::VECTOR_LOAD_BYTES,
 };
 
 const ROWS: usize = Grouped::ROWS;
 const COLUMNS: usize = Grouped::COLUMNS;
 const DEPTH: usize = Grouped::DEPTH;
-const WARPGROUP: usize = 4 * WARP;
-const PIPELINE_STAGES: usize = 4;
-/// For a pipeline's barriers, and the rooms through which its warps write.
-const PIPELINE_EXTRA_BYTES: usize = 19 << 10;
 
-/// Writes a plain GEMM as one group of all rows. Gives the number of blocks, unless the selected kind is none of these.
-pub(super) fn write_whole(source: &mut CudaSource, matmul: &Matmul) -> Option<usize> {
-    emit!(source, "const auto span = [&](ix) {{ return Span{{0, {}}}; }};", source.expr(&matmul.shape[ROWS]));
-    Some(write_call(source, matmul, ROWS, &1.into(), [0; 3], None, false)?.min(source.target.blocks()))
-}
-
-/// As [`write_whole`]. A kernel whose groups are settled knows them from its start, and can load constant matrices
-/// while the kernels ahead of it end.
-pub(super) fn write(source: &mut CudaSource, grouped: &Grouped) -> Option<usize> {
-    let Grouped { matmul, dim, groups, steps, starts, ends, lookup } = grouped;
+/// Gives the number of blocks, unless the selected kind is none of these. A kernel whose groups are settled knows them
+/// from its start, and can load constant matrices while the kernels ahead of it end.
+pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffer]) -> Option<usize> {
+    let Grouped { matmul, dim, groups, starts, ends, lookup, .. } = grouped;
     let are_settled = [starts, ends].iter().all(|list| source.choice.early.settled.contains(&list.buffer));
     let early = are_settled && source.is_constant(matmul.rhs.buffer);
     // Without a wait, the L1 cache may hold what was there before.
@@ -43,19 +33,20 @@ pub(super) fn write(source: &mut CudaSource, grouped: &Grouped) -> Option<usize>
     let axes = Axis::over(std::slice::from_ref(groups));
     let [start, end] = [starts, ends].map(|list| format!("(ix){read}{}", source.address(&list.at(&axes))));
     emit!(source, "const auto span = [&](ix {}) {{ return Span{{{start}, {end}}}; }};", axes[0].var);
-    write_call(source, matmul, *dim, groups, *steps, lookup.as_ref(), early)
+    let KernelKind::TiledGemm { .. } = source.choice.kind else {
+        return write_untiled(source, grouped, early);
+    };
+    let (nest, shape) = grouped.tiled(buffers).ok()?;
+    let groups = Some(Groups { by_depth: *dim == DEPTH, are_settled, lookup: lookup.as_ref() });
+    let gemms = [Gemm { nest: &nest, shape, groups }];
+    let fetchers = gemm::share_threads(source, &gemms);
+    source.line("const ix block = blockIdx.x;");
+    Some(gemms[0].write(source, fetchers, source.target.multiprocessors))
 }
 
 /// Each of these templates lets the next kernel start only after its own wait.
-fn write_call(
-    source: &mut CudaSource,
-    matmul: &Matmul,
-    dim: usize,
-    groups: &Expr,
-    steps: [usize; 3],
-    lookup: Option<&Indices>,
-    early: bool,
-) -> Option<usize> {
+fn write_untiled(source: &mut CudaSource, grouped: &Grouped, early: bool) -> Option<usize> {
+    let &Grouped { ref matmul, dim, ref groups, steps, ref lookup, .. } = grouped;
     let (dtype, count) = (source.dtype(matmul.lhs.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
@@ -78,11 +69,6 @@ fn write_call(
     }
     let arguments = format!("{}, span, whole, find", source.expr(groups));
 
-    let tiles = |height: usize, width: usize| {
-        let whole = rows.div_ceil(height);
-        let down = if by_depth || count == 0 { count * whole } else { rows.min(whole + count - 1) };
-        down.saturating_mul(columns.div_ceil(width))
-    };
     Some(match source.choice.kind {
         KernelKind::ScalarGemm => {
             let elements =
@@ -100,35 +86,6 @@ fn write_call(
             source.resident_blocks = 4;
             emit!(source, "grouped_gemv<{element}, {abreast}, {loads}, {early}>({arguments});");
             rows * columns.div_ceil(abreast * THREADS / WARP)
-        }
-        KernelKind::PipelinedGemm { k_major: [left, right] } => {
-            tensor_cores::include(source, &[PANEL]);
-            source.include(include_str!("grouped_tiles.cuh"));
-            source.include(include_str!("grouped_pipeline.cuh"));
-            source.threads = 3 * WARPGROUP;
-            source.reserve_stage(PIPELINE_STAGES * 6 * PANEL * PANEL * dtype.bytes() + PIPELINE_EXTRA_BYTES);
-            let shape = format!("{element}, {by_depth}, {left}, {right}, {PIPELINE_STAGES}");
-            emit!(source, "pipelined_gemm<{shape}>({arguments}, stage);");
-            source.count_to(tiles(2 * PANEL, 4 * PANEL));
-            tiles(2 * PANEL, 4 * PANEL).min(source.target.multiprocessors)
-        }
-        KernelKind::TiledGemm { k_major: [left, right], is_skinny } => {
-            let (warpgroups, most_panels, stages) = match (source.target.warpgroups, is_skinny) {
-                (true, true) => (1, 1, 6),
-                (true, false) => (2, 2, 4),
-                (false, true) => (1, 1, 4),
-                (false, false) => (2, 2, 2),
-            };
-            let panels = columns.div_ceil(PANEL).clamp(1, most_panels);
-            let padding = tensor_cores::include(source, &[PANEL]);
-            source.include(include_str!("grouped_tiles.cuh"));
-            source.threads = warpgroups * WARPGROUP;
-            source.reserve_stage(stages * (warpgroups + panels) * PANEL * (PANEL * dtype.bytes() + padding));
-            let shape = format!("{element}, {by_depth}, {left}, {right}, {panels}, {stages}");
-            emit!(source, "tiled_gemm<{shape}>({arguments}, stage);");
-            let jobs = tiles(warpgroups * PANEL, panels * PANEL);
-            source.count_to(jobs);
-            jobs.min(MOST_BLOCKS)
         }
         _ => return None,
     })

@@ -7,11 +7,11 @@ use super::{
     source::{CudaSource, emit},
 };
 use crate::{
+    ir::kernel::VECTOR_LOAD_BYTES,
     ir::{
         kernel::{Access, Def, Nest},
         size::is_multiple,
     },
-    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// The first cache holds shorter rows anyway. Two of the longest fit a multiprocessor of compute capability 9.0.
@@ -54,7 +54,7 @@ impl KeptRow {
         let (from, start) = (source.address(&self.start), source.expr(&self.start.at));
         source.has_large_stage = true;
         source.reserve_stage(OFFSET + len * dtype.bytes());
-        source.include(include_str!("tensor_cores/fragments.cuh"));
+        source.include(include_str!("tensor_cores/ring.cuh"));
         source.include(include_str!("kept_row.cuh"));
         emit!(source, "keep_row<{len}>(({element}*)(stage + {OFFSET}), {from});");
         emit!(source, "const {element}* const {name} = ({element}*)(stage + {OFFSET}) - ({start});");

@@ -1,14 +1,17 @@
 //! A kernel of several nests, each with its own range of blocks.
 
+use std::collections::BTreeSet;
+
 use super::{
+    gemm::{self, Gemm},
     gemv::Gemv,
     nest::{self, Footprint},
     scalar::stored_type,
     source::{CudaSource, emit},
 };
 use crate::ir::{
-    kernel::{Axis, BufferId, Def, Kernel, MOST_SHARED_BYTES, Nest},
-    program::{Matmul, Program},
+    kernel::{Axis, BufferId, Kernel, MOST_SHARED_BYTES, Nest},
+    program::tiled::TiledMatmul,
 };
 
 /// Blocks of a GEMV for each multiprocessor. They leave room for the next kernel to start its own loads.
@@ -20,20 +23,54 @@ pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
     let nests: Vec<_> = kernel.nests.iter().filter(has_work).map(|nest| (nest, Gemv::of(nest))).collect();
     match kernel.nests[0].vector() {
         Some(vector) => write_prepare(source, kernel, vector),
-        None => source.line("await_earlier_kernels();"),
+        None => {
+            prefetch_constants(source, &kernel.nests);
+            source.line("await_earlier_kernels();");
+        }
     }
-    let bytes = |gemv: &Option<Gemv>| gemv.as_ref().map_or(0, |p| p.bytes(source)).max(1) as f64;
-    let shares: Vec<_> = nests.iter().map(|(_, gemv)| bytes(gemv)).collect();
-    let per_share = (source.target.multiprocessors * GEMV_BLOCKS) as f64 / shares.iter().sum::<f64>();
+    let shares: Vec<_> =
+        nests.iter().map(|(_, gemv)| gemv.as_ref().map_or(0, |gemv| gemv.bytes(source))).collect();
+    share_blocks(source, &shares, source.target.multiprocessors * GEMV_BLOCKS, |source, at, blocks| {
+        match &nests[at] {
+            (_, Some(gemv)) => gemv.write(source, blocks),
+            (nest, None) => nest::write(
+                source,
+                nest,
+                if nests.len() == 1 { Footprint::Kernel } else { Footprint::Device },
+            ),
+        }
+    })
+}
 
+/// The same for nests whose matmuls go to the tensor cores; `None` if one cannot.
+pub(super) fn write_tiled(source: &mut CudaSource, kernel: &Kernel) -> Option<usize> {
+    let gemm = |nest| {
+        let shape = TiledMatmul::of(nest, source.dtype(nest.vector()?)).ok()?;
+        Some(Gemm { nest, shape, groups: None })
+    };
+    let gemms: Vec<_> =
+        kernel.nests.iter().filter(|nest| Axis::points(&nest.outer) > 0).map(gemm).collect::<Option<_>>()?;
+    let fetchers = gemm::share_threads(source, &gemms);
+    let shares: Vec<_> = gemms.iter().map(|gemm| gemm.bytes(source)).collect();
+    let blocks = source.target.multiprocessors;
+    Some(share_blocks(source, &shares, blocks, |source, at, blocks| {
+        gemms[at].write(source, fetchers, blocks)
+    }))
+}
+
+/// Gives each part a range of blocks. `write` is offered its share of `blocks`, and says how many it needs.
+fn share_blocks(
+    source: &mut CudaSource,
+    shares: &[usize],
+    blocks: usize,
+    write: impl Fn(&mut CudaSource, usize, usize) -> usize,
+) -> usize {
+    let per_share = blocks as f64 / shares.iter().map(|&share| share.max(1) as f64).sum::<f64>();
     source.line("ix block = blockIdx.x;");
     let mut total = 0;
-    for (number, ((nest, gemv), share)) in nests.iter().zip(&shares).enumerate() {
+    for (number, &share) in shares.iter().enumerate() {
         emit!(source, "if (block < BLOCKS_{number}) {{");
-        let blocks = match gemv {
-            Some(gemv) => gemv.write(source, ((share * per_share) as usize).max(1)),
-            None => nest::write(source, nest, Footprint::Device),
-        };
+        let blocks = write(source, number, ((share.max(1) as f64 * per_share) as usize).max(1));
         source.define(&format!("BLOCKS_{number}"), blocks);
         source.line("return;");
         source.line("}");
@@ -41,6 +78,20 @@ pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
         total += blocks;
     }
     total
+}
+
+/// Small constants, such as the gains of a norm, set out for the cache before the kernels ahead have ended.
+fn prefetch_constants(source: &mut CudaSource, nests: &[Nest]) {
+    for buffer in BTreeSet::from_iter(nests.iter().flat_map(Nest::reads)) {
+        if source.is_constant(buffer) && source.bytes(buffer) <= MOST_SHARED_BYTES {
+            emit!(
+                source,
+                "if (blockIdx.x < 8) prefetch_all({}, {});",
+                source.parameter(buffer),
+                source.bytes(buffer)
+            );
+        }
+    }
 }
 
 /// Declares `prepare`, which leaves a GEMV's vector in shared memory if it fits there.
@@ -51,11 +102,7 @@ fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
     }
     let len = source.len(vector);
     emit!(source, "__shared__ __align__(16) {} vector[{len}];", stored_type(source.dtype(vector)));
-    for buffer in kernel.prologue.iter().flat_map(Nest::reads) {
-        if source.is_constant(buffer) && source.bytes(buffer) <= MOST_SHARED_BYTES {
-            emit!(source, "prefetch_all({}, {});", source.parameter(buffer), source.bytes(buffer));
-        }
-    }
+    prefetch_constants(source, kernel.prologue.as_slice());
     source.shared = Some(vector);
     source.line("const auto prepare = [&] {");
     match &kernel.prologue {
@@ -67,13 +114,4 @@ fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
     }
     source.line("__syncthreads();");
     source.line("};");
-}
-
-/// A GEMM that no library takes, as a GEMV that treats the rows of one side as vectors.
-pub(super) fn of_matmul(program: &Program, matmul: &Matmul) -> Kernel {
-    let dot = |outer: &[Axis], axes: Vec<Axis>| {
-        let [matrix, vector] = [&matmul.rhs, &matmul.lhs].map(|tensor| tensor.at(&[outer, &axes].concat()));
-        Def::Dot { axes, matrix, vector }
-    };
-    Kernel { prologue: None, nests: vec![matmul.nest(program.buffers[matmul.out.buffer].dtype, dot)] }
 }

@@ -12,13 +12,30 @@ pub(super) const WARP: usize = 32;
 
 pub(super) const MOST_BLOCKS: usize = 1 << 20;
 
+/// The bytes in a line of a panel. A tile in shared memory is made of whole panels.
+pub(crate) const PANEL_BYTES: usize = 128;
+
+/// What one tensor map fetches: `lines` lines at a time of a buffer, which are `width` long and `pitch` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct MappedLines {
+    pub buffer: BufferId,
+    pub pitch: usize,
+    pub width: usize,
+    pub lines: usize,
+    /// Those that one instruction fetches. With several, `width` is a multiple of a panel.
+    pub panels: usize,
+    /// Whether a miss in the L2 cache also fetches the next panel, which helps a kernel that is bound by memory.
+    pub reads_ahead: bool,
+}
+
 /// A kernel's source and how to launch it. Equal instructions on other buffers have equal sources.
 ///
-/// Its parameters are the address of each of `buffers`; of the sizes (`i64`s in device memory); of the
+/// Its parameters are a tensor map for each of `maps`, and the address of each of `buffers`; of the sizes (`i64`s in device memory); of the
 /// status word (an `i32`, which a fault sets to its number plus 1); and of the workspace.
 #[derive(Clone, Debug)]
 pub(crate) struct KernelLaunch {
     pub source: String,
+    pub maps: Vec<MappedLines>,
     pub buffers: Vec<BufferId>,
     pub blocks: u32,
     pub threads: u32,

@@ -5,6 +5,7 @@
 
 mod attention;
 mod columns;
+mod gemm;
 mod gemv;
 mod grouped;
 mod kept_row;
@@ -32,6 +33,7 @@ use self::{
 use crate::{
     error::{Error, Result},
     ir::{
+        kernel::Kernel,
         program::{Action, Program, SetSize, choice::KernelKind, control::LoopTest},
         size::Symbol,
     },
@@ -52,12 +54,14 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         | (_, KernelKind::None | KernelKind::Cpu) => {
             return Err(mismatch());
         }
-        (Action::Kernel(kernel), _) => kernel::write(&mut source, kernel),
-        (Action::Matmul(matmul), KernelKind::Gemv | KernelKind::LibraryGemm) => {
-            kernel::write(&mut source, &kernel::of_matmul(program, matmul))
+        (Action::Kernel(kernel), _) => write_kernel(&mut source, kernel).ok_or_else(mismatch)?,
+        (Action::Matmul(matmul), _) => {
+            let kernel = Kernel { prologue: None, nests: vec![matmul.as_nest(&program.buffers)] };
+            write_kernel(&mut source, &kernel).ok_or_else(mismatch)?
         }
-        (Action::Matmul(matmul), _) => grouped::write_whole(&mut source, matmul).ok_or_else(mismatch)?,
-        (Action::Grouped(grouped), _) => grouped::write(&mut source, grouped).ok_or_else(mismatch)?,
+        (Action::Grouped(grouped), _) => {
+            grouped::write(&mut source, grouped, &program.buffers).ok_or_else(mismatch)?
+        }
         (Action::SetSize(set), _) => set_size(&mut source, set, &program.symbols[set.symbol]),
         (Action::Attend(attend), _) => attention::write(&mut source, attend)
             .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
@@ -68,6 +72,13 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         return Err(mismatch());
     }
     Ok((blocks > 0).then(|| source.finish(blocks)))
+}
+
+fn write_kernel(source: &mut CudaSource, kernel: &Kernel) -> Option<usize> {
+    match source.choice.kind {
+        KernelKind::TiledGemm { .. } | KernelKind::BoundedGemm => kernel::write_tiled(source, kernel),
+        _ => Some(kernel::write(source, kernel)),
+    }
 }
 
 /// The kernel for `test`, which is instruction `index`.

@@ -14,6 +14,8 @@ use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
 const PART: usize = 8 * THREADS;
 /// A thread takes about this many elements of a long row, so that few rows at a time fill the caches.
 const SHARE_OF_ROW: usize = 128;
+const HUGE_ROW: usize = 32 << 10;
+const MOST_THREADS: usize = 1024;
 const FEW_PASSES: usize = 2;
 
 /// What a nest may occupy.
@@ -21,13 +23,15 @@ const FEW_PASSES: usize = 2;
 pub(super) enum Footprint {
     Block,
     Device,
+    /// The device, and no other nest shares its kernel.
+    Kernel,
 }
 
 /// Writes the code for blocks that are numbered by `block`, and gives how many it needs.
 pub(super) fn write(source: &mut CudaSource, nest: &Nest, room: Footprint) -> usize {
-    let enough = if room == Footprint::Device { source.target.blocks() } else { 1 };
+    let enough = if room != Footprint::Block { source.target.blocks() } else { 1 };
     // Short blocks leave no tail. But where a size is far below its bound, most would start only to end.
-    let most = if room == Footprint::Device && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
+    let most = if room != Footprint::Block && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
     let (of_row, of_point): (Vec<_>, Vec<_>) =
         nest.stores.iter().cloned().partition(|(at, _)| nest.is_of_row(at));
     let (passes, stores) = (ReductionLoop::all(nest), Point::new(nest, PointWork::Store(of_point)));
@@ -38,14 +42,18 @@ pub(super) fn write(source: &mut CudaSource, nest: &Nest, room: Footprint) -> us
         stores.write_loop(source, &nest.outer, "(block * THREADS + (ix)threadIdx.x)", blocks * THREADS, busy);
         return blocks;
     }
-    source.reserve_stage(THREADS / WARP * size_of::<f64>());
+    source.reserve_stage(MOST_THREADS / WARP * size_of::<f64>());
     let of_row = (!of_row.is_empty()).then(|| Point::new(nest, PointWork::Store(of_row)));
     let mut rows = RowReductions { nest, passes, stores, of_row };
-    if room == Footprint::Device && columns::suits(nest, &rows.passes) {
+    if room != Footprint::Block && columns::suits(nest, &rows.passes) {
         return columns::write(source, nest, &rows.passes, |source| rows.write_stores(source, 1));
     }
     rows.write_spread(source, enough).unwrap_or_else(|| {
-        let kept = KeptRow::of(source, nest).filter(|_| room == Footprint::Device);
+        let kept = KeptRow::of(source, nest).filter(|_| room != Footprint::Block);
+        // Few rows at a time stay in the L2 cache from one pass to the next.
+        if room == Footprint::Kernel && kept.is_none() && rows.rereads_huge_rows() {
+            source.threads = MOST_THREADS;
+        }
         rows.write(source, enough, most, kept)
     })
 }
@@ -67,8 +75,12 @@ impl RowReductions<'_> {
         most_blocks: usize,
         kept: Option<KeptRow>,
     ) -> usize {
-        let lanes = if kept.is_some() { THREADS } else { self.lanes(enough_blocks) };
-        let groups = THREADS / lanes;
+        let lanes = if kept.is_some() || source.threads > THREADS {
+            source.threads
+        } else {
+            self.lanes(enough_blocks)
+        };
+        let groups = source.threads / lanes;
         let blocks = Axis::points(&self.nest.outer).div_ceil(groups).min(most_blocks);
         let rows = source.points(&self.nest.outer);
         emit!(source, "const ix lane = threadIdx.x % {lanes};");
@@ -85,6 +97,15 @@ impl RowReductions<'_> {
         self.write_stores(source, lanes);
         source.line("}");
         blocks
+    }
+
+    fn rereads_huge_rows(&self) -> bool {
+        let passes = self.passes.len() + usize::from(!self.nest.inner.is_empty());
+        passes > 1
+            && self
+                .passes
+                .iter()
+                .all(|pass| Axis::points(pass.axes) >= HUGE_ROW && !pass.runs_across(&self.nest.outer))
     }
 
     /// The threads in a group: enough to fill the blocks, and to read a row in runs.

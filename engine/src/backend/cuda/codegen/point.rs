@@ -8,15 +8,15 @@ use super::{
     value,
 };
 use crate::{
+    ir::kernel::VECTOR_LOAD_BYTES,
     ir::{
         kernel::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId},
         size::is_multiple,
     },
-    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.
-const MOST_VECTORISED_VALUES: usize = 64;
+const MOST_VECTORISED_VALUES: usize = 80;
 const MOST_IN_PACK: usize = 8;
 
 /// A loop of up to this many turns is unrolled, so that later passes find what it loaded in registers.
@@ -181,6 +181,17 @@ impl<'a> Point<'a> {
 
     /// Does the task at the points of a pack along an axis, from the one that the variables name.
     pub fn write_vectorised(&self, source: &mut CudaSource, pack: Option<(&Axis, usize)>) {
+        self.write_in_phases(source, pack, &[]);
+    }
+
+    /// Writes the body of a GEMM's epilogue. It loads what a pack needs, and returns the function that does the rest,
+    /// given a function `sums(dot, e)` for the value of each of `dots` at each point.
+    pub fn write_epilogue(&self, source: &mut CudaSource, pack: Option<(&Axis, usize)>, dots: &[ValueId]) {
+        self.write_in_phases(source, pack, dots);
+        source.line("};");
+    }
+
+    fn write_in_phases(&self, source: &mut CudaSource, pack: Option<(&Axis, usize)>, dots: &[ValueId]) {
         let packs =
             |access: &Access| pack.is_some_and(|(axis, width)| is_vectorised(&access.at, axis, width));
         let (packed, single): (Vec<_>, Vec<_>) =
@@ -191,6 +202,11 @@ impl<'a> Point<'a> {
             for (id, access) in self.loads().filter(|(_, access)| packs(access)) {
                 emit!(source, "const auto p{id} = load<{width}>({});", source.address(access));
             }
+        }
+        if !dots.is_empty() {
+            source.line("return [=](auto sums) {");
+        }
+        if let Some((axis, width)) = pack {
             for (number, (access, _)) in &packed {
                 emit!(source, "{} s{number}[{width}];", held_type(source.dtype(access.buffer)));
             }
@@ -198,6 +214,9 @@ impl<'a> Point<'a> {
             source.line("#pragma unroll");
             emit!(source, "for (int e = 0; e < {width}; e++) {{");
             emit!(source, "const ix {} = first + e;", axis.var);
+        }
+        for (dot, id) in dots.iter().enumerate() {
+            emit!(source, "const auto v{id} = sums({dot}, {});", if pack.is_some() { "e" } else { "0" });
         }
         for id in rest {
             match &self.nest.values[id].def {
@@ -250,7 +269,8 @@ impl<'a> Point<'a> {
                 Def::Index(at) | Def::Load(Access { at, .. }) => moves(at),
                 Def::Lookup { table, index, .. } => varying[*index] || moves(&table.at),
                 Def::Map(_, operands) => operands.iter().any(|&operand| varying[operand]),
-                Def::Const(_) | Def::Reduce { .. } | Def::Dot { .. } => false,
+                Def::Dot { .. } => true,
+                Def::Const(_) | Def::Reduce { .. } => false,
             });
         }
         varying

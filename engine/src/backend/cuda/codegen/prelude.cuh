@@ -126,10 +126,11 @@ __device__ inline float greater(float a, float b) {
 #endif
 
 // Good to some millionths. Results below the least normal number become 0.
-__device__ inline float quick_exp(float x) {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+__device__ __forceinline__ float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
     return x;
 }
+__device__ inline float quick_exp(float x) { return power_of_two(x * 1.44269504f); }
 __device__ inline float quick_quotient(float a, float b) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
     return mul(a, b);
@@ -187,6 +188,15 @@ __device__ inline void await_earlier_kernels() {
 // Brings a line into the L2 cache. That is coherent, so this is safe while others still write the line.
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+__device__ inline void prefetch_all(const void* from, int bytes) {
+    for (int at = threadIdx.x * 128; at < bytes; at += THREADS * 128) prefetch((const char*)from + at);
+}
+
+struct alignas(64) TensorMap { u64 words[16]; };
+__device__ inline void prefetch(const TensorMap& map) {
+    if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // Combines the values of each group of LANES neighbouring threads, and gives every member the result.
 // All threads of a warp call this together, and all of a block if groups span warps.
 template <int LANES, class T, class Op> __device__ T combine(T value, Op op, char* stage) {
@@ -204,6 +214,14 @@ template <int LANES, class T, class Op> __device__ T combine(T value, Op op, cha
         for (int warp = 1; warp < LANES / 32; warp++) value = op(value, warps[warp]);
     }
     return value;
+}
+
+// Whether this is the last of `count` threads to get here. It resets the counter. Its mates see what the others' mates
+// wrote, if they meet it before and after.
+__device__ inline bool count_arrival(unsigned* counter, unsigned count) {
+    unsigned earlier;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+    return earlier == count - 1;
 }
 
 // Whether this is the last of `blocks` to get here. It sees what the others wrote, and resets the counter.

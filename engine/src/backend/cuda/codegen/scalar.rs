@@ -2,7 +2,10 @@
 
 use crate::{
     dtype::DType,
-    ir::graph::op::{MapOp, ReduceOp, Scalar},
+    ir::graph::{
+        op::ReduceOp,
+        scalar::{MapOp, Scalar},
+    },
 };
 
 /// The type of an element in memory.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use shardstep_sharding::{Atom, Expr, Role, Term};
 
 use super::{
-    launch::{ENTRY, KernelLaunch, THREADS},
+    launch::{ENTRY, KernelLaunch, MappedLines, THREADS},
     scalar::stored_type,
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The workspace starts with this many counters, which are zero between kernels.
-const COUNTERS: usize = 1024;
+pub(super) const COUNTERS: usize = 1024;
 /// Indices are 32 bits wide unless a number can pass this. It leaves room for a loop's last step.
 const NARROW_LIMIT: u64 = 1 << 30;
 
@@ -44,10 +44,11 @@ pub(super) struct CudaSource<'a> {
     pub threads: usize,
     /// How many blocks must find registers on one multiprocessor.
     pub resident_blocks: usize,
-    templates: Vec<&'static str>,
+    templates: Vec<String>,
     constants: String,
     body: String,
     depth: usize,
+    maps: Vec<MappedLines>,
     buffers: Vec<BufferId>,
     sizes: BTreeSet<usize>,
     largest_index: u64,
@@ -68,25 +69,25 @@ impl<'a> CudaSource<'a> {
             shared: None,
             threads: THREADS,
             resident_blocks: 1,
-            templates: vec![include_str!("prelude.cuh")],
+            templates: vec![include_str!("prelude.cuh").into()],
             constants: format!("constexpr bool DEPENDENT_LAUNCH = {};\n", target.dependent_launch),
             body: String::new(),
             depth: 1,
+            maps: Vec::new(),
             buffers: Vec::new(),
             sizes: BTreeSet::new(),
             largest_index: 0,
             stage_bytes: 1,
             has_large_stage: false,
-
             has_lookups: false,
             counters: 0,
             workspace_bytes: 0,
         }
     }
 
-    pub fn include(&mut self, template: &'static str) {
-        if !self.templates.contains(&template) {
-            self.templates.push(template);
+    pub fn include(&mut self, template: &str) {
+        if !self.templates.iter().any(|other| other == template) {
+            self.templates.push(template.into());
         }
     }
 
@@ -126,11 +127,12 @@ impl<'a> CudaSource<'a> {
     /// The parameter that points to a buffer in device memory.
     pub fn parameter(&mut self, buffer: BufferId) -> String {
         self.count_to(self.len(buffer));
-        let number = self.buffers.iter().position(|&other| other == buffer).unwrap_or_else(|| {
-            self.buffers.push(buffer);
-            self.buffers.len() - 1
-        });
-        format!("b{number}")
+        format!("b{}", number_in(&mut self.buffers, buffer))
+    }
+
+    /// The parameter through which the TMA fetches these lines.
+    pub fn tensor_map(&mut self, lines: MappedLines) -> String {
+        format!("m{}", number_in(&mut self.maps, lines))
     }
 
     pub fn pointer(&mut self, buffer: BufferId, at: &Expr) -> String {
@@ -238,9 +240,15 @@ impl<'a> CudaSource<'a> {
         let index = if self.largest_index > NARROW_LIMIT { "long long" } else { "int" };
         let mut source = format!("typedef {index} ix;\ntypedef unsigned {index} ux;\n");
         source += &format!("constexpr int THREADS = {};\n{}\n", self.threads, self.constants);
+        if self.has_large_stage {
+            source += &format!("constexpr int STAGE_BYTES = {};\n", self.stage_bytes);
+        }
         source += &self.templates.join("\n");
         let bounds = format!("__launch_bounds__(THREADS, {})", self.resident_blocks);
         source += &format!("\nextern \"C\" __global__ void {bounds} {ENTRY}(\n");
+        source.extend(
+            (0..self.maps.len()).map(|map| format!("    const __grid_constant__ TensorMap m{map},\n")),
+        );
         for (number, &buffer) in self.buffers.iter().enumerate() {
             let element = stored_type(self.dtype(buffer));
             source += &match self.is_constant(buffer) {
@@ -252,6 +260,7 @@ impl<'a> CudaSource<'a> {
         if !self.choice.triggers_late {
             source += "    trigger_dependent_launch();\n";
         }
+        source.extend((0..self.maps.len()).map(|map| format!("    prefetch(m{map});\n")));
         if self.has_lookups {
             source += "    Lookups own_lookups = {status}, *const lookups = &own_lookups;\n";
         }
@@ -268,6 +277,7 @@ impl<'a> CudaSource<'a> {
         }));
         KernelLaunch {
             source: source + &self.body + "}\n",
+            maps: self.maps,
             buffers: self.buffers,
             blocks: blocks as u32,
             threads: self.threads as u32,
@@ -275,6 +285,14 @@ impl<'a> CudaSource<'a> {
             workspace_bytes: self.workspace_bytes,
         }
     }
+}
+
+/// The position of `item` in `list`, to which it is added unless it is there.
+fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|other| *other == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 /// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one vectorised load.

@@ -13,10 +13,10 @@ use crate::{
         select::select,
         target::{GpuSpec, Processor},
     },
-    trace::{handle::Tensor, tensor::attention::AttentionOptions},
+    trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
 };
 
-const ONLY_ON_9_0: [&str; 2] = ["pipelined_gemm", "keep_row"];
+const ONLY_ON_9_0: [&str; 2] = ["MapLoader", "keep_row"];
 
 fn sources(program: &Program, capability: u32) -> Vec<String> {
     let (target, mut program) = (GpuSpec::new(capability, 132), program.clone());
@@ -45,8 +45,8 @@ fn compile(programs: &[Program], expected: &[&str]) {
 #[test]
 fn a_decode_layer_compiles() {
     compile(
-        &[decode_layer(BF16, 1), decode_layer(F32, 3)],
-        &["stream<8>", "copy_all", "prefetch_all", "attend<"],
+        &[decode_layer(BF16, 1), decode_layer(F32, 3), decode_layer(BF16, 24)],
+        &["stream<8>", "copy_all", "prefetch_all", "attend<", "TiledGemm<bf16, bf16, 2"],
     );
 }
 
@@ -174,10 +174,18 @@ fn attention_lookups_scans_and_scatters_compile() {
         let (table, index) = (t.input([9, 4], F32), t.input([t.n], I64));
         vec![table.index_add(0, index, table.take(0, index).cumsum(1))]
     });
-    let programs = [attention(F16, 1, 128), attention(F64, 4000, 5), indexed];
+    let programs = [attention(F16, 1, 128), attention(BF16, 3, 128), attention(F64, 4000, 5), indexed];
     compile(
         &programs,
-        &["attend<f16", "attend<double", "(unsigned*)workspace", "locate(v", "scatter<", "sum = add"],
+        &[
+            "attend<f16",
+            "flash_attention<bf16",
+            "attend<double",
+            "(unsigned*)workspace",
+            "locate(v",
+            "scatter<",
+            "sum = add",
+        ],
     );
 }
 
@@ -186,18 +194,21 @@ fn attention_and_its_gradients_compile_in_tiles_and_by_rows() {
     let gradients = |dtype, key_width: usize, value_width: usize| {
         program(move |t| {
             let [q, k, v] = [key_width, key_width, value_width].map(|width| t.input((3, t.n, width), dtype));
-            let out = q.attention(k, v, AttentionOptions::new().causal().first_key(t.input([3], I64)));
+            let options = AttentionOptions::new().causal().first_key(t.input([3], I64));
+            let out =
+                q.attention(k, v, if dtype == BF16 { options } else { options.window(9).soft_cap(5.0) });
             out.square().sum(..).grad(&vec![q, k, v])
         })
     };
     let calls = [
-        "in_tiles<bf16, 64, 64, FlashPass::Forward",
-        "in_tiles<f16, 128, 16, FlashPass::DkDv",
+        "flash_attention<bf16",
+        "flash_attention<f16",
+        "flash_attention<float",
+        "MapLoader",
         "by_rows<double",
-        "by_rows<bf16",
     ];
     compile(
-        &[gradients(BF16, 64, 64), gradients(F16, 128, 16), gradients(F64, 5, 70), gradients(BF16, 8, 8)],
+        &[gradients(BF16, 64, 64), gradients(F16, 128, 16), gradients(F64, 5, 70), gradients(F32, 72, 72)],
         &calls,
     );
 }
@@ -230,16 +241,17 @@ fn matmuls_in_groups_and_with_sizes_from_the_data_compile() {
     compile(&[in_turn], &["grouped_gemv<f16, 8, 1, false", "grouped_gemv<f16, 8, 1, true"]);
     compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
     let calls = [
-        "tiled_gemm<bf16, false, true, false, 1",
-        "pipelined_gemm<bf16, true, false, false",
-        "pipelined_gemm<bf16, false, true, true",
-        "tiled_gemm<f16",
-        "scalar_gemm<float, float, true",
+        "TiledGemm<bf16",
+        "TiledGemm<f16",
+        "TiledGemm<float",
+        "GroupsOfRows",
+        "GroupsOfDepth",
+        "scalar_gemm<double, double, true",
         "scatter_integers(",
         "scan(",
         "(i64*)sizes",
     ];
-    compile(&[grouped(BF16, 16), grouped(BF16, 4000), grouped(F32, 9), filtered], &calls);
+    compile(&[grouped(BF16, 16), grouped(BF16, 4000), grouped(F32, 9), grouped(F64, 9), filtered], &calls);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
-        graph::op::MapOp,
+        graph::scalar::MapOp,
         kernel::{Def, Nest, Value, ValueId},
     },
 };

@@ -9,10 +9,7 @@ use super::{
 use crate::{
     ir::{
         dag::NodeId,
-        graph::{
-            Graph, Node,
-            op::{MapOp, Op},
-        },
+        graph::{Graph, Node, op::Op, scalar::MapOp},
         local::volume,
         loops::LoopEdge,
         results::Arity,

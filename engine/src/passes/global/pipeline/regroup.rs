@@ -9,11 +9,7 @@ use shardstep_sharding::Expr;
 use super::assign::Homes;
 use crate::ir::{
     dag::NodeId,
-    graph::{
-        Graph, Node,
-        op::{MapOp, Op},
-        rewrite::Rewrite,
-    },
+    graph::{Graph, Node, op::Op, rewrite::Rewrite, scalar::MapOp},
     loops::LoopEdge,
     provenance::{Phase, Provenance},
 };

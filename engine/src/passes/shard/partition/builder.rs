@@ -10,7 +10,8 @@ use crate::{
         dag::{Guard, NodeId},
         graph::{
             custom::Definition,
-            op::{Attention, MapOp, Op, Scalar},
+            op::{Attention, Op},
+            scalar::{MapOp, Scalar},
         },
         local::{LocalNode, LocalOp, Spot, position},
         provenance::{LoopId, Provenance},
@@ -53,10 +54,10 @@ impl Builder<'_> {
     }
 
     /// Flash attention or its backward op, in which query `i` sees the keys up to `i + reach` if it is causal.
-    pub fn attention(&mut self, options: Attention, reach: Expr, inputs: &[NodeId]) -> Vec<NodeId> {
+    pub fn attention(&mut self, options: &Attention, reach: Expr, inputs: &[NodeId]) -> Vec<NodeId> {
         let shapes = [0, 1, 2].map(|at| &self.nodes[inputs[at]].shape[..]);
         let results = options.results(shapes, self.nodes[inputs[0]].dtype);
-        self.push_producer(LocalOp::Attention(options, reach), inputs, results)
+        self.push_producer(LocalOp::Attention(options.clone(), reach), inputs, results)
     }
 
     /// A tensor of `shape`, whose element at a position is that of `input` at `index(position)`.

@@ -6,7 +6,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::op::{MapOp, ReduceOp},
+        graph::{op::ReduceOp, scalar::MapOp},
     },
 };
 

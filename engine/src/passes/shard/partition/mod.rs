@@ -23,7 +23,7 @@ use crate::{
     error::Result,
     ir::{
         dag::{GraphOutput, Guard, NodeId},
-        graph::op::{MapOp, Op},
+        graph::{op::Op, scalar::MapOp},
         local::{LocalGraph, LocalNode, LocalOp},
         loops::LoopEdge,
         provenance::LoopId,

@@ -7,7 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::{Node, op::MapOp, reshape::runs},
+        graph::{Node, reshape::runs, scalar::MapOp},
         local::{LocalOp, position},
     },
 };

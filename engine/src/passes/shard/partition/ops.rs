@@ -10,7 +10,8 @@ use crate::{
         dag::NodeId,
         graph::{
             Node,
-            op::{Grouping, MapOp, Op, ReduceOp},
+            op::{Grouping, Op, ReduceOp},
+            scalar::MapOp,
         },
         local::{LocalOp, Window, position, widened_from},
     },
@@ -31,7 +32,7 @@ impl Builder<'_> {
         Ok(match &node.op {
             Op::Attention(options) => {
                 let [queries, keys] = [0, 1].map(|at| &operands[at].shape[operands[at].shape.len() - 2]);
-                self.attention(*options, keys - queries, &inputs())
+                self.attention(options, keys - queries, &inputs())
             }
             Op::Ring(ring) => self.ring(ring, &inputs()),
             _ => vec![self.only_result(node, choice, operands)?],

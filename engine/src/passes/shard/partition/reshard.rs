@@ -7,7 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::op::{MapOp, ReduceOp},
+        graph::{op::ReduceOp, scalar::MapOp},
         local::{Exchange, LocalOp, Pattern, Pieces, live_span, volume},
     },
 };

@@ -7,8 +7,11 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::op::{MapOp, Ring},
-        local::{Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, index_along, live_span, storage, volume},
+        graph::{op::Ring, scalar::MapOp},
+        local::{
+            Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, broadcast_view, index_along, live_span,
+            storage, volume,
+        },
     },
 };
 
@@ -32,7 +35,7 @@ impl Builder<'_> {
         let (dtype, mut merged) = (self.nodes[inputs[0]].dtype, Vec::new());
         let wide = dtype.widened();
         self.go_round(ring, inputs, |this, turn| {
-            let new = this.attention(ring.attention, turn.reach, &turn.inputs);
+            let new = this.attention(&ring.attention, turn.reach, &turn.inputs);
             let [old_out, old_sum] = merged[..] else { return merged.extend(new) };
             let top = this.map(MapOp::Max, &[old_sum, new[1]], wide);
             let weights = [old_sum, new[1]].map(|sum| {
@@ -56,7 +59,7 @@ impl Builder<'_> {
         let (ranks, dim) = (self.mesh.sizes()[ring.axis], self.nodes[inputs[0]].shape.len() - 2);
         let (own_keys, mut totals) = (self.stripe(ring, 0).1, Vec::new());
         self.go_round(ring, inputs, |this, turn| {
-            let mut new = this.attention(ring.attention, turn.reach, &turn.inputs);
+            let mut new = this.attention(&ring.attention, turn.reach, &turn.inputs);
             if turn.distance == 0 {
                 return totals.extend(new);
             }
@@ -93,8 +96,11 @@ impl Builder<'_> {
                 shape[dim] = keys.clone();
                 *input = self.spread(rows, shape);
             }
-            if let Some(first) = inputs.get_mut(ring.attention.float_inputs()) {
-                *first = self.rows_before(*first, &owner, ranks);
+            if let Some(first) = ring.attention.first_key() {
+                inputs[first] = self.rows_before(inputs[first], &owner, ranks);
+            }
+            for operand in &mut inputs[ring.attention.first_operand()..] {
+                *operand = self.striped_operand(ring, *operand, &owner, &keys);
             }
             let reach = (self.mesh.coord(ring.axis) - owner + &ring.keys - &ring.queries).div_floor(ranks);
             meet(self, Turn { distance, inputs, reach });
@@ -112,6 +118,28 @@ impl Builder<'_> {
             (&ring.keys - &owner).div_ceil(ranks).at_least(0).at_most(most)
         };
         (owner, keys)
+    }
+
+    /// An operand of the score function, at the `keys` of the stripe of `owner`. Queries that are padding repeat the
+    /// last real one, for which the function is defined.
+    fn striped_operand(&mut self, ring: &Ring, operand: NodeId, owner: &Expr, keys: &Expr) -> NodeId {
+        let (ranks, mut shape) = (self.mesh.sizes()[ring.axis], self.nodes[operand].shape.clone());
+        let (row, column) = (shape.len() - 2, shape.len() - 1);
+        let has_keys = shape[column].known() != Some(1);
+        if has_keys {
+            shape[column] = keys.clone();
+        }
+        let is_padded = ring.queries.div_ceil(ranks) * ranks != ring.queries;
+        let last = (&ring.queries - self.mesh.coord(ring.axis) - 1).at_least(0).div_floor(ranks);
+        self.view(operand, shape, |mut index| {
+            if has_keys {
+                index[column] = &index[column] * ranks + owner;
+            }
+            if is_padded {
+                index[row] = index[row].at_most(last);
+            }
+            index
+        })
     }
 
     /// How many rows of the stripe of `owner` lie before each of `positions`.
@@ -144,16 +172,9 @@ impl Builder<'_> {
         packed
     }
 
-    /// `input` in `shape`, repeated along each dimension in which it has at most one element.
     fn spread(&mut self, input: NodeId, shape: Vec<Expr>) -> NodeId {
-        let is_repeated: Vec<_> = self.nodes[input].shape.iter().map(|extent| extent.bound() <= 1).collect();
-        self.view(input, shape, |index| {
-            index
-                .into_iter()
-                .zip(is_repeated)
-                .map(|(at, is_repeated)| if is_repeated { 0.into() } else { at })
-                .collect()
-        })
+        let view = broadcast_view(&self.nodes[input].shape, &shape);
+        self.push(view, &[input], shape, self.nodes[input].dtype)
     }
 
     /// Sends `input` to the rank that is `by` ahead along `axis`, and gives what arrives, which has `shape`.

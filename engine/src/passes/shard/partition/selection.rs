@@ -7,10 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::{
-            Node,
-            op::{MapOp, ReduceOp},
-        },
+        graph::{Node, op::ReduceOp, scalar::MapOp},
         local::LocalOp,
     },
     passes::global::ragged::symbol_of,

@@ -11,7 +11,8 @@ use crate::{
         dag::NodeId,
         graph::{
             Graph, Node,
-            op::{MapOp, Op, ReduceOp},
+            op::{Op, ReduceOp},
+            scalar::MapOp,
         },
     },
 };

@@ -14,7 +14,7 @@ use crate::{
     backend::cpu::{ahead::Ahead, cores::ELEMENT_WORK, element::Lane, frame::Frame, simd::prefetch_far},
     dtype::{DType, with_dtype},
     error::Result,
-    ir::graph::op::{ReduceOp, Scalar},
+    ir::graph::{op::ReduceOp, scalar::Scalar},
 };
 
 /// The tiles in a part of a long reduction. This fixes the order of a sum, whatever the number of threads.

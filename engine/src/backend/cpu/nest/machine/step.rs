@@ -16,7 +16,7 @@ use crate::{
     },
     dtype::{DType, with_dtype},
     error::{Error, Result},
-    ir::graph::op::{MapOp, Scalar},
+    ir::graph::scalar::{MapOp, Scalar},
 };
 
 impl TileMachine<'_> {

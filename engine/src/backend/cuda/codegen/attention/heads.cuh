@@ -30,3 +30,30 @@ struct Lengths {
         return {most(first - reach, 0), first < least(own.end, keys) ? queries : 0};
     }
 };
+
+// The slots for the user's functions, each of which may be absent:
+//   is_seen(head, query, key)        is the mask
+//   cover(head, queries, keys)       says what the mask shows of those spans
+//   change(head, query, key, score)  is the score function
+struct Absent {};
+template <class Slot> constexpr bool IS_GIVEN = true;
+template <> constexpr bool IS_GIVEN<Absent> = false;
+
+// With its derivative by the score.
+template <class Real> struct ChangedScore { Real score, slope; };
+
+// The bits of a cover, as in `ir/graph/score.rs`.
+constexpr unsigned SHOWS_SOME = 1, HIDES_SOME = 2;
+
+template <int TILE, class OfTile> struct Cover {
+    OfTile of_tile;
+
+    __device__ unsigned operator()(ix head, Span queries, Span keys) const {
+        unsigned bits = 0;
+#pragma unroll 1
+        for (ix down = queries.start / TILE; down * TILE < queries.end; down++)
+#pragma unroll 1
+            for (ix across = keys.start / TILE; across * TILE < keys.end; across++) bits |= of_tile(head, down, across);
+        return bits;
+    }
+};

@@ -7,12 +7,12 @@ use crate::{
         source::{CudaSource, emit},
     },
     dtype::DType,
+    ir::kernel::VECTOR_LOAD_BYTES,
     ir::{
-        graph::op::Scalar,
+        graph::scalar::Scalar,
         kernel::Axis,
         program::{Attend, Strided},
     },
-    passes::target::VECTOR_LOAD_BYTES,
 };
 
 /// The packs of keys that a thread loads, with as many of values, before it uses any.

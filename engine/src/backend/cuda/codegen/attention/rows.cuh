@@ -36,14 +36,23 @@ template <class Real, int WIDTH> struct Spread {
     }
 };
 
-template <class T, int KEY, int VALUE, FlashPass PASS, class Real, class Find>
-__device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real scale, Find find) {
+// The results for the keys are sums over SUMMED heads in a row, of which there are this many `groups`.
+template <class T, int KEY, int VALUE, FlashPass PASS, int SUMMED, class Real, class Find, class IsSeen, class Change>
+__device__ __forceinline__ void attend_by_rows(ix groups, Lengths lengths, Real scale, Find find, IsSeen is_seen, Change change) {
     constexpr bool BY_KEY = PASS == FlashPass::DkDv;
     constexpr int WARPS = THREADS / 32;
     const ix rows = BY_KEY ? lengths.keys : lengths.queries;
+    const auto shows = [&](ix head, ix query, ix key) {
+        if constexpr (IS_GIVEN<IsSeen>) return is_seen(head, query, key);
+        else return true;
+    };
+    const auto changed = [&](ix head, ix query, ix key, Real dot) {
+        if constexpr (IS_GIVEN<Change>) return change(head, query, key, scale * dot);
+        else return ChangedScore<Real>{scale * dot, 1};
+    };
     await_earlier_kernels();
-    for (ix job = (ix)blockIdx.x * WARPS + threadIdx.x / 32; job < heads * rows; job += (ix)gridDim.x * WARPS) {
-        const auto head = find(job / rows);
+    for (ix job = (ix)blockIdx.x * WARPS + threadIdx.x / 32; job < groups * rows; job += (ix)gridDim.x * WARPS) {
+        auto head = find(job / rows * SUMMED);
         const ix row = job % rows;
         const Span others = lengths.met<BY_KEY>({row, row + 1}, head.first_key);
         Spread<Real, KEY> own_first, other_first, of_first;
@@ -52,9 +61,10 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
         if constexpr (PASS == FlashPass::Forward) {
             Real top = -3e38f, total = 0;
             for (ix other = others.start; other < others.end; other++) {
+                if (!shows(job / rows, row, other)) continue;
                 other_first.read(head.k, other);
                 other_second.read(head.v, other);
-                const Real score = scale * own_first.dot(other_first), raised = fmax(top, score);
+                const Real score = changed(job / rows, row, other, own_first.dot(other_first)).score, raised = fmax(top, score);
                 const Real fade = exp(top - raised), weight = exp(score - raised);
                 of_second.scale(fade);
                 of_second.add(weight, other_second);
@@ -66,12 +76,16 @@ __device__ __forceinline__ void attend_by_rows(ix heads, Lengths lengths, Real s
             if (head.second.start && threadIdx.x % 32 == 0) *head.second.at(row) = total == 0 ? UNSEEN : top + log(total);
         } else {
             own_second.read(BY_KEY ? head.v : head.of_out, row);
-            for (ix other = others.start; other < others.end; other++) {
+            for (ix at = 0; at < SUMMED * (others.end - others.start); at++) {
+                const ix other = others.start + at / SUMMED, number = job / rows * SUMMED + at % SUMMED;
+                const ix query = BY_KEY ? other : row, key = BY_KEY ? row : other;
+                if (!shows(number, query, key)) continue;
+                if (SUMMED > 1) head = find(number);
                 other_first.read(BY_KEY ? head.q : head.k, other);
                 other_second.read(BY_KEY ? head.of_out : head.v, other);
-                const ix query = BY_KEY ? other : row;
-                const Real weight = exp(scale * own_first.dot(other_first) - *head.logsumexps.at(query));
-                of_first.add(weight * (own_second.dot(other_second) - *head.dots.at(query)) * scale, other_first);
+                const auto [score, slope] = changed(number, query, key, own_first.dot(other_first));
+                const Real weight = exp(score - *head.logsumexps.at(query));
+                of_first.add(weight * (own_second.dot(other_second) - *head.dots.at(query)) * scale * slope, other_first);
                 if (BY_KEY) of_second.add(weight, other_second);
             }
             of_first.write(head.out, row);

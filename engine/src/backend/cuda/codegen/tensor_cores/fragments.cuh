@@ -3,6 +3,20 @@
 // In a matrix of 8 x 8, lane `l` holds the two elements of row `l / 4` from column `l % 4 * 2`. A left operand of
 // 16 x 16 is four of those, first down and then across. A sum of 16 x 8 is two, one below the other.
 
+// Among each four neighbouring lanes, word `i` of lane `j` changes places with word `j` of lane `i`.
+__device__ __forceinline__ void transpose_in_quads(unsigned (&words)[4]) {
+#pragma unroll
+    for (int gap = 1; gap < 4; gap *= 2)
+#pragma unroll
+        for (int low = 0; low < 4; low++) {
+            if (low & gap) continue;
+            const bool is_upper = threadIdx.x & gap;
+            const unsigned got = __shfl_xor_sync(~0u, is_upper ? words[low] : words[low + gap], gap);
+            words[low] = is_upper ? got : words[low];
+            words[low + gap] = is_upper ? words[low + gap] : got;
+        }
+}
+
 // A warp's 16 rows of sums. A lane has those for which `row(i)` and `column(i)` hold.
 template <int WIDTH> struct Sums {
     static constexpr int COUNT = WIDTH / 2;
@@ -14,73 +28,57 @@ template <int WIDTH> struct Sums {
     static __device__ int row(int i) { return threadIdx.x % 32 / 4 + half(i) * 8; }
     static __device__ int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-    // Writes the rows below `end`, each times its factor, as far as an even number of `columns`.
-    template <class T>
-    __device__ void write(Matrix<T> out, ix first_row, ix end, const float (&factors)[2], ix columns = WIDTH) {
+    // Of the 32 columns from the constant `first` in a lane's row `h`, the 8 from `first + lane % 4 * 8`.
+    template <class T> __device__ __forceinline__ Vectorised<T, 8> pack(int first, int h, float factor = 1) {
+        const auto at = [&](int block, int e) {
+            const int i = first / 2 + block * 4 + h * 2 + e;
+            return i < COUNT ? all[i] * factor : 0;
+        };
+        Vectorised<T, 8> pack;
+        if constexpr (sizeof(T) == 2) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i += 2) {
-            if (!out.start || first_row + row(i) >= end || column(i) >= columns) continue;
-            T* const place = out.at(first_row + row(i), column(i));
-            const float first = all[i] * factors[half(i)], second = all[i + 1] * factors[half(i)];
-            if constexpr (sizeof(T) == sizeof(float)) *(float2*)place = {first, second};
-            else *(unsigned*)place = pair_of<T>(first, second);
+            for (int block = 0; block < 4; block++) pack.pairs[block] = pair_of<T>(at(block, 0), at(block, 1));
+            transpose_in_quads(pack.pairs);
+        } else {
+#pragma unroll
+            for (int e = 0; e < 2; e++) {
+                unsigned words[4];
+#pragma unroll
+                for (int block = 0; block < 4; block++) words[block] = __float_as_uint(at(block, e));
+                transpose_in_quads(words);
+#pragma unroll
+                for (int pair = 0; pair < 4; pair++) pack.set(2 * pair + e, __uint_as_float(words[pair]));
+            }
+        }
+        return pack;
+    }
+
+    // Writes COLUMNS of a lane's row `h`, times `factor`, unless `row` is null. The whole warp calls this.
+    template <int COLUMNS, bool IS_ALIGNED, class T> __device__ __forceinline__ void write(int h, T* row, float factor) {
+#pragma unroll
+        for (int first = 0; first < COLUMNS; first += 32) {
+            const auto values = pack<T>(first, h, factor);
+            const int column = first + threadIdx.x % 4 * 8;
+            if constexpr (IS_ALIGNED) {
+                if (row && column < COLUMNS) store(row + column, values);
+            } else {
+#pragma unroll
+                for (int e = 0; e < 8; e++)
+                    if (row && column + e < COLUMNS) row[column + e] = values[e];
+            }
         }
     }
 };
 
-// A warp's 16 rows of half floats, as left operands.
-template <class T, int WIDTH> struct OwnRows {
-    unsigned blocks[WIDTH / 16][4];
+// A warp's 16 rows of a left operand, which it has computed. Each block is the 32 bytes of a row that one product takes.
+template <class T, int DEPTH> struct Weights {
+    unsigned blocks[DEPTH * sizeof(T) / 32][4];
 
-    // Rows outside `live` are zeros.
-    __device__ void read(Matrix<const T> matrix, ix first_row, Span live) {
-        const int lane = threadIdx.x % 32;
+    __device__ __forceinline__ void round(Sums<DEPTH>& sums) {
 #pragma unroll
-        for (int i = 0; i < WIDTH / 4; i++) {
-            const ix row = first_row + lane / 4 + i % 2 * 8;
-            const bool is_live = row >= live.start && row < live.end;
-            blocks[i / 4][i % 4] = is_live ? *(const unsigned*)matrix.at(row, i / 2 * 8 + lane % 4 * 2) : 0;
+        for (int i = 0; i < sums.COUNT; i++) {
+            if constexpr (sizeof(T) == 4) blocks[i / 4][i % 2 * 2 + i / 2 % 2] = __float_as_uint(sums[i]);
+            else if (i % 2) blocks[i / 8][i / 2 % 4] = pair_of<T>(sums[i - 1], sums[i]);
         }
     }
-
-    __device__ void round(Sums<WIDTH>& sums) {
-#pragma unroll
-        for (int i = 0; i < WIDTH / 4; i++) blocks[i / 4][i % 4] = pair_of<T>(sums[2 * i], sums[2 * i + 1]);
-    }
 };
-
-__device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Loads four matrices of 8 x 8 from shared memory, or their transposes.
-// Lane `l` points to row `l % 8` of matrix `l / 8`.
-template <bool TRANSPOSED> __device__ __forceinline__ void load_four(unsigned (&four)[4], const void* row) {
-    if constexpr (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                     : "r"(shared_address(row)) : "memory");
-}
-
-// Starts a copy of 4 or 16 bytes to shared memory. Unless it `is_live`, it reads nothing, and writes zeros.
-template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const void* from, bool is_live) {
-    const unsigned address = shared_address(to), read = is_live ? BYTES : 0;
-    if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
-}
-
-// Ends a batch of this thread's copies, and waits until at most PENDING batches are unfinished.
-__device__ __forceinline__ void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> __device__ __forceinline__ void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-__device__ __forceinline__ float power_of_two(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-}

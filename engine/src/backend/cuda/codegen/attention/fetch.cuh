@@ -1,0 +1,125 @@
+// The warp of flash attention that chooses the tasks and their steps, and fetches their tiles.
+
+// The steps of one task: every `splits`th run of OTHERS, for each member. Under a causal mask all tiles meet the first
+// keys and the last queries, so they start there, and find in the cache what one of them has fetched.
+template <class Flash> struct Steps {
+    const Flash& flash;
+    Task task;
+    Span others;
+    ix each;
+    // What the mask shows and hides in the 32 steps from `scanned` on.
+    ix scanned = -32;
+    unsigned shown = 0, hidden = 0;
+
+    // Of the tiles of TOGETHER groups, those that meet the most others start first.
+    __device__ Steps(const Flash& flash, ix job) : flash(flash) {
+        const ux tiles = flash.tiles(), whole = (ux)job / SPLITS;
+        const ux first_group = whole / tiles / TOGETHER * TOGETHER, mates = least(TOGETHER, flash.groups - first_group);
+        const ux place = whole - first_group * tiles, tile = BY_KEY ? place / mates : tiles - 1 - place / mates;
+        task = {(ix)(first_group + place % mates), (ix)tile * OWN};
+        task.first_key = flash.find(task.head(0)).first_key;
+        others = flash.met(task, task.first_row, task.first_row + OWN);
+        const ix all = pieces(most(others.end - others.start, 0), OTHERS);
+        // Merging takes as long as some steps.
+        task.split = (ux)job % SPLITS, task.splits = least(most(all / LEAST_SPLIT_STEPS, 1), SPLITS);
+        each = pieces(all - task.split, task.splits);
+    }
+
+    __device__ ix count() const { return each * LOOPED; }
+    __device__ ix member(ix step) const { return (ux)step % LOOPED; }
+    __device__ Span span(ix step) const {
+        const ix run = (ux)step / LOOPED, first = others.start + (task.split + (BY_KEY ? each - 1 - run : run) * task.splits) * OTHERS;
+        return {first, least(first + OTHERS, others.end)};
+    }
+
+    // The first step from `step` on that the mask does not hide; past the last if there is none.
+    __device__ ix next(ix step) {
+        if constexpr (Flash::HAS_MASK)
+            for (; step < count(); step = scanned + 32) {
+                if (step >= scanned + 32) scan(step);
+                if (const unsigned rest = shown >> step - scanned) return step + __ffs(rest) - 1;
+            }
+        return step;
+    }
+
+    __device__ void scan(ix first) {
+        const ix step = first + threadIdx.x % 32, last_row = least(task.first_row + OWN, flash.rows()) - 1;
+        const Span own = {task.position(task.first_row), task.position(last_row) + 1};
+        unsigned cover = 0;
+        if (step < count())
+            cover = flash.cover(task.head(0, member(step)), BY_KEY ? span(step) : own, BY_KEY ? own : span(step));
+        scanned = first, shown = __ballot_sync(~0u, cover & SHOWS_SOME), hidden = __ballot_sync(~0u, cover & HIDES_SOME);
+    }
+};
+
+// `matrix_of` picks the operand from a head. Packed rows lie in several heads, so each is looked up.
+template <int WIDTH, class Flash, class Loader, class Tile, class Pick>
+__device__ __forceinline__ void fetch_own(const Flash& flash, const Task& task, const Loader& loader, Tile& tile, Span rows,
+                                          Barrier& filled, Pick matrix_of) {
+    constexpr int DEPTH = (WIDTH + 15) / 16 * 16;
+    const auto first = matrix_of(flash.find(task.head(0)));
+    const auto locate = [&](auto, ix row, int) { return matrix_of(flash.find(task.head(row))).at(task.position(row)); };
+    if constexpr (PACKED > 1) copy_loader(locate).template fetch<32, OWN_LINES, DEPTH>(tile, 0, 0, first, rows, {0, WIDTH}, filled);
+    else loader.template fetch<32, OWN, DEPTH>(tile, 0, 0, first, rows, {0, WIDTH}, filled);
+}
+
+template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(const Flash& flash, FlashRoom<T>& room) {
+    typename Flash::OwnRing own = {room.own};
+    typename Flash::FirstRing firsts = {room.of_firsts};
+    typename Flash::SecondRing seconds = {room.of_seconds};
+    const int lane = threadIdx.x % 32;
+    const ix jobs = flash.groups * flash.tiles() * SPLITS;
+    const auto after = [&](ix job) -> ix {
+        if (!flash.next_task) return job + gridDim.x;
+        return gridDim.x + __shfl_sync(~0u, lane == 0 ? atomicInc(flash.next_task, jobs - 1) : 0, 0);
+    };
+    for (ix job = blockIdx.x; job < jobs; job = after(job)) {
+        Steps<Flash> steps(flash, job);
+        const Task& task = steps.task;
+        if (task.split >= task.splits) continue;
+        const auto head = flash.find(task.head(0));
+        const Span rows = {task.first_row, least(task.first_row + OWN, flash.rows())};
+        const Span met_by_first = flash.met(task, rows.start, rows.start + 1), met_by_last = flash.met(task, rows.end - 1, rows.end);
+
+        Barrier& filled = own.await_empty();
+        if (lane == 0) room.tasks[own.stage] = task;
+        fetch_own<KEY>(flash, task, flash.own_first, room.own_firsts[own.stage], rows, filled,
+                       [](const auto& head) { return BY_KEY ? head.k : head.q; });
+        if constexpr (HAS_DP)
+            fetch_own<VALUE>(flash, task, flash.own_second, room.own_seconds[own.stage], rows, filled,
+                             [](const auto& head) { return BY_KEY ? head.v : head.of_out; });
+        own.publish();
+
+        // A task that meets nothing has one step without rows.
+        ix step = steps.next(0);
+        do {
+            const bool is_real = step < steps.count();
+            const ix member = is_real ? steps.member(step) : 0;
+            const Span others = is_real ? steps.span(step) : Span{-OTHERS, -OTHERS};
+            const auto other = LOOPED > 1 ? flash.find(task.head(0, member)) : head;
+            const bool is_cut = !is_real || others.start < met_by_last.start ||
+                                others.start + OTHERS > least(met_by_first.end, met_by_last.end);
+            const bool is_masked = Flash::HAS_MASK && is_real && steps.hidden >> step - steps.scanned & 1;
+            step = steps.next(step + 1);
+
+            Barrier& has_first = firsts.await_empty();
+            if (lane == 0) room.steps[firsts.stage] = {others.start, (unsigned)member, is_cut, is_masked, step >= steps.count()};
+            flash.first.template fetch<32, OTHERS, KEY_DEPTH>(room.firsts[firsts.stage], 0, 0, BY_KEY ? other.q : other.k, others, {0, KEY}, has_first);
+            if constexpr (BY_KEY)
+                for (int at = lane; at < OTHERS; at += 32) {
+                    const ix query = others.start + at;
+                    start_copy<4>(room.statistics[firsts.stage].logsumexps + at, other.logsumexps.at(query), query < others.end ? 4 : 0);
+                    start_copy<4>(room.statistics[firsts.stage].dots + at, other.dots.at(query), query < others.end ? 4 : 0);
+                }
+            if constexpr (BY_KEY) has_first.hold_for_copies();
+            firsts.publish();
+            Barrier& has_second = seconds.await_empty();
+            flash.second.template fetch<32, OTHERS, VALUE_DEPTH>(room.seconds[seconds.stage], 0, 0, BY_KEY ? other.of_out : other.v, others, {0, VALUE}, has_second);
+            seconds.publish();
+        } while (step < steps.count());
+    }
+    own.await_empty();
+    if (lane == 0) room.tasks[own.stage].group = -1;
+    own.publish();
+    await_copies();
+}

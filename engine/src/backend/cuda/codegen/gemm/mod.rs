@@ -1,0 +1,219 @@
+//! GEMM on the tensor cores: the call of `gemm.cuh`, with its loaders and with the rest of a nest as its epilogue.
+
+mod tiling;
+
+use self::tiling::{Extents, FULL_TILE, GemmTiling, HALF_TILE};
+use super::{
+    launch::{MappedLines, WARP},
+    point::{Point, PointWork},
+    scalar::stored_type,
+    source::{CudaSource, emit},
+    tensor_cores::{self, FRAGMENT, WARPGROUP},
+};
+use crate::ir::{
+    kernel::{Axis, Nest},
+    program::{
+        Indices,
+        tiled::{TiledMatmul, TiledOperand},
+    },
+};
+
+/// The columns that a lane finishes together.
+const PACK: usize = 8;
+/// So many rows of tiles run together.
+const BAND: usize = 16;
+/// An epilogue of more values is not repeated for each part of a tile, which would take long to compile.
+const SHORT_EPILOGUE: usize = 8;
+
+/// A matmul's groups, as the function `span` gives them. The only axis of its batch counts them.
+#[derive(Clone, Copy)]
+pub(super) struct Groups<'a> {
+    pub by_depth: bool,
+    /// Whether they may be read before the kernels ahead have ended.
+    pub are_settled: bool,
+    /// If given, the left operand is a table, in which these find the rows.
+    pub lookup: Option<&'a Indices>,
+}
+
+pub(super) struct Gemm<'a> {
+    pub nest: &'a Nest,
+    pub shape: TiledMatmul,
+    pub groups: Option<Groups<'a>>,
+}
+
+/// Chooses the threads of a kernel that runs `all`, and gives how many of them fetch.
+pub(super) fn share_threads(source: &mut CudaSource, all: &[Gemm]) -> usize {
+    let is_high = all.iter().any(|gemm| gemm.height(source) > HALF_TILE);
+    let by_tma = all.iter().all(|gemm| gemm.mapped(source, [1; 3]).iter().all(Option::is_some));
+    let fetchers = if by_tma { WARP } else { WARPGROUP * WARP };
+    source.threads = if is_high { 2 } else { 1 } * WARPGROUP * WARP + fetchers;
+    fetchers
+}
+
+impl Gemm<'_> {
+    /// The bytes of the right operands, by which the nests of a kernel share its blocks.
+    pub fn bytes(&self, source: &CudaSource) -> usize {
+        let TiledMatmul { batch, columns, segments, depth, rights, .. } = &self.shape;
+        let counts = [batch, columns, segments, depth].map(|axes| Axis::points(axes));
+        counts
+            .into_iter()
+            .fold(rights.len() * source.dtype(rights[0].start.buffer).bytes(), usize::saturating_mul)
+    }
+
+    fn height(&self, source: &CudaSource) -> usize {
+        let (rows, left) = (Axis::points(&self.shape.rows), &self.shape.left);
+        let likely = match self.groups {
+            // Groups are uneven.
+            Some(Groups { by_depth: false, .. }) => {
+                (2 * rows.div_ceil(Axis::points(&self.shape.batch)) + FRAGMENT).min(rows)
+            }
+            _ => rows,
+        };
+        let unit = if left.is_k_major { 8 } else { tensor_cores::panel(source.dtype(left.start.buffer)) };
+        likely.next_multiple_of(unit).min(FULL_TILE)
+    }
+
+    /// The lines of each operand for tiles of this height, width and depth, where the TMA can fetch them.
+    fn mapped(&self, source: &CudaSource, [height, width, step]: [usize; 3]) -> Vec<Option<MappedLines>> {
+        let TiledMatmul { rows, columns, depth, left, rights, .. } = &self.shape;
+        let lines = |operand: &TiledOperand, own: &[Axis], count: usize| {
+            let (along, lines, taken) =
+                if operand.is_k_major { (&depth[..], count, step) } else { (own, step, count) };
+            let (buffer, width) = (operand.start.buffer, Axis::points(along));
+            // The lines of several products lie between one's panels.
+            let is_stacked = operand.is_k_major && rights.len() > 1 && !std::ptr::eq(operand, left);
+            let panels =
+                if is_stacked { 1 } else { tensor_cores::joined_panels(source.dtype(buffer), width, taken) };
+            let lines = MappedLines {
+                buffer,
+                pitch: operand.pitch,
+                width,
+                lines,
+                panels,
+                reads_ahead: height <= HALF_TILE,
+            };
+            (Axis::are_fixed(along) && tensor_cores::can_map(source, &lines)).then_some(lines)
+        };
+        let rights: Option<Vec<_>> = rights.iter().map(|right| lines(right, columns, width)).collect();
+        let left =
+            lines(left, rows, height).filter(|_| self.groups.is_none_or(|groups| groups.lookup.is_none()));
+        let rights = (0..self.shape.rights.len()).map(|dot| rights.as_ref().map(|all| all[dot]));
+        [left].into_iter().chain(rights).collect()
+    }
+
+    /// Writes the code for at most `most_blocks` blocks, numbered by `block`, and gives how many it needs.
+    pub fn write(&self, source: &mut CudaSource, fetchers: usize, most_blocks: usize) -> usize {
+        let TiledMatmul { batch, rows, columns, segments, depth, left, rights, dots } = &self.shape;
+        let (dtype, height) = (source.dtype(left.start.buffer), self.height(source));
+        let (batches, whole) = (Axis::points(batch), Axis::points(rows).div_ceil(height));
+        let by_rows = self.groups.is_some_and(|groups| !groups.by_depth);
+        let extents = Extents {
+            dtype,
+            dots: dots.len(),
+            height,
+            down: if by_rows {
+                Axis::points(rows).min(whole + batches - 1)
+            } else {
+                batches.saturating_mul(whole)
+            },
+            columns: Axis::points(columns),
+            depth: Axis::points(depth) / if self.groups.is_some() && !by_rows { batches } else { 1 },
+            segments: Axis::points(segments),
+            k_major: [left.is_k_major, rights[0].is_k_major],
+            may_split: !by_rows,
+        };
+        let tiling = extents.tiling(source, most_blocks);
+        let GemmTiling { width, depth: step, stages, splits, tiles, shared_bytes } = tiling;
+        let warps = tiles.saturating_mul(height.div_ceil(FRAGMENT));
+        let counters = if splits > 1 { source.reserve_counters(warps) } else { None };
+        let (splits, counters) = counters.map_or((1, "nullptr".into()), |counters| (splits, counters));
+        let share_bytes =
+            if splits > 1 { warps * splits * FRAGMENT * dots.len() * width * size_of::<f32>() } else { 0 };
+        let shares = source.reserve_workspace(share_bytes);
+        let jobs = tiles.saturating_mul(splits);
+        source.count_to(jobs.max(extents.segments.saturating_mul(Axis::points(depth))));
+        source.reserve_stage(shared_bytes);
+        tensor_cores::include(source, dtype, &[dots.len() * width], &[]);
+
+        self.write_operands(source);
+        let pack = self.write_epilogue(source);
+        let mapped = self.mapped(source, [height, width, step]);
+        let is_streamed = extents.down == 1;
+        let loader = |(at, lines)| tensor_cores::loader(source, lines, at > 0 && is_streamed);
+        let mut loaders: Vec<_> = mapped.into_iter().enumerate().map(loader).collect();
+        if let Some(indices) = self.groups.and_then(|groups| groups.lookup) {
+            source.declare_lookup(
+                "find",
+                &Axis::over(&[rows.iter().map(|axis| &axis.extent).product()])[0],
+                indices,
+            );
+            loaders[0] = "LookedUp<decltype(find)>{find}".into();
+        }
+        source.include(include_str!("gemm.cuh"));
+        let even =
+            format!("EvenParts{{{}}}", [batch, rows, depth].map(|axes| source.points(axes)).join(", "));
+        let parts = match self.groups {
+            None => even,
+            Some(Groups { by_depth: true, .. }) => format!("GroupsOfDepth<decltype(span)>{{{even}, span}}"),
+            Some(_) => format!("GroupsOfRows<decltype(span)>{{{even}, span}}"),
+        };
+        let early = rights.iter().all(|right| source.is_constant(right.start.buffer))
+            && self.groups.is_none_or(|groups| groups.are_settled);
+        let types = [dtype, self.nest.values[dots[0]].dtype].map(stored_type).join(", ");
+        let ([left_k_major, right_k_major], count) = (extents.k_major, dots.len());
+        let band = if self.groups.is_some() { 1 } else { BAND };
+        let is_short = pack == PACK && self.nest.values.len() <= SHORT_EPILOGUE;
+        let blocks = jobs.min(most_blocks);
+        let [live_columns, live_segments] = [columns, segments].map(|axes| source.points(axes));
+        emit!(source, "const decltype({}) right_loaders[] = {{{}}};", loaders[1], loaders[1..].join(", "));
+        emit!(
+            source,
+            "TiledGemm<{types}, {count}, {height}, {width}, {step}, {left_k_major}, {right_k_major}, {fetchers},"
+        );
+        emit!(
+            source,
+            "    {stages}, {splits}, {band}, {is_streamed}, {early}, {pack}, {is_short}>::run(block, {blocks}, {parts},"
+        );
+        emit!(source, "    {live_columns}, {live_segments}, stage, {counters}, (float*){shares},");
+        emit!(source, "    {}, left, right_loaders, right, epilogue);", loaders[0]);
+        blocks
+    }
+
+    fn write_operands(&self, source: &mut CudaSource) {
+        let TiledMatmul { batch, segments, left, rights, .. } = &self.shape;
+        for (name, operands) in
+            [("left = [&](", std::slice::from_ref(left)), ("right = [&](int dot, ", rights)]
+        {
+            emit!(source, "const auto {name}ix batch, ix segment) {{");
+            source.declare_point(batch, "batch");
+            source.declare_point(segments, "segment");
+            for (dot, TiledOperand { start, pitch, .. }) in operands.iter().enumerate().rev() {
+                let condition = if dot > 0 { format!("if (dot == {dot}) ") } else { String::new() };
+                let element = stored_type(source.dtype(start.buffer));
+                emit!(
+                    source,
+                    "{condition}return Matrix<const {element}>{{{}, {pitch}, 1}};",
+                    source.address(start)
+                );
+            }
+            source.line("};");
+        }
+    }
+
+    /// Declares `epilogue`, and gives the number of columns that it takes.
+    fn write_epilogue(&self, source: &mut CudaSource) -> usize {
+        let TiledMatmul { batch, rows, columns, dots, .. } = &self.shape;
+        let point = Point::new(self.nest, PointWork::Store(self.nest.stores.clone()));
+        let pack = columns
+            .last()
+            .map(|axis| (axis, point.width_along(source, axis, PACK)))
+            .filter(|pack| pack.1 > 1);
+        source.line("const auto epilogue = [&](ix batch, ix row, ix column) {");
+        source.declare_point(batch, "batch");
+        source.declare_point(rows, "row");
+        source.declare_point(columns, "column");
+        point.write_epilogue(source, pack, dots);
+        source.line("};");
+        pack.map_or(1, |(_, width)| width)
+    }
+}

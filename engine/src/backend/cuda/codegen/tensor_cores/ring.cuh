@@ -1,0 +1,181 @@
+// Tiles in shared memory, and the rings through which fetching warps hand them to multiplying ones.
+
+__device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// LINES lines of a matrix, in panels of 128 bytes. Within a line, the packs of 16 bytes change places (the swizzle), so
+// that a column lies in all banks. The tensor cores and the TMA know this layout.
+template <class T, int LINES, int WIDTH> struct alignas(1024) Tile {
+    static constexpr int PACK = 16 / sizeof(T), PANEL = 8 * PACK, PANEL_BYTES = LINES * 128;
+    typedef T Element;
+    T panels[(WIDTH + PANEL - 1) / PANEL][LINES][PANEL];
+
+    __device__ T* at(unsigned line, unsigned column) { return &panels[column / PANEL][line][column % PANEL ^ line % 8 * PACK]; }
+};
+
+// An operand of a product, from its row `first` on. If it is K_MAJOR its rows are the tile's lines, and else its columns.
+template <class Tile, bool K_MAJOR> struct Operand {
+    Tile& tile;
+    int first;
+};
+template <bool K_MAJOR, class Tile> __device__ Operand<Tile, K_MAJOR> operand(Tile& tile, int first = 0) { return {tile, first}; }
+
+struct Barrier {
+    u64 state;
+
+    __device__ void expect(unsigned arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    // A whole warp arrives as one.
+    __device__ void arrive() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
+    }
+
+    // Keeps the round open until this thread's copies so far have ended.
+    __device__ void hold_for_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    // Waits for the end of the round with this parity. Only this block's own warps take part, so only a fault in these
+    // templates can pass the limit, which is some seconds at the least.
+    __device__ void await(unsigned parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "try_wait"
+#else
+#define POLL "test_wait"
+#endif
+        asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0; again:"
+                     "mbarrier." POLL ".parity.shared.b64 p, [%0], %1; @p bra ended;"
+                     "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 1 << 28; @p bra again; trap; ended: }"
+                     ::"r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+template <int STAGES> struct RingBarriers {
+    Barrier filled[STAGES], used[STAGES];
+
+    // The block must meet before it uses them.
+    __device__ void start(int fetching_warps, int multiplying_warps) {
+        if (threadIdx.x < STAGES) filled[threadIdx.x].expect(fetching_warps), used[threadIdx.x].expect(multiplying_warps);
+    }
+};
+
+// Lets the TMA and a warpgroup's products see what ordinary instructions have written to shared memory.
+__device__ __forceinline__ void show_writes() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// A warp's place in a ring. With HAS_COPIES, the fetching threads copy themselves, and not only through the TMA.
+template <int STAGES, bool HAS_COPIES> struct Ring {
+    RingBarriers<STAGES>& barriers;
+    unsigned stage = 0, parity = 0;
+
+    __device__ Barrier& await_empty() { return barriers.used[stage].await(parity ^ 1), barriers.filled[stage]; }
+
+    __device__ void publish() {
+        if constexpr (HAS_COPIES) barriers.filled[stage].hold_for_copies();
+        barriers.filled[stage].arrive();
+        advance();
+    }
+
+    // Waits for the next stage, and gives its number.
+    __device__ unsigned take() {
+        const unsigned taken = stage;
+        barriers.filled[stage].await(parity);
+        if constexpr (HAS_COPIES) show_writes();
+        return advance(), taken;
+    }
+
+    __device__ void release(unsigned taken) { barriers.used[taken].arrive(); }
+
+    __device__ void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// Starts a copy of BYTES to shared memory, of which those past `live` are zeros and are not read.
+template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const void* from, unsigned live) {
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live) : "memory");
+}
+
+// A thread must not end before its copies have.
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A loader fills LINES x WIDTH of a tile, from its `line` and `column` on, with the `lines` and `columns` of a matrix
+// whose lines are contiguous and aligned. What lies past those is zeros. All FETCHERS, the last threads, call it.
+
+// `locate(matrix, line, i)` says where a line starts, which is this thread's `i`th of 8, or gives null for zeros.
+template <class Locate> struct CopyLoader {
+    static constexpr bool COPIES = true;
+    Locate locate;
+
+    template <int FETCHERS, int LINES, int WIDTH, class Tile, class T>
+    __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
+                                          Barrier&) const {
+        constexpr int APART = FETCHERS / 8, TOGETHER = LINES < 8 * APART ? (LINES + APART - 1) / APART : 8;
+        const unsigned thread = (threadIdx.x - (THREADS - FETCHERS)) % FETCHERS;
+#pragma unroll 1
+        for (int first = thread / 8; first < LINES; first += TOGETHER * APART) {
+            const T* starts[TOGETHER];
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) {
+                const ix own = lines.start + first + i * APART;
+                starts[i] = own < lines.end ? locate(matrix, own, i) : nullptr;
+            }
+#pragma unroll
+            for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
+                const int at = panel + thread % 8 * Tile::PACK;
+                const unsigned live = least(most(columns.end - columns.start - at, 0), Tile::PACK) * sizeof(T);
+#pragma unroll
+                for (int i = 0; i < TOGETHER; i++)
+                    if (at < WIDTH && (LINES % (TOGETHER * APART) == 0 || first + i * APART < LINES))
+                        start_copy<16>(tile.at(line + first + i * APART, column + at), starts[i] + (columns.start + at),
+                                       starts[i] ? live : 0);
+            }
+        }
+    }
+};
+template <class Locate> __device__ CopyLoader<Locate> copy_loader(Locate locate) { return {locate}; }
+
+struct InLines {
+    template <class T> __device__ const T* operator()(Matrix<const T> matrix, ix line, int) const { return matrix.at(line); }
+};
+
+// The TMA, from compute capability 9.0. `tensor_map.rs` says how the map's coordinates name any lines of the buffer.
+// An instruction fetches JOINED panels. What is READ_ONCE is the first to leave the cache.
+template <class T, int JOINED, bool READ_ONCE> struct MapLoader {
+    static constexpr bool COPIES = false;
+    const TensorMap& map;
+    const T* buffer;
+
+    template <int FETCHERS, int LINES, int WIDTH, class Tile>
+    __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
+                                          Barrier& filled) const {
+        if (threadIdx.x != THREADS - FETCHERS) return;
+        constexpr int PANELS = (WIDTH + Tile::PANEL - 1) / Tile::PANEL, FAR = 1 << 30;
+        u64 policy = 0;
+        if constexpr (READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        const int count = least(most(lines.end - lines.start, 0), LINES);
+        const int end = (u64)(matrix.start - buffer + (lines.start + count) * (i64)matrix.row_step) / Tile::PACK;
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&filled)), "n"(PANELS * LINES * 128) : "memory");
+#pragma unroll
+        for (int p = 0; p < PANELS; p += JOINED) {
+#define FETCH_TILE(HINT, POLICY)                                                                                     \
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT                  \
+                 "[%0], [%1, {%2, %3, %4, %5, %6}], [%7]" POLICY ";"                                                 \
+                 ::"r"(shared_address(tile.at(line, column + p * Tile::PANEL))), "l"(&map),                          \
+                   "r"(JOINED > 1 ? 0 : (int)columns.start + p * Tile::PANEL), "r"(FAR - count),                     \
+                   "r"(JOINED > 1 ? (int)((ux)columns.start / Tile::PANEL) : 0), "r"(FAR), "r"(end),                 \
+                   "r"(shared_address(&filled)), "l"(policy) : "memory")
+            if constexpr (READ_ONCE) FETCH_TILE(".L2::cache_hint", ", %8");
+            else FETCH_TILE("", "");
+        }
+    }
+};
