@@ -4,11 +4,14 @@ import argparse
 import json
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 from peers.shapes import Gpt2
-from programs import Result, build, empty_caches, run, run_peer_script
+from programs import Result, build, empty_caches, run_peer_script
 
 PEERS = {mode: ["torch_train.py", mode] for mode in ("eager", "compile", "autotune")}
 PEERS["jax"] = ["jax_steps.py", "train"]
@@ -18,28 +21,40 @@ UNTIMED_STEPS = 5
 VOCAB = 50257
 
 
+def first_metrics(command: list[str], out: Path) -> list[Result]:
+    """The metrics of the first steps of a run, which is then killed so that it saves no model."""
+    with subprocess.Popen([*command, "--json", "--out", out], stdout=subprocess.PIPE) as process:
+        printed = list(islice(process.stdout or [], STEPS + 1))
+        process.kill()
+    if len(printed) <= STEPS:
+        sys.exit(f"{' '.join(command)} failed")
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()[:STEPS]]
+
+
+def time_training(program: Path, folder: Path, vocab: int, batch: int, length: int, *more: str) -> Result:
+    """Trains the model whose config is in `folder` on random tokens."""
+    ids = random.Random(0).choices(range(vocab), k=batch * length + 1)
+    (folder / "data.jsonl").write_text(json.dumps({"input_ids": ids}))
+    flags = ["--from-scratch", "--device=cuda", "--dtype=bf16", f"--steps={2 * STEPS}", f"--batch={batch}"]
+    flags += [f"--seq-len={length}", "--data", str(folder / "data.jsonl"), *more]
+    with tempfile.TemporaryDirectory() as out:
+        metrics = first_metrics([str(program), "train", "--model", str(folder), *flags], Path(out))
+    seconds = [step["tokens"] / step["tokens_per_second"] for step in metrics]
+    return {
+        "step_ms": round(statistics.median(seconds[UNTIMED_STEPS:]) * 1e3, 2),
+        "first_step_s": round(seconds[0], 2),
+        "peak_gib": round(metrics[-1]["peak_bytes"] / 2**30, 2),
+    }
+
+
 def ours(program: Path, folder: Path, ranks: int, *savings: str) -> Result:
     shape = Gpt2()
     config = {"model_type": "gpt2", "vocab_size": VOCAB, "n_positions": shape.seq}
     config |= {"n_embd": shape.width, "n_head": shape.heads, "n_layer": shape.layers}
     (folder / "config.json").write_text(json.dumps(config))
-    ids = random.Random(0).choices(range(VOCAB), k=shape.batch * shape.seq + 1)
-    (folder / "data.jsonl").write_text(json.dumps({"input_ids": ids}))
-    flags = ["--from-scratch", "--device=cuda", "--dtype=bf16", f"--ranks={ranks}", f"--steps={STEPS}"]
-    flags += [f"--batch={shape.batch}", f"--seq-len={shape.seq}", "--out", str(folder / "run"), "--overwrite"]
-    flags += [f"--{saving}" for saving in savings]
-    run(program, "train", "--model", folder, "--data", folder / "data.jsonl", *flags)
-    metrics = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    seconds = [step["tokens"] / step["tokens_per_second"] for step in metrics]
-    return {
-        "work": "train",
-        "peer": "shardstep",
-        "ranks": ranks,
-        "with": savings,
-        "step_ms": round(statistics.median(seconds[UNTIMED_STEPS:]) * 1e3, 2),
-        "first_step_s": round(seconds[0], 2),
-        "peak_gib": round(metrics[-1]["peak_bytes"] / 2**30, 2),
-    }
+    flags = [f"--ranks={ranks}", *(f"--{saving}" for saving in savings)]
+    figures = time_training(program, folder, VOCAB, shape.batch, shape.seq, *flags)
+    return {"work": "train", "peer": "shardstep", "ranks": ranks, "with": savings} | figures
 
 
 def main() -> None:
