@@ -57,6 +57,7 @@ mod readme {}
 #[doc = include_str!("../docs/api.md")]
 #[doc = include_str!("../docs/replay.md")]
 #[doc = include_str!("../docs/gradients.md")]
+#[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/large.md")]
 #[doc = include_str!("../docs/from-dtensor-or-jax.md")]
