@@ -73,10 +73,11 @@ fn generate(job: &Job, tokens: usize) -> Outcome<(Vec<f32>, [usize; 2])> {
     Ok((values, [middle - start, job.usage().captures - middle]))
 }
 
-fn check_replay(mesh: &str, tokens: usize) {
+/// The prompts' lengths fall in `buckets` buckets.
+fn check_replay(mesh: &str, tokens: usize, buckets: usize) {
     let run = |device, capture| job(device, mesh).capture(capture).run(|job| generate(job, tokens)).unwrap();
     let ((replayed, captures), (direct, none)) = (run(Device::Cuda, true), run(Device::Cuda, false));
-    assert_eq!(captures, [2, 1], "one for each bucket of prompt lengths, and one for all cache lengths");
+    assert_eq!(captures, [buckets, 1], "one for each bucket of prompt lengths, and one for all cache lengths");
     assert_eq!(none, [0, 0]);
     assert!(replayed.iter().map(|x| x.to_bits()).eq(direct.iter().map(|x| x.to_bits())), "on {mesh}");
     assert_close(&replayed, &run(Device::Cpu, true).0);
@@ -101,20 +102,21 @@ fn the_cpu_gives_the_same_on_any_mesh_without_a_capture() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_replay_equals_direct_launch_on_one_rank() {
-    check_replay("tp=1", CONTEXT - 64);
+    // Whole, the matmuls are large enough for our own GEMM, which needs no buckets.
+    check_replay("tp=1", CONTEXT - 64, 1);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_replay_equals_direct_launch_on_threads() {
-    ["tp=2", "tp=3", "tp=4"].iter().for_each(|mesh| check_replay(mesh, 70));
+    ["tp=2", "tp=3", "tp=4"].iter().for_each(|mesh| check_replay(mesh, 70, 2));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 #[cfg(feature = "mpi")]
 fn gpu_replay_equals_direct_launch_under_mpirun() {
-    crate::support::under_mpirun(2, || check_replay("tp=2", 4));
+    crate::support::under_mpirun(2, || check_replay("tp=2", 4, 2));
 }
 
 #[test]

@@ -222,7 +222,8 @@ fn plan_of_a_recurrence(time: usize, dtype: DType) -> Plan {
 
 #[test]
 fn a_long_recurrence_has_the_kernels_of_a_short_one() {
-    let [short, long] = [8, 2048].map(|time| {
+    // With fewer steps, the loops over all states are short enough to share a launch.
+    let [short, long] = [16, 2048].map(|time| {
         let report = report(&plan_of_a_recurrence(time, DType::F32));
         let counts = report["kernels"].as_array().unwrap().iter().map(|row| row["count"].as_u64().unwrap());
         counts.collect::<Vec<_>>()
