@@ -2,7 +2,7 @@
 
 use std::{any::Any, cell::RefCell, collections::HashMap, fmt::Display, rc::Rc, time::Duration};
 
-use shardstep_collectives::{DeviceEndpoint, DeviceGroup, Endpoint, HostGroup, Patience};
+use shardstep_collectives::{DeviceEndpoint, DeviceGroup, Endpoint, HostGroup, Patience, Watch};
 use shardstep_device::Gpu;
 
 use crate::{Error, Options, Result, cores, gpus, job::Seat};
@@ -171,6 +171,11 @@ impl Rank {
     /// Polls until `is_ready`, a failure on any rank, or the deadline. `awaited` words the failure.
     pub fn wait(&self, awaited: impl Display, mut is_ready: impl FnMut() -> Result<bool>) -> Result {
         self.endpoint.wait(|| awaited.to_string(), || Ok(is_ready()?.then_some(())))
+    }
+
+    /// Has every wait check `watched`, and a failure of the job abort it.
+    pub fn watch(&self, watched: Rc<dyn Watch>) {
+        self.endpoint.watch(watched);
     }
 
     /// Holds `value` until all ranks have ended or been told of a failure. Before that, freeing GPU memory

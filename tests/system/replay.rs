@@ -77,7 +77,11 @@ fn generate(job: &Job, tokens: usize) -> Outcome<(Vec<f32>, [usize; 2])> {
 fn check_replay(mesh: &str, tokens: usize, buckets: usize) {
     let run = |device, capture| job(device, mesh).capture(capture).run(|job| generate(job, tokens)).unwrap();
     let ((replayed, captures), (direct, none)) = (run(Device::Cuda, true), run(Device::Cuda, false));
-    assert_eq!(captures, [buckets, 1], "one for each bucket of prompt lengths, and one for all cache lengths");
+    assert_eq!(
+        captures,
+        [buckets, 1],
+        "one for each bucket of prompt lengths, and one for all cache lengths"
+    );
     assert_eq!(none, [0, 0]);
     assert!(replayed.iter().map(|x| x.to_bits()).eq(direct.iter().map(|x| x.to_bits())), "on {mesh}");
     assert_close(&replayed, &run(Device::Cpu, true).0);

@@ -215,6 +215,20 @@ impl CudaExecutable {
     fn has_graphs(&self) -> bool {
         self.regions.iter().any(|region| region.mode == Mode::Captured)
     }
+
+    /// Comes before a graph is destroyed. The driver would wait without a deadline for a loop that still runs in it.
+    fn await_loops(&self) {
+        let has_loops = self.program.instructions.iter().any(|step| step.action.loop_test().is_some());
+        if has_loops && self.variants.iter().any(|variant| variant.capture.is_some()) {
+            self.pool.queue.drain();
+        }
+    }
+}
+
+impl Drop for CudaExecutable {
+    fn drop(&mut self) {
+        self.await_loops();
+    }
 }
 
 impl Executable for CudaExecutable {
@@ -229,6 +243,7 @@ impl Executable for CudaExecutable {
             return Ok(());
         }
         let _span = tracing::info_span!("capture", rank = self.pool.rank.index()).entered();
+        self.await_loops();
         let (at, variant) = (self.addresses(call)?, &mut self.variants[position]);
         variant.capture = None;
         // The pool's own stream orders the frees of blocks, which a capture would swallow.

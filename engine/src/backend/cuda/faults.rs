@@ -2,10 +2,13 @@
 
 use std::{
     cell::RefCell,
+    rc::{Rc, Weak},
     sync::atomic::{AtomicI32, Ordering},
 };
 
+use shardstep_collectives::Watch;
 use shardstep_device::{Address, Gpu, HostMemory};
+use shardstep_launch::Rank;
 
 use crate::error::{Error, Result};
 
@@ -21,8 +24,10 @@ pub(super) struct Faults {
 }
 
 impl Faults {
-    pub fn new(gpu: Gpu) -> Self {
-        Faults { gpu, pages: RefCell::default(), messages: RefCell::default() }
+    pub fn new(gpu: Gpu, rank: &Rank) -> Rc<Self> {
+        let faults = Rc::new(Faults { gpu, pages: RefCell::default(), messages: RefCell::default() });
+        rank.watch(Rc::new(LoopStopper(Rc::downgrade(&faults))));
+        faults
     }
 
     /// The address of the word for a program whose faults have these `messages`.
@@ -50,16 +55,25 @@ impl Faults {
         Ok(())
     }
 
-    /// Ends all loops, which would otherwise run on to their limits with whatever an aborted collective has left.
-    pub fn stop(&self) {
-        for word in 0..self.messages.borrow().len() {
-            self.with_word(word, |status| status.store(STOPPED, Ordering::Release));
-        }
-    }
-
     fn with_word<T>(&self, word: usize, work: impl FnOnce(&AtomicI32) -> T) -> T {
         let page = self.pages.borrow()[word / PAGE_WORDS].as_ptr().cast::<i32>();
         // SAFETY: the word is aligned and inside the page, and the host uses it only as an atomic.
         work(unsafe { AtomicI32::from_ptr(page.add(word % PAGE_WORDS)) })
+    }
+}
+
+/// Ends the loops of a job that has failed, which would otherwise run on to their limits.
+struct LoopStopper(Weak<Faults>);
+
+impl Watch for LoopStopper {
+    fn check(&self) -> shardstep_collectives::Result {
+        Ok(())
+    }
+
+    fn abort(&self) {
+        let Some(faults) = self.0.upgrade() else { return };
+        for word in 0..faults.messages.borrow().len() {
+            faults.with_word(word, |status| status.store(STOPPED, Ordering::Release));
+        }
     }
 }

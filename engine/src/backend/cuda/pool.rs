@@ -26,7 +26,7 @@ pub(super) struct GpuPool {
     pub queue: WorkQueue,
     pub memory: Allocator,
     pub kernels: Kernels,
-    pub faults: Faults,
+    pub faults: Rc<Faults>,
     pub captures: Cell<usize>,
     pub sent_bytes: Cell<u64>,
     pub staging: Staging,
@@ -127,7 +127,7 @@ impl SharedPool {
             memory: Allocator::new(&stream)?,
             queue: WorkQueue::new(rank, stream)?,
             kernels: Kernels::new(gpu)?,
-            faults: Faults::new(gpu),
+            faults: Faults::new(gpu, rank),
             captures: Cell::new(0),
             sent_bytes: Cell::new(0),
             staging: Staging::new(&gpu)?,
@@ -148,11 +148,7 @@ impl Deref for SharedPool {
 
 impl Drop for SharedPool {
     fn drop(&mut self) {
-        if Rc::strong_count(&self.0) > 1 || self.queue.finish().is_ok() {
-            return;
-        }
-        self.faults.stop();
-        if !self.queue.drain() {
+        if Rc::strong_count(&self.0) == 1 && !self.queue.drain() {
             tracing::debug!("the GPU's work did not end, so its memory is not freed");
             mem::forget(self.0.clone());
         }
