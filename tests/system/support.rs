@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use shardstep::{Device, Job, Launch, ndarray::Array2};
+use shardstep::{Device, Job, Launch, Plan, ndarray::Array2};
 
 /// What the work of a rank returns.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -169,4 +169,8 @@ pub fn output_of(command: &mut Command) -> String {
 /// Small whole numbers, on which arithmetic is exact.
 pub fn counting(rows: usize, columns: usize) -> Array2<f32> {
     Array2::from_shape_fn((rows, columns), |(row, column)| (row * columns + column) as f32)
+}
+
+pub fn report(plan: &Plan) -> serde_json::Value {
+    serde_json::from_str(&plan.to_json()).unwrap()
 }

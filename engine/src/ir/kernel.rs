@@ -7,6 +7,7 @@ use super::{
         op::ReduceOp,
         scalar::{MapOp, Scalar},
     },
+    intern::intern,
     local::{Window, index_along, volume},
 };
 use crate::dtype::DType;
@@ -67,6 +68,12 @@ pub(crate) struct Access {
     pub at: Expr,
 }
 
+impl Access {
+    pub fn moves_along(&self, axis: &Axis) -> bool {
+        axis.moves(std::slice::from_ref(&self.at))
+    }
+}
+
 /// How a value is computed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Def {
@@ -117,16 +124,6 @@ pub(crate) struct Value {
     pub def: Def,
 }
 
-impl Value {
-    /// Its position among `values`, to which it is added unless it is there.
-    pub fn intern(self, values: &mut Vec<Value>) -> ValueId {
-        values.iter().position(|other| *other == self).unwrap_or_else(|| {
-            values.push(self);
-            values.len() - 1
-        })
-    }
-}
-
 /// For each point of `outer`: do the reductions; then, for each point of `inner`, do the stores. A store
 /// whose address has no inner variable is done once, and the inner axes are then never empty.
 ///
@@ -152,7 +149,7 @@ impl Nest {
                 .stores
                 .iter()
                 .find(|(access, _)| matches!(&value.def, Def::Load(load) if load == access));
-            moved.push(stored.map_or_else(|| value.intern(&mut self.values), |&(_, id)| id));
+            moved.push(stored.map_or_else(|| intern(&mut self.values, value), |&(_, id)| id));
         }
         self.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
     }

@@ -3,6 +3,7 @@
 pub(crate) mod callback;
 pub(crate) mod dag;
 pub(crate) mod graph;
+pub(crate) mod intern;
 pub(crate) mod kernel;
 pub(crate) mod local;
 pub(crate) mod loops;

@@ -96,7 +96,7 @@ fn the_earliest_activations_are_made_again_beside_their_gradients() {
         out.square().sum(..).grad(&weights)
     });
     let rematerialized = both.instructions.iter().filter(|next| next.action.writes().len() == 2).count();
-    assert!((1..16).contains(&rematerialized), "{both}");
+    assert!((8..16).contains(&rematerialized), "{both}");
     assert!(both.scratch_bytes <= (48 - rematerialized) * 8192 * 2048 * 2, "{both}");
 }
 

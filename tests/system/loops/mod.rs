@@ -13,6 +13,8 @@ use shardstep::{
     ndarray::{ArrayD, IxDyn},
 };
 
+use crate::support::report;
+
 /// Numbers between -1 and 1 without any pattern, which differ with `salt`.
 fn noise(shape: &[usize], salt: u64) -> ArrayD<f64> {
     let mut random = fastrand::Rng::with_seed(salt);
@@ -45,10 +47,6 @@ fn assert_same(found: &[Array], expected: &[Array]) {
     if let Some(difference) = difference(found, expected, 1e-9) {
         panic!("{difference}");
     }
-}
-
-fn report(plan: &Plan) -> serde_json::Value {
-    serde_json::from_str(&plan.to_json()).unwrap()
 }
 
 /// Has the host add the sum of `x` to `log`.

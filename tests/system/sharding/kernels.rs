@@ -6,11 +6,7 @@ mod sweep;
 use serde_json::{Value, json};
 use shardstep::{AttentionOptions, DType, Device, Job, Launch, Plan, Size, Tensor};
 
-use crate::support::on;
-
-fn report(plan: &Plan) -> Value {
-    serde_json::from_str(&plan.to_json()).unwrap()
-}
+use crate::support::{on, report};
 
 fn layers(job: &Job) -> shardstep::Result<Plan> {
     let new = || (Tensor::zeros([512, 256], DType::BF16), Tensor::zeros([256, 256], DType::BF16));

@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use serde_json::Value;
 use shardstep::{DType, Device, Job, Launch, Links, Plan, Size, Tensor, Tree, ndarray::Array2};
 
-use crate::support::{Outcome, assert_fails, collectives, on};
+use crate::support::{Outcome, assert_fails, collectives, on, report};
 
 const WIDTH: usize = 256;
 
@@ -34,10 +34,6 @@ fn plan_within(job: &Job, limit: usize) -> shardstep::Result<Plan> {
         .names(["mlp", "x"])
         .memory_limit(limit)
         .plan(&job.create(Mlp::new).unplaced()?, &input())
-}
-
-fn json(plan: &Plan) -> Value {
-    serde_json::from_str(&plan.to_json()).unwrap()
 }
 
 #[test]
@@ -94,7 +90,7 @@ fn the_users_splits_and_constraints_stand() {
         let step = job.step(|mlp: &Mlp, x: Tensor| mlp.forward(x).shard(0, "tp")).memory_limit(600_000);
         Ok(step.plan(&mlp, &input())?)
     });
-    let plan = json(&plan.unwrap());
+    let plan = report(&plan.unwrap());
     assert_eq!(
         (&plan["inputs"][0]["splits"][0][0], &plan["outputs"][0]["splits"][0][0]),
         (&"dp".into(), &"tp".into())
@@ -109,7 +105,7 @@ fn a_job_that_only_plans_takes_any_mesh_and_sizes_without_a_bound() {
         let plan = step.plan(&mlp, &input())?;
         assert!(plan.to_string().contains("size rows: 0 to 65536, priced at 8"), "{plan}");
         let rates =
-            [0, 1].map(|axis| json(&plan)["mesh"][axis]["bytes_per_second"].as_f64().unwrap().round());
+            [0, 1].map(|axis| report(&plan)["mesh"][axis]["bytes_per_second"].as_f64().unwrap().round());
         assert_eq!(rates, [25e9, 100e9]);
         assert_fails(job.create(Mlp::new).init(0), &["only plans"]);
         assert_fails(step.run(&mlp, &input()), &["holds no data"]);
@@ -124,7 +120,7 @@ fn the_slow_axis_is_avoided() {
     let used = |slow: &str| {
         let links = Links::new().axis(slow, Duration::from_millis(1), 1e8);
         let plan = Launch::new("a=2,b=2").links(links).plan(|job| Ok(plan_within(job, 1_200_000)?));
-        json(&plan.unwrap())["collectives"][0]["axes"].to_string()
+        report(&plan.unwrap())["collectives"][0]["axes"].to_string()
     };
     assert_eq!([used("a"), used("b")], [r#"["b"]"#, r#"["a"]"#]);
 }
@@ -138,7 +134,8 @@ fn check_measured_links(device: Device) {
     let stored: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     assert_eq!(Vec::from_iter(stored["axes"].as_object().unwrap().keys()), ["a", "b"]);
 
-    let plan = json(&Launch::new("a=64").links(links).plan(|job| Ok(plan_within(job, usize::MAX)?)).unwrap());
+    let plan =
+        report(&Launch::new("a=64").links(links).plan(|job| Ok(plan_within(job, usize::MAX)?)).unwrap());
     let [planned, measured] =
         [&plan["mesh"][0], &stored["axes"]["a"]].map(|axis| axis["latency_seconds"].as_f64().unwrap());
     assert!(measured > 0.0 && (planned / measured - 1.0).abs() < 1e-6);
@@ -182,6 +179,6 @@ fn a_plan_warns_of_large_replicas_and_keeps_names_as_text() {
     let (plan, text) = (plan.clone().unwrap(), plan.unwrap().to_string());
     let warnings: Vec<_> = text.lines().filter(|line| line.starts_with("warning")).collect();
     assert!(matches!(warnings[..], [line] if line.contains(file!()) && line.contains("128.0 MiB")), "{text}");
-    assert_eq!(json(&plan)["collectives"][0]["scope"], NAME);
+    assert_eq!(report(&plan)["collectives"][0]["scope"], NAME);
     assert!(!plan.to_html().contains("<script") && plan.to_html().contains("&lt;script&gt;&quot;&amp;"));
 }

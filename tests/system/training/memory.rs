@@ -4,13 +4,10 @@ use serde_json::Value;
 use shardstep::{DType, Device, Launch, Tensor, ndarray::Array2};
 use shardstep_models::{Config, Origin, Trainer, Training};
 
-use super::{
-    plans::{plan, report},
-    values,
-};
+use super::{plans::plan, values};
 use crate::{
     models::{tiny, training::training},
-    support::{assert_fails, on},
+    support::{assert_fails, on, report},
 };
 
 fn bytes(memory: &Value, part: &str) -> f64 {

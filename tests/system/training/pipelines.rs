@@ -11,10 +11,10 @@ use shardstep::{
 
 use super::{
     assert_near,
-    plans::{collectives, plan, report},
+    plans::{collectives, plan},
     values,
 };
-use crate::support::{self, Outcome, assert_fails, counting, on};
+use crate::support::{self, Outcome, assert_fails, counting, on, report};
 
 const LAYERS: usize = 6;
 

@@ -8,7 +8,7 @@ use shardstep_models::{Config, Training};
 
 use crate::{
     models::{json, training::training},
-    support,
+    support::{self, report},
 };
 
 const VOCAB: usize = 32_000;
@@ -23,10 +23,6 @@ pub fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Trainin
     let mut work = Training { dtype: DType::BF16, ..training(rows, 256) };
     change(&mut work);
     Launch::new(mesh).plan(|job| work.plan(job, Config::read(folder.path())?)).unwrap()
-}
-
-pub fn report(plan: &Plan) -> Value {
-    serde_json::from_str(&plan.to_json()).unwrap()
 }
 
 pub fn collectives(plan: &Plan) -> Vec<Value> {

@@ -84,9 +84,10 @@ impl TiledMatmul {
         rights: &[Access],
         dtype: DType,
     ) -> Result<Self, &'static str> {
-        let moves = |access: &Access, axis: &Axis| axis.moves(std::slice::from_ref(&access.at));
         let own_runs = |own: &[&Access], others: &[&Access]| {
-            let is_own = |axis: &&Axis| moves(own[0], axis) && !others.iter().any(|other| moves(other, axis));
+            let is_own = |axis: &&Axis| {
+                own[0].moves_along(axis) && !others.iter().any(|other| other.moves_along(axis))
+            };
             runs(outer.iter().filter(is_own), own)
         };
         let rights: Vec<_> = rights.iter().collect();

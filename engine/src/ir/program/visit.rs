@@ -34,8 +34,7 @@ impl Nest {
     pub fn has_gemm(&self) -> bool {
         self.values.iter().any(|value| {
             let Def::Dot { matrix, vector, .. } = &value.def else { return false };
-            let moves = |axis: &Axis, access: &Access| axis.moves(std::slice::from_ref(&access.at));
-            let own = self.outer.iter().filter(|axis| moves(axis, vector) && !moves(axis, matrix));
+            let own = self.outer.iter().filter(|axis| vector.moves_along(axis) && !matrix.moves_along(axis));
             volume(own.map(|axis| &axis.extent)) > MOST_VECTORS
         })
     }
@@ -48,7 +47,7 @@ impl Nest {
 
     /// Whether a store is made once for all the inner points.
     pub fn is_of_row(&self, store: &Access) -> bool {
-        !self.inner.is_empty() && !self.inner.iter().any(|axis| axis.moves(std::slice::from_ref(&store.at)))
+        !self.inner.is_empty() && !self.inner.iter().any(|axis| store.moves_along(axis))
     }
 
     /// The loops of each reduction.

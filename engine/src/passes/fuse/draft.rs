@@ -6,6 +6,7 @@ use shardstep_sharding::Expr;
 
 use crate::ir::{
     dag::NodeId,
+    intern::intern,
     kernel::{Access, Axis, Nest, Value, ValueId},
     local::{index_along, volume},
 };
@@ -143,7 +144,7 @@ impl Sorter {
     fn place(&mut self, id: ValueId) -> ValueId {
         let Some(mut value) = self.old[id].take() else { return self.placed[&id] };
         value.def.operands_mut().iter_mut().for_each(|operand| *operand = self.place(*operand));
-        let position = value.intern(&mut self.new);
+        let position = intern(&mut self.new, value);
         self.placed.insert(id, position);
         position
     }

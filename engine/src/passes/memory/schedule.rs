@@ -71,7 +71,8 @@ fn shares_loops(host: &Nest, guest: &Nest) -> bool {
     let [own, other] = [host, guest].map(|nest| nest.reductions().next());
     let along = own.unwrap_or(&host.outer).last();
     let is_shared = |value: &&Value| {
-        let is_stream = matches!(&value.def, Def::Load(load) if along.is_some_and(|axis| axis.moves(std::slice::from_ref(&load.at))));
+        let is_stream =
+            matches!(&value.def, Def::Load(load) if along.is_some_and(|axis| load.moves_along(axis)));
         is_stream && host.values.contains(value)
     };
     (&host.outer, &host.inner, own) == (&guest.outer, &guest.inner, other)

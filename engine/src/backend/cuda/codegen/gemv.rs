@@ -9,10 +9,7 @@ use super::{
     scalar::{held_type, rounded},
     source::{CudaSource, emit, is_vectorised},
 };
-use crate::{
-    ir::kernel::VECTOR_LOAD_BYTES,
-    ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, ValueId},
-};
+use crate::ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, VECTOR_LOAD_BYTES, ValueId};
 
 /// The vectorised loads that a thread makes before it uses any.
 pub(super) const LOADS_IN_FLIGHT: usize = 8;
@@ -113,7 +110,7 @@ impl<'a> Gemv<'a> {
         let along_depth =
             |dot: &GemvTerm, n| dot.axes.last().is_some_and(|axis| is_vectorised(&dot.matrix.at, axis, n));
         let along_rows = |dot: &GemvTerm, n| {
-            let alone = |axis: &Axis| n == 1 || !axis.moves(std::slice::from_ref(&dot.vector.at));
+            let alone = |axis: &Axis| n == 1 || !dot.vector.moves_along(axis);
             self.rows.last().is_some_and(|axis| is_vectorised(&dot.matrix.at, axis, n) && alone(axis))
         };
         let in_flight = (LOADS_IN_FLIGHT / self.dots.len()).max(1);
@@ -153,7 +150,7 @@ impl<'a> Gemv<'a> {
 
     fn write_matrix(&self, source: &mut CudaSource, pack: usize, constant: bool) {
         let first = &self.dots[0];
-        let is_read_once = self.rows.iter().all(|axis| axis.moves(std::slice::from_ref(&first.matrix.at)));
+        let is_read_once = self.rows.iter().all(|axis| first.matrix.moves_along(axis));
         let load = if constant && is_read_once { "stream" } else { "load" };
         source.line("const auto matrix = [&](int dot, ix row, ix k) {");
         source.declare_point(&self.rows, "row");

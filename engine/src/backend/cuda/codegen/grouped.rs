@@ -9,13 +9,10 @@ use super::{
     scalar::{held_type, stored_type},
     source::{CudaSource, emit},
 };
-use crate::{
-    ir::kernel::VECTOR_LOAD_BYTES,
-    ir::{
-        kernel::Axis,
-        local::index_along,
-        program::{Buffer, Grouped, Strided, choice::KernelKind},
-    },
+use crate::ir::{
+    kernel::{Axis, VECTOR_LOAD_BYTES},
+    local::index_along,
+    program::{Buffer, Grouped, Strided, choice::KernelKind},
 };
 
 const ROWS: usize = Grouped::ROWS;

@@ -6,12 +6,9 @@ use super::{
     scalar::stored_type,
     source::{CudaSource, emit},
 };
-use crate::{
-    ir::kernel::VECTOR_LOAD_BYTES,
-    ir::{
-        kernel::{Access, Def, Nest},
-        size::is_multiple,
-    },
+use crate::ir::{
+    kernel::{Access, Def, Nest, VECTOR_LOAD_BYTES},
+    size::is_multiple,
 };
 
 /// The first cache holds shorter rows anyway. Two of the longest fit a multiprocessor of compute capability 9.0.

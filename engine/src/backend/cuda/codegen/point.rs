@@ -7,12 +7,9 @@ use super::{
     source::{CudaSource, emit, is_vectorised},
     value,
 };
-use crate::{
-    ir::kernel::VECTOR_LOAD_BYTES,
-    ir::{
-        kernel::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, ValueId},
-        size::is_multiple,
-    },
+use crate::ir::{
+    kernel::{Access, Axis, Def, LEAST_PADDED_ROW, Nest, VECTOR_LOAD_BYTES, ValueId},
+    size::is_multiple,
 };
 
 /// Longer code is not repeated for each point of a pack, as compiling it would take longer than it saves.

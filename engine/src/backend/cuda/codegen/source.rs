@@ -11,6 +11,7 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
+        intern::intern,
         kernel::{Access, Axis, BufferId},
         local::Window,
         program::{ALIGNMENT, Indices, Program, choice::KernelChoice},
@@ -127,12 +128,12 @@ impl<'a> CudaSource<'a> {
     /// The parameter that points to a buffer in device memory.
     pub fn parameter(&mut self, buffer: BufferId) -> String {
         self.count_to(self.len(buffer));
-        format!("b{}", number_in(&mut self.buffers, buffer))
+        format!("b{}", intern(&mut self.buffers, buffer))
     }
 
     /// The parameter through which the TMA fetches these lines.
     pub fn tensor_map(&mut self, lines: MappedLines) -> String {
-        format!("m{}", number_in(&mut self.maps, lines))
+        format!("m{}", intern(&mut self.maps, lines))
     }
 
     pub fn pointer(&mut self, buffer: BufferId, at: &Expr) -> String {
@@ -285,14 +286,6 @@ impl<'a> CudaSource<'a> {
             workspace_bytes: self.workspace_bytes,
         }
     }
-}
-
-/// The position of `item` in `list`, to which it is added unless it is there.
-fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|other| *other == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
 }
 
 /// Whether `count` elements from `at`, along `axis` from a multiple of `count`, are one vectorised load.

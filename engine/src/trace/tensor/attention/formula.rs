@@ -12,6 +12,7 @@ use crate::{
             op::Op,
             score::{Formula, Term},
         },
+        intern::intern,
     },
     trace::{build::is_one, handle::Tensor, marks::MARK, record::with, tracer::Tracer},
 };
@@ -112,10 +113,7 @@ impl Reading<'_> {
             }
             _ => {
                 ensure!(!uses_scores, "a score function must use the scores only elementwise");
-                let (operands, operand) = (&mut self.all.operands, (id, dims.clone()));
-                let position = operands.iter().position(|other| *other == operand).unwrap_or(operands.len());
-                operands.extend((position == operands.len()).then_some(operand));
-                Term::Operand(position)
+                Term::Operand(intern(&mut self.all.operands, (id, dims.clone())))
             }
         };
         self.terms.push((term, node.dtype));

@@ -7,10 +7,9 @@ use crate::{
         source::{CudaSource, emit},
     },
     dtype::DType,
-    ir::kernel::VECTOR_LOAD_BYTES,
     ir::{
         graph::scalar::Scalar,
-        kernel::Axis,
+        kernel::{Axis, VECTOR_LOAD_BYTES},
         program::{Attend, Strided},
     },
 };
