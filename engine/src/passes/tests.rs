@@ -101,6 +101,45 @@ fn the_earliest_activations_are_made_again_beside_their_gradients() {
 }
 
 #[test]
+fn the_earliest_weights_are_cast_again_if_that_frees_much() {
+    let casts = |width: usize| {
+        let both = program(|t| {
+            let weights = Vec::from_iter((0..40).map(|_| t.input([width, width], F32)));
+            let x = t.input([16_384, width], BF16);
+            weights.iter().fold(x, |x, weight| x.matmul(weight.cast(BF16))).square().sum(..).grad(&vec![x])
+        });
+        let backward = both.instructions.iter().filter(|next| next.source.is_backward());
+        backward.flat_map(|next| next.action.reads()).filter(|read| both.inputs[..40].contains(read)).count()
+    };
+    assert!((8..40).contains(&casts(8192)), "{}", casts(8192));
+    assert_eq!(casts(2048), 0);
+}
+
+#[test]
+fn a_lookup_casts_only_the_rows_that_it_takes() {
+    let rows = program(|t| vec![t.input([5000, 64], F32).cast(BF16).take(0, t.input([100], I64))]);
+    assert_eq!((rows.instructions.len(), rows.scratch_bytes), (1, 0), "{rows}");
+}
+
+#[test]
+fn a_norm_of_the_queries_shares_a_nest_with_their_rotation() {
+    let layer = program(|t| {
+        let x = t.input([2, 400, 32], BF16);
+        let project = || Tensor::einsum("btw,wkd->btkd", x, t.input([32, 4, 16], BF16));
+        let q = project().rms_norm(t.input([16], BF16), 1e-5);
+        let q = Tensor::cat([-q.narrow(-1, 8, 8), q.narrow(-1, 0, 8)], -1);
+        let [q, k, v] = [q, project(), project()].map(|heads| heads.transpose(1, 2));
+        vec![Tensor::einsum(
+            "bktd,wkd->btw",
+            q.attention(k, v, AttentionOptions::new()),
+            t.input([32, 4, 16], BF16),
+        )]
+    });
+    // Four matmuls, the norm with the halves, and attention.
+    assert_launches(&layer, 6);
+}
+
+#[test]
 fn a_matmul_in_groups_looks_its_rows_up_itself() {
     let matmuls = program(|t| {
         let rows = t.input([50, 256], BF16).take(0, t.input([400], I64));

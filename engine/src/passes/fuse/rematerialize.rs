@@ -1,7 +1,7 @@
-//! Has a backward pass make an activation or a norm again instead of saving it, where one of its nests reads the same
-//! inputs anyway. That costs only a write. The earliest results go first, as they would be kept the longest.
+//! Has a backward pass make cheap values again instead of saving them, within a small share of the step's time. Those
+//! that would be kept the longest go first.
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use super::{
     postpone::{dependents, parted},
@@ -15,8 +15,10 @@ use crate::{
     },
 };
 
-/// The part of a step's work that those writes may take.
+/// The part of a step's work that this may take.
 const SHARE_OF_TIME: f64 = 0.012;
+/// Further kernels are worth their time only if together they free this many bytes.
+const LEAST_FREED: usize = 1 << 30;
 /// How far the result's readers may move back, to run after that nest.
 const REACH: usize = 16;
 /// Their other operands then wait too, and so may be only this many times as large.
@@ -25,17 +27,20 @@ const MOST_VALUES: usize = 64;
 
 /// Each kernel must have one nest.
 pub(crate) fn rematerialize(mut program: Program) -> Program {
-    let saved = saved_for_matmuls(&program);
-    if saved.is_empty() {
-        return program;
-    }
     let total: f64 = program
         .instructions
         .iter()
         .map(|next| MACHINE.seconds(&program, &next.action) - MACHINE.launch)
         .sum();
-    let mut spare = total * SHARE_OF_TIME;
-    for Saved { buffer, maker, readers } in saved {
+    let spare = beside_gradients(&mut program, total * SHARE_OF_TIME);
+    from_arguments(&mut program, spare);
+    program
+}
+
+/// Makes an activation or a norm again in a nest that reads the same inputs anyway, which costs only a write. Gives
+/// what is left of the `spare` seconds.
+fn beside_gradients(program: &mut Program, mut spare: f64) -> f64 {
+    for Saved { buffer, maker, readers } in saved_for_matmuls(program) {
         let cost = program.buffers[buffer].bytes() as f64 / MACHINE.memory_bytes;
         let made = program.instructions[maker].action.only_nest().filter(|_| cost <= spare);
         let Some(mut guest) = made.and_then(|made| elementwise_form(made, buffer)) else { continue };
@@ -51,33 +56,65 @@ pub(crate) fn rematerialize(mut program: Program) -> Program {
         let is_cheap =
             kept_longer.all(|other| program.buffers[other].len / MOST_LARGER <= program.buffers[buffer].len);
         let Some(&first) = readers.first().filter(|_| is_cheap) else { continue };
-        let Some(host) = host(&program, &guest, first..end.min(first + REACH)) else { continue };
+        let Some(host) = host(program, &guest, first..end.min(first + REACH)) else { continue };
         let span = &program.instructions[first..=host];
-        let moves = dependents(&program, span, |at| readers.contains(&(first + at)));
+        let moves = dependents(program, span, |at| readers.contains(&(first + at)));
         let Some(moves) = moves.filter(|moves| !moves[host - first]) else { continue };
-        let (new, mut nest) = (
-            program.buffers.len(),
-            span[host - first].action.only_nest().cloned().unwrap_or_else(|| guest.clone()),
-        );
-        guest.stores[0].0.buffer = new;
+        let mut nest = span[host - first].action.only_nest().cloned().unwrap_or_else(|| guest.clone());
+        guest.stores[0].0.buffer = program.buffers.len();
         nest.append(guest);
         if nest.values.len() > MOST_VALUES {
             continue;
         }
-        for &reader in &readers {
-            let reads = program.instructions[reader].action.reads_mut().into_iter();
-            reads.filter(|read| **read == buffer).for_each(|read| *read = new);
-        }
-        program.buffers.push(program.buffers[buffer].clone());
+        read_anew(program, buffer, &readers);
         program.instructions[host].action = nest.into();
         let reordered = parted(&program.instructions[first..=host], &moves).concat();
         program.instructions.splice(first..=host, reordered);
         spare -= cost;
     }
-    program
+    spare
 }
 
-/// A buffer that one instruction of a forward pass writes, and that in a backward pass only matmuls read.
+/// Repeats the nests that read only arguments, as the cast of a weight does, just ahead of their readers.
+fn from_arguments(program: &mut Program, mut spare: f64) {
+    let mut chosen = saved_for_matmuls(program);
+    chosen.sort_by_key(|saved| Reverse(saved.readers[0]));
+    chosen.retain(|saved| {
+        let action = &program.instructions[saved.maker].action;
+        let suits = action.only_nest().is_some_and(|nest| {
+            nest.stores.len() == 1 && nest.reads().all(|buffer| program.inputs.contains(&buffer))
+        });
+        let left = Some(spare - MACHINE.seconds(program, action)).filter(|&left| suits && left >= 0.0);
+        left.inspect(|&left| spare = left).is_some()
+    });
+    let freed = chosen.iter().map(|saved| program.buffers[saved.buffer].bytes());
+    if freed.fold(0, usize::saturating_add) < LEAST_FREED {
+        return;
+    }
+    let mut repeats = Vec::new();
+    for Saved { buffer, maker, readers } in chosen {
+        let (mut repeat, new) = (program.instructions[maker].clone(), read_anew(program, buffer, &readers));
+        repeat.source.phase = program.instructions[readers[0]].source.phase;
+        if let Action::Kernel(kernel) = &mut repeat.action {
+            kernel.nests[0].stores[0].0.buffer = new;
+        }
+        repeats.push((readers[0], repeat));
+    }
+    repeats.into_iter().for_each(|(at, repeat)| program.instructions.insert(at, repeat));
+}
+
+/// Adds a buffer like `old`, which the instructions at `readers` then read in its place.
+fn read_anew(program: &mut Program, old: BufferId, readers: &[usize]) -> BufferId {
+    let new = program.buffers.len();
+    program.buffers.push(program.buffers[old].clone());
+    for &reader in readers {
+        let reads = program.instructions[reader].action.reads_mut().into_iter();
+        reads.filter(|read| **read == old).for_each(|read| *read = new);
+    }
+    new
+}
+
+/// A buffer that one instruction of a forward pass writes, and that from some point only matmuls of a backward pass read.
 struct Saved {
     buffer: BufferId,
     maker: usize,
@@ -90,8 +127,11 @@ fn saved_for_matmuls(program: &Program) -> Vec<Saved> {
     let (mut readers, mut is_kept) = (writers.clone(), vec![false; writers.len()]);
     for (at, Instruction { action, source, .. }) in program.instructions.iter().enumerate() {
         action.writes().into_iter().for_each(|buffer| writers[buffer].push(at));
-        if source.is_backward() {
-            action.reads().into_iter().for_each(|buffer| readers[buffer].push(at));
+        for buffer in action.reads() {
+            match source.is_backward() {
+                true => readers[buffer].push(at),
+                false => is_kept[buffer] |= !readers[buffer].is_empty(),
+            }
         }
     }
     for (id, buffer) in program.buffers.iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role};
 
-use super::{rewriter::Rewriter, views::beneath_views};
+use super::{dot_dims::is_fused, policy::stands_apart, rewriter::Rewriter, views::beneath_views};
 use crate::ir::{
     dag::NodeId,
     graph::{
@@ -29,6 +29,7 @@ impl Rewriter {
             None => self
                 .past_concat(node, only_reader)
                 .or_else(|| self.unrolled(node))
+                .or_else(|| self.cast_after_lookup(node, only_reader))
                 .or_else(|| self.transposed_matmul(node, only_reader))
                 .or_else(|| self.added_by_matmul(node, only_reader)),
         }
@@ -70,6 +71,17 @@ impl Rewriter {
         Some(self.with_operands(LocalNode { op, shape: view.shape.clone(), ..matmul.clone() }))
     }
 
+    /// `take` from a table before its cast, if nothing else reads that and the result is smaller.
+    fn cast_after_lookup(&mut self, take: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
+        let (LocalOp::Take { .. }, &[table, index]) = (&take.op, &take.inputs[..]) else { return None };
+        let cast = &self.nodes[table];
+        let suits = cast.op == LocalOp::Map(MapOp::Cast) && volume(&take.shape) < volume(&cast.shape);
+        let table = (suits && only_reader[0]).then(|| cast.inputs[0])?;
+        let (inputs, dtype) = (vec![table, index], self.nodes[table].dtype);
+        let inputs = vec![self.with_operands(LocalNode { inputs, dtype, ..take.clone() })];
+        Some(self.push(LocalNode { op: LocalOp::Map(MapOp::Cast), inputs, ..take.clone() }))
+    }
+
     /// `node` as additions, if it is a sum of a few long rows.
     fn unrolled(&mut self, node: &LocalNode) -> Option<NodeId> {
         let LocalOp::Reduce { op: ReduceOp::Sum, dims } = &node.op else { return None };
@@ -89,12 +101,19 @@ impl Rewriter {
         terms.into_iter().reduce(add)
     }
 
-    /// `view` of a concatenation that only it reads, which moves here to share a kernel with its neighbours.
+    /// `view` of a concatenation that only it reads, which moves here to share a kernel with its neighbours, unless a
+    /// library's matmul would then part it from the reductions that it follows.
     /// Unlike [`Self::past_concat`], this keeps the order of dimensions, which attention passes on to its result.
     fn over_late_concat(&mut self, view: &LocalNode, only_reader: &[bool]) -> Option<NodeId> {
         let input = &self.nodes[view.inputs[0]];
         let concat = (only_reader[0] && matches!(input.op, LocalOp::Concat { .. })).then(|| input.clone())?;
-        let inputs = vec![self.push(concat)];
+        let is_library =
+            |node: &LocalNode| stands_apart(&node.op) && !is_fused(&self.nodes, node, self.processor);
+        let (before, after) = self.nodes.split_at(view.inputs[0]);
+        let mut near = before.iter().rev().take_while(|node| !stands_apart(&node.op));
+        let stays =
+            near.any(|node| matches!(node.op, LocalOp::Reduce { .. })) && after.iter().any(is_library);
+        let inputs = vec![if stays { view.inputs[0] } else { self.push(concat) }];
         Some(self.push(LocalNode { inputs, ..view.clone() }))
     }
 

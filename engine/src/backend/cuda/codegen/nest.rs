@@ -8,12 +8,14 @@ use super::{
     reduction::{BlockReduction, ReductionLoop},
     source::{CudaSource, emit},
 };
-use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, ValueId};
+use crate::ir::kernel::{Axis, LONG_ROW, MANY_ROWS, Nest, VECTOR_LOAD_BYTES, ValueId};
 
 /// The elements of a long reduction that are worth a block of their own.
 const PART: usize = 8 * THREADS;
 /// A thread takes about this many elements of a long row, so that few rows at a time fill the caches.
 const SHARE_OF_ROW: usize = 128;
+/// The half floats of the widest load. A thread takes that many of a short row.
+const PACK: usize = VECTOR_LOAD_BYTES / 2;
 const HUGE_ROW: usize = 32 << 10;
 const MOST_THREADS: usize = 1024;
 const FEW_PASSES: usize = 2;
@@ -118,9 +120,10 @@ impl RowReductions<'_> {
         let to_fill = (enough_blocks * THREADS / rows).clamp(1, most);
         let is_across =
             !self.passes.is_empty() && self.passes.iter().all(|pass| pass.runs_across(&self.nest.outer));
+        let share = if longest.is_multiple_of(PACK) { PACK } else { PACK / 2 };
         let for_runs = match is_across {
             true => 1,
-            false => (longest / 4).clamp(1, WARP).max(THREADS.min(longest / SHARE_OF_ROW)),
+            false => (longest / share).clamp(1, WARP).max(THREADS.min(longest / SHARE_OF_ROW)),
         };
         1 << to_fill.min(longest.max(1)).max(for_runs).ilog2()
     }
