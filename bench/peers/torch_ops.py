@@ -1,6 +1,7 @@
 """Single ops under PyTorch in a CUDA graph: adds its time to each line that the `sweep` example prints.
 
-Attention takes the faster of PyTorch's own choice and cuDNN's kernel, and with a window FlexAttention.
+Attention takes the faster of PyTorch's own choice and cuDNN's kernel, and with a window or documents
+FlexAttention. Its keys and values are never paged.
 """
 
 import json
@@ -22,13 +23,23 @@ Shapes = list[tuple[int, ...]]
 CALLS = 4
 
 
+def is_masked(c: Case) -> bool:
+    return bool(c["window"] or c["documents"])
+
+
 def attention(c: Case) -> tuple[Op, Shapes]:
     queries = 1 if c["decoding"] else c["tokens"]
     keys = (c["batch"], c["key_heads"], c["tokens"], c["width"])
     shapes: Shapes = [(c["batch"], c["heads"], queries, c["width"]), keys, keys]
     grouped = c["heads"] != c["key_heads"]
-    if c["window"]:
-        mask = create_block_mask(lambda b, h, q, k: (k <= q) & (q - k < c["window"]), 1, 1, queries, queries)
+    if is_masked(c):
+        ids = torch.arange(queries, device="cuda") * c["documents"] // queries
+
+        def is_seen(_batch: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            near = (k <= q) & (q - k < c["window"]) if c["window"] else (k <= q) | (not c["causal"])
+            return near & (ids[q] == ids[k]) if c["documents"] else near
+
+        mask = create_block_mask(is_seen, 1, 1, queries, queries)
         flex = torch.compile(flex_attention, dynamic=False)
         return lambda *x: flex(*x, block_mask=mask, enable_gqa=grouped), shapes
     causal = c["causal"] and not c["decoding"]
@@ -91,7 +102,7 @@ def main() -> None:
         for line in map(json.loads, lines):
             case = line["case"]
             times = [microseconds(case, line["copies"], nullcontext())]
-            if case["op"] == "attention" and not case["window"] and not case["f32"]:
+            if case["op"] == "attention" and not is_masked(case) and not case["f32"]:
                 with suppress(RuntimeError):  # cuDNN lacks some shapes.
                     times.append(microseconds(case, line["copies"], sdpa_kernel(SDPBackend.CUDNN_ATTENTION)))
             print(json.dumps(line | {"torch_us": min(times)}), flush=True)

@@ -16,7 +16,8 @@ pub enum Work {
         depth: usize,
         transposed: bool,
     },
-    /// With `decoding`, one query meets all the tokens. A `window` of 0 is none.
+    /// With `decoding`, one query meets all the tokens. Of the last three, 0 is none: a `window`, `documents` of equal
+    /// length, and the tokens in a `page` of a cache whose pages lie out of order.
     Attention {
         batch: usize,
         heads: usize,
@@ -28,6 +29,10 @@ pub enum Work {
         decoding: bool,
         #[serde(default)]
         window: usize,
+        #[serde(default)]
+        documents: usize,
+        #[serde(default)]
+        page: usize,
     },
     RmsNorm {
         rows: usize,
@@ -95,6 +100,8 @@ impl Work {
                     causal: decoding || random.bool(),
                     decoding,
                     window: 0,
+                    documents: 0,
+                    page: 0,
                 }
             }
             6 => Work::RmsNorm { rows, width },
@@ -123,9 +130,12 @@ impl Work {
                 let weight = if transposed { vec![columns, depth] } else { vec![depth, columns] };
                 vec![vec![batch, 0, depth], weight, vec![batch, 0, columns]]
             }
-            Work::Attention { batch, heads, key_heads, width, decoding, .. } => {
-                let (queries, keys) =
-                    (vec![batch, heads, decoding.into(), width], vec![batch, key_heads, 0, width]);
+            Work::Attention { batch, heads, key_heads, tokens, width, decoding, page, .. } => {
+                let queries = vec![batch, heads, decoding.into(), width];
+                let keys = match page {
+                    0 => vec![batch, key_heads, 0, width],
+                    _ => vec![batch * tokens.div_ceil(page), page, key_heads, width],
+                };
                 vec![queries.clone(), keys.clone(), keys, queries]
             }
             Work::RmsNorm { width, .. } => vec![vec![0, width], vec![width], vec![0, width]],
@@ -140,9 +150,28 @@ impl Work {
             Work::Matmul { transposed, .. } => {
                 x[0].matmul(if transposed { x[1].transpose(0, 1) } else { x[1] })
             }
-            Work::Attention { causal, window, .. } => {
-                let options = if causal { AttentionOptions::new().causal() } else { AttentionOptions::new() };
-                x[0].attention(x[1], x[2], if window > 0 { options.window(window) } else { options })
+            Work::Attention { batch, key_heads, tokens, width, causal, window, documents, page, .. } => {
+                let mut options =
+                    if causal { AttentionOptions::new().causal() } else { AttentionOptions::new() };
+                if window > 0 {
+                    options = options.window(window);
+                }
+                if documents > 0 {
+                    options = options.documents(Tensor::arange(x[1].dim(2)) * documents / tokens);
+                }
+                let read = |cache: Tensor| {
+                    let pages =
+                        Tensor::arange(cache.dim(0)).reshape([tokens.div_ceil(page), batch]).transpose(0, 1);
+                    let rows = cache.take(0, pages).reshape([
+                        batch,
+                        tokens.next_multiple_of(page),
+                        key_heads,
+                        width,
+                    ]);
+                    rows.narrow(1, 0, tokens).transpose(1, 2)
+                };
+                let [keys, values] = [x[1], x[2]].map(|cache| if page > 0 { read(cache) } else { cache });
+                x[0].attention(keys, values, options)
             }
             Work::RmsNorm { .. } => x[0].rms_norm(x[1], 1e-5),
             Work::LayerNorm { .. } => x[0].layer_norm(x[1], x[2], 1e-5),

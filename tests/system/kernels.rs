@@ -242,6 +242,65 @@ const GROUPS: &[Case] = &[
     }),
 ];
 
+/// Weights that the matmul computes as it loads them.
+fn scaled(x: &[Tensor], weight: usize) -> Tensor {
+    (x[weight].cast(DType::F32) * x[x.len() - 1].cast(DType::F32) + 0.125).cast(x[0].dtype())
+}
+
+/// Attention on caches of 256 pages, `[page, token, head, width]`. A single one has keys and values side by side.
+fn attend_in_pages(x: &[Tensor], live: Dim, options: AttentionOptions) -> Tensor {
+    let (batch, count) = (x[0].dim(0), (x[1].dim(1) + BOUND - 1) / x[1].dim(1));
+    let pages = ((Tensor::arange(batch * count) * 37) & 255).reshape([batch, count]);
+    let tokens = |cache: Tensor| {
+        let rows = cache.take(0, pages).reshape([batch, count * cache.dim(1), cache.dim(2), cache.dim(3)]);
+        rows.narrow(1, 0, live).transpose(1, 2)
+    };
+    let [keys, values] = match x {
+        [_, keys, values] => [*keys, *values].map(tokens),
+        _ => {
+            let both = tokens(x[1]);
+            [0.into(), x[0].dim(3)].map(|start| both.narrow(3, start, x[0].dim(3)))
+        }
+    };
+    (x[0] * 8.0).attention(keys, values, options.causal())
+}
+
+const SLOTS: &[Case] = &[
+    ("scaled weights, one row", &[&[1, 1024], &[520, 1024], &[520, 1]], |x, _| by_rows(x[0], scaled(x, 1))),
+    ("scaled columns, two rows", &[&[2, 200], &[200, 328], &[328]], |x, _| x[0].matmul(scaled(x, 1))),
+    ("scaled weights, gated", &[&[37, 264], &[328, 264], &[328, 264], &[328, 1]], |x, _| {
+        by_rows(x[0], scaled(x, 1)).silu() * by_rows(x[0], x[2])
+    }),
+    ("scaled columns", &[&[100, 200], &[200, 328], &[328]], |x, _| x[0].matmul(scaled(x, 1))),
+    ("a live part of scaled weights", &[&[9, BOUND], &[70, BOUND], &[BOUND]], |x, n| {
+        by_rows(x[0].narrow(1, 0, n), scaled(x, 1).narrow(1, 0, n))
+    }),
+    ("scaled live rows", &[&[24, 72], &[2, BOUND, 72], &[72]], |x, n| {
+        scaled(&[x[0], x[1].narrow(1, 0, n), x[2]], 1).matmul(x[0].transpose(0, 1))
+    }),
+    ("weights that are looked up", &[&[12, 136], &[256, 136]], |x, n| {
+        by_rows(x[0], x[1].take(0, (Tensor::arange(n) * 37) & 255))
+    }),
+    ("a depth that is looked up", &[&[12, BOUND], &[256, 136]], |x, n| {
+        x[0].narrow(1, 0, n).matmul(x[1].take(0, (Tensor::arange(n) * 37) & 255))
+    }),
+    ("filtered rows", &[&[BOUND, 200], &[200, 328]], |x, n| {
+        x[0].filter(0, (Tensor::arange(BOUND) * 7 / 8).lt(n), None).matmul(x[1])
+    }),
+    ("one query in pages", &[&[1, 4, 1, 64], &[256, 16, 2, 64], &[256, 16, 2, 32]], |x, n| {
+        attend_in_pages(x, n, AttentionOptions::new())
+    }),
+    ("a batch in pages", &[&[5, 8, 1, 128], &[256, 16, 2, 256]], |x, n| {
+        attend_in_pages(x, n, AttentionOptions::new())
+    }),
+    ("a prompt in single tokens", &[&[1, 2, 150, 72], &[256, 1, 1, 72], &[256, 1, 1, 72]], |x, n| {
+        attend_in_pages(x, n, AttentionOptions::new())
+    }),
+    ("a window on odd pages", &[&[1, 1, 2, 24], &[256, 7, 1, 48]], |x, n| {
+        attend_in_pages(x, n, AttentionOptions::new().window(100))
+    }),
+];
+
 /// The result of each case at each live size, from inputs that are rounded to `stored`.
 fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) -> Outcome<Vec<ArrayD<f64>>> {
     let input = |shape: &&[usize]| (Tensor::uniform(*shape) - 0.5).cast(stored).cast(computed);
@@ -276,7 +335,7 @@ fn check(device: Device, cases: &'static [Case], types: &[(DType, f64)]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS]
+    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS, SLOTS]
         .into_iter()
         .for_each(|cases| check(Device::Cpu, cases, &TYPES));
 }
@@ -293,12 +352,18 @@ fn gpu_long_attention_on_one_rank() {
     [ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases, &TYPES));
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_load_slots_on_one_rank() {
+    check(Device::Cuda, SLOTS, &TYPES);
+}
+
 /// Cards before compute capability 9.0, and after it, multiply warp by warp and load without the TMA.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_kernels_of_other_cards_on_one_rank() {
     if env::var_os("SHARDSTEP_CAPABILITY").is_some() {
-        return [TILES, GROUPS, ATTENTION, GRADIENTS]
+        return [TILES, GROUPS, ATTENTION, GRADIENTS, SLOTS]
             .into_iter()
             .for_each(|cases| check(Device::Cuda, cases, &TYPES[1..]));
     }

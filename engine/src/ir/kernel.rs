@@ -154,6 +154,22 @@ impl Nest {
         self.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
     }
 
+    /// For each value, whether it changes along `axis`.
+    pub fn varying(&self, axis: &Axis) -> Vec<bool> {
+        let moves = |expr: &Expr| axis.moves(std::slice::from_ref(expr));
+        let mut varying: Vec<bool> = Vec::new();
+        for value in &self.values {
+            varying.push(match &value.def {
+                Def::Index(at) | Def::Load(Access { at, .. }) => moves(at),
+                Def::Lookup { table, index, .. } => varying[*index] || moves(&table.at),
+                Def::Map(_, operands) => operands.iter().any(|&operand| varying[operand]),
+                Def::Dot { .. } => true,
+                Def::Const(_) | Def::Reduce { .. } => false,
+            });
+        }
+        varying
+    }
+
     /// Whether `other` is the address `at` of an inner point, or that address as one of the reductions names it.
     pub fn is_same_element(&self, at: &Expr, other: &Expr) -> bool {
         other == at || self.reductions().any(|axes| *other == self.in_reduction(at, axes))
@@ -167,11 +183,13 @@ impl Nest {
 }
 
 /// One launch.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
     /// Makes the vector of the matmuls in `nests`, in a buffer that nothing else reads. A GPU repeats it
     /// in each block and keeps the vector in shared memory; the CPU runs it first.
     pub prologue: Option<Nest>,
+    /// The load slots that stand for matrices of those matmuls.
+    pub slots: Vec<Nest>,
     /// Independent of each other.
     pub nests: Vec<Nest>,
 }

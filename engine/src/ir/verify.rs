@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::{
     dag::{Dag, DagNode},
     graph::{Graph, Node, factors, op::Op, scalar::MapOp},
-    kernel::{Def, Nest},
+    kernel::{Def, Kernel, Nest},
     local::{LocalGraph, LocalNode, LocalOp},
     loops::Looping,
     program::{Action, Buffer, Program},
@@ -140,8 +140,9 @@ impl Verify for LocalGraph {
 impl Verify for Program {
     fn verify(&self) -> Finding {
         self.instructions.iter().try_for_each(|instruction| {
-            let Action::Kernel(kernel) = &instruction.action else { return Ok(()) };
-            let checked = kernel.all_nests().try_for_each(|nest| is_well_typed(nest, &self.buffers));
+            let kernel = if let Action::Kernel(kernel) = &instruction.action { Some(kernel) } else { None };
+            let mut nests = kernel.into_iter().flat_map(Kernel::all_nests).chain(instruction.action.slots());
+            let checked = nests.try_for_each(|nest| is_well_typed(nest, &self.buffers));
             checked.map_err(|problem| format!("the kernel for {instruction} {problem}"))
         })
     }

@@ -1,7 +1,7 @@
 //! From a sharding plan to one rank's program.
 
 use super::{
-    fuse::{self, chunks, rematerialize, rows},
+    fuse::{self, chunks, rematerialize, rows, slots},
     inspect::after,
     instruments::Sightings,
     memory::{
@@ -65,6 +65,7 @@ impl Lowering<'_> {
         let program = after("join rows", rows::join_rows(program))?;
         let program = after("chunks", chunks::cut_into_chunks(program))?;
         let program = after("rematerialize", rematerialize::rematerialize(program))?;
+        let program = after("fill slots", slots::fill_slots(program, module.target.processor))?;
         let mut program = after("schedule", schedule::schedule(program))?;
         if module.options.offload {
             program = after("offload", offload::offload(program))?;

@@ -20,9 +20,10 @@ use crate::{
     backend::executor::{Block, Executable, Invocation},
     error::{Error, Result},
     ir::{
-        kernel::{BufferId, Def},
+        kernel::{BufferId, Def, Nest},
         program::{
-            Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter, SetSize,
+            ALIGNMENT, Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter,
+            SetSize,
             control::{Control, LoopTest},
         },
         provenance::Provenance,
@@ -71,6 +72,28 @@ struct Stretch {
     work: usize,
 }
 
+impl Stretch {
+    fn add_nest(&mut self, nest: &Nest, name: &str) -> Result {
+        self.tasks.push((CpuTask::Nest(NestPlan::new(nest)?), name.into()));
+        self.writes.push(nest.writes().collect());
+        Ok(())
+    }
+}
+
+/// Puts the buffers of each instruction's load slots behind those of the host, and gives the bytes of all these.
+fn place_slots(program: &mut Program) -> usize {
+    let mut most = program.host_bytes;
+    for instruction in &program.instructions {
+        let mut end = program.host_bytes;
+        for buffer in instruction.action.slots().iter().flat_map(Nest::writes) {
+            program.buffers[buffer].place = Place::Host(end.next_multiple_of(ALIGNMENT));
+            end = program.buffers[buffer].byte_range().end;
+        }
+        most = most.max(end);
+    }
+    most
+}
+
 pub(super) struct CpuExecutable {
     name: String,
     pool: Rc<CpuPool>,
@@ -85,9 +108,9 @@ pub(super) struct CpuExecutable {
 }
 
 impl CpuExecutable {
-    pub fn new(pool: &Rc<CpuPool>, rank: &Rc<Rank>, mesh: &Mesh, program: Program) -> Result<Self> {
-        let Program { name: step, buffers, instructions, scratch_bytes, host_bytes, faults, symbols, .. } =
-            program;
+    pub fn new(pool: &Rc<CpuPool>, rank: &Rc<Rank>, mesh: &Mesh, mut program: Program) -> Result<Self> {
+        let host_bytes = place_slots(&mut program);
+        let Program { name: step, buffers, instructions, scratch_bytes, faults, symbols, .. } = program;
         let (mut stretches, mut open) = (Vec::new(), Stretch::default());
         // The stretch of each instruction so far.
         let mut homes = Vec::new();
@@ -95,12 +118,10 @@ impl CpuExecutable {
             homes.push(stretches.len());
             let (name, writes) = (instruction.to_string(), instruction.action.writes());
             let stop = |stop| Some((stop, format!("{name} in {step}").into()));
+            instruction.action.slots().iter().try_for_each(|slot| open.add_nest(slot, &name))?;
             match instruction.action {
                 Action::Kernel(kernel) => {
-                    for nest in kernel.all_nests() {
-                        open.tasks.push((CpuTask::Nest(NestPlan::new(nest)?), name.clone()));
-                        open.writes.push(nest.writes().collect());
-                    }
+                    kernel.all_nests().try_for_each(|nest| open.add_nest(nest, &name))?
                 }
                 Action::Matmul(matmul) => {
                     let sums = matmul

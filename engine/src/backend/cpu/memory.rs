@@ -180,7 +180,7 @@ unsafe impl Send for Buffers<'_> {}
 impl Buffers<'_> {
     /// Lends all the buffers to a kernel that may change those in `writes`.
     pub fn loan<'a>(&'a mut self, writes: &'a [BufferId]) -> Loan<'a> {
-        Loan { spans: self.0, writes, added: None }
+        Loan { spans: self.0, writes }
     }
 
     /// The bytes of two buffers, which must not overlap.
@@ -209,29 +209,15 @@ pub(super) fn find<'a>(spans: &[Span<'a>], buffer: BufferId) -> Result<Span<'a>>
 pub(super) struct Loan<'a> {
     spans: &'a [Span<'a>],
     writes: &'a [BufferId],
-    /// A slice that stands as one more buffer.
-    added: Option<Span<'a>>,
 }
 
 // SAFETY: this gives out no span, and safe code can only read through what it does give out.
 unsafe impl Sync for Loan<'_> {}
 
 impl<'a> Loan<'a> {
-    /// This loan with `values` as one more buffer, which can only be read, and the number of that buffer.
-    pub fn with<E: CpuElement>(self, values: &'a [E]) -> (Self, BufferId) {
-        let start = values.as_ptr().cast_mut().cast();
-        let added = Span { start, len: values.len(), dtype: E::DTYPE, block: PhantomData };
-        (Loan { added: Some(added), ..self }, self.spans.len())
-    }
-
-    #[inline]
-    fn span(&self, buffer: BufferId) -> Result<Span<'a>> {
-        self.added.filter(|_| buffer == self.spans.len()).map_or_else(|| find(self.spans, buffer), Ok)
-    }
-
     #[inline]
     pub fn dtype(&self, buffer: BufferId) -> Result<DType> {
-        Ok(self.span(buffer)?.dtype)
+        Ok(find(self.spans, buffer)?.dtype)
     }
 
     /// A buffer that the kernel may write, or else only copy elements out of. That needs no look at other buffers.
@@ -241,18 +227,18 @@ impl<'a> Loan<'a> {
         fn mistyped(held: DType, used: DType) -> Error {
             Error::internal(format!("a buffer of {held} is used as {used}"))
         }
-        let span = self.span(buffer)?;
+        let span = find(self.spans, buffer)?;
         if span.dtype != E::DTYPE || size_of::<E>() != E::DTYPE.bytes() {
             return Err(mistyped(span.dtype, E::DTYPE));
         }
-        let is_written = buffer < self.spans.len() && self.writes.contains(&buffer);
+        let is_written = self.writes.contains(&buffer);
         let right = if is_written { Right::Write } else { Right::Copy };
         Ok(Elements { start: span.start.cast(), len: span.len, right, loan: PhantomData })
     }
 
     #[inline]
     pub fn elements<E: CpuElement>(&self, buffer: BufferId) -> Result<Elements<'a, E>> {
-        let (elements, span) = (self.without_slices(buffer)?, self.span(buffer)?);
+        let (elements, span) = (self.without_slices(buffer)?, find(self.spans, buffer)?);
         let mut written = self.writes.iter().filter_map(|&written| self.spans.get(written));
         let may_borrow = elements.right == Right::Copy && !written.any(|written| written.overlaps(span));
         Ok(if may_borrow { Elements { right: Right::Borrow, ..elements } } else { elements })

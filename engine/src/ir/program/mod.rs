@@ -8,6 +8,7 @@ pub(crate) mod early_reads;
 pub(crate) mod gemm;
 mod print;
 pub(crate) mod regions;
+pub(crate) mod slot;
 pub(crate) mod tiled;
 pub(crate) mod verify;
 mod visit;
@@ -170,8 +171,8 @@ pub(crate) struct Grouped {
     pub steps: [usize; 3],
     pub starts: Strided,
     pub ends: Strided,
-    /// If given, the left operand is a table, in which these find the rows.
-    pub lookup: Option<Indices>,
+    /// A load slot that looks up the rows of the left operand, if there is one.
+    pub slots: Vec<Nest>,
 }
 
 impl Grouped {
@@ -251,6 +252,8 @@ pub(crate) struct Attend {
     pub summed_heads: usize,
     /// Whole buffers for the results of the pass, as far as they are wanted.
     pub outs: [Option<Strided>; 2],
+    /// The load slots that look up the keys and the values of a forward pass, as in a paged cache.
+    pub slots: Vec<Nest>,
 }
 
 impl Attend {
@@ -293,7 +296,7 @@ pub(crate) struct ScanScatter {
     pub scatter: Option<Indices>,
 }
 
-/// Where a [`ScanScatter`] adds its elements, or a [`Grouped`] finds its rows.
+/// Where a [`ScanScatter`] adds its elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Indices {
     pub index: Strided,
@@ -349,7 +352,7 @@ impl Action {
 
 impl From<Nest> for Action {
     fn from(nest: Nest) -> Self {
-        Action::Kernel(Kernel { prologue: None, nests: vec![nest] })
+        Action::Kernel(Kernel { nests: vec![nest], ..Kernel::default() })
     }
 }
 

@@ -102,6 +102,7 @@ impl Display for Program {
                 write!(f, " on stream {:?} after {:?}", instruction.stream, instruction.after)?;
             }
             writeln!(f)?;
+            action.slots().iter().try_for_each(|slot| write!(f, "  in a slot:\n{slot}"))?;
             if let Action::Kernel(kernel) = action {
                 kernel.all_nests().try_for_each(|nest| nest.fmt(f))?;
             }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use shardstep_sharding::{Expr, Var};
 
+use super::slot::Slot;
 use crate::{
     dtype::DType,
     ir::{
@@ -74,6 +75,27 @@ impl TiledMatmul {
         let (left, rights) = operands.split_first().ok_or("there is no matmul")?;
         let shape = Self::of_operands(&nest.outer, summed, left, rights, dtype)?;
         Ok(TiledMatmul { dots, ..shape })
+    }
+
+    /// Operand 0 is the left one, and the right ones follow.
+    pub fn operand(&self, number: usize) -> &TiledOperand {
+        number.checked_sub(1).map_or(&self.left, |dot| &self.rights[dot])
+    }
+
+    /// The axes along which the lines of an operand run.
+    pub fn line(&self, operand: usize) -> &[Axis] {
+        match (self.operand(operand).is_k_major, operand) {
+            (true, _) => &self.depth,
+            (false, 0) => &self.rows,
+            (false, _) => &self.columns,
+        }
+    }
+
+    /// Whether `slot` stands for an operand, and finds each of its lines whole in a table.
+    pub fn is_looked_up(&self, operand: usize, slot: &Slot, pack: usize) -> bool {
+        let TiledOperand { start, pitch, .. } = self.operand(operand);
+        start.buffer == slot.buffer
+            && slot.finds_lines(&start.at, *pitch, Axis::points(self.line(operand)), pack)
     }
 
     /// For results along `outer`. It has no `dots`.

@@ -4,7 +4,7 @@ use shardstep_sharding::{Expr, Role};
 
 use super::{Action, Attend, Grouped, Program, Strided, control::Control};
 use crate::ir::{
-    kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest},
+    kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest, Value},
     local::{Pieces, Window, volume},
 };
 
@@ -16,6 +16,15 @@ impl Nest {
             _ => [None, None],
         });
         read.flatten().map(|access| access.buffer)
+    }
+
+    fn reads_mut(&mut self) -> impl Iterator<Item = &mut BufferId> {
+        let read = self.values.iter_mut().flat_map(|value| match &mut value.def {
+            Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
+            Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
+            _ => [None, None],
+        });
+        read.flatten().map(|access| &mut access.buffer)
     }
 
     pub fn writes(&self) -> impl Iterator<Item = BufferId> {
@@ -32,11 +41,17 @@ impl Nest {
 
     /// Whether its matmuls have too many vectors for a GEMV.
     pub fn has_gemm(&self) -> bool {
-        self.values.iter().any(|value| {
-            let Def::Dot { matrix, vector, .. } = &value.def else { return false };
+        self.vectors() > MOST_VECTORS
+    }
+
+    /// The most vectors that meet one of its matrices.
+    pub fn vectors(&self) -> usize {
+        let count = |value: &Value| {
+            let Def::Dot { matrix, vector, .. } = &value.def else { return 0 };
             let own = self.outer.iter().filter(|axis| vector.moves_along(axis) && !matrix.moves_along(axis));
-            volume(own.map(|axis| &axis.extent)) > MOST_VECTORS
-        })
+            volume(own.map(|axis| &axis.extent))
+        };
+        self.values.iter().map(count).max().unwrap_or(0)
     }
 
     /// How often its busiest loop turns.
@@ -105,7 +120,9 @@ impl Kernel {
             _ => false,
         };
         let harmless = nest.values.iter().filter(|value| own_element(&value.def)).count();
-        harmless == nest.reads().filter(|&buffer| buffer == old).count() && !nest.is_of_row(store)
+        let in_slots = self.slots.iter().flat_map(Nest::reads);
+        harmless == nest.reads().chain(in_slots).filter(|&buffer| buffer == old).count()
+            && !nest.is_of_row(store)
     }
 }
 
@@ -113,7 +130,11 @@ impl Action {
     /// Its nest, if it is a kernel that has just one.
     pub fn only_nest(&self) -> Option<&Nest> {
         match self {
-            Action::Kernel(Kernel { prologue: None, nests }) if nests.len() == 1 => nests.first(),
+            Action::Kernel(Kernel { prologue: None, slots, nests })
+                if nests.len() == 1 && slots.is_empty() =>
+            {
+                nests.first()
+            }
             _ => None,
         }
     }
@@ -147,6 +168,16 @@ impl Action {
 
     /// The buffers that must be complete before this starts, perhaps repeated.
     pub fn reads(&self) -> Vec<BufferId> {
+        let mut reads = self.operands();
+        for slot in self.slots() {
+            reads.retain(|&buffer| slot.writes().all(|own| own != buffer));
+            reads.extend(slot.reads());
+        }
+        reads
+    }
+
+    /// The same, with the buffer of each load slot for those that the slot reads.
+    fn operands(&self) -> Vec<BufferId> {
         let of =
             |tensors: &[Option<&Strided>]| tensors.iter().flatten().map(|tensor| tensor.buffer).collect();
         match self {
@@ -156,8 +187,7 @@ impl Action {
             }
             Action::Matmul(m) => of(&[Some(&m.lhs), Some(&m.rhs), m.bias.as_ref(), m.addend.as_ref()]),
             Action::Grouped(g) => {
-                let index = g.lookup.as_ref().map(|lookup| &lookup.index);
-                of(&[Some(&g.matmul.lhs), Some(&g.matmul.rhs), Some(&g.starts), Some(&g.ends), index])
+                of(&[Some(&g.matmul.lhs), Some(&g.matmul.rhs), Some(&g.starts), Some(&g.ends)])
             }
             Action::SetSize(set) => vec![set.input.buffer],
             Action::Attend(a) => {
@@ -174,27 +204,24 @@ impl Action {
 
     /// Each mention of a buffer that this reads.
     pub fn reads_mut(&mut self) -> Vec<&mut BufferId> {
+        let mut nests: Vec<&mut Nest> = Vec::new();
         let tensors: Vec<&mut Strided> = match self {
-            Action::Kernel(Kernel { prologue, nests }) => {
-                let values = prologue.iter_mut().chain(nests).flat_map(|nest| &mut nest.values);
-                let read = values.flat_map(|value| match &mut value.def {
-                    Def::Load(access) | Def::Lookup { table: access, .. } => [Some(access), None],
-                    Def::Dot { matrix, vector, .. } => [Some(matrix), Some(vector)],
-                    _ => [None, None],
-                });
-                return read.flatten().map(|access| &mut access.buffer).collect();
+            Action::Kernel(Kernel { prologue, slots, nests: own }) => {
+                nests.extend(prologue.iter_mut().chain(slots).chain(own));
+                Vec::new()
             }
             Action::Matmul(m) => {
                 [&mut m.lhs, &mut m.rhs].into_iter().chain(&mut m.bias).chain(&mut m.addend).collect()
             }
             Action::Grouped(grouped) => {
-                let Grouped { matmul, starts, ends, lookup, .. } = &mut **grouped;
-                let index = lookup.iter_mut().map(|lookup| &mut lookup.index);
-                [&mut matmul.lhs, &mut matmul.rhs, starts, ends].into_iter().chain(index).collect()
+                let Grouped { matmul, starts, ends, slots, .. } = &mut **grouped;
+                nests.extend(slots);
+                vec![&mut matmul.lhs, &mut matmul.rhs, starts, ends]
             }
             Action::SetSize(set) => vec![&mut set.input],
             Action::Attend(attend) => {
-                let Attend { q, k, v, given, first_key, operands, cover, .. } = &mut **attend;
+                let Attend { q, k, v, given, first_key, operands, cover, slots, .. } = &mut **attend;
+                nests.extend(slots);
                 [q, k, v]
                     .into_iter()
                     .chain(given.iter_mut().flatten())
@@ -210,7 +237,11 @@ impl Action {
             Action::Host(call) => return vec![&mut call.input],
             Action::Control(control) => return control.reads_mut(),
         };
-        tensors.into_iter().map(|tensor| &mut tensor.buffer).collect()
+        tensors
+            .into_iter()
+            .map(|tensor| &mut tensor.buffer)
+            .chain(nests.into_iter().flat_map(Nest::reads_mut))
+            .collect()
     }
 
     /// The buffers that this writes, perhaps repeated.
@@ -231,8 +262,10 @@ impl Action {
     /// Gives each buffer that this mentions another number. It must not be a [`Control::Call`].
     pub fn rename(&mut self, new: &[BufferId]) {
         self.reads_mut().into_iter().for_each(|buffer| *buffer = new[*buffer]);
+        let of_slots = self.slots_mut().into_iter().flatten().flat_map(|slot| &mut slot.stores);
+        of_slots.for_each(|(access, _)| access.buffer = new[access.buffer]);
         let written: Vec<&mut BufferId> = match self {
-            Action::Kernel(Kernel { prologue, nests }) => {
+            Action::Kernel(Kernel { prologue, nests, .. }) => {
                 let stores = prologue.iter_mut().chain(nests).flat_map(|nest| &mut nest.stores);
                 stores.map(|(access, _)| &mut access.buffer).collect()
             }
@@ -250,9 +283,10 @@ impl Action {
 
     pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         let (mut all, tensors): (Vec<&mut Expr>, Vec<&mut Strided>) = match self {
-            Action::Kernel(Kernel { prologue, nests }) => {
-                (prologue.iter_mut().chain(nests).flat_map(Nest::exprs_mut).collect(), Vec::new())
-            }
+            Action::Kernel(Kernel { prologue, slots, nests }) => (
+                prologue.iter_mut().chain(slots).chain(nests).flat_map(Nest::exprs_mut).collect(),
+                Vec::new(),
+            ),
             Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
             Action::Attend(attend) => {
                 let a = &mut **attend;
@@ -262,10 +296,8 @@ impl Action {
                     .chain(&mut a.operands)
                     .chain(&mut a.cover);
                 let tensors = tensors.chain(a.given.iter_mut().flatten()).chain(a.outs.iter_mut().flatten());
-                (
-                    a.batch.iter_mut().chain([&mut a.queries, &mut a.keys, &mut a.reach]).collect(),
-                    tensors.collect(),
-                )
+                let own = a.batch.iter_mut().chain([&mut a.queries, &mut a.keys, &mut a.reach]);
+                (own.chain(a.slots.iter_mut().flat_map(Nest::exprs_mut)).collect(), tensors.collect())
             }
             Action::ScanScatter(scan) => {
                 let mut parts = (Vec::from_iter(&mut scan.shape), vec![&mut scan.input, &mut scan.out]);
@@ -276,16 +308,15 @@ impl Action {
                 parts
             }
             Action::Grouped(grouped) => {
-                let Grouped { matmul: m, groups, starts, ends, lookup, .. } = &mut **grouped;
-                let mut parts = (
-                    Vec::from_iter(m.shape.iter_mut().chain([groups])),
+                let Grouped { matmul: m, groups, starts, ends, slots, .. } = &mut **grouped;
+                (
+                    m.shape
+                        .iter_mut()
+                        .chain([groups])
+                        .chain(slots.iter_mut().flat_map(Nest::exprs_mut))
+                        .collect(),
                     vec![&mut m.lhs, &mut m.rhs, &mut m.out, starts, ends],
-                );
-                if let Some(lookup) = lookup {
-                    parts.0.extend(lookup.window.exprs_mut());
-                    parts.1.push(&mut lookup.index);
-                }
-                parts
+                )
             }
             Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
             Action::Control(Control::Test(test)) => (vec![&mut test.length], Vec::new()),

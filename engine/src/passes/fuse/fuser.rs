@@ -116,8 +116,7 @@ impl Fuser<'_> {
     pub(super) fn note_needs(&mut self, id: NodeId) {
         let node = &self.nodes[id];
         if !matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. } | LocalOp::Concat { .. }) {
-            let looked_up = self.looked_up_rows(id).map(|(take, _)| &self.nodes[take].inputs[..]);
-            for &input in node.inputs.iter().chain(looked_up.unwrap_or_default()) {
+            for &input in &node.inputs {
                 let at = position(&self.nodes[input].shape);
                 self.needed_at[beneath_views(self.nodes, input, at).0] = id;
             }

@@ -14,7 +14,7 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::op::{Attention, Contraction, Grouping},
-        local::{Exchange, LocalOp, Window, volume},
+        local::{Exchange, LocalOp, volume},
         program::{
             Action, Attend, Buffer, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, Place,
             ScanScatter, SetSize, Strided,
@@ -28,7 +28,7 @@ use crate::{
 /// A GPU's registers hold no wider rows of dK and dV together.
 const MOST_JOINT_WIDTH: usize = 320;
 
-impl<'a> Fuser<'a> {
+impl Fuser<'_> {
     /// The instructions for node `id`; none if it is a kind that nests compute.
     pub(super) fn instructions(&mut self, id: NodeId) -> Result<Vec<Action>> {
         let node = &self.nodes[id];
@@ -111,22 +111,6 @@ impl<'a> Fuser<'a> {
         Ok(Action::Matmul(matmul))
     }
 
-    /// The lookup that gives the rows of a matmul in groups, if that can do it while it reads them.
-    pub(super) fn looked_up_rows(&self, id: NodeId) -> Option<(NodeId, &'a Window)> {
-        let nodes = self.nodes;
-        let take =
-            *nodes[id].inputs.first().filter(|_| nodes[id].op == LocalOp::Grouped(Grouping::OfRows))?;
-        let (LocalOp::Take { dim: 0, window }, &[table, index]) = (&nodes[take].op, &nodes[take].inputs[..])
-        else {
-            return None;
-        };
-        let suits = self.readers[take] == 1
-            && matches!(StridedView::find(nodes, table)?.strides[..], [_, 1])
-            && nodes[index].dtype == DType::I64
-            && StridedView::find(nodes, index).is_some();
-        suits.then_some((take, window))
-    }
-
     fn grouped(&mut self, id: NodeId, grouping: Grouping) -> Result<Action> {
         const GROUP: usize = 3;
         let (nodes, inputs) = (self.nodes, &self.nodes[id].inputs);
@@ -136,10 +120,8 @@ impl<'a> Fuser<'a> {
             Grouping::OfSums => (2, [&[2, 0], &[2, 1], &[GROUP, 0, 1]]),
         };
         let (mut shape, mut steps) = (vec![Expr::default(); GROUP + 1], [0; 3]);
-        let looked_up = self.looked_up_rows(id);
         let mut spread = |at: usize, node: NodeId| -> Result<Strided> {
-            let table = looked_up.filter(|&(take, _)| take == node).map(|(take, _)| nodes[take].inputs[0]);
-            let tensor = self.strided(table.unwrap_or(node))?;
+            let tensor = self.strided(node)?;
             labels[at]
                 .iter()
                 .zip(&nodes[node].shape)
@@ -151,15 +133,8 @@ impl<'a> Fuser<'a> {
         let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
         let (groups, starts, ends) =
             (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
-        let indices = |(take, window): (NodeId, &Window)| -> Result<Indices> {
-            Ok(Indices {
-                index: self.strided(nodes[take].inputs[1])?,
-                window: window.clone(),
-                fault: self.fault(take, window),
-            })
-        };
-        let (matmul, lookup) = (Matmul::new(shape, 1, [lhs, rhs, out]), looked_up.map(indices).transpose()?);
-        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends, lookup })))
+        let matmul = Matmul::new(shape, 1, [lhs, rhs, out]);
+        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends, slots: Vec::new() })))
     }
 
     /// The passes over the scores that give the results which are stored.
@@ -230,6 +205,7 @@ impl<'a> Fuser<'a> {
             cover,
             summed_heads,
             outs: [first?, second?],
+            slots: Vec::new(),
         })))
     }
 

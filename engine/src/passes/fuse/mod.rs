@@ -21,6 +21,7 @@ mod rewriter;
 pub(crate) mod rows;
 mod shared_keys;
 mod simplify;
+pub(crate) mod slots;
 mod storage;
 mod views;
 

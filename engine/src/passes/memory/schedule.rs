@@ -47,6 +47,7 @@ pub(crate) fn schedule(mut program: Program) -> Program {
                 if let (Action::Kernel(host), Action::Kernel(guest)) =
                     (&mut launch.action, instruction.action)
                 {
+                    host.slots.extend(guest.slots);
                     guest.nests.into_iter().for_each(|nest| add_nest(host, nest));
                 }
             }
@@ -88,7 +89,7 @@ fn is_hindered(host: &Nest, guest: &Nest) -> bool {
 }
 
 /// For each buffer, the one whose place it should take. It must not move ahead of that one's readers.
-fn replaced_buffers(program: &Program) -> Vec<Option<BufferId>> {
+pub(crate) fn replaced_buffers(program: &Program) -> Vec<Option<BufferId>> {
     let mut replaced: Vec<_> = program.buffers.iter().map(|buffer| buffer.base).collect();
     for &(buffer, place) in &program.outputs {
         if let Place::Input(input) = place {
@@ -122,6 +123,7 @@ fn prologue_candidates(program: &Program) -> Vec<bool> {
             unfit.extend(action.reads().into_iter().chain(action.writes()));
             continue;
         };
+        unfit.extend(action.slots().iter().flat_map(Nest::reads));
         unfit.extend(nests[0].vector().filter(|_| nests[0].has_gemm()));
         for value in &nests[0].values {
             if let Def::Load(a) | Def::Lookup { table: a, .. } | Def::Dot { matrix: a, .. } = &value.def {

@@ -33,7 +33,10 @@ pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelC
         Ok(()) if kernel.nests.iter().all(|nest| Axis::points(&nest.outer) == 0) => {
             KernelChoice::new(KernelKind::Gemv, "there is no result")
         }
-        Ok(()) => on_tiles(true, "it is bound by reading its matrices"),
+        Ok(()) if kernel.nests.iter().all(|nest| nest.vectors() <= MOST_SKINNY_ROWS) => {
+            on_tiles(true, "it is bound by reading its matrices")
+        }
+        Ok(()) => on_tiles(false, "a size comes from the data"),
         Err(obstacle) => KernelChoice::slow(KernelKind::Gemv, obstacle),
     }
 }

@@ -10,7 +10,7 @@ use crate::{
         gemv::{Column, Matrix, Packed, multiply_packed},
         lines::Lines,
         math,
-        memory::lend,
+        memory::{HostBlock, lend},
         packed::{PanelMatmul, StridedSlice, pack},
         simd::{portable::Portable, vector::Simd},
     },
@@ -57,12 +57,15 @@ fn check_products<E: Packed>(simd: impl Simd) {
     let entry = |address: usize| (address * 7 % 23) as f32 - 11.0;
     let entries: Vec<_> = (0..SIDE * SIDE).map(|address| E::narrow(entry(address))).collect();
     let vector: [f32; SIDE] = std::array::from_fn(|depth| depth as f32 - 9.0);
+    let block = HostBlock::new(size_of_val(&entries[..]), &Default::default()).unwrap();
+    let span = block.span(0, entries.len(), E::DTYPE).unwrap();
+    span.write(bytemuck::cast_slice(&entries)).unwrap();
     for (across, down) in [(SIDE, 1), (1, SIDE)] {
         let mut sums = [0.0; SIDE];
-        let multiplied = lend(&[], |mut buffers| {
-            let (loan, buffer) = buffers.loan(&[]).with(&entries);
+        let multiplied = lend(&[span], |mut buffers| {
+            let loan = buffers.loan(&[]);
             let (rows, depth) = ((SIDE, across as i64), (SIDE, down as i64));
-            let matrix = Matrix { elements: loan.elements::<E>(buffer)?, start: 0, rows, depth };
+            let matrix = Matrix { elements: loan.elements::<E>(0)?, start: 0, rows, depth };
             multiply_packed(simd, matrix, &mut [Column { vector: &vector, sums: &mut sums }])
         });
         multiplied.unwrap();

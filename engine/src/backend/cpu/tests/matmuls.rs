@@ -121,3 +121,24 @@ fn the_number_of_threads_changes_no_bit() {
         assert!(results[0] == results[1] && results[0] == results[2]);
     }
 }
+
+#[test]
+fn a_load_slot_gives_what_its_nest_would_store() {
+    let (x, table) = (numbers(&[9, 128]), numbers(&[40, 128]));
+    let rows = Vec::from_iter((0..200).map(|row| row * 7 % 40));
+    let product = |rows: &[usize]| {
+        let rows = list(&Vec::from_iter(rows.iter().map(|&row| row as f64)));
+        let inputs = [input(BF16, &x), input(F32, &table), input(I64, &rows)];
+        let machine = Machine { ranks: 1, cores: 2 };
+        let function = machine.compile(inputs, |[x, table, rows]| {
+            Tensor::einsum("mk,nk->mn", x, table.take(0, rows).cast(BF16))
+        });
+        assert_eq!(function.programs[0].instructions[0].action.slots().len(), 1);
+        machine.call(&function)
+    };
+    assert_eq!(
+        product(&rows).unwrap(),
+        rounded(BF16, &einsum("mk,nk->mn", &x, &table.select(Axis(0), &rows)))
+    );
+    assert!(product(&[40; 200]).unwrap_err().to_string().contains("out of range"));
+}

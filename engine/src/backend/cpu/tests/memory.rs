@@ -46,16 +46,6 @@ fn a_kernel_cannot_borrow_what_it_writes_nor_write_what_it_borrows() -> Result {
 }
 
 #[test]
-fn an_added_slice_cannot_be_written() -> Result {
-    lend(&[], |mut buffers| {
-        let (loan, buffer) = buffers.loan(&[0]).with(&[1.0f32]);
-        // SAFETY: no other thread has the loan.
-        assert_refused(unsafe { loan.elements::<f32>(buffer)?.set(0, 2.0) }, "right Write");
-        Ok(())
-    })
-}
-
-#[test]
 fn spans_are_locked_while_any_are_lent() -> Result {
     let block = HostBlock::new(4, &Rc::default())?;
     let span = block.range(0, 4)?;

@@ -7,6 +7,7 @@ use super::{
     launch::{THREADS, WARP},
     point::{Point, PointWork},
     scalar::{held_type, rounded},
+    slot,
     source::{CudaSource, emit, is_vectorised},
 };
 use crate::ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, VECTOR_LOAD_BYTES, ValueId};
@@ -152,6 +153,9 @@ impl<'a> Gemv<'a> {
         let first = &self.dots[0];
         let is_read_once = self.rows.iter().all(|axis| first.matrix.moves_along(axis));
         let load = if constant && is_read_once { "stream" } else { "load" };
+        let loads = self.dots.iter().map(|dot| slot::computer(source, dot.matrix.buffer, pack));
+        let loads =
+            Vec::from_iter(loads.map(|computer| computer.unwrap_or_else(|| format!("{load}<{pack}>"))));
         source.line("const auto matrix = [&](int dot, ix row, ix k) {");
         source.declare_point(&self.rows, "row");
         source.declare_point(first.axes, "k");
@@ -161,7 +165,7 @@ impl<'a> Gemv<'a> {
             let condition = if number > 0 { format!("if (dot == {number}) ") } else { String::new() };
             // A matrix may be the vector too, but its first loads come before that is in shared memory.
             let (start, at) = (source.parameter(dot.matrix.buffer), source.expr(&at));
-            emit!(source, "{condition}return {load}<{pack}>(({start} + ({at})));");
+            emit!(source, "{condition}return {}(({start} + ({at})));", loads[number]);
         }
         source.line("};");
     }

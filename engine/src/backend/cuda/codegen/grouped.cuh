@@ -1,17 +1,11 @@
 // Grouped GEMMs, where `span(g)` gives the rows or, BY_DEPTH, the part of the depth that group `g` has.
-// Unless `find` is InOrder, the left operand is a table, and `find(r)` says which of its rows is row `r`; -1 for zeros.
-
-struct InOrder {};
-template <class Find> constexpr bool LOOKS_UP = true;
-template <> constexpr bool LOOKS_UP<InOrder> = false;
+// `find` is that of `slot.cuh`, for the rows of the left operand.
 
 template <class T, class Out> struct Gemm {
     // Both have a row for each row or column of `out`, and a column for each position of the depth.
     Matrix<const T> left, right;
     Matrix<Out> out;
     ix rows, columns, depth;
-    // Of a part, among all rows.
-    ix first_row = 0;
 
     __device__ void store(ix row, ix column, decltype(widen(T())) sum) const {
         out.at(row)[column * out.column_step] = narrow<Out>(sum);
@@ -25,7 +19,6 @@ template <class T, class Out> struct Gemm {
         } else {
             part.left.start = left.at(span.start);
             part.out.start = out.at(span.start);
-            part.first_row = span.start;
         }
         (BY_DEPTH ? part.depth : part.rows) = span.end - span.start;
         return part;
@@ -48,12 +41,8 @@ __device__ void scalar_gemm(ix groups, Spans span, Whole whole, Find find) {
         const auto own = whole(group).template within<BY_DEPTH>(span(group));
         if (!BY_DEPTH) row -= span(group).start;
         if (row < 0 || row >= own.rows) continue;
-        const T *left = own.left.at(row), *right = own.right.at(at % columns);
-        ix depth = own.depth;
-        if constexpr (LOOKS_UP<Find>) {
-            const ix found = find(own.first_row + row);
-            left = whole(0).left.at(found), depth = found < 0 ? 0 : depth;
-        }
+        const T *left = find(own.left.at(row)), *right = own.right.at(at % columns);
+        const ix depth = left ? own.depth : 0;
         Real sum = 0;
         for (ix d = 0; d < depth; d++)
             sum = mul_add(widen(left[d * own.left.column_step]), widen(right[d * own.right.column_step]), sum);

@@ -7,6 +7,7 @@ use super::{
     gemv::LOADS_IN_FLIGHT,
     launch::{THREADS, WARP},
     scalar::{held_type, stored_type},
+    slot,
     source::{CudaSource, emit},
 };
 use crate::ir::{
@@ -22,7 +23,7 @@ const DEPTH: usize = Grouped::DEPTH;
 /// Gives the number of blocks, unless the selected kind is none of these. A kernel whose groups are settled knows them
 /// from its start, and can load constant matrices while the kernels ahead of it end.
 pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffer]) -> Option<usize> {
-    let Grouped { matmul, dim, groups, starts, ends, lookup, .. } = grouped;
+    let Grouped { matmul, dim, groups, starts, ends, .. } = grouped;
     let are_settled = [starts, ends].iter().all(|list| source.choice.early.settled.contains(&list.buffer));
     let early = are_settled && source.is_constant(matmul.rhs.buffer);
     // Without a wait, the L1 cache may hold what was there before.
@@ -34,7 +35,7 @@ pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffe
         return write_untiled(source, grouped, early);
     };
     let (nest, shape) = grouped.tiled(buffers).ok()?;
-    let groups = Some(Groups { by_depth: *dim == DEPTH, are_settled, lookup: lookup.as_ref() });
+    let groups = Some(Groups { by_depth: *dim == DEPTH, are_settled });
     let gemms = [Gemm { nest: &nest, shape, groups }];
     let fetchers = gemm::share_threads(source, &gemms);
     source.line("const ix block = blockIdx.x;");
@@ -43,7 +44,7 @@ pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffe
 
 /// Each of these templates lets the next kernel start only after its own wait.
 fn write_untiled(source: &mut CudaSource, grouped: &Grouped, early: bool) -> Option<usize> {
-    let &Grouped { ref matmul, dim, ref groups, steps, ref lookup, .. } = grouped;
+    let &Grouped { ref matmul, dim, ref groups, steps, .. } = grouped;
     let (dtype, count) = (source.dtype(matmul.lhs.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));
@@ -60,11 +61,8 @@ fn write_untiled(source: &mut CudaSource, grouped: &Grouped, early: bool) -> Opt
     emit!(source, "return Gemm<{element}, {result}>{{{}, {}}};", matrices.join(", "), extents.join(", "));
     source.line("};");
     source.include(include_str!("grouped.cuh"));
-    match lookup {
-        Some(indices) => source.declare_lookup("find", &Axis::over(&matmul.shape[..1])[0], indices),
-        None => source.line("const InOrder find = {};"),
-    }
-    let arguments = format!("{}, span, whole, find", source.expr(groups));
+    let find = slot::finder(source, matmul.lhs.buffer);
+    let arguments = format!("{}, span, whole, {find}", source.expr(groups));
 
     Some(match source.choice.kind {
         KernelKind::ScalarGemm => {

@@ -33,16 +33,15 @@ __device__ __forceinline__ void grouped_gemv(ix groups, Spans span, Whole whole,
     trigger_dependent_launch();
     if (!has_work) return;
 
-    ix found = row;
-    if constexpr (LOOKS_UP<Find>) found = find(row);
+    const T* const left = find(own.left.at(row));
     float sums[COLUMNS] = {};
-    for (ix start = 0; start < depth && found >= 0; start += LOADS * STEP) {
+    for (ix start = 0; start < depth && left; start += LOADS * STEP) {
         if (start > 0) fetch(start);
 #pragma unroll
         for (int l = 0; l < LOADS; l++) {
             const ix at = start + l * STEP + lane * LOAD_WIDTH;
             if (at >= depth) break;
-            const auto vector = load<LOAD_WIDTH>(own.left.at(found) + at);
+            const auto vector = load<LOAD_WIDTH>(left + at);
 #pragma unroll
             for (int i = 0; i < LOAD_WIDTH * COLUMNS; i++)
                 sums[i % COLUMNS] = mul_add(widen(held[l][i % COLUMNS][i / COLUMNS]), widen(vector[i / COLUMNS]), sums[i % COLUMNS]);

@@ -17,6 +17,7 @@ mod point;
 mod reduction;
 mod scalar;
 mod scan;
+mod slot;
 mod source;
 mod tensor_cores;
 #[cfg(test)]
@@ -56,7 +57,7 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         }
         (Action::Kernel(kernel), _) => write_kernel(&mut source, kernel).ok_or_else(mismatch)?,
         (Action::Matmul(matmul), _) => {
-            let kernel = Kernel { prologue: None, nests: vec![matmul.as_nest(&program.buffers)] };
+            let kernel = Kernel { nests: vec![matmul.as_nest(&program.buffers)], ..Kernel::default() };
             write_kernel(&mut source, &kernel).ok_or_else(mismatch)?
         }
         (Action::Grouped(grouped), _) => {

@@ -1,7 +1,5 @@
 //! The scalar code of a nest at one point, or at a pack: the neighbouring points of one vectorised load.
 
-use shardstep_sharding::Expr;
-
 use super::{
     scalar::{combiner, held_type, stored_type},
     source::{CudaSource, emit, is_vectorised},
@@ -28,6 +26,8 @@ pub(super) enum PointWork {
     Fold(Vec<ValueId>),
     /// The same, into element `e` of the array `cn`, for point `e` of a pack.
     FoldApart(Vec<ValueId>),
+    /// Declares this value. For point `e` of a pack, it also becomes element `e` of the array `given`.
+    Give(ValueId),
 }
 
 /// A task, and the values that it computes. Those of reductions and GEMVs are already declared.
@@ -52,6 +52,7 @@ impl<'a> Point<'a> {
         let mut needed = vec![false; nest.values.len()];
         match &task {
             PointWork::Store(stores) => stores.iter().for_each(|&(_, value)| needed[value] = true),
+            PointWork::Give(id) => needed[*id] = true,
             PointWork::Fold(ids) | PointWork::FoldApart(ids) => {
                 folds(nest, ids).for_each(|(.., body)| needed[body] = true)
             }
@@ -227,7 +228,10 @@ impl<'a> Point<'a> {
             }
         }
         match &self.task {
-            PointWork::Store(_) => {}
+            &PointWork::Give(id) if pack.is_some() => {
+                emit!(source, "given[e] = {};", value::unrounded(self.nest, id))
+            }
+            PointWork::Store(_) | PointWork::Give(_) => {}
             PointWork::Fold(ids) => {
                 folds(self.nest, ids).for_each(|(id, f, body)| emit!(source, "v{id} = {f}(v{id}, v{body});"));
             }
@@ -257,31 +261,17 @@ impl<'a> Point<'a> {
         }
     }
 
-    /// For each value, whether it changes along `axis`.
-    fn varying(&self, axis: &Axis) -> Vec<bool> {
-        let moves = |expr: &Expr| axis.moves(std::slice::from_ref(expr));
-        let mut varying: Vec<bool> = Vec::new();
-        for value in &self.nest.values {
-            varying.push(match &value.def {
-                Def::Index(at) | Def::Load(Access { at, .. }) => moves(at),
-                Def::Lookup { table, index, .. } => varying[*index] || moves(&table.at),
-                Def::Map(_, operands) => operands.iter().any(|&operand| varying[operand]),
-                Def::Dot { .. } => true,
-                Def::Const(_) | Def::Reduce { .. } => false,
-            });
-        }
-        varying
-    }
-
     /// Whether value `id` is a lookup that finds a whole pack in one row.
     fn is_vectorised_row(&self, id: ValueId, axis: &Axis, width: usize) -> bool {
         let Def::Lookup { table, stride, index, .. } = &self.nest.values[id].def else { return false };
-        is_vectorised(&table.at, axis, width) && stride.is_multiple_of(width) && !self.varying(axis)[*index]
+        is_vectorised(&table.at, axis, width)
+            && stride.is_multiple_of(width)
+            && !self.nest.varying(axis)[*index]
     }
 
     /// Writes what the points of a pack have in common, and gives the other values.
     fn write_shared(&self, source: &mut CudaSource, axis: &Axis, width: Option<usize>) -> Vec<ValueId> {
-        let varying = self.varying(axis);
+        let varying = self.nest.varying(axis);
         let (rest, shared): (Vec<_>, Vec<_>) = self.values.iter().partition(|&&id| varying[id]);
         shared.into_iter().for_each(|id| value::declare(source, self.nest, id));
         let Some(width) = width else { return rest };

@@ -12,9 +12,9 @@ use crate::{
     dtype::DType,
     ir::{
         intern::intern,
-        kernel::{Access, Axis, BufferId},
+        kernel::{Access, Axis, BufferId, Nest},
         local::Window,
-        program::{ALIGNMENT, Indices, Program, choice::KernelChoice},
+        program::{ALIGNMENT, Indices, Program, choice::KernelChoice, slot::Slot},
         size::is_multiple,
     },
     passes::target::GpuSpec,
@@ -36,6 +36,7 @@ pub(super) use emit;
 
 pub(super) struct CudaSource<'a> {
     program: &'a Program,
+    slots: &'a [Nest],
     pub target: GpuSpec,
     /// What the selection pass has decided for the instruction.
     pub choice: &'a KernelChoice,
@@ -65,6 +66,7 @@ impl<'a> CudaSource<'a> {
     pub fn new(program: &'a Program, index: usize, target: GpuSpec) -> Self {
         CudaSource {
             program,
+            slots: program.instructions[index].action.slots(),
             target,
             choice: &program.instructions[index].choice,
             shared: None,
@@ -122,12 +124,26 @@ impl<'a> CudaSource<'a> {
 
     /// Whether the program never writes the buffer, so that it may be read before earlier kernels have ended.
     pub fn is_constant(&self, buffer: BufferId) -> bool {
-        self.choice.early.constants.contains(&buffer)
+        let is_early = |buffer| self.choice.early.constants.contains(&buffer);
+        self.slot(buffer).map_or_else(|| is_early(buffer), |slot| slot.nest.reads().all(is_early))
     }
 
-    /// The parameter that points to a buffer in device memory.
+    /// The load slot that stands for a buffer.
+    pub fn slot(&self, buffer: BufferId) -> Option<Slot<'a>> {
+        Slot::of(self.slots.iter().find(|nest| nest.writes().any(|own| own == buffer))?, 1)
+    }
+
+    /// A name that starts with `stem`, for a variable that the next line declares.
+    pub fn new_name(&self, stem: &str) -> String {
+        format!("{stem}{}", self.body.lines().count())
+    }
+
+    /// The start of a buffer, which is a parameter unless a slot stands for that.
     pub fn parameter(&mut self, buffer: BufferId) -> String {
         self.count_to(self.len(buffer));
+        if self.slot(buffer).is_some() {
+            return format!("unplaced<{}>()", stored_type(self.dtype(buffer)));
+        }
         format!("b{}", intern(&mut self.buffers, buffer))
     }
 

@@ -238,8 +238,8 @@ fn matmuls_in_groups_and_with_sizes_from_the_data_compile() {
             |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
         vec![through(through(t.input([50, 256], F16).take(0, groups.order())))]
     });
-    compile(&[in_turn], &["grouped_gemv<f16, 8, 1, false", "grouped_gemv<f16, 8, 1, true"]);
-    compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["find = [&]"]);
+    compile(&[in_turn], &["grouped_gemv<f16, 8, 1, false", "grouped_gemv<f16, 8, 1, true", "whole, find"]);
+    compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["LookupLoader"]);
     let calls = [
         "TiledGemm<bf16",
         "TiledGemm<f16",
@@ -285,4 +285,33 @@ fn a_head_that_is_too_wide_is_refused() {
     });
     let error = generate(&program, 0, GpuSpec::new(75, 1)).unwrap_err();
     assert!(error.to_string().ends_with("a head of f32 is at most 1024 wide"), "{error}");
+}
+
+#[test]
+fn load_slots_compile() {
+    let from_wide = |rows: usize| {
+        program(move |t| {
+            let x = t.input([rows, 256], BF16);
+            let weights = [t.input([256, 256], F32).cast(BF16), t.input([256, 256], BF16)];
+            vec![x.matmul(weights[0]) * x.matmul(weights[1])]
+        })
+    };
+    let paged = |dtype, queries: usize, options: AttentionOptions| {
+        program(move |t| {
+            let pages = t.input([64, 63], I32);
+            let [k, v] = [0, 1].map(|_| {
+                let rows = t.input([900, 16, 2, 64], dtype).take(0, pages).reshape([64, 63 * 16, 2, 64]);
+                rows.narrow(1, 0, t.n).transpose(1, 2)
+            });
+            vec![t.input([64, 2, queries, 64], dtype).attention(k, v, options)]
+        })
+    };
+    let programs = [
+        from_wide(1),
+        from_wide(9),
+        paged(BF16, 1, AttentionOptions::new()),
+        paged(F64, 1, AttentionOptions::new()),
+        paged(F64, 9, AttentionOptions::new().window(5)),
+    ];
+    compile(&programs, &["return compute", "ComputeLoader", "LookupLoader", "query, find", "Absent{}, find"]);
 }

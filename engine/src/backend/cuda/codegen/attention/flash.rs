@@ -262,6 +262,9 @@ impl<'a> Flash<'a> {
         let (own, others) = if by_key { (of_keys, of_queries) } else { (of_queries, of_keys) };
         let own = own.map(|matrix| matrix.filter(|_| by_key || self.members == 1));
         let mut loader = |matrix: Option<(&Strided, usize)>, lines: usize| {
+            if let Some((tensor, _)) = matrix.filter(|(tensor, _)| source.slot(tensor.buffer).is_some()) {
+                return tensor_cores::lookup_loader(source, tensor.buffer);
+            }
             let mapped = matrix.map(|(tensor, width)| MappedLines {
                 buffer: tensor.buffer,
                 pitch: tensor.strides[self.attend.batch.len()],

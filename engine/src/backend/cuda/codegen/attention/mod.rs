@@ -8,6 +8,7 @@ mod score;
 use super::{
     launch::{MOST_BLOCKS, THREADS, WARP},
     scalar::{constant, held_type, stored_type},
+    slot,
     source::{CudaSource, emit},
 };
 use crate::ir::{
@@ -49,9 +50,11 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
         format!("{}, {key_width}, {value_width}, FlashPass::{pass:?}, {summed_heads}", stored_type(dtype));
     let arguments =
         format!("{} / {summed_heads}, {lengths}, {}, head", source.points(&heads), constant(scale, dtype));
-    source.include(include_str!("rows.cuh"));
     let [is_seen, _, change] = score::declare(source, attend);
-    emit!(source, "attend_by_rows<{shape}, {}>({arguments}, {is_seen}, {change});", held_type(dtype));
+    let [find_key, find_value] = [&attend.k, &attend.v].map(|tensor| slot::finder(source, tensor.buffer));
+    source.include(include_str!("rows.cuh"));
+    let slots = [is_seen, change, &find_key, &find_value].join(", ");
+    emit!(source, "attend_by_rows<{shape}, {}>({arguments}, {slots});", held_type(dtype));
     Ok((count / summed_heads).saturating_mul(rows).div_ceil(THREADS / WARP).min(MOST_BLOCKS))
 }
 

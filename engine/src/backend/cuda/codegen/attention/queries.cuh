@@ -33,10 +33,11 @@ __device__ Real merge(Shares shares, int count, int column, Real& weight, Real& 
 // QUERY_THREADS threads, a warp or the block, take a query. LANES of them share each key, in packs of LOAD_WIDTH
 // elements, and have LOADS keys in flight. A block may split a query's keys with up to SPLITS - 1 others.
 // `query(row)` finds a query; with EARLY it reads only constants. `lowest` is the least finite score.
+// `find_key` and `find_value` are those of `slot.cuh`.
 template <class T, class Real, int KEY, int VALUE, int LOAD_WIDTH, int LANES, int LOADS, int QUERY_THREADS, int SPLITS, bool EARLY,
-          class Find>
+          class Find, class FindKey, class FindValue>
 __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps steps, char* stage,
-                                       unsigned* counters, char* shares, Find query) {
+                                       unsigned* counters, char* shares, Find query, FindKey find_key, FindValue find_value) {
     constexpr int KEYS = QUERY_THREADS / LANES, WARPS = QUERY_THREADS / 32, SIZE = VALUE + 2, RUN = LANES * LOAD_WIDTH;
     constexpr int KEY_LOADS = KEY > 0 ? (KEY + RUN - 1) / RUN : 1, VALUE_LOADS = (VALUE + RUN - 1) / RUN;
     const int member = threadIdx.x % QUERY_THREADS, at = member % LANES * LOAD_WIDTH, slot = member / LANES;
@@ -77,13 +78,13 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 const ix key = least(start + l * KEYS + slot, own.end - 1);
+                const T *of_key = found_or_zeros(find_key, own.k + key * steps.key), *of_value = found_or_zeros(find_value, own.v + key * steps.value);
 #pragma unroll
                 for (int p = 0; p < KEY_LOADS; p++)
-                    if (p * RUN + at < KEY) k[l][p] = load_part<LOAD_WIDTH>(own.k + key * steps.key, p * RUN + at, steps.k);
+                    if (p * RUN + at < KEY) k[l][p] = load_part<LOAD_WIDTH>(of_key, p * RUN + at, steps.k);
 #pragma unroll
                 for (int p = 0; p < VALUE_LOADS; p++)
-                    if (p * RUN + at < VALUE)
-                        v[l][p] = load_part<LOAD_WIDTH>(own.v + key * steps.value, p * RUN + at, steps.v);
+                    if (p * RUN + at < VALUE) v[l][p] = load_part<LOAD_WIDTH>(of_value, p * RUN + at, steps.v);
             }
             Real scores[LOADS], raised = top;
 #pragma unroll

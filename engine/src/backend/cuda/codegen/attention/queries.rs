@@ -4,6 +4,7 @@ use crate::{
     backend::cuda::codegen::{
         launch::{THREADS, WARP},
         scalar::{constant, held_type, stored_type},
+        slot,
         source::{CudaSource, emit},
     },
     dtype::DType,
@@ -38,6 +39,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let share_bytes = (value_width + 2) * dtype.widened().bytes();
     let shares = source.reserve_workspace(if splits > 1 { rows * splits * share_bytes } else { 0 });
     source.reserve_stage(THREADS / WARP * share_bytes);
+    let finders = [&attend.k, &attend.v].map(|tensor| slot::finder(source, tensor.buffer)).join(", ");
     source.include(include_str!("queries.cuh"));
 
     write_query(source, attend, out, &axes);
@@ -46,12 +48,16 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let steps = [step(q, 1), step(k, 1), step(v, 1), step(out, 1), step(k, 2), step(v, 2)].join(", ");
     let lowest = if dtype == DType::F64 { f64::MIN } else { f32::MIN.into() };
     let [scale, lowest] = [attend.scale, Scalar::float(lowest)].map(|x| constant(x, dtype));
-    let early = attend.first_key.as_ref().is_none_or(|first| source.is_constant(first.buffer));
+    let early = attend.slots.is_empty()
+        && attend.first_key.as_ref().is_none_or(|first| source.is_constant(first.buffer));
     let shape =
         format!("{key_width}, {value_width}, {pack}, {lanes}, {loads}, {query_threads}, {splits}, {early}");
     let live = source.points(&axes);
     emit!(source, "attend<{}, {}, {shape}>(", stored_type(dtype), held_type(dtype));
-    emit!(source, "    {live}, {scale}, {lowest}, Steps{{{steps}}}, stage, {counters}, {shares}, query);");
+    emit!(
+        source,
+        "    {live}, {scale}, {lowest}, Steps{{{steps}}}, stage, {counters}, {shares}, query, {finders});"
+    );
     (rows * splits).div_ceil(THREADS / query_threads).min(source.target.blocks())
 }
 

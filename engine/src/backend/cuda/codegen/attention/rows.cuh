@@ -7,9 +7,10 @@ template <class Real, int WIDTH> struct Spread {
 
     static __device__ int column(int part) { return part * 32 + threadIdx.x % 32; }
 
-    template <class T> __device__ void read(Matrix<const T> matrix, ix row) {
+    template <class T, class Find = Placed> __device__ void read(Matrix<const T> matrix, ix row, Find find = {}) {
+        const T* const start = found_or_zeros(find, matrix.at(row));
 #pragma unroll
-        for (int p = 0; p < COUNT; p++) parts[p] = column(p) < WIDTH ? widen(*matrix.at(row, column(p))) : 0;
+        for (int p = 0; p < COUNT; p++) parts[p] = column(p) < WIDTH ? widen(start[column(p) * matrix.column_step]) : 0;
     }
 
     template <class T> __device__ void write(Matrix<T> matrix, ix row) const {
@@ -37,8 +38,10 @@ template <class Real, int WIDTH> struct Spread {
 };
 
 // The results for the keys are sums over SUMMED heads in a row, of which there are this many `groups`.
-template <class T, int KEY, int VALUE, FlashPass PASS, int SUMMED, class Real, class Find, class IsSeen, class Change>
-__device__ __forceinline__ void attend_by_rows(ix groups, Lengths lengths, Real scale, Find find, IsSeen is_seen, Change change) {
+template <class T, int KEY, int VALUE, FlashPass PASS, int SUMMED, class Real, class Find, class IsSeen, class Change,
+          class FindKey, class FindValue>
+__device__ __forceinline__ void attend_by_rows(ix groups, Lengths lengths, Real scale, Find find, IsSeen is_seen, Change change,
+                                               FindKey find_key, FindValue find_value) {
     constexpr bool BY_KEY = PASS == FlashPass::DkDv;
     constexpr int WARPS = THREADS / 32;
     const ix rows = BY_KEY ? lengths.keys : lengths.queries;
@@ -62,8 +65,8 @@ __device__ __forceinline__ void attend_by_rows(ix groups, Lengths lengths, Real 
             Real top = -3e38f, total = 0;
             for (ix other = others.start; other < others.end; other++) {
                 if (!shows(job / rows, row, other)) continue;
-                other_first.read(head.k, other);
-                other_second.read(head.v, other);
+                other_first.read(head.k, other, find_key);
+                other_second.read(head.v, other, find_value);
                 const Real score = changed(job / rows, row, other, own_first.dot(other_first)).score, raised = fmax(top, score);
                 const Real fade = exp(top - raised), weight = exp(score - raised);
                 of_second.scale(fade);

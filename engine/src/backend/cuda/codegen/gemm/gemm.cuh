@@ -58,28 +58,31 @@ template <class Spans> struct GroupsOfRows : EvenParts {
     }
 };
 
-// Stands for the loader of a table, in which `find(r)` gives the position of row `r`; -1 for zeros.
-template <class Find> struct LookedUp {
-    static constexpr bool COPIES = true;
-    Find find;
-};
-
-// The loader for these `rows` of the left operand. Each thread looks its rows up once for all steps.
-template <int FETCHERS, int HEIGHT, class Loader> __device__ const Loader& loader_of(const Loader& loader, Span) { return loader; }
-template <int FETCHERS, int HEIGHT, class Find> __device__ __forceinline__ auto loader_of(const LookedUp<Find>& table, Span rows) {
-    constexpr int APART = FETCHERS / 8, COUNT = (HEIGHT + APART - 1) / APART;
-    ix found[COUNT];
+// The loader for these `rows` of the left operand. If those ARE_LINES that are looked up, that is done once for all steps.
+template <int FETCHERS, int HEIGHT, bool ARE_LINES, class Loader, class T>
+__device__ const Loader& loader_of(const Loader& loader, Matrix<const T>, Span) { return loader; }
+template <int FETCHERS, int HEIGHT, bool ARE_LINES, class Find, class T>
+__device__ __forceinline__ auto loader_of(const LookupLoader<Find>& loader, Matrix<const T> matrix, Span rows) {
+    if constexpr (ARE_LINES) {
+        constexpr int APART = FETCHERS / 8, COUNT = (HEIGHT + APART - 1) / APART;
+        const T* found[COUNT];
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) found[i] = table.find(least(rows.start + threadIdx.x % FETCHERS / 8 + i * APART, rows.end - 1));
-    return copy_loader([=](auto matrix, ix, int i) { return found[i] < 0 ? nullptr : matrix.at(found[i]); });
+        for (int i = 0; i < COUNT; i++) {
+            const ix row = rows.start + threadIdx.x % FETCHERS / 8 + i * APART;
+            found[i] = rows.start < rows.end ? loader.locate(matrix, least(row, rows.end - 1), i) : nullptr;
+        }
+        return copy_loader([=](auto, ix, int i) { return found[i]; });
+    } else {
+        return loader;
+    }
 }
 
 // A tile is HEIGHT rows by WIDTH columns of each of DOTS products, which share their left operand. A step takes DEPTH
-// of the depth, which may lie in several segments. SPLITS blocks share the steps of a tile. The tiles of BAND rows of
+// of the depth, which may lie in several pieces if it HAS_SEGMENTS. SPLITS blocks share the steps of a tile. The tiles of BAND rows of
 // tiles run together, and so share the cache. If the right operands are read once, IS_STREAMED, tiles start at different
 // depths, and so do not all want the same part of the left one. With EARLY, the right operands are constants, and set out before the
 // kernels ahead have ended. The epilogue takes PACK columns at a time, and is repeated in the code if it IS_SHORT.
-template <class T, class Out, int DOTS, int HEIGHT, int WIDTH, int DEPTH, bool LEFT_K_MAJOR, bool RIGHT_K_MAJOR, int FETCHERS,
+template <class T, class Out, int DOTS, int HEIGHT, int WIDTH, int DEPTH, bool LEFT_K_MAJOR, bool RIGHT_K_MAJOR, bool HAS_SEGMENTS, int FETCHERS,
           int STAGES, int SPLITS, int BAND, bool IS_STREAMED, bool EARLY, int PACK, bool IS_SHORT>
 struct TiledGemm {
     static constexpr int WARPS = (THREADS - FETCHERS) / 32, COLUMNS = DOTS * WIDTH;
@@ -93,7 +96,7 @@ struct TiledGemm {
         ix tile, split, column, each, segments;
         Span steps;
 
-        __device__ ix segment(ix step) const { return segments > 1 ? (ux)step / each : 0; }
+        __device__ ix segment(ix step) const { return HAS_SEGMENTS ? (ux)step / each : 0; }
         __device__ Span depth_at(ix step) const {
             const ix own = step - segment(step) * each;
             return {depth.start + (IS_STREAMED ? (ix)((ux)(own + tile * 3) % each) : own) * DEPTH, depth.end};
@@ -242,7 +245,7 @@ struct TiledGemm {
             if (threadIdx.x == THREADS - FETCHERS) room.jobs[jobs.stage] = job;
             jobs.publish();
             if (job.batch < 0) break;
-            const auto loader = loader_of<FETCHERS, HEIGHT>(left_loader, job.rows);
+            const auto loader = loader_of<FETCHERS, HEIGHT, LEFT_K_MAJOR && !HAS_SEGMENTS>(left_loader, left(job.batch, 0), job.rows);
 #pragma unroll 1
             for (ix step = job.steps.start; step < job.steps.end; step++) {
                 Barrier& filled = steps.await_empty();

@@ -2,20 +2,20 @@
 
 mod tiling;
 
+use std::ops::Range;
+
 use self::tiling::{Extents, FULL_TILE, GemmTiling, HALF_TILE};
 use super::{
     launch::{MappedLines, WARP},
     point::{Point, PointWork},
     scalar::stored_type,
+    slot,
     source::{CudaSource, emit},
     tensor_cores::{self, FRAGMENT, WARPGROUP},
 };
 use crate::ir::{
-    kernel::{Axis, Nest},
-    program::{
-        Indices,
-        tiled::{TiledMatmul, TiledOperand},
-    },
+    kernel::{Axis, Nest, VECTOR_LOAD_BYTES},
+    program::tiled::{TiledMatmul, TiledOperand},
 };
 
 /// The columns that a lane finishes together.
@@ -27,18 +27,16 @@ const SHORT_EPILOGUE: usize = 8;
 
 /// A matmul's groups, as the function `span` gives them. The only axis of its batch counts them.
 #[derive(Clone, Copy)]
-pub(super) struct Groups<'a> {
+pub(super) struct Groups {
     pub by_depth: bool,
     /// Whether they may be read before the kernels ahead have ended.
     pub are_settled: bool,
-    /// If given, the left operand is a table, in which these find the rows.
-    pub lookup: Option<&'a Indices>,
 }
 
 pub(super) struct Gemm<'a> {
     pub nest: &'a Nest,
     pub shape: TiledMatmul,
-    pub groups: Option<Groups<'a>>,
+    pub groups: Option<Groups>,
 }
 
 /// Chooses the threads of a kernel that runs `all`, and gives how many of them fetch.
@@ -95,8 +93,7 @@ impl Gemm<'_> {
             (Axis::are_fixed(along) && tensor_cores::can_map(source, &lines)).then_some(lines)
         };
         let rights: Option<Vec<_>> = rights.iter().map(|right| lines(right, columns, width)).collect();
-        let left =
-            lines(left, rows, height).filter(|_| self.groups.is_none_or(|groups| groups.lookup.is_none()));
+        let left = lines(left, rows, height);
         let rights = (0..self.shape.rights.len()).map(|dot| rights.as_ref().map(|all| all[dot]));
         [left].into_iter().chain(rights).collect()
     }
@@ -137,18 +134,14 @@ impl Gemm<'_> {
 
         self.write_operands(source);
         let pack = self.write_epilogue(source);
-        let mapped = self.mapped(source, [height, width, step]);
         let is_streamed = extents.down == 1;
-        let loader = |(at, lines)| tensor_cores::loader(source, lines, at > 0 && is_streamed);
-        let mut loaders: Vec<_> = mapped.into_iter().enumerate().map(loader).collect();
-        if let Some(indices) = self.groups.and_then(|groups| groups.lookup) {
-            source.declare_lookup(
-                "find",
-                &Axis::over(&[rows.iter().map(|axis| &axis.extent).product()])[0],
-                indices,
-            );
-            loaders[0] = "LookedUp<decltype(find)>{find}".into();
-        }
+        let mapped = self.mapped(source, [height, width, step]);
+        let loaders = [(0..1, false), (1..mapped.len(), is_streamed)].map(|(side, is_read_once)| {
+            self.slot_loaders(source, side.clone()).unwrap_or_else(|| {
+                side.map(|operand| tensor_cores::loader(source, mapped[operand], is_read_once)).collect()
+            })
+        });
+        let loaders = loaders.concat();
         source.include(include_str!("gemm.cuh"));
         let even =
             format!("EvenParts{{{}}}", [batch, rows, depth].map(|axes| source.points(axes)).join(", "));
@@ -168,7 +161,8 @@ impl Gemm<'_> {
         emit!(source, "const decltype({}) right_loaders[] = {{{}}};", loaders[1], loaders[1..].join(", "));
         emit!(
             source,
-            "TiledGemm<{types}, {count}, {height}, {width}, {step}, {left_k_major}, {right_k_major}, {fetchers},"
+            "TiledGemm<{types}, {count}, {height}, {width}, {step}, {left_k_major}, {right_k_major}, {}, {fetchers},",
+            extents.segments > 1
         );
         emit!(
             source,
@@ -177,6 +171,30 @@ impl Gemm<'_> {
         emit!(source, "    {live_columns}, {live_segments}, stage, {counters}, (float*){shares},");
         emit!(source, "    {}, left, right_loaders, right, epilogue);", loaders[0]);
         blocks
+    }
+
+    /// The loaders of the operands on one `side`, which have one type, if a load slot stands for any of those.
+    fn slot_loaders(&self, source: &mut CudaSource, side: Range<usize>) -> Option<Vec<String>> {
+        let buffers = Vec::from_iter(side.clone().map(|operand| self.shape.operand(operand).start.buffer));
+        let slot = buffers.iter().find_map(|&buffer| source.slot(buffer))?;
+        let dtype = source.dtype(slot.buffer);
+        let pack = VECTOR_LOAD_BYTES / dtype.bytes();
+        if side.clone().all(|operand| self.shape.is_looked_up(operand, &slot, pack)) {
+            return Some(vec![tensor_cores::lookup_loader(source, slot.buffer); side.len()]);
+        }
+        let loads = Vec::from_iter(buffers.iter().map(|&buffer| slot::computer(source, buffer, pack)));
+        let name = source.new_name("compute");
+        emit!(source, "const auto {name} = [&](int operand, const {}* address) {{", stored_type(dtype));
+        for (operand, load) in loads.into_iter().enumerate().rev() {
+            let condition = if operand > 0 { format!("if (operand == {operand}) ") } else { String::new() };
+            emit!(source, "{condition}return {}(address);", load.unwrap_or_else(|| format!("load<{pack}>")));
+        }
+        source.line("};");
+        Some(
+            (0..side.len())
+                .map(|operand| format!("ComputeLoader<decltype({name})>{{{name}, {operand}}}"))
+                .collect(),
+        )
     }
 
     fn write_operands(&self, source: &mut CudaSource) {

@@ -3,9 +3,10 @@
 use super::{
     launch::{MappedLines, PANEL_BYTES},
     scalar::stored_type,
+    slot,
     source::CudaSource,
 };
-use crate::dtype::DType;
+use crate::{dtype::DType, ir::kernel::BufferId};
 
 /// The side of a warp's products.
 pub(super) const FRAGMENT: usize = 16;
@@ -70,6 +71,7 @@ fn wgmma(dtype: DType, width: usize, from_registers: bool) -> String {
 /// Whether the TMA can fetch these lines.
 pub(super) fn can_map(source: &CudaSource, lines: &MappedLines) -> bool {
     source.target.warpgroups
+        && source.slot(lines.buffer).is_none()
         && lines.pitch > 0
         && lines.width > 0
         && source.bytes(lines.buffer) <= MOST_MAPPED_BYTES
@@ -90,4 +92,10 @@ pub(super) fn loader(source: &mut CudaSource, mapped: Option<MappedLines>, is_re
         lines.panels,
         source.tensor_map(lines)
     )
+}
+
+/// The loader for a buffer whose slot finds each line in a table.
+pub(super) fn lookup_loader(source: &mut CudaSource, buffer: BufferId) -> String {
+    let find = slot::finder(source, buffer);
+    format!("LookupLoader<decltype({find})>{{{{{find}}}}}")
 }

@@ -112,7 +112,8 @@ __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all
 // whose lines are contiguous and aligned. What lies past those is zeros. All FETCHERS, the last threads, call it.
 
 // `locate(matrix, line, i)` says where a line starts, which is this thread's `i`th of 8, or gives null for zeros.
-template <class Locate> struct CopyLoader {
+// If that IS_COSTLY, a warp's lanes locate one line each, and tell each other.
+template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
     static constexpr bool COPIES = true;
     Locate locate;
 
@@ -123,12 +124,13 @@ template <class Locate> struct CopyLoader {
         const unsigned thread = (threadIdx.x - (THREADS - FETCHERS)) % FETCHERS;
 #pragma unroll 1
         for (int first = thread / 8; first < LINES; first += TOGETHER * APART) {
-            const T* starts[TOGETHER];
-#pragma unroll
-            for (int i = 0; i < TOGETHER; i++) {
+            const auto start = [&](int i) -> const T* {
                 const ix own = lines.start + first + i * APART;
-                starts[i] = own < lines.end ? locate(matrix, own, i) : nullptr;
-            }
+                return own < lines.end ? locate(matrix, own, i) : nullptr;
+            };
+            const T *starts[TOGETHER], *told = IS_COSTLY && thread % 8 < TOGETHER ? start(thread % 8) : nullptr;
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? (const T*)__shfl_sync(~0u, (u64)told, thread % 32 / 8 * 8 + i) : start(i);
 #pragma unroll
             for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
                 const int at = panel + thread % 8 * Tile::PACK;
@@ -146,6 +148,51 @@ template <class Locate> __device__ CopyLoader<Locate> copy_loader(Locate locate)
 
 struct InLines {
     template <class T> __device__ const T* operator()(Matrix<const T> matrix, ix line, int) const { return matrix.at(line); }
+};
+
+// For a load slot that looks lines up.
+template <class Find> struct InTable {
+    Find find;
+    template <class T> __device__ const T* operator()(Matrix<const T> matrix, ix line, int) const { return find(matrix.at(line)); }
+};
+template <class Find> using LookupLoader = CopyLoader<InTable<Find>, true>;
+
+// For any other load slot. `compute(operand, address)` gives a pack. A thread starts the loads of several before it stores one.
+template <class Compute> struct ComputeLoader {
+    static constexpr bool COPIES = true;
+    Compute compute;
+    int operand;
+
+    template <int FETCHERS, int LINES, int WIDTH, class Tile, class T>
+    __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
+                                          Barrier&) const {
+        constexpr int PACK = Tile::PACK, ACROSS = WIDTH / PACK, TURNS = (LINES * ACROSS + FETCHERS - 1) / FETCHERS;
+        constexpr int TOGETHER = TURNS < 8 ? TURNS : 8;
+        const ix down = lines.end - lines.start, across = columns.end - columns.start;
+#pragma unroll 1
+        for (unsigned first = threadIdx.x - (THREADS - FETCHERS); first < LINES * ACROSS; first += TOGETHER * FETCHERS) {
+            const auto line_of = [&](int i) -> int { return (first + i * FETCHERS) / ACROSS; };
+            const auto column_of = [&](int i) -> int { return (first + i * FETCHERS) % ACROSS * PACK; };
+            Vectorised<T, PACK> packs[TOGETHER] = {};
+            if (down > 0 && across > 0) {
+#pragma unroll
+                for (int i = 0; i < TOGETHER; i++)
+                    packs[i] = compute(operand, matrix.at(lines.start + least(line_of(i), down - 1)) + columns.start +
+                                                    least(column_of(i), (across - 1) / PACK * PACK));
+            }
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) {
+                const ix live = line_of(i) < down ? across - column_of(i) : 0;
+                if (live < PACK) {
+                    const auto whole = packs[i];
+#pragma unroll
+                    for (int e = 0; e < PACK; e++) packs[i].set(e, e < live ? whole[e] : T{});
+                }
+                if (line_of(i) < LINES) store(tile.at(line + line_of(i), column + column_of(i)), packs[i]);
+            }
+        }
+        show_writes();
+    }
 };
 
 // The TMA, from compute capability 9.0. `tensor_map.rs` says how the map's coordinates name any lines of the buffer.
