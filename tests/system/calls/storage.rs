@@ -3,7 +3,7 @@
 use std::{ffi::c_void, slice, time::Duration};
 
 use shardstep::{
-    Job, Placement, Tensor,
+    Dim, Job, Placement, Size, Tensor,
     ndarray::{Array2, ArrayViewMut2, ShapeBuilder, s},
 };
 use shardstep_device::{DeviceMemory, Gpu, HostMemory, Stream};
@@ -50,6 +50,13 @@ fn an_input_is_copied_once_or_not_at_all(job: &Job) -> Outcome {
         assert_eq!(spent(job, || Ok(given.view(&large).map(drop)?))?.copied_bytes, 0);
         assert_eq!(spent(job, || Ok(lent.view(&small).map(drop)?))?.copied_bytes, 0);
     }
+    // A result is lent where it lies, even if its rows are shorter than their bound.
+    let mut cut = job
+        .step(|x: &Tensor, n: Dim| x.narrow(1, 0, n) * 2)
+        .names(["x", "n"])
+        .size("n", &Size::new("n", 0..=8));
+    assert_eq!(spent(job, || Ok(cut.view(&small, 3).map(drop)?))?.copied_bytes, 0);
+    assert_eq!(matrix(cut.view(&small, 3)?), &host.slice(s![.., ..3]) * 2.0);
     Ok(())
 }
 

@@ -67,6 +67,12 @@ impl Form {
         boxes::runs(&self.region.extents, self.dtype.bytes(), from, to)
     }
 
+    /// Whether this rank's shard lies as usual if it has these strides.
+    pub fn has_strides(&self, strides: &[usize]) -> bool {
+        (0..strides.len())
+            .all(|dim| self.region.extents[dim] <= 1 || strides[dim] == self.storage.strides[dim])
+    }
+
     /// The size of the whole array in bytes.
     pub fn global_bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.bytes(), |bytes, &extent| bytes.saturating_mul(extent))

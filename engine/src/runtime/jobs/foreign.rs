@@ -48,8 +48,7 @@ impl Job {
         // SAFETY: the caller vouches for the range.
         let block =
             unsafe { pool.executor.wrap(pointer.cast(), bytes) }.map_err(|e| refuse(&e.to_string()))?;
-        let is_usual = |dim: usize| extents[dim] == 1 || strides[dim] == form.storage.strides[dim];
-        let is_in_place = (0..shape.len()).all(is_usual) && bytes == form.storage.bytes && block.is_aligned();
+        let is_in_place = form.has_strides(strides) && bytes == form.storage.bytes && block.is_aligned();
         let window = (!is_in_place).then(|| ShardWindow { offset: 0, strides: strides.into() });
         Ok(Array { window, ..Array::new(pool, Rc::new(form), Some(block)) })
     }

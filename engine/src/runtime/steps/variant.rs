@@ -20,7 +20,7 @@ use crate::{
     },
     runtime::{
         arrays::{
-            array::Array,
+            array::{Array, ShardWindow},
             form::{Form, Storage},
         },
         pools::{
@@ -245,8 +245,11 @@ impl StepVariant {
         let sizes = &self.with_reported(pool, sizes)?;
         let array = |(result, block): (&mut Returned, &Block)| {
             let form = result.form(pool, sizes);
-            if delivery == Delivery::Lend && form.storage.strides == result.storage.strides {
-                return Ok(Array::new(pool, form, Some(block.clone())));
+            if delivery == Delivery::Lend {
+                let strides = &result.storage.strides;
+                let window =
+                    (!form.has_strides(strides)).then(|| ShardWindow { offset: 0, strides: strides.clone() });
+                return Ok(Array { window, ..Array::new(pool, form, Some(block.clone())) });
             }
             Array::copied(pool, form, block, result.storage.position(), self.label.clone())
         };
@@ -315,6 +318,6 @@ impl Returned {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Delivery {
     Copy,
-    /// Left in the variant's own blocks, where their shapes allow.
+    /// Left in the variant's own blocks, where rows that vary lie as far apart as at their bound.
     Lend,
 }
