@@ -25,6 +25,9 @@ const MOST_VALUES: usize = 16;
 /// With more vectors, the quicker loads of the TMA make up for gathering the rows first.
 const MOST_VECTORS_FOR_LOOKUP: usize = 2048;
 
+/// The same for the queries that meet each key.
+const MOST_QUERIES: usize = 512;
+
 /// Each kernel must have one nest.
 pub(crate) fn fill_slots(mut program: Program, processor: Processor) -> Program {
     if !processor.fuses_gemms() {
@@ -113,6 +116,7 @@ fn with_room_for(program: &Program, reader: &Action, slot: &Slot, pack: usize) -
             let shape = [&attend.batch[..], std::slice::from_ref(&attend.keys)].concat();
             let matrices = [(&attend.k, attend.key_width), (&attend.v, attend.value_width)];
             attend.pass == FlashPass::Forward
+                && attend.queries.bound().saturating_mul(attend.sharers()) <= MOST_QUERIES
                 && mentions
                     == matrices.iter().filter(|(tensor, width)| finds_rows(tensor, &shape, *width)).count()
         }

@@ -58,7 +58,7 @@ fn rows_that_pass_a_filter_are_not_gathered() {
 
 #[test]
 fn attention_reads_the_pages_of_a_cache_where_they_lie() {
-    for queries in [1, 200] {
+    for queries in [1, 100] {
         let step = updating(2, |t| {
             let (caches, pages) = ([0, 1].map(|_| t.input([1001, 16, 2, 64], BF16)), t.input([8, 63], I64));
             let caches = caches.map(|cache| cache.update(0, t.n, t.input([1, 16, 2, 64], BF16)));
