@@ -78,6 +78,13 @@ const TILES: &[Case] = &[
         };
         Tensor::cat([rotated(x[1]), rotated(x[2])], 1)
     }),
+    ("live rows of a batch", &[&[5, 504, 136], &[328, 136], &[328], &[5, 504, 328]], |x, n| {
+        let [rows, residual] = [x[0], x[3]].map(|all| all.narrow(1, 0, n / 6 + 1));
+        residual + (rows.matmul(x[1].transpose(0, 1)) + x[2])
+    }),
+    ("few live rows of a batch", &[&[3, 24, 520], &[520, 72]], |x, n| {
+        x[0].narrow(1, 0, n / 150 + 1).matmul(x[1]).relu()
+    }),
     ("a live sum", &[&[3, 504, 136], &[3, 504, 328]], of_weight),
     ("a live sum of odd rows", &[&[2, 504, 131], &[2, 504, 77]], of_weight),
     ("a live sum along rows", &[&[140, BOUND], &[200, BOUND]], |x, n| {
