@@ -154,6 +154,24 @@ impl Nest {
         self.stores.extend(guest.stores.into_iter().map(|(access, value)| (access, moved[value])));
     }
 
+    /// Drops the values that no store needs.
+    pub fn prune(&mut self) {
+        let mut is_needed = vec![false; self.values.len()];
+        self.stores.iter().for_each(|&(_, value)| is_needed[value] = true);
+        for (id, value) in self.values.iter_mut().enumerate().rev() {
+            if is_needed[id] {
+                value.def.operands_mut().iter().for_each(|&operand| is_needed[operand] = true);
+            }
+        }
+        let mut moved = Vec::new();
+        for (mut value, is_needed) in std::mem::take(&mut self.values).into_iter().zip(is_needed) {
+            value.def.operands_mut().iter_mut().for_each(|operand| *operand = moved[*operand]);
+            moved.push(self.values.len());
+            self.values.extend(is_needed.then_some(value));
+        }
+        self.stores.iter_mut().for_each(|(_, value)| *value = moved[*value]);
+    }
+
     /// For each value, whether it changes along `axis`.
     pub fn varying(&self, axis: &Axis) -> Vec<bool> {
         let moves = |expr: &Expr| axis.moves(std::slice::from_ref(expr));

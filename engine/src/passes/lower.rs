@@ -1,7 +1,7 @@
 //! From a sharding plan to one rank's program.
 
 use super::{
-    fuse::{self, chunks, rematerialize, rows, slots},
+    fuse::{self, chunks, rematerialize, slots},
     inspect::after,
     instruments::Sightings,
     memory::{
@@ -62,7 +62,6 @@ impl Lowering<'_> {
                 program.buffers[call.arenas[1]].len = body.host_bytes;
             }
         }
-        let program = after("join rows", rows::join_rows(program))?;
         let program = after("chunks", chunks::cut_into_chunks(program))?;
         let program = after("rematerialize", rematerialize::rematerialize(program))?;
         let program = after("fill slots", slots::fill_slots(program, module.target.processor))?;

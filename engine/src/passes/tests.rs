@@ -89,6 +89,29 @@ fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
 }
 
 #[test]
+fn a_result_of_each_row_is_made_by_a_later_nest_with_its_reductions() {
+    let both = program(|t| {
+        let x = t.input((t.n, 300), F32);
+        let squares = x.square().sum(-1);
+        vec![squares.log() + x.max(-1), x / squares.unsqueeze(-1)]
+    });
+    assert_eq!((both.instructions.len(), both.scratch_bytes), (1, 0), "{both}");
+    assert!(both.instructions[0].action.only_nest().is_some(), "{both}");
+}
+
+#[test]
+fn logits_are_cut_into_chunks_only_if_that_frees_memory() {
+    let matmuls = |width: usize| {
+        let both = program(|t| {
+            let operands = vec![t.input([8192, width], BF16), t.input([width, 131_072], BF16)];
+            operands[0].matmul(operands[1]).cross_entropy(t.input([8192], I64), None).sum(..).grad(&operands)
+        });
+        both.instructions.iter().filter(|next| next.choice.kind == KernelKind::LibraryGemm).count()
+    };
+    assert_eq!([2048, 4096].map(matmuls), [4 * 3, 3]);
+}
+
+#[test]
 fn the_earliest_activations_are_made_again_beside_their_gradients() {
     let both = program(|t| {
         let weights = Vec::from_iter((0..24).map(|_| t.input([2048, 2048], BF16)));

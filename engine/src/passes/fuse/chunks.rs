@@ -80,10 +80,11 @@ impl Chain {
         let span = &program.instructions[first..=last];
         let is_late = dependents(program, span, |at| members.contains(&(first + at)))?;
         let chain = Chain { members, large, chunks: chunks(&rows, count), rows, strides, is_late };
-        (count > 1 && chain.can_cut(program, bytes)).then_some(chain)
+        (count > 1 && chain.can_cut(program, bytes - bytes / count)).then_some(chain)
     }
 
-    fn can_cut(&self, program: &Program, bytes: usize) -> bool {
+    /// Whether all members can be cut, and then take no more than the `freed` bytes for their sums.
+    fn can_cut(&self, program: &Program, freed: usize) -> bool {
         let action = |at: usize| &program.instructions[at].action;
         let late = (self.members[0]..).zip(&self.is_late).filter(|pair| *pair.1).map(|pair| pair.0);
         let late: Vec<_> =
@@ -92,7 +93,7 @@ impl Chain {
             _ if action(at).reads().iter().any(|buffer| late.contains(buffer)) => false,
             // A sum over the rows has two buffers while it grows.
             Action::Matmul(matmul) => self.dims_in(matmul).is_some_and(|dims| {
-                !sums_over(matmul, dims[0]) || program.buffers[matmul.out.buffer].bytes() <= bytes / 2
+                !sums_over(matmul, dims[0]) || program.buffers[matmul.out.buffer].bytes() <= freed / 2
             }),
             _ => at == self.members[1],
         })

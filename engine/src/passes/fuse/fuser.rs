@@ -1,12 +1,12 @@
 //! The walk that decides, node by node, what is stored and what is computed where it is read.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, iter::successors};
 
 use shardstep_sharding::{Expr, Var};
 
 use super::{
     draft::{Demand, Draft},
-    policy::{self, Traits},
+    policy::{self, Origin, Traits},
     storage::Nodes,
     views::{StridedView, beneath_views, is_tangled},
 };
@@ -32,7 +32,7 @@ pub(super) struct Fuser<'a> {
     pub(super) drafts: Vec<Draft>,
     /// A node that has a buffer by the time it is visited must be stored.
     pub(super) stored: Vec<Option<BufferId>>,
-    /// For each node, the first that needs its buffer other than by a demand.
+    /// For each node, the first that needs its buffer other than by a demand that is still open.
     pub(super) needed_at: Vec<NodeId>,
     /// The buffers that matmuls read as their vector.
     pub(super) vectors: HashSet<BufferId>,
@@ -99,17 +99,31 @@ impl Fuser<'_> {
     fn host(&self, id: NodeId, demands: &[Demand]) -> Option<usize> {
         let root = |at: &usize| self.drafts[demands[*at].draft].root;
         let first = (0..demands.len()).min_by_key(root)?;
-        let (node, demand) = (&self.nodes[id], &demands[first]);
-        let draft = &self.drafts[demand.draft];
-        let is_alone = (0..demands.len()).all(|other| other == first || root(&other) > draft.root);
+        let is_alone = (0..demands.len()).all(|other| other == first || root(&other) > root(&first));
+        (is_alone && self.can_store(id, &demands[first])).then_some(first)
+    }
+
+    /// A point of a nest that does not read the node, but can store it as it needs the same reductions. It then passes
+    /// over each row for both, as for a loss and its gradient.
+    pub(super) fn later_host(&self, id: NodeId) -> Option<Demand> {
+        let is_of_rows = |&node: &NodeId| {
+            self.traits[node].origin == Some(Origin::Reduction)
+                && self.nodes[node].shape == self.nodes[id].shape
+        };
+        let input = |&node: &NodeId| self.nodes[node].inputs.iter().copied().find(is_of_rows);
+        let mut demands = successors(Some(id).filter(is_of_rows), input).flat_map(|node| &self.demands[node]);
+        let found = demands.find(|demand| self.can_store(id, demand))?;
+        Some(Demand { index: found.index.clone(), within: Vec::new(), nested: false, ..*found })
+    }
+
+    /// Whether the nest that makes `demand` can fill the node's buffer from that point, before anything else reads it.
+    fn can_store(&self, id: NodeId, demand: &Demand) -> bool {
+        let (node, draft) = (&self.nodes[id], &self.drafts[demand.draft]);
         // A vector is better made by the kernel that reads it, which then must be all that its nest writes.
-        let is_vector = |buffer| self.vectors.contains(&buffer);
-        let fits = matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. })
-            && is_alone
+        matches!(node.op, LocalOp::Map(_) | LocalOp::Reduce { .. })
             && self.needed_at[id] > draft.root
-            && !draft.stores.iter().any(|(access, _)| is_vector(access.buffer))
-            && policy::stores_beside(self.traits[id], &node.shape, demand, &self.drafts);
-        fits.then_some(first)
+            && !draft.stores.iter().any(|(access, _)| self.vectors.contains(&access.buffer))
+            && policy::stores_beside(self.traits[id], &node.shape, demand, &self.drafts)
     }
 
     /// Records that the buffers which node `id` reads directly must be whole when it runs.

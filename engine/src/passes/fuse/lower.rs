@@ -54,6 +54,7 @@ impl Fuser<'_> {
     /// Meets a demand by reading the node's buffer.
     pub(super) fn load(&mut self, id: NodeId, demand: &Demand) {
         let node = &self.nodes[id];
+        self.needed_at[id] = self.needed_at[id].min(self.drafts[demand.draft].root);
         let def = if volume(&node.shape) == 0 {
             Def::Const(Scalar::zero(node.dtype))
         } else {
@@ -113,7 +114,7 @@ impl Fuser<'_> {
                 self.add_part(node.inputs[1], StridedView { offset, ..whole }, &mut parts);
             }
             _ => {
-                let mut demand = self.open_draft(id, &node.shape);
+                let mut demand = self.later_host(id).unwrap_or_else(|| self.open_draft(id, &node.shape));
                 demand.value = self.drafts[demand.draft].promise(id, &demand.index).0;
                 return self.store_beside(id, demand);
             }

@@ -68,9 +68,9 @@ pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> 
         let full: Vec<NodeId> = inputs.iter().copied().filter(|&input| !all[input].slim).collect();
         let segment = all.last().map_or(0, |last| last.segment);
         let handed_on = |input: &NodeId| {
-            let shared = full.iter().all(|&other| all[other].origin == Some(Origin::Reduction));
             let is_near = |origin: &Origin| *origin == Origin::Matmul || all[*input].segment == segment;
-            all[*input].origin.filter(|origin| is_near(origin) && (shared || readers[*input] == 1))
+            let is_free = |origin: &Origin| *origin == Origin::Reduction || readers[*input] == 1;
+            all[*input].origin.filter(|origin| is_near(origin) && is_free(origin))
         };
         let origin = full.iter().find_map(handed_on);
         let inherited = |input: &NodeId| all[*input].work.filter(|_| all[*input].origin.is_none());

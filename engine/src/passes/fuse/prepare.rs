@@ -6,6 +6,7 @@
 use std::{cmp::Reverse, collections::HashSet, ops::Range};
 
 use super::{
+    order::light_sums_last,
     rewriter::{Rewriter, dense_inputs},
     shared_keys,
     storage::Nodes,
@@ -30,8 +31,9 @@ pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
         chosen_inputs(&graph.nodes, |node| 0..usize::from(matches!(node.op, LocalOp::Attention(..))), &[]);
     let given_sizes = graph.symbols.iter().filter(|symbol| !symbol.is_from_data).count();
     let mut new = Rewriter::new(given_sizes, processor);
-    let mut moved = Vec::new();
-    for (old, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
+    let mut moved = vec![0; graph.nodes.len()];
+    for old in light_sums_last(&graph.nodes) {
+        let mut node = graph.nodes[old].clone();
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
         node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
         let simplified = new.simplified(&node, &only_reader, is_queries[old]);
@@ -39,8 +41,9 @@ pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
         if !is_dense[old] {
             new.nodes.tailor(id);
         }
-        moved.push(id);
+        moved[old] = id;
     }
+    graph.nodes.clear();
     graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
     let mut taken = HashSet::new();
     for output in &mut graph.outputs {

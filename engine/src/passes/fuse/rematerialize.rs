@@ -3,10 +3,7 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{
-    postpone::{dependents, parted},
-    rows::by_store,
-};
+use super::postpone::{dependents, parted};
 use crate::{
     cost::machine::MACHINE,
     ir::{
@@ -158,12 +155,12 @@ fn elementwise_form(made: &Nest, buffer: BufferId) -> Option<Nest> {
         nest.values[*value].def = Def::Load(store.clone());
     }
     nest.stores.retain(|(store, _)| store.buffer == buffer && !made.is_of_row(store));
-    let own = by_store(&nest).pop()?;
-    let is_plain = own
+    nest.prune();
+    let is_plain = nest
         .values
         .iter()
         .all(|value| !matches!(value.def, Def::Reduce { .. } | Def::Dot { .. } | Def::Lookup { .. }));
-    is_plain.then_some(Nest { outer: nest.outer, inner: nest.inner, ..own })
+    (is_plain && nest.stores.len() == 1).then_some(nest)
 }
 
 /// The first nest `among` these positions that has the loops and reads the buffers of `guest`.
