@@ -106,6 +106,16 @@ const TILES: &[Case] = &[
     ("an odd result", &[&[300, 72], &[135, 72]], |x, _| by_rows(x[0], x[1])),
 ];
 
+/// The gradient of the rows `[tokens, heads, width]`, and below it that of the gain.
+fn norm_and_back(x: &[Tensor], live: Dim) -> Tensor {
+    let inputs = vec![x[0].narrow(0, 0, live.min(x[0].dim(0))), x[1]];
+    // Running sums keep other work out of the gradient's nests.
+    let out = inputs[0].rms_norm(x[1], 1e-5);
+    let of = (out * (out + inputs[0]).cumsum(1).stop_gradient()).sum(..).grad(&inputs);
+    let rows = of[0].cumsum(1).reshape([of[0].dim(0) * of[0].dim(1), of[0].dim(2)]);
+    Tensor::cat([rows, (of[1] / live).unsqueeze(0)], 0)
+}
+
 const REDUCTIONS: &[Case] = &[
     ("softmax", &[&[BOUND, 300]], |x, n| (x[0].narrow(0, 0, n) * 4.0).softmax(-1)),
     ("long rows", &[&[3, 100_001]], |x, _| x[0].square().mean(-1)),
@@ -126,6 +136,8 @@ const REDUCTIONS: &[Case] = &[
         let of = (out * 0.5).sin().sum(..).grad(&inputs);
         Tensor::cat([out, of[0], (of[1] / n).unsqueeze(0), (of[2] / n).unsqueeze(0)], 0)
     }),
+    ("norms of heads and back", &[&[BOUND, 3, 72], &[72]], norm_and_back),
+    ("a wide norm and back", &[&[2100, 1, 1032], &[1032]], norm_and_back),
     ("a loss over padded rows", &[&[200, 40], &[1031, 40]], |x, _| {
         let inputs = x.to_vec();
         let of = by_rows(x[0], x[1]).cross_entropy(Tensor::arange(200) * 5, Some(15)).sum(..).grad(&inputs);

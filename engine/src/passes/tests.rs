@@ -72,6 +72,19 @@ fn a_norm_saves_its_statistics_and_works_back_in_two_kernels() {
 }
 
 #[test]
+fn both_gradients_of_a_large_norm_read_its_rows_together() {
+    let both = program(|t| {
+        let inputs = vec![t.input([4, 2048, 1024], BF16), t.input([1024], BF16)];
+        let out = inputs[0].rms_norm(inputs[1], 1e-5).matmul(t.input([1024, 64], BF16));
+        out.square().sum(..).grad(&inputs)
+    });
+    let Action::Kernel(last) = &both.instructions[both.instructions.len() - 1].action else {
+        panic!("{both}")
+    };
+    assert!(matches!(&last.nests[..], [gain, rows] if gain.reduces_columns_of(rows)), "{both}");
+}
+
+#[test]
 fn cross_entropy_and_its_gradient_are_one_pass_over_the_logits() {
     let body = |t: &Tracing| {
         let (x, targets) = (t.input([4, 64, 32], BF16), t.input([4, 64], I64));

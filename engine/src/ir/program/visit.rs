@@ -3,10 +3,16 @@
 use shardstep_sharding::{Expr, Role};
 
 use super::{Action, Attend, Grouped, Program, Strided, control::Control};
+use crate::dtype::DType;
 use crate::ir::{
     kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest, Value},
     local::{Pieces, Window, volume},
 };
+
+/// The partial results of reductions down columns that a block of threads can hold beside its work along the rows.
+const MOST_COLUMN_SUMS: usize = 8192;
+/// Fewer rows are still in the cache for a second pass.
+const LEAST_SUMMED_ROWS: usize = 2048;
 
 impl Nest {
     pub fn reads(&self) -> impl Iterator<Item = BufferId> {
@@ -58,6 +64,31 @@ impl Nest {
     pub fn visits(&self) -> usize {
         let longest = self.reductions().map(Axis::points).fold(Axis::points(&self.inner), usize::max);
         Axis::points(&self.outer).saturating_mul(longest)
+    }
+
+    /// Whether this reduces down the columns of a matrix along which `rows` works, and the threads of that have the
+    /// registers to do both. A norm's gradients by its gain and by its input are such a pair.
+    pub fn reduces_columns_of(&self, rows: &Nest) -> bool {
+        let are_alike = |a: &[Axis], b: &[Axis]| a.iter().map(|a| &a.extent).eq(b.iter().map(|b| &b.extent));
+        let ([columns], []) = (&self.outer[..], &self.inner[..]) else { return false };
+        let (width, count) = (columns.extent.bound(), self.reductions().count());
+        let is_shared = |value: &Value| {
+            let Def::Load(load) = &value.def else { return false };
+            load.at.stride(&columns.var) == Some(1) && rows.reads().any(|buffer| buffer == load.buffer)
+        };
+        let is_float_sum = |value: &Value| match &value.def {
+            Def::Reduce { axes, .. } => value.dtype.widened() == DType::F32 && are_alike(axes, &rows.outer),
+            _ => true,
+        };
+        (1..=2).contains(&count)
+            && (64..=MOST_COLUMN_SUMS / count).contains(&width)
+            && width.is_multiple_of(8)
+            && Axis::are_fixed(&self.outer)
+            && Axis::points(&rows.outer) >= LEAST_SUMMED_ROWS
+            && are_alike(&self.outer, &rows.inner)
+            && rows.reductions().all(|axes| are_alike(axes, &rows.inner))
+            && self.values.iter().all(is_float_sum)
+            && self.values.iter().any(is_shared)
     }
 
     /// Whether a store is made once for all the inner points.

@@ -82,6 +82,11 @@ fn shares_loops(host: &Nest, guest: &Nest) -> bool {
         && guest.values.iter().any(|value| is_shared(&value))
 }
 
+/// Whether a GPU gives both nests to the same threads.
+fn share_rows(a: &Nest, b: &Nest) -> bool {
+    a.reduces_columns_of(b) || b.reduces_columns_of(a)
+}
+
 /// The nests of a kernel all get the registers that one needs, which slows long ones of another form.
 fn is_hindered(host: &Nest, guest: &Nest) -> bool {
     let form = |nest: &Nest| (nest.reductions().next().is_some(), nest.inner.is_empty());
@@ -104,7 +109,8 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
     let writes = [host.writes(), guest.writes()].concat();
     a.nests[0].vector() == b.nests[0].vector()
         && a.nests[0].has_gemm() == b.nests[0].has_gemm()
-        && !a.nests.iter().any(|nest| is_hindered(nest, &b.nests[0]))
+        && (a.nests.iter().any(|nest| share_rows(nest, &b.nests[0]))
+            || !a.nests.iter().any(|nest| is_hindered(nest, &b.nests[0])))
         && a.nests.len() < MOST_NESTS
         && !writes.iter().any(|&buffer| prologues[buffer])
         && writes.len() + host.reads().len() + guest.reads().len() <= MOST_ACCESSES

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
+    column_sums::ColumnSums,
     gemm::{self, Gemm},
     gemv::Gemv,
     nest::{self, Footprint},
@@ -20,7 +21,15 @@ const GEMV_BLOCKS: usize = 2;
 /// Gives the number of blocks.
 pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
     let has_work = |nest: &&Nest| Axis::points(&nest.outer) > 0 && Axis::points(&nest.inner) > 0;
-    let nests: Vec<_> = kernel.nests.iter().filter(has_work).map(|nest| (nest, Gemv::of(nest))).collect();
+    let mut nests: Vec<_> = kernel.nests.iter().filter(has_work).map(|nest| (nest, Gemv::of(nest))).collect();
+    let mut with_columns = Vec::new();
+    for rows in &kernel.nests {
+        let Some(at) = nests.iter().position(|(nest, _)| nest.reduces_columns_of(rows)) else { continue };
+        let Some(sums) = ColumnSums::new(source, nests[at].0) else { continue };
+        with_columns.push((rows, sums));
+        nests.remove(at);
+    }
+    let room = if nests.len() == 1 { Footprint::Kernel } else { Footprint::Device };
     match kernel.nests[0].vector() {
         Some(vector) => write_prepare(source, kernel, vector),
         None => {
@@ -33,11 +42,10 @@ pub(super) fn write(source: &mut CudaSource, kernel: &Kernel) -> usize {
     share_blocks(source, &shares, source.target.multiprocessors * GEMV_BLOCKS, |source, at, blocks| {
         match &nests[at] {
             (_, Some(gemv)) => gemv.write(source, blocks),
-            (nest, None) => nest::write(
-                source,
-                nest,
-                if nests.len() == 1 { Footprint::Kernel } else { Footprint::Device },
-            ),
+            &(nest, None) => match with_columns.iter().find(|(rows, _)| std::ptr::eq(*rows, nest)) {
+                Some((_, sums)) => nest::write_with_columns(source, nest, sums),
+                None => nest::write(source, nest, room),
+            },
         }
     })
 }

@@ -4,6 +4,7 @@
 //! the addresses and scalar code that differ from one instruction to the next.
 
 mod attention;
+mod column_sums;
 mod columns;
 mod gemm;
 mod gemv;

@@ -1,6 +1,7 @@
 //! Nests without a GEMV: elementwise work, rows with reductions, and reductions spread over blocks.
 
 use super::{
+    column_sums::ColumnSums,
     columns,
     kept_row::KeptRow,
     launch::{MOST_BLOCKS, THREADS, WARP},
@@ -34,19 +35,15 @@ pub(super) fn write(source: &mut CudaSource, nest: &Nest, room: Footprint) -> us
     let enough = if room != Footprint::Block { source.target.blocks() } else { 1 };
     // Short blocks leave no tail. But where a size is far below its bound, most would start only to end.
     let most = if room != Footprint::Block && Axis::are_fixed(&nest.outer) { MOST_BLOCKS } else { enough };
-    let (of_row, of_point): (Vec<_>, Vec<_>) =
-        nest.stores.iter().cloned().partition(|(at, _)| nest.is_of_row(at));
-    let (passes, stores) = (ReductionLoop::all(nest), Point::new(nest, PointWork::Store(of_point)));
-    if passes.is_empty() && nest.inner.is_empty() {
-        let busy = enough.div_ceil(8) * THREADS;
+    if nest.reductions().next().is_none() && nest.inner.is_empty() {
+        let (stores, busy) =
+            (Point::new(nest, PointWork::Store(nest.stores.clone())), enough.div_ceil(8) * THREADS);
         let blocks =
             Axis::points(&nest.outer).div_ceil(THREADS * stores.width(source, &nest.outer, busy)).min(most);
         stores.write_loop(source, &nest.outer, "(block * THREADS + (ix)threadIdx.x)", blocks * THREADS, busy);
         return blocks;
     }
-    source.reserve_stage(MOST_THREADS / WARP * size_of::<f64>());
-    let of_row = (!of_row.is_empty()).then(|| Point::new(nest, PointWork::Store(of_row)));
-    let mut rows = RowReductions { nest, passes, stores, of_row };
+    let mut rows = RowReductions::new(source, nest);
     if room != Footprint::Block && columns::suits(nest, &rows.passes) {
         return columns::write(source, nest, &rows.passes, |source| rows.write_stores(source, 1));
     }
@@ -56,8 +53,20 @@ pub(super) fn write(source: &mut CudaSource, nest: &Nest, room: Footprint) -> us
         if room == Footprint::Kernel && kept.is_none() && rows.rereads_huge_rows() {
             source.threads = MOST_THREADS;
         }
-        rows.write(source, enough, most, kept)
+        let lanes =
+            if kept.is_some() || source.threads > THREADS { source.threads } else { rows.lanes(enough) };
+        let blocks = Axis::points(&nest.outer).div_ceil(source.threads / lanes).min(most);
+        rows.write(source, lanes, blocks, kept, None);
+        blocks
     })
+}
+
+/// The same for a nest whose threads also do `sums`.
+pub(super) fn write_with_columns(source: &mut CudaSource, nest: &Nest, sums: &ColumnSums) -> usize {
+    sums.start(source);
+    RowReductions::new(source, nest).write(source, sums.lanes, sums.blocks, None, Some(sums));
+    sums.finish(source);
+    sums.blocks
 }
 
 struct RowReductions<'a> {
@@ -68,22 +77,26 @@ struct RowReductions<'a> {
     of_row: Option<Point<'a>>,
 }
 
-impl RowReductions<'_> {
-    /// A group of threads for each row.
+impl<'a> RowReductions<'a> {
+    fn new(source: &mut CudaSource, nest: &'a Nest) -> Self {
+        source.reserve_stage(MOST_THREADS / WARP * size_of::<f64>());
+        let (of_row, of_point): (Vec<_>, Vec<_>) =
+            nest.stores.iter().cloned().partition(|(at, _)| nest.is_of_row(at));
+        let point = |stores| Point::new(nest, PointWork::Store(stores));
+        let of_row = (!of_row.is_empty()).then(|| point(of_row));
+        RowReductions { nest, passes: ReductionLoop::all(nest), stores: point(of_point), of_row }
+    }
+
+    /// A group of `lanes` threads for each row.
     fn write(
         &mut self,
         source: &mut CudaSource,
-        enough_blocks: usize,
-        most_blocks: usize,
+        lanes: usize,
+        blocks: usize,
         kept: Option<KeptRow>,
-    ) -> usize {
-        let lanes = if kept.is_some() || source.threads > THREADS {
-            source.threads
-        } else {
-            self.lanes(enough_blocks)
-        };
+        sums: Option<&ColumnSums>,
+    ) {
         let groups = source.threads / lanes;
-        let blocks = Axis::points(&self.nest.outer).div_ceil(groups).min(most_blocks);
         let rows = source.points(&self.nest.outer);
         emit!(source, "const ix lane = threadIdx.x % {lanes};");
         emit!(source, "for (ix tile = block * {groups}; tile < {rows}; tile += {}) {{", blocks * groups);
@@ -91,6 +104,7 @@ impl RowReductions<'_> {
         emit!(source, "const bool live = row < {rows};");
         source.declare_point(&self.nest.outer, "row");
         kept.iter().for_each(|kept| kept.write(source));
+        sums.iter().for_each(|sums| sums.fold(source, self.nest));
         self.passes.iter().for_each(|pass| pass.write(source, "lane", lanes, lanes));
         if kept.is_some() {
             // So few blocks fit that nothing would hide the wait for these in each turn.
@@ -98,7 +112,6 @@ impl RowReductions<'_> {
         }
         self.write_stores(source, lanes);
         source.line("}");
-        blocks
     }
 
     fn rereads_huge_rows(&self) -> bool {

@@ -118,6 +118,10 @@ fn reductions_of_every_shape_compile() {
         program(|t| vec![t.input([t.n, 768.into()], BF16).sum(0), t.input([300, 41], I32).max(0)]),
         program(|t| vec![t.input([2, 128_256], BF16).argmax(-1)]),
         program(|t| {
+            let (x, gain) = (t.input([8192, 768], BF16), t.input([768], BF16));
+            (x.rms_norm(gain, 1e-5) * t.input([8192, 768], BF16)).sum(..).grad(&vec![x, gain])
+        }),
+        program(|t| {
             let (x, targets) = (t.input([64, 32], BF16), t.input([64], I64));
             let loss = x.matmul(t.input([32, 20_003], BF16)).cross_entropy(targets, Some(-1)).sum(..)
                 / targets.ne(-1).sum(..);
@@ -126,7 +130,15 @@ fn reductions_of_every_shape_compile() {
     ];
     compile(
         &programs,
-        &["keep_row", "combine<1>", "combine<2>", "combine<256>", "arrives_last", "join_parts"],
+        &[
+            "keep_row",
+            "combine<1>",
+            "combine<2>",
+            "combine<256>",
+            "arrives_last",
+            "join_parts",
+            "join_columns",
+        ],
     );
 }
 
