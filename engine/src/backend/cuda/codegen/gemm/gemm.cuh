@@ -1,63 +1,6 @@
 // GEMM on the tensor cores, with extents that only the device knows. A block stays for many tiles. Its last FETCHERS
 // threads load the operands through a ring, and run ahead into the next tile. Each other warp multiplies 16 rows.
 
-// The part of a product that one tile is in.
-struct Part {
-    // Past the last tile, it is -1.
-    ix batch;
-    // From the tile's first row to the end of its group, and the group's part of the depth.
-    Span rows, depth;
-};
-
-// A batch of products of equal extents.
-struct EvenParts {
-    ix batches, rows, depth;
-
-    __device__ ix count(int height) const { return batches * pieces(rows, height); }
-    __device__ Part find(int height, ix number) const {
-        const ux down = pieces(rows, height);
-        return {(ix)(number / down), {(ix)(number % down) * height, rows}, {0, depth}};
-    }
-};
-
-// `span(g)` gives the part of the depth that group `g` has.
-template <class Spans> struct GroupsOfDepth : EvenParts {
-    Spans span;
-
-    __device__ Part find(int height, ix number) const {
-        const Part part = EvenParts::find(height, number);
-        return {part.batch, part.rows, span(part.batch)};
-    }
-};
-
-// `span(g)` gives the rows of group `g`. A whole warp counts through their tiles.
-template <class Spans> struct GroupsOfRows : EvenParts {
-    Spans span;
-
-    __device__ ix count(int height) const { return batches > 0 ? least(rows, pieces(rows, height) + batches - 1) : 0; }
-    __device__ Part find(int height, ix wanted) const {
-        const int lane = threadIdx.x % 32;
-        Part found = {-1};
-#pragma unroll 4
-        for (ix first = 0; first < batches; first += 32) {
-            const Span own = span(least(first + lane, batches - 1));
-            const ix tiles = first + lane < batches ? pieces(own.end - own.start, height) : 0;
-            ix so_far = tiles;
-#pragma unroll
-            for (int gap = 1; gap < 32; gap *= 2) {
-                const ix earlier = __shfl_up_sync(~0u, so_far, gap);
-                if (lane >= gap) so_far += earlier;
-            }
-            const int finder = __ffs(__ballot_sync(~0u, so_far - tiles <= wanted && wanted < so_far)) - 1;
-            const auto tell = [&](ix value) { return __shfl_sync(~0u, value, finder); };
-            if (finder >= 0)
-                found = {first + finder, {tell(own.start + (wanted - (so_far - tiles)) * height), tell(own.end)}, {0, depth}};
-            wanted -= __shfl_sync(~0u, so_far, 31);
-        }
-        return found;
-    }
-};
-
 // The loader for these `rows` of the left operand. If those ARE_LINES that are looked up, that is done once for all steps.
 template <int FETCHERS, int HEIGHT, bool ARE_LINES, class Loader, class T>
 __device__ const Loader& loader_of(const Loader& loader, Matrix<const T>, Span) { return loader; }
@@ -149,35 +92,51 @@ struct TiledGemm {
         return true;
     }
 
-    // Each lane finishes 8 neighbouring columns of two rows at a time. The loads for both come before any store.
-    template <class Epilogue>
-    static __device__ __forceinline__ void finish(Sums<COLUMNS>& sums, const Job& job, ix first_row, ix columns, Epilogue epilogue) {
-#pragma unroll(IS_SHORT ? 8 : 1)
-        for (int first = 0; first < WIDTH; first += 32) {
-            const int own = first + threadIdx.x % 4 * 8;
-            const ix column = job.column + own, end = own < WIDTH ? columns : 0, rows[2] = {first_row + sums.row(0), first_row + sums.row(2)};
-            const auto start = [&](int h, int e) { return epilogue(job.batch, least(rows[h], job.rows.end - 1), least(column + e, columns - PACK)); };
-            const decltype(start(0, 0)) firsts[2] = {start(0, 0), start(1, 0)};
-            Sums<32> parts[DOTS];
-#pragma unroll
-            for (int i = 0; i < DOTS * WIDTH / 2; i++)
-                if (i % (WIDTH / 2) / 16 * 32 == first) parts[i / (WIDTH / 2)][i % (WIDTH / 2) % 16] = sums[i];
-#pragma unroll
-            for (int h = 0; h < 2; h++) {
-                Vectorised<Out, 8> packs[DOTS];
-#pragma unroll
-                for (int dot = 0; dot < DOTS; dot++) packs[dot] = parts[dot].template pack<Out>(0, h);
-#pragma unroll
-                for (int e = 0; e < 8; e += PACK)
-                    if (rows[h] < job.rows.end && column + e < end)
-                        (e == 0 ? firsts[h] : start(h, e))([&](int dot, int at) { return widen(packs[dot][e + at]); });
-            }
+    // Calls `start` for COUNT numbers from `first` on, and only then `end` for each with what that gave.
+    template <int COUNT, class Start, class End> static __device__ __forceinline__ void overlap(int first, Start start, End end) {
+        if constexpr (COUNT > 0) {
+            const auto started = start(first);
+            overlap<COUNT - 1>(first + 1, start, end);
+            end(first, started);
         }
     }
 
-    template <class Steps, class Epilogue>
-    static __device__ __forceinline__ void multiply(Room& room, Steps steps, int warp, ix columns, unsigned* counters, float* shares,
-                                                    Epilogue epilogue) {
+    // A lane finishes runs of 8 neighbouring columns, in two rows. The loads for AHEAD runs come before any of their stores.
+    template <class Epilogue>
+    static __device__ __forceinline__ void finish(Sums<COLUMNS>& sums, const Part& own, ix first_column, ix columns, Epilogue epilogue) {
+        constexpr int RUNS = (WIDTH + 31) / 32 * 2, MOST_AHEAD = !IS_SHORT ? 2 : sizeof(Out) == 2 ? 8 : 4;
+        constexpr int AHEAD = RUNS % MOST_AHEAD == 0 ? MOST_AHEAD : RUNS < MOST_AHEAD ? RUNS : RUNS <= 2 * MOST_AHEAD ? RUNS / 2 : 2;
+        const auto row = [&](int run) { return own.rows.start + sums.row(run % 2 * 2); };
+        const auto place = [&](int run) -> int { return run / 2 * 32 + threadIdx.x % 4 * 8; };
+        const auto start = [&](int run, int e = 0) {
+            return epilogue(own.batch, least(row(run), own.rows.end - 1), least(first_column + place(run) + e, columns - PACK));
+        };
+        const auto pack = [&](int run, int dot) {
+            Sums<32> part;
+#pragma unroll
+            for (int i = 0; i < WIDTH / 2; i++)
+                if (i / 16 == run / 2) part[i % 16] = sums[dot * WIDTH / 2 + i];
+            return part.template pack<Out>(0, run % 2);
+        };
+        // Rounding all sums first frees registers for the loads.
+        Vectorised<Out, 8> packs[IS_SHORT ? RUNS : 1][DOTS];
+#pragma unroll
+        for (int i = 0; i < IS_SHORT * RUNS * DOTS; i++) packs[i / DOTS][i % DOTS] = pack(i / DOTS, i % DOTS);
+        const auto end = [&](int run, const auto& started) {
+#pragma unroll
+            for (int dot = 0; dot < !IS_SHORT * DOTS; dot++) packs[0][dot] = pack(run, dot);
+#pragma unroll
+            for (int e = 0; e < 8; e += PACK)
+                if (row(run) < own.rows.end && place(run) < WIDTH && first_column + place(run) + e < columns)
+                    (e == 0 ? started : start(run, e))([&](int dot, int at) { return widen(packs[IS_SHORT * run][dot][e + at]); });
+        };
+#pragma unroll(IS_SHORT ? 8 : 1)
+        for (int round = 0; round < RUNS / AHEAD; round++) overlap<AHEAD>(round * AHEAD, start, end);
+    }
+
+    template <class Steps, class Parts, class Epilogue>
+    static __device__ __forceinline__ void multiply(Room& room, Steps steps, int warp, const Parts& parts, ix columns,
+                                                    unsigned* counters, float* shares, Epilogue epilogue) {
         const int mma_row = warp * 16 / MMA_ROWS * MMA_ROWS;
         for (Ring<2, false> jobs = {room.of_jobs};;) {
             const unsigned slot = jobs.take();
@@ -201,9 +160,9 @@ struct TiledGemm {
             }
             await_mma<0>(sums);
             if (job.steps.start < job.steps.end) steps.release(last);
-            const ix first_row = job.rows.start + warp * 16;
-            if (warp * 16 >= HEIGHT || first_row >= job.rows.end) continue;
-            if (SPLITS == 1 || merge(sums, job, warp, counters, shares)) finish(sums, job, first_row, columns, epilogue);
+            const Part own = parts.from(job, warp * 16);
+            if (warp * 16 >= HEIGHT || own.rows.start >= own.rows.end) continue;
+            if (SPLITS == 1 || merge(sums, job, warp, counters, shares)) finish(sums, own, job.column, columns, epilogue);
         }
     }
 
@@ -222,9 +181,10 @@ struct TiledGemm {
         show_writes();
         __syncthreads();
         if (!EARLY || warp < WARPS) await_earlier_kernels();
-        if (warp < used_warps) multiply(room, steps, warp, columns, counters, shares, epilogue);
+        if (warp < used_warps) multiply(room, steps, warp, parts, columns, counters, shares, epilogue);
         if (warp < WARPS) return;
 
+        constexpr int SLAB = Parts::SLAB;
         Job job = find(parts, columns, segments, block);
         const auto fetch_right = [&](unsigned stage, ix step) {
 #pragma unroll
@@ -245,13 +205,25 @@ struct TiledGemm {
             if (threadIdx.x == THREADS - FETCHERS) room.jobs[jobs.stage] = job;
             jobs.publish();
             if (job.batch < 0) break;
-            const auto loader = loader_of<FETCHERS, HEIGHT, LEFT_K_MAJOR && !HAS_SEGMENTS>(left_loader, left(job.batch, 0), job.rows);
+            const auto loader = loader_of<FETCHERS, HEIGHT, LEFT_K_MAJOR && !HAS_SEGMENTS && !SLAB>(left_loader, left(job.batch, 0), job.rows);
+            const Part of_lane = parts.from(job, threadIdx.x % FETCHERS * SLAB);
 #pragma unroll 1
             for (ix step = job.steps.start; step < job.steps.end; step++) {
                 Barrier& filled = steps.await_empty();
                 if (step >= job.steps.start + ahead) fetch_right(steps.stage, step);
-                fetch<LEFT_K_MAJOR, HEIGHT>(loader, room.stages[steps.stage].left, 0, left(job.batch, job.segment(step)), job.rows,
-                                            job.depth_at(step), filled);
+                auto& tile = room.stages[steps.stage].left;
+                const auto matrix = [&](const Part& part) { return left(part.batch, job.segment(step)); };
+                if constexpr (SLAB == 0) {
+                    fetch<LEFT_K_MAJOR, HEIGHT>(loader, tile, 0, matrix(job), job.rows, job.depth_at(step), filled);
+                } else if constexpr (LeftLoader::COPIES) {
+#pragma unroll 1
+                    for (int first = 0; first < HEIGHT; first += SLAB) {
+                        const Part slab = parts.from(job, first);
+                        fetch<true, SLAB>(loader, tile, first, matrix(slab), slab.rows, job.depth_at(step), filled);
+                    }
+                } else if (const int first = threadIdx.x % FETCHERS * SLAB; first < HEIGHT) {
+                    loader.template fetch_alone<SLAB, DEPTH>(tile, first, 0, matrix(of_lane), of_lane.rows, job.depth_at(step), filled);
+                }
                 steps.publish();
             }
         }

@@ -49,17 +49,34 @@ pub(super) fn share_threads(source: &mut CudaSource, all: &[Gemm]) -> usize {
 }
 
 impl Gemm<'_> {
-    /// The bytes of the right operands, by which the nests of a kernel share its blocks.
+    /// The bytes that it loads of the right operands, by which the nests of a kernel share its blocks.
     pub fn bytes(&self, source: &CudaSource) -> usize {
-        let TiledMatmul { batch, columns, segments, depth, rights, .. } = &self.shape;
-        let counts = [batch, columns, segments, depth].map(|axes| Axis::points(axes));
+        let TiledMatmul { columns, segments, depth, rights, .. } = &self.shape;
+        let [columns, segments, depth] = [columns, segments, depth].map(|axes| Axis::points(axes));
+        let (runs, length) = self.runs();
+        let counts = [runs, length.div_ceil(FULL_TILE), columns, segments, depth];
         counts
             .into_iter()
             .fold(rights.len() * source.dtype(rights[0].start.buffer).bytes(), usize::saturating_mul)
     }
 
+    /// The rows of a slab, if the products of a batch share their tiles.
+    fn slab(&self) -> Option<usize> {
+        let TiledMatmul { batch, rows, left, rights, .. } = &self.shape;
+        let is_shared = |right: &TiledOperand| !batch.iter().any(|axis| right.start.moves_along(axis));
+        let fills_tiles = Axis::are_fixed(rows) && Axis::points(rows).is_multiple_of(FULL_TILE);
+        let packs = self.groups.is_none() && Axis::points(batch) > 1 && left.is_k_major && !fills_tiles;
+        (packs && rights.iter().all(is_shared)).then_some(FRAGMENT)
+    }
+
+    /// How many runs of rows there are, each of which starts a tile, and their length.
+    fn runs(&self) -> (usize, usize) {
+        let [batches, rows] = [&self.shape.batch, &self.shape.rows].map(|axes| Axis::points(axes));
+        self.slab().map_or((batches, rows), |slab| (1, batches.saturating_mul(rows.next_multiple_of(slab))))
+    }
+
     fn height(&self, source: &CudaSource) -> usize {
-        let (rows, left) = (Axis::points(&self.shape.rows), &self.shape.left);
+        let (rows, left) = (self.runs().1, &self.shape.left);
         let likely = match self.groups {
             // Groups are uneven.
             Some(Groups { by_depth: false, .. }) => {
@@ -78,8 +95,11 @@ impl Gemm<'_> {
             let (along, lines, taken) =
                 if operand.is_k_major { (&depth[..], count, step) } else { (own, step, count) };
             let (buffer, width) = (operand.start.buffer, Axis::points(along));
-            // The lines of several products lie between one's panels.
-            let is_stacked = operand.is_k_major && rights.len() > 1 && !std::ptr::eq(operand, left);
+            // The lines of other products or slabs lie between one's panels.
+            let is_stacked = match std::ptr::eq(operand, left) {
+                true => self.slab().is_some(),
+                false => operand.is_k_major && rights.len() > 1,
+            };
             let panels =
                 if is_stacked { 1 } else { tensor_cores::joined_panels(source.dtype(buffer), width, taken) };
             let lines = MappedLines {
@@ -93,7 +113,7 @@ impl Gemm<'_> {
             (Axis::are_fixed(along) && tensor_cores::can_map(source, &lines)).then_some(lines)
         };
         let rights: Option<Vec<_>> = rights.iter().map(|right| lines(right, columns, width)).collect();
-        let left = lines(left, rows, height);
+        let left = lines(left, rows, self.slab().unwrap_or(height));
         let rights = (0..self.shape.rights.len()).map(|dot| rights.as_ref().map(|all| all[dot]));
         [left].into_iter().chain(rights).collect()
     }
@@ -102,7 +122,8 @@ impl Gemm<'_> {
     pub fn write(&self, source: &mut CudaSource, fetchers: usize, most_blocks: usize) -> usize {
         let TiledMatmul { batch, rows, columns, segments, depth, left, rights, dots } = &self.shape;
         let (dtype, height) = (source.dtype(left.start.buffer), self.height(source));
-        let (batches, whole) = (Axis::points(batch), Axis::points(rows).div_ceil(height));
+        let (batches, length) = self.runs();
+        let whole = length.div_ceil(height);
         let by_rows = self.groups.is_some_and(|groups| !groups.by_depth);
         let extents = Extents {
             dtype,
@@ -128,6 +149,7 @@ impl Gemm<'_> {
             if splits > 1 { warps * splits * FRAGMENT * dots.len() * width * size_of::<f32>() } else { 0 };
         let shares = source.reserve_workspace(share_bytes);
         let jobs = tiles.saturating_mul(splits);
+        source.count_to(length);
         source.count_to(jobs.max(extents.segments.saturating_mul(Axis::points(depth))));
         source.reserve_stage(shared_bytes);
         tensor_cores::include(source, dtype, &[dots.len() * width], &[]);
@@ -142,11 +164,12 @@ impl Gemm<'_> {
             })
         });
         let loaders = loaders.concat();
+        source.include(include_str!("parts.cuh"));
         source.include(include_str!("gemm.cuh"));
         let even =
             format!("EvenParts{{{}}}", [batch, rows, depth].map(|axes| source.points(axes)).join(", "));
         let parts = match self.groups {
-            None => even,
+            None => self.slab().map_or(even.clone(), |slab| format!("PackedParts<{slab}>{{{even}}}")),
             Some(Groups { by_depth: true, .. }) => format!("GroupsOfDepth<decltype(span)>{{{even}, span}}"),
             Some(_) => format!("GroupsOfRows<decltype(span)>{{{even}, span}}"),
         };

@@ -205,7 +205,13 @@ template <class T, int JOINED, bool READ_ONCE> struct MapLoader {
     template <int FETCHERS, int LINES, int WIDTH, class Tile>
     __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
                                           Barrier& filled) const {
-        if (threadIdx.x != THREADS - FETCHERS) return;
+        if (threadIdx.x == THREADS - FETCHERS) fetch_alone<LINES, WIDTH>(tile, line, column, matrix, lines, columns, filled);
+    }
+
+    // The same for one thread, so that several can each fetch a part of the tile.
+    template <int LINES, int WIDTH, class Tile>
+    __device__ __forceinline__ void fetch_alone(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
+                                                Barrier& filled) const {
         constexpr int PANELS = (WIDTH + Tile::PANEL - 1) / Tile::PANEL, FAR = 1 << 30;
         u64 policy = 0;
         if constexpr (READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
