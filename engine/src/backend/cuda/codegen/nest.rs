@@ -136,7 +136,7 @@ impl<'a> RowReductions<'a> {
         let share = if longest.is_multiple_of(PACK) { PACK } else { PACK / 2 };
         let for_runs = match is_across {
             true => 1,
-            false => (longest / share).clamp(1, WARP).max(THREADS.min(longest / SHARE_OF_ROW)),
+            false => even_lanes(longest / share).max(THREADS.min(longest / SHARE_OF_ROW)),
         };
         1 << to_fill.min(longest.max(1)).max(for_runs).ilog2()
     }
@@ -187,4 +187,10 @@ impl<'a> RowReductions<'a> {
         }
         source.line("}");
     }
+}
+
+/// The most lanes of a warp that share so many packs of a row, with few of them idle in the last turn.
+fn even_lanes(packs: usize) -> usize {
+    let is_even = |&lanes: &usize| 5 * packs >= 4 * packs.next_multiple_of(lanes);
+    [WARP, WARP / 2, WARP / 4].into_iter().find(is_even).unwrap_or(WARP).min(packs).max(1)
 }

@@ -25,6 +25,10 @@ const FEW_QUERIES: usize = 128;
 /// The keys that are worth a split of their own.
 const LEAST_SPLIT_KEYS: usize = 128;
 const MOST_SPLITS: usize = 64;
+/// Decoding could read so many bytes in the time that a task takes to start and to end.
+const TASK_BYTES: usize = 32 << 10;
+/// With keys and values of up to so many bytes, a short step of decoding would spend its time at the barriers.
+const NARROW_ROW_BYTES: usize = 256;
 /// What a thread needs besides its matrices.
 const SPARE_REGISTERS: usize = 32;
 /// A multiprocessor has four schedulers, each with this many registers for a lane.
@@ -144,6 +148,11 @@ impl<'a> Flash<'a> {
         [self.attend.key_width, self.attend.value_width].map(|width| width.next_multiple_of(FRAGMENT))
     }
 
+    /// Those of a key and its value.
+    fn row_bytes(&self) -> usize {
+        self.depths().iter().sum::<usize>() * self.dtype.bytes()
+    }
+
     fn has_dp(&self) -> bool {
         self.attend.pass != FlashPass::Forward && self.attend.outs[0].is_some()
     }
@@ -199,15 +208,19 @@ impl<'a> Flash<'a> {
     /// Long steps come first, then many own rows, which share what is fetched, and then long rings.
     fn tiling(&self, source: &CudaSource) -> FlashTiling {
         let unit = if tensor_cores::by_warpgroups(source, self.dtype) { WARPGROUP } else { 1 };
-        let needed = self.rows.div_ceil(FRAGMENT).next_multiple_of(unit);
-        let most_others = if self.is_bound_by_memory() || unit == 1 { 64 } else { 128 };
+        let tiles = self.groups.saturating_mul(self.rows.div_ceil(WARPGROUP * FRAGMENT));
+        // Few tiles are better small, and spread over more multiprocessors.
+        let are_few = tiles <= source.target.multiprocessors;
+        let most_warps = if are_few { WARPGROUP } else { MOST_WARPS };
+        let most_warps = most_warps.min(self.rows.div_ceil(FRAGMENT).next_multiple_of(unit));
+        let has_short_steps = self.is_bound_by_memory() && (are_few || self.row_bytes() > NARROW_ROW_BYTES);
+        let most_others = if has_short_steps || unit == 1 { 64 } else { 128 };
         let most_others = most_others.min(self.others.max(1).next_multiple_of(FRAGMENT));
         let mut best = FlashTiling { warps: unit, others: FRAGMENT, own_stages: 1, stages: 2, resident: 1 };
-        let tiles = self.groups.saturating_mul(self.rows.div_ceil(WARPGROUP * FRAGMENT));
         let merit = |tiling: FlashTiling| {
             let FlashTiling { warps, others, own_stages, stages, resident } = tiling;
             // A block that has just one task needs room for just one tile of own rows.
-            let own_stages = if tiles > source.target.multiprocessors { own_stages } else { 2 - own_stages };
+            let own_stages = if are_few { 2 - own_stages } else { own_stages };
             (
                 (warps * resident).min(MOST_WARPS) * others.min(48),
                 warps,
@@ -219,8 +232,9 @@ impl<'a> Flash<'a> {
             )
         };
         // Several blocks on a multiprocessor hide each other's starts and ends, if there are so many tasks.
-        let most_resident = tiles.div_ceil(source.target.multiprocessors).clamp(1, 3);
-        for warps in (unit..=needed.min(MOST_WARPS)).step_by(unit) {
+        let jobs = if self.is_bound_by_memory() { tiles * self.splits(source, tiles) } else { tiles };
+        let most_resident = jobs.div_ceil(source.target.multiprocessors).clamp(1, 3);
+        for warps in (unit..=most_warps).step_by(unit) {
             for others in [16, 32, 48, 64, 96, 128].into_iter().filter(|&others| others <= most_others) {
                 for resident in 1..=if warps > WARPGROUP { 1 } else { most_resident } {
                     for (own_stages, stages) in
@@ -246,8 +260,9 @@ impl<'a> Flash<'a> {
         // Merging takes about as long as the least split does, and longer for each row and split.
         let merging =
             |splits: usize| if splits > 1 { LEAST_SPLIT_KEYS + splits * self.rows.min(128) / 2 } else { 0 };
+        let start = if self.is_bound_by_memory() { TASK_BYTES / self.row_bytes().max(1) } else { 64 };
         let time = |&splits: &usize| {
-            (tiles * splits).div_ceil(units) * (self.others.div_ceil(splits) + 64) + merging(splits)
+            (tiles * splits).div_ceil(units) * (self.others.div_ceil(splits) + start) + merging(splits)
         };
         let most = (self.others / LEAST_SPLIT_KEYS).clamp(1, MOST_SPLITS);
         (1..=most).min_by_key(time).unwrap_or(1)
