@@ -5,7 +5,6 @@ use std::cmp::Reverse;
 
 use shardstep_sharding::Expr;
 
-use super::Action;
 use crate::ir::{
     kernel::{Access, Axis, BufferId, Def, Nest, ValueId},
     size::is_multiple,
@@ -71,25 +70,4 @@ impl<'a> Slot<'a> {
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {
     if b == 0 { a } else { greatest_common_divisor(b, a % b) }
-}
-
-impl Action {
-    pub fn slots(&self) -> &[Nest] {
-        match self {
-            Action::Kernel(kernel) => &kernel.slots,
-            Action::Grouped(grouped) => &grouped.slots,
-            Action::Attend(attend) => &attend.slots,
-            _ => &[],
-        }
-    }
-
-    /// `None` for a kind that has none.
-    pub fn slots_mut(&mut self) -> Option<&mut Vec<Nest>> {
-        match self {
-            Action::Kernel(kernel) => Some(&mut kernel.slots),
-            Action::Grouped(grouped) => Some(&mut grouped.slots),
-            Action::Attend(attend) => Some(&mut attend.slots),
-            _ => None,
-        }
-    }
 }

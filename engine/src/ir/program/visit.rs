@@ -158,6 +158,25 @@ impl Kernel {
 }
 
 impl Action {
+    pub fn slots(&self) -> &[Nest] {
+        match self {
+            Action::Kernel(kernel) => &kernel.slots,
+            Action::Grouped(grouped) => &grouped.slots,
+            Action::Attend(attend) => &attend.slots,
+            _ => &[],
+        }
+    }
+
+    /// `None` for a kind that has none.
+    pub fn slots_mut(&mut self) -> Option<&mut Vec<Nest>> {
+        match self {
+            Action::Kernel(kernel) => Some(&mut kernel.slots),
+            Action::Grouped(grouped) => Some(&mut grouped.slots),
+            Action::Attend(attend) => Some(&mut attend.slots),
+            _ => None,
+        }
+    }
+
     /// Its nest, if it is a kernel that has just one.
     pub fn only_nest(&self) -> Option<&Nest> {
         match self {
