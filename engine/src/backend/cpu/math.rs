@@ -37,6 +37,15 @@ pub(super) fn binary<A: Copy, T>(out: &mut [T], a: &[A], b: &[A], f: impl Fn(A, 
     });
 }
 
+/// `out[i] = a[i]`, in a few instructions where there are `N`.
+#[inline(always)]
+pub(super) fn copy<T: Copy, const N: usize>(out: &mut [T], a: &[T]) {
+    match (<&mut [T; N]>::try_from(&mut *out), <&[T; N]>::try_from(a)) {
+        (Ok(out), Ok(a)) => *out = *a,
+        _ => out.copy_from_slice(a),
+    }
+}
+
 /// Combines `values`, of which there is at least one, lane by lane and then in pairs.
 #[inline(always)]
 pub(super) fn fold<L: Lane>(values: &[L], combine: impl Fn(L, L) -> L) -> L {

@@ -17,6 +17,7 @@ use super::{
     allocation::{Allocation, Tally},
     element::CpuElement,
     grid::Grid,
+    math::copy,
     simd::with_simd,
 };
 use crate::{
@@ -317,6 +318,28 @@ impl<'a, E: CpuElement> Elements<'a, E> {
         self.check((address, address))?;
         // SAFETY: the address was just checked, no slice covers it, and the caller keeps other threads away.
         unsafe { *self.pointer(address) = E::narrow(value) };
+        Ok(())
+    }
+
+    /// Copies the elements from `address` on to `out`. It costs no call if `out` is `N` long.
+    #[inline(always)]
+    pub fn read_run<const N: usize>(self, address: i64, out: &mut [E]) -> Result {
+        self.check((address, address.saturating_add(out.len() as i64 - 1)))?;
+        // SAFETY: the range was just checked.
+        copy::<E, N>(out, unsafe { slice::from_raw_parts(self.pointer(address), out.len()) });
+        Ok(())
+    }
+
+    /// The reverse of [`Elements::read_run`].
+    ///
+    /// # Safety
+    /// No other thread may read or write those elements meanwhile.
+    #[inline(always)]
+    pub unsafe fn write_run<const N: usize>(self, address: i64, values: &[E]) -> Result {
+        self.require(Right::Write)?;
+        self.check((address, address.saturating_add(values.len() as i64 - 1)))?;
+        // SAFETY: the range was just checked, no slice covers it, and the caller keeps other threads away.
+        copy::<E, N>(unsafe { slice::from_raw_parts_mut(self.pointer(address), values.len()) }, values);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 //! A tile is a box of outer points, its rows, and within a stage a box of that stage's own points, its
 //! columns. So a tile is full whether a nest has a few long rows or many short ones.
 
+mod chain;
 mod dot;
 mod machine;
 pub(super) mod map;
@@ -20,6 +21,9 @@ use crate::error::Result;
 
 /// The most points in a tile. Fewer would not pay for starting each step, and more would leave the first cache.
 const LANES: usize = 2048;
+
+/// The same for a nest that is one chain, whose values never fill a tile.
+const CHAIN_LANES: usize = 2 * LANES;
 
 /// The most points in a tile of GEMVs, which are faster the longer the runs of the matrix that they read.
 const GEMV_LANES: usize = 8192;
@@ -41,11 +45,12 @@ impl NestPlan {
         let work = product([steps.fold(0, usize::saturating_add), ELEMENT_WORK]).saturating_add(depth);
         let work = work.saturating_mul(points);
 
+        let most = if self.is_one_chain() { CHAIN_LANES } else { LANES };
         // The order of a reduction follows from its tiles, so only those of GEMVs may suit the threads.
         let (rows, lanes) = match outer.last() {
             _ if depth > 0 => (points.div_ceil(frame.cores.threads(work)).clamp(64, GEMV_LANES), 1),
-            Some(&last) if last >= 32 && self.runs_along_outer(&numbers) => (last.min(LANES), 1),
-            _ => (LANES / lengths.max().unwrap_or(1).max(1), LANES),
+            Some(&last) if last >= 32 && self.runs_along_outer(&numbers) => (last.min(most), 1),
+            _ => (most / lengths.max().unwrap_or(1).max(1), most),
         };
         let rows = LoopTiling::new(&outer, rows, self.batch_axes);
         let columns: Vec<_> =
@@ -54,6 +59,10 @@ impl NestPlan {
             let mut machine = TileMachine::new(self, frame, &numbers);
             tiles.try_for_each(|tile| machine.run(&rows, tile, &columns))
         })
+    }
+
+    fn is_one_chain(&self) -> bool {
+        matches!(&self.stages[..], [stage] if stage.chains.first().is_some_and(|chain| chain.part.len() == stage.body.len()))
     }
 
     fn works(&self) -> impl Iterator<Item = &Work> {

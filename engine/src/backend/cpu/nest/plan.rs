@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use shardstep_sharding::{Atom, Expr, Role, Term, Var};
 
+use super::chain::{self, Chain};
 use crate::{
     dtype::DType,
     error::{Error, Result},
@@ -92,6 +93,9 @@ pub(super) struct TileStep {
 pub(super) struct NestStage {
     pub extents: Vec<Expr>,
     pub steps: Vec<TileStep>,
+    /// The steps that run for each tile of points, in their order.
+    pub body: Vec<StepId>,
+    pub chains: Vec<Chain>,
     /// For a reduction, its op and its result over nothing.
     pub reduction: Option<(ReduceOp, Scalar)>,
 }
@@ -372,7 +376,12 @@ impl<'a> StageBuilder<'a> {
     fn finish(mut self, reduction: Option<(ReduceOp, Scalar)>) {
         assign_registers(&mut self.steps, &mut self.plan.registers);
         let extents = self.own.iter().map(|axis| axis.extent.clone()).collect();
-        self.plan.stages.push(NestStage { extents, steps: self.steps, reduction });
+        let innermost = if self.own.is_empty() { Level::Rows } else { Level::Columns };
+        let mut body: Vec<_> =
+            (0..self.steps.len()).filter(|&id| self.steps[id].level >= innermost).collect();
+        body.sort_by_key(|&id| self.steps[id].level);
+        let chains = chain::find(&self.steps, &body);
+        self.plan.stages.push(NestStage { extents, steps: self.steps, body, chains, reduction });
     }
 }
 

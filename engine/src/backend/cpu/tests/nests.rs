@@ -5,7 +5,7 @@ use ndarray::{Axis, concatenate, s};
 use super::{Machine, Values, assert_close, input, list, numbers, run};
 use crate::{
     dtype::DType::{BF16, F32, F64, I32, I64},
-    trace::handle::Tensor,
+    trace::{handle::Tensor, tensor::reduce::Keep},
 };
 
 #[test]
@@ -118,5 +118,41 @@ fn running_sums_go_along_any_dimension() {
         let mut expected = x.clone();
         expected.accumulate_axis_inplace(Axis(dim), |before, sum| *sum += before);
         assert_eq!(run([input(dtype, &x).unbacked(1)], |[x]| x.cumsum(dim as isize)), expected);
+    }
+}
+
+/// A nest that reads every second element runs a step at a time.
+#[test]
+fn chains_give_the_bits_of_single_steps() {
+    let work = |x: Tensor, [row, column, flag]: [Tensor; 3]| {
+        let mut y = x * column + row;
+        // More steps than one chain takes, and between them some that no chain takes.
+        for _ in 0..5 {
+            let z = (y.abs().sqrt() - (-y).exp().minimum(3.0)).tanh() / (x.maximum(row) + 9.0);
+            y = flag.lt(0).select(y, z) + flag.lt(9).select(x, z);
+        }
+        (y.lt(0).select(y.floor(), y) * x - row) * y.max(Keep(1))
+    };
+    for [rows, columns] in [[3, 128], [37, 300], [2, 5000]] {
+        let shapes: [&[usize]; 4] = [&[rows, columns], &[columns], &[rows, 1], &[]];
+        let [x, row, column, flag] = shapes.map(|shape| numbers(shape) / 7.0 + 1.2);
+        let inputs = |x: &Values| [x, &row, &column, &flag].map(|values| input(F32, values));
+        let chained = run(inputs(&x), |[x, rest @ ..]| work(x, rest));
+        let spaced = ndarray::stack(Axis(2), &[x.view(), x.view()]).unwrap();
+        let single =
+            run(inputs(&spaced), |[x, rest @ ..]| work(x.slice(2, 0, 1, 1).reshape([rows, columns]), rest));
+        assert!(chained.mapv(f64::to_bits) == single.mapv(f64::to_bits), "{rows} x {columns}");
+    }
+}
+
+#[test]
+fn chains_broadcast_and_stop_at_the_end_of_a_row() {
+    for shape in [[1, 128], [5, 129], [37, 300], [2, 5000]] {
+        let (x, row, column) = (numbers(&shape), numbers(&shape[1..]), numbers(&[shape[0], 1]));
+        let inputs = [input(F32, &x).unbacked(1), input(F32, &row).unbacked(0), input(F32, &column)];
+        let actual =
+            run(inputs, |[x, row, column]| (x * row - column) * (x * x).sum(Keep(1)).minimum(9000.0));
+        let squares = (&x * &x).sum_axis(Axis(1)).insert_axis(Axis(1)).mapv(|sum| sum.min(9000.0));
+        assert_eq!(actual, (&x * &row - &column) * squares);
     }
 }

@@ -1,12 +1,14 @@
 //! Takes one thread through the stages and tiles of a plan.
 
 mod step;
+mod stream;
 
 use std::{cell::Cell, mem, ops::Range, sync::OnceLock};
 
+use self::stream::ChainRoom;
 use super::{
     map,
-    plan::{Level, NestPlan, NestStage, Work},
+    plan::{Level, NestPlan, NestStage, TileStep, Work},
     register::Register,
     tile::{LoopTiling, product},
 };
@@ -22,7 +24,7 @@ const PART: usize = 64;
 
 thread_local! {
     /// Kept between nests, as a small one takes less time than allocating its registers.
-    static REGISTERS: Cell<Vec<Register>> = Cell::default();
+    static REGISTERS: Cell<(Vec<Register>, ChainRoom)> = Cell::default();
 }
 
 /// The registers of one thread, and the tile that they hold.
@@ -32,6 +34,7 @@ pub(super) struct TileMachine<'a> {
     /// The values of [`NestPlan::numbers`].
     numbers: &'a [i64],
     registers: Vec<Register>,
+    room: ChainRoom,
     /// What each stage has reduced for each row.
     totals: Vec<Register>,
     /// For each stage, whether its fixed steps have run.
@@ -48,13 +51,13 @@ pub(super) struct TileMachine<'a> {
 
 impl Drop for TileMachine<'_> {
     fn drop(&mut self) {
-        REGISTERS.set(mem::take(&mut self.registers));
+        REGISTERS.set((mem::take(&mut self.registers), mem::take(&mut self.room)));
     }
 }
 
 impl<'a> TileMachine<'a> {
     pub fn new(plan: &'a NestPlan, frame: &'a Frame<'a>, numbers: &'a [i64]) -> Self {
-        let mut registers = REGISTERS.take();
+        let (mut registers, room) = REGISTERS.take();
         registers.resize(registers.len().max(plan.registers), Register::default());
         let totals = vec![Register::default(); plan.stages.len()];
         let (started, tile) = (vec![false; plan.stages.len()], Vec::new());
@@ -63,6 +66,7 @@ impl<'a> TileMachine<'a> {
             frame,
             numbers,
             registers,
+            room,
             totals,
             started,
             stage: 0,
@@ -132,30 +136,54 @@ impl<'a> TileMachine<'a> {
         let outer = self.plan.outer.len();
         self.tile.truncate(outer);
         self.columns = 1;
-        self.ahead.clear();
         if !mem::replace(&mut self.started[self.stage], true) {
-            self.run_steps(stage, Level::Fixed, 0)?;
+            self.run_level(stage, Level::Fixed)?;
         }
         if stage.extents.is_empty() {
-            let lines = self.look_ahead(stage, Level::Rows)?;
-            self.run_steps(stage, Level::Rows, lines)?;
-            return self.run_steps(stage, Level::Columns, lines);
+            return self.run_body(stage);
         }
-        self.run_steps(stage, Level::Rows, 0)?;
+        self.run_level(stage, Level::Rows)?;
         self.tile.resize(outer + stage.extents.len(), (0, 0));
         for index in tiles {
             self.columns = columns.place(index, &mut self.tile[outer..]);
-            let lines = self.look_ahead(stage, Level::Columns)?;
-            self.run_steps(stage, Level::Columns, lines)?;
+            self.run_body(stage)?;
         }
         Ok(())
     }
 
-    /// Lists the memory that the steps from `level` on will use in the next tile, and gives each one's share of the lines.
-    fn look_ahead(&mut self, stage: &NestStage, level: Level) -> Result<usize> {
+    fn run_level(&mut self, stage: &NestStage, level: Level) -> Result {
+        stage
+            .steps
+            .iter()
+            .filter(|step| step.level == level)
+            .try_for_each(|step| self.run_single(stage, step))
+    }
+
+    /// Runs the chains if the tile suits them. Before each other step, asks for a share of the lines that lie ahead.
+    fn run_body(&mut self, stage: &NestStage) -> Result {
+        let run = self.prepare_chains(&stage.chains);
+        let (chains, run) = run.map_or((&[][..], 0), |run| (&stage.chains[..], run));
+        let is_single = |at: &usize| !chains.iter().any(|chain| chain.part.contains(at));
+        let lines =
+            self.look_ahead((0..stage.body.len()).filter(is_single).map(|at| &stage.steps[stage.body[at]]))?;
+        let (mut chains, mut at) = (chains.iter().peekable(), 0);
+        while let Some(&id) = stage.body.get(at) {
+            if let Some(chain) = chains.next_if(|chain| chain.part.start == at) {
+                self.run_chain(chain, run)?;
+                at = chain.part.end;
+            } else {
+                self.ahead.take(lines).iter().copied().for_each(prefetch_far);
+                self.run_single(stage, &stage.steps[id])?;
+                at += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists the memory that `steps` will use in the next tile, and gives each one's share of the lines.
+    fn look_ahead<'s>(&mut self, steps: impl Iterator<Item = &'s TileStep> + Clone) -> Result<usize> {
         self.ahead.clear();
         let Some((axis, count)) = self.advance else { return Ok(0) };
-        let steps = stage.steps.iter().filter(|step| step.level >= level);
         for step in steps.clone() {
             if let (Work::Load(address), []) | (Work::Store(address), [_]) = (&step.work, &step.operands[..])
                 && let stride @ 1.. = self.numbers[address.at + 1 + axis]
@@ -168,14 +196,10 @@ impl<'a> TileMachine<'a> {
         Ok(self.ahead.len().div_ceil(steps.count().max(1)))
     }
 
-    /// Before each step, asks for `lines` of those that lie ahead.
-    fn run_steps(&mut self, stage: &NestStage, level: Level, lines: usize) -> Result {
-        for step in stage.steps.iter().filter(|step| step.level == level) {
-            self.ahead.take(lines).iter().copied().for_each(prefetch_far);
-            let mut out = mem::take(&mut self.registers[step.register]);
-            with_dtype!(step.dtype, plain E => self.run_step::<E>(stage, step, &mut out))?;
-            self.registers[step.register] = out;
-        }
+    fn run_single(&mut self, stage: &NestStage, step: &TileStep) -> Result {
+        let mut out = mem::take(&mut self.registers[step.register]);
+        with_dtype!(step.dtype, plain E => self.run_step::<E>(stage, step, &mut out))?;
+        self.registers[step.register] = out;
         Ok(())
     }
 }

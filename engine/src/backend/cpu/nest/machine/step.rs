@@ -20,7 +20,7 @@ use crate::{
 };
 
 impl TileMachine<'_> {
-    fn lanes(&self) -> usize {
+    pub(super) fn lanes(&self) -> usize {
         self.rows * self.columns
     }
 
