@@ -29,8 +29,14 @@ impl Ahead {
             self.starts.push(start);
             for (address, points) in grid.runs() {
                 let start = elements.pointer(address).addr();
-                let lines = (start % LINE + points.len() * size_of::<E>()).div_ceil(LINE);
-                self.lines.extend((0..lines).map(|line| start.wrapping_add(line * LINE)));
+                let end = self.lines.len() + (start % LINE + points.len() * size_of::<E>()).div_ceil(LINE);
+                // Most runs have a few lines, and a loop over just those would take longer to start than to run.
+                let mut next = start;
+                while self.lines.len() < end {
+                    self.lines.extend_from_slice(&[0, 1, 2, 3].map(|line| next.wrapping_add(line * LINE)));
+                    next = next.wrapping_add(4 * LINE);
+                }
+                self.lines.truncate(end);
             }
         }
     }

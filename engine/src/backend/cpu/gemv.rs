@@ -43,6 +43,11 @@ impl<'a, E: CpuElement> Matrix<'a, E> {
         Matrix { rows: self.depth, depth: self.rows, ..self }
     }
 
+    /// The matrix or its transpose, whichever has contiguous rows.
+    pub fn by_runs(self) -> Self {
+        if self.rows.1 == 1 { self.transposed() } else { self }
+    }
+
     pub fn grid(&self) -> Grid {
         Grid::new(self.start, [self.rows, self.depth])
     }

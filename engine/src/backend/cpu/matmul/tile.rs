@@ -112,6 +112,7 @@ impl<'a, E: Multiply, Out: CpuElement<Lane = E::Lane>> MatmulTile<'a, E, Out> {
         let len = pitch * (strips - 1) + rows.len() * STRIP;
         let sums = sums.reserve::<E::Lane>(len).values_mut(len);
         for block in 0..blocks {
+            let coming = (block + 1 < blocks).then(|| part(a, rows, block + 1).by_runs());
             let a = E::pack(part(a, rows, block).source()?, first);
             for index in 0..strips {
                 let (strip, next) = (part_of(columns, STRIP, index), block * strips + index + 1);
@@ -119,9 +120,16 @@ impl<'a, E: Multiply, Out: CpuElement<Lane = E::Lane>> MatmulTile<'a, E, Out> {
                 ahead.clear();
                 if next < blocks * strips {
                     let next = part(b, &part_of(columns, STRIP, next % strips), next / strips);
-                    ahead.add(next.elements, &if next.rows.1 == 1 { next.transposed() } else { next }.grid());
+                    ahead.add(next.elements, &next.by_runs().grid());
                 }
                 place.iter().for_each(|place| ahead.add(self.out, place));
+                // Each strip also fetches a share of the first operand's next block.
+                if let Some(coming) = coming {
+                    let share = part_of(&(0..coming.rows.0), coming.rows.0.div_ceil(strips), index);
+                    if !share.is_empty() {
+                        ahead.add(coming.elements, &coming.part(&share, &(0..coming.depth.0)).grid());
+                    }
+                }
                 let b = E::pack(part(b, &strip, block).source()?, second);
                 let sums = &mut sums[index * pitch..][..rows.len() * strip.len()];
                 E::multiply_panels(PanelMatmul { a, b, sums, adds: block > 0, ahead });
