@@ -1,6 +1,10 @@
 //! The threads of one executor.
 
-use std::ops::Range;
+use std::{
+    iter,
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
@@ -43,9 +47,12 @@ impl Cores {
     /// Calls `body` on ranges that cover `0..tasks`, which together are `work`.
     pub fn share(&self, tasks: usize, work: usize, body: &(dyn Fn(Range<usize>) -> Result + Sync)) -> Result {
         let Some(pool) = self.pool(work).filter(|_| tasks > 1) else { return body(0..tasks) };
-        // Several parts per thread even out tasks of unequal cost, and threads that start late.
-        let part = tasks.div_ceil(4 * pool.current_num_threads());
-        let parts = (0..tasks.div_ceil(part)).into_par_iter();
-        pool.install(|| parts.try_for_each(|index| body(index * part..tasks.min((index + 1) * part))))
+        let (threads, next) = (pool.current_num_threads(), AtomicUsize::new(0));
+        // Guided self-scheduling: parts shrink as the tasks run out, so threads of unequal speed end together.
+        let end =
+            |first: usize| first + (tasks - first).div_ceil(2 * threads).max(tasks.div_ceil(32 * threads));
+        let take = || next.fetch_update(Relaxed, Relaxed, |first| (first < tasks).then(|| end(first))).ok();
+        let drain = |_| iter::from_fn(take).try_for_each(|first| body(first..end(first).min(tasks)));
+        pool.install(|| (0..threads.min(tasks)).into_par_iter().try_for_each(drain))
     }
 }
