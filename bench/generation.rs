@@ -1,15 +1,14 @@
 //! The speed of a model on several requests, as a line of JSON for each: `generation DIR BATCHxPROMPT..`.
 //!
 //! Only the config in `DIR` is read, and the weights are random. Each request runs once to compile, and is then
-//! timed. `generation.py` runs this beside the peers.
+//! timed as often as the variable `RUNS` says, or five times. `generation.py` runs this beside the peers.
 
-use std::path::Path;
+use std::{num::NonZeroUsize, path::Path};
 
 use serde_json::json;
 use shardstep::{DType, Job, launch};
 use shardstep_models::{Config, Generator, Model, Request, Result, Timing};
 
-const RUNS: usize = 5;
 /// The prompt gives one token, and the first decode step another. Neither counts as decoding.
 const NEW_TOKENS: usize = 128 + 2;
 
@@ -20,6 +19,7 @@ fn median(timings: &[Timing], figure: impl Fn(&Timing) -> f64) -> f64 {
 }
 
 fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
+    let runs = std::env::var("RUNS").map_or(Ok(5), |text| text.parse::<NonZeroUsize>().map(usize::from))?;
     let config = Config::read(folder)?;
     let model = job.create(|| Model::new(config, DType::BF16)).init(0)?;
     for text in requests {
@@ -33,7 +33,7 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
             ..Request::default()
         };
         let mut generator = Generator::new(job, &model, &request, None)?;
-        let timings = (0..=RUNS).map(|_| generator.run(|_| Ok(()))).collect::<Result<Vec<_>>>()?;
+        let timings = (0..=runs).map(|_| generator.run(|_| Ok(()))).collect::<Result<Vec<_>>>()?;
 
         let decode = median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64());
         let prefill = median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64());
