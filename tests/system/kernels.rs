@@ -82,6 +82,12 @@ const TILES: &[Case] = &[
         let [rows, residual] = [x[0], x[3]].map(|all| all.narrow(1, 0, n / 6 + 1));
         residual + (rows.matmul(x[1].transpose(0, 1)) + x[2])
     }),
+    ("a live layer and back", &[&[3, 504, 136], &[200, 136], &[200]], |x, n| {
+        let inputs = vec![x[0].narrow(1, 0, n / 6 + 1), x[1]];
+        let out = (inputs[0].matmul(x[1].transpose(0, 1)) + x[2]).tanh();
+        let of = out.square().sum(..).grad(&inputs);
+        Tensor::cat([of[0].sum(0) * 0.5, x[1] - of[1] / (n / 6 + 1)], 0)
+    }),
     ("few live rows of a batch", &[&[3, 24, 520], &[520, 72]], |x, n| {
         x[0].narrow(1, 0, n / 150 + 1).matmul(x[1]).relu()
     }),

@@ -54,10 +54,8 @@ impl Machine {
         buffers.dedup();
         let bytes: f64 = buffers.iter().map(|&id| program.buffers[id].bytes() as f64).sum();
         let factor = match action {
-            Action::Matmul(matmul) => Some(matmul.lhs.buffer),
-            Action::Grouped(grouped) => Some(grouped.matmul.lhs.buffer),
             Action::Attend(attend) => Some(attend.q.buffer),
-            _ => None,
+            _ => action.large_factor(),
         };
         let is_fast = factor.is_some_and(|factor| has_tensor_cores(program.buffers[factor].dtype));
         let speed = if is_fast { self.tensor_core_operations } else { self.operations };

@@ -2,7 +2,7 @@
 
 use super::samples::{Tracing, decode_layer, in_a_ring, loops, offloading, program, split, updating};
 use crate::{
-    dtype::DType::{BF16, F32, I64},
+    dtype::DType::{BF16, Bool, F32, I64},
     ir::program::{Action, FlashPass, Place, Program, Stream, choice::KernelKind, verify::verify},
     runtime::trees::control::scan,
     trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
@@ -411,4 +411,15 @@ fn offloaded_activations_travel_beside_matmuls_and_come_back_late() {
         // A copy takes as long as two matmuls, and may queue behind the others.
         assert!((2..=2 * out.len()).contains(&matmuls), "{matmuls} beside {copy} in {both}");
     }
+}
+
+#[test]
+fn a_matmul_that_no_library_runs_takes_any_epilogue() {
+    let layer = |rows: fn(&Tracing) -> Tensor| {
+        program(|t| vec![(rows(t).matmul(t.input([256, 512], BF16)) + t.input([512], BF16)).relu()])
+    };
+    assert_launches(&layer(|t| t.input((t.n, 256), BF16)), 1);
+    let filtered = layer(|t| t.input([90_000, 256], BF16).filter(0, t.input([90_000], Bool), None));
+    let last = filtered.instructions.last().unwrap();
+    assert_eq!(last.ops(), ["filter", "matmul", "+", "relu"], "{filtered}");
 }

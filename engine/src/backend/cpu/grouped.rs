@@ -3,12 +3,13 @@
 use super::{frame::Frame, matmul};
 use crate::{
     error::Result,
-    ir::program::{Grouped, Strided},
+    ir::program::{Groups, Matmul, Strided},
 };
 
-pub(super) fn run(grouped: &Grouped, frame: &Frame) -> Result {
-    let Grouped { matmul, dim, groups, steps, starts, ends, .. } = grouped;
-    let count = frame.extent(groups)?;
+/// `matmul` has no groups of its own.
+pub(super) fn run(matmul: &Matmul, groups: &Groups, frame: &Frame) -> Result {
+    let Groups { dim, count, steps, starts, ends, .. } = groups;
+    let count = frame.extent(count)?;
     for group in 0..count {
         let read =
             |list: &Strided| frame.elements::<i64>(list.buffer)?.get(frame.grid(list, &[count])?.at(group));

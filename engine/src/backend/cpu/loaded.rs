@@ -22,7 +22,7 @@ use crate::{
     ir::{
         kernel::{BufferId, Def, Nest},
         program::{
-            ALIGNMENT, Action, Attend, Buffer, Grouped, HostCall, Matmul, Place, Program, ScanScatter,
+            ALIGNMENT, Action, Attend, Buffer, Groups, HostCall, Matmul, Place, Program, ScanScatter,
             SetSize,
             control::{Control, LoopTest},
         },
@@ -34,8 +34,7 @@ use crate::{
 /// Work that involves no other rank.
 enum CpuTask {
     Nest(NestPlan),
-    Matmul(Box<Matmul>),
-    Grouped(Box<Grouped>),
+    Matmul(Box<Matmul>, Option<Box<Groups>>),
     Attend(Box<Attend>),
     ScanScatter(ScanScatter),
 }
@@ -44,8 +43,8 @@ impl CpuTask {
     fn run(&self, frame: &Frame) -> Result {
         match self {
             CpuTask::Nest(plan) => plan.run(frame),
-            CpuTask::Matmul(matmul) => matmul::run(matmul, frame),
-            CpuTask::Grouped(grouped) => grouped::run(grouped, frame),
+            CpuTask::Matmul(matmul, None) => matmul::run(matmul, frame),
+            CpuTask::Matmul(matmul, Some(groups)) => grouped::run(matmul, groups, frame),
             CpuTask::Attend(attend) => attend::run(attend, frame),
             CpuTask::ScanScatter(scan) => scan::run(scan, frame),
         }
@@ -123,15 +122,15 @@ impl CpuExecutable {
                 Action::Kernel(kernel) => {
                     kernel.all_nests().try_for_each(|nest| open.add_nest(nest, &name))?
                 }
-                Action::Matmul(matmul) => {
+                Action::Matmul(mut matmul) => {
+                    let groups = matmul.groups.take();
                     let sums = matmul
                         .nest(buffers[matmul.out.buffer].dtype, |outer, _| Def::Load(matmul.out.at(outer)));
-                    open.tasks.push((CpuTask::Matmul(Box::new(matmul)), name.clone()));
+                    open.tasks.push((CpuTask::Matmul(Box::new(matmul), groups), name.clone()));
                     if sums.values.len() > 1 {
                         open.tasks.push((CpuTask::Nest(NestPlan::new(&sums)?), name));
                     }
                 }
-                Action::Grouped(grouped) => open.tasks.push((CpuTask::Grouped(grouped), name)),
                 Action::SetSize(set) => open.stop = stop(Stop::SetSize(set)),
                 Action::Attend(attend) => open.tasks.push((CpuTask::Attend(attend), name)),
                 Action::ScanScatter(scan) => open.tasks.push((CpuTask::ScanScatter(scan), name)),

@@ -6,9 +6,11 @@ pub(crate) mod control;
 pub(crate) mod deadlock;
 pub(crate) mod early_reads;
 pub(crate) mod gemm;
+mod matmul;
 mod print;
 pub(crate) mod regions;
 pub(crate) mod slot;
+mod strided;
 pub(crate) mod tiled;
 pub(crate) mod verify;
 mod visit;
@@ -20,18 +22,18 @@ use shardstep_sharding::Expr;
 use self::{
     choice::KernelChoice,
     control::{Control, LoopTest},
-    tiled::TiledMatmul,
+};
+pub(crate) use self::{
+    matmul::{Groups, Matmul},
+    strided::Strided,
 };
 use super::{
     callback::Callback,
-    graph::{
-        scalar::{MapOp, Scalar},
-        score::ScoreFunction,
-    },
-    kernel::{Access, Axis, BufferId, Def, Kernel, Nest, Value},
-    local::{Pattern, Pieces, Window, index_along, volume},
+    graph::{scalar::Scalar, score::ScoreFunction},
+    kernel::{BufferId, Kernel, Nest},
+    local::{Pattern, Pieces, Window, volume},
     provenance::Provenance,
-    size::{Symbol, is_multiple},
+    size::Symbol,
 };
 use crate::dtype::DType;
 
@@ -82,128 +84,6 @@ impl Buffer {
     pub fn byte_range(&self) -> Range<usize> {
         let start = self.place.block().1;
         start..start.saturating_add(self.bytes())
-    }
-}
-
-/// A tensor inside a buffer. All counts are in elements; a stride of 0 repeats.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Strided {
-    pub buffer: BufferId,
-    pub offset: Expr,
-    pub strides: Vec<usize>,
-}
-
-impl Strided {
-    /// The element at the variables of `axes`, which run along the first dimensions.
-    pub fn at(&self, axes: &[Axis]) -> Access {
-        let steps = axes.iter().zip(&self.strides).map(|(axis, &stride)| Expr::from(axis.var) * stride);
-        Access { buffer: self.buffer, at: steps.sum::<Expr>() + &self.offset }
-    }
-
-    /// Whether its rows are contiguous, and start at multiples of `count` elements.
-    pub fn has_aligned_rows(&self, count: usize) -> bool {
-        self.has_vectorised_rows(0, count)
-    }
-
-    /// Whether all its rows of `width` can be read with aligned, vectorised loads of `count` elements.
-    pub fn has_vectorised_rows(&self, width: usize, count: usize) -> bool {
-        let [outer @ .., 1] = &self.strides[..] else { return false };
-        is_multiple(&self.offset, count) && outer.iter().chain([&width]).all(|n| n.is_multiple_of(count))
-    }
-}
-
-/// `out = lhs * rhs`, summed over the last `summed` dimensions of `shape`; zeros if those are empty.
-/// Each operand has a stride for every dimension of `shape`, which is 0 where it lacks that dimension.
-/// `out` has the type of the factors, or the one that they are widened to.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Matmul {
-    pub shape: Vec<Expr>,
-    pub summed: usize,
-    pub lhs: Strided,
-    pub rhs: Strided,
-    /// A whole buffer, so a library may write the padding between an extent and its bound.
-    pub out: Strided,
-    /// One aligned row, which is added to each of the result.
-    pub bias: Option<Strided>,
-    /// What is added to the result after that. It lies as `out` does.
-    pub addend: Option<Strided>,
-}
-
-impl Matmul {
-    pub fn new(shape: Vec<Expr>, summed: usize, [lhs, rhs, out]: [Strided; 3]) -> Self {
-        Matmul { shape, summed, lhs, rhs, out, bias: None, addend: None }
-    }
-
-    /// The same work as a nest, whose dot has the left operand for its vector.
-    pub fn as_nest(&self, buffers: &[Buffer]) -> Nest {
-        self.nest(buffers[self.out.buffer].dtype, |outer, axes| {
-            let [matrix, vector] = [&self.rhs, &self.lhs].map(|tensor| tensor.at(&[outer, &axes].concat()));
-            Def::Dot { axes, matrix, vector }
-        })
-    }
-
-    /// The nest that adds to the product and stores it. `product` gets the loops of the result, and the summed ones.
-    pub fn nest(&self, dtype: DType, product: impl FnOnce(&[Axis], Vec<Axis>) -> Def) -> Nest {
-        let mut outer = Axis::over(&self.shape);
-        let summed = outer.split_off(outer.len() - self.summed);
-        let mut defs = vec![product(&outer, summed)];
-        for term in self.bias.iter().chain(&self.addend) {
-            defs.extend([Def::Load(term.at(&outer)), Def::Map(MapOp::Add, vec![defs.len() - 1, defs.len()])]);
-        }
-        let stores = vec![(self.out.at(&outer), defs.len() - 1)];
-        Nest {
-            outer,
-            inner: Vec::new(),
-            values: defs.into_iter().map(|def| Value { dtype, def }).collect(),
-            stores,
-        }
-    }
-}
-
-/// A [`Matmul`] of `[rows, columns, depth]` for each group, over the positions of `dim` from its start to its end.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Grouped {
-    pub matmul: Matmul,
-    /// The rows or the depth.
-    pub dim: usize,
-    pub groups: Expr,
-    /// How far the two operands and the result move from one group to the next.
-    pub steps: [usize; 3],
-    pub starts: Strided,
-    pub ends: Strided,
-    /// A load slot that looks up the rows of the left operand, if there is one.
-    pub slots: Vec<Nest>,
-}
-
-impl Grouped {
-    /// The positions of the three dimensions in the shape.
-    pub const ROWS: usize = 0;
-    pub const COLUMNS: usize = 1;
-    pub const DEPTH: usize = 2;
-
-    /// The work of one group as a nest, and its matrices, whose batch is the groups.
-    pub fn tiled(&self, buffers: &[Buffer]) -> Result<(Nest, TiledMatmul), &'static str> {
-        let group = Axis { var: index_along(3, &self.groups), extent: self.groups.clone() };
-        let mut matmul = self.matmul.clone();
-        for (tensor, step) in [&mut matmul.lhs, &mut matmul.rhs, &mut matmul.out].into_iter().zip(self.steps)
-        {
-            tensor.offset = &tensor.offset + Expr::from(group.var) * step;
-        }
-        let nest = matmul.as_nest(buffers);
-        let shape = TiledMatmul::oriented(&nest, buffers[matmul.lhs.buffer].dtype, false)?;
-        // A group may start at any position, which is aligned only if it is a line of its own.
-        let are_lines = match self.dim {
-            Self::ROWS => shape.left.is_k_major,
-            _ => !shape.left.is_k_major && !shape.rights[0].is_k_major,
-        };
-        match are_lines
-            && Axis::points(&shape.batch) == 1
-            && Axis::points(&shape.segments) == 1
-            && !shape.rows.is_empty()
-        {
-            true => Ok((nest, TiledMatmul { batch: vec![group], ..shape })),
-            false => Err("the rows of the groups are not contiguous"),
-        }
     }
 }
 
@@ -330,7 +210,6 @@ pub(crate) struct HostCall {
 pub(crate) enum Action {
     Kernel(Kernel),
     Matmul(Matmul),
-    Grouped(Box<Grouped>),
     SetSize(SetSize),
     Attend(Box<Attend>),
     ScanScatter(ScanScatter),

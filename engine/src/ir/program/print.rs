@@ -65,10 +65,10 @@ impl Display for Program {
             let action = &instruction.action;
             let name = match action {
                 Action::Kernel(_) => "kernel".into(),
-                Action::Matmul(matmul) => format!("matmul {:?}", matmul.shape),
-                Action::Grouped(grouped) => {
-                    format!("matmul {:?} in {} groups", grouped.matmul.shape, grouped.groups)
-                }
+                Action::Matmul(matmul) => match &matmul.groups {
+                    Some(groups) => format!("matmul {:?} in {} groups", matmul.shape, groups.count),
+                    None => format!("matmul {:?}", matmul.shape),
+                },
                 Action::SetSize(set) => format!("set u{}", set.symbol),
                 Action::Attend(attend) => {
                     format!("attention of {} on {} keys, {:?}", attend.queries, attend.keys, attend.pass)

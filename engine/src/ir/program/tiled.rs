@@ -15,6 +15,10 @@ use crate::{
 
 /// With up to this many rows, a GEMM is bound by reading its other operand.
 pub(crate) const MOST_SKINNY_ROWS: usize = 128;
+/// Fewer multiplications take no longer than a launch, on any kernel.
+pub(crate) const SMALL_VOLUME: usize = 1 << 20;
+/// With more, the few percent by which a library is quicker are worth a graph for the bound of a size that varies.
+pub(crate) const LARGE_VOLUME: usize = 1 << 30;
 
 /// A matrix whose lines are contiguous and aligned for vectorised loads.
 #[derive(Clone, Debug)]

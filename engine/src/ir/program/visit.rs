@@ -2,7 +2,7 @@
 
 use shardstep_sharding::{Expr, Role};
 
-use super::{Action, Attend, Grouped, Program, Strided, control::Control};
+use super::{Action, Attend, Groups, Matmul, Program, Strided, control::Control, tiled::MOST_SKINNY_ROWS};
 use crate::dtype::DType;
 use crate::ir::{
     kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest, Value},
@@ -161,7 +161,7 @@ impl Action {
     pub fn slots(&self) -> &[Nest] {
         match self {
             Action::Kernel(kernel) => &kernel.slots,
-            Action::Grouped(grouped) => &grouped.slots,
+            Action::Matmul(Matmul { groups: Some(groups), .. }) => &groups.slots,
             Action::Attend(attend) => &attend.slots,
             _ => &[],
         }
@@ -171,7 +171,7 @@ impl Action {
     pub fn slots_mut(&mut self) -> Option<&mut Vec<Nest>> {
         match self {
             Action::Kernel(kernel) => Some(&mut kernel.slots),
-            Action::Grouped(grouped) => Some(&mut grouped.slots),
+            Action::Matmul(Matmul { groups: Some(groups), .. }) => Some(&mut groups.slots),
             Action::Attend(attend) => Some(&mut attend.slots),
             _ => None,
         }
@@ -184,6 +184,17 @@ impl Action {
                 if nests.len() == 1 && slots.is_empty() =>
             {
                 nests.first()
+            }
+            _ => None,
+        }
+    }
+
+    /// One of its factors, if it is a matmul of more rows than a skinny one has.
+    pub fn large_factor(&self) -> Option<BufferId> {
+        match self {
+            Action::Matmul(matmul) => Some(matmul.lhs.buffer),
+            Action::Kernel(kernel) => {
+                kernel.nests.iter().find(|nest| nest.vectors() > MOST_SKINNY_ROWS)?.vector()
             }
             _ => None,
         }
@@ -202,7 +213,6 @@ impl Action {
                 })
             }
             Action::Matmul(matmul) => matmul.shape.iter().map(size).product(),
-            Action::Grouped(grouped) => grouped.matmul.shape.iter().map(size).product(),
             Action::Attend(attend) => {
                 let scores: f64 =
                     attend.batch.iter().chain([&attend.queries, &attend.keys]).map(size).product();
@@ -235,10 +245,7 @@ impl Action {
                 let own = kernel.prologue.as_ref().and_then(|nest| nest.writes().next());
                 kernel.all_nests().flat_map(Nest::reads).filter(|&buffer| Some(buffer) != own).collect()
             }
-            Action::Matmul(m) => of(&[Some(&m.lhs), Some(&m.rhs), m.bias.as_ref(), m.addend.as_ref()]),
-            Action::Grouped(g) => {
-                of(&[Some(&g.matmul.lhs), Some(&g.matmul.rhs), Some(&g.starts), Some(&g.ends)])
-            }
+            Action::Matmul(matmul) => matmul.inputs().map(|tensor| tensor.buffer).collect(),
             Action::SetSize(set) => vec![set.input.buffer],
             Action::Attend(a) => {
                 let tensors =
@@ -260,13 +267,12 @@ impl Action {
                 nests.extend(prologue.iter_mut().chain(slots).chain(own));
                 Vec::new()
             }
-            Action::Matmul(m) => {
-                [&mut m.lhs, &mut m.rhs].into_iter().chain(&mut m.bias).chain(&mut m.addend).collect()
-            }
-            Action::Grouped(grouped) => {
-                let Grouped { matmul, starts, ends, slots, .. } = &mut **grouped;
-                nests.extend(slots);
-                vec![&mut matmul.lhs, &mut matmul.rhs, starts, ends]
+            Action::Matmul(Matmul { lhs, rhs, bias, addend, groups, .. }) => {
+                let lists = groups.as_deref_mut().map(|Groups { starts, ends, slots, .. }| {
+                    nests.extend(slots);
+                    [starts, ends]
+                });
+                [lhs, rhs].into_iter().chain(bias).chain(addend).chain(lists.into_iter().flatten()).collect()
             }
             Action::SetSize(set) => vec![&mut set.input],
             Action::Attend(attend) => {
@@ -300,7 +306,6 @@ impl Action {
             Action::Kernel(kernel) => kernel.all_nests().flat_map(Nest::writes).collect(),
             Action::Matmul(matmul) => vec![matmul.out.buffer],
             Action::Attend(attend) => attend.outs.iter().flatten().map(|out| out.buffer).collect(),
-            Action::Grouped(grouped) => vec![grouped.matmul.out.buffer],
             Action::SetSize(set) => vec![set.output],
             Action::ScanScatter(scan) => vec![scan.out.buffer],
             Action::Collective(collective) => vec![collective.output],
@@ -321,7 +326,6 @@ impl Action {
             }
             Action::Matmul(matmul) => vec![&mut matmul.out.buffer],
             Action::Attend(attend) => attend.outs.iter_mut().flatten().map(|out| &mut out.buffer).collect(),
-            Action::Grouped(grouped) => vec![&mut grouped.matmul.out.buffer],
             Action::SetSize(set) => vec![&mut set.output],
             Action::ScanScatter(scan) => vec![&mut scan.out.buffer],
             Action::Collective(collective) => vec![&mut collective.output],
@@ -337,7 +341,14 @@ impl Action {
                 prologue.iter_mut().chain(slots).chain(nests).flat_map(Nest::exprs_mut).collect(),
                 Vec::new(),
             ),
-            Action::Matmul(m) => (m.shape.iter_mut().collect(), vec![&mut m.lhs, &mut m.rhs, &mut m.out]),
+            Action::Matmul(Matmul { shape, lhs, rhs, out, groups, .. }) => {
+                let mut parts = (Vec::from_iter(shape), vec![lhs, rhs, out]);
+                if let Some(Groups { count, starts, ends, slots, .. }) = groups.as_deref_mut() {
+                    parts.0.extend(slots.iter_mut().flat_map(Nest::exprs_mut).chain([count]));
+                    parts.1.extend([starts, ends]);
+                }
+                parts
+            }
             Action::Attend(attend) => {
                 let a = &mut **attend;
                 let tensors = [&mut a.q, &mut a.k, &mut a.v]
@@ -356,17 +367,6 @@ impl Action {
                     parts.1.push(&mut scatter.index);
                 }
                 parts
-            }
-            Action::Grouped(grouped) => {
-                let Grouped { matmul: m, groups, starts, ends, slots, .. } = &mut **grouped;
-                (
-                    m.shape
-                        .iter_mut()
-                        .chain([groups])
-                        .chain(slots.iter_mut().flat_map(Nest::exprs_mut))
-                        .collect(),
-                    vec![&mut m.lhs, &mut m.rhs, &mut m.out, starts, ends],
-                )
             }
             Action::SetSize(set) => (Vec::new(), vec![&mut set.input]),
             Action::Control(Control::Test(test)) => (vec![&mut test.length], Vec::new()),

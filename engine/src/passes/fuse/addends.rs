@@ -1,6 +1,6 @@
 //! Lets a large matmul of half floats add a bias and a residual to its result, which saves passes over that.
 
-use shardstep_sharding::{Expr, Role};
+use shardstep_sharding::Expr;
 
 use super::{
     dot_dims::{DotDims, is_fused},
@@ -98,10 +98,7 @@ impl Rewriter {
             let count = dot.extents(labels).iter().product::<Expr>().known();
             count.is_some_and(|count| count > 0 && count % ALIGNED as i64 == 0)
         };
-        let follows_data = node
-            .shape
-            .iter()
-            .any(|size| size.uses(|var| var.role == Role::Size && var.id >= self.given_sizes));
+        let follows_data = node.shape.iter().any(|size| self.nodes.is_from_data(size));
         let suits = dot.batch.is_empty()
             && !is_fused(&self.nodes, node, self.processor)
             && is_packed(side)

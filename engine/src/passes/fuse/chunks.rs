@@ -110,7 +110,8 @@ impl Chain {
                 .find(|&dim| large.strides[dim] == stride && matmul.shape[dim] == axis.extent)
         };
         let dims: Vec<_> = self.rows.iter().zip(&self.strides).map(dim).collect::<Option<_>>()?;
-        let suits = large.offset.known() == Some(0)
+        let suits = matmul.groups.is_none()
+            && large.offset.known() == Some(0)
             && matmul.shape.iter().all(|extent| extent.known().is_some())
             && dims.iter().all(|&dim| sums_over(matmul, dim) == sums_over(matmul, dims[0]));
         suits.then_some(dims)

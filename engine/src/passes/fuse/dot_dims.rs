@@ -9,7 +9,7 @@ use crate::{
         graph::op::Contraction,
         kernel::{Access, Axis, MOST_VECTORS},
         local::{LocalNode, LocalOp, volume},
-        program::tiled::{MOST_SKINNY_ROWS, TiledMatmul},
+        program::tiled::{LARGE_VOLUME, MOST_SKINNY_ROWS, SMALL_VOLUME, TiledMatmul},
     },
     passes::target::Processor,
 };
@@ -17,19 +17,27 @@ use crate::{
 /// A smaller matrix takes no longer than a launch, on any kernel.
 const LEAST_SKINNY_MATRIX: usize = 1 << 14;
 
-/// Whether nests compute the matmul `node`, as it is bound by reading one matrix: a GEMV, or a skinny GEMM.
+/// Whether nests compute the matmul `node`, as no library would be quicker. It is then bound by reading one matrix, as a
+/// GEMV or a skinny GEMM is, or a library would have to run it at more than its live sizes.
 pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) -> bool {
     let (LocalOp::Contract(labels), &[lhs, rhs]) = (&node.op, &node.inputs[..]) else { return false };
     let dot = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
-    let (vectors, rows) = (dot.rows(1 - dot.larger_side()), dot.rows(dot.larger_side()));
-    let is_skinny = || {
-        processor.fuses_gemms()
-            && nodes[lhs].dtype.is_half()
-            && dot.batch.is_empty()
-            && vectors <= MOST_SKINNY_ROWS
-            && rows.saturating_mul(volume(&dot.extents(&dot.summed))) >= LEAST_SKINNY_MATRIX
-    };
-    vectors <= MOST_VECTORS || (is_skinny() && dot.can_tile(nodes, [lhs, rhs]))
+    let (vectors, rows) = (dot.vectors(), dot.rows(dot.larger_side()));
+    if vectors <= MOST_VECTORS {
+        return true;
+    }
+    let summed = dot.extents(&dot.summed);
+    let (sizes, matrix) = (|| node.shape.iter().chain(&summed), rows.saturating_mul(volume(&summed)));
+    let is_skinny = vectors <= MOST_SKINNY_ROWS && matrix >= LEAST_SKINNY_MATRIX;
+    let varies = volume(sizes()) > SMALL_VOLUME
+        && sizes().any(|size| {
+            nodes.is_from_data(size) || (size.known().is_none() && volume(sizes()) <= LARGE_VOLUME)
+        });
+    processor.fuses_gemms()
+        && nodes[lhs].dtype.is_half()
+        && dot.batch.is_empty()
+        && (is_skinny || varies)
+        && dot.can_tile(nodes, [lhs, rhs])
 }
 
 /// A contraction's labels, by which of its three tensors have them.
@@ -73,6 +81,11 @@ impl<'a> DotDims<'a> {
     /// The operand with more rows of its own.
     pub fn larger_side(&self) -> usize {
         usize::from(self.rows(1) >= self.rows(0))
+    }
+
+    /// The rows of the other operand.
+    pub fn vectors(&self) -> usize {
+        self.rows(1 - self.larger_side())
     }
 
     /// Whether the tensor cores can read these operands where they lie.

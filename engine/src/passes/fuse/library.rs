@@ -16,7 +16,7 @@ use crate::{
         graph::op::{Attention, Contraction, Grouping},
         local::{Exchange, LocalOp, volume},
         program::{
-            Action, Attend, Buffer, Collective, FlashPass, Grouped, HostCall, Indices, Matmul, Place,
+            Action, Attend, Buffer, Collective, FlashPass, Groups, HostCall, Indices, Matmul, Place,
             ScanScatter, SetSize, Strided,
             control::{Control, LoopCall},
         },
@@ -131,10 +131,9 @@ impl Fuser<'_> {
             Ok(Strided { strides, ..tensor })
         };
         let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
-        let (groups, starts, ends) =
-            (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
-        let matmul = Matmul::new(shape, 1, [lhs, rhs, out]);
-        Ok(Action::Grouped(Box::new(Grouped { matmul, dim, groups, steps, starts, ends, slots: Vec::new() })))
+        let (count, starts, ends) = (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
+        let groups = Some(Box::new(Groups { dim, count, steps, starts, ends, slots: Vec::new() }));
+        Ok(Action::Matmul(Matmul { groups, ..Matmul::new(shape, 1, [lhs, rhs, out]) }))
     }
 
     /// The passes over the scores that give the results which are stored.

@@ -216,7 +216,7 @@ impl Fuser<'_> {
             let strides = labels.out.iter().map(|&label| stride(i, label)).collect();
             self.access(&StridedView { strides, ..operands[i].clone() }, &demand.index)
         });
-        let is_gemm = dot.rows(sides[1]) > MOST_VECTORS;
+        let is_gemm = dot.vectors() > MOST_VECTORS;
         if !is_gemm {
             self.vectors.insert(vector.buffer);
         }

@@ -3,7 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    dot_dims::is_fused,
+    dot_dims::{DotDims, is_fused},
     draft::{Demand, Draft},
     storage::Nodes,
 };
@@ -12,6 +12,7 @@ use crate::ir::{
     graph::scalar::MapOp,
     kernel::{Axis, LONG_ROW, MANY_ROWS},
     local::{LocalNode, LocalOp, volume},
+    program::tiled::MOST_SKINNY_ROWS,
 };
 use crate::passes::target::Processor;
 
@@ -26,7 +27,9 @@ const FEW_REPEATS: usize = 3;
 /// The loop that a value comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
+    /// One with few vectors, which are cheap to keep for a while.
     Matmul,
+    LargeMatmul,
     Reduction,
     /// A few long rows, each of which should be spread over the whole device.
     LongReduction,
@@ -43,7 +46,7 @@ pub(super) struct Traits {
     stream: Option<NodeId>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
     slim: bool,
-    /// How many ops up to it [stand apart](stands_apart), not counting the matmuls that nests compute. A reduction
+    /// How many ops up to it [stand apart](stands_apart), not counting GEMVs and skinny GEMMs. A reduction
     /// moves past none, as that would keep its large input alive.
     pub segment: usize,
 }
@@ -94,7 +97,13 @@ pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> 
                 let long = row > LONG_ROW && volume(shape) < MANY_ROWS;
                 source(Some(if long { Origin::LongReduction } else { Origin::Reduction }))
             }
-            LocalOp::Contract(_) if is_fused(nodes, node, processor) => source(Some(Origin::Matmul)),
+            LocalOp::Contract(labels) if is_fused(nodes, node, processor) => {
+                match DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]).vectors() <= MOST_SKINNY_ROWS
+                {
+                    true => source(Some(Origin::Matmul)),
+                    false => Traits { origin: Some(Origin::LargeMatmul), ..apart },
+                }
+            }
             op if stands_apart(op) => apart,
             _ => source(None),
         });
@@ -181,7 +190,9 @@ fn joins_once(origin: Origin, shape: &[Expr], demands: &[Demand], drafts: &[Draf
     });
     let (rows, row) = (draft.points(&outer, true), draft.points(&outer, false));
     let suits = match origin {
-        Origin::Matmul => !outer.contains(&false) && (draft.outer.is_none() || draft.dot.is_some()),
+        Origin::Matmul | Origin::LargeMatmul => {
+            !outer.contains(&false) && (draft.outer.is_none() || draft.dot.is_some())
+        }
         Origin::LongReduction => !outer.contains(&false) && draft.dot.is_none(),
         Origin::Reduction => (row <= LONG_ROW || rows >= MANY_ROWS) && draft.dot.is_none(),
     };

@@ -135,8 +135,7 @@ fn saved_for_matmuls(program: &Program) -> Vec<Saved> {
         buffer.base.into_iter().for_each(|base| [is_kept[id], is_kept[base]] = [true; 2]);
     }
     program.outputs.iter().for_each(|&(buffer, _)| is_kept[buffer] = true);
-    let is_matmul =
-        |&at: &usize| matches!(program.instructions[at].action, Action::Matmul(_) | Action::Grouped(_));
+    let is_matmul = |&at: &usize| program.instructions[at].action.large_factor().is_some();
     let saved = |(buffer, readers): (BufferId, Vec<usize>)| {
         let &[maker] = &writers[buffer][..] else { return None };
         let is_saved =

@@ -40,8 +40,6 @@ pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
 pub(super) struct Rewriter {
     pub processor: Processor,
     pub nodes: Nodes,
-    /// How many sizes the caller gives. The later ones are from the data.
-    pub given_sizes: usize,
     /// The copies of views that have no constant strides.
     pub(super) copies: HashMap<NodeId, NodeId>,
     /// Those of matrices whose rows are not aligned.
@@ -54,8 +52,7 @@ impl Rewriter {
     pub fn new(given_sizes: usize, processor: Processor) -> Self {
         Rewriter {
             processor,
-            nodes: Nodes::default(),
-            given_sizes,
+            nodes: Nodes::new(given_sizes),
             copies: HashMap::new(),
             aligned: HashMap::new(),
             covers: HashMap::new(),

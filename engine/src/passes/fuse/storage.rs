@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, ops::Deref};
 
+use shardstep_sharding::{Expr, Role};
+
 use crate::ir::{
     dag::{GraphOutput, NodeId},
     local::{LocalNode, storage},
@@ -12,6 +14,8 @@ use crate::ir::{
 #[derive(Default)]
 pub(super) struct Nodes {
     list: Vec<LocalNode>,
+    /// How many sizes the caller gives. The later ones are from the data.
+    given_sizes: usize,
     /// The strides and the length of those that are not row-major.
     special: HashMap<NodeId, (Vec<usize>, usize)>,
 }
@@ -25,6 +29,14 @@ impl Deref for Nodes {
 }
 
 impl Nodes {
+    pub fn new(given_sizes: usize) -> Self {
+        Nodes { given_sizes, ..Nodes::default() }
+    }
+
+    pub fn is_from_data(&self, size: &Expr) -> bool {
+        size.uses(|var| var.role == Role::Size && var.id >= self.given_sizes)
+    }
+
     pub fn push(&mut self, node: LocalNode) -> NodeId {
         self.list.push(node);
         self.list.len() - 1

@@ -12,7 +12,7 @@ use crate::ir::{
 const MOST_MATMULS: usize = 3;
 
 fn is_matmul(instruction: &Instruction) -> bool {
-    matches!(instruction.action, Action::Matmul(_) | Action::Grouped(_) | Action::Attend(_))
+    instruction.action.large_factor().is_some() || matches!(instruction.action, Action::Attend(_))
 }
 
 fn is_collective(instruction: &Instruction) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::ir::program::{Action, Instruction, Place, Program, choice::EarlyReads};
+use crate::ir::program::{Action, Instruction, Matmul, Place, Program, choice::EarlyReads};
 
 /// Every kernel may read the caller's sizes and the inputs that the program never writes. A grouped GEMM may also read
 /// its groups, if an earlier one that triggers late has read them. It then loads its weights while others end.
@@ -18,9 +18,9 @@ pub(super) fn allow_early_reads(program: &mut Program) {
     for Instruction { action, choice, .. } in instructions {
         let (mut constants, mut settled) = (action.reads(), Vec::new());
         constants.retain(|&buffer| is_constant[buffer]);
-        if let Action::Grouped(grouped) = action {
+        if let Action::Matmul(Matmul { rhs, groups: Some(grouped), .. }) = action {
             let groups = (grouped.starts.clone(), grouped.ends.clone());
-            if known_groups.contains(&groups) && is_constant[grouped.matmul.rhs.buffer] {
+            if known_groups.contains(&groups) && is_constant[rhs.buffer] {
                 settled = vec![grouped.starts.buffer, grouped.ends.buffer];
             }
             if choice.triggers_late {

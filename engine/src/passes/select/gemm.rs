@@ -6,11 +6,11 @@ use crate::{
     ir::{
         kernel::{Axis, Kernel, Nest, VECTOR_LOAD_BYTES},
         program::{
-            Grouped, Matmul, Program,
+            Groups, Matmul, Program, Strided,
             blas::{self, BlasCalls},
             choice::{KernelChoice, KernelKind},
             gemm::BatchedGemm,
-            tiled::{MOST_SKINNY_ROWS, TiledMatmul},
+            tiled::{LARGE_VOLUME, MOST_SKINNY_ROWS, SMALL_VOLUME, TiledMatmul},
         },
         size::{is_from_data, is_multiple},
     },
@@ -19,10 +19,6 @@ use crate::{
 
 /// With this many groups for each row, rows seldom share a matrix.
 const GROUPS_FOR_ROW: usize = 4;
-/// Fewer multiplications take no longer than a launch, on any kernel.
-const SMALL_VOLUME: usize = 1 << 20;
-/// With more, the few percent by which a library is quicker are worth a graph of their own.
-const LARGE_VOLUME: usize = 1 << 30;
 
 /// For a kernel whose nests have matmuls.
 pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelChoice {
@@ -36,7 +32,7 @@ pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelC
         Ok(()) if kernel.nests.iter().all(|nest| nest.vectors() <= MOST_SKINNY_ROWS) => {
             on_tiles(true, "it is bound by reading its matrices")
         }
-        Ok(()) => on_tiles(false, "a size comes from the data"),
+        Ok(()) => on_tiles(false, "a size varies"),
         Err(obstacle) => KernelChoice::slow(KernelKind::Gemv, obstacle),
     }
 }
@@ -44,7 +40,7 @@ pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelC
 pub(super) fn plain(program: &Program, matmul: &Matmul, gpu: GpuSpec) -> KernelChoice {
     let bounds: Vec<_> = matmul.shape.iter().map(Expr::bound).collect();
     let library = BlasCalls::of(matmul, &program.buffers, &bounds).map(drop);
-    let own = tiled(program, &matmul.as_nest(&program.buffers), gpu);
+    let own = tiled(program, &matmul.as_nest(program.buffers[matmul.out.buffer].dtype), gpu);
     let is_half = program.buffers[matmul.lhs.buffer].dtype.is_half();
     let volume = bounds.iter().copied().fold(1, usize::saturating_mul);
     let is_large = volume > SMALL_VOLUME;
@@ -87,23 +83,25 @@ pub(super) fn plain(program: &Program, matmul: &Matmul, gpu: GpuSpec) -> KernelC
     }
 }
 
-pub(super) fn grouped(program: &Program, grouped: &Grouped, gpu: GpuSpec) -> KernelChoice {
-    let Matmul { shape, lhs, .. } = &grouped.matmul;
-    let (dtype, by_rows) = (program.buffers[lhs.buffer].dtype, grouped.dim == Grouped::ROWS);
+pub(super) fn grouped(program: &Program, matmul: &Matmul, grouped: &Groups, gpu: GpuSpec) -> KernelChoice {
+    let Matmul { shape, lhs, rhs, out, .. } = matmul;
+    let (dtype, by_rows) = (program.buffers[lhs.buffer].dtype, grouped.dim == Groups::ROWS);
     let [rows, columns, groups] =
-        [&shape[Grouped::ROWS], &shape[Grouped::COLUMNS], &grouped.groups].map(Expr::bound);
+        [&shape[Groups::ROWS], &shape[Groups::COLUMNS], &grouped.count].map(Expr::bound);
     let has_work = ![rows, columns, groups].contains(&0);
-    let is_along_depth = |matrix: &crate::ir::program::Strided, side: usize, step: usize| {
+    let is_along_depth = |matrix: &Strided, side: usize, step: usize| {
         let pack = VECTOR_LOAD_BYTES / dtype.bytes();
-        matrix.strides[Grouped::DEPTH] == 1
+        matrix.strides[Groups::DEPTH] == 1
             && [matrix.strides[side], step].iter().all(|stride| stride.is_multiple_of(pack))
-            && [&matrix.offset, &shape[Grouped::DEPTH]].iter().all(|size| is_multiple(size, pack))
+            && [&matrix.offset, &shape[Groups::DEPTH]].iter().all(|size| is_multiple(size, pack))
     };
     let are_rows_alone = by_rows
         && rows.saturating_mul(GROUPS_FOR_ROW) <= groups
-        && is_along_depth(lhs, Grouped::ROWS, 0)
-        && is_along_depth(&grouped.matmul.rhs, Grouped::COLUMNS, grouped.steps[1]);
-    let tiled = gpu.check_tensor_cores(dtype).and_then(|()| Ok(grouped.tiled(&program.buffers)?));
+        && is_along_depth(lhs, Groups::ROWS, 0)
+        && is_along_depth(rhs, Groups::COLUMNS, grouped.steps[1]);
+    let tiled = gpu
+        .check_tensor_cores(dtype)
+        .and_then(|()| Ok(matmul.tiled(grouped, [dtype, program.buffers[out.buffer].dtype])?));
     let choice = match tiled {
         _ if are_rows_alone && dtype.is_half() && gpu.tensor_cores => {
             KernelChoice::new(KernelKind::GroupedGemv, "rows seldom share a group")

@@ -51,8 +51,10 @@ fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelC
         Action::Kernel(kernel) if kernel.nests[0].vector().is_some() => gemm::fused(program, kernel, gpu),
         Action::Kernel(_) => KernelChoice::new(KernelKind::Loops, "the ops are elementwise or reductions"),
         Action::SetSize(_) => KernelChoice::new(KernelKind::SetSize, "a size comes from the data"),
-        Action::Matmul(matmul) => gemm::plain(program, matmul, gpu),
-        Action::Grouped(grouped) => gemm::grouped(program, grouped, gpu),
+        Action::Matmul(matmul) => match &matmul.groups {
+            Some(groups) => gemm::grouped(program, matmul, groups, gpu),
+            None => gemm::plain(program, matmul, gpu),
+        },
         Action::Attend(attend) => attention::choose(program, attend, gpu),
         Action::ScanScatter(scan) => scan_or_scatter(program, scan, gpu),
     }

@@ -84,12 +84,12 @@ fn a_matmul_gets_the_kernel_for_its_shape_and_its_gpu() {
     let expected = [
         "GEMV: few vectors share each matrix",
         "library GEMM: it is a plain GEMM",
-        "tiled GEMM: a summed dimension varies",
+        "tiled GEMM: a size varies",
         "skinny GEMM: it is bound by reading its matrices",
         "library or tiled GEMM: a size varies",
         "tiled GEMM: the result's rows are not aligned",
         "slow GEMV: the operands are no floats",
-        "tiled GEMM: a size comes from the data",
+        "tiled GEMM: a size varies",
         "grouped GEMV: rows seldom share a group",
         "skinny GEMM: the groups come from the data",
         "tiled GEMM: the groups come from the data",
@@ -149,7 +149,7 @@ fn the_checker_refuses_an_early_read_of_groups_that_are_not_settled() {
             |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
         vec![through(through(t.input([2, 256], F16)))]
     });
-    let is_grouped = |&at: &usize| matches!(twice.instructions[at].action, Action::Grouped(_));
+    let is_grouped = |&at: &usize| matches!(twice.instructions[at].action, Action::Matmul(_));
     let [first, second] = Vec::from_iter((0..twice.instructions.len()).filter(is_grouped))[..] else {
         panic!("{twice}");
     };

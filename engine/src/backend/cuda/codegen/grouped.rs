@@ -3,7 +3,7 @@
 use shardstep_sharding::Expr;
 
 use super::{
-    gemm::{self, Gemm, Groups},
+    gemm::{self, Gemm, Spans},
     gemv::LOADS_IN_FLIGHT,
     launch::{THREADS, WARP},
     scalar::{held_type, stored_type},
@@ -13,17 +13,17 @@ use super::{
 use crate::ir::{
     kernel::{Axis, VECTOR_LOAD_BYTES},
     local::index_along,
-    program::{Buffer, Grouped, Strided, choice::KernelKind},
+    program::{Groups, Matmul, Strided, choice::KernelKind},
 };
 
-const ROWS: usize = Grouped::ROWS;
-const COLUMNS: usize = Grouped::COLUMNS;
-const DEPTH: usize = Grouped::DEPTH;
+const ROWS: usize = Groups::ROWS;
+const COLUMNS: usize = Groups::COLUMNS;
+const DEPTH: usize = Groups::DEPTH;
 
 /// Gives the number of blocks, unless the selected kind is none of these. A kernel whose groups are settled knows them
 /// from its start, and can load constant matrices while the kernels ahead of it end.
-pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffer]) -> Option<usize> {
-    let Grouped { matmul, dim, groups, starts, ends, .. } = grouped;
+pub(super) fn write(source: &mut CudaSource, matmul: &Matmul, grouped: &Groups) -> Option<usize> {
+    let Groups { dim, count: groups, starts, ends, .. } = grouped;
     let are_settled = [starts, ends].iter().all(|list| source.choice.early.settled.contains(&list.buffer));
     let early = are_settled && source.is_constant(matmul.rhs.buffer);
     // Without a wait, the L1 cache may hold what was there before.
@@ -32,10 +32,11 @@ pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffe
     let [start, end] = [starts, ends].map(|list| format!("(ix){read}{}", source.address(&list.at(&axes))));
     emit!(source, "const auto span = [&](ix {}) {{ return Span{{{start}, {end}}}; }};", axes[0].var);
     let KernelKind::TiledGemm { .. } = source.choice.kind else {
-        return write_untiled(source, grouped, early);
+        return write_untiled(source, matmul, grouped, early);
     };
-    let (nest, shape) = grouped.tiled(buffers).ok()?;
-    let groups = Some(Groups { by_depth: *dim == DEPTH, are_settled });
+    let (nest, shape) =
+        matmul.tiled(grouped, [&matmul.lhs, &matmul.out].map(|tensor| source.dtype(tensor.buffer))).ok()?;
+    let groups = Some(Spans { by_depth: *dim == DEPTH, are_settled });
     let gemms = [Gemm { nest: &nest, shape, groups }];
     let fetchers = gemm::share_threads(source, &gemms);
     source.line("const ix block = blockIdx.x;");
@@ -43,8 +44,8 @@ pub(super) fn write(source: &mut CudaSource, grouped: &Grouped, buffers: &[Buffe
 }
 
 /// Each of these templates lets the next kernel start only after its own wait.
-fn write_untiled(source: &mut CudaSource, grouped: &Grouped, early: bool) -> Option<usize> {
-    let &Grouped { ref matmul, dim, ref groups, steps, .. } = grouped;
+fn write_untiled(source: &mut CudaSource, matmul: &Matmul, grouped: &Groups, early: bool) -> Option<usize> {
+    let &Groups { dim, count: ref groups, steps, .. } = grouped;
     let (dtype, count) = (source.dtype(matmul.lhs.buffer), groups.bound());
     let [rows, columns] = [ROWS, COLUMNS].map(|dim| matmul.shape[dim].bound());
     let (element, by_depth, group) = (stored_type(dtype), dim == DEPTH, index_along(0, groups));

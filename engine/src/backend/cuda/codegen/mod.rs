@@ -36,7 +36,7 @@ use crate::{
     error::{Error, Result},
     ir::{
         kernel::Kernel,
-        program::{Action, Program, SetSize, choice::KernelKind, control::LoopTest},
+        program::{Action, Matmul, Program, SetSize, choice::KernelKind, control::LoopTest},
         size::Symbol,
     },
     passes::target::GpuSpec,
@@ -57,12 +57,13 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
             return Err(mismatch());
         }
         (Action::Kernel(kernel), _) => write_kernel(&mut source, kernel).ok_or_else(mismatch)?,
-        (Action::Matmul(matmul), _) => {
-            let kernel = Kernel { nests: vec![matmul.as_nest(&program.buffers)], ..Kernel::default() };
-            write_kernel(&mut source, &kernel).ok_or_else(mismatch)?
+        (Action::Matmul(matmul @ Matmul { groups: Some(groups), .. }), _) => {
+            grouped::write(&mut source, matmul, groups).ok_or_else(mismatch)?
         }
-        (Action::Grouped(grouped), _) => {
-            grouped::write(&mut source, grouped, &program.buffers).ok_or_else(mismatch)?
+        (Action::Matmul(matmul), _) => {
+            let kernel =
+                Kernel { nests: vec![matmul.as_nest(source.dtype(matmul.out.buffer))], ..Kernel::default() };
+            write_kernel(&mut source, &kernel).ok_or_else(mismatch)?
         }
         (Action::SetSize(set), _) => set_size(&mut source, set, &program.symbols[set.symbol]),
         (Action::Attend(attend), _) => attention::write(&mut source, attend)

@@ -8,14 +8,13 @@ use shardstep_sharding::Expr;
 
 use crate::{
     ir::{
-        kernel::{Axis, BufferId, Def, Kernel, Nest, VECTOR_LOAD_BYTES},
+        kernel::{Axis, BufferId, Def, Nest, VECTOR_LOAD_BYTES},
         local::volume,
         program::{
-            Action, FlashPass, Grouped, Instruction, Matmul, Program, Strided,
+            Action, FlashPass, Groups, Instruction, Matmul, Program, Strided,
             slot::Slot,
             tiled::{MOST_SKINNY_ROWS, TiledMatmul},
         },
-        size::is_from_data,
     },
     passes::{memory::schedule::replaced_buffers, target::Processor},
 };
@@ -47,15 +46,14 @@ pub(crate) fn fill_slots(mut program: Program, processor: Processor) -> Program 
             let mut old = action.writes().into_iter().filter_map(|new| replaced[new]);
             matches!(action, Action::Control(_)) || old.any(|old| nest.reads().any(|read| read == old))
         };
-        if let Some(slot) = Slot::of(nest, pack)
-            && let Some(mut action) =
-                with_room_for(&program, &program.instructions[reader].action, &slot, pack)
+        if Slot::of(nest, pack)
+            .is_some_and(|slot| takes(&program, &program.instructions[reader].action, &slot, pack))
             && !program.instructions[at + 1..=reader].iter().any(disturbs)
         {
-            action.slots_mut().into_iter().for_each(|slots| slots.push(nest.clone()));
-            let maker = maker.clone();
-            program.instructions[reader].absorb(&maker);
-            (program.instructions[reader].action, *is_moved) = (action, true);
+            let (nest, maker) = (nest.clone(), maker.clone());
+            let reader = &mut program.instructions[reader];
+            reader.absorb(&maker);
+            *is_moved = reader.action.slots_mut().map(|slots| slots.push(nest)).is_some();
         }
     }
     let mut is_moved = is_moved.into_iter();
@@ -82,8 +80,8 @@ fn only_readers(program: &Program) -> Vec<Option<usize>> {
     users.into_iter().enumerate().map(reader).collect()
 }
 
-/// `reader` in a form that can take `slot`, if that pays.
-fn with_room_for(program: &Program, reader: &Action, slot: &Slot, pack: usize) -> Option<Action> {
+/// Whether `reader` can take `slot`, and that pays.
+fn takes(program: &Program, reader: &Action, slot: &Slot, pack: usize) -> bool {
     let mentions = reader.reads().into_iter().filter(|&buffer| buffer == slot.buffer).count();
     // Its lines lie along the last of its dimensions, which are those of `shape` and one more.
     let finds_rows = |tensor: &Strided, shape: &[Expr], width: usize| {
@@ -91,26 +89,12 @@ fn with_room_for(program: &Program, reader: &Action, slot: &Slot, pack: usize) -
             && tensor.strides.last() == Some(&1)
             && slot.finds_lines(&tensor.at(&Axis::over(shape)).at, 0, width, pack)
     };
-    let suits = match reader {
+    match reader {
         Action::Kernel(kernel) => gains(program, &kernel.nests[0], slot, pack),
-        Action::Matmul(matmul) => {
-            let mut matmul = matmul.clone();
-            if matmul.lhs.buffer == slot.buffer {
-                matmul = Matmul { lhs: matmul.rhs, rhs: matmul.lhs, ..matmul };
-            }
-            let nests = vec![matmul.as_nest(&program.buffers)];
-            return with_room_for(
-                program,
-                &Action::Kernel(Kernel { nests, ..Kernel::default() }),
-                slot,
-                pack,
-            )
-            .filter(|_| follows_data(program, &matmul.shape));
-        }
-        Action::Grouped(grouped) => {
-            let Matmul { shape, lhs, .. } = &grouped.matmul;
-            let width = shape[Grouped::DEPTH].bound();
-            grouped.dim == Grouped::ROWS && mentions == 1 && finds_rows(lhs, &shape[..1], width)
+        Action::Matmul(Matmul { shape, lhs, groups: Some(groups), .. }) => {
+            groups.dim == Groups::ROWS
+                && mentions == 1
+                && finds_rows(lhs, &shape[..1], shape[Groups::DEPTH].bound())
         }
         Action::Attend(attend) => {
             let shape = [&attend.batch[..], std::slice::from_ref(&attend.keys)].concat();
@@ -121,13 +105,7 @@ fn with_room_for(program: &Program, reader: &Action, slot: &Slot, pack: usize) -
                     == matrices.iter().filter(|(tensor, width)| finds_rows(tensor, &shape, *width)).count()
         }
         _ => false,
-    };
-    suits.then(|| reader.clone())
-}
-
-/// Such a matmul is never a library's.
-fn follows_data<'a>(program: &Program, extents: impl IntoIterator<Item = &'a Expr>) -> bool {
-    extents.into_iter().any(|extent| is_from_data(extent, &program.symbols))
+    }
 }
 
 /// Whether `nest` reads the slot's buffer only as the matrix of matmuls, which are then quicker.
@@ -148,7 +126,6 @@ fn gains(program: &Program, nest: &Nest, slot: &Slot, pack: usize) -> bool {
     }
     let Ok(shape) = TiledMatmul::of(nest, dtype) else { return false };
     let is_gathered = vectors <= MOST_VECTORS_FOR_LOOKUP
-        && follows_data(program, nest.outer.iter().map(|axis| &axis.extent))
         && (0..=shape.rights.len()).any(|operand| shape.is_looked_up(operand, slot, pack));
     dtype.is_half() && (is_read_once || is_gathered)
 }

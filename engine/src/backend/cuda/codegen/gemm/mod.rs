@@ -27,7 +27,7 @@ const SHORT_EPILOGUE: usize = 8;
 
 /// A matmul's groups, as the function `span` gives them. The only axis of its batch counts them.
 #[derive(Clone, Copy)]
-pub(super) struct Groups {
+pub(super) struct Spans {
     pub by_depth: bool,
     /// Whether they may be read before the kernels ahead have ended.
     pub are_settled: bool,
@@ -36,7 +36,7 @@ pub(super) struct Groups {
 pub(super) struct Gemm<'a> {
     pub nest: &'a Nest,
     pub shape: TiledMatmul,
-    pub groups: Option<Groups>,
+    pub groups: Option<Spans>,
 }
 
 /// Chooses the threads of a kernel that runs `all`, and gives how many of them fetch.
@@ -79,7 +79,7 @@ impl Gemm<'_> {
         let (rows, left) = (self.runs().1, &self.shape.left);
         let likely = match self.groups {
             // Groups are uneven.
-            Some(Groups { by_depth: false, .. }) => {
+            Some(Spans { by_depth: false, .. }) => {
                 (2 * rows.div_ceil(Axis::points(&self.shape.batch)) + FRAGMENT).min(rows)
             }
             _ => rows,
@@ -170,7 +170,7 @@ impl Gemm<'_> {
             format!("EvenParts{{{}}}", [batch, rows, depth].map(|axes| source.points(axes)).join(", "));
         let parts = match self.groups {
             None => self.slab().map_or(even.clone(), |slab| format!("PackedParts<{slab}>{{{even}}}")),
-            Some(Groups { by_depth: true, .. }) => format!("GroupsOfDepth<decltype(span)>{{{even}, span}}"),
+            Some(Spans { by_depth: true, .. }) => format!("GroupsOfDepth<decltype(span)>{{{even}, span}}"),
             Some(_) => format!("GroupsOfRows<decltype(span)>{{{even}, span}}"),
         };
         let early = rights.iter().all(|right| source.is_constant(right.start.buffer))
