@@ -423,3 +423,13 @@ fn a_matmul_that_no_library_runs_takes_any_epilogue() {
     let last = filtered.instructions.last().unwrap();
     assert_eq!(last.ops(), ["filter", "matmul", "+", "relu"], "{filtered}");
 }
+
+#[test]
+fn a_large_matmul_has_its_kernel_to_itself() {
+    let both = program(|t| {
+        let x = t.input([11, 512], BF16).narrow(0, 0, t.n / 100 + 1);
+        let given = t.input([11, 4096], BF16).narrow(0, 0, t.n / 100 + 1);
+        vec![x.matmul(t.input([512, 4096], BF16)), x.transpose(0, 1).matmul(given)]
+    });
+    assert_launches(&both, 2);
+}

@@ -109,6 +109,7 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
     let writes = [host.writes(), guest.writes()].concat();
     a.nests[0].vector() == b.nests[0].vector()
         && a.nests[0].has_gemm() == b.nests[0].has_gemm()
+        && host.large_factor().or(guest.large_factor()).is_none()
         && (a.nests.iter().any(|nest| share_rows(nest, &b.nests[0]))
             || !a.nests.iter().any(|nest| is_hindered(nest, &b.nests[0])))
         && a.nests.len() < MOST_NESTS

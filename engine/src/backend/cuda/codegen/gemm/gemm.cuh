@@ -8,12 +8,11 @@ template <int FETCHERS, int HEIGHT, bool ARE_LINES, class Find, class T>
 __device__ __forceinline__ auto loader_of(const LookupLoader<Find>& loader, Matrix<const T> matrix, Span rows) {
     if constexpr (ARE_LINES) {
         constexpr int APART = FETCHERS / 8, COUNT = (HEIGHT + APART - 1) / APART;
-        const T* found[COUNT];
+        const int thread = threadIdx.x % FETCHERS;
+        const ix row = rows.start + thread / 8 + thread % 8 * APART;
+        const T *found[COUNT], *told = thread % 8 < COUNT && row < rows.end ? loader.locate(matrix, row, 0) : nullptr;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const ix row = rows.start + threadIdx.x % FETCHERS / 8 + i * APART;
-            found[i] = rows.start < rows.end ? loader.locate(matrix, least(row, rows.end - 1), i) : nullptr;
-        }
+        for (int i = 0; i < COUNT; i++) found[i] = of_mate(told, i);
         return copy_loader([=](auto, ix, int i) { return found[i]; });
     } else {
         return loader;

@@ -111,6 +111,9 @@ __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all
 // A loader fills LINES x WIDTH of a tile, from its `line` and `column` on, with the `lines` and `columns` of a matrix
 // whose lines are contiguous and aligned. What lies past those is zeros. All FETCHERS, the last threads, call it.
 
+// The pointer of lane `i` among the 8 that copy the same lines as this one.
+template <class T> __device__ const T* of_mate(const T* own, int i) { return (const T*)__shfl_sync(~0u, (u64)own, threadIdx.x % 32 / 8 * 8 + i); }
+
 // `locate(matrix, line, i)` says where a line starts, which is this thread's `i`th of 8, or gives null for zeros.
 // If that IS_COSTLY, a warp's lanes locate one line each, and tell each other.
 template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
@@ -130,7 +133,7 @@ template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
             };
             const T *starts[TOGETHER], *told = IS_COSTLY && thread % 8 < TOGETHER ? start(thread % 8) : nullptr;
 #pragma unroll
-            for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? (const T*)__shfl_sync(~0u, (u64)told, thread % 32 / 8 * 8 + i) : start(i);
+            for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? of_mate(told, i) : start(i);
 #pragma unroll
             for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
                 const int at = panel + thread % 8 * Tile::PACK;
@@ -232,3 +235,12 @@ template <class T, int JOINED, bool READ_ONCE> struct MapLoader {
         }
     }
 };
+
+// The last warp of each block, once its own loads are under way, brings its share of a later kernel's `bytes` into the L2 cache.
+__device__ __forceinline__ void prefetch_share(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+    const unsigned each = bytes / (gridDim.x * 32) / 128 * 128, own = blockIdx.x * 32 + threadIdx.x % 32;
+    if (threadIdx.x >= THREADS - 32 && each > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char*)from + own * each), "r"(each) : "memory");
+#endif
+}
