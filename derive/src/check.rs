@@ -21,6 +21,9 @@ pub(crate) fn check(input: &DeriveInput) -> Result<()> {
     if let Some(param) = input.generics.params.iter().find(|param| !is_plain(param)) {
         return Err(Error::new_spanned(param, unbounded));
     }
+    for form in crate::forms(input) {
+        form.bindings().try_for_each(|(field, member, _)| crate::Settings::of(field, &member).map(drop))?;
+    }
     let mut fields = crate::forms(input).into_iter().flat_map(|form| form.fields);
     match fields.find_map(|field| fixed_leaf(field.ty.to_token_stream())) {
         Some(leaf) => Err(Error::new_spanned(

@@ -1,16 +1,22 @@
 //! The `Tree` derive of shardstep.
 
 mod check;
+mod settings;
 
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
-use syn::{Data, DeriveInput, Field, Fields, Member, ext::IdentExt, spanned::Spanned};
+use syn::{Data, DeriveInput, Field, Fields, Member, spanned::Spanned};
+
+use self::settings::Settings;
 
 /// Makes a struct or an enum a tree of tensors and plain values.
 ///
 /// Tensors are written as a type parameter, as in `struct Mlp<T = Tensor> { up: T, down: T }`, so that
 /// `Mlp` is the traced form and `Mlp<Array>` is real data. Every field must itself be a tree.
-#[proc_macro_derive(Tree)]
+///
+/// `#[tree(name = "attention.self")]` on a field gives it that text in paths, in the place of its own name. With an empty
+/// text it adds nothing to them. `#[tree(default = 1e-5)]` is the field's value in a tree that is taken from a file.
+#[proc_macro_derive(Tree, attributes(tree))]
 pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     let input = syn::parse_macro_input!(input as DeriveInput);
     check::check(&input).map_or_else(syn::Error::into_compile_error, |()| expand(&input)).into()
@@ -45,18 +51,28 @@ impl Form<'_> {
         quote!(#path { #(#fields),* })
     }
 
-    /// A match arm that calls `method` of each field with the walker, under the field's name.
-    fn walk(&self, variant: usize, method: impl Fn(&Field) -> TokenStream) -> TokenStream {
+    /// A match arm that begins with `first`, and then makes the `call` for each field under the field's name.
+    fn walk(&self, first: TokenStream, call: impl Fn(&Field, Ident) -> TokenStream) -> TokenStream {
         let pattern = self.pattern();
         let fields = self.bindings().map(|(field, member, binding)| {
-            let name = match member {
-                Member::Named(name) => name.unraw().to_string(),
-                Member::Unnamed(index) => index.index.to_string(),
-            };
-            let method = method(field);
-            quote!(walker.field(#name, |walker| #method(#binding, walker));)
+            let (name, call) = (Settings::of(field, &member).unwrap_or_default().name, call(field, binding));
+            quote!(walker.field(#name, |walker| #call);)
         });
-        quote!(#pattern => { walker.variant(#variant); #(#fields)* })
+        quote!(#pattern => { #first #(#fields)* })
+    }
+
+    /// The form, with each field as `file` has it.
+    fn stored(&self) -> TokenStream {
+        let path = &self.path;
+        let fields = self.bindings().map(|(field @ Field { ty, .. }, member, _)| {
+            match Settings::of(field, &member).unwrap_or_default() {
+                Settings { default: Some(value), .. } => quote!(#member: #value),
+                Settings { name, .. } => {
+                    quote!(#member: file.field(#name, <#ty as ::shardstep::Tree>::stored)?)
+                }
+            }
+        });
+        quote!(#path { #(#fields),* })
     }
 
     /// A match arm that makes the same form from `method` of each field.
@@ -79,13 +95,22 @@ fn expand(input: &DeriveInput) -> TokenStream {
     let tree = |Field { ty, .. }: &Field| quote_spanned!(ty.span()=> <#ty as ::shardstep::Tree>);
     let feed = |Field { ty, .. }: &Field| quote_spanned!(ty.span()=> <_ as ::shardstep::Feed<#ty>>);
     let method = |owner: TokenStream, method: TokenStream| quote!(#owner::#method);
-    let numbered = || forms.iter().enumerate();
-    let tensors = numbered().map(|(i, form)| form.walk(i, |field| method(tree(field), quote!(tensors))));
-    let arguments = numbered().map(|(i, form)| form.walk(i, |field| method(feed(field), quote!(arguments))));
+    let hidden = quote!(::shardstep::__private);
+    let walks = |owner: &dyn Fn(&Field) -> TokenStream, method: TokenStream| {
+        let call = |field: &Field, binding| {
+            let owner = owner(field);
+            quote!(#owner::#method(#binding, walker))
+        };
+        Vec::from_iter(forms.iter().enumerate().map(|(i, form)| form.walk(quote!(walker.variant(#i);), call)))
+    };
+    let (tensors, arguments) = (walks(&tree, quote!(tensors)), walks(&feed, quote!(arguments)));
+    let parts = forms
+        .iter()
+        .map(|form| form.walk(quote!(), |_, part| quote!(#hidden::visit_part(#part, walker, visit))));
+    let stored = matches!(input.data, Data::Struct(_)).then(|| forms[0].stored()).into_iter();
     let to_data = forms.iter().map(|form| form.rebuild(|field| method(tree(field), quote!(to_data))));
     let rebuild = forms.iter().map(|form| form.rebuild(|field| method(tree(field), quote!(rebuild))));
     let to_traced = forms.iter().map(|form| form.rebuild(|field| method(feed(field), quote!(to_traced))));
-    let hidden = quote!(::shardstep::__private);
     quote! {
         #[automatically_derived]
         impl<#(#traced: ::shardstep::Tree),*> ::shardstep::Tree for #name<#(#traced),*> {
@@ -99,6 +124,12 @@ fn expand(input: &DeriveInput) -> TokenStream {
             fn rebuild(&self, leaves: &mut #hidden::Inputs) -> Self {
                 match self { #(#rebuild)* }
             }
+            fn parts(&mut self, walker: &mut #hidden::Walker<()>, visit: &mut #hidden::Visitor) {
+                match self { #(#parts)* }
+            }
+            #(fn stored(file: &mut #hidden::Stored) -> ::shardstep::Result<Self> {
+                ::core::result::Result::Ok(#stored)
+            })*
         }
 
         #[automatically_derived]

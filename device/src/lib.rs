@@ -37,4 +37,4 @@ pub use nvrtc::{Compiler, Cubin};
 pub use nvtx::Range;
 pub use stopwatch::Stopwatch;
 pub use stream::{Event, Stream};
-pub use tensor_map::TensorMap;
+pub use tensor_map::{SlidingWindows, TensorMap};

@@ -88,6 +88,30 @@ pub(crate) fn copy(runs: &[Rows], from: &[u8], to: &mut [u8]) {
     }
 }
 
+/// The elements of `shape` that lie at `strides` in `bytes`, in row-major order without gaps.
+pub(crate) fn pack(shape: &[usize], element_bytes: usize, strides: &[usize], bytes: &[u8]) -> Vec<u8> {
+    let (mut packed, dense) =
+        (vec![0; shape.iter().product::<usize>() * element_bytes], dense_strides(shape));
+    copy(
+        &runs(shape, element_bytes, Position::origin(strides), Position::origin(&dense)),
+        bytes,
+        &mut packed,
+    );
+    packed
+}
+
+/// The inverse of [`pack`].
+pub(crate) fn unpack(
+    shape: &[usize],
+    element_bytes: usize,
+    strides: &[usize],
+    packed: &[u8],
+    bytes: &mut [u8],
+) {
+    let dense = dense_strides(shape);
+    copy(&runs(shape, element_bytes, Position::origin(&dense), Position::origin(strides)), packed, bytes);
+}
+
 #[cfg(test)]
 mod tests {
     use ndarray::{ArrayD, Slice};

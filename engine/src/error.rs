@@ -41,6 +41,14 @@ impl Error {
         Error { message: message.to_string(), out_of_range: None }
     }
 
+    /// For a kernel that has met a bad `index`, and has reported the `fault` at this position among its program's.
+    pub(crate) fn of_index(index: i64, faults: &[String], fault: usize) -> Self {
+        match faults.get(fault) {
+            Some(message) => Error::new(format!("the index {index} {message}")),
+            None => Error::internal(format!("a kernel reported the unknown fault {fault}")),
+        }
+    }
+
     /// A broken invariant of the engine, which no input should cause.
     pub(crate) fn internal(message: impl fmt::Display) -> Self {
         Error::new(format!("internal error in shardstep: {message}"))

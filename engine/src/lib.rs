@@ -2,6 +2,7 @@
 
 mod backend;
 mod boxes;
+mod convert;
 mod cost;
 mod dtype;
 mod element;
@@ -16,7 +17,7 @@ mod trace;
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, OutOfRange, Result};
-pub use ir::size::Size;
+pub use ir::{foreign::Shards, size::Size};
 pub use passes::options::Pipeline;
 pub use runtime::{
     arrays::{array::Array, slice::Slice},
@@ -48,9 +49,11 @@ pub use trace::{
     tensor::{
         attention::options::AttentionOptions,
         custom::{Operation, Part},
+        einsum::einsum,
         groups::Groups,
         operand::Operand,
         reduce::{Keep, ReduceDims},
+        windows::WindowOptions,
     },
 };
 
@@ -63,9 +66,12 @@ pub use shardstep_derive::Tree;
 pub mod __private {
     pub use crate::runtime::trees::{
         argument::Argument,
-        tree::{Arrays, Held, Inputs},
+        stored::Stored,
+        tree::{Arrays, Held, Inputs, Visitor, visit_part},
         walker::Walker,
     };
+
+    pub use crate::trace::build::refuse;
 
     /// An error with this message.
     pub fn error(message: impl std::fmt::Display) -> crate::Error {

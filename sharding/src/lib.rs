@@ -3,6 +3,7 @@
 mod cost;
 mod layout;
 mod mesh;
+mod network;
 mod number;
 mod route;
 mod rule;
@@ -14,6 +15,7 @@ mod transfer;
 pub use cost::{Cargo, Cost, Costs, Link, SECOND};
 pub use layout::{Cut, Layout, Placement, Reduction};
 pub use mesh::{Mesh, MeshError, Ragged};
+pub use network::sorting_network;
 pub use number::Number;
 pub use route::{Move, ReshardStep, Route, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};

@@ -64,6 +64,8 @@ pub struct Rule {
     /// For an op that only moves elements, all of their dimensions. Where a split gives a rank other
     /// elements of the result than of the operand, the ranks exchange the difference.
     pub shared: Vec<Shared>,
+    /// A factor along which the op sorts. Ranks that split it swap their shards in each round of a [`sorting_network`](crate::sorting_network).
+    pub sorted: Option<usize>,
     /// Whether the op reads its operands from memory, so that their size counts besides its work.
     pub streams: bool,
     /// The arithmetic operations of the unsplit op.
@@ -186,7 +188,9 @@ impl Shared {
             || splitters(strategy, self.factor).all(|axis| {
                 let (before, after) = (Cut::new(&lens.0, mesh, axis), Cut::new(&lens.1, mesh, axis));
                 lens = (before.len, after.len);
-                from.origin == to.origin && before.chunk * &from.unit == after.chunk * &to.unit
+                from.origin == to.origin
+                    && to.halo == 0
+                    && before.chunk * &from.unit == after.chunk * &to.unit
             })
     }
 }

@@ -87,9 +87,10 @@ impl Transfer<i128> {
             _ => 1,
         };
         let along = |(dim, span): (usize, &Span<i128>)| {
-            // The innermost cuts that the group covers join again.
+            // The innermost cuts that the group covers join again, unless their runs overlap.
             let cuts = other.layout.axes(dim).enumerate();
-            let depth = cuts.filter(|(_, axis)| !self.axes.contains(axis)).last().map_or(0, |(at, _)| at + 1);
+            let apart = cuts.filter(|(_, axis)| span.halo > 0 || !self.axes.contains(axis));
+            let depth = apart.last().map_or(0, |(at, _)| at + 1);
             let cuts: SmallVec<[usize; 4]> = other.layout.axes(dim).take(depth).collect();
             let overlap = |run| span.run(run).overlap(own[dim].clone()).len;
             self.sum_over_members(Run { start: 0, len: span.extent }, &cuts, (coords, mesh), &overlap)

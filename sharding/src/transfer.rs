@@ -14,16 +14,20 @@ pub struct Span<N = Expr> {
     pub unit: N,
     /// Where the first position lies.
     pub origin: N,
+    /// How many further elements any run of positions covers, as sliding windows do.
+    pub halo: usize,
 }
 
 impl<N: Number> Span<N> {
     /// A dimension as it is.
     pub fn plain(extent: N) -> Self {
-        Span { extent, unit: 1.into(), origin: 0.into() }
+        Span { extent, unit: 1.into(), origin: 0.into(), halo: 0 }
     }
 
     pub(crate) fn run(&self, Run { start, len }: Run<N>) -> Run<N> {
-        Run { start: self.origin.clone() + start * self.unit.clone(), len: len * self.unit.clone() }
+        let halo = (self.halo > 0).then(|| len.clone().least(1.into()) * (self.halo as i64).into());
+        let len = halo.into_iter().fold(len * self.unit.clone(), N::add);
+        Run { start: self.origin.clone() + start * self.unit.clone(), len }
     }
 }
 
@@ -142,8 +146,12 @@ impl Transfer {
 
     /// This transfer at given sizes.
     pub fn evaluate(&self, value: &dyn Fn(&Expr) -> i128) -> Transfer<i128> {
-        let span =
-            |s: &Span| Span { extent: value(&s.extent), unit: value(&s.unit), origin: value(&s.origin) };
+        let span = |s: &Span| Span {
+            extent: value(&s.extent),
+            unit: value(&s.unit),
+            origin: value(&s.origin),
+            halo: s.halo,
+        };
         let side =
             |side: &Side| Side { layout: side.layout.clone(), spans: side.spans.iter().map(span).collect() };
         Transfer { from: side(&self.from), to: side(&self.to), axes: self.axes.clone() }

@@ -64,7 +64,7 @@ macro_rules! declared {
     )*};
 }
 declared!((A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, F)(A, B, C, D, E, F, G));
-declared!((A, B, C, D, E, F, G, H, I, J, K, L));
+declared!((A, B, C, D, E, F, G, H, I, J, K, L)(A, B, C, D, E, F, G, H, I, J, K, L, M, N, O));
 
 pub(crate) fn check(call: &'static str, status: Status) -> Result {
     if status == CUresult::CUDA_SUCCESS as Status {

@@ -1,7 +1,7 @@
 //! Running a program's call on the host, which is the same for both executors.
 
 use crate::{
-    boxes::{self, Position, dense_strides},
+    boxes,
     dtype::DType,
     error::{Error, Result},
     ir::{callback::HostShard, program::HostCall, provenance::Provenance},
@@ -22,14 +22,10 @@ impl HostCall {
             usize::try_from(extent.eval(&|var| sizes[var.id])).unwrap_or(0)
         };
         let shape: Vec<_> = self.shape.iter().map(extent).collect();
-        let dense = dense_strides(&shape);
-        let runs =
-            |from, to| boxes::runs(&shape, dtype.bytes(), Position::origin(from), Position::origin(to));
-        let mut live = vec![0; shape.iter().product::<usize>() * dtype.bytes()];
-        boxes::copy(&runs(&self.strides, &dense), bytes, &mut live);
+        let mut live = boxes::pack(&shape, dtype.bytes(), &self.strides, bytes);
         (self.callback.function)(HostShard { rank, shape: &shape, bytes: &mut live })
             .map_err(|error| Error::new(format!("{source}: {error}")))?;
-        boxes::copy(&runs(&dense, &self.strides), &live, bytes);
+        boxes::unpack(&shape, dtype.bytes(), &self.strides, &live, bytes);
         Ok(())
     }
 }

@@ -8,6 +8,9 @@ use crate::ir::graph::{
     op::{Attention, Op},
 };
 
+/// Sorting is bound by memory, and takes as long for each number as this much arithmetic.
+const SORTING: usize = 2048;
+
 /// The arithmetic that an op does. Fusion makes views and constants free.
 pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
     let shapes: Vec<_> = node.inputs.iter().map(|&input| &graph.nodes[input].shape[..]).collect();
@@ -28,6 +31,8 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Expr::default()
         }
+        Op::Flip { .. } | Op::Windows(_) | Op::Foreign(_) => Expr::default(),
+        Op::Sort => elements(&node.shape) * SORTING,
         Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)

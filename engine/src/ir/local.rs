@@ -5,8 +5,9 @@ use shardstep_sharding::{Expr, Role, Var};
 use super::{
     callback::Callback,
     dag::{Dag, DagNode, NodeId},
+    foreign::Foreign,
     graph::{
-        op::{Attention, Contraction, Grouping, ReduceOp},
+        op::{Attention, Contraction, Grouping, ReduceOp, Slide},
         scalar::{MapOp, Scalar},
     },
     loops::{LoopEdge, Looping},
@@ -118,6 +119,8 @@ pub(crate) enum LocalOp {
     Map(MapOp),
     /// For each dimension of the input, the index to read, as a function of the element's [`position`].
     View(Vec<Expr>),
+    /// No nest computes it. Each of its readers gets views of the input in its place.
+    Windows(Vec<Slide>),
     Concat {
         dim: usize,
     },
@@ -151,6 +154,7 @@ pub(crate) enum LocalOp {
     Projection(usize),
     Exchange(Exchange),
     Host(Callback),
+    Foreign(Box<Foreign>),
     /// Each input at its spot. The other elements are unspecified.
     Assemble(Vec<Spot>),
     Loop(LoopEdge),
@@ -180,7 +184,7 @@ impl Effect for LocalOp {
 
 impl Arity for LocalOp {
     fn is_producer(&self) -> bool {
-        matches!(self, LocalOp::Attention(..) | LocalOp::Outlined(_))
+        matches!(self, LocalOp::Attention(..) | LocalOp::Foreign(_) | LocalOp::Outlined(_))
     }
 
     fn picks(&self) -> Option<usize> {
@@ -212,6 +216,11 @@ pub(crate) fn position(shape: &[Expr]) -> Vec<Expr> {
 pub(crate) fn broadcast_view(own: &[Expr], shape: &[Expr]) -> LocalOp {
     let index = position(shape).into_iter().zip(own);
     LocalOp::View(index.map(|(at, extent)| if extent.bound() > 1 { at } else { 0.into() }).collect())
+}
+
+/// The position within `len` that is nearest to `at`.
+pub(crate) fn clamped(at: &Expr, len: &Expr) -> Expr {
+    at.at_most(len - 1).at_least(0)
 }
 
 /// How far the element at `index` lies from the first, in a tensor with these `strides`.

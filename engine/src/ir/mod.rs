@@ -2,6 +2,7 @@
 
 pub(crate) mod callback;
 pub(crate) mod dag;
+pub(crate) mod foreign;
 pub(crate) mod graph;
 pub(crate) mod intern;
 pub(crate) mod kernel;

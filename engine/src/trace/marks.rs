@@ -25,6 +25,9 @@ pub(super) type Pullback = Rc<dyn Fn(Tensor, &[bool]) -> Result<Vec<Option<Tenso
 /// Computes an op's results from its operands, by other ops.
 pub(super) type Decomposition = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
 
+/// From an op's operands, its results and the gradients of those that have one, gives the gradient of each operand.
+pub(super) type OpRule = Rc<dyn Fn(&[Tensor], &[Tensor], &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>>>;
+
 /// The marks of a trace that have a rule of their own. The others pass their gradient to their only input.
 pub(super) type Marks = FxHashMap<NodeId, OwnRule>;
 

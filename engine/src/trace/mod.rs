@@ -9,7 +9,7 @@ macro_rules! ensure {
     };
 }
 
-mod build;
+pub(crate) mod build;
 pub(crate) mod dim;
 mod draws;
 pub(crate) mod function;

@@ -104,9 +104,10 @@ fn bad_types_and_arguments_are_refused() {
     refused("4294967296 does not fit in i32", |x, _| x.cast(I32) + (1i64 << 32));
     refused("0.5 does not fit in i64", |_, _| Tensor::full((), 0.5, I64));
     refused("the step, 0, is not from 1 to 2147483647", |x, _| x.slice(1, 0, 6, 0));
-    refused("k is 65, but must be from 1 to 64", |_, _| ones([99]).topk(65, 0).0);
-    refused("is not of the form \"ij,jk->ik\"", |x, _| Tensor::einsum("ij,ij", x, x));
-    refused("\"ii\" repeats 'i'", |x, _| Tensor::einsum("ii,ij->j", x, x));
+    refused("the number of elements to pick, 100, exceeds 99", |_, _| ones([99]).topk(100, 0).0);
+    refused("takes 1 operands, not 2", |x, _| Tensor::einsum("ij->i", x, x));
+    refused("the result \"ii\" repeats 'i'", |x, _| Tensor::einsum("ij,ij->ii", x, x));
+    refused("the sizes n and 6 of a diagonal must be equal", |x, _| Tensor::einsum("ii,ij->j", x, x));
     refused("has a letter that no operand has", |x, _| Tensor::einsum("ij,ij->k", x, x));
 }
 

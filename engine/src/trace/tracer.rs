@@ -16,7 +16,7 @@ use shardstep_sharding::{Expr, Mesh, Role, Var};
 
 use super::{
     handle::{Handle, Tensor},
-    marks::{Copies, Decomposition, MARK, Marks, OwnRule, Pullback},
+    marks::{Copies, MARK, Marks, OpRule, OwnRule, Pullback},
 };
 use crate::{
     dtype::DType,
@@ -54,7 +54,7 @@ pub(crate) struct Tracer {
     pub graph: Graph,
     pub(super) marks: Marks,
     /// For each op of the user's, the same in primitives, through which it is differentiated.
-    pub decompositions: FxHashMap<NodeId, Decomposition>,
+    pub op_rules: FxHashMap<NodeId, OpRule>,
     /// The functions that options of attention hold, each with the one before it.
     pub(super) score_edits: Vec<(Option<Handle>, ScoreEdit)>,
     pub mesh: Mesh,
@@ -90,7 +90,7 @@ impl Tracer {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             graph: Graph::default(),
             marks: Marks::default(),
-            decompositions: FxHashMap::default(),
+            op_rules: FxHashMap::default(),
             score_edits: Vec::new(),
             mesh: Mesh::default(),
             data_sizes: DataSizes::default(),

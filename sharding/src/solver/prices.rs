@@ -194,8 +194,13 @@ impl<'a> Prices<'a> {
             let transfer = transfer.evaluate(&|expr| expr.on_first_rank(self.sizes));
             self.costs.exchange(&transfer.axes, self.cargo(id).transfer_bytes(&transfer))
         });
+        let swaps = rule.sorted.map_or(0, |factor| {
+            let axes = Vec::from_iter(splitters(strategy, factor));
+            let swap = |_| self.costs.exchange(&axes, self.bytes(id, &rule.result_layout(strategy)));
+            crate::network::stages(mesh.group_size(&axes)).map(swap).sum()
+        });
         let arithmetic = work * self.costs.arithmetic(rule.uses_tensor_cores);
-        (arithmetic + streamed * self.costs.streamed_byte + exchange) * self.trips(id)
+        (arithmetic + streamed * self.costs.streamed_byte + exchange + swaps) * self.trips(id)
     }
 
     /// The bytes that an op reads of `value` in `layout`. Slicing an argument that the user left replicated

@@ -22,8 +22,8 @@ pub(super) struct Frame<'a> {
     /// Those from the data are 0 until they are set.
     pub sizes: &'a [i64],
     pub cores: &'a Cores,
-    /// The first fault. The run goes on after one, so that other ranks are not left waiting.
-    pub fault: &'a OnceLock<usize>,
+    /// The first fault, with its index. The run goes on after one, so that other ranks are not left waiting.
+    pub fault: &'a OnceLock<(usize, i64)>,
 }
 
 /// The value of an expression over `sizes`.
@@ -77,7 +77,7 @@ impl<'a> Frame<'a> {
             (self.eval(&window.start)?, self.eval(&window.len)?, self.eval(&window.total)?);
         Ok(move |index: i64| {
             if !(0..total).contains(&index) {
-                self.fault.get_or_init(|| fault);
+                self.fault.get_or_init(|| (fault, index));
                 return None;
             }
             index.checked_sub(start).filter(|local| (0..len).contains(local))

@@ -22,8 +22,8 @@ use crate::{
     ir::{
         kernel::{BufferId, Def, Nest},
         program::{
-            ALIGNMENT, Action, Attend, Buffer, Groups, HostCall, Matmul, Place, Program, ScanScatter,
-            SetSize,
+            ALIGNMENT, Action, Attend, Buffer, ForeignCall, Groups, HostCall, Matmul, Place, Program,
+            ScanScatter, SetSize,
             control::{Control, LoopTest},
         },
         provenance::Provenance,
@@ -55,6 +55,7 @@ impl CpuTask {
 enum Stop {
     Exchange(HostCollective),
     Host(HostCall, Provenance),
+    Foreign(Box<ForeignCall>, Provenance),
     SetSize(SetSize),
     /// Its partner is a position among the stretches.
     Test(LoopTest),
@@ -138,6 +139,7 @@ impl CpuExecutable {
                     open.stop = stop(Stop::Exchange(HostCollective::new(c, rank, mesh)?))
                 }
                 Action::Host(call) => open.stop = stop(Stop::Host(call, instruction.source)),
+                Action::Foreign(call) => open.stop = stop(Stop::Foreign(call, instruction.source)),
                 Action::Control(Control::Test(test)) => open.stop = stop(Stop::Test(test)),
                 Action::Control(_) => return Err(Error::internal("a program is not linked")),
             }
@@ -190,9 +192,8 @@ impl CpuExecutable {
                 };
                 cores.enter(*work, || tasks.iter().zip(writes).try_for_each(run))
             })?;
-            if let Some(&fault) = fault.get() {
-                let unknown = || Error::internal(format!("fault {fault} has no message"));
-                self.pool.fault.get_or_init(|| self.faults.get(fault).map_or_else(unknown, Error::new));
+            if let Some(&(fault, index)) = fault.get() {
+                self.pool.fault.get_or_init(|| Error::of_index(index, &self.faults, fault));
             }
             let Some((stop, name)) = stop else { continue };
             let _range = Range::new(name);
@@ -221,6 +222,11 @@ impl CpuExecutable {
                 // The other ranks go on to collectives that this one will never join.
                 Stop::Host(call, source) => {
                     self.call_host(call, source, spans, sizes).map_err(|e| self.rank.fail(e))?
+                }
+                Stop::Foreign(call, source) => {
+                    let blame =
+                        |cause| format!("the kernel `{}`, in {source}: {cause}", call.foreign.kernel.name);
+                    super::foreign::run(call, spans, sizes).map_err(|cause| self.rank.fail(blame(cause)))?
                 }
             }
         }

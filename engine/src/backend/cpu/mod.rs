@@ -7,6 +7,7 @@ mod collective;
 mod cores;
 mod element;
 pub(crate) mod executor;
+mod foreign;
 mod frame;
 mod gemv;
 mod grid;

@@ -43,11 +43,11 @@ fn run_as<E: CpuElement>(scan: &ScanScatter, frame: &Frame) -> Result {
     let len = std::mem::replace(&mut across[scan.dim], 1);
     let input = TensorLines::<E>::new(frame, &scan.input, &across, scan.dim)?;
     let out = TensorLines::<E>::new(frame, &scan.out, &across, scan.dim)?;
-    let targets = scan.scatter.as_ref().map(|scatter| targets(scatter, len, frame)).transpose()?;
-    let lines = input.starts.len();
+    let targets = scan.scatter.as_ref().map(|scatter| Targets::new(scatter, &across, (scan.dim, len), frame));
+    let (targets, lines) = (targets.transpose()?, input.starts.len());
     let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
     frame.cores.share(lines, work, &|lines| {
-        let starts: Vec<_> = lines.map(|line| (input.starts.at(line), out.starts.at(line))).collect();
+        let starts: Vec<_> = lines.map(|line| (line, input.starts.at(line), out.starts.at(line))).collect();
         // SAFETY: each task has lines of its own. In a verified program they overlap no buffer that is read.
         starts.chunks(ABREAST).try_for_each(|starts| unsafe {
             match &targets {
@@ -58,11 +58,27 @@ fn run_as<E: CpuElement>(scan: &ScanScatter, frame: &Frame) -> Result {
     })
 }
 
-/// For each position of the input, the position that it is added to, if this rank holds it.
-fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i64>>> {
-    let mut indices = vec![0; len];
-    frame.elements::<i64>(scatter.index.buffer)?.load(&frame.grid(&scatter.index, &[len])?, &mut indices)?;
-    Ok(indices.into_iter().map(frame.locate(&scatter.window, scatter.fault)?).collect())
+/// For each element of a line, the position that it is added to, if this rank holds that.
+struct Targets {
+    places: Vec<Option<i64>>,
+    len: i64,
+    /// From one line's places to those of the next, which is 0 if all share them.
+    pitch: usize,
+}
+
+impl Targets {
+    fn new(scatter: &Indices, across: &[usize], (dim, len): (usize, usize), frame: &Frame) -> Result<Self> {
+        let is_shared = scatter.index.strides.len() == 1;
+        let (across, dim) = if is_shared { (&[1][..], 0) } else { (across, dim) };
+        let index = TensorLines::<i64>::new(frame, &scatter.index, across, dim)?;
+        let (locate, mut places) = (frame.locate(&scatter.window, scatter.fault)?, Vec::new());
+        for start in (0..index.starts.len()).map(|line| index.starts.at(line)) {
+            for position in 0..len as i64 {
+                places.push(locate(index.elements.get(index.address(start, position))?));
+            }
+        }
+        Ok(Targets { places, len: len as i64, pitch: if is_shared { 0 } else { len } })
+    }
 }
 
 /// # Safety
@@ -70,12 +86,12 @@ fn targets(scatter: &Indices, len: usize, frame: &Frame) -> Result<Vec<Option<i6
 unsafe fn scatter<E: CpuElement>(
     input: &TensorLines<E>,
     out: &TensorLines<E>,
-    starts: &[(i64, i64)],
-    targets: &[Option<i64>],
+    starts: &[(usize, i64, i64)],
+    targets: &Targets,
 ) -> Result {
-    for (position, target) in (0..).zip(targets) {
-        let Some(target) = *target else { continue };
-        for &(from, to) in starts {
+    for position in 0..targets.len {
+        for &(line, from, to) in starts {
+            let Some(target) = targets.places[line * targets.pitch + position as usize] else { continue };
             let (value, address) =
                 (input.elements.get(input.address(from, position))?, out.address(to, target));
             // SAFETY: the address is on one of the lines.
@@ -90,12 +106,12 @@ unsafe fn scatter<E: CpuElement>(
 unsafe fn accumulate<E: CpuElement>(
     input: &TensorLines<E>,
     out: &TensorLines<E>,
-    starts: &[(i64, i64)],
+    starts: &[(usize, i64, i64)],
     len: usize,
 ) -> Result {
     let mut totals = [<E::Lane as Lane>::Total::default(); ABREAST];
     for position in 0..len as i64 {
-        for (&(from, to), total) in starts.iter().zip(&mut totals) {
+        for (&(_, from, to), total) in starts.iter().zip(&mut totals) {
             *total = total.plus(input.elements.get(input.address(from, position))?.into());
             // SAFETY: the address is on one of the lines.
             unsafe { out.elements.set(out.address(to, position), Lane::from_total(*total)) }?;

@@ -3,7 +3,7 @@
 use std::{
     cell::RefCell,
     rc::{Rc, Weak},
-    sync::atomic::{AtomicI32, Ordering},
+    sync::atomic::{AtomicI64, Ordering},
 };
 
 use shardstep_collectives::Watch;
@@ -12,7 +12,9 @@ use shardstep_launch::Rank;
 
 use crate::error::{Error, Result};
 
-const PAGE_WORDS: usize = 1024;
+const PAGE_WORDS: usize = 256;
+/// A status, which a fault sets to its number plus 1, and the index that caused that.
+type Word = [AtomicI64; 2];
 /// The status with which the host ends the loops of a job that has failed.
 pub(super) const STOPPED: i32 = -1;
 
@@ -35,30 +37,30 @@ impl Faults {
         let (mut pages, mut all) = (self.pages.borrow_mut(), self.messages.borrow_mut());
         let word = all.iter().position(|known| known == messages).unwrap_or(all.len());
         if word == pages.len() * PAGE_WORDS {
-            pages.push(HostMemory::new(&self.gpu, PAGE_WORDS * size_of::<i32>())?);
+            pages.push(HostMemory::new(&self.gpu, PAGE_WORDS * size_of::<Word>())?);
         }
         if word == all.len() {
             all.push(messages.to_vec());
         }
-        Ok(pages[word / PAGE_WORDS].address() + (word % PAGE_WORDS * size_of::<i32>()) as Address)
+        Ok(pages[word / PAGE_WORDS].address() + (word % PAGE_WORDS * size_of::<Word>()) as Address)
     }
 
     /// Fails if any kernel has reported a fault. A fault stays, since later work may have used its garbage.
     pub fn check(&self) -> Result {
         for (word, messages) in self.messages.borrow().iter().enumerate() {
-            if let status @ 1.. = self.with_word(word, |status| status.load(Ordering::Acquire)) {
-                let fault = status - 1;
-                let unknown = || Error::internal(format!("a kernel reported the unknown fault {fault}"));
-                return Err(messages.get(fault as usize).map_or_else(unknown, Error::new));
+            let [status, index] =
+                self.with_word(word, |word| word.each_ref().map(|part| part.load(Ordering::Acquire)));
+            if status > 0 {
+                return Err(Error::of_index(index, messages, status as usize - 1));
             }
         }
         Ok(())
     }
 
-    fn with_word<T>(&self, word: usize, work: impl FnOnce(&AtomicI32) -> T) -> T {
-        let page = self.pages.borrow()[word / PAGE_WORDS].as_ptr().cast::<i32>();
-        // SAFETY: the word is aligned and inside the page, and the host uses it only as an atomic.
-        work(unsafe { AtomicI32::from_ptr(page.add(word % PAGE_WORDS)) })
+    fn with_word<T>(&self, word: usize, work: impl FnOnce(&Word) -> T) -> T {
+        let page = self.pages.borrow()[word / PAGE_WORDS].as_ptr().cast::<Word>();
+        // SAFETY: the word is aligned and inside the page, and the host uses it only as atomics.
+        work(unsafe { &*page.add(word % PAGE_WORDS) })
     }
 }
 
@@ -73,7 +75,7 @@ impl Watch for LoopStopper {
     fn abort(&self) {
         let Some(faults) = self.0.upgrade() else { return };
         for word in 0..faults.messages.borrow().len() {
-            faults.with_word(word, |status| status.store(STOPPED, Ordering::Release));
+            faults.with_word(word, |[status, _]| status.store(STOPPED.into(), Ordering::Release));
         }
     }
 }

@@ -92,8 +92,8 @@ impl Sequence {
                     loaded += 1;
                     let grid = Grid { blocks, threads, shared_bytes, overlap };
                     let maps = maps
-                        .into_iter()
-                        .map(|lines| (lines, program.buffers[lines.buffer].clone()))
+                        .iter()
+                        .map(|mapped| (mapped.clone(), program.buffers[mapped.buffer()].clone()))
                         .collect();
                     LoadedKernel { function: functions[loaded - 1].clone(), grid, maps, buffers }
                 };

@@ -9,7 +9,7 @@ use super::{
     bucket::Bucket,
     codegen::{
         self,
-        launch::{KernelLaunch, MappedLines},
+        launch::{KernelLaunch, Mapped},
         loop_test::LoopDriver,
     },
     exchange,
@@ -52,7 +52,7 @@ pub(super) struct LoadedKernel {
     pub function: Rc<Function>,
     pub grid: Grid,
     /// Each with the type and the length of its buffer.
-    pub maps: Vec<(MappedLines, Buffer)>,
+    pub maps: Vec<(Mapped, Buffer)>,
     pub buffers: Vec<BufferId>,
 }
 
@@ -62,8 +62,8 @@ impl LoadedKernel {
     pub unsafe fn launch(&self, stream: &Stream, at: &Addresses, last: u64) -> Result {
         let buffers = self.buffers.iter().map(|&buffer| at.buffers[buffer].address);
         let arguments: Vec<_> = buffers.chain([at.sizes, at.status, last]).collect();
-        let encode = |(lines, buffer): &(MappedLines, _)| {
-            tensor_map::encode(lines, buffer, at.buffers[lines.buffer].address)
+        let encode = |(mapped, buffer): &(Mapped, _)| {
+            tensor_map::encode(mapped, buffer, at.buffers[mapped.buffer()].address)
         };
         let maps = self.maps.iter().map(encode).collect::<Result<Vec<_>>>()?;
         // SAFETY: a checked program stays inside its buffers, and these are the parameters of a `KernelLaunch`.

@@ -8,12 +8,15 @@
 //! Strides cannot be negative, so the way back goes forward until addresses wrap. Starting the map before the buffer
 //! instead would fault, as the TMA needs the map's own start to be mapped.
 
-use shardstep_device::{Address, TensorMap};
+use shardstep_device::{Address, SlidingWindows, TensorMap};
 
-use super::codegen::launch::{MappedLines, PANEL_BYTES};
+use super::codegen::launch::{Mapped, MappedLines, PANEL_BYTES};
 use crate::{
     error::Result,
-    ir::{kernel::VECTOR_LOAD_BYTES, program::Buffer},
+    ir::{
+        kernel::VECTOR_LOAD_BYTES,
+        program::{Buffer, windows::Side},
+    },
 };
 
 /// `ring.cuh` has the same number.
@@ -21,8 +24,22 @@ const FAR: usize = 1 << 30;
 /// `FAR` of these strides are a multiple of 2^64.
 const WRAPPING_STRIDE: usize = 1 << 35;
 
-/// The map of `lines` in `buffer`, which lies at `start`.
-pub(super) fn encode(
+/// The map of what is `mapped` in `buffer`, which lies at `start`.
+pub(super) fn encode(mapped: &Mapped, buffer: &Buffer, start: Address) -> Result<TensorMap> {
+    let (windows, lines) = match mapped {
+        Mapped::Lines(lines) => return of_lines(lines, buffer, start),
+        Mapped::Windows(windows, lines) => (windows, *lines),
+    };
+    let sides = windows.sides.map(|side @ Side { len, slide, .. }| SlidingWindows {
+        len: len as u64,
+        stride: slide.stride as u32,
+        corners: side.corners().map(|corner| corner as i32),
+    });
+    let [batch, channels] = [windows.batch.bound(), windows.channels].map(|count| count as u64);
+    Ok(TensorMap::of_windows(start, buffer.dtype.bytes(), batch, sides, channels, lines as u32)?)
+}
+
+fn of_lines(
     &MappedLines { pitch, width, lines, panels, reads_ahead, .. }: &MappedLines,
     buffer: &Buffer,
     start: Address,

@@ -1,6 +1,6 @@
 //! Describes a plan's collectives: what each moves and costs, which line causes it, and the choice that it beat.
 
-use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer};
+use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer, sorting_network};
 
 use super::seconds;
 use crate::{
@@ -39,7 +39,7 @@ impl ShardingPlan {
         all
     }
 
-    /// The sends between two stages, or those of a whole round of a ring.
+    /// The sends between two stages, those of a whole round of a ring, or the swaps of a sort.
     fn own_collective(&self, task: &Task) -> Option<CollectiveRow> {
         let (node, mesh) = (self.node(task), self.module.whole_mesh());
         let operand = |at: usize| self.node(&self.tasks[task.operands[at]]);
@@ -47,29 +47,34 @@ impl ShardingPlan {
             let shape = task.choice.operands[at].to().largest_shape(&operand(at).shape, mesh);
             shape.iter().product::<Expr>() * operand(at).dtype.bytes()
         };
-        let (kind, moved, axis, [from, to], bytes, times) = match (task.target, &node.op) {
+        let (kind, moved, axes, [from, to], bytes, times) = match (task.target, &node.op) {
             (Goal::Node(_), &Op::SendRecv { from, to }) => {
                 let stages = self.module.stages.as_ref()?;
                 let ends = [Some(from), to].map(|stage| stages.confine(task.choice.layout.clone(), stage));
-                ("send", node, stages.axis, ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
+                ("send", node, vec![stages.axis], ends, shard(0), to.map_or(stages.count() - 1, |_| 1))
             }
             (Goal::Node(_), Op::Ring(ring)) => {
                 // The keys and values go round, and in the backward op so do dK and dV.
                 let times = (1 + usize::from(ring.attention.is_backward)) * (mesh.sizes()[ring.axis] - 1);
                 let ends = [0; 2].map(|_| task.choice.operands[1].to().clone());
-                ("ring", operand(1), ring.axis, ends, shard(1) + shard(2), times)
+                ("ring", operand(1), vec![ring.axis], ends, shard(1) + shard(2), times)
+            }
+            (Goal::Node(_), Op::Sort) => {
+                let axes = Vec::from_iter(task.choice.layout.axes(node.shape.len() - 2));
+                let times = Some(sorting_network(mesh.group_size(&axes)).len()).filter(|&times| times > 0)?;
+                ("exchange", node, axes, [0; 2].map(|_| task.choice.layout.clone()), shard(0), times)
             }
             _ => return None,
         };
         let (step, once) = (
-            ReshardStep { action: Move::Exchange, axes: [axis][..].into(), from, to },
+            ReshardStep { action: Move::Exchange, axes: axes[..].into(), from, to },
             bytes.on_first_rank(&self.sizes) as u128,
         );
         Some(CollectiveRow {
             kind,
             bytes: self.module.graph.show(&(bytes * times)),
             moved_bytes: once * times as u128,
-            seconds: seconds(self.module.target.costs.collective(&[axis], once)) * times as f64,
+            seconds: seconds(self.module.target.costs.collective(&axes, once)) * times as f64,
             ..self.collective(&step, moved, task, &None)
         })
     }

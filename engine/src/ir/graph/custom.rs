@@ -11,7 +11,7 @@ use shardstep_sharding::{Expr, Rule, Run};
 use crate::{
     dtype::DType,
     error::Result,
-    ir::{dag::Dag, size::Symbol},
+    ir::{dag::Dag, results::ResultType, size::Symbol},
 };
 
 /// A factor rule, and a function of shards that is written in the primitives `O`.
@@ -21,8 +21,8 @@ pub(crate) trait Definition<O>: Debug + Send + Sync {
     /// The rule for operands of these shapes.
     fn rule(&self, shapes: &[&[Expr]]) -> Result<Rule>;
 
-    /// The function's graph for these shards, and the global shape of its result.
-    fn on_shards(&self, operands: &[ShardType], symbols: &[Symbol]) -> Result<(Dag<O>, Vec<Expr>)>;
+    /// The function's graph for these shards, and the global shape of each result.
+    fn on_shards(&self, operands: &[ShardType], symbols: &[Symbol]) -> Result<(Dag<O>, Vec<Vec<Expr>>)>;
 }
 
 /// The part of an operand that a rank has.
@@ -40,8 +40,9 @@ pub(crate) struct Custom<O> {
     pub definition: Arc<dyn Definition<O>>,
     /// Covers the rule and the traced function, and is the same on all ranks.
     pub digest: u64,
-    /// The address of the user's function.
-    pub function: usize,
+    /// The addresses of the user's function, and of that for the gradient.
+    pub functions: [usize; 2],
+    pub results: Vec<ResultType>,
 }
 
 impl<O> Custom<O> {
@@ -57,7 +58,7 @@ impl<O> Custom<O> {
 
 impl<O> PartialEq for Custom<O> {
     fn eq(&self, other: &Self) -> bool {
-        (self.digest, self.function) == (other.digest, other.function)
+        (self.digest, self.functions) == (other.digest, other.functions)
     }
 }
 

@@ -4,10 +4,10 @@ use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Shared, Span};
 
 use super::{
     Graph, Node,
-    op::{Attention, Contraction, Grouping, Op, ReduceOp},
+    op::{Attention, Contraction, Grouping, Op, ReduceOp, Slide},
     reshape::runs,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The rule of a projection is that of its producer, as if that had just the one result.
 pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
@@ -29,8 +29,11 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Reshape => reshape(shapes[0], &node.shape),
         Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
         Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
+        Op::Windows(slides) => windows(shapes[0], node, slides),
         Op::Custom(custom) => custom.definition.rule(&shapes)?,
-        Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } => {
+        Op::Foreign(_) => return Err(Error::internal("a kernel stands outside its op")),
+        Op::Sort => Rule { sorted: Some(dims - 2), ..sharing(&Vec::from_iter(0..dims - 1), &shapes, dims) },
+        Op::Concat { dim } | Op::Update { dim, .. } | Op::Cumsum { dim } | Op::Flip { dim } => {
             let kept: Vec<_> = (0..dims).filter(|other| other != dim).collect();
             sharing(&kept, &shapes, dims)
         }
@@ -38,8 +41,8 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Contract(labels) => contract(labels),
         Op::Selection => Rule { operands: vec![vec![None]; 2], ..Rule::elementwise(0, 1) },
         Op::Grouped(grouping) => grouped(*grouping),
-        Op::Take { dim } => take(*dim, shapes[1].len(), dims),
-        Op::ScatterAdd { dim } => scatter_add(*dim, dims),
+        Op::Take { dim } => take(*dim, [shapes[0].len(), shapes[1].len(), dims]),
+        Op::ScatterAdd { dim } => scatter_add(*dim, shapes[1].len(), dims),
         Op::Attention(options) => attention(options, &shapes),
         Op::Ring(ring) => {
             let stripes = Some(shapes[0].len() - 3);
@@ -80,13 +83,26 @@ fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
 
 /// The rule of an op whose position `i` along `dim` is its input's `origin + i * step`.
 fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) -> Rule {
-    let shared = |factor: usize| Shared {
-        factor,
-        spans: [input, &node.shape].map(|s| Span::plain(s[factor].clone())),
-    };
-    let mut shared: Vec<_> = (0..input.len()).map(shared).collect();
-    shared[dim].spans[1] = Span { extent: node.shape[dim].clone(), unit: step.into(), origin };
-    Rule { shared, ..Rule::elementwise(1, input.len()) }
+    let mut rule = in_place(input);
+    rule.shared[dim].spans[1] = Span { unit: step.into(), origin, ..Span::plain(node.shape[dim].clone()) };
+    rule
+}
+
+/// A rank needs the positions that its own windows cover, and so gets their halo from its neighbours.
+fn windows(input: &[Expr], node: &Node, slides: &[Slide]) -> Rule {
+    let (mut rule, channels) = (in_place(input), input.len() - 1);
+    for (dim, slide) in (1..).zip(slides) {
+        let (extent, unit, origin) = (node.shape[dim].clone(), slide.stride.into(), (-slide.before).into());
+        rule.shared[dim].spans[1] = Span { extent, unit, origin, halo: slide.halo() };
+        rule.result.insert(channels, None);
+    }
+    rule
+}
+
+/// The rule of an op that leaves each element where it is.
+fn in_place(shape: &[Expr]) -> Rule {
+    let shared = |factor: usize| Shared { factor, spans: [0; 2].map(|_| Span::plain(shape[factor].clone())) };
+    Rule { shared: (0..shape.len()).map(shared).collect(), ..Rule::elementwise(1, shape.len()) }
 }
 
 fn reshape(from: &[Expr], to: &[Expr]) -> Rule {
@@ -138,19 +154,19 @@ fn grouped(grouping: Grouping) -> Rule {
 }
 
 /// A rank reads zeros for the rows that it lacks, so splitting the rows leaves a sum pending.
-fn take(dim: usize, index_dims: usize, dims: usize) -> Rule {
+fn take(dim: usize, [table_dims, index_dims, dims]: [usize; 3]) -> Rule {
     let mut rule = Rule::elementwise(1, dims);
-    let index = rule.operands[0].splice(dim..dim + index_dims, [Some(dims)]).collect();
-    rule.operands.push(index);
+    let taken = rule.operands[0].splice(dim..dim + dims + 1 - table_dims, [Some(dims)]).collect();
+    rule.operands.push(if index_dims == dims { rule.result.clone() } else { taken });
     rule.factors.push(Factor::Reduced(Reduction::Sum));
     rule
 }
 
 /// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too.
-fn scatter_add(dim: usize, dims: usize) -> Rule {
+fn scatter_add(dim: usize, index_dims: usize, dims: usize) -> Rule {
     let mut rule = Rule::elementwise(3, dims);
     rule.factors.push(Factor::Reduced(Reduction::Sum));
-    rule.operands[1] = vec![Some(dims)];
     rule.operands[2][dim] = Some(dims);
+    rule.operands[1] = if index_dims == dims { rule.operands[2].clone() } else { vec![Some(dims)] };
     Rule { accumulator: Some(0), ..rule }
 }

@@ -13,6 +13,7 @@ use crate::{
     dtype::DType,
     ir::{
         callback::Callback,
+        foreign::Foreign,
         loops::{LoopEdge, Looping},
         results::{Arity, ResultType},
     },
@@ -119,6 +120,32 @@ pub(crate) enum Grouping {
     OfSums,
 }
 
+/// How windows slide along one dimension. Tap `k` of window `i` is the input's `i * stride + k * dilation - before`, or
+/// zero where that lies outside the input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slide {
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub before: i64,
+}
+
+impl Slide {
+    /// From a window's first tap to past its last.
+    pub fn span(self) -> usize {
+        (self.taps - 1) * self.dilation + 1
+    }
+
+    /// How far neighbouring windows overlap.
+    pub fn halo(self) -> usize {
+        self.span().saturating_sub(self.stride)
+    }
+
+    pub fn source(self, window: &Expr, tap: &Expr) -> Expr {
+        window * self.stride + tap * self.dilation - self.before
+    }
+}
+
 /// What a node of the traced graph does. The node holds the result's shape and type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
@@ -147,6 +174,13 @@ pub(crate) enum Op {
         dim: usize,
         before: Expr,
     },
+    /// The input, backwards along `dim`.
+    Flip {
+        dim: usize,
+    },
+    /// The windows of an input `[batch, positions.., rest.., channels]`, with a slide for each dimension of positions, as
+    /// `[batch, windows.., rest.., taps.., channels]`. This is im2col.
+    Windows(Vec<Slide>),
     Concat {
         dim: usize,
     },
@@ -170,11 +204,13 @@ pub(crate) enum Op {
     /// of the second input is how many are at most `i`. No earlier node has that size.
     Selection,
     /// A table, with `dim` replaced by the dimensions of an `I64` index. One out of range is a fault.
+    /// An index with all the dimensions of the result chooses for each element by itself, as in a gather.
     Take {
         dim: usize,
     },
     /// A target, to which slice `j` of the third input is added at `index[j]` along `dim`, in order.
-    /// The index is the second input, 1-d `I64`. The types are those of `Reduce`.
+    /// The index is the second input, of `I64`. It is 1-d, or has the shape of the third input and so a position for
+    /// each element. The types are those of `Reduce`.
     ScatterAdd {
         dim: usize,
     },
@@ -182,6 +218,8 @@ pub(crate) enum Op {
     Cumsum {
         dim: usize,
     },
+    /// Pairs `[.., count, 2]` of `I64`, in rising order along `count`: by their first numbers, and then by their second.
+    Sort,
     Attention(Attention),
     Ring(Box<Ring>),
     /// The result at this position of the input, an op that has [several](crate::ir::results).
@@ -208,6 +246,8 @@ pub(crate) enum Op {
         kind: Relabel,
     },
     Custom(Arc<Custom<Op>>),
+    /// It works on shards, and so stands only within the function of a `Custom`.
+    Foreign(Box<Foreign>),
     /// The input, as a function on the host leaves it. It runs even if nothing uses its result.
     Host(Callback),
     Loop(LoopEdge),
@@ -227,7 +267,10 @@ impl Looping for Op {
 
 impl Arity for Op {
     fn is_producer(&self) -> bool {
-        matches!(self, Op::Attention(_) | Op::Ring(_))
+        match self {
+            Op::Custom(custom) => custom.results.len() > 1,
+            _ => matches!(self, Op::Attention(_) | Op::Ring(_) | Op::Foreign(_)),
+        }
     }
 
     fn picks(&self) -> Option<usize> {

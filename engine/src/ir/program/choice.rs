@@ -42,6 +42,8 @@ pub(crate) enum KernelKind {
     ThreadScan,
     AtomicScatter,
     OrderedScatter,
+    /// One that is written by hand, for sorting or for an op of the user's.
+    Foreign,
 }
 
 impl KernelKind {
@@ -67,6 +69,7 @@ impl KernelKind {
             KernelKind::ThreadScan => "thread scan",
             KernelKind::AtomicScatter => "atomic scatter",
             KernelKind::OrderedScatter => "ordered scatter",
+            KernelKind::Foreign => "own kernel",
         }
     }
 }

@@ -14,6 +14,7 @@ mod strided;
 pub(crate) mod tiled;
 pub(crate) mod verify;
 mod visit;
+pub(crate) mod windows;
 
 use std::{ops::Range, sync::Arc};
 
@@ -29,6 +30,7 @@ pub(crate) use self::{
 };
 use super::{
     callback::Callback,
+    foreign::Foreign,
     graph::{scalar::Scalar, score::ScoreFunction},
     kernel::{BufferId, Kernel, Nest},
     local::{Pattern, Pieces, Window, volume},
@@ -179,6 +181,7 @@ pub(crate) struct ScanScatter {
 /// Where a [`ScanScatter`] adds its elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Indices {
+    /// It has the one dimension of the pass, or all those of the input.
     pub index: Strided,
     pub window: Window,
     pub fault: usize,
@@ -205,6 +208,14 @@ pub(crate) struct HostCall {
     pub output: BufferId,
 }
 
+/// A kernel that the compiler has not generated, on whole buffers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ForeignCall {
+    pub foreign: Foreign,
+    pub operands: Vec<Strided>,
+    pub results: Vec<Strided>,
+}
+
 /// What an instruction does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Action {
@@ -215,6 +226,7 @@ pub(crate) enum Action {
     ScanScatter(ScanScatter),
     Collective(Collective),
     Host(HostCall),
+    Foreign(Box<ForeignCall>),
     Control(Control),
 }
 
@@ -312,6 +324,6 @@ pub(crate) struct Program {
     pub scratch_bytes: usize,
     pub host_bytes: usize,
     pub symbols: Vec<Symbol>,
-    /// The message for each fault that an instruction can report.
+    /// For each fault that an instruction can report, what its message says of the index.
     pub faults: Vec<String>,
 }

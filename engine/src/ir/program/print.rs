@@ -89,6 +89,7 @@ impl Display for Program {
                     )
                 }
                 Action::Host(call) => format!("{:?} on {:?}", call.callback, call.shape),
+                Action::Foreign(call) => call.foreign.kernel.name.clone(),
                 Action::Collective(c) => {
                     format!("{:?} of {:?} on axes {:?}", c.pattern, c.pieces.counts(), c.axes)
                 }

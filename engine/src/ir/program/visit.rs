@@ -222,6 +222,7 @@ impl Action {
             | Action::ScanScatter(_)
             | Action::Collective(_)
             | Action::Host(_)
+            | Action::Foreign(_)
             | Action::Control(_) => 0.0,
         }
     }
@@ -255,6 +256,7 @@ impl Action {
             Action::ScanScatter(scan) => of(&[Some(&scan.input), scan.scatter.as_ref().map(|s| &s.index)]),
             Action::Collective(collective) => vec![collective.input],
             Action::Host(call) => vec![call.input],
+            Action::Foreign(call) => call.operands.iter().map(|tensor| tensor.buffer).collect(),
             Action::Control(control) => control.reads(),
         }
     }
@@ -289,6 +291,7 @@ impl Action {
             Action::ScanScatter(scan) => {
                 scan.scatter.iter_mut().map(|s| &mut s.index).chain([&mut scan.input]).collect()
             }
+            Action::Foreign(call) => call.operands.iter_mut().collect(),
             Action::Collective(collective) => return vec![&mut collective.input],
             Action::Host(call) => return vec![&mut call.input],
             Action::Control(control) => return control.reads_mut(),
@@ -310,6 +313,7 @@ impl Action {
             Action::ScanScatter(scan) => vec![scan.out.buffer],
             Action::Collective(collective) => vec![collective.output],
             Action::Host(call) => vec![call.output],
+            Action::Foreign(call) => call.results.iter().map(|tensor| tensor.buffer).collect(),
             Action::Control(control) => control.writes(),
         }
     }
@@ -330,6 +334,7 @@ impl Action {
             Action::ScanScatter(scan) => vec![&mut scan.out.buffer],
             Action::Collective(collective) => vec![&mut collective.output],
             Action::Host(call) => vec![&mut call.output],
+            Action::Foreign(call) => call.results.iter_mut().map(|tensor| &mut tensor.buffer).collect(),
             Action::Control(_) => Vec::new(),
         };
         written.into_iter().for_each(|buffer| *buffer = new[*buffer]);
@@ -372,6 +377,13 @@ impl Action {
             Action::Control(Control::Test(test)) => (vec![&mut test.length], Vec::new()),
             Action::Control(_) => Default::default(),
             Action::Host(call) => (call.shape.iter_mut().collect(), Vec::new()),
+            Action::Foreign(call) => {
+                let shards = call.foreign.operands.iter_mut().chain(&mut call.foreign.results);
+                (
+                    shards.flat_map(|shard| shard.shape.iter_mut().chain(&mut shard.starts)).collect(),
+                    Vec::new(),
+                )
+            }
             Action::Collective(collective) => match &mut collective.pieces {
                 Pieces::Pitched { count, .. } => (vec![count], Vec::new()),
                 Pieces::Listed { send, receive } => {

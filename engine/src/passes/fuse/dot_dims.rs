@@ -4,6 +4,7 @@ use shardstep_sharding::Expr;
 
 use super::{storage::Nodes, views::StridedView};
 use crate::{
+    dtype::DType,
     ir::{
         dag::NodeId,
         graph::op::Contraction,
@@ -18,7 +19,7 @@ use crate::{
 const LEAST_SKINNY_MATRIX: usize = 1 << 14;
 
 /// Whether nests compute the matmul `node`, as no library would be quicker. It is then bound by reading one matrix, as a
-/// GEMV or a skinny GEMM is, or a library would have to run it at more than its live sizes.
+/// GEMV or a skinny GEMM is, or a library would have to run it at more than its live sizes, or on windows that are stored.
 pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) -> bool {
     let (LocalOp::Contract(labels), &[lhs, rhs]) = (&node.op, &node.inputs[..]) else { return false };
     let dot = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
@@ -33,10 +34,14 @@ pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) ->
         && sizes().any(|size| {
             nodes.is_from_data(size) || (size.known().is_none() && volume(sizes()) <= LARGE_VOLUME)
         });
+    let has_windows = [lhs, rhs].iter().any(|operand| nodes.windows.contains_key(operand));
+    let dtype = nodes[lhs].dtype;
     processor.fuses_gemms()
-        && nodes[lhs].dtype.is_half()
-        && dot.batch.is_empty()
-        && (is_skinny || varies)
+        && if has_windows {
+            dtype.widened() == DType::F32
+        } else {
+            dtype.is_half() && dot.batch.is_empty() && (is_skinny || varies)
+        }
         && dot.can_tile(nodes, [lhs, rhs])
 }
 

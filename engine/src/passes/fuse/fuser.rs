@@ -11,6 +11,7 @@ use super::{
     views::{StridedView, beneath_views, is_tangled},
 };
 use crate::{
+    dtype::DType,
     error::{Error, Result},
     ir::{
         dag::NodeId,
@@ -158,11 +159,14 @@ impl Fuser<'_> {
 
     /// The node's buffer. Asking for it decides that the node is stored.
     pub(super) fn buffer(&mut self, id: NodeId) -> BufferId {
-        *self.stored[id].get_or_insert_with(|| {
-            let (dtype, len) = (self.nodes[id].dtype, self.nodes.storage(id).1);
-            self.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
-            self.buffers.len() - 1
-        })
+        let known = self.stored[id];
+        let buffer = known.unwrap_or_else(|| self.new_buffer(self.nodes[id].dtype, self.nodes.storage(id).1));
+        *self.stored[id].insert(buffer)
+    }
+
+    pub(super) fn new_buffer(&mut self, dtype: DType, len: usize) -> BufferId {
+        self.buffers.push(Buffer { dtype, len, place: Place::Scratch(0), base: None });
+        self.buffers.len() - 1
     }
 
     /// Makes the node's buffer start as that of its first input.
@@ -178,7 +182,7 @@ impl Fuser<'_> {
     pub(super) fn fault(&mut self, id: NodeId, window: &Window) -> usize {
         let size = show(&window.total, self.symbols);
         let line = self.nodes[id].source.line;
-        self.faults.push(format!("an index is out of range for a dimension of size {size}, at {line}"));
+        self.faults.push(format!("is out of range for a dimension of size {size}, at {line}"));
         self.faults.len() - 1
     }
 }

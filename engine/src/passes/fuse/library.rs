@@ -13,11 +13,12 @@ use crate::{
     error::{Error, Result},
     ir::{
         dag::NodeId,
+        foreign::{Foreign, ForeignShard},
         graph::op::{Attention, Contraction, Grouping},
-        local::{Exchange, LocalOp, volume},
+        local::{Exchange, LocalOp, storage, volume},
         program::{
-            Action, Attend, Buffer, Collective, FlashPass, Groups, HostCall, Indices, Matmul, Place,
-            ScanScatter, SetSize, Strided,
+            Action, Attend, Buffer, Collective, FlashPass, ForeignCall, Groups, HostCall, Indices, Matmul,
+            Place, ScanScatter, SetSize, Strided,
             control::{Control, LoopCall},
         },
         provenance::LoopId,
@@ -53,6 +54,7 @@ impl Fuser<'_> {
                     output,
                 })
             }
+            LocalOp::Foreign(foreign) => self.foreign(id, foreign),
             LocalOp::Cumsum { dim } => self.scan(id, *dim, node.inputs[0], None)?,
             LocalOp::ScatterAdd { dim, window } => {
                 self.start_from_input(id);
@@ -167,12 +169,6 @@ impl Fuser<'_> {
         else {
             return Err(Error::internal("attention on fewer than two dimensions"));
         };
-        let fixed = |width: &Expr| {
-            let line = nodes[id].source.line;
-            width.known().map(|_| width.bound()).ok_or_else(|| {
-                Error::new(format!("attention at {line}: the width of a head must be a fixed size"))
-            })
-        };
         let heads = |out: &NodeId| volume(&nodes[*out].shape[..batch.len()]);
         let summed_heads =
             outs.iter().flatten().next().map_or(1, |out| volume(batch).checked_div(heads(out)).unwrap_or(1));
@@ -189,8 +185,8 @@ impl Fuser<'_> {
             queries: queries.clone(),
             keys: keys.clone(),
             reach: if options.causal { reach } else { keys }.clone(),
-            key_width: fixed(key_width)?,
-            value_width: fixed(value_width)?,
+            key_width: key_width.bound(),
+            value_width: value_width.bound(),
             q: self.strided(inputs[0])?,
             k: self.strided(inputs[1])?,
             v: self.strided(inputs[2])?,
@@ -206,6 +202,27 @@ impl Fuser<'_> {
             outs: [first?, second?],
             slots: Vec::new(),
         })))
+    }
+
+    /// The kernel writes even the results that nothing reads.
+    fn foreign(&mut self, id: NodeId, foreign: &Foreign) -> Action {
+        let nodes = self.nodes;
+        let whole = |buffer, shard: &ForeignShard| Strided {
+            buffer,
+            offset: 0.into(),
+            strides: storage(&shard.shape).0,
+        };
+        let operands = nodes[id].inputs.iter().zip(&foreign.operands);
+        let operands = operands.map(|(&input, shard)| whole(self.buffer(input), shard)).collect();
+        let results = foreign.results.iter().enumerate().map(|(at, shard)| match nodes.result(id, at) {
+            Some(result) => whole(self.buffer(result), shard),
+            None => whole(self.new_buffer(shard.dtype, volume(&shard.shape)), shard),
+        });
+        Action::Foreign(Box::new(ForeignCall {
+            foreign: foreign.clone(),
+            operands,
+            results: results.collect(),
+        }))
     }
 
     fn scan(&mut self, id: NodeId, dim: usize, input: NodeId, scatter: Option<Indices>) -> Result<Action> {

@@ -188,11 +188,12 @@ impl Fuser<'_> {
             }
             LocalOp::Take { dim, window } => {
                 let table = self.operand(inputs[0])?;
-                let mut index = index.clone();
-                let taken = *dim..dim + nodes[inputs[1]].shape.len();
-                let chosen = index.splice(taken, [Expr::default()]).collect();
+                let mut at = index.clone();
+                let taken =
+                    at.splice(*dim..dim + index.len() + 1 - table.strides.len(), [Expr::default()]).collect();
+                let chosen = if nodes[inputs[1]].shape.len() == index.len() { index.clone() } else { taken };
                 Def::Lookup {
-                    table: self.access(&table, &index),
+                    table: self.access(&table, &at),
                     stride: table.strides[*dim],
                     index: self.demand(demand, inputs[1], chosen),
                     window: window.clone(),

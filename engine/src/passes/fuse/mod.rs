@@ -13,6 +13,7 @@ mod draft;
 mod fuser;
 mod library;
 mod lower;
+mod memory_order;
 mod order;
 mod policy;
 mod postpone;
@@ -24,6 +25,7 @@ mod simplify;
 pub(crate) mod slots;
 mod storage;
 mod views;
+mod windows;
 
 use std::collections::HashSet;
 
@@ -56,6 +58,11 @@ pub(super) fn fuse(mut graph: LocalGraph, faults: Vec<String>, processor: Proces
         faults,
     };
     let inputs = graph.inputs.iter().map(|(node, _)| fuser.buffer(*node)).collect();
+    for (&windows, &image) in &nodes.windows {
+        if fuser.readers[windows] > 0 {
+            fuser.buffer(image);
+        }
+    }
     let mut results = 0..;
     let outputs = graph.outputs.iter().map(|output| {
         let place = output.updates.map_or_else(|| Place::Result(results.next().unwrap_or(0)), Place::Input);

@@ -58,11 +58,14 @@ impl Traits {
     }
 }
 
-/// Whether an op is a matmul, attention, a collective, a call on the host or a loop. Work that moves past one keeps its
+/// Whether an op is a matmul, attention, a collective, a foreign kernel, a call on the host or a loop. Work that moves past one keeps its
 /// inputs alive for long.
 pub(super) fn stands_apart(op: &LocalOp) -> bool {
-    use LocalOp::{Attention, Contract, Exchange, Grouped, Host, Loop, Outlined};
-    matches!(op, Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Host(_) | Loop(_) | Outlined(_))
+    use LocalOp::{Attention, Contract, Exchange, Foreign, Grouped, Host, Loop, Outlined};
+    matches!(
+        op,
+        Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Foreign(_) | Host(_) | Loop(_) | Outlined(_)
+    )
 }
 
 pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> Vec<Traits> {

@@ -35,7 +35,8 @@ pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
     for old in light_sums_last(&graph.nodes) {
         let mut node = graph.nodes[old].clone();
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
-        node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
+        let is_matmul = matches!(node.op, LocalOp::Contract(_));
+        node.inputs.iter_mut().for_each(|input| *input = new.unfolded(moved[*input], is_matmul));
         let simplified = new.simplified(&node, &only_reader, is_queries[old]);
         let id = simplified.unwrap_or_else(|| new.with_operands(node));
         if !is_dense[old] {
@@ -47,7 +48,8 @@ pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
     graph.inputs.iter_mut().for_each(|(node, _)| *node = moved[*node]);
     let mut taken = HashSet::new();
     for output in &mut graph.outputs {
-        let node = new.dense(moved[output.node]);
+        let node = new.unfolded(moved[output.node], false);
+        let node = new.dense(node);
         let foreign = matches!(new.nodes[node].op, LocalOp::Input(input) if output.updates != Some(input));
         output.node = if foreign || taken.contains(&node) { new.copy(node) } else { node };
         taken.insert(output.node);

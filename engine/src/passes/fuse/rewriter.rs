@@ -32,7 +32,7 @@ const LEAST_ALIGNED_VOLUME: usize = 1 << 27;
 pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
     match node.op {
         LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. } => 0..1,
-        LocalOp::Outlined(_) => 0..node.inputs.len(),
+        LocalOp::Outlined(_) | LocalOp::Foreign(_) => 0..node.inputs.len(),
         _ => 0..0,
     }
 }
@@ -40,7 +40,9 @@ pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
 pub(super) struct Rewriter {
     pub processor: Processor,
     pub nodes: Nodes,
-    /// The copies of views that have no constant strides.
+    /// The [grain](Self::grain) of each node.
+    pub(super) grains: Vec<Option<usize>>,
+    /// The copies of views that their readers cannot take as they are.
     pub(super) copies: HashMap<NodeId, NodeId>,
     /// Those of matrices whose rows are not aligned.
     aligned: HashMap<NodeId, NodeId>,
@@ -53,6 +55,7 @@ impl Rewriter {
         Rewriter {
             processor,
             nodes: Nodes::new(given_sizes),
+            grains: Vec::new(),
             copies: HashMap::new(),
             aligned: HashMap::new(),
             covers: HashMap::new(),
@@ -60,6 +63,7 @@ impl Rewriter {
     }
 
     pub fn push(&mut self, node: LocalNode) -> NodeId {
+        self.grains.push(self.grain(&node));
         self.nodes.push(node)
     }
 
@@ -73,9 +77,10 @@ impl Rewriter {
     }
 
     fn strided(&mut self, id: NodeId) -> NodeId {
-        if StridedView::find(&self.nodes, id).is_some() {
-            return id;
-        }
+        if StridedView::find(&self.nodes, id).is_some() { id } else { self.shared_copy(id) }
+    }
+
+    pub(super) fn shared_copy(&mut self, id: NodeId) -> NodeId {
         let copy = self.copies.get(&id).copied().unwrap_or_else(|| self.copy(id));
         self.copies.insert(id, copy);
         copy
@@ -151,7 +156,8 @@ impl Rewriter {
     fn matmul(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
         let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
         let mut dot = DotDims::new(labels, &operands[0], &operands[1]);
-        if is_fused(&self.nodes, &node, self.processor) {
+        let windows = node.inputs.iter().position(|input| self.nodes.windows.contains_key(input));
+        if windows.is_none() && is_fused(&self.nodes, &node, self.processor) {
             return self.push(node);
         }
         let views = [0, 1].map(|side| StridedView::find(&self.nodes, node.inputs[side]));
@@ -165,13 +171,14 @@ impl Rewriter {
         let sort = |group: &mut Vec<usize>, side: usize| {
             group.sort_by_key(|&label| Reverse(stride_of(sides[side], &strides[side], label)));
         };
-        let larger = dot.larger_side();
+        let larger = windows.unwrap_or(dot.larger_side());
         sort(&mut dot.summed, larger);
         sort(&mut dot.batch, larger);
         (0..2).for_each(|side| sort(&mut dot.free[side], side));
 
         let mut orders = sides.map(Vec::clone);
-        let aligns = self.gains_by_aligning(&dot, operands[0].dtype);
+        let aligns = self.gains_by_aligning(&dot, operands[0].dtype)
+            || (windows.is_some() && self.processor.fuses_gemms());
         for side in 0..2 {
             let groups = [&dot.batch[..], &dot.free[side], &dot.summed];
             if !is_matrix(&dot, sides[side], &strides[side], groups) {
@@ -217,7 +224,7 @@ impl Rewriter {
     }
 
     /// A view of `id`, whose dimensions are labelled `from`, with its dimensions in the order `to`.
-    fn reorder(&mut self, id: NodeId, from: &[usize], to: &[usize]) -> NodeId {
+    pub(super) fn reorder(&mut self, id: NodeId, from: &[usize], to: &[usize]) -> NodeId {
         let find = |labels: &[usize], label: &usize| labels.iter().position(|other| other == label);
         let old = &self.nodes[id].shape;
         let shape: Vec<_> = to.iter().filter_map(|label| find(from, label)).map(|d| old[d].clone()).collect();

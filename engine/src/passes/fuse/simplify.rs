@@ -31,7 +31,8 @@ impl Rewriter {
                 .or_else(|| self.unrolled(node))
                 .or_else(|| self.cast_after_lookup(node, only_reader))
                 .or_else(|| self.transposed_matmul(node, only_reader))
-                .or_else(|| self.added_by_matmul(node, only_reader)),
+                .or_else(|| self.added_by_matmul(node, only_reader))
+                .or_else(|| self.in_memory_order(node)),
         }
     }
 
@@ -66,7 +67,11 @@ impl Rewriter {
             (matmul.shape[dim] == *extent).then_some(labels.out[dim])
         };
         let out: Vec<_> = position(&view.shape).iter().zip(&view.shape).map(label).collect::<Option<_>>()?;
-        let suits = only_reader[0] && out.len() == labels.out.len() && out.last() != labels.out.last();
+        let has_windows = matmul.inputs.iter().any(|input| self.nodes.windows.contains_key(input));
+        let suits = only_reader[0]
+            && !has_windows
+            && out.len() == labels.out.len()
+            && out.last() != labels.out.last();
         let op = suits.then(|| LocalOp::Contract(Contraction { out, ..labels.clone() }))?;
         Some(self.with_operands(LocalNode { op, shape: view.shape.clone(), ..matmul.clone() }))
     }

@@ -1,6 +1,9 @@
 //! How the buffer of each node is laid out. That is row-major, unless another way saves a copy or aligns long rows.
 
-use std::{collections::HashMap, ops::Deref};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Deref,
+};
 
 use shardstep_sharding::{Expr, Role};
 
@@ -18,6 +21,8 @@ pub(super) struct Nodes {
     given_sizes: usize,
     /// The strides and the length of those that are not row-major.
     special: HashMap<NodeId, (Vec<usize>, usize)>,
+    /// The windows that a matmul reads, each with the node of their image, which must be stored.
+    pub windows: BTreeMap<NodeId, NodeId>,
 }
 
 impl Deref for Nodes {

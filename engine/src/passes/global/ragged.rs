@@ -40,11 +40,11 @@ pub(crate) fn symbol_of(extent: &Expr) -> Option<usize> {
     found
 }
 
-/// Users' code that sees shards expects equal chunks.
+/// Users' code that sees shards expects equal chunks, and so does a sort.
 fn may_be_ragged(graph: &Graph, node: &Node) -> bool {
     let has_it = |other: &Node| other.shape.iter().any(|extent| *extent == node.shape[0]);
     let sees_it = |user: &Node| {
-        matches!(user.op, Op::Relabel { .. } | Op::Custom(_) | Op::Host(_))
+        matches!(user.op, Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::Sort)
             && (has_it(user) || user.inputs.iter().any(|&input| has_it(&graph.nodes[input])))
     };
     node.op == Op::Selection && symbol_of(&node.shape[0]).is_some() && !graph.nodes.iter().any(sees_it)

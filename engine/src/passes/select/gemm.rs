@@ -10,6 +10,7 @@ use crate::{
             blas::{self, BlasCalls},
             choice::{KernelChoice, KernelKind},
             gemm::BatchedGemm,
+            slot::Slot,
             tiled::{LARGE_VOLUME, MOST_SKINNY_ROWS, SMALL_VOLUME, TiledMatmul},
         },
         size::{is_from_data, is_multiple},
@@ -31,6 +32,9 @@ pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelC
         }
         Ok(()) if kernel.nests.iter().all(|nest| nest.vectors() <= MOST_SKINNY_ROWS) => {
             on_tiles(true, "it is bound by reading its matrices")
+        }
+        Ok(()) if kernel.slots.iter().filter_map(|nest| Slot::of(nest, 1)).any(|slot| slot.has_windows()) => {
+            on_tiles(false, "it loads the windows of an image")
         }
         Ok(()) => on_tiles(false, "a size varies"),
         Err(obstacle) => KernelChoice::slow(KernelKind::Gemv, obstacle),

@@ -56,6 +56,9 @@ fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelC
             None => gemm::plain(program, matmul, gpu),
         },
         Action::Attend(attend) => attention::choose(program, attend, gpu),
+        Action::Foreign(call) => {
+            KernelChoice::new(KernelKind::Foreign, format!("`{}` brings it", call.foreign.kernel.name))
+        }
         Action::ScanScatter(scan) => scan_or_scatter(program, scan, gpu),
     }
 }

@@ -6,11 +6,11 @@ use ndarray::ArrayD;
 
 use super::{
     array::Array,
-    convert,
     form::{Form, ShardRegion},
 };
 use crate::{
     boxes::{self, Position, dense_strides},
+    convert,
     element::Element,
     error::{Error, Result},
     passes::module::Module,

@@ -1,7 +1,6 @@
 //! Arrays: real data in a pool, and its way to and from the host.
 
 pub(crate) mod array;
-pub(crate) mod convert;
 pub(crate) mod form;
 mod gather;
 pub(crate) mod host;

@@ -28,7 +28,7 @@ const INDEX_LIMIT: usize = 64 << 20;
 
 /// The table of contents of stored tensors. Opening one reads no tensor data and involves no other rank.
 pub struct Checkpoint {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     files: Vec<Mmap>,
     manifest: Option<Manifest>,
     pub(crate) random: Option<RandomState>,

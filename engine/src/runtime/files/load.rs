@@ -12,10 +12,10 @@ use super::{
 use crate::{
     backend::executor::Rows,
     boxes::{self, Position, dense_strides},
+    convert,
     dtype::DType,
     error::{Error, Result},
     pattern,
-    runtime::arrays::convert,
     runtime::{
         arrays::{array::Array, form::Form},
         pools::pool::Pool,

@@ -8,26 +8,11 @@ use crate::{
             lockstep::{Stance, digest},
             pool::Pool,
         },
-        trees::{
-            argument::{Argument, TensorArgument},
-            tree::Data,
-            walker::Walker,
-        },
     },
 };
 
 /// An array with its path.
 pub(super) type Named<'a> = (String, &'a Array);
-
-pub(crate) fn named(data: &impl Data) -> Vec<Named<'_>> {
-    let mut walker = Walker::with_paths();
-    data.arguments(&mut walker);
-    let array = |(path, leaf)| match leaf {
-        Argument::Tensor(_, TensorArgument::Array(array)) => Some((path, array)),
-        _ => None,
-    };
-    walker.paths.into_iter().zip(walker.leaves).filter_map(array).collect()
-}
 
 /// Checks that all ranks are at `action` with like arrays, and that those hold data.
 pub(super) fn agree_on_arrays(pool: &Pool, action: &str, arrays: &[Named]) -> Result {

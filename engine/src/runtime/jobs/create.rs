@@ -18,6 +18,7 @@ use crate::{
         pools::pool::Pool,
         steps::plan::Plan,
         trees::{
+            stored::Stored,
             tree::{self, Data, Tree},
             walker::Walker,
         },
@@ -133,6 +134,20 @@ impl<'a, D: Data> Create<'a, D> {
             array
         };
         Ok(tree::fill(&draft.tree, draft.forms(&self.pool).into_iter().map(array).collect()))
+    }
+}
+
+impl Checkpoint {
+    /// For a constructor, a tree `T` with the shapes and types that are stored here, so that none has to be typed:
+    /// `job.create(|| file.tree::<Mlp>()).load(path)`. Its tensors are zeros until they are loaded.
+    ///
+    /// A `Vec` gets as many elements as are stored, and an `Option` is `None` if nothing of it is. Any other plain value, an
+    /// enum or a map needs a `#[tree(default = ..)]` on its field.
+    pub fn tree<T: Tree>(&self) -> Result<T> {
+        let entry =
+            |name: &str| (name.into(), (self.shape(name).unwrap_or_default().into(), self.dtype(name)));
+        let made = T::stored(&mut Stored::new(self.names().map(entry).collect()));
+        made.map_err(|cause| Error::new(format!("cannot take a tree from {}: {cause}", self.path.display())))
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result},
     runtime::{
         arrays::array::Array,
-        files::{load, named::named, save, sharded},
+        files::{load, save, sharded},
         pools::{device::Device, lockstep::digest, pool::Pool, random::RandomState},
         steps::step::{Params, Step, Traceable},
         trees::tree::{Data, Output},
@@ -193,7 +193,7 @@ impl Job {
         data: &impl Data,
         stored: impl Fn(&str, &[usize]) -> (String, Vec<usize>),
     ) -> Result {
-        save::save(&self.pool, path.as_ref(), named(data), stored)
+        save::save(&self.pool, path.as_ref(), data.named_arrays(), stored)
     }
 
     /// Writes the arrays of `data` to a new `folder`, each rank its own shards, with rank 0's `note`. All ranks call
@@ -202,7 +202,7 @@ impl Job {
     /// It appears whole or not at all. [`Job::restore`] and [`Create::load`] read it on any mesh, and verify its
     /// checksums. [`Checkpoint::note`](crate::Checkpoint::note) gives the note back.
     pub fn checkpoint(&self, folder: impl AsRef<Path>, data: &impl Data, note: &str) -> Result {
-        sharded::checkpoint(&self.pool, folder.as_ref(), named(data), note)
+        sharded::checkpoint(&self.pool, folder.as_ref(), data.named_arrays(), note)
     }
 
     /// Gives the arrays of `data` the values that are stored under their paths, from anything that [`Create::load`]
@@ -210,7 +210,7 @@ impl Job {
     ///
     /// The job's [random numbers](Job::set_seed) go on as they did in the job that wrote the files.
     pub fn restore(&self, path: impl AsRef<Path>, data: &mut impl Data) -> Result {
-        load::restore(&self.pool, path.as_ref(), named(data))
+        load::restore(&self.pool, path.as_ref(), data.named_arrays())
     }
 
     /// Waits for all the work that this rank has started, and reports any fault in it.

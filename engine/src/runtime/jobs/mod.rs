@@ -1,5 +1,6 @@
 //! Jobs: starting the ranks, and the handle through which each makes arrays and steps.
 
+mod check;
 pub(crate) mod create;
 mod foreign;
 pub(crate) mod job;

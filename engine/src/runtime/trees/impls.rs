@@ -1,14 +1,18 @@
 //! The trees that need no derive: tensors, plain values and the standard containers.
 
+use std::collections::BTreeMap;
+
 use super::{
     argument::{Argument, Passing},
-    tree::{Arrays, Data, Feed, Held, Inputs, Param, Tree},
+    stored::Stored,
+    tree::{Arrays, Data, Feed, Held, Inputs, Param, Tree, Visitor, visit_part},
     walker::Walker,
 };
 use crate::{
     dtype::DType,
+    error::Result,
     runtime::arrays::array::Array,
-    trace::{dim::Dim, handle::Tensor},
+    trace::{dim::Dim, handle::Tensor, tensor::windows::WindowOptions},
 };
 
 /// The body of `Param` for a type that is passed by value. A blanket impl would overlap with references.
@@ -44,6 +48,10 @@ impl Tree for Tensor {
 
     fn rebuild(&self, leaves: &mut Inputs) -> Self {
         leaves.tensor()
+    }
+
+    fn stored(file: &mut Stored) -> Result<Self> {
+        file.tensor()
     }
 }
 
@@ -134,7 +142,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(to_owned: (), bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, DType);
+plain!(to_owned: (), bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, DType, WindowOptions);
 plain!(to_bits: f32, f64);
 plain!(as_str: String);
 
@@ -156,6 +164,14 @@ impl<T: Tree> Tree for Option<T> {
 
     fn rebuild(&self, leaves: &mut Inputs) -> Self {
         self.as_ref().map(|tree| tree.rebuild(leaves))
+    }
+
+    fn parts(&mut self, walker: &mut Walker<()>, visit: &mut Visitor) {
+        self.iter_mut().for_each(|tree| visit_part(tree, walker, visit));
+    }
+
+    fn stored(file: &mut Stored) -> Result<Self> {
+        file.optional(T::stored)
     }
 }
 
@@ -193,6 +209,16 @@ impl<T: Tree> Tree for Vec<T> {
     fn rebuild(&self, leaves: &mut Inputs) -> Self {
         self.iter().map(|tree| tree.rebuild(leaves)).collect()
     }
+
+    fn parts(&mut self, walker: &mut Walker<()>, visit: &mut Visitor) {
+        self.iter_mut()
+            .enumerate()
+            .for_each(|(i, tree)| walker.field(i, |walker| visit_part(tree, walker, visit)));
+    }
+
+    fn stored(file: &mut Stored) -> Result<Self> {
+        (0..file.list_len()?).map(|i| file.field(i, T::stored)).collect()
+    }
 }
 
 impl<D: Data> Data for Vec<D> {
@@ -207,6 +233,56 @@ impl<T: Tree, F: Feed<T>> Feed<Vec<T>> for Vec<F> {
 
     fn to_traced(&self, leaves: &mut Inputs) -> Vec<T> {
         self.iter().map(|fed| fed.to_traced(leaves)).collect()
+    }
+}
+
+impl<T: Tree> Param for BTreeMap<String, T> {
+    by_value!();
+}
+
+impl<T: Tree> Tree for BTreeMap<String, T> {
+    type Data = BTreeMap<String, T::Data>;
+
+    fn tensors(&self, walker: &mut Walker<Tensor>) {
+        walk_entries(self, walker, T::tensors);
+    }
+
+    fn to_data(&self, leaves: &mut Arrays) -> Self::Data {
+        self.iter().map(|(key, tree)| (key.clone(), tree.to_data(leaves))).collect()
+    }
+
+    fn rebuild(&self, leaves: &mut Inputs) -> Self {
+        self.iter().map(|(key, tree)| (key.clone(), tree.rebuild(leaves))).collect()
+    }
+
+    fn parts(&mut self, walker: &mut Walker<()>, visit: &mut Visitor) {
+        self.iter_mut().for_each(|(key, tree)| walker.field(key, |walker| visit_part(tree, walker, visit)));
+    }
+}
+
+impl<D: Data> Data for BTreeMap<String, D> {
+    type Traced = BTreeMap<String, D::Traced>;
+}
+
+impl<T: Tree, F: Feed<T>> Feed<BTreeMap<String, T>> for BTreeMap<String, F> {
+    fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
+        walk_entries(self, walker, F::arguments);
+    }
+
+    fn to_traced(&self, leaves: &mut Inputs) -> BTreeMap<String, T> {
+        self.iter().map(|(key, fed)| (key.clone(), fed.to_traced(leaves))).collect()
+    }
+}
+
+fn walk_entries<'a, V, L>(
+    map: &'a BTreeMap<String, V>,
+    walker: &mut Walker<L>,
+    walk: fn(&'a V, &mut Walker<L>),
+) {
+    walker.plain(map.len(), format_args!("a map of {}", map.len()));
+    for (key, value) in map {
+        walker.plain(key, key);
+        walker.field(key, |walker| walk(value, walker));
     }
 }
 
@@ -229,6 +305,14 @@ macro_rules! tuple {
 
             fn rebuild(&self, leaves: &mut Inputs) -> Self {
                 ($(self.$i.rebuild(leaves),)*)
+            }
+
+            fn parts(&mut self, walker: &mut Walker<()>, visit: &mut Visitor) {
+                $(walker.field($i, |walker| visit_part(&mut self.$i, walker, visit));)*
+            }
+
+            fn stored(file: &mut Stored) -> Result<Self> {
+                Ok(($(file.field($i, $tree::stored)?,)*))
             }
         }
 

@@ -6,5 +6,6 @@ pub(crate) mod control;
 mod feeds;
 mod grad;
 mod impls;
+pub(crate) mod stored;
 pub(crate) mod tree;
 pub(crate) mod walker;

@@ -1,18 +1,22 @@
 //! The traits of a tree in its traced and its real form, and of what a step takes and returns.
 
-use std::{fmt::Display, vec};
+use std::{any::Any, fmt::Display, vec};
 
-use super::{argument::Argument, walker::Walker};
+use super::{
+    argument::{Argument, TensorArgument},
+    stored::Stored,
+    walker::Walker,
+};
 use crate::{
     error::{Error, Result},
     runtime::arrays::array::Array,
-    trace::{dim::Dim, handle::Tensor},
+    trace::{build::refuse, dim::Dim, handle::Tensor},
 };
 
 /// A structure of tensors and plain values, as a traced function sees it.
 ///
 /// [`Tensor`], plain values (integers, floats, `bool`, `String`, [`DType`](crate::DType)), and any `Option`,
-/// `Vec` or tuple of trees are trees. Make your own with `#[derive(Tree)]`; implementing the trait by hand
+/// `Vec`, tuple or `BTreeMap<String, _>` of trees are trees. Make your own with `#[derive(Tree)]`; implementing the trait by hand
 /// is not supported. Each tensor has a path of field names and positions, such as `layers.0.up`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tree of tensors and plain values",
@@ -27,6 +31,13 @@ pub trait Tree: Param<Held = Self> + Sized {
     fn to_data(&self, leaves: &mut Arrays) -> Self::Data;
     #[doc(hidden)]
     fn rebuild(&self, leaves: &mut Inputs) -> Self;
+    /// Walks the parts within it.
+    #[doc(hidden)]
+    fn parts(&mut self, _walker: &mut Walker<()>, _visit: &mut Visitor) {}
+    #[doc(hidden)]
+    fn stored(file: &mut Stored) -> Result<Self> {
+        Err(file.lacks_value())
+    }
 
     /// Each tensor with its path. Trees of one structure list theirs in one order.
     fn named_tensors(&self) -> Vec<(String, Tensor)> {
@@ -47,6 +58,43 @@ pub trait Tree: Param<Held = Self> + Sized {
         let changed = self.named_tensors().into_iter().map(|(path, tensor)| change(&path, tensor));
         self.rebuild(&mut Inputs::new(changed.collect(), Vec::new()))
     }
+
+    /// As [`map_tensors`](Tree::map_tensors), with the tensor at the same path of `other` too, which must have the same paths:
+    /// `weights.zip_tensors(&gradients, |_, w, g| w - 0.1 * g)`.
+    #[track_caller]
+    fn zip_tensors(&self, other: &Self, mut change: impl FnMut(&str, Tensor, Tensor) -> Tensor) -> Self {
+        let (own, others) = (self.named_tensors(), other.named_tensors());
+        let path = |list: &[(String, Tensor)], at: usize| {
+            list.get(at).map_or("nothing".into(), |one| format!("`{}`", one.0))
+        };
+        if let Some(at) = (0..own.len().max(others.len())).find(|&at| path(&own, at) != path(&others, at)) {
+            let failed = refuse(
+                "zip_tensors",
+                format!("one tree has {} where the other has {}", path(&own, at), path(&others, at)),
+            );
+            return self.map_tensors(|_, _| failed);
+        }
+        let changed = own.into_iter().zip(others).map(|((path, a), (_, b))| change(&path, a, b));
+        self.rebuild(&mut Inputs::new(changed.collect(), Vec::new()))
+    }
+
+    /// Lets `work` change each part of the tree that has the type `P`, and tells it that part's path:
+    /// `model.visit(|_, norm: &mut LayerNorm| norm.eps = 1e-12)`.
+    fn visit<P: Tree>(&mut self, mut work: impl FnMut(&str, &mut P)) {
+        let mut visit = |path: &str, part: &mut dyn Any| {
+            part.downcast_mut().into_iter().for_each(|part| work(path, part))
+        };
+        visit_part(self, &mut Walker::with_paths(), &mut visit);
+    }
+}
+
+/// Is given each part of a tree with its path.
+pub type Visitor<'a> = dyn FnMut(&str, &mut dyn Any) + 'a;
+
+/// Visits `tree`, and then the parts within it.
+pub fn visit_part(tree: &mut impl Tree, walker: &mut Walker<()>, visit: &mut Visitor) {
+    visit(walker.path(), tree);
+    tree.parts(walker, visit);
 }
 
 /// A structure of arrays and plain values: the real form of a [`Tree`].
@@ -54,6 +102,17 @@ pub trait Tree: Param<Held = Self> + Sized {
 pub trait Data: Feed<<Self as Data>::Traced> + 'static {
     /// The same structure with a [`Tensor`] for each array.
     type Traced: Tree<Data = Self>;
+
+    /// Each array with its path, in the order of [`Tree::named_tensors`].
+    fn named_arrays(&self) -> Vec<(String, &Array)> {
+        let mut walker = Walker::with_paths();
+        self.arguments(&mut walker);
+        let array = |(path, leaf)| match leaf {
+            Argument::Tensor(_, TensorArgument::Array(array)) => Some((path, array)),
+            _ => None,
+        };
+        walker.paths.into_iter().zip(walker.leaves).filter_map(array).collect()
+    }
 }
 
 /// What a traced function may take: a [`Tree`] by value, by `&` or by `&mut`, or a [`Dim`].

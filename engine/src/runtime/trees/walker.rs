@@ -6,7 +6,7 @@ use std::{
 };
 
 /// The path of a tree that is just one leaf.
-const ROOT: &str = "value";
+pub(super) const ROOT: &str = "value";
 
 /// What a walk has seen so far.
 pub struct Walker<L> {
@@ -39,12 +39,16 @@ impl<L> Walker<L> {
     /// Walks a part of the tree that has a name or a position.
     pub fn field(&mut self, name: impl Display, walk: impl FnOnce(&mut Self)) {
         let Some(path) = &mut self.path else { return walk(self) };
-        let outer = path.len();
-        let _ = write!(path, "{}{name}", if outer == 0 { "" } else { "." });
+        let outer = descend(path, name);
         walk(self);
         if let Some(path) = &mut self.path {
             path.truncate(outer);
         }
+    }
+
+    /// Where a walk with paths is.
+    pub fn path(&self) -> &str {
+        self.path.as_deref().unwrap_or_default()
     }
 
     /// Records which variant of an enum this is.
@@ -66,6 +70,16 @@ impl<L> Walker<L> {
             self.paths.push(if path.is_empty() { ROOT.into() } else { path.clone() });
         }
     }
+}
+
+/// Adds `name` to `path` unless it is empty, and gives the length that the path had.
+pub(super) fn descend(path: &mut String, name: impl Display) -> usize {
+    let outer = path.len();
+    let _ = write!(path, "{}{name}", if outer == 0 { "" } else { "." });
+    if path.len() == outer + 1 && outer > 0 {
+        path.pop();
+    }
+    outer
 }
 
 /// The very bytes that values feed to a hasher, so that comparing them cannot collide.

@@ -10,12 +10,7 @@ use crate::{
         graph::{locality, op::Op},
         results::{Arity, ResultGroups},
     },
-    trace::{
-        handle::Tensor,
-        marks::{Decomposition, OwnRule},
-        record::with,
-        tracer::Tracer,
-    },
+    trace::{handle::Tensor, marks::OwnRule, record::with, tracer::Tracer},
 };
 
 /// The gradients of `sources`, given each result with its own.
@@ -34,8 +29,8 @@ pub(crate) fn pull_back(results: &[(Tensor, Tensor)], sources: &[Tensor]) -> Res
 }
 
 /// The gradients of the `inputs` of an op, by way of the ops that it decomposes into.
-fn through(
-    decomposition: &Decomposition,
+pub(crate) fn through(
+    decomposition: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>,
     inputs: &[Tensor],
     gradients: &[Option<Tensor>],
 ) -> Result<Vec<Option<Tensor>>> {
@@ -147,12 +142,14 @@ impl Backpropagation {
             Some(rule) => {
                 apply(rule, self.gradients[&id], &flowing.clone().map(is_wanted).collect::<Vec<_>>())?
             }
-            None => match with(|tracer| Ok(tracer.decompositions.get(&id).cloned()))?
-                .or_else(|| rules::decomposition(&node.op))
-            {
-                Some(decomposition) => through(&decomposition, &inputs, &gradients)?,
-                None => rules::pull_back(&node.op, &inputs, &results, &gradients, is_wanted)?,
-            },
+            None => {
+                match (with(|tracer| Ok(tracer.op_rules.get(&id).cloned()))?, rules::decomposition(&node.op))
+                {
+                    (Some(rule), _) => rule(&inputs, &results, &gradients)?,
+                    (_, Some(decomposition)) => through(&*decomposition, &inputs, &gradients)?,
+                    _ => rules::pull_back(&node.op, &inputs, &results, &gradients, is_wanted)?,
+                }
+            }
         };
         for &at in &wanted {
             let (input, part) = (node.inputs[at], parts[at - flowing.start]);

@@ -54,7 +54,7 @@ impl Tensor {
     /// The same values, through which no gradient flows.
     #[track_caller]
     pub fn stop_gradient(self) -> Tensor {
-        op("stop_gradient", &[self], || self.marked(&[], |_| Vec::new()))
+        op("stop_gradient", &[self], || self.marked(&[], |_| Ok(Vec::new())))
     }
 
     /// The same values, with a gradient rule of your own in the place of the ops that made them.
@@ -66,12 +66,12 @@ impl Tensor {
         inputs: impl AsRef<[Tensor]>,
         rule: impl Fn(Tensor) -> Vec<Tensor> + 'static,
     ) -> Tensor {
-        op("with_gradient", &[self], || self.marked(inputs.as_ref(), rule))
+        op("with_gradient", &[self], || self.marked(inputs.as_ref(), move |gradient| Ok(rule(gradient))))
     }
 
     /// As [`Tensor::with_gradient`], for a function of one `input`.
     pub(super) fn derived(self, input: Tensor, rule: impl Fn(Tensor) -> Tensor + 'static) -> Result<Tensor> {
-        self.marked(&[input], move |gradient| vec![rule(gradient)])
+        self.marked(&[input], move |gradient| Ok(vec![rule(gradient)]))
     }
 
     /// The same values as a variable of its own. A walk back to it stops there, and one that goes further passes it.
@@ -79,15 +79,20 @@ impl Tensor {
         with(|tracer| tracer.mark(&[self], None))
     }
 
-    fn marked(self, inputs: &[Tensor], rule: impl Fn(Tensor) -> Vec<Tensor> + 'static) -> Result<Tensor> {
+    /// As [`Tensor::with_gradient`], for a rule that may fail.
+    pub(super) fn marked(
+        self,
+        inputs: &[Tensor],
+        rule: impl Fn(Tensor) -> Result<Vec<Tensor>> + 'static,
+    ) -> Result<Tensor> {
         let own = inputs.to_vec();
-        let rule = move |gradient, _: &[bool]| checked(rule(gradient), &own);
+        let rule = move |gradient, _: &[bool]| checked(rule(gradient)?, &own);
         with(|tracer| tracer.mark(&[&[self], inputs].concat(), Some(Rc::new(rule))))
     }
 }
 
 /// What a user's rule gave, if it fits the rule's inputs.
-fn checked(gradients: Vec<Tensor>, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+pub(super) fn checked(gradients: Vec<Tensor>, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
     ensure!(
         gradients.len() == inputs.len(),
         "the rule gives {} gradients for {} inputs",

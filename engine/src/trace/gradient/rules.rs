@@ -98,18 +98,21 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
                 (Grouping::OfSums, _) => grouped(Grouping::OfRows, [other, g, starts, ends]),
             }?
         }
+        Op::Flip { dim } => g.flip(dim as isize),
+        Op::Windows(slides) => g.folded(&slides, &shape)?,
+        Op::Take { dim }
+            if inputs[1].extents()?.len() == shape.len() && y.extents()?.len() == shape.len() =>
+        {
+            zeros(x).added_at(dim, inputs[1], g)?
+        }
         Op::Take { dim } => {
             let count: Expr = inputs[1].extents()?.iter().product();
             let rows = g.regroup(x.extents_with(dim, [count.clone()])?)?;
             zeros(x).index_add(dim as isize, inputs[1].regroup(vec![count])?, rows)
         }
         Op::ScatterAdd { .. } if at == 0 => g,
-        Op::ScatterAdd { dim } => g.take(dim as isize, inputs[1]),
-        Op::Cumsum { dim } => {
-            let (dim, len) = (dim as isize, x.dim(dim as isize));
-            let backwards = -Tensor::arange(len) + (len - 1);
-            g.take(dim, backwards).cumsum(dim).take(dim, backwards)
-        }
+        Op::ScatterAdd { dim } => node(Op::Take { dim }, &[g, inputs[1]], shape, g.element()?)?,
+        Op::Cumsum { dim } => g.flip(dim as isize).cumsum(dim as isize).flip(dim as isize),
         Op::Like => g,
         Op::Place { .. } => g.derive(op.clone(), shape)?,
         Op::Relabel { from, to, kind } => local::pull_back((&from, &to, kind), x, y, g)?,
@@ -127,6 +130,8 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Ring(_)
         | Op::Projection(_)
         | Op::SendRecv { .. }
+        | Op::Sort
+        | Op::Foreign(_)
         | Op::Custom(_) => {
             return Err(Error::internal(format!("{op:?} has no gradient for one input")));
         }

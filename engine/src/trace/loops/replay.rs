@@ -67,7 +67,7 @@ impl Tracer {
                 rule.copies.push(copies.clone());
                 self.marks.insert(new, rule);
             }
-            self.decompositions.extend(self.decompositions.get(old).map(|parts| (new, parts.clone())));
+            self.op_rules.extend(self.op_rules.get(old).map(|rule| (new, rule.clone())));
         }
         Ok(copies)
     }

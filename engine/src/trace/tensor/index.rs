@@ -2,7 +2,7 @@
 
 use shardstep_sharding::Expr;
 
-use super::{elementwise::numeric, operand::common_type};
+use super::operand::common_type;
 use crate::{
     dtype::DType,
     error::{Error, Result},
@@ -112,11 +112,10 @@ impl Tensor {
     #[track_caller]
     pub fn index_add(self, dim: isize, index: Tensor, values: Tensor) -> Tensor {
         op("index_add", &[self, index, values], || {
-            let (dim, dtype) = (self.locate(dim)?.0, numeric(common_type(&[self, values])?)?);
+            let dim = self.locate(dim)?.0;
             let count = [self.extent_of_part(values, dim)?];
             ensure!(index.extents()? == count, "the index must have the shape {}", show_shape(&count));
-            let inputs = [self.cast(dtype.widened()), index.indices()?, values.cast(dtype.widened())];
-            Ok(node(Op::ScatterAdd { dim }, &inputs, self.extents()?, dtype.widened())?.cast(dtype))
+            self.added_at(dim, index, values)
         })
     }
 
@@ -128,7 +127,7 @@ impl Tensor {
     }
 
     /// The size along `dim` of `part`, which must have this tensor's other sizes.
-    fn extent_of_part(self, part: Tensor, dim: usize) -> Result<Expr> {
+    pub(super) fn extent_of_part(self, part: Tensor, dim: usize) -> Result<Expr> {
         let shape = part.extents()?;
         match shape.get(dim) {
             Some(extent) if shape == self.extents_with(dim, [extent.clone()])? => Ok(extent.clone()),

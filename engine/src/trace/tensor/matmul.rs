@@ -1,4 +1,4 @@
-//! Matrix products and their generalisation.
+//! Matrix products, and the product of any two tensors whose dimensions have labels.
 
 use shardstep_sharding::Expr;
 
@@ -31,34 +31,6 @@ impl Tensor {
             contract(lhs, Labelled { tensor: other, labels: labels(right, [inner, column]) }, out.collect())
         })
     }
-
-    /// A product of two tensors, with a letter for each dimension: `"btd,hed->bhte"`.
-    ///
-    /// Letters that the result lacks are summed. Along the others, a size of 1 broadcasts.
-    /// No operand may repeat a letter.
-    #[track_caller]
-    pub fn einsum(equation: &str, a: Tensor, b: Tensor) -> Tensor {
-        op("einsum", &[a, b], || {
-            let malformed = || Error::new(format!("{equation:?} is not of the form \"ij,jk->ik\""));
-            let (operands, out) = equation.split_once("->").ok_or_else(malformed)?;
-            let (lhs, rhs) = operands.split_once(',').ok_or_else(malformed)?;
-            let (lhs, rhs) = (Labelled::parse(a, lhs)?, Labelled::parse(b, rhs)?);
-            let labels = letters(out)?;
-            let known = labels.iter().all(|label| lhs.labels.contains(label) || rhs.labels.contains(label));
-            ensure!(known, "the result {out:?} has a letter that no operand has");
-            contract(lhs, rhs, labels)
-        })
-    }
-}
-
-fn letters(text: &str) -> Result<Vec<usize>> {
-    let mut labels = Vec::new();
-    for letter in text.trim().chars() {
-        ensure!(letter.is_ascii_alphabetic(), "{letter:?} in {text:?} is not a letter");
-        ensure!(!labels.contains(&(letter as usize)), "{text:?} repeats {letter:?}");
-        labels.push(letter as usize);
-    }
-    Ok(labels)
 }
 
 /// An operand of a product, with a label for each dimension.
@@ -68,12 +40,6 @@ struct Labelled {
 }
 
 impl Labelled {
-    fn parse(tensor: Tensor, text: &str) -> Result<Labelled> {
-        let (labels, count) = (letters(text)?, tensor.extents()?.len());
-        ensure!(labels.len() == count, "{text:?} does not have a letter for each of {count} dimensions");
-        Ok(Labelled { tensor, labels })
-    }
-
     fn find(&self, label: usize) -> Option<usize> {
         self.labels.iter().position(|&other| other == label)
     }

@@ -1,8 +1,11 @@
 //! The values of a traced function, and their ops.
 
 pub(crate) mod attention;
+mod convolution;
 pub(crate) mod custom;
+pub(crate) mod einsum;
 mod elementwise;
+mod gather;
 pub(crate) mod groups;
 mod host;
 mod index;
@@ -13,9 +16,12 @@ pub(crate) mod operand;
 mod operators;
 mod order;
 mod random;
+mod rearrange;
 pub(crate) mod reduce;
 mod selection;
+mod sort;
 mod view;
+pub(crate) mod windows;
 
 use std::fmt;
 

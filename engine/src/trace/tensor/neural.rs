@@ -20,6 +20,40 @@ impl Tensor {
         composite("rsqrt", &[self], || self.in_full_precision(|x| 1.0 / x.sqrt()))
     }
 
+    /// `log(1 + x)`, which keeps its precision near 0.
+    #[track_caller]
+    pub fn log1p(self) -> Tensor {
+        let log1p = |x: Tensor| {
+            // The quotient makes up for the rounding of the sum.
+            let sum = 1.0 + x;
+            (sum.eq(1) | x.eq(f64::INFINITY)).select(x, sum.log() * (x / (sum - 1.0)))
+        };
+        composite("log1p", &[self], || self.with_derivative(log1p, |x| 1.0 / (1.0 + x)))
+    }
+
+    /// `exp(x) - 1`, which keeps its precision near 0.
+    #[track_caller]
+    pub fn expm1(self) -> Tensor {
+        let expm1 = |x: Tensor| {
+            let (power, half) = (x.exp(), (0.5 * x).tanh());
+            x.abs().lt(0.5).select(half * (power + 1.0), power - 1.0)
+        };
+        composite("expm1", &[self], || self.with_derivative(expm1, Tensor::exp))
+    }
+
+    /// `log(1 + exp(x))`, without its overflow.
+    #[track_caller]
+    pub fn softplus(self) -> Tensor {
+        let softplus = |x: Tensor| x.maximum(0) + (-x.abs()).exp().log1p();
+        composite("softplus", &[self], || self.with_derivative(softplus, Tensor::sigmoid))
+    }
+
+    /// The logarithm of [`sigmoid`](Tensor::sigmoid), without its underflow.
+    #[track_caller]
+    pub fn log_sigmoid(self) -> Tensor {
+        composite("log_sigmoid", &[self], || Ok(-(-self.cast(floating(self.element()?))).softplus()))
+    }
+
     /// `1 / (1 + exp(-x))`.
     #[track_caller]
     pub fn sigmoid(self) -> Tensor {

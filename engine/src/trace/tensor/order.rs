@@ -12,8 +12,8 @@ use crate::{
     },
 };
 
-/// Each of the top elements costs a pass over the input.
-const MAX_TOP: usize = 64;
+/// Each of the top elements costs a pass over the input, so more are found by sorting.
+const MOST_PASSES: usize = 16;
 const LOW_HALF: i64 = u32::MAX as i64;
 
 impl Tensor {
@@ -32,11 +32,15 @@ impl Tensor {
     }
 
     /// The `k` greatest elements along `dim` and their `i64` positions, in the order in which
-    /// [`argmax`](Tensor::argmax) would pick them. `k` is from 1 to 64.
+    /// [`argmax`](Tensor::argmax) would pick them.
     #[track_caller]
     pub fn topk(self, k: usize, dim: isize) -> (Tensor, Tensor) {
         let top = || {
-            ensure!((1..=MAX_TOP).contains(&k), "k is {k}, but must be from 1 to {MAX_TOP}");
+            require("the number of elements to pick", k, self.locate(dim)?.1)?;
+            if !(1..=MOST_PASSES).contains(&k) {
+                let (values, sources) = self.sorted(dim, true)?;
+                return Ok((variable(|| Ok(values.narrow(dim, 0, k)))?, sources.narrow(dim, 0, k)));
+            }
             let (chosen, at) = (Tensor::cat(self.leaders(dim, k, Order::Falling)?, dim), self.locate(dim)?.0);
             let (all, along) = (self.unsqueeze(at as isize), at as isize + 1);
             let is_chosen = all.positions(at + 1)?.eq(chosen.unsqueeze(along));
@@ -60,24 +64,30 @@ impl Tensor {
 
     /// `i64` keys that are greater for elements that come earlier in `order`, and equal for equal ones.
     /// They are within the range of `i32` for types of at most 32 bits.
-    fn keys(self, order: Order) -> Result<Tensor> {
+    pub(super) fn keys(self, order: Order) -> Result<Tensor> {
         let dtype = self.element()?.widened();
-        let (integer, greatest, infinity) = match dtype {
-            DType::F32 => (DType::I32, i32::MAX.into(), f32::INFINITY.to_bits().into()),
-            DType::F64 => (DType::I64, i64::MAX, f64::INFINITY.to_bits() as i64),
+        let (greatest, infinity) = match dtype {
+            DType::F32 => (i32::MAX.into(), f32::INFINITY.to_bits().into()),
+            DType::F64 => (i64::MAX, f64::INFINITY.to_bits() as i64),
             _ if order == Order::Falling => return Ok(self.cast(DType::I64)),
             _ => return Ok(!self.cast(DType::I64)),
         };
         // A float is a sign and a magnitude, so both zeros get the key 0.
-        let bits = map(MapOp::Bitcast, &[self.cast(dtype)], integer)?;
+        let bits = self.bits()?;
         let magnitude = bits & greatest;
         let late = if order == Order::Falling { bits.lt(0) } else { bits.ge(0) };
         Ok(magnitude.gt(infinity).select(greatest, late.select(-magnitude, magnitude)).cast(DType::I64))
     }
+
+    /// The bits of these floats, of half floats once they are widened.
+    pub(super) fn bits(self) -> Result<Tensor> {
+        let dtype = self.element()?.widened();
+        map(MapOp::Bitcast, &[self.cast(dtype)], if dtype == DType::F64 { DType::I64 } else { DType::I32 })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Order {
+pub(super) enum Order {
     Rising,
     Falling,
 }

@@ -1,4 +1,4 @@
-//! Sums, means and extremes along dimensions.
+//! Sums, means, variances and extremes along dimensions.
 
 use std::ops::RangeFull;
 
@@ -73,6 +73,11 @@ impl ReduceDims {
         positions.sort_unstable();
         Ok(positions)
     }
+
+    /// How many elements of a tensor of `shape` go into each result.
+    fn count(&self, shape: &[Expr]) -> Result<Dim> {
+        Dim::new(self.positions(shape.len())?.iter().map(|&dim| &shape[dim]).product())
+    }
 }
 
 impl Tensor {
@@ -88,9 +93,35 @@ impl Tensor {
     pub fn mean(self, dims: impl Into<ReduceDims>) -> Tensor {
         let dims = dims.into();
         composite("mean", &[self], || {
-            let (shape, dtype) = (self.extents()?, floating(self.element()?));
-            let count: Expr = dims.positions(shape.len())?.iter().map(|&d| &shape[d]).product();
-            Ok((self.cast(dtype.widened()).sum(dims) / Dim::new(count)?).cast(dtype))
+            let (count, dtype) = (dims.count(&self.extents()?)?, floating(self.element()?));
+            Ok((self.cast(dtype.widened()).sum(dims) / count).cast(dtype))
+        })
+    }
+
+    /// The variance, as a float. The sum of squares is divided by the count less `correction`, which is 1 by default in
+    /// PyTorch, and 0 in NumPy.
+    #[track_caller]
+    pub fn var(self, dims: impl Into<ReduceDims>, correction: usize) -> Tensor {
+        let dims = dims.into();
+        composite("var", &[self], || {
+            let (count, dtype) = (dims.count(&self.extents()?)?, floating(self.element()?));
+            let x = self.cast(dtype.widened());
+            let squares = (x - x.mean(Keep(dims.clone()))).square().sum(dims);
+            Ok((squares / (count.max(correction) - correction)).cast(dtype))
+        })
+    }
+
+    /// The logarithm of the sum of the exponentials, without their overflow. Over nothing, it is minus infinity.
+    #[track_caller]
+    pub fn logsumexp(self, dims: impl Into<ReduceDims>) -> Tensor {
+        let dims = dims.into();
+        composite("logsumexp", &[self], || {
+            let dtype = floating(self.element()?);
+            let x = self.cast(dtype.widened());
+            let top = x.stop_gradient().max(Keep(dims.clone()));
+            let top = top.abs().lt(f64::INFINITY).select(top, 0);
+            let total = (x - top).exp().sum(dims).log();
+            Ok((total + top.regroup(total.extents()?)?).cast(dtype))
         })
     }
 

@@ -75,7 +75,7 @@ impl Tensor {
         })
     }
 
-    fn flat(self) -> Result<Tensor> {
+    pub(super) fn flat(self) -> Result<Tensor> {
         self.regroup(vec![self.extents()?.iter().product()])
     }
 
@@ -90,17 +90,22 @@ impl Tensor {
         self.flat()?.derive(Op::Slice { dim: 0, start: 0.into(), step: 1 }, vec![len])
     }
 
+    /// For each of this list of bools, how many up to it are true.
+    pub(super) fn running_counts(self) -> Result<Tensor> {
+        let extent = self.locate(0)?.1;
+        if extent.bound() <= RUN {
+            return Ok(self.cumsum(0));
+        }
+        let runs = self.in_runs(RUN)?;
+        let totals = runs.sum(1);
+        (runs.cumsum(1) + (totals.cumsum(0) - totals).unsqueeze(1)).first(extent)
+    }
+
     /// The positions at which this list of bools is true.
     fn chosen(self, bound: Option<&Size>) -> Result<Tensor> {
         let (dtype, extent) = (self.element()?, self.locate(0)?.1);
         ensure!(dtype == DType::Bool, "the mask must be bools, not {dtype}");
-        let counts = if extent.bound() <= RUN {
-            self.cumsum(0)
-        } else {
-            let runs = self.in_runs(RUN)?;
-            let totals = runs.sum(1);
-            (runs.cumsum(1) + (totals.cumsum(0) - totals).unsqueeze(1)).first(extent.clone())?
-        };
+        let counts = self.running_counts()?;
         let (total, most) = (self.sum(..), extent.bound().min(Symbol::UNBOUNDED));
         let count = match bound.map(|size| size.0.clone()) {
             Some(stated) if stated.min > 0 || stated.max.is_some_and(|max| max < most) => {

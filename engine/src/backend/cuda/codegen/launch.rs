@@ -1,6 +1,6 @@
 //! A generated kernel, and the shape of its launch.
 
-use crate::ir::kernel::BufferId;
+use crate::ir::{kernel::BufferId, program::windows::ImageWindows};
 
 /// The name of the function in every generated source.
 pub(crate) const ENTRY: &str = "run";
@@ -28,14 +28,31 @@ pub(crate) struct MappedLines {
     pub reads_ahead: bool,
 }
 
+/// What a tensor map describes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Mapped {
+    Lines(MappedLines),
+    /// A panel of so many windows at a time.
+    Windows(ImageWindows, usize),
+}
+
+impl Mapped {
+    pub fn buffer(&self) -> BufferId {
+        match self {
+            Mapped::Lines(lines) => lines.buffer,
+            Mapped::Windows(windows, _) => windows.images,
+        }
+    }
+}
+
 /// A kernel's source and how to launch it. Equal instructions on other buffers have equal sources.
 ///
 /// Its parameters are a tensor map for each of `maps`, and the address of each of `buffers`; of the sizes (`i64`s in device memory); of the
-/// status word (an `i32`, which a fault sets to its number plus 1); and of the workspace.
+/// status word of `faults.rs`; and of the workspace.
 #[derive(Clone, Debug)]
 pub(crate) struct KernelLaunch {
     pub source: String,
-    pub maps: Vec<MappedLines>,
+    pub maps: Vec<Mapped>,
     pub buffers: Vec<BufferId>,
     pub blocks: u32,
     pub threads: u32,

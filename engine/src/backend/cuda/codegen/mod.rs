@@ -6,6 +6,7 @@
 mod attention;
 mod column_sums;
 mod columns;
+mod foreign;
 mod gemm;
 mod gemv;
 mod grouped;
@@ -69,6 +70,7 @@ pub(crate) fn generate(program: &Program, index: usize, target: GpuSpec) -> Resu
         (Action::Attend(attend), _) => attention::write(&mut source, attend)
             .map_err(|why| Error::new(format!("attention at {}: {why}", instruction.source.line)))?,
         (Action::ScanScatter(scan), _) => scan::write(&mut source, scan),
+        (Action::Foreign(call), _) => foreign::write(&mut source, call),
     };
     // Later kernels count on the wait of one that triggers late.
     if blocks == 0 && instruction.choice.triggers_late {

@@ -163,15 +163,19 @@ __device__ inline ix as_index(i64 x) { return x == (ix)x ? (ix)x : x < 0 ? -0x7f
 struct Lookups {
     volatile int* status;
     int first_fault = 0;
+    i64 bad_index = 0;
 
     __device__ ~Lookups() {
-        if (first_fault != 0 && *status == 0) *status = first_fault;
+        // One store writes both, so that they belong together whichever thread comes last.
+        if (first_fault != 0 && *status == 0)
+            asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(status), "l"((i64)first_fault), "l"(bad_index) : "memory");
     }
 
     // Where `index` lies in the local `len` elements from `start`, or -1. Outside `total`, it is a fault.
     __device__ ix locate(i64 index, ix start, ix len, ix total, int fault) {
         const bool is_bad = index < 0 || index >= total;
-        first_fault = is_bad && first_fault == 0 ? fault + 1 : first_fault;
+        const bool is_first = is_bad && first_fault == 0;
+        first_fault = is_first ? fault + 1 : first_fault, bad_index = is_first ? index : bad_index;
         return !is_bad && index >= start && index - start < len ? index - start : -1;
     }
 };

@@ -1,4 +1,4 @@
-// Adds slice `j` of each line to that line's element `target(j)`, in the order of `j`. A warp takes 32 lines, and the
+// Adds slice `j` of each line to that line's element `target(0, j)`, in the order of `j`. A warp takes 32 lines, and the
 // targets that are equal modulo CLASSES.
 template <int CLASSES, class Target, class From, class To>
 __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
@@ -10,7 +10,7 @@ __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
         for (ix first = 0; first < slices; first += AHEAD * 32) {
             ix targets[AHEAD];
 #pragma unroll
-            for (int a = 0; a < AHEAD; a++) targets[a] = target(least(first + a * 32 + lane, slices - 1));
+            for (int a = 0; a < AHEAD; a++) targets[a] = target(0, least(first + a * 32 + lane, slices - 1));
 #pragma unroll
             for (int a = 0; a < AHEAD; a++) {
                 const bool is_own = first + a * 32 + lane < slices && targets[a] >= 0 && targets[a] % CLASSES == own_class;
@@ -24,10 +24,26 @@ __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
     }
 }
 
+// The same where each line has targets of its own. A warp takes a line, and its lanes take turns where they meet.
+template <class Target, class From, class To>
+__device__ void scatter_each_line(ix lines, ix slices, Target target, From from, To to) {
+    constexpr int WARPS = THREADS / 32;
+    const int lane = threadIdx.x % 32;
+    for (ix line = blockIdx.x * WARPS + threadIdx.x / 32; line < lines; line += gridDim.x * WARPS)
+        for (ix j = lane; j - lane < slices; j += 32) {
+            const ix k = j < slices ? target(line, j) : -1;
+            const int earlier = __popc(__match_any_sync(~0u, k) & ((1u << lane) - 1)), own_turn = k < 0 ? -1 : earlier;
+            for (int turn = 0; __any_sync(~0u, own_turn >= turn); turn++) {
+                if (own_turn == turn) *to(line, k) = add(*to(line, k), *from(line, j));
+                __syncwarp();
+            }
+        }
+}
+
 template <class Target, class From, class To>
 __device__ void scatter_integers(ix lines, ix slices, Target target, From from, To to) {
     for (ix at = blockIdx.x * THREADS + threadIdx.x; at < lines * slices; at += gridDim.x * THREADS) {
-        const ix line = at % lines, k = target(at / lines);
+        const ix line = at % lines, k = target(line, at / lines);
         const auto value = *from(line, at / lines);
         if (k < 0 || value == 0) continue;
         if constexpr (sizeof(value) == 8) atomicAdd((u64*)to(line, k), (u64)value);

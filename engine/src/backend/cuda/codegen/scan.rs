@@ -32,7 +32,7 @@ pub(super) fn write(source: &mut CudaSource, scan: &ScanScatter) -> usize {
     match &scan.scatter {
         None if source.choice.kind == KernelKind::WarpScan => warp_scan(source, &lines, &along, [input, out]),
         None => thread_scan(source, &lines, &along, [input, out]),
-        Some(scatter) => scatter_add(source, &lines, &along, [input, out], scatter),
+        Some(scatter) => scatter_add(source, &lines, (scan.dim, &along), [input, out], scatter),
     }
 }
 
@@ -72,7 +72,7 @@ fn declare_addresses(source: &mut CudaSource, lines: &[Axis], along: &Axis, acce
 fn scatter_add(
     source: &mut CudaSource,
     lines: &[Axis],
-    along: &Axis,
+    (dim, along): (usize, &Axis),
     [input, out]: [Access; 2],
     indices: &Indices,
 ) -> usize {
@@ -81,7 +81,14 @@ fn scatter_add(
     let blocks = (bands * classes).div_ceil(THREADS / WARP).min(source.target.blocks());
 
     source.count_to(bands * classes * WARP);
-    source.declare_lookup("target", along, indices);
+    let is_shared = indices.index.strides.len() == 1;
+    let mut own = if is_shared { Vec::new() } else { lines.to_vec() };
+    own.insert(if is_shared { 0 } else { dim }, along.clone());
+    emit!(source, "const auto target = [&](ix line, ix {}) {{", along.var);
+    source.declare_point(lines, "line");
+    let index = format!("*{}", source.address(&indices.index.at(&own)));
+    emit!(source, "return {};", source.locate(&index, &indices.window, indices.fault));
+    source.line("};");
 
     declare_addresses(source, lines, along, [input, out]);
     let (count, slices) = (source.points(lines), source.expr(&along.extent));
@@ -90,6 +97,10 @@ fn scatter_add(
         source.count_to(elements);
         emit!(source, "scatter_integers({count}, {slices}, target, from, to);");
         return elements.div_ceil(THREADS).min(source.target.blocks());
+    }
+    if !is_shared {
+        emit!(source, "scatter_each_line({count}, {slices}, target, from, to);");
+        return Axis::points(lines).div_ceil(THREADS / WARP).min(source.target.blocks());
     }
     emit!(source, "scatter<{}>({count}, {slices}, target, from, to);", 1 << classes.ilog2());
     blocks

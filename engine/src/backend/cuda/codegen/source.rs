@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use shardstep_sharding::{Atom, Expr, Role, Term};
 
 use super::{
-    launch::{ENTRY, KernelLaunch, MappedLines, THREADS},
+    launch::{ENTRY, KernelLaunch, Mapped, THREADS},
     scalar::stored_type,
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
         intern::intern,
         kernel::{Access, Axis, BufferId, Nest},
         local::Window,
-        program::{ALIGNMENT, Indices, Program, choice::KernelChoice, slot::Slot},
+        program::{ALIGNMENT, Program, choice::KernelChoice, slot::Slot},
         size::is_multiple,
     },
     passes::target::GpuSpec,
@@ -50,7 +50,7 @@ pub(super) struct CudaSource<'a> {
     constants: String,
     body: String,
     depth: usize,
-    maps: Vec<MappedLines>,
+    maps: Vec<Mapped>,
     buffers: Vec<BufferId>,
     sizes: BTreeSet<usize>,
     largest_index: u64,
@@ -147,9 +147,9 @@ impl<'a> CudaSource<'a> {
         format!("b{}", intern(&mut self.buffers, buffer))
     }
 
-    /// The parameter through which the TMA fetches these lines.
-    pub fn tensor_map(&mut self, lines: MappedLines) -> String {
-        format!("m{}", intern(&mut self.maps, lines))
+    /// The parameter through which the TMA fetches what is `mapped`.
+    pub fn tensor_map(&mut self, mapped: Mapped) -> String {
+        format!("m{}", intern(&mut self.maps, mapped))
     }
 
     pub fn pointer(&mut self, buffer: BufferId, at: &Expr) -> String {
@@ -166,13 +166,6 @@ impl<'a> CudaSource<'a> {
         self.has_lookups = true;
         let [start, len, total] = [&window.start, &window.len, &window.total].map(|e| self.expr(e));
         format!("lookups->locate({index}, {start}, {len}, {total}, {fault})")
-    }
-
-    /// Declares `name`, a function that looks up the index at a position along `axis`.
-    pub fn declare_lookup(&mut self, name: &str, axis: &Axis, Indices { index, window, fault }: &Indices) {
-        let index = format!("*{}", self.address(&index.at(std::slice::from_ref(axis))));
-        let found = self.locate(&index, window, *fault);
-        emit!(self, "const auto {name} = [&](ix {}) {{ return {found}; }};", axis.var);
     }
 
     /// Makes the index type wide enough for `count`.

@@ -13,10 +13,13 @@ use crate::{
         select::select,
         target::{GpuSpec, Processor},
     },
-    trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
+    trace::{
+        handle::Tensor,
+        tensor::{attention::options::AttentionOptions, windows::WindowOptions},
+    },
 };
 
-const ONLY_ON_9_0: [&str; 2] = ["MapLoader", "keep_row"];
+const ONLY_ON_9_0: [&str; 3] = ["MapLoader", "WindowLoader", "keep_row"];
 
 fn sources(program: &Program, capability: u32) -> Vec<String> {
     let (target, mut program) = (GpuSpec::new(capability, 132), program.clone());
@@ -326,4 +329,33 @@ fn load_slots_compile() {
         paged(F64, 9, AttentionOptions::new().window(5)),
     ];
     compile(&programs, &["return compute", "ComputeLoader", "LookupLoader", "query, find", "Absent{}, find"]);
+}
+
+#[test]
+fn convolutions_load_their_windows_through_a_slot() {
+    let layer = |dtype, channels: usize| {
+        program(|t| {
+            let (x, weight) = (t.input([8, channels, 28, 28], dtype), t.input([64, channels, 3, 3], dtype));
+            let y = x.conv2d(weight, &WindowOptions::new().stride([2]).padding([1])).relu();
+            y.square().sum(..).grad(&vec![x, weight])
+        })
+    };
+    let layers = [layer(BF16, 128), layer(F32, 64), layer(BF16, 24)];
+    for program in &layers {
+        let slots = program.instructions.iter().filter(|instruction| !instruction.action.slots().is_empty());
+        assert_eq!(slots.count(), 3, "{program}");
+    }
+    let by_tma =
+        |program| sources(program, 90).iter().filter(|source| source.contains("WindowLoader<Slide")).count();
+    assert_eq!(layers.each_ref().map(by_tma), [3, 3, 1]);
+    compile(&layers, &["WindowLoader<Slide<14, 3, 2, 1, 1>", "ComputeLoader"]);
+}
+
+#[test]
+fn sorts_and_scatters_by_element_compile() {
+    let sorted = program(|t| {
+        let x = t.input([3, 5000], F32);
+        vec![x.sort(1), x.flip(1).scatter_add(1, x.argsort(1) / 2, x), x.gather(0, x.argsort(0))]
+    });
+    compile(&[sorted], &["own::kernel", "scatter_each_line"]);
 }

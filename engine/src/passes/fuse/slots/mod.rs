@@ -1,5 +1,6 @@
 //! Moves a nest that only makes an operand of a matmul or of attention into that one's load slot, if the operand is read
-//! about once. A cast of weights, the rows of an expert and the pages of a cache are then never stored.
+//! about once. A cast of weights, the rows of an expert and the pages of a cache are then never stored, nor are the windows of a
+//! convolution.
 
 #[cfg(test)]
 mod tests;
@@ -90,7 +91,14 @@ fn takes(program: &Program, reader: &Action, slot: &Slot, pack: usize) -> bool {
             && slot.finds_lines(&tensor.at(&Axis::over(shape)).at, 0, width, pack)
     };
     match reader {
-        Action::Kernel(kernel) => gains(program, &kernel.nests[0], slot, pack),
+        Action::Kernel(kernel) => {
+            let nest = &kernel.nests[0];
+            let is_tiled =
+                || nest.has_gemm() && TiledMatmul::of(nest, program.buffers[slot.buffer].dtype).is_ok();
+            let is_factor = |def: &Def| matches!(def, Def::Dot { matrix, vector, .. } if [matrix.buffer, vector.buffer].contains(&slot.buffer));
+            let is_one_factor = mentions == 1 && nest.values.iter().any(|value| is_factor(&value.def));
+            (slot.has_windows() && is_one_factor && is_tiled()) || gains(program, nest, slot, pack)
+        }
         Action::Matmul(Matmul { shape, lhs, groups: Some(groups), .. }) => {
             groups.dim == Groups::ROWS
                 && mentions == 1

@@ -8,6 +8,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::{Guard, NodeId},
+        foreign::Foreign,
         graph::{
             custom::Definition,
             op::{Attention, Op},
@@ -18,7 +19,7 @@ use crate::{
         results::{PRODUCER_TYPE, ResultType},
         size::Symbol,
     },
-    passes::global::pipeline::stages::Stages,
+    passes::{global::pipeline::stages::Stages, target::Target},
 };
 
 /// Adds the nodes that stand for one traced node.
@@ -27,7 +28,7 @@ pub(super) struct Builder<'a> {
     pub guards: &'a mut Vec<Guard>,
     pub mesh: &'a Mesh,
     pub rank: usize,
-    pub loses_nan: bool,
+    pub target: &'a Target,
     pub symbols: &'a [Symbol],
     /// The sizes at which the plan was priced.
     pub sizes: &'a [usize],
@@ -51,6 +52,11 @@ impl Builder<'_> {
         let producer = self.push(op, inputs, Vec::new(), PRODUCER_TYPE);
         let project = |(at, (shape, dtype))| self.push(LocalOp::Projection(at), &[producer], shape, dtype);
         results.into_iter().enumerate().map(project).collect()
+    }
+
+    pub fn foreign(&mut self, foreign: Foreign, inputs: &[NodeId]) -> Vec<NodeId> {
+        let results = foreign.results.iter().map(|result| (result.shape.clone(), result.dtype)).collect();
+        self.push_producer(LocalOp::Foreign(Box::new(foreign)), inputs, results)
     }
 
     /// Flash attention or its backward op, in which query `i` sees the keys up to `i + reach` if it is causal.

@@ -9,7 +9,7 @@ use crate::{
         dag::NodeId,
         graph::{
             Node,
-            custom::{Definition, ShardType},
+            custom::{Custom, Definition, ShardType},
             op::Op,
         },
         results::{Arity, ResultGroups},
@@ -20,9 +20,10 @@ impl Builder<'_> {
     pub(super) fn custom(
         &mut self,
         node: &Node,
+        custom: &Custom<Op>,
         definition: &dyn Definition<Op>,
         operands: &[Shard],
-    ) -> Result<NodeId> {
+    ) -> Result<Vec<NodeId>> {
         let shard_type = |&Shard { local, shape, layout }| {
             let runs = layout.offsets(shape, self.mesh).into_iter().zip(layout.local_shape(shape, self.mesh));
             ShardType {
@@ -33,8 +34,9 @@ impl Builder<'_> {
         };
         let types: Vec<_> = operands.iter().map(shard_type).collect();
         let blame = |cause| Error::new(format!("on shards, at {}, {cause}", node.source.line));
-        let (body, shape) = definition.on_shards(&types, self.symbols).map_err(blame)?;
-        if body.nodes[body.outputs[0].node].dtype != node.dtype || shape != node.shape {
+        let (body, shapes) = definition.on_shards(&types, self.symbols).map_err(blame)?;
+        let dtypes = body.outputs.iter().map(|output| body.nodes[output.node].dtype);
+        if !shapes.into_iter().zip(dtypes).eq(custom.results.iter().cloned()) {
             let (name, line) = (definition.name(), node.source.line);
             return Err(Error::new(format!(
                 "at {line}, the rules of the op `{name}` give different types or shapes"
@@ -52,6 +54,6 @@ impl Builder<'_> {
             body.nodes.results(id).for_each(|(at, result)| locals[result] = results[at]);
         }
         self.guards.extend(body.guards);
-        Ok(locals[body.outputs[0].node])
+        Ok(body.outputs.iter().map(|output| locals[output.node]).collect())
     }
 }

@@ -10,6 +10,7 @@ mod reshard;
 mod ring;
 mod selection;
 mod send;
+mod sort;
 mod transfer;
 
 use std::collections::HashMap;
@@ -151,7 +152,7 @@ impl Shards<'_> {
             rank: seat.map_or(self.rank, |(_, (_, rank))| rank),
             stage: seat.map(|(stages, (stage, _))| (stages, stage)),
             packed: &mut self.packed,
-            loses_nan: module.target.loses_nan,
+            target: &module.target,
             symbols: &module.graph.symbols,
             sizes: &plan.sizes,
             rules: &module.options.rules,

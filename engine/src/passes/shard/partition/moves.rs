@@ -1,4 +1,4 @@
-//! Slices, pads and reshapes, whose shards may need elements from other ranks.
+//! Slices, pads, windows and reshapes, whose shards may need elements from other ranks.
 
 use shardstep_sharding::{Choice, Expr, Layout, Side, Span, Transfer};
 
@@ -7,7 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
-        graph::{Node, reshape::runs, scalar::MapOp},
+        graph::{Node, op::Slide, reshape::runs, scalar::MapOp},
         local::{LocalOp, position},
     },
 };
@@ -44,7 +44,6 @@ impl Builder<'_> {
         before: &Expr,
     ) -> NodeId {
         let shape = choice.layout.local_shape(&node.shape, self.mesh);
-        let zeros = self.full(0, shape.clone(), node.dtype);
         let len = self.nodes[input.local].shape[dim].clone();
         let values = match &choice.transfer {
             Some(transfer) => self.transfer(input.local, transfer, shape.clone()),
@@ -61,11 +60,41 @@ impl Builder<'_> {
                 self.transfer(input.local, &Transfer { from, to, axes: Vec::new() }, shape.clone())
             }
         };
-        let source = &choice.layout.offsets(&node.shape, self.mesh)[dim] + &position(&shape)[dim] - before;
-        let inside = (&source + 1).at_most(&input.shape[dim] - source).at_least(0);
+        let start = &choice.layout.offsets(&node.shape, self.mesh)[dim] - before;
+        self.zeros_outside(values, dim, start, &input.shape[dim])
+    }
+
+    pub(super) fn windows(
+        &mut self,
+        node: &Node,
+        choice: &Choice,
+        input: &Shard,
+        mut slides: Vec<Slide>,
+    ) -> NodeId {
+        let (shape, mut image) = (choice.layout.local_shape(&node.shape, self.mesh), input.local);
+        if let Some(transfer) = &choice.transfer {
+            let mut covered = self.nodes[image].shape.clone();
+            for (dim, slide) in (1..).zip(&slides) {
+                covered[dim] = &shape[dim] * slide.stride + slide.halo();
+            }
+            image = self.transfer(image, transfer, covered);
+            let firsts = choice.layout.offsets(&node.shape, self.mesh);
+            for (dim, slide) in (1..).zip(&mut slides) {
+                let start = &firsts[dim] * slide.stride - std::mem::take(&mut slide.before);
+                image = self.zeros_outside(image, dim, start, &input.shape[dim]);
+            }
+        }
+        self.push(LocalOp::Windows(slides), &[image], shape, node.dtype)
+    }
+
+    /// `values`, which lie along `dim` from `start` on, with zeros for those that are not from 0 to below `len`.
+    fn zeros_outside(&mut self, values: NodeId, dim: usize, start: Expr, len: &Expr) -> NodeId {
+        let (shape, dtype) = (self.nodes[values].shape.clone(), self.nodes[values].dtype);
+        let source = start + &position(&shape)[dim];
+        let inside = (&source + 1).at_most(len - source).at_least(0);
         let inside = self.push(LocalOp::Index(inside), &[], shape, DType::I64);
-        let inside = self.map(MapOp::Cast, &[inside], DType::Bool);
-        self.map(MapOp::Select, &[inside, values, zeros], node.dtype)
+        let (inside, zeros) = (self.map(MapOp::Cast, &[inside], DType::Bool), self.constant(0, values));
+        self.map(MapOp::Select, &[inside, values, zeros], dtype)
     }
 
     /// Only the first dimension of a run can be split, and its size does not matter to an index, so the

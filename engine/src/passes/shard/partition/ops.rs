@@ -8,6 +8,7 @@ use crate::{
     error::{Error, Result},
     ir::{
         dag::NodeId,
+        foreign::Foreign,
         graph::{
             Node,
             op::{Grouping, Op, ReduceOp},
@@ -35,6 +36,11 @@ impl Builder<'_> {
                 self.attention(options, keys - queries, &inputs())
             }
             Op::Ring(ring) => self.ring(ring, &inputs()),
+            Op::Custom(custom) => {
+                let definition = custom.definitions(self.rules).nth(choice.rule);
+                self.custom(node, custom, definition.unwrap_or(&*custom.definition), operands)?
+            }
+            Op::Foreign(foreign) => self.foreign(Foreign::clone(foreign), &inputs()),
             _ => vec![self.only_result(node, choice, operands)?],
         })
     }
@@ -45,10 +51,6 @@ impl Builder<'_> {
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         let op = match node.op.clone() {
             Op::Place { .. } | Op::Like | Op::Relabel { .. } => return Ok(operands[0].local),
-            Op::Custom(custom) => {
-                let mut rules = custom.definitions(self.rules);
-                return self.custom(node, rules.nth(choice.rule).unwrap_or(&*custom.definition), operands);
-            }
             Op::Input(input) => LocalOp::Input(input),
             Op::Const(value) => LocalOp::Const(value),
             Op::Size(size) => LocalOp::Index(size),
@@ -65,6 +67,13 @@ impl Builder<'_> {
                 return Ok(self.slice(node, choice, &operands[0], (dim, &start, step)));
             }
             Op::Pad { dim, before } => return Ok(self.pad(node, choice, &operands[0], dim, &before)),
+            Op::Flip { dim } => {
+                let mut index = position(&shape);
+                index[dim] = &shape[dim] - 1 - &index[dim];
+                LocalOp::View(index)
+            }
+            Op::Windows(slides) => return Ok(self.windows(node, choice, &operands[0], slides)),
+            Op::Sort => return Ok(self.sort(&operands[0])),
             Op::Concat { dim } => LocalOp::Concat { dim },
             Op::Update { dim, start } => LocalOp::Update { dim, start },
             Op::Reduce { op, dims } => LocalOp::Reduce { op, dims },
@@ -78,7 +87,7 @@ impl Builder<'_> {
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
             Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
-            Op::Attention(_) | Op::Ring(_) | Op::Projection(_) => {
+            Op::Attention(_) | Op::Ring(_) | Op::Custom(_) | Op::Foreign(_) | Op::Projection(_) => {
                 return Err(Error::internal("one of several results is made alone"));
             }
             Op::SendRecv { from, to } => return Ok(self.send_recv(inputs[0], from, to)),

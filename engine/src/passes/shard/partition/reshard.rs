@@ -62,7 +62,7 @@ impl Builder<'_> {
         let pattern = if cut.is_some() { Pattern::ReduceScatter(op) } else { Pattern::AllReduce(op) };
         let dtype = self.nodes[input].dtype;
         // The keys of half floats take twice their bytes, so they are used only where they are needed.
-        if op == ReduceOp::Sum || !dtype.is_float() || dtype.is_half() && !self.loses_nan {
+        if op == ReduceOp::Sum || !dtype.is_float() || dtype.is_half() && !self.target.loses_nan {
             return self.exchange(input, pattern, axes, (None, cut), after);
         }
         let keys = self.ordered_keys(input, op);

@@ -138,6 +138,8 @@ fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
         }
         Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
         Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
+        Op::Windows(ref slides) => (1..=slides.len()).contains(&factor),
+        Op::Sort => rule.sorted == Some(factor),
         _ => false,
     }
 }

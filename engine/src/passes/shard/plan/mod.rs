@@ -208,7 +208,7 @@ fn value(graph: &Graph, node: &Node, origin: Origin, operands: Vec<usize>, life:
 fn life(op: &Op) -> Life {
     match op {
         Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
-        Op::Place { .. } | Op::Update { .. } => Life::None,
+        Op::Place { .. } | Op::Update { .. } | Op::Flip { .. } | Op::Windows(_) => Life::None,
         _ if op.is_producer() => Life::None,
         _ => Life::Short,
     }

@@ -16,7 +16,7 @@ use self::{
 };
 use super::operand::{common_type, float};
 use crate::{
-    error::{Error, Result},
+    error::Result,
     ir::graph::op::Attention,
     trace::{build::composite, handle::Tensor},
 };
@@ -37,9 +37,12 @@ impl Tensor {
                 (Stack::of(self.cast(dtype))?, Stack::of(keys.cast(dtype))?, Stack::of(values.cast(dtype))?);
             ensure!(q.matrix[1] == k.matrix[1], "the queries and the keys must have the same width");
             ensure!(k.matrix[0] == v.matrix[0], "there must be as many values as keys");
-            let scale =
-                options.scale.or(q.matrix[1].known().map(|width| (width.max(1) as f64).sqrt().recip()));
-            let scale = scale.ok_or_else(|| Error::new("a width that varies needs an explicit scale"))?;
+            let widths = [&q.matrix[1], &v.matrix[1]];
+            ensure!(
+                widths.iter().all(|width| width.known().is_some()),
+                "the width of a head must be a fixed size"
+            );
+            let scale = options.scale.unwrap_or((widths[0].bound().max(1) as f64).sqrt().recip());
             let first = options.first_key.map(|first| Stack::of_each_row("first keys", first, 0, &q.leading));
             let mut stacks: Vec<_> = [q, k, v].into_iter().chain(first.transpose()?).collect();
             let edited = EditedScores::of(options, &stacks, scale)?;

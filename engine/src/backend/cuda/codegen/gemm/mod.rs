@@ -1,12 +1,13 @@
 //! GEMM on the tensor cores: the call of `gemm.cuh`, with its loaders and with the rest of a nest as its epilogue.
 
 mod tiling;
+mod windows;
 
 use std::ops::Range;
 
 use self::tiling::{Extents, FULL_TILE, GemmTiling, HALF_TILE};
 use super::{
-    launch::{MappedLines, WARP},
+    launch::{Mapped, MappedLines, WARP},
     point::{Point, PointWork},
     scalar::stored_type,
     slot,
@@ -88,15 +89,18 @@ impl Gemm<'_> {
         likely.next_multiple_of(unit).min(FULL_TILE)
     }
 
-    /// The lines of each operand for tiles of this height, width and depth, where the TMA can fetch them.
-    fn mapped(&self, source: &CudaSource, [height, width, step]: [usize; 3]) -> Vec<Option<MappedLines>> {
-        let TiledMatmul { rows, columns, depth, left, rights, .. } = &self.shape;
-        let lines = |operand: &TiledOperand, own: &[Axis], count: usize| {
-            let (along, lines, taken) =
-                if operand.is_k_major { (&depth[..], count, step) } else { (own, step, count) };
+    /// What the TMA fetches of each operand for tiles of this height, width and depth, where it can.
+    fn mapped(&self, source: &CudaSource, [height, width, step]: [usize; 3]) -> Vec<Option<Mapped>> {
+        let rights = &self.shape.rights;
+        let mapped = |number: usize, count: usize| {
+            let (operand, along) = (self.shape.operand(number), self.shape.line(number));
+            let (lines, taken) = if operand.is_k_major { (count, step) } else { (step, count) };
+            if let Some(windows) = windows::mapped(source, &self.shape, number) {
+                return Some(Mapped::Windows(windows, lines));
+            }
             let (buffer, width) = (operand.start.buffer, Axis::points(along));
             // The lines of other products or slabs lie between one's panels.
-            let is_stacked = match std::ptr::eq(operand, left) {
+            let is_stacked = match number == 0 {
                 true => self.slab().is_some(),
                 false => operand.is_k_major && rights.len() > 1,
             };
@@ -110,12 +114,11 @@ impl Gemm<'_> {
                 panels,
                 reads_ahead: height <= HALF_TILE,
             };
-            (Axis::are_fixed(along) && tensor_cores::can_map(source, &lines)).then_some(lines)
+            (Axis::are_fixed(along) && tensor_cores::can_map(source, &lines)).then_some(Mapped::Lines(lines))
         };
-        let rights: Option<Vec<_>> = rights.iter().map(|right| lines(right, columns, width)).collect();
-        let left = lines(left, rows, self.slab().unwrap_or(height));
-        let rights = (0..self.shape.rights.len()).map(|dot| rights.as_ref().map(|all| all[dot]));
-        [left].into_iter().chain(rights).collect()
+        let all: Option<Vec<_>> = (1..=rights.len()).map(|number| mapped(number, width)).collect();
+        let rights = (0..rights.len()).map(|dot| all.as_ref().map(|all| all[dot].clone()));
+        [mapped(0, self.slab().unwrap_or(height))].into_iter().chain(rights).collect()
     }
 
     /// Writes the code for at most `most_blocks` blocks, numbered by `block`, and gives how many it needs.
@@ -159,8 +162,14 @@ impl Gemm<'_> {
         let is_streamed = extents.down == 1;
         let mapped = self.mapped(source, [height, width, step]);
         let loaders = [(0..1, false), (1..mapped.len(), is_streamed)].map(|(side, is_read_once)| {
+            if let Some(Mapped::Windows(windows, lines)) = &mapped[side.start] {
+                return vec![windows::loader(source, windows, *lines)];
+            }
+            let lines = |operand: usize| {
+                if let Some(Mapped::Lines(lines)) = mapped[operand] { Some(lines) } else { None }
+            };
             self.slot_loaders(source, side.clone()).unwrap_or_else(|| {
-                side.map(|operand| tensor_cores::loader(source, mapped[operand], is_read_once)).collect()
+                side.map(|operand| tensor_cores::loader(source, lines(operand), is_read_once)).collect()
             })
         });
         let loaders = loaders.concat();

@@ -1,7 +1,7 @@
 //! The templates with which kernels load tiles and multiply them on the tensor cores.
 
 use super::{
-    launch::{MappedLines, PANEL_BYTES},
+    launch::{Mapped, MappedLines, PANEL_BYTES},
     scalar::stored_type,
     slot,
     source::{CudaSource, emit},
@@ -90,7 +90,7 @@ pub(super) fn loader(source: &mut CudaSource, mapped: Option<MappedLines>, is_re
     format!(
         "MapLoader<{element}, {}, {is_read_once}>{{{}, {buffer}}}",
         lines.panels,
-        source.tensor_map(lines)
+        source.tensor_map(Mapped::Lines(lines))
     )
 }
 

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use crate::dtype::DType;
 
 /// Whether every value of `from` is also one of `to`, and of the same kind.
-pub(super) fn widens(from: DType, to: DType) -> bool {
+pub(crate) fn widens(from: DType, to: DType) -> bool {
     let same_kind = from.is_float() == to.is_float() && from != DType::Bool;
     from == to || same_kind && from.bytes() < to.bytes()
 }
