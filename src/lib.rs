@@ -26,10 +26,11 @@
 //! | To | See |
 //! |---|---|
 //! | start ranks | [`launch`], [`Launch`], [`Job`] |
-//! | write a model | [`Tensor`], [`Dim`], [`Tree`](trait@Tree), [`scope`] |
+//! | write a model | [`nn`], [`Tensor`], [`Dim`], [`Tree`](trait@Tree), [`scope`] |
+//! | load, call and run a language model | [`models`] |
 //! | make, load and save its data | [`Job::create`], [`Array`], [`Checkpoint`], [`Job::save`] |
 //! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`] |
-//! | add ops and collectives | [`Operation`], [`Tensor::local`] |
+//! | add ops, kernels and collectives | [`Operation`], [`Tensor::local`] |
 //! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`], [`Slice`] |
 //! | train it | [`Tensor::grad`], [`Optimizer`], [`Schedule`], [`Job::passes`], [`Job::checkpoint`] |
 //! | fit a large model or a long sequence | [`Pipeline`], [`Step::context_parallel`], [`Step::recompute`], [`Step::offload`] |
@@ -41,10 +42,12 @@ pub use shardstep_engine::__private;
 pub use shardstep_engine::{
     Array, AttentionOptions, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error, Feed,
     Groups, Job, Keep, Launch, Links, OpInfo, Operand, Operation, OutOfRange, Output, Owner, Param, Params,
-    Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Size, Slice,
-    Step, Tensor, Traceable, Tree, Usage, bf16, cond, f16, launch, ndarray, scan, scope, while_loop,
+    Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Shards, Size,
+    Slice, Step, Tensor, Traceable, Tree, Usage, WindowOptions, bf16, cond, einsum, f16, launch, ndarray,
+    scan, scope, while_loop,
 };
-pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update};
+#[doc(inline)]
+pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update, models, nn};
 
 #[cfg(doctest)]
 mod refused;

@@ -1,16 +1,11 @@
 //! GPT-2.
-//!
-//! In equations, `b` is the batch, `t` the token, `w` the width, `k` the head, `d` the element of a head,
-//! and `h` the MLP's hidden dimension.
 
-use shardstep::{Tensor, Tree};
+use shardstep::{AttentionOptions, Dim, Tensor, Tree};
 
 use crate::{
-    Config,
-    config::{Activation, Gpt2Options},
-    dropout::Dropout,
-    history::History,
-    layers::{Embedding, Init, LayerNorm, Linear, in_layer},
+    config::{Config, Gpt2Options},
+    context::Context,
+    nn::{Activation, Embedding, KvCache, LayerNorm, Linear},
 };
 
 #[derive(Tree)]
@@ -31,7 +26,7 @@ struct Layer<T = Tensor> {
 
 #[derive(Tree)]
 struct Attention<T = Tensor> {
-    /// Queries, keys and values: `[width, 3, heads, d]`.
+    /// To queries, keys and values: `[3, heads, size]`.
     c_attn: Linear<T>,
     c_proj: Linear<T>,
     scale: f64,
@@ -45,50 +40,38 @@ struct Mlp<T = Tensor> {
 }
 
 impl Gpt2 {
-    pub fn new(config: &Config, options: Gpt2Options, init: Init) -> Self {
+    pub fn new(config: &Config, options: Gpt2Options) -> Self {
         let &Config { width, hidden, kv_heads: heads, head_dim, activation, .. } = config;
-        let norm = || LayerNorm::new(width, config.epsilon, init);
+        let norm = || LayerNorm::new(width, config.epsilon);
+        let linear = |inputs: &[usize], outputs: &[usize]| Linear::with_shapes(inputs, outputs).transposed();
         let scale = if options.scale_by_head_dim { (head_dim as f64).powf(-0.5) } else { 1.0 };
-        // Each layer adds to the hidden state twice, and all together start as large as one would.
-        let shrunk = |linear: Linear| Linear {
-            weight: linear.weight * (2.0 * config.layers as f64).powf(-0.5),
-            ..linear
-        };
         let layer = |number: usize| Layer {
             ln_1: norm(),
             attn: Attention {
-                c_attn: Linear::transposed(&[width], &[3, heads, head_dim], init),
-                c_proj: shrunk(Linear::transposed(&[heads, head_dim], &[width], init)),
+                c_attn: linear(&[width], &[3, heads, head_dim]),
+                c_proj: linear(&[heads, head_dim], &[width]),
                 scale: if options.scale_by_layer { scale / number as f64 } else { scale },
             },
             ln_2: norm(),
-            mlp: Mlp {
-                c_fc: Linear::transposed(&[width], &[hidden], init),
-                c_proj: shrunk(Linear::transposed(&[hidden], &[width], init)),
-                activation,
-            },
+            mlp: Mlp { c_fc: linear(&[width], &[hidden]), c_proj: linear(&[hidden], &[width]), activation },
         };
         Gpt2 {
-            wte: Embedding::new(config.vocab, width, init),
-            wpe: Embedding::new(config.context, width, init),
+            wte: Embedding::new(config.vocab, width),
+            wpe: Embedding::new(config.context, width),
             h: (1..=config.layers).map(layer).collect(),
             ln_f: norm(),
         }
     }
 
     /// The last hidden state `[batch, t, width]` of `ids [batch, t]`.
-    pub fn forward(
-        &self,
-        ids: Tensor,
-        positions: Tensor,
-        history: &mut History,
-        dropout: &mut Dropout,
-    ) -> Tensor {
-        let mut x = dropout.forward(self.wte.forward(ids) + self.wpe.forward(positions));
-        for (index, layer) in self.h.iter().enumerate() {
-            in_layer(index, || {
-                x += dropout.forward(layer.attn.forward(layer.ln_1.forward(x), history, index));
-                x += dropout.forward(layer.mlp.forward(layer.ln_2.forward(x)));
+    pub fn forward(&self, ids: Tensor, context: &mut Context) -> Tensor {
+        let mut x = context.dropout.forward(self.wte.forward(ids) + self.wpe.forward(context.positions));
+        let options = context.options;
+        for (index, Layer { ln_1, attn, ln_2, mlp }) in self.h.iter().enumerate() {
+            x = context.in_layer(index, x, |x, cache, dropout| {
+                let x = x + dropout.forward(attn.forward(ln_1.forward(x), cache, options));
+                x + dropout
+                    .forward(mlp.c_proj.forward(mlp.activation.forward(mlp.c_fc.forward(ln_2.forward(x)))))
             });
         }
         self.ln_f.forward(x)
@@ -96,20 +79,9 @@ impl Gpt2 {
 }
 
 impl Attention {
-    fn forward(&self, x: Tensor, history: &mut History, layer: usize) -> Tensor {
-        // Three products of parts of the weight let each result go straight to its own place.
-        let [q, k, v] = [0, 1, 2].map(|part: usize| {
-            let weight = self.c_attn.weight.narrow(1, part, 1).squeeze(1);
-            let bias = self.c_attn.bias.map(|bias| bias.narrow(0, part, 1).squeeze(0));
-            Linear { weight, bias }.forward("btw,wkd->btkd", x)
-        });
-        let mixed = history.attend(layer, [q.unsqueeze(3), k, v], self.scale).squeeze(3);
-        self.c_proj.forward("btkd,kdw->btw", mixed)
-    }
-}
-
-impl Mlp {
-    fn forward(&self, x: Tensor) -> Tensor {
-        self.c_proj.forward("bth,hw->btw", self.activation.forward(self.c_fc.forward("btw,wh->bth", x)))
+    fn forward(&self, x: Tensor, cache: Option<(&mut KvCache, Dim)>, options: AttentionOptions) -> Tensor {
+        let [q, k, v] = [0, 1, 2].map(|part| self.c_attn.part(part).forward(x).transpose(1, 2));
+        let [k, v] = cache.map_or([k, v], |(cache, past)| cache.append(past, [k, v]));
+        self.c_proj.forward(q.attention(k, v, options.scale(self.scale)).transpose(1, 2))
     }
 }

@@ -1,18 +1,13 @@
 //! The Llama family: Llama, Mixtral, Qwen2 and Qwen3.
-//!
-//! In equations, `b` is the batch, `t` the token, `w` the width, `k` the key-value head, `g` the query head
-//! within its group, `d` the element of a head, and `h` the MLP's hidden dimension.
+
+use std::f64::consts::TAU;
 
 use shardstep::{Tensor, Tree};
 
 use crate::{
-    Config,
-    config::{Activation, LlamaOptions, Rope},
-    dropout::Dropout,
-    experts::Mixture,
-    history::History,
-    layers::{Embedding, Init, Linear, RmsNorm, in_layer},
-    rotary::Rotary,
+    config::{Config, LlamaOptions, Rope, RopeScaling},
+    context::Context,
+    nn::{Attention, Embedding, Experts, GatedMlp, Linear, RmsNorm, Rotary},
 };
 
 #[derive(Tree)]
@@ -30,111 +25,76 @@ struct Layer<T = Tensor> {
     self_attn: Attention<T>,
     post_attention_layernorm: RmsNorm<T>,
     /// It has one of these two.
-    mlp: Option<Mlp<T>>,
-    block_sparse_moe: Option<Mixture<T>>,
-}
-
-#[derive(Tree)]
-struct Attention<T = Tensor> {
-    q_proj: Linear<T>,
-    k_proj: Linear<T>,
-    v_proj: Linear<T>,
-    o_proj: Linear<T>,
-    q_norm: Option<RmsNorm<T>>,
-    k_norm: Option<RmsNorm<T>>,
-    scale: f64,
-}
-
-#[derive(Tree)]
-struct Mlp<T = Tensor> {
-    gate_proj: Linear<T>,
-    up_proj: Linear<T>,
-    down_proj: Linear<T>,
-    activation: Activation,
+    mlp: Option<GatedMlp<T>>,
+    block_sparse_moe: Option<Experts<T>>,
 }
 
 impl Llama {
-    pub fn new(config: &Config, options: LlamaOptions, init: Init) -> Self {
-        let norm = || RmsNorm::new(config.width, config.epsilon, init);
-        let layer = |_| Layer {
-            input_layernorm: norm(),
-            self_attn: Attention::new(config, options, init),
-            post_attention_layernorm: norm(),
-            mlp: options.routing.is_none().then(|| Mlp::new(config, options.mlp_bias, init)),
-            block_sparse_moe: options.routing.map(|routing| Mixture::new(config, routing, init)),
+    pub fn new(config: &Config, options: LlamaOptions) -> Self {
+        let &Config { width, hidden, head_dim, activation, .. } = config;
+        let norm = |width| RmsNorm::new(width, config.epsilon);
+        let layer = |_| {
+            let mut layer = Layer {
+                input_layernorm: norm(width),
+                self_attn: Attention::new(width, config.kv_heads, config.group, head_dim),
+                post_attention_layernorm: norm(width),
+                mlp: options.routing.is_none().then(|| GatedMlp::new(width, hidden, activation)),
+                block_sparse_moe: options.routing.map(|routing| {
+                    let mut experts =
+                        Experts::new(width, hidden, routing.experts, routing.chosen, activation);
+                    experts.jitter = routing.jitter;
+                    experts
+                }),
+            };
+            layer.self_attn.q_norm = options.qk_norm.then(|| norm(head_dim));
+            layer.self_attn.k_norm = options.qk_norm.then(|| norm(head_dim));
+            layer.visit(|path, linear: &mut Linear| {
+                let has_bias = match path {
+                    "self_attn.o_proj" => options.output_bias,
+                    _ if path.starts_with("self_attn") => options.qkv_bias,
+                    _ => options.mlp_bias,
+                };
+                linear.bias = linear.bias.filter(|_| has_bias);
+            });
+            layer
         };
-        Llama {
-            embed_tokens: Embedding::new(config.vocab, config.width, init).padded(options.padding_id),
-            layers: (0..config.layers).map(layer).collect(),
-            norm: norm(),
-            rope: options.rope,
-            head_dim: config.head_dim,
-        }
+        let mut embed_tokens = Embedding::new(config.vocab, width);
+        embed_tokens.padding_id = options.padding_id;
+        let layers = (0..config.layers).map(layer).collect();
+        Llama { embed_tokens, layers, norm: norm(width), rope: options.rope, head_dim }
     }
 
     /// The last hidden state `[batch, t, width]` of `ids [batch, t]`.
-    pub fn forward(
-        &self,
-        ids: Tensor,
-        positions: Tensor,
-        history: &mut History,
-        dropout: &mut Dropout,
-    ) -> Tensor {
-        let mut x = dropout.forward(self.embed_tokens.forward(ids));
-        let rotary = Rotary::new(self.rope, self.head_dim, positions, x.dtype());
+    pub fn forward(&self, ids: Tensor, context: &mut Context) -> Tensor {
+        let mut x = context.dropout.forward(self.embed_tokens.forward(ids));
+        let (rotary, options) =
+            (Rotary::new(self.frequencies(), context.positions, x.dtype()), context.options);
         for (index, layer) in self.layers.iter().enumerate() {
-            in_layer(index, || {
+            x = context.in_layer(index, x, |mut x, cache, dropout| {
                 let normed = layer.input_layernorm.forward(x);
-                x += dropout.forward(layer.self_attn.forward(normed, &rotary, history, index));
+                x += dropout.forward(layer.self_attn.forward(normed, Some(&rotary), cache, options));
                 let normed = layer.post_attention_layernorm.forward(x);
                 layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
-                if let Some(moe) = &layer.block_sparse_moe {
-                    let answer = moe.forward(normed, dropout);
+                if let Some(experts) = &layer.block_sparse_moe {
+                    let answer = experts.forward(normed, dropout);
                     x += dropout.forward(answer);
                 }
+                x
             });
         }
         self.norm.forward(x)
     }
-}
 
-impl Attention {
-    fn new(config: &Config, options: LlamaOptions, init: Init) -> Self {
-        let &Config { width, kv_heads, group, head_dim, epsilon, .. } = config;
-        let (queries, keys) = ([kv_heads, group, head_dim], [kv_heads, head_dim]);
-        let norm = || options.qk_norm.then(|| RmsNorm::new(head_dim, epsilon, init));
-        Attention {
-            q_proj: Linear::new(&queries, &[width], options.qkv_bias, init),
-            k_proj: Linear::new(&keys, &[width], options.qkv_bias, init),
-            v_proj: Linear::new(&keys, &[width], options.qkv_bias, init),
-            o_proj: Linear::new(&[width], &queries, options.output_bias, init),
-            q_norm: norm(),
-            k_norm: norm(),
-            scale: (head_dim as f64).powf(-0.5),
+    fn frequencies(&self) -> Tensor {
+        let plain = Rotary::frequencies(self.head_dim, self.rope.theta);
+        match self.rope.scaling {
+            RopeScaling::None => plain,
+            RopeScaling::Linear { factor } => plain / factor,
+            RopeScaling::Llama3 { factor, low, high, original_context } => {
+                let turns = plain * (original_context / TAU);
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                (1.0 - kept) * plain / factor + kept * plain
+            }
         }
-    }
-
-    fn forward(&self, x: Tensor, rotary: &Rotary, history: &mut History, layer: usize) -> Tensor {
-        let normed = |x, norm: &Option<RmsNorm>| norm.as_ref().map_or(x, |norm| norm.forward(x));
-        let q = rotary.forward(normed(self.q_proj.forward("btw,kgdw->btkgd", x), &self.q_norm));
-        let k = rotary.forward(normed(self.k_proj.forward("btw,kdw->btkd", x), &self.k_norm));
-        let v = self.v_proj.forward("btw,kdw->btkd", x);
-        self.o_proj.forward("btkgd,wkgd->btw", history.attend(layer, [q, k, v], self.scale))
-    }
-}
-
-impl Mlp {
-    fn new(&Config { width, hidden, activation, .. }: &Config, bias: bool, init: Init) -> Self {
-        Mlp {
-            gate_proj: Linear::new(&[hidden], &[width], bias, init),
-            up_proj: Linear::new(&[hidden], &[width], bias, init),
-            down_proj: Linear::new(&[width], &[hidden], bias, init),
-            activation,
-        }
-    }
-
-    fn forward(&self, x: Tensor) -> Tensor {
-        let gate = self.activation.forward(self.gate_proj.forward("btw,hw->bth", x));
-        self.down_proj.forward("bth,wh->btw", gate * self.up_proj.forward("btw,hw->bth", x))
     }
 }

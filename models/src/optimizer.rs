@@ -2,6 +2,8 @@
 
 use shardstep::{__private::error, DType, Result, Tensor, Tree, scope};
 
+use crate::nn::BatchNorm;
+
 /// How gradients change parameters. By default nothing decays, and nothing is clipped or frozen.
 ///
 /// Both rules are PyTorch's. [`start`](Optimizer::start) makes the state that then does the updates.
@@ -92,7 +94,7 @@ impl Optimizer {
 
     /// The state before the first update. In a step, it lies as the `parameters` that are the step's arguments do.
     ///
-    /// Integers and bools are frozen. Half floats are refused, as small updates would be lost in them.
+    /// Integers, bools and a batch norm's running statistics are frozen. Half floats are refused, as small updates would be lost in them.
     #[track_caller]
     pub fn start<P: Tree>(&self, parameters: &P) -> Result<OptimizerState<P>> {
         self.settings.check()?;
@@ -127,7 +129,13 @@ impl Optimizer {
             let lists = patterns.iter().map(|pattern| parameters.matching_paths(pattern));
             Ok(lists.collect::<Result<Vec<_>>>()?.concat())
         };
-        let (frozen, undecayed) = (matching(&self.frozen)?, matching(&self.undecayed)?);
+        let (mut frozen, undecayed) = (matching(&self.frozen)?, matching(&self.undecayed)?);
+        parameters.map_tensors(|_, tensor| tensor).visit(|path, _: &mut BatchNorm| {
+            frozen.extend(
+                ["mean", "var"]
+                    .map(|name| format!("{path}.running_{name}").trim_start_matches('.').to_owned()),
+            );
+        });
         let role = |(path, parameter): (String, Tensor)| match parameter.dtype() {
             dtype if !dtype.is_float() || frozen.contains(&path) => Ok(Role::Frozen),
             dtype @ (DType::F16 | DType::BF16) => {

@@ -2,7 +2,7 @@
 
 use shardstep::{Create, Data, Job, Pipeline};
 
-use crate::{Config, Result, config::Family};
+use crate::config::{Config, Family};
 
 /// The axis that splits the prompts.
 const DATA_AXIS: &str = "dp";
@@ -10,13 +10,11 @@ const DATA_AXIS: &str = "dp";
 const FULL_AXIS: &str = "fsdp";
 /// The axis that splits the weights.
 const TENSOR_AXIS: &str = "tp";
-/// The axis that splits the experts, and a training batch for all other layers.
+/// The axis that splits the experts.
 const EXPERT_AXIS: &str = "ep";
 
 /// The axis that splits the layers.
-pub(crate) const STAGE_AXIS: &str = "pp";
-/// The axis that splits the tokens of a training batch's rows.
-pub(crate) const CONTEXT_AXIS: &str = "cp";
+const STAGE_AXIS: &str = "pp";
 
 /// A pattern of paths, and a dimension of the tensors that it matches.
 type Split = (&'static str, usize);
@@ -56,35 +54,21 @@ const MLP_WIDTHS: &[Split] = &[("*.gate_proj.weight", 1), ("*.up_proj.weight", 1
 const EXPERT_WIDTHS: &[Split] =
     &[("*.experts.w1.weight", 2), ("*.experts.w2.weight", 1), ("*.experts.w3.weight", 2)];
 
-/// Refuses a mesh with an axis that splits nothing, as its ranks would only repeat each other's work.
-/// Without the `config`, it finds only what no model could use.
-pub fn check_mesh(job: &Job, config: Option<&Config>, trains: bool) -> Result {
-    let has_meaning = |name: &str| {
-        [DATA_AXIS, FULL_AXIS, TENSOR_AXIS, STAGE_AXIS].contains(&name)
-            || (name == CONTEXT_AXIS && trains)
-            || (name == EXPERT_AXIS && config.is_none_or(|config| config.routing().is_some()))
-    };
-    match job.axes().into_iter().find(|(name, _)| !has_meaning(name)) {
-        Some((name, _)) => Err(format!(
-            "the mesh has the axis `{name}`, but only {DATA_AXIS}, {FULL_AXIS}, {TENSOR_AXIS}, {STAGE_AXIS}, in training {CONTEXT_AXIS} and, for a model with experts, {EXPERT_AXIS} have a meaning; with --memory-limit, the planner uses any"
-        )
-        .into()),
-        None => Ok(()),
-    }
-}
-
 /// The pipeline, if the mesh has its axis.
 pub(crate) fn pipeline(job: &Job) -> Option<Pipeline> {
     job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS))
 }
 
-/// The axes of the mesh that split a batch, the outer one first.
-pub(crate) fn batch_axes(job: &Job) -> Vec<&'static str> {
-    [DATA_AXIS, FULL_AXIS, EXPERT_AXIS].into_iter().filter(|axis| job.axis_size(axis).is_some()).collect()
+impl Config {
+    /// Splits the weights of a [`Model`](crate::model::Model) of this config, and those of any copies of it in the same tree,
+    /// such as an optimizer's, by the names of the job's mesh axes. `tp` splits heads, MLPs and the vocabulary, `fsdp` the
+    /// width, and `ep` the experts. Other axes split nothing.
+    pub fn shard<'a, D: Data>(&self, job: &Job, model: Create<'a, D>) -> Create<'a, D> {
+        weights(job, self, model)
+    }
 }
 
-/// Splits the weights of a model, and those of any copies of it in the same tree.
-pub(crate) fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
+fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
     let (mlp, mlp_widths) =
         if config.routing().is_some() { (EXPERTS, EXPERT_WIDTHS) } else { (MLP, MLP_WIDTHS) };
     let heads = if splits_kv_heads(job, config) { BY_KV_HEAD } else { WITHIN_GROUPS };

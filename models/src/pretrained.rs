@@ -1,113 +1,141 @@
-//! Loading a model's weights from a checkpoint.
+//! A model in its folder: its config, its weights and its tokenizer.
 
-use std::{cell::RefCell, collections::BTreeSet, path::Path};
+use std::{
+    cell::RefCell,
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
-use shardstep::{Array, Checkpoint, Create, DType, Job, Plan};
+use shardstep::{Array, Checkpoint, Create, DType, Job};
 
 use crate::{
-    Config, Model, Result, Workload, config::declared_dtype, export::by_expert, hub, placement, progress,
-    trained, tying,
+    Result,
+    config::{Config, declared_dtype, end_ids},
+    export::by_expert,
+    hub::{self, Files},
+    model::Model,
+    progress,
+    tokenizer::Tokenizer,
+    tying,
 };
 
 /// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
 const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", tying::HEAD];
+/// Lies in the folder of a run whose latest checkpoint is newer than its exported model.
+const OUTDATED: &str = "model.outdated";
+/// Begins the name of each of the model's weights in a checkpoint of `shardstep train`.
+const IN_RUN: &str = "model.";
+/// The same for all but the head, where the run is of version 1.
+const IN_OLD_RUN: &str = "model.decoder.";
 
-/// A model with its weights, split over a job's mesh.
-pub struct Loaded {
-    /// What steps take.
-    pub model: Model<Array>,
-    /// The size of this rank's shards.
-    pub bytes: u64,
-    /// The plan that placed the weights, if one did.
-    pub plan: Option<Plan>,
+/// A language model as Hugging Face's libraries or `shardstep train` store it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pretrained {
+    /// What a model that is loaded from it will be.
+    pub config: Config,
+    /// Has its `config.json` and its tokenizer.
+    pub folder: PathBuf,
+    /// Has its weights. It is the same folder unless you change it.
+    pub weights: PathBuf,
 }
 
-impl Model {
-    /// Loads the checkpoint in `folder` as `dtype`, or else in the type that its config gives, or that of its largest tensor.
-    /// The weights lie as the names of the mesh axes say or, with a memory limit or a pipeline, as the plan for `work` does.
-    pub fn load(
-        job: &Job,
-        config: Config,
-        folder: &Path,
-        dtype: Option<DType>,
-        work: Option<Workload>,
-    ) -> Result<Loaded> {
-        let weights = Weights::open(folder)?;
-        let dtype = if dtype.is_some() { dtype } else { declared_dtype(folder)? };
-        let dtype = dtype.or(weights.main_dtype()).unwrap_or(DType::F32);
-        let plan =
-            work.filter(|work| work.needs_plan(job)).map(|work| work.plan(job, config, dtype)).transpose()?;
-        let model = job.create(|| Model::new(config, dtype));
-        let model = match &plan {
-            Some(plan) => model.follow(plan, "model"),
-            None => placement::weights(job, &config, model),
-        };
-        let (model, bytes) = weights.fill(job, &config, model)?;
-        Ok(Loaded { model, bytes, plan })
-    }
-}
-
-/// The stored weights of a Hugging Face model.
-pub(crate) struct Weights<'a> {
-    folder: &'a Path,
-    checkpoint: Checkpoint,
-}
-
-impl<'a> Weights<'a> {
-    pub fn open(folder: &'a Path) -> Result<Self> {
-        // This words a missing or damaged index in Hugging Face's terms.
-        if !trained::is_checkpoint(folder) {
-            hub::weight_files(folder)?;
+impl Pretrained {
+    /// The `model` in a folder or with a name on the Hugging Face hub, which is downloaded unless it is cached.
+    /// All ranks call this together.
+    pub fn open(job: &Job, model: impl AsRef<Path>) -> Result<Self> {
+        let folder = hub::download(job, model, Files::Weights)?;
+        if folder.join(OUTDATED).exists() {
+            let folder = folder.display();
+            return Err(format!(
+                "the run in {folder} went on after its model was exported; open its latest checkpoint"
+            )
+            .into());
         }
-        Ok(Weights { folder, checkpoint: Checkpoint::open(folder)? })
+        let config = job.slowly(|| Config::read(&folder))?;
+        job.agree("the model's config", &config)?;
+        Ok(Pretrained::new(folder, config))
     }
 
-    /// The type of the largest weight, if that is a float.
-    fn main_dtype(&self) -> Option<DType> {
-        let size = |name: &&str| self.checkpoint.shape(name).map(|shape| shape.iter().product::<usize>());
-        let largest = self.checkpoint.names().filter(|name| name.ends_with(".weight")).max_by_key(size)?;
-        self.checkpoint.dtype(largest).filter(|dtype| dtype.is_float())
+    /// The model in `folder`, as a `config` that you have read or changed describes it.
+    pub fn new(folder: impl Into<PathBuf>, config: Config) -> Self {
+        let folder = folder.into();
+        Pretrained { config, weights: folder.clone(), folder }
     }
 
-    /// Fills `model`, which must have a place for every weight. Also gives the size of this rank's shards.
-    pub fn fill(
-        &self,
-        job: &Job,
-        config: &Config,
-        model: Create<'static, Model<Array>>,
-    ) -> Result<(Model<Array>, u64)> {
-        let of_run = trained::weight_names(&self.checkpoint);
-        let stored = of_run.clone().unwrap_or_else(|| self.checkpoint.names().collect());
+    /// The type that its config gives, or else that of its largest weight, or else `f32`.
+    pub fn dtype(&self) -> Result<DType> {
+        let of_largest = || {
+            let file = Checkpoint::open(&self.weights).ok()?;
+            let size = |name: &&str| file.shape(name).map(|shape| shape.iter().product::<usize>());
+            let largest = file.names().filter(|name| name.ends_with(".weight")).max_by_key(size)?;
+            file.dtype(largest).filter(|dtype| dtype.is_float())
+        };
+        Ok(declared_dtype(&self.weights)?.or_else(of_largest).unwrap_or(DType::F32))
+    }
+
+    /// Its tokenizer, which is an error if it has none.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(Tokenizer::read(&self.folder)?
+            .ok_or_else(|| format!("{} has no tokenizer.json", self.folder.display()))?)
+    }
+
+    /// The ids that end a text: those of its `generation_config.json`, or else those of its `config.json`.
+    pub fn end_ids(&self) -> Result<Vec<u32>> {
+        end_ids(&self.folder)
+    }
+
+    /// Its weights as `dtype`, split as [`Config::shard`] splits them. Each rank reads only its own shards.
+    /// All ranks call this together.
+    pub fn load(&self, job: &Job, dtype: DType) -> Result<Model<Array>> {
+        self.fill(job, self.config.shard(job, job.create(|| Model::new(self.config, dtype))))
+    }
+
+    /// The same into a `model` that you have placed yourself, which must have a place for every stored weight.
+    pub fn fill(&self, job: &Job, model: Create<'static, Model<Array>>) -> Result<Model<Array>> {
+        // This words a missing or damaged index in Hugging Face's terms.
+        if !self.weights.join("checkpoint.json").exists() {
+            hub::weight_files(&self.weights)?;
+        }
+        let file = Checkpoint::open(&self.weights)?;
+        let is_of_run = file.note().is_some();
+        let stored = BTreeSet::from_iter(file.names().filter(|name| !is_of_run || name.starts_with(IN_RUN)));
         let unused = RefCell::new(stored.clone());
-        let experts = config.routing().map_or(0, |routing| routing.experts);
         let rename = |path: &str| {
-            let name = by_expert(tied_name(stored_name(path, &stored), config, &stored));
-            let name = if of_run.is_some() { trained::stored_name(path) } else { name };
-            let count = if name.contains("{}") { experts } else { 1 };
+            let name = match is_of_run {
+                true => name_in_run(path, &stored),
+                false => by_expert(tied_name(stored_name(path, &stored), &self.config, &stored)),
+            };
+            let count = self.config.experts().filter(|_| name.contains("{}")).unwrap_or(1);
             for expert in 0..count {
                 unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string()));
             }
             name
         };
-        let (mut bar, mut bytes) = (None, 0);
+        let mut bar = None;
         let report = |done, total| {
-            bytes = total;
             if job.rank() == 0 {
                 bar.get_or_insert_with(|| progress::bytes("loading", total)).set_position(done);
             }
         };
-        let model = model.rename(rename).progress(report).load(self.folder)?;
+        let model = model.rename(rename).progress(report).load(&self.weights)?;
         match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
             Some(name) => {
-                let folder = self.folder.display();
+                let folder = self.weights.display();
                 Err(format!(
                     "the weights in {folder} do not match its config.json, which has no place for `{name}`"
                 )
                 .into())
             }
-            None => Ok((model, bytes)),
+            None => Ok(model),
         }
     }
+}
+
+fn name_in_run(path: &str, stored: &BTreeSet<&str>) -> String {
+    Some(format!("{IN_OLD_RUN}{path}"))
+        .filter(|old| stored.contains(&**old))
+        .unwrap_or_else(|| format!("{IN_RUN}{path}"))
 }
 
 /// A tied embedding may be stored only as the head.
@@ -117,8 +145,7 @@ fn tied_name<'a>(name: &'a str, config: &Config, stored: &BTreeSet<&str>) -> &'a
 }
 
 /// A checkpoint that was saved without its head lacks the first part of each name.
-fn stored_name<'a>(path: &'a str, stored: &BTreeSet<&str>) -> &'a str {
-    let full = path.strip_prefix("decoder.").unwrap_or(path);
+fn stored_name<'a>(full: &'a str, stored: &BTreeSet<&str>) -> &'a str {
     let short = full.strip_prefix("transformer.").or_else(|| full.strip_prefix("model."));
     short.filter(|short| !stored.contains(full) && stored.contains(short)).unwrap_or(full)
 }

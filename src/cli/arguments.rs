@@ -3,9 +3,10 @@
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
+use shardstep::models::{Config, Files, Generator, Pretrained, Result};
 use shardstep::{Check, Job, Launch, Links};
 use shardstep_device::Properties;
-use shardstep_models::{Config, Result, Wanted, check_mesh};
+use shardstep_training::check_mesh;
 
 use super::model::ModelFolders;
 
@@ -59,15 +60,21 @@ impl Common {
         Ok(launch.links(links.clone().unwrap_or_default()).run(work)?)
     }
 
-    /// The model's folders, and the config that all ranks agree on.
-    pub fn find_model(&self, job: &Job, wanted: Wanted, trains: bool) -> Result<(ModelFolders, Config)> {
+    /// The model, with the config that all ranks agree on.
+    pub fn find_model(&self, job: &Job, wanted: Files, trains: bool) -> Result<Pretrained> {
         self.check_mesh(job, None, trains)?;
         let found = ModelFolders::find(job, &self.model, wanted)?;
-        let read = if wanted == Wanted::Weights { Config::read } else { Config::declared };
+        let read = if wanted == Files::Tokenizer { Config::declared } else { Config::read };
         let config = job.slowly(|| read(&found.folder))?;
         self.check_mesh(job, Some(&config), trains)?;
         job.agree("the model's config", &config)?;
-        Ok((found, config))
+        let mut model = Pretrained::new(found.folder, config);
+        model.weights = found.weights;
+        Ok(model)
+    }
+
+    pub fn generator<'a>(&self, job: &'a Job) -> Generator<'a> {
+        self.memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit)
     }
 
     /// Refuses an axis without a meaning, unless the planner is to give it one. Most mistakes show without the

@@ -4,10 +4,10 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::Args;
 use serde::Serialize;
+use shardstep::models::Result;
 use shardstep::{Device, Job, Launch, Tensor, ndarray::Array1};
 use shardstep_collectives::find_nccl;
 use shardstep_device::{Compiler, Error, Found, Properties, find_cublas, find_cudnn, find_driver, gpu_count};
-use shardstep_models::Result;
 
 use super::{arguments::Running, output::print};
 

@@ -3,13 +3,13 @@
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgMatches, Args, ValueEnum, error::ErrorKind, parser::ValueSource};
+use shardstep::models::{Files, Result};
 use shardstep::{DType, Job, Plan};
-use shardstep_models::{Config, Result, Sampling, Training, Wanted, Workload, locate, stored_dtype};
+use shardstep_training::Training;
 
 use super::{
     arguments::{Common, Ranks},
     generate,
-    model::ModelFolders,
     output::print,
     train::{self, Recipe},
 };
@@ -81,10 +81,8 @@ impl Explain {
 
     fn plan(&self, job: &Job) -> Result<Plan> {
         let trains = matches!(self.work, Work::Train);
-        self.common.check_mesh(job, None, trains)?;
-        let folder = ModelFolders::latest(&locate(&self.common.model, None, Wanted::Config)?.folder)?.folder;
-        let config = Config::read(&folder)?;
-        self.common.check_mesh(job, Some(&config), trains)?;
+        let model = self.common.find_model(job, Files::Config, trains)?;
+        let config = model.config;
         let (rows, length) = match self.work {
             Work::Decode => (1, DEFAULT_LENGTH),
             Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
@@ -102,9 +100,7 @@ impl Explain {
             let work = self.recipe.training(job, &self.common, (rows, length), 1, false)?;
             return Training { dtype, ..work }.plan(job, config);
         }
-        let dtype = self.common.dtype().map_or_else(|| stored_dtype(&folder), Ok)?;
-        let memory_limit = self.common.memory_limit;
-        Workload { rows, capacity: length, sampling: Sampling::default(), memory_limit }
-            .plan(job, config, dtype)
+        let dtype = self.common.dtype().map_or_else(|| model.dtype(), Ok)?;
+        self.common.generator(job).plan(config, dtype, rows, length)
     }
 }

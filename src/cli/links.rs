@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use shardstep_models::Result;
+use shardstep::models::Result;
 
 use super::{
     arguments::{Ranks, Running},

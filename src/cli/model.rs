@@ -6,7 +6,8 @@ use std::{
 };
 
 use shardstep::Job;
-use shardstep_models::{CONFIG, Result, Wanted, cached_snapshots, exported_names, locate};
+use shardstep::models::{Files, Pretrained, Result, cached_snapshots, download};
+use shardstep_training::CONFIG;
 
 use super::{sharing::from_first_rank, train::contents};
 
@@ -22,15 +23,12 @@ pub struct ModelFolders {
 }
 
 impl ModelFolders {
-    /// Rank 0 downloads, and the others take the same commit from the cache.
-    pub fn find(job: &Job, model: &str, wanted: Wanted) -> Result<Self> {
-        match from_first_rank(job, || Ok(locate(model, None, wanted)?.commit))? {
-            Some(commit) => Self::of(&job.slowly(|| locate(model, Some(&commit), wanted))?.folder),
-            // A run that is under way may add a checkpoint at any time, so one rank chooses.
-            None => match from_first_rank(job, || Ok(contents::unexported_step(model.as_ref())))? {
-                Some(step) => Self::of(&contents::checkpoint(model.as_ref(), step)),
-                None => Self::of(model.as_ref()),
-            },
+    pub fn find(job: &Job, model: &str, wanted: Files) -> Result<Self> {
+        let folder = download(job, model, wanted)?;
+        // A run that is under way may add a checkpoint at any time, so one rank chooses.
+        match from_first_rank(job, || Ok(contents::unexported_step(&folder)))? {
+            Some(step) => Self::of(&contents::checkpoint(&folder, step)),
+            None => Self::of(&folder),
         }
     }
 
@@ -70,5 +68,5 @@ pub fn files(model: &str) -> Vec<PathBuf> {
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let present = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let weights = present.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
-    exported_names().chain(INDEXES).map(|name| folder.join(name)).chain(weights).collect()
+    Pretrained::FILES.iter().copied().chain(INDEXES).map(|name| folder.join(name)).chain(weights).collect()
 }

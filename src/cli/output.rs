@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
-use shardstep_models::Result;
+use shardstep::models::Result;
 
 /// The error when the reader has left, as `head` does. It ends the job, but needs no report.
 pub const READER_LEFT: &str = "standard output was closed";

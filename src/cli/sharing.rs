@@ -2,7 +2,7 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 use shardstep::Job;
-use shardstep_models::Result;
+use shardstep::models::Result;
 
 /// Does `work` on rank 0, and gives every rank its value or its error.
 pub fn from_first_rank<T: Serialize + DeserializeOwned>(

@@ -1,15 +1,19 @@
 //! The traced functions of training, and their plan from shapes alone.
 
-use shardstep::{DType, Dim, Job, Output, Params, Plan, Step, Tensor, Tree, scan};
-
-use crate::{
-    Config, Model, Optimizer, OptimizerState, Result, Schedule,
-    dropout::Dropout,
-    history::History,
-    layers::LAYERS,
-    placement::{self, CONTEXT_AXIS, STAGE_AXIS},
+use shardstep::{DType, Dim, Job, Output, Params, Pipeline, Plan, Step, Tensor, Tree, scan};
+use shardstep_models::{
+    Optimizer, OptimizerState, Schedule,
+    models::{Config, Model},
+    nn::{Dropout, Embedding, Experts},
 };
 
+use crate::{
+    Result,
+    axes::{CONTEXT_AXIS, STAGE_AXIS, batch_axes},
+};
+
+/// Matches the scope of each of a model's layers.
+const LAYERS: &str = "layers.*";
 /// The target of a position that does not count.
 pub(super) const IGNORED: i64 = -100;
 /// A pipeline's program has a copy of the model's kernels for each micro-batch.
@@ -43,6 +47,8 @@ pub struct Training {
     pub schedule: Schedule,
     /// With a limit on each rank's bytes, the planner places the state. Without, the names of the mesh axes do.
     pub memory_limit: Option<usize>,
+    /// Whether the run began as version 1, and so must go on ignoring the config's padding id and jitter.
+    pub is_of_version_1: bool,
 }
 
 /// What changes in training.
@@ -93,7 +99,7 @@ impl Training {
         let state = job.create(|| self.new_state(config));
         let mut state = match self.memory_limit {
             Some(_) => state.unplaced()?,
-            None => placement::weights(job, &config, state).shapes()?,
+            None => config.shard(job, state).shapes()?,
         };
         let zeros = || Tensor::zeros([self.padded_rows(job), self.length], DType::I64);
         let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
@@ -131,7 +137,11 @@ impl Training {
     }
 
     pub(super) fn new_state(&self, config: Config) -> Result<State> {
-        let model = Model::new(config, DType::F32);
+        let mut model = Model::new(config, DType::F32);
+        if self.is_of_version_1 {
+            model.visit(|_, table: &mut Embedding| table.padding_id = None);
+            model.visit(|_, experts: &mut Experts| experts.jitter = 0.0);
+        }
         Ok(State { optimizer: self.optimizer.start(&model)?, model })
     }
 
@@ -154,14 +164,15 @@ impl Training {
 
     /// `step`, with its layers and its attention split where the mesh has axes for that.
     fn spread<P: Params, R: Output>(&self, job: &Job, step: Step<P, R>) -> Step<P, R> {
-        let pipeline = placement::pipeline(job).map(|pipeline| pipeline.interleave(self.interleave));
+        let pipeline =
+            job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS).interleave(self.interleave));
         let step = pipeline.into_iter().fold(step, Step::pipeline);
         if job.axis_size(CONTEXT_AXIS).is_some() { step.context_parallel(CONTEXT_AXIS) } else { step }
     }
 
     /// Under a memory limit, how the rows are split is left to the planner.
     fn batch_splits(&self, job: &Job) -> Vec<Split> {
-        let by_row = if self.memory_limit.is_some() { Vec::new() } else { placement::batch_axes(job) };
+        let by_row = if self.memory_limit.is_some() { Vec::new() } else { batch_axes(job) };
         by_row
             .into_iter()
             .map(|axis| (0, axis))
@@ -219,20 +230,23 @@ impl Training {
 
 /// How many ranks share the rows of a micro-batch.
 fn sharers(job: &Job) -> usize {
-    placement::batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product()
+    batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product()
 }
 
 fn add<P: Tree>(a: &P, b: &P) -> P {
-    let mut terms = b.named_tensors().into_iter();
-    a.map_tensors(|_, sum| terms.next().map_or(sum, |(_, term)| sum + term))
+    a.zip_tensors(b, |_, a, b| a + b)
 }
 
 impl Batch {
     /// The sum of the losses, with the batch laid out as `splits` say.
-    fn loss(&self, model: &Model, dtype: DType, splits: &[Split], mut dropout: Dropout) -> Tensor {
+    fn loss(&self, model: &Model, dtype: DType, splits: &[Split], dropout: Dropout) -> Tensor {
         let split = |x: Tensor| splits.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));
         let model = model.map_tensors(|_, weight| weight.cast(dtype));
-        let hidden = model.hidden(split(self.ids), History::Empty, &mut dropout);
-        model.head().logits(hidden).cross_entropy(split(self.targets), Some(IGNORED)).sum(..)
+        model
+            .pass(split(self.ids))
+            .dropout(dropout)
+            .logits()
+            .cross_entropy(split(self.targets), Some(IGNORED))
+            .sum(..)
     }
 }

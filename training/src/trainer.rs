@@ -1,16 +1,29 @@
 //! Training a language model, a batch at a time.
 
-mod data;
-mod step;
-
 use std::path::Path;
 
-pub use data::{Dataset, Order, Reading, Row, Rules};
-use shardstep::{Array, DType, Job, Plan, ndarray::Array2};
-pub use step::Training;
-use step::{Batch, Figures, IGNORED, LossStep, State, TrainingStep};
+use shardstep::{Array, Checkpoint, DType, Job, Plan, ndarray::Array2};
+use shardstep_models::models::{Config, Model, Pretrained};
 
-use crate::{Config, Model, Result, load::Weights};
+use crate::{
+    Result,
+    data::Row,
+    step::{Batch, Figures, IGNORED, LossStep, State, Training, TrainingStep},
+};
+
+/// The copies of the model in the state, by the start of their paths.
+const MODELS: [&str; 3] = ["model.", "optimizer.first.", "optimizer.second."];
+
+/// Whether the model in a checkpoint of training has a head apart from its embedding.
+pub fn has_head(checkpoint: &Checkpoint) -> bool {
+    checkpoint.shape("model.lm_head.weight").is_some()
+}
+
+/// The name in `checkpoint` of the state's tensor at `path`. Version 1 has `decoder` before all of a model but its head.
+fn stored_name(checkpoint: &Checkpoint, path: &str) -> String {
+    let old = MODELS.iter().find_map(|start| Some(format!("{start}decoder.{}", path.strip_prefix(start)?)));
+    old.filter(|old| checkpoint.shape(old).is_some()).unwrap_or_else(|| path.into())
+}
 
 /// Where the weights of a run come from.
 #[derive(Clone, Copy, Debug)]
@@ -67,11 +80,14 @@ impl<'a> Trainer<'a> {
         let whole = || job.create(|| work.new_state(config)).follow(plan, "state");
         let state = match origin {
             Origin::Scratch => whole().init(work.seed)?,
-            Origin::Checkpoint(folder) => whole().load(folder)?,
+            Origin::Checkpoint(folder) => {
+                let checkpoint = job.slowly(|| Checkpoint::open(folder))?;
+                whole().rename(|path| stored_name(&checkpoint, path)).load(folder)?
+            }
             Origin::Pretrained(folder) => {
                 let model = job.create(|| Model::new(config, DType::F32)).follow(plan, "state.model");
                 let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
-                let (model, _bytes) = Weights::open(folder)?.fill(job, &config, model)?;
+                let model = Pretrained::new(folder, config).fill(job, model)?;
                 State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
             }
         };
@@ -107,7 +123,7 @@ impl<'a> Trainer<'a> {
 
     /// Writes the weights to `folder` in Hugging Face's format. [`Companions`](crate::Companions) make them a model.
     pub fn export(&self, folder: &Path) -> Result {
-        self.state.model.export(self.job, folder)
+        self.state.model.save(self.job, folder)
     }
 
     /// A batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.

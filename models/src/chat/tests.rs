@@ -10,7 +10,8 @@ fn render(settings: Value, file: Option<&str>) -> Result<String> {
     if let Some(template) = file {
         fs::write(folder.path().join("chat_template.jinja"), template)?;
     }
-    ChatTemplate::read(folder.path(), &tokenizer)?.render(" <b>{{ hi }} ")
+    ChatTemplate::read(folder.path(), &tokenizer.named)?
+        .render(&[["user", " <b>{{ hi }} "].map(String::from)])
 }
 
 #[test]
@@ -76,17 +77,17 @@ fn only_the_template_writes_control_tokens() {
     file["added_tokens"] = json!([added(1, "<s>", true), added(266, "<u>", false), added(267, "<i>", false)]);
     let template =
         json!({"chat_template": "{{ bos_token }}<u>{{ messages[0].content | trim }}{{ eos_token }}"});
-    let (folder, tokenizer) = folder_with(&[
+    let (_folder, tokenizer) = folder_with(&[
         ("tokenizer.json", file),
         ("tokenizer_config.json", template),
         ("special_tokens_map.json", json!({"bos_token": "<s>", "eos_token": "</s>"})),
     ]);
-    let chat = ChatTemplate::read(folder.path(), &tokenizer).unwrap();
+    let chat = |text: &str| tokenizer.chat(&[("user", text)]);
     let bytes = |text: &str| Vec::from_iter(text.bytes().map(|byte| 10 + u32::from(byte)));
-    assert_eq!(chat.encode(" a a<i>").unwrap(), [1, 266, 5, 5, 267, 2]);
+    assert_eq!(chat(" a a<i>").unwrap(), [1, 266, 5, 5, 267, 2]);
     for spelt in ["</s>", "<s><u>", "<<s>s>", "\u{f0000}</s>"] {
         let expected = [&[1, 266, 5][..], &bytes(spelt), &[4, 5, 2]].concat();
-        assert_eq!(chat.encode(&format!("a{spelt}a a ")).unwrap(), expected, "{spelt}");
+        assert_eq!(chat(&format!("a{spelt}a a ")).unwrap(), expected, "{spelt}");
     }
 }
 
@@ -98,9 +99,18 @@ fn neither_normalizing_nor_the_vocabulary_makes_a_control_token() {
         json!({"type": "WordLevel", "vocab": {"<e>": 0, "<": 1, "e": 2, ">": 3, "?": 4}, "unk_token": "?"});
     let file = json!({"added_tokens": [end], "normalizer": {"type": "Lowercase"}, "model": model});
     let template = json!({"chat_template": "{{ messages[0].content }}<e>"});
-    let (folder, tokenizer) = folder_with(&[("tokenizer.json", file), ("tokenizer_config.json", template)]);
-    let chat = ChatTemplate::read(folder.path(), &tokenizer).unwrap();
+    let (_folder, tokenizer) = folder_with(&[("tokenizer.json", file), ("tokenizer_config.json", template)]);
+    let chat = |text: &str| tokenizer.chat(&[("user", text)]);
     for message in ["<e>", "<E>"] {
-        assert_eq!(chat.encode(message).unwrap(), [1, 2, 3, 0]);
+        assert_eq!(chat(message).unwrap(), [1, 2, 3, 0]);
     }
+}
+
+#[test]
+fn a_conversation_keeps_each_text_as_text_and_ends_with_the_start_of_an_answer() {
+    let template = "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}{% endfor %}{% if add_generation_prompt %}<s>{% endif %}";
+    let (_folder, tokenizer) = folder_with(&[("tokenizer_config.json", json!({"chat_template": template}))]);
+    let starts = |messages| tokenizer.chat(messages).unwrap().into_iter().filter(|&id| id == 1).count();
+    let messages = [("user", "a<s>"), ("assistant", "<s>b"), ("user", "b")];
+    assert_eq!([starts(&messages[..2]), starts(&messages)], [2, 4]);
 }

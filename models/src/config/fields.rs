@@ -4,7 +4,7 @@ use std::{fmt::Display, fs, io::ErrorKind, path::Path};
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::{Result, models::Error};
 
 /// The text of a file without its byte order mark, or `None` if there is no such file.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {

@@ -7,25 +7,25 @@ mod rope;
 mod tests;
 mod window;
 
-use std::path::Path;
+use std::{fmt, path::Path};
 
 pub(crate) use fields::{Fields, read_text};
 use serde_json::Value;
 use shardstep::{DType, Tree};
 
-use crate::{Result, hub, tying};
+use crate::{Result, hub, nn::Activation, tying};
 
 /// The sizes and options of a decoder-only transformer.
-// Hidden, or the public pages of `Tree` and its kin would list it.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Tree)]
 pub struct Config {
     /// The number of token ids.
     pub vocab: usize,
     /// The most tokens that a sequence may have.
     pub context: usize,
-    pub(crate) layers: usize,
-    pub(crate) width: usize,
+    /// The number of layers.
+    pub layers: usize,
+    /// The size of a hidden state.
+    pub width: usize,
     /// The width inside each MLP.
     pub(crate) hidden: usize,
     pub(crate) kv_heads: usize,
@@ -35,7 +35,7 @@ pub struct Config {
     pub(crate) epsilon: f64,
     pub(crate) activation: Activation,
     /// Whether the embedding is also the output head.
-    pub(crate) tied: bool,
+    pub tied: bool,
     /// The standard deviation of new, random weights.
     pub(crate) deviation: f64,
     pub(crate) family: Family,
@@ -101,14 +101,6 @@ pub(crate) enum RopeScaling {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Tree)]
-pub(crate) enum Activation {
-    Gelu,
-    GeluTanh,
-    Relu,
-    Silu,
-}
-
 impl Config {
     /// The architecture of the checkpoint in a folder. That is what its `config.json` declares, except that a stored
     /// head which differs from the embedding is not tied to it.
@@ -127,8 +119,8 @@ impl Config {
         parse::config(&fields)
     }
 
-    /// Refuses the options that are not implemented, and that change only training.
-    pub(crate) fn check_training(&self) -> Result {
+    /// Refuses the options that change only training, and that no pass honours.
+    pub fn check_training(&self) -> Result {
         if self.routing().is_some_and(|routing| routing.has_balancing_loss) {
             return Err(
                 "config.json: output_router_logits is true, which adds a loss that balances the experts; \
@@ -139,13 +131,9 @@ impl Config {
         Ok(())
     }
 
-    /// The sizes that decide the shapes of the weights, in words.
-    pub fn sizes(&self) -> String {
-        let &Config { vocab, layers, width, hidden, kv_heads, group, head_dim, .. } = self;
-        let heads = format!("{kv_heads} groups of {group} heads of {head_dim}");
-        let experts =
-            self.routing().map_or(String::new(), |routing| format!("{} experts and ", routing.experts));
-        format!("{layers} layers of width {width} and {hidden} with {experts}{heads}, and {vocab} ids")
+    /// How many experts each layer has, if it has any.
+    pub fn experts(&self) -> Option<usize> {
+        self.routing().map(|routing| routing.experts)
     }
 
     pub(crate) fn routing(&self) -> Option<Routing> {
@@ -153,9 +141,14 @@ impl Config {
     }
 }
 
-/// The type that `config.json` gives the weights; `f32` if it gives none.
-pub fn stored_dtype(folder: &Path) -> Result<DType> {
-    Ok(declared_dtype(folder)?.unwrap_or(DType::F32))
+/// The sizes that decide the shapes of the weights, in words.
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let &Config { vocab, layers, width, hidden, kv_heads, group, head_dim, .. } = self;
+        let heads = format!("{kv_heads} groups of {group} heads of {head_dim}");
+        let experts = self.experts().map_or(String::new(), |experts| format!("{experts} experts and "));
+        write!(f, "{layers} layers of width {width} and {hidden} with {experts}{heads}, and {vocab} ids")
+    }
 }
 
 /// The type that `config.json` gives the weights, if it does.
@@ -173,7 +166,7 @@ pub(crate) fn declared_dtype(folder: &Path) -> Result<Option<DType>> {
 }
 
 /// The ids that end a text: those of `generation_config.json`, or else those of `config.json`.
-pub fn end_ids(folder: &Path) -> Result<Vec<u32>> {
+pub(crate) fn end_ids(folder: &Path) -> Result<Vec<u32>> {
     let id = |value: &Value| u32::try_from(value.as_u64()?).ok();
     for file in ["generation_config.json", "config.json"] {
         if let Some(fields) = Fields::read(&folder.join(file))?

@@ -3,199 +3,90 @@
 mod planning;
 mod request;
 mod sampling;
+mod session;
 mod state;
 
-use std::time::{Duration, Instant};
+use shardstep::{Array, DType, Job, Plan};
 
-use planning::Decode;
-pub use planning::Workload;
-use request::Batch;
-pub use request::{Request, Stop};
-pub use sampling::Sampling;
-use shardstep::{
-    Array, Dim, Job, Plan, Size, Step, Tensor,
-    ndarray::{Array1, Array2},
+use self::{planning::Workload, sampling::Sampling, session::Session};
+pub use self::{
+    request::{Request, Stop},
+    session::{Event, Statistics},
 };
-use state::{Rows, State};
+use crate::{Result, config::Config, model::Model, pretrained::Pretrained};
 
-use crate::{Model, Result, placement};
-
-/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
-const CHUNK_TOKENS: usize = 4096;
-
-/// News of one prompt's continuation.
-#[derive(Clone, Copy, Debug)]
-pub struct Event {
-    /// The prompt's position in the request.
-    pub prompt: usize,
-    /// Its next token. There is none only if the request asks for none.
-    pub token: Option<u32>,
-    /// Why this is its last event, if it is.
-    pub stop: Option<Stop>,
-}
-
-/// Where the time of a request went.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Timing {
-    /// Reading the prompts, with the compilation of that step.
-    pub prefill: Duration,
-    /// The first decode step, with its compilation.
-    pub first_step: Option<Duration>,
-    /// All later decode steps.
-    pub later_steps: Duration,
-    /// The tokens that those gave.
-    pub later_tokens: usize,
-}
-
-type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
-
-/// A cache that is sized for one request, and the two steps that serve all its lengths.
+/// Continues prompts. All ranks call its methods together.
+///
+/// It keeps its cache and its compiled steps for later requests, and only borrows the model for each. So a loop can
+/// generate, train the same arrays, and generate again, without a copy.
 pub struct Generator<'a> {
-    model: &'a Model<Array>,
-    request: &'a Request,
-    batches: Vec<Batch>,
-    rows: usize,
-    chunk: usize,
-    state: State<Array>,
-    prefill: Prefill,
-    decode: Decode,
-    timing: Timing,
+    job: &'a Job,
+    memory_limit: Option<usize>,
+    /// The plan by which it has loaded a model.
+    plan: Option<(Workload, Plan)>,
+    session: Option<Session>,
 }
 
 impl<'a> Generator<'a> {
-    /// Checks the request and makes its cache, which lies as `plan` says if the model was loaded by one.
-    /// All ranks call this together.
-    pub fn new(
-        job: &Job,
-        model: &'a Model<Array>,
-        request: &'a Request,
-        plan: Option<&Plan>,
-    ) -> Result<Self> {
-        let (config, sampling) = (&model.config, request.sampling);
-        let batches = request.batches(config)?;
-        let work = Workload::of_batches(request, &batches);
-        let (rows, longest) = (work.rows, batches.iter().map(|batch| batch.length).max().unwrap_or(1));
-        let state = work.state(job, config, model.dtype);
-        let mut state = match plan {
-            Some(plan) => state.follow(plan, "state").init(0)?,
-            None => placement::state(job, config, state).init(0)?,
-        };
-        let reader = |chunk: usize| -> Prefill {
-            let step = job
-                .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
-                    state.prefill(model, sampling, ids, rows, past)
-                })
-                .names(["model", "state", "ids", "rows", "past"])
-                .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
-                .size("past", &Size::new("past", 0..longest));
-            placement::pipeline(job).into_iter().fold(step, Step::pipeline)
-        };
-        // Under a memory limit, chunks shrink until reading one fits.
-        let mut chunk = longest.min(CHUNK_TOKENS / rows);
-        let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));
-        while let Some(limit) = work.memory_limit
-            && chunk > 1
-            && reader(chunk).plan(model, &mut state, &ids, Rows { padding: &row, key: &row }, 0)?.memory()
-                > limit
-        {
-            chunk /= 2;
+    /// The mesh axes `dp` and `fsdp` split the prompts, `tp` the cache's heads, and `pp` the layers.
+    pub fn new(job: &'a Job) -> Self {
+        Generator { job, memory_limit: None, plan: None, session: None }
+    }
+
+    /// Keeps each rank within so many bytes. The planner then places the cache, and the weights that
+    /// [`load`](Generator::load) reads, on any axes.
+    #[must_use]
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Generator { memory_limit: Some(bytes), ..self }
+    }
+
+    /// As [`Pretrained::load`], except that with a memory limit or a pipeline the plan for `request` places the weights.
+    pub fn load(&mut self, source: &Pretrained, dtype: DType, request: &Request) -> Result<Model<Array>> {
+        let (job, work) = (self.job, Workload::of(request, source.config, dtype, self.memory_limit)?);
+        if !work.needs_plan(job) {
+            return source.load(job, dtype);
         }
-        let decode = plan.into_iter().fold(work.step(job), Step::follow);
-        let (prefill, timing) = (reader(chunk), Timing::default());
-        Ok(Generator { model, request, batches, rows, chunk, state, prefill, decode, timing })
+        let (_, plan) = self.plan.insert((work, work.plan(job)?));
+        source.fill(job, job.create(|| Model::new(source.config, dtype)).follow(plan, "model"))
     }
 
-    /// The size of this rank's part of the cache.
-    pub fn cache_bytes(&self) -> usize {
-        let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
-        self.state.cache.iter().map(|layer| bytes(&layer.keys) + bytes(&layer.values)).sum()
+    /// The plan of a greedy decode step for so many `rows` of up to `length` tokens. It needs no weights.
+    pub fn plan(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<Plan> {
+        let (sampling, memory_limit) = (Sampling::default(), self.memory_limit);
+        Workload { config, dtype, rows, longest: length, capacity: length, sampling, memory_limit }
+            .plan(self.job)
     }
 
-    /// Continues every prompt, and passes on each token as it arrives. All ranks call this together.
-    pub fn run(&mut self, mut emit: impl FnMut(Event) -> Result) -> Result<Timing> {
-        self.timing = Timing::default();
-        for batch in self.batches.clone() {
-            if batch.steps == 0 {
-                let mut prompts = batch.prompts;
-                prompts
-                    .try_for_each(|prompt| emit(Event { prompt, token: None, stop: Some(Stop::Length) }))?;
-            } else {
-                self.run_batch(&batch, &mut emit)?;
-            }
-        }
-        Ok(self.timing)
-    }
-
-    fn run_batch(&mut self, batch: &Batch, emit: &mut dyn FnMut(Event) -> Result) -> Result {
-        let mut clock = Instant::now();
-        let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed();
-        let mut unfinished: Vec<_> = batch.prompts.clone().collect();
-        let mut started = Some(self.read_prompts(batch)?);
-        for count in 1..=batch.steps {
-            let tokens = started.take().map_or_else(|| self.start_token(batch, count), Ok)?;
-            // The next step starts before this one's tokens are read, so the device never waits for the host.
-            let compiled = self.timing.first_step.is_some();
-            if compiled && 1 < count && count < batch.steps {
-                started = Some(self.start_token(batch, count + 1)?);
-            }
-            let tokens = tokens.gather::<i64>()?;
-            match count {
-                1 => self.timing.prefill += lap(),
-                _ if !compiled => self.timing.first_step = Some(lap()),
-                _ => {
-                    self.timing.later_steps += lap();
-                    self.timing.later_tokens += unfinished.len();
-                }
-            }
-            for prompt in std::mem::take(&mut unfinished) {
-                let event = self.event(prompt, tokens[[prompt - batch.prompts.start]], count)?;
-                unfinished.extend(event.stop.is_none().then_some(prompt));
-                emit(event)?;
-            }
-            if unfinished.is_empty() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// Fills the cache from the prompts, and gives the first new tokens.
-    fn read_prompts(&mut self, batch: &Batch) -> Result<Array> {
-        // The rows that a short batch leaves over repeat its last prompt.
-        let prompt = |row: usize| (batch.prompts.start + row).min(batch.prompts.end - 1);
-        let ids = |row: usize| &self.request.prompts[prompt(row)];
-        let padding = Array1::from_shape_fn(self.rows, |row| (batch.length - ids(row).len()) as i64);
-        let key = Array1::from_shape_fn(self.rows, |row| self.request.sampling.first_key(prompt(row)));
-        let mut past = 0;
-        loop {
-            let count = self.chunk.min(batch.length - past);
-            let chunk = Array2::from_shape_fn((self.rows, count), |(row, offset)| {
-                let position = (past + offset).checked_sub(padding[row] as usize);
-                position.map_or(0, |position| i64::from(ids(row)[position]))
-            });
-            let rows = Rows { padding: &padding, key: &key };
-            let tokens = self.prefill.run(self.model, &mut self.state, &chunk, rows, past)?;
-            past += count;
-            if past == batch.length {
-                return Ok(tokens);
-            }
-        }
-    }
-
-    /// Starts the decode step that gives new token number `count`, which is at least 2.
-    fn start_token(&mut self, batch: &Batch, count: usize) -> Result<Array> {
-        Ok(self.decode.run(self.model, &mut self.state, batch.length + count - 2)?)
-    }
-
-    fn event(&self, prompt: usize, token: i64, count: usize) -> Result<Event> {
-        let token = u32::try_from(token).map_err(|_| {
-            let (number, dtype) = (prompt + 1, self.model.dtype);
-            format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}")
+    /// The new tokens of each prompt, with the one that ended it.
+    pub fn run(&mut self, model: &Model<Array>, request: &Request) -> Result<Vec<Vec<u32>>> {
+        let mut answers = vec![Vec::new(); request.prompts.len()];
+        self.stream(model, request, |event| {
+            answers[event.prompt].extend(event.token);
+            Ok(())
         })?;
-        Ok(Event {
-            prompt,
-            token: Some(token),
-            stop: self.request.stop(&self.model.config, prompt, token, count),
-        })
+        Ok(answers)
+    }
+
+    /// The same, but it passes on each token as it arrives.
+    pub fn stream(
+        &mut self,
+        model: &Model<Array>,
+        request: &Request,
+        mut emit: impl FnMut(Event) -> Result,
+    ) -> Result<Statistics> {
+        let mut work = Workload::of(request, model.config, model.dtype(), self.memory_limit)?;
+        self.job.agree("the request", request)?;
+        match &mut self.session {
+            Some(session) if session.work.covers(&work) => return session.run(model, request, &mut emit),
+            Some(_) => (work, self.session) = (work.with_room(), None),
+            None => {}
+        }
+        let plan = match self.plan.take() {
+            Some((planned, plan)) if planned == work => Some(plan),
+            _ => work.needs_plan(self.job).then(|| work.plan_for(self.job, model)).transpose()?,
+        };
+        self.session
+            .insert(Session::new(self.job, model, work, plan.as_ref())?)
+            .run(model, request, &mut emit)
     }
 }

@@ -2,29 +2,33 @@
 
 use std::ops::Range;
 
-use super::Sampling;
-use crate::{Config, Result};
+use super::sampling::Sampling;
+use crate::{Result, config::Config};
 
 /// More prompts than this run as several batches, one after the other.
 const MAX_ROWS: usize = 128;
 
-/// Prompts to continue.
-#[derive(Clone, Debug, Default)]
+/// Prompts to continue. [`Request::new`] makes one, whose fields you can then set.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Request {
     /// The token ids of each prompt.
     pub prompts: Vec<Vec<u32>>,
     /// The most tokens to add to each.
     pub max_new_tokens: usize,
-    /// The tokens that end a text.
+    /// The tokens that end a text, such as those of [`Pretrained::end_ids`](crate::pretrained::Pretrained::end_ids).
     pub end_ids: Vec<u32>,
-    /// How tokens are chosen.
-    pub sampling: Sampling,
-    /// The most bytes that a rank may hold.
-    pub memory_limit: Option<usize>,
+    /// What the logits are divided by. At 0, the likeliest token is chosen.
+    pub temperature: f32,
+    /// Keeps only the fewest of the likeliest tokens that together have this probability.
+    pub top_p: Option<f32>,
+    /// The same seed gives the same tokens, on any mesh.
+    pub seed: u64,
 }
 
 /// Why a text ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stop {
     /// Its last token is one of the request's `end_ids`.
     EndOfText,
@@ -44,6 +48,28 @@ pub(super) struct Batch {
 }
 
 impl Request {
+    /// Greedy, and with no token that ends a text.
+    pub fn new(prompts: Vec<Vec<u32>>, max_new_tokens: usize) -> Self {
+        Request { prompts, max_new_tokens, end_ids: Vec::new(), temperature: 0.0, top_p: None, seed: 0 }
+    }
+
+    pub(super) fn sampling(&self) -> Result<Sampling> {
+        let &Request { temperature, top_p, .. } = self;
+        if !(0.0..f32::INFINITY).contains(&temperature) {
+            return Err(format!("the temperature is {temperature}, but must be 0 or more").into());
+        }
+        match top_p.filter(|&top_p| !(top_p > 0.0 && top_p <= 1.0)) {
+            Some(top_p) => Err(format!("top_p is {top_p}, but must be above 0 and at most 1").into()),
+            None => Ok(Sampling { temperature, top_p }),
+        }
+    }
+
+    /// The random key of the first position of a prompt. Those of later positions count up from it.
+    pub(super) fn first_key(&self, prompt: usize) -> i64 {
+        const SCRAMBLE: u64 = 0xd6e8_feb8_6659_fd93;
+        self.seed.wrapping_mul(SCRAMBLE).wrapping_add((prompt as u64) << 32) as i64
+    }
+
     /// As few batches as possible, of nearly equal size. The first is the largest.
     pub(super) fn batches(&self, config: &Config) -> Result<Vec<Batch>> {
         let count = self.prompts.len();

@@ -10,24 +10,14 @@ const ROUNDS: usize = 5;
 /// Half the gap between uniform numbers. It stands in for 0, whose noise would be infinite.
 const LEAST_UNIFORM: f32 = 1.0 / (1 << 25) as f32;
 
-/// How the next token is chosen. The default is greedy.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Sampling {
-    /// What the logits are divided by. At 0, the likeliest token is chosen.
+/// How the next token is chosen, as a request says. The default is greedy.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Sampling {
     pub temperature: f32,
-    /// Keeps only the fewest of the likeliest tokens that together have this probability.
     pub top_p: Option<f32>,
-    /// The same seed gives the same tokens, on any mesh.
-    pub seed: u64,
 }
 
 impl Sampling {
-    /// The random key of the first position of a prompt. Those of later positions count up from it.
-    pub(super) fn first_key(&self, prompt: usize) -> i64 {
-        const SCRAMBLE: u64 = 0xd6e8_feb8_6659_fd93;
-        self.seed.wrapping_mul(SCRAMBLE).wrapping_add((prompt as u64) << 32) as i64
-    }
-
     /// A token for each row of `logits [batch, vocab]`, drawn with the random `keys [batch]`.
     pub(super) fn choose(&self, logits: Tensor, keys: Tensor) -> Tensor {
         if !self.temperature.is_normal() {

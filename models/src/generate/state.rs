@@ -2,11 +2,10 @@
 
 use shardstep::{DType, Dim, Tensor, Tree};
 
-use super::Sampling;
+use super::sampling::Sampling;
 use crate::{
-    Config, Model,
-    dropout::Dropout,
-    history::{Cache, History, empty_cache},
+    config::Config,
+    model::{Cache, Model},
 };
 
 /// Stands for the token of a row whose numbers are no longer finite.
@@ -32,7 +31,7 @@ pub(super) struct State<T = Tensor> {
 impl State {
     pub fn new(config: &Config, batch: usize, capacity: usize, dtype: DType) -> Self {
         let zeros = || Tensor::zeros([batch], DType::I64);
-        let cache = empty_cache(config, batch, capacity, dtype);
+        let cache = Cache::new(config, batch, capacity, dtype);
         State { cache, rows: Rows { padding: zeros(), key: zeros() }, token: zeros() }
     }
 
@@ -56,9 +55,9 @@ impl State {
     }
 
     fn advance(&mut self, model: &Model, sampling: Sampling, ids: Tensor, past: Dim) -> Tensor {
-        let history = History::Cached { cache: &mut self.cache, past, first: self.rows.padding };
-        let last = model.hidden(ids, history, &mut Dropout::default()).narrow(1, ids.dim(1) - 1, 1);
-        self.token = sampling.choose(model.head().logits(last).squeeze(1), self.rows.key);
+        let hidden = model.pass(ids).cache(&mut self.cache, past).padding(self.rows.padding).hidden();
+        let last = hidden.narrow(1, ids.dim(1) - 1, 1);
+        self.token = sampling.choose(model.head(last).squeeze(1), self.rows.key);
         let finite = last.abs().max([1, 2]).lt(f32::INFINITY);
         finite.select(self.token, NO_TOKEN)
     }

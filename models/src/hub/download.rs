@@ -13,8 +13,8 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
-use super::{ADAPTER, Repository, WEIGHT_INDEX, WEIGHTS, Wanted, refuse_adapter, variable, weight_files};
-use crate::{Config, Result, progress};
+use super::{ADAPTER, Files, Repository, WEIGHT_INDEX, WEIGHTS, refuse_adapter, variable, weight_files};
+use crate::{Result, config::Config, progress};
 
 const OPTIONAL_FILES: [&str; 6] = [
     "generation_config.json",
@@ -95,16 +95,17 @@ impl<'a> Downloader<'a> {
             .ok_or_else(|| format!("there is no folder {name:?}, and the hub has no model of that name"))?
             .map_err(|error| format!("there is no folder {name:?}, and {error}"))?;
         snapshot.pop();
-        // An unsupported model is refused before gigabytes of it arrive.
-        Config::declared(&snapshot)?;
+        if self.repository.wanted != Files::OfAnyModel {
+            Config::declared(&snapshot)?;
+        }
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if self.repository.wanted == Wanted::Config {
+        if self.repository.wanted == Files::Config {
             return Ok(commit);
         }
         for file in OPTIONAL_FILES {
             self.file(&commit, file)?;
         }
-        if self.repository.wanted == Wanted::Tokenizer {
+        if self.repository.wanted == Files::Tokenizer {
             return Ok(commit);
         }
         self.file(&commit, ADAPTER)?;

@@ -9,57 +9,62 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use shardstep::Job;
+
 use crate::{Result, config::Fields};
 
 /// The file of a model's weights, unless they are in several.
-pub const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 const ADAPTER: &str = "adapter_config.json";
 
 /// Which of a model's files are needed. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wanted {
+#[non_exhaustive]
+pub enum Files {
     /// `config.json`.
     Config,
     /// The tokenizer and the settings for generation, if there are any.
     Tokenizer,
     /// The weights.
     Weights,
+    /// The same, of a model of any kind, for one that you write yourself. The others ask for a language model that
+    /// [`Config`](crate::Config) describes, and refuse any other before its weights arrive.
+    OfAnyModel,
 }
 
-/// Where a model's files are.
-#[derive(Clone, Debug)]
-pub struct Located {
-    /// The folder that holds them.
-    pub folder: PathBuf,
-    /// For a model from the hub, the commit that they belong to.
-    pub commit: Option<String>,
+/// The folder of `model`, which is one already or else a name on the Hugging Face hub. Rank 0 downloads the `wanted` files
+/// that its cache lacks, and the others take the same commit. All ranks call this together.
+pub fn download(job: &Job, model: impl AsRef<Path>, wanted: Files) -> Result<PathBuf> {
+    let path = model.as_ref();
+    let name = path.to_string_lossy();
+    let commit = job.on_first_rank(|| match path {
+        _ if path.is_dir() => Ok(String::new()),
+        _ if path.exists() => {
+            Err(format!("{name} is a file; a model is the folder that holds config.json").into())
+        }
+        _ => repository(&name, wanted)?.fetch(None),
+    })?;
+    if commit.is_empty() {
+        return Ok(path.into());
+    }
+    // This asks the hub only if this host lacks the files.
+    Ok(job.slowly(|| {
+        repository(&name, wanted).and_then(|found| Ok(found.snapshot(&found.fetch(Some(&commit))?)))
+    })?)
 }
 
-/// Finds `model`, which is a folder or else a name on the hub, and downloads what the cache lacks.
-///
-/// With the `commit` that another rank found, this gives the very same files, and asks the hub only if this
-/// host does not have them.
-pub fn locate(model: &str, commit: Option<&str>, wanted: Wanted) -> Result<Located> {
-    let path = Path::new(model);
-    if commit.is_none() && path.is_dir() {
-        return Ok(Located { folder: path.to_owned(), commit: None });
-    }
-    if commit.is_none() && path.exists() {
-        return Err(format!("{model} is a file; a model is the folder that holds config.json").into());
-    }
+fn repository(model: &str, wanted: Files) -> Result<Repository> {
     if model.split('/').count() > 2 || !model.split('/').all(is_plain_name) {
         return Err(format!("there is no folder {model:?}").into());
     }
-    let repository = Repository { name: model.to_owned(), cache: cache_folder()?, wanted };
-    let commit = repository.fetch(commit)?;
-    Ok(Located { folder: repository.snapshot(&commit), commit: Some(commit) })
+    Ok(Repository { name: model.to_owned(), cache: cache_folder()?, wanted })
 }
 
-/// The folders of the cache that hold a commit of the hub's `model`.
+/// The folders of the cache that hold a commit of the hub's `model`, which [`download`] may give.
 pub fn cached_snapshots(model: &str) -> Vec<PathBuf> {
     let Ok(cache) = cache_folder() else { return Vec::new() };
-    let all = Repository { name: model.to_owned(), cache, wanted: Wanted::Config }.snapshot("");
+    let all = Repository { name: model.to_owned(), cache, wanted: Files::Config }.snapshot("");
     fs::read_dir(all).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
@@ -117,7 +122,7 @@ fn cache_folder() -> Result<PathBuf> {
 struct Repository {
     name: String,
     cache: PathBuf,
-    wanted: Wanted,
+    wanted: Files,
 }
 
 impl Repository {
@@ -140,12 +145,12 @@ impl Repository {
         let snapshot = self.snapshot(&commit);
         let has = |file: &str| snapshot.join(file).exists();
         let is_enough = match self.wanted {
-            Wanted::Config => true,
-            Wanted::Tokenizer => {
+            Files::Config => true,
+            Files::Tokenizer => {
                 has("tokenizer.json")
                     || self.folder().join(".no_exist").join(&commit).join("tokenizer.json").exists()
             }
-            Wanted::Weights => weight_files(&snapshot).ok()?.iter().all(|file| has(file)),
+            Files::Weights | Files::OfAnyModel => weight_files(&snapshot).ok()?.iter().all(|file| has(file)),
         };
         (has("config.json") && is_enough).then_some(commit)
     }

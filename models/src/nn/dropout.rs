@@ -2,30 +2,37 @@
 
 use shardstep::Tensor;
 
-/// Drops elements of the hidden states that pass through it. By default, none.
+/// Drops elements of the tensors that pass through it. The default drops none, as in evaluation.
 #[derive(Default)]
-pub(crate) struct Dropout {
-    /// In training, the rate, and the key `[batch, 1, 1]` of each row for the next use.
+pub struct Dropout {
+    /// In training, the rate, and the key of each row for the latest use.
     active: Option<(f64, Tensor)>,
 }
 
 impl Dropout {
-    /// Each use adds 1 to the `keys [batch]`, which should so lie far apart.
+    /// For training. A row's random numbers follow from its integer in `keys [batch]`. Each use adds 1 to those, so they
+    /// should lie far apart, and differ from step to step.
     pub fn new(rate: f64, keys: Tensor) -> Self {
-        Dropout { active: Some((rate, keys.unsqueeze(1).unsqueeze(2))) }
+        Dropout { active: Some((rate, keys)) }
     }
 
-    /// For `x [batch, t, width]`.
+    /// For `x [batch, ..]`.
+    #[track_caller]
     pub fn forward(&mut self, x: Tensor) -> Tensor {
-        let Some((rate, keys)) = self.active.as_mut().filter(|(rate, _)| *rate > 0.0) else { return x };
-        *keys += 1;
-        x.dropout(*rate, *keys)
+        let rate = self.active.map_or(0.0, |(rate, _)| rate);
+        self.next_keys(x, rate).map_or(x, |keys| x.dropout(rate, keys))
     }
 
-    /// In training, multiplies each element of `x [batch, t, width]` by a uniform number within `spread` of 1.
-    pub fn jitter(&mut self, x: Tensor, spread: f64) -> Tensor {
-        let Some((_, keys)) = self.active.as_mut().filter(|_| spread > 0.0) else { return x };
+    /// In training, multiplies each element of `x [batch, ..]` by a uniform number within `spread` of 1.
+    pub(super) fn jitter(&mut self, x: Tensor, spread: f64) -> Tensor {
+        let factors = |keys| Tensor::uniform_keyed(x.shape(), keys) * (2.0 * spread) + (1.0 - spread);
+        self.next_keys(x, spread).map_or(x, |keys| x * factors(keys).cast(x.dtype()))
+    }
+
+    /// Keys that broadcast to `x`, unless there is no training or the `noise` is 0.
+    fn next_keys(&mut self, x: Tensor, noise: f64) -> Option<Tensor> {
+        let (_, keys) = self.active.as_mut().filter(|_| noise != 0.0)?;
         *keys += 1;
-        x * (Tensor::uniform_keyed(x.shape(), *keys) * (2.0 * spread) + (1.0 - spread)).cast(x.dtype())
+        Some((1..x.shape().len()).fold(*keys, |keys, _| keys.unsqueeze(-1)))
     }
 }

@@ -7,7 +7,7 @@ use crate::Result;
 const HELD: usize = 16;
 
 /// Gives the ids of [`Tokenizer::encode`], and then an end-of-text token, unless the text ends with one or is empty.
-pub(crate) struct Document<'a> {
+pub struct Document<'a> {
     tokenizer: &'a Tokenizer,
     end_ids: &'a [u32],
     windows: Windows<'a>,
@@ -17,7 +17,7 @@ pub(crate) struct Document<'a> {
 
 impl<'a> Document<'a> {
     /// Any of `end_ids` ends a text, and the first is the one to add.
-    pub fn new(tokenizer: &'a Tokenizer, end_ids: &'a [u32]) -> Self {
+    pub(super) fn new(tokenizer: &'a Tokenizer, end_ids: &'a [u32]) -> Self {
         Document {
             tokenizer,
             end_ids,

@@ -34,23 +34,36 @@ impl<'a> Controls<'a> {
         Controls { tokenizer, spellings: spellings.collect() }
     }
 
-    /// The ids of what `render` makes of `message`, with control tokens only where `render` wrote them.
-    pub fn encode(&self, message: &str, render: impl FnOnce(&str) -> Result<String>) -> Result<Vec<u32>> {
-        let starts = self.starts(message);
-        if starts.is_empty() {
-            return self.tokenizer.encode_verbatim(&render(message)?);
-        }
-        let hidden = BTreeSet::from_iter(starts.iter().filter_map(|&start| message[start..].chars().next()));
-        let used = BTreeSet::from_iter(message.chars());
+    /// The ids of what `render` makes of a user's `texts`, with control tokens only where `render` wrote them.
+    pub fn encode(
+        &self,
+        texts: &[&str],
+        render: impl FnOnce(&[String]) -> Result<String>,
+    ) -> Result<Vec<u32>> {
+        let starts = Vec::from_iter(texts.iter().map(|text| self.starts(text)));
+        let firsts = texts
+            .iter()
+            .zip(&starts)
+            .flat_map(|(text, starts)| starts.iter().filter_map(|&at| text[at..].chars().next()));
+        let (hidden, used) =
+            (BTreeSet::from_iter(firsts), BTreeSet::from_iter(texts.iter().flat_map(|text| text.chars())));
         let unused = ('\u{f0000}'..=char::MAX).filter(|stand_in| !used.contains(stand_in));
         let stand_ins = BTreeMap::from_iter(hidden.iter().copied().zip(unused));
         if stand_ins.len() < hidden.len() {
             return Err("it has every private-use character".into());
         }
-        let hide = |(at, character)| if starts.contains(&at) { stand_ins[&character] } else { character };
+        let hide = |(text, starts): (&&str, &BTreeSet<usize>)| {
+            text.char_indices()
+                .map(|(at, own)| if starts.contains(&at) { stand_ins[&own] } else { own })
+                .collect()
+        };
         let reveal = |found| stand_ins.iter().find(|pair| *pair.1 == found).map_or(found, |pair| *pair.0);
+        let rendered = render(&Vec::from_iter(texts.iter().zip(&starts).map(hide)))?;
+        if hidden.is_empty() {
+            return self.tokenizer.encode_verbatim(&rendered);
+        }
 
-        let mut text = self.split(&render(&message.char_indices().map(hide).collect::<String>())?);
+        let mut text = self.split(&rendered);
         text.normalize(|part| {
             part.map(reveal);
             Ok(())

@@ -12,32 +12,7 @@ pub fn added(id: u32, spelling: &str, is_special: bool) -> Value {
 
 /// A SentencePiece tokenizer as Llama 2 has, saved with truncation on. The byte `b` has the id `10 + b`.
 pub fn sentencepiece() -> Value {
-    let words = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "aa", "aaaa", "▁▁", "b"].map(String::from);
-    let words = words.into_iter().chain((0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>")));
-    let template =
-        json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
-    json!({
-        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
-        "added_tokens": [added(1, "<s>", true)],
-        "normalizer": {"type": "Sequence", "normalizers": [
-            {"type": "Prepend", "prepend": "▁"},
-            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        ]},
-        "post_processor": {
-            "type": "TemplateProcessing", "single": template, "pair": template,
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
-        },
-        "decoder": {"type": "Sequence", "decoders": [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-        ]},
-        "model": {
-            "type": "BPE", "byte_fallback": true, "merges": [["▁", "a"], ["a", "a"], ["aa", "aa"], ["▁", "▁"]],
-            "vocab": Value::from_iter(words.zip(0..)),
-        },
-    })
+    serde_json::from_slice(&fs::read("../tests/sentencepiece.json").unwrap()).unwrap()
 }
 
 /// A model's folder with these JSON files, and its tokenizer.

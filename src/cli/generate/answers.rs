@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::Serialize;
-use shardstep_models::{Event, Result, Stop, TextStream, Tokenizer};
+use shardstep::models::{Event, Result, Stop, TextStream, Tokenizer};
 
 use crate::cli::output::{may_be_terminal, unwritable, without_controls};
 

@@ -6,7 +6,8 @@ use std::{
     path::Path,
 };
 
-use shardstep_models::{Format, Result};
+use shardstep::models::Result;
+use shardstep_training::Format;
 
 const MAX_BYTES: u64 = 64 << 20;
 

@@ -5,7 +5,7 @@ mod lines;
 mod prompts;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::mpsc,
     thread,
     time::{Duration, Instant},
@@ -13,19 +13,15 @@ use std::{
 
 use clap::{ArgMatches, Args};
 use serde::Serialize;
-use shardstep::Job;
-use shardstep_models::{
-    ChatTemplate, Config, Generator, Loaded, Model, Request, Result, Sampling, Timing, Tokenizer, Wanted,
-    Workload, end_ids,
-};
+use shardstep::models::{Files, Model, Pretrained, Request, Result, Statistics, Tokenizer};
+use shardstep::{Array, Data, Job};
 
 use self::{
     answers::Printer,
-    prompts::{Encoder, NO_TOKENIZER, PromptSource},
+    prompts::{Encoder, PromptSource},
 };
 use super::{
     arguments::{Common, Inspection, Ranks, Running},
-    model::ModelFolders,
     sharing::from_first_rank,
 };
 
@@ -93,7 +89,7 @@ struct Stats {
     compiles: usize,
     captures: usize,
     peak_bytes: usize,
-    weight_bytes: u64,
+    weight_bytes: usize,
     cache_bytes: usize,
 }
 
@@ -115,26 +111,18 @@ impl Generate {
     }
 
     fn run(&self, job: &Job) -> Result {
-        let (ModelFolders { folder, weights }, config) =
-            self.common.find_model(job, Wanted::Weights, false)?;
-        let (prompts, tokenizer) = self.share_prompts(job, &config, &folder)?;
-        let end_ids = if self.ignore_eos { Vec::new() } else { end_ids(&folder)? };
-        let request = Request {
-            prompts,
-            max_new_tokens: self.max_new_tokens,
-            end_ids,
-            sampling: self.sampling(),
-            memory_limit: self.common.memory_limit,
-        };
+        let source = self.common.find_model(job, Files::Weights, false)?;
+        let (prompts, tokenizer) = self.share_prompts(job, &source)?;
+        let mut request = Request::new(prompts, self.max_new_tokens);
+        request.end_ids = if self.ignore_eos { Vec::new() } else { source.end_ids()? };
+        request.temperature = self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
+        (request.top_p, request.seed) = (self.top_p, self.seed);
         job.agree("the request", &request)?;
-        let work = Workload::of(&request, &config)?;
 
-        let start = Instant::now();
-        let Loaded { model, bytes, plan } =
-            Model::load(job, config, &weights, self.common.dtype(), Some(work))?;
+        let (start, mut generator) = (Instant::now(), self.common.generator(job));
+        let model =
+            generator.load(&source, self.common.dtype().map_or_else(|| source.dtype(), Ok)?, &request)?;
         let loading = start.elapsed();
-        let mut generator = Generator::new(job, &model, &request, plan.as_ref())?;
-        let cache_bytes = generator.cache_bytes();
         // A thread does the printing, so that a slow reader holds up no step, and so no other rank.
         thread::scope(|scope| {
             let (sender, events) = mpsc::channel();
@@ -142,8 +130,9 @@ impl Generate {
             let printing =
                 scope.spawn(move || events.into_iter().try_for_each(|event| printer.record(event)));
             let printed = || printing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let timing =
-                generator.run(|event| if job.rank() == 0 { Ok(sender.send(event)?) } else { Ok(()) });
+            let timing = generator.stream(&model, &request, |event| {
+                if job.rank() == 0 { Ok(sender.send(event)?) } else { Ok(()) }
+            });
             drop(sender);
             match timing {
                 // If printing failed, that is the cause.
@@ -151,7 +140,7 @@ impl Generate {
                 Ok(timing) => from_first_rank(job, || {
                     printed()?;
                     if self.stats {
-                        let stats = Stats::new(job, loading, timing, bytes, cache_bytes);
+                        let stats = Stats::new(job, loading, timing, &model);
                         eprintln!("{}", serde_json::to_string(&stats)?);
                     }
                     Ok(())
@@ -161,31 +150,20 @@ impl Generate {
     }
 
     /// The ids of the prompts, and on rank 0 the tokenizer. Only that rank has standard input.
-    fn share_prompts(
-        &self,
-        job: &Job,
-        config: &Config,
-        folder: &Path,
-    ) -> Result<(Vec<Vec<u32>>, Option<Tokenizer>)> {
+    fn share_prompts(&self, job: &Job, source: &Pretrained) -> Result<(Vec<Vec<u32>>, Option<Tokenizer>)> {
         let mut tokenizer = None;
         let prompts = from_first_rank(job, || {
-            tokenizer = Tokenizer::read(folder)?;
-            let template = || ChatTemplate::read(folder, tokenizer.as_ref().ok_or(NO_TOKENIZER)?);
-            let chat = self.chat.then(template).transpose()?;
-            let encoder = Encoder { config, tokenizer: tokenizer.as_ref(), chat };
-            encoder.encode(&self.prompts)
+            tokenizer = Tokenizer::read(&source.folder)?;
+            Encoder { config: &source.config, tokenizer: tokenizer.as_ref(), chat: self.chat }
+                .encode(&self.prompts)
         })?;
         Ok((prompts, tokenizer))
-    }
-
-    fn sampling(&self) -> Sampling {
-        let temperature = self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
-        Sampling { temperature, top_p: self.top_p, seed: self.seed }
     }
 }
 
 impl Stats {
-    fn new(job: &Job, loading: Duration, timing: Timing, weight_bytes: u64, cache_bytes: usize) -> Self {
+    fn new(job: &Job, loading: Duration, timing: Statistics, model: &Model<Array>) -> Self {
+        let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
         let (usage, tokens) = (job.usage(), timing.later_tokens);
         Stats {
             device: job.device().to_string(),
@@ -198,8 +176,8 @@ impl Stats {
             compiles: usage.compiles,
             captures: usage.captures,
             peak_bytes: usage.peak_bytes,
-            weight_bytes,
-            cache_bytes,
+            weight_bytes: model.named_arrays().into_iter().map(|(_, array)| bytes(array)).sum(),
+            cache_bytes: timing.cache_bytes,
         }
     }
 }

@@ -5,14 +5,14 @@ use std::{
     path::PathBuf,
 };
 
-use shardstep_models::{ChatTemplate, Config, Result, Tokenizer};
+use shardstep::models::{Config, Result, Tokenizer};
 
 use super::lines;
 
 /// No real text has longer tokens on average, so a longer one is refused without the wait for its tokens.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
-pub const NO_TOKENIZER: &str = "the model has no tokenizer.json, so it needs --prompt-ids";
+const NO_TOKENIZER: &str = "the model has no tokenizer.json, so it needs --prompt-ids";
 
 /// One flag's worth of prompts.
 pub enum PromptSource {
@@ -25,7 +25,8 @@ pub enum PromptSource {
 pub struct Encoder<'a> {
     pub config: &'a Config,
     pub tokenizer: Option<&'a Tokenizer>,
-    pub chat: Option<ChatTemplate<'a>>,
+    /// Whether each text is a user's message.
+    pub chat: bool,
 }
 
 impl Encoder<'_> {
@@ -65,10 +66,7 @@ impl Encoder<'_> {
             .into());
         }
         let tokenizer = self.tokenizer.ok_or(NO_TOKENIZER)?;
-        let ids = match &self.chat {
-            Some(chat) => chat.encode(text),
-            None => tokenizer.encode(text),
-        };
+        let ids = if self.chat { tokenizer.chat(&[("user", text)]) } else { tokenizer.encode(text) };
         self.checked(place, ids.map_err(|error| format!("cannot tokenize {place}: {error}"))?)
     }
 

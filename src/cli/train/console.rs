@@ -12,7 +12,7 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use shardstep_models::Result;
+use shardstep::models::Result;
 
 use crate::cli::output::print;
 

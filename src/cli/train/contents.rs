@@ -8,7 +8,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shardstep_models::{CONFIG, Result, WEIGHTS, exported_names};
+use shardstep::models::{Pretrained, Result};
+use shardstep_training::{CONFIG, WEIGHTS};
 
 use super::{curve, log};
 use crate::cli::model;
@@ -66,7 +67,7 @@ pub fn step_of(name: &str) -> Option<u64> {
 }
 
 fn file_names() -> impl Iterator<Item = &'static str> {
-    exported_names().chain([METRICS, CURVE, OUTDATED])
+    Pretrained::FILES.iter().copied().chain([METRICS, CURVE, OUTDATED])
 }
 
 pub fn is_output(name: &str) -> bool {
@@ -111,7 +112,7 @@ pub fn saved_as(checkpoint: &Path) -> Option<Occasion> {
 pub fn stranger_in(checkpoint: &Path) -> Result<Option<PathBuf>> {
     let is_ours = |name: &str| {
         let rank = name.strip_prefix("rank-").and_then(|name| name.strip_suffix(".safetensors"));
-        let is_companion = name != WEIGHTS && exported_names().any(|known| known == name);
+        let is_companion = name != WEIGHTS && Pretrained::FILES.iter().copied().any(|known| known == name);
         name == MANIFEST || is_companion || rank.is_some_and(|rank| rank.parse::<usize>().is_ok())
     };
     Ok(names(checkpoint)?.into_iter().find(|name| !is_ours(name)).map(|name| checkpoint.join(name)))

@@ -12,7 +12,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use shardstep_models::{Companions, Result, WEIGHTS};
+use shardstep::models::Result;
+use shardstep_training::{Companions, WEIGHTS};
 use tempfile::TempDir;
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shardstep_models::Progress;
+use shardstep_training::Progress;
 
 /// So many bad steps in a row end a run.
 const PATIENCE: usize = 10;

@@ -2,7 +2,8 @@
 
 use std::{ops::Range, path::PathBuf, time::Instant};
 
-use shardstep_models::{Companions, Dataset, Error, Order, Progress, Result, Row};
+use shardstep::models::{Error, Result};
+use shardstep_training::{Companions, Dataset, Order, Progress, Row};
 
 use super::{
     contents::{self, CURVE, Saved},

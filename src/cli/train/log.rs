@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shardstep_models::Result;
+use shardstep::models::Result;
 
 use super::{
     console::Console,

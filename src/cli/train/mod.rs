@@ -22,7 +22,8 @@ use std::{
 };
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-use shardstep_models::{Order, Result};
+use shardstep::models::Result;
+use shardstep_training::Order;
 
 pub use self::recipe::Recipe;
 use self::{position::Position, recipe::Shape, stopping::Signals};

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, fmt::Debug, path::Path};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use shardstep::models::{Config, Result};
 use shardstep::{Checkpoint, DType};
-use shardstep_models::{Config, Result, Rules, has_head};
+use shardstep_training::{Rules, has_head};
 
 use super::{Train, contents::Occasion};
 
@@ -73,7 +74,7 @@ impl Position {
     pub fn start(flags: &Train, config: &Config, declares_tying: bool, dtype: DType, length: usize) -> Self {
         let recipe = &flags.recipe;
         let fixed = by_flag([
-            ("--model", json!(config.sizes())),
+            ("--model", json!(config.to_string())),
             (TYING, json!(declares_tying)),
             ("--shuffle", json!(flags.data.is_shuffled())),
             ("--seed", json!(recipe.seed)),

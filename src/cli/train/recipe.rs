@@ -3,8 +3,9 @@
 use std::num::NonZeroUsize;
 
 use clap::{Args, ValueEnum};
+use shardstep::models::Result;
 use shardstep::{Job, Optimizer, Schedule};
-use shardstep_models::{Result, Training};
+use shardstep_training::Training;
 
 use crate::cli::arguments::Common;
 
@@ -120,6 +121,7 @@ impl Recipe {
                 (Shape::Cosine, last) => rising.cosine(steps, last.unwrap_or(0.0)),
             },
             memory_limit: common.memory_limit,
+            is_of_version_1: false,
         })
     }
 

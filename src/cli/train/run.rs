@@ -8,8 +8,9 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
+use shardstep::models::Result;
 use shardstep::{Device, Job};
-use shardstep_models::{Result, Row, Started, Trainer};
+use shardstep_training::{Row, Started, Trainer};
 
 use super::{
     Train,

@@ -7,10 +7,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use shardstep::Job;
-use shardstep_models::{
-    Companions, Config, Dataset, Error, Origin, Reading, Result, Rules, Tokenizer, Trainer, Wanted,
-};
+use shardstep::models::{Config, Error, Files, Pretrained, Result, Tokenizer};
+use shardstep::{Checkpoint, Job};
+use shardstep_training::{Companions, Dataset, Origin, Reading, Rules, Trainer, Training, has_head};
 
 use super::{
     DEFAULT_LENGTH, Train, console, contents,
@@ -65,12 +64,21 @@ impl Latest {
     /// Fails if `config` is another.
     fn description(&self, config: &Config) -> Result<Option<PathBuf>> {
         let Ok(ModelFolders { folder, .. }) = ModelFolders::of(&self.path) else { return Ok(None) };
-        match Config::read(&folder)?.tied_as_in(&self.path)?.difference(config) {
-            Some([old, new]) => {
+        let [old, new] =
+            [self.tied_as_saved(Config::read(&folder)?)?, *config].map(|config| format!("{config:#?}"));
+        match old.lines().zip(new.lines()).find(|(old, new)| old != new) {
+            Some((old, new)) => {
+                let [old, new] = [old, new].map(|line| line.trim_matches([' ', ',', '{', '(']));
                 Err(position::refusal(&format!("--model: `{old}` before, `{new}` now")).into())
             }
             None => Ok(Some(folder)),
         }
+    }
+
+    /// `config`, with a head of its own just if the checkpoint has one.
+    fn tied_as_saved(&self, mut config: Config) -> Result<Config> {
+        config.tied = !has_head(&Checkpoint::open(&self.path)?);
+        Ok(config)
     }
 
     fn advise(&self, error: Error) -> String {
@@ -95,8 +103,9 @@ fn end_early(job: &Job, signal: &str) -> Result {
 
 /// Starts or resumes the run that the `given` flags describe.
 pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
-    let wanted = if given.from_scratch { Wanted::Tokenizer } else { Wanted::Weights };
-    let (model, mut config) = given.common.find_model(job, wanted, true)?;
+    let wanted = if given.from_scratch { Files::Tokenizer } else { Files::Weights };
+    let model = given.common.find_model(job, wanted, true)?;
+    let mut config = model.config;
     job.agree("the flags", &(given.from_scratch, given.steps, &given.data, &given.recipe, &given.output))?;
     let (folder, out, latest) = open_folder(given, job, &model)?;
 
@@ -107,18 +116,18 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     let flags = resumed.as_ref().unwrap_or(given);
     let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
     let (batch, dtype) = (flags.data.batch.get(), flags.common.training_dtype(job)?);
-    let mut position = Position::start(flags, &config, config.declares_tying(&model.folder)?, dtype, length);
+    let mut position = Position::start(flags, &config, Config::declared(&model.folder)?.tied, dtype, length);
     let (mut changes, mut described_in) = (Vec::new(), model.folder.clone());
     if let Some((latest, saved)) = latest.as_ref().zip(saved.as_ref()) {
         changes = position.resume(saved)?;
-        config = config.tied_as_in(&latest.path)?;
+        config = latest.tied_as_saved(config)?;
         described_in = latest.description(&config)?.unwrap_or(described_in);
     }
-    if position.rules() == Rules::Version1 {
-        config = config.trained_as_in_version_1();
-    }
-    let training =
-        |length, steps| flags.recipe.training(job, &flags.common, (batch, length), steps, flags.from_scratch);
+    let is_of_version_1 = position.rules() == Rules::Version1;
+    let training = |length, steps| {
+        let work = flags.recipe.training(job, &flags.common, (batch, length), steps, flags.from_scratch);
+        work.map(|work| Training { is_of_version_1, ..work })
+    };
     // Reading the data may take long, so mistakes in the flags come first.
     training(length, 1)?.check(job, config)?;
 
@@ -202,7 +211,7 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
 fn open_folder(
     flags: &Train,
     job: &Job,
-    model: &ModelFolders,
+    model: &Pretrained,
 ) -> Result<(Option<Folder>, Option<PathBuf>, Option<Latest>)> {
     let (output, mut folder) = (&flags.output, None);
     if output.no_save {

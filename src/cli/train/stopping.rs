@@ -12,7 +12,7 @@ use std::{
 };
 
 use shardstep::Job;
-use shardstep_models::Result;
+use shardstep::models::Result;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2},
     flag, low_level,

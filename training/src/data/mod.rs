@@ -17,11 +17,13 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub use order::Order;
+use shardstep_models::models::Tokenizer;
 use store::Writer;
 pub use store::{Dataset, Row};
 
-use crate::{Error, Format, Result, Tokenizer, progress, tokenizer::Document};
+use crate::{Error, Format, Result};
 
 /// The format is told from at least this many bytes and lines of a file.
 const HEAD_BYTES: usize = 64 << 10;
@@ -58,7 +60,9 @@ impl Reading<'_> {
         let source = DataSource { reading: self, path };
         let unreadable = |error| source.unreadable(error);
         let file = File::open(path).map_err(unreadable)?;
-        let bar = progress::bytes("reading", file.metadata().map_err(unreadable)?.len());
+        let bar = ProgressBar::new(file.metadata().map_err(unreadable)?.len())
+            .with_finish(ProgressFinish::AndClear);
+        bar.set_style(ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes} {eta}")?);
         let decoded =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bar.wrap_read(file));
         let mut rest = BufReader::new(decoded);
@@ -108,10 +112,7 @@ impl DataSource<'_> {
             self.text(1, head)?;
         }
         let format = Format::of(self.path, &String::from_utf8_lossy(head));
-        let end_ids = self.reading.tokenizer.map(Tokenizer::end_ids).transpose()?.unwrap_or_default();
-        let document = |line| {
-            self.tokenizer(line, self.reading.tokenizer).map(|tokenizer| Document::new(tokenizer, &end_ids))
-        };
+        let document = |line| self.tokenizer(line, self.reading.tokenizer)?.document();
         let refuse = |remedy: &str| {
             let (path, format) = (self.path.display(), format.name());
             Err(format!("{path} is {format}, but the data must be text or JSON Lines; {remedy}").into())

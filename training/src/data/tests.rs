@@ -1,11 +1,13 @@
 use serde_json::json;
 
 use super::*;
-use crate::tokenizer::tests::folder_with;
 
 fn read(rules: Rules, name: &str, contents: &str) -> Result<Dataset> {
-    let (folder, tokenizer) = folder_with(&[("tokenizer_config.json", json!({"eos_token": "</s>"}))]);
+    let folder = tempfile::tempdir()?;
     let (spool, path) = (folder.path(), folder.path().join(name));
+    std::fs::copy("../tests/sentencepiece.json", spool.join("tokenizer.json"))?;
+    std::fs::write(spool.join("tokenizer_config.json"), json!({"eos_token": "</s>"}).to_string())?;
+    let tokenizer = Tokenizer::read(spool)?.unwrap();
     std::fs::write(&path, contents)?;
     let reading =
         Reading { tokenizer: Some(&tokenizer), vocab: 300, length: 8, spool, is_cancelled: &|| false, rules };

@@ -2,8 +2,10 @@
 
 use std::io::Read;
 
+use shardstep_models::models::Document;
+
 use super::{DataSource, Writer};
-use crate::{Result, tokenizer::Document};
+use crate::Result;
 
 const PIECE_BYTES: usize = 64 << 10;
 

@@ -9,7 +9,7 @@ use std::io::BufRead;
 use rayon::prelude::*;
 
 use super::{DataSource, Writer, fields, json_lines, text};
-use crate::{Format, Result, Tokenizer};
+use crate::{Format, Result};
 
 const PIECES_AT_ONCE: usize = 64;
 
@@ -20,7 +20,11 @@ pub(super) fn read(
     input: &mut dyn BufRead,
     rows: &mut Writer,
 ) -> Result<Format> {
-    let tokenizer = source.reading.tokenizer.map(Tokenizer::bare).transpose()?.flatten();
+    let path = source.reading.tokenizer.map(|tokenizer| tokenizer.folder().join("tokenizer.json"));
+    let mut tokenizer = path.map(tokenizers::Tokenizer::from_file).transpose()?;
+    if let Some(tokenizer) = &mut tokenizer {
+        tokenizer.with_padding(None).with_truncation(None)?;
+    }
     let encode = |line: usize, text: &str, is_first: bool| -> Result<Vec<u32>> {
         let encoding = source.tokenizer(line, tokenizer.as_ref())?.encode_fast(text, is_first);
         Ok(encoding.map_err(|error| source.untokenizable(line, error))?.get_ids().to_vec())

@@ -1,0 +1,194 @@
+//! The cache and the two steps that serve a workload, and the run of one request on them.
+
+use std::time::{Duration, Instant};
+
+use shardstep::{
+    Array, Data, Dim, Job, Plan, Size, Step, Tensor,
+    ndarray::{Array1, Array2},
+};
+
+use super::{
+    planning::{Decode, Workload},
+    request::{Batch, Request, Stop},
+    state::{Rows, State},
+};
+use crate::{Result, model::Model, placement};
+
+/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
+const CHUNK_TOKENS: usize = 4096;
+
+/// News of one prompt's continuation.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The prompt's position in the request.
+    pub prompt: usize,
+    /// Its next token. There is none only if the request asks for none.
+    pub token: Option<u32>,
+    /// Why this is its last event, if it is.
+    pub stop: Option<Stop>,
+}
+
+/// Where the time and the memory of a request went.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Reading the prompts, with the compilation of that step.
+    pub prefill: Duration,
+    /// The first decode step, with its compilation.
+    pub first_step: Option<Duration>,
+    /// All later decode steps.
+    pub later_steps: Duration,
+    /// The tokens that those gave.
+    pub later_tokens: usize,
+    /// The size of this rank's part of the cache.
+    pub cache_bytes: usize,
+}
+
+type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
+
+pub(super) struct Session {
+    pub work: Workload,
+    chunk: usize,
+    state: State<Array>,
+    prefill: Prefill,
+    decode: Decode,
+}
+
+impl Session {
+    /// The cache lies as `plan` says, if there is one.
+    pub fn new(job: &Job, model: &Model<Array>, work: Workload, plan: Option<&Plan>) -> Result<Self> {
+        let Workload { rows, longest, sampling, .. } = work;
+        let mut state = match plan {
+            Some(plan) => work.state(job).follow(plan, "state").init(0)?,
+            None => placement::state(job, &work.config, work.state(job)).init(0)?,
+        };
+        let reader = |chunk: usize| -> Prefill {
+            let step = job
+                .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
+                    state.prefill(model, sampling, ids, rows, past)
+                })
+                .names(["model", "state", "ids", "rows", "past"])
+                .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
+                .size("past", &Size::new("past", 0..longest));
+            placement::pipeline(job).into_iter().fold(step, Step::pipeline)
+        };
+        // Under a memory limit, chunks shrink until reading one fits.
+        let mut chunk = longest.min(CHUNK_TOKENS / rows);
+        let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));
+        while let Some(limit) = work.memory_limit
+            && chunk > 1
+            && reader(chunk).plan(model, &mut state, &ids, Rows { padding: &row, key: &row }, 0)?.memory()
+                > limit
+        {
+            chunk /= 2;
+        }
+        let decode = plan.into_iter().fold(work.step(job), Step::follow);
+        Ok(Session { work, chunk, state, prefill: reader(chunk), decode })
+    }
+
+    pub fn run(
+        &mut self,
+        model: &Model<Array>,
+        request: &Request,
+        emit: &mut dyn FnMut(Event) -> Result,
+    ) -> Result<Statistics> {
+        let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
+        let cache_bytes = self.state.cache.named_arrays().into_iter().map(|(_, array)| bytes(array)).sum();
+        let mut run =
+            Run { steps: self, model, request, timing: Statistics { cache_bytes, ..Statistics::default() } };
+        for batch in request.batches(&model.config)? {
+            if batch.steps == 0 {
+                let mut prompts = batch.prompts;
+                prompts
+                    .try_for_each(|prompt| emit(Event { prompt, token: None, stop: Some(Stop::Length) }))?;
+            } else {
+                run.run_batch(&batch, emit)?;
+            }
+        }
+        Ok(run.timing)
+    }
+}
+
+struct Run<'a> {
+    steps: &'a mut Session,
+    model: &'a Model<Array>,
+    request: &'a Request,
+    timing: Statistics,
+}
+
+impl Run<'_> {
+    fn run_batch(&mut self, batch: &Batch, emit: &mut dyn FnMut(Event) -> Result) -> Result {
+        let mut clock = Instant::now();
+        let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed();
+        let mut unfinished: Vec<_> = batch.prompts.clone().collect();
+        let mut started = Some(self.read_prompts(batch)?);
+        for count in 1..=batch.steps {
+            let tokens = started.take().map_or_else(|| self.start_token(batch, count), Ok)?;
+            // The next step starts before this one's tokens are read, so the device never waits for the host.
+            let compiled = self.timing.first_step.is_some();
+            if compiled && 1 < count && count < batch.steps {
+                started = Some(self.start_token(batch, count + 1)?);
+            }
+            let tokens = tokens.gather::<i64>()?;
+            match count {
+                1 => self.timing.prefill += lap(),
+                _ if !compiled => self.timing.first_step = Some(lap()),
+                _ => {
+                    self.timing.later_steps += lap();
+                    self.timing.later_tokens += unfinished.len();
+                }
+            }
+            for prompt in std::mem::take(&mut unfinished) {
+                let event = self.event(prompt, tokens[[prompt - batch.prompts.start]], count)?;
+                unfinished.extend(event.stop.is_none().then_some(prompt));
+                emit(event)?;
+            }
+            if unfinished.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the cache from the prompts, and gives the first new tokens.
+    fn read_prompts(&mut self, batch: &Batch) -> Result<Array> {
+        // The rows that a short batch leaves over repeat its last prompt.
+        let prompt = |row: usize| (batch.prompts.start + row).min(batch.prompts.end - 1);
+        let ids = |row: usize| &self.request.prompts[prompt(row)];
+        let padding =
+            Array1::from_shape_fn(self.steps.work.rows, |row| (batch.length - ids(row).len()) as i64);
+        let key = Array1::from_shape_fn(self.steps.work.rows, |row| self.request.first_key(prompt(row)));
+        let mut past = 0;
+        loop {
+            let count = self.steps.chunk.min(batch.length - past);
+            let chunk = Array2::from_shape_fn((self.steps.work.rows, count), |(row, offset)| {
+                let position = (past + offset).checked_sub(padding[row] as usize);
+                position.map_or(0, |position| i64::from(ids(row)[position]))
+            });
+            let rows = Rows { padding: &padding, key: &key };
+            let tokens = self.steps.prefill.run(self.model, &mut self.steps.state, &chunk, rows, past)?;
+            past += count;
+            if past == batch.length {
+                return Ok(tokens);
+            }
+        }
+    }
+
+    /// Starts the decode step that gives new token number `count`, which is at least 2.
+    fn start_token(&mut self, batch: &Batch, count: usize) -> Result<Array> {
+        Ok(self.steps.decode.run(self.model, &mut self.steps.state, batch.length + count - 2)?)
+    }
+
+    fn event(&self, prompt: usize, token: i64, count: usize) -> Result<Event> {
+        let token = u32::try_from(token).map_err(|_| {
+            let (number, dtype) = (prompt + 1, self.model.dtype());
+            format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}")
+        })?;
+        Ok(Event {
+            prompt,
+            token: Some(token),
+            stop: self.request.stop(&self.model.config, prompt, token, count),
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! The linear layer, and the low-rank adapter that it may carry.
+
+use shardstep::{DType, Dim, Shape, Tensor, Tree, einsum};
+
+/// PyTorch's initial values for a layer in which each output has `fan_in` inputs.
+#[track_caller]
+pub(super) fn initial(shape: impl Into<Shape>, fan_in: usize) -> Tensor {
+    (Tensor::uniform(shape) * 2.0 - 1.0) / (fan_in.max(1) as f64).sqrt()
+}
+
+/// A product with a weight, and perhaps a bias.
+#[derive(Clone, Tree)]
+pub struct Linear<T = Tensor> {
+    /// `[outputs.., inputs..]`, unless the layer is [transposed](Linear::transposed).
+    pub weight: T,
+    /// `[outputs..]`.
+    pub bias: Option<T>,
+    #[tree(name = "")]
+    pub(super) adapter: Option<Adapter<T>>,
+    #[tree(default = 1)]
+    input_dims: usize,
+    #[tree(default = false)]
+    is_transposed: bool,
+}
+
+/// Adds `scale * b a` to a weight, under peft's names.
+#[derive(Clone, Tree)]
+pub(super) struct Adapter<T = Tensor> {
+    /// `[rank, inputs..]`.
+    #[tree(name = "lora_A.weight")]
+    a: T,
+    /// `[outputs.., rank]`.
+    #[tree(name = "lora_B.weight")]
+    b: T,
+    scale: f64,
+}
+
+impl Linear {
+    /// A layer with a bias.
+    #[track_caller]
+    pub fn new(inputs: usize, outputs: usize) -> Self {
+        Self::with_shapes(&[inputs], &[outputs])
+    }
+
+    /// The same where the inputs or the outputs have several dimensions, such as `[heads, size]`, so that a mesh axis can
+    /// split whole heads. Its weight loads from a file that has it as a matrix.
+    #[track_caller]
+    pub fn with_shapes(inputs: &[usize], outputs: &[usize]) -> Self {
+        let fan_in = inputs.iter().copied().fold(1, usize::saturating_mul);
+        let (weight, bias) = (initial([outputs, inputs].concat(), fan_in), Some(initial(outputs, fan_in)));
+        Linear { weight, bias, adapter: None, input_dims: inputs.len(), is_transposed: false }
+    }
+
+    /// This layer without its bias.
+    pub fn without_bias(self) -> Self {
+        Linear { bias: None, ..self }
+    }
+
+    /// This layer with its weight as `[inputs.., outputs..]`, which is how GPT-2 stores it.
+    #[track_caller]
+    pub fn transposed(self) -> Self {
+        let [inputs, outputs, weight] = self.letters();
+        Linear {
+            weight: einsum(&format!("{weight}->{inputs}{outputs}"), [self.weight]),
+            is_transposed: true,
+            ..self
+        }
+    }
+
+    /// The layer that gives only one `position` of the first dimension of the outputs, such as the queries of a joint
+    /// projection to `[3, heads, size]`. Each part's product can then go straight to its own place.
+    #[track_caller]
+    pub fn part(&self, position: usize) -> Self {
+        let part = |x: Tensor, dim: usize| x.narrow(dim as isize, position, 1).squeeze(dim as isize);
+        Linear {
+            weight: part(self.weight, if self.is_transposed { self.input_dims } else { 0 }),
+            bias: self.bias.map(|bias| part(bias, 0)),
+            adapter: self.adapter.clone().map(|adapter| Adapter { b: part(adapter.b, 0), ..adapter }),
+            ..*self
+        }
+    }
+
+    /// From `x [.., inputs..]` to `[.., outputs..]`.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor) -> Tensor {
+        let ([inputs, outputs, weight], dtype) = (self.letters(), computed_in(x));
+        let mut y = einsum(&format!("...{inputs},{weight}->...{outputs}"), [x, self.weight.cast(dtype)]);
+        if let Some(bias) = self.bias {
+            y += bias.cast(dtype);
+        }
+        if let Some(Adapter { a, b, scale }) = self.adapter {
+            let low = einsum(&format!("...{inputs},r{inputs}->...r"), [x, a.cast(dtype)]) * scale;
+            y += einsum(&format!("...r,{outputs}r->...{outputs}"), [low, b.cast(dtype)]);
+        }
+        y
+    }
+
+    /// One that changes nothing yet.
+    pub(super) fn new_adapter(&self, rank: usize, scale: f64) -> Adapter {
+        let shape = self.weight.shape();
+        let cut =
+            if self.is_transposed { self.input_dims } else { shape.len().saturating_sub(self.input_dims) };
+        let (first, second) = shape.split_at(cut.min(shape.len()));
+        let (inputs, outputs) = if self.is_transposed { (first, second) } else { (second, first) };
+        let (fan_in, rank) = (inputs.iter().filter_map(|size| size.known()).product(), [Dim::from(rank)]);
+        Adapter {
+            a: initial([&rank, inputs].concat(), fan_in),
+            b: Tensor::zeros([outputs, &rank].concat(), DType::F32),
+            scale,
+        }
+    }
+
+    /// Moves its adapter into its weight.
+    pub(super) fn merge_adapter(&mut self) {
+        let [inputs, outputs, weight] = self.letters();
+        if let Some(Adapter { a, b, scale }) = self.adapter.take() {
+            let change = einsum(&format!("{outputs}r,r{inputs}->{weight}"), [b, a]) * scale;
+            self.weight = (self.weight + change).cast(self.weight.dtype());
+        }
+    }
+
+    /// Those of the inputs, of the outputs and of the weight.
+    fn letters(&self) -> [String; 3] {
+        let inputs = String::from_iter(('a'..='h').take(self.input_dims));
+        let outputs =
+            String::from_iter(('i'..='p').take(self.weight.shape().len().saturating_sub(self.input_dims)));
+        let weight =
+            if self.is_transposed { format!("{inputs}{outputs}") } else { format!("{outputs}{inputs}") };
+        [inputs, outputs, weight]
+    }
+}
+
+/// The type in which a layer works on `x`.
+pub(super) fn computed_in(x: Tensor) -> DType {
+    Some(x.dtype()).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32)
+}
