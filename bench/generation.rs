@@ -6,13 +6,13 @@
 use std::{num::NonZeroUsize, path::Path};
 
 use serde_json::json;
+use shardstep::models::{Config, Generator, Model, Request, Result, Statistics};
 use shardstep::{DType, Job, launch};
-use shardstep_models::{Config, Generator, Model, Request, Result, Timing};
 
 /// The prompt gives one token, and the first decode step another. Neither counts as decoding.
 const NEW_TOKENS: usize = 128 + 2;
 
-fn median(timings: &[Timing], figure: impl Fn(&Timing) -> f64) -> f64 {
+fn median(timings: &[Statistics], figure: impl Fn(&Statistics) -> f64) -> f64 {
     let mut figures: Vec<_> = timings.iter().map(figure).collect();
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
@@ -27,13 +27,10 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
         let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);
         let mut random = fastrand::Rng::with_seed(0);
         let mut prompt = |_| (0..length).map(|_| random.u32(..config.vocab as u32)).collect();
-        let request = Request {
-            prompts: (0..batch).map(&mut prompt).collect(),
-            max_new_tokens: NEW_TOKENS,
-            ..Request::default()
-        };
-        let mut generator = Generator::new(job, &model, &request, None)?;
-        let timings = (0..=runs).map(|_| generator.run(|_| Ok(()))).collect::<Result<Vec<_>>>()?;
+        let (request, mut generator) =
+            (Request::new((0..batch).map(&mut prompt).collect(), NEW_TOKENS), Generator::new(job));
+        let timings =
+            (0..=runs).map(|_| generator.stream(&model, &request, |_| Ok(()))).collect::<Result<Vec<_>>>()?;
 
         let decode = median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64());
         let prefill = median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64());

@@ -3,8 +3,9 @@
 use std::{fs, time::Instant};
 
 use serde_json::json;
+use shardstep::models::{Config, Generator, Result};
 use shardstep::{DType, Launch, Optimizer, Schedule, Tensor, scan};
-use shardstep_models::{Config, Result, Sampling, Training, Workload};
+use shardstep_training::Training;
 
 /// Each mesh axis replicates a matrix, or cuts one of its dimensions.
 const SPLITS: [Option<usize>; 3] = [None, Some(0), Some(1)];
@@ -43,9 +44,11 @@ fn llama(layers: usize) -> Result<Config> {
 
 /// The seconds from a config to the report of its decode step.
 fn decode(config: Config, memory_limit: Option<usize>) -> Result<f64> {
-    let work = Workload { rows: 1024, capacity: 2048, sampling: Sampling::default(), memory_limit };
     let start = Instant::now();
-    Launch::new("dp=16,fsdp=8,tp=8").plan(|job| work.plan(job, config, DType::BF16))?;
+    Launch::new("dp=16,fsdp=8,tp=8").plan(|job| {
+        let generator = memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit);
+        generator.plan(config, DType::BF16, 1024, 2048)
+    })?;
     Ok(start.elapsed().as_secs_f64())
 }
 
@@ -64,6 +67,7 @@ fn train(config: Config, mesh: &str, rows: usize, micro_batches: usize) -> Resul
         optimizer: Optimizer::adamw(0.9, 0.95, 1e-8).weight_decay(0.1).clip(1.0),
         schedule: Schedule::new(3e-4),
         memory_limit: None,
+        is_of_version_1: false,
     };
     let start = Instant::now();
     Launch::new(mesh).plan(|job| work.plan(job, config))?;

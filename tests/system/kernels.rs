@@ -2,7 +2,9 @@
 
 use std::{env, process::Command, thread};
 
-use shardstep::{AttentionOptions, DType, Device, Dim, Job, Keep, Size, Tensor, ndarray::ArrayD};
+use shardstep::{
+    AttentionOptions, DType, Device, Dim, Job, Keep, Size, Tensor, WindowOptions, ndarray::ArrayD,
+};
 
 use crate::support::{Outcome, on, output_of};
 
@@ -327,6 +329,41 @@ const SLOTS: &[Case] = &[
 ];
 
 /// The result of each case at each live size, from inputs that are rounded to `stored`.
+/// A convolution of channels-last images, and its two gradients.
+fn convolve_and_back(images: Tensor, weight: Tensor, options: WindowOptions) -> Tensor {
+    let x = images.permute([0, 3, 1, 2]);
+    let y = x.conv2d(weight, &options);
+    let (of_images, of_weight) = y.square().sum(..).grad(&(images, weight));
+    let flat = |part: Tensor| {
+        (part / part.abs().max(..)).reshape([part.shape().into_iter().fold(1.into(), |a: Dim, b| a * b)])
+    };
+    Tensor::cat([y, of_images, of_weight].map(flat), 0)
+}
+
+fn padded(stride: usize, padding: usize) -> WindowOptions {
+    WindowOptions::new().stride([stride]).padding([padding])
+}
+
+/// Most are large enough for the TMA.
+const CONVOLUTIONS: &[Case] = &[
+    ("3 x 3", &[&[3, 21, 19, 64], &[64, 64, 3, 3]], |x, _| convolve_and_back(x[0], x[1], padded(1, 1))),
+    ("strided", &[&[5, 15, 16, 128], &[256, 128, 3, 3]], |x, _| convolve_and_back(x[0], x[1], padded(2, 1))),
+    ("1 x 1", &[&[2, 25, 24, 64], &[72, 64, 1, 1]], |x, _| convolve_and_back(x[0], x[1], padded(2, 0))),
+    ("uneven", &[&[1, 40, 33, 64], &[24, 64, 2, 3]], |x, _| {
+        convolve_and_back(x[0], x[1], WindowOptions::new().stride([1, 3]).padding([3, 0]).dilation([2, 1]))
+    }),
+    ("a live batch", &[&[13, 9, 9, 64], &[64, 64, 3, 3]], |x, n| {
+        convolve_and_back(x[0].narrow(0, 0, n / 250 + 1), x[1], padded(1, 1))
+    }),
+    ("three channels", &[&[2, 30, 30, 3], &[32, 3, 7, 7]], |x, _| {
+        convolve_and_back(x[0], x[1], padded(2, 3))
+    }),
+    ("groups", &[&[2, 9, 11, 48], &[32, 24, 3, 3]], |x, _| convolve_and_back(x[0], x[1], padded(1, 1))),
+    ("a sequence", &[&[2, 700, 64], &[40, 64, 5]], |x, _| {
+        x[0].transpose(1, 2).conv1d(x[1], &padded(2, 2)).relu()
+    }),
+];
+
 fn results(job: &Job, cases: &'static [Case], stored: DType, computed: DType) -> Outcome<Vec<ArrayD<f64>>> {
     let input = |shape: &&[usize]| (Tensor::uniform(*shape) - 0.5).cast(stored).cast(computed);
     let inputs =
@@ -360,7 +397,7 @@ fn check(device: Device, cases: &'static [Case], types: &[(DType, f64)]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS, SLOTS]
+    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS, SLOTS, CONVOLUTIONS]
         .into_iter()
         .for_each(|cases| check(Device::Cpu, cases, &TYPES));
 }
@@ -383,12 +420,18 @@ fn gpu_load_slots_on_one_rank() {
     check(Device::Cuda, SLOTS, &TYPES);
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_convolutions_on_one_rank() {
+    check(Device::Cuda, CONVOLUTIONS, &TYPES);
+}
+
 /// Cards before compute capability 9.0, and after it, multiply warp by warp and load without the TMA.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_kernels_of_other_cards_on_one_rank() {
     if env::var_os("SHARDSTEP_CAPABILITY").is_some() {
-        return [TILES, GROUPS, ATTENTION, GRADIENTS, SLOTS]
+        return [TILES, GROUPS, ATTENTION, GRADIENTS, SLOTS, &CONVOLUTIONS[..2]]
             .into_iter()
             .for_each(|cases| check(Device::Cuda, cases, &TYPES[1..]));
     }

@@ -8,11 +8,11 @@ use crate::support::on;
 #[cfg(feature = "hub")]
 #[test]
 fn oracle_real_checkpoints_give_the_reference_tokens() {
-    use shardstep_models::{Tokenizer, Wanted, locate};
+    use shardstep::models::{Files, Tokenizer, download};
 
     let models = json(crate::support::oracle().join("models/real.json"));
     for (name, reference) in models.as_object().unwrap() {
-        let folder = locate(name, None, Wanted::Weights).unwrap().folder;
+        let folder = on(Device::Cpu, "tp=1", |job| download(job, name, Files::Weights));
         let tokenizer = Tokenizer::read(&folder).unwrap().unwrap();
         let cases = reference["prompts"].as_array().unwrap();
         let lists = |field: &str| cases.iter().map(|case| ids(&case[field])).collect::<Vec<Vec<u32>>>();
@@ -26,7 +26,7 @@ fn oracle_real_checkpoints_give_the_reference_tokens() {
         let request = greedy(&prompts, answers[0].len());
         for mesh in ["tp=1", "tp=2", "tp=4"] {
             let found =
-                on(Device::Cpu, mesh, |job| generate(job, &load(job, &folder, DType::F32)?.model, &request));
+                on(Device::Cpu, mesh, |job| generate(job, &load(job, &folder, DType::F32)?, &request));
             assert_eq!(found, answers, "{name} on {mesh}");
         }
     }
@@ -40,7 +40,7 @@ fn check_made(kind: &str, mesh: &str, dtype: DType, tolerance: f32) {
     let prompts: Vec<Vec<u32>> = cases.iter().map(|case| ids(&case["prompt_ids"])).collect();
     let request = greedy(&prompts, ids::<u32>(&cases[0]["greedy_ids"]).len());
     let (logits, answers) = on(Device::Cuda, mesh, |job| {
-        let model = load(job, &folder, dtype)?.model;
+        let model = load(job, &folder, dtype)?;
         Ok((next_logits(job, &model, &prompts)?, generate(job, &model, &request)?))
     });
     assert_close(&logits, &expected(&folder, "logits"), tolerance, &folder);

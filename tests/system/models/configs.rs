@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::{Value, json};
+use shardstep::models::{Config, Model, Pretrained};
 use shardstep::{DType, Device, ndarray::Axis};
-use shardstep_models::{Companions, Config, Model, Origin};
+use shardstep_training::{Companions, Origin};
 use tempfile::TempDir;
 
 use super::{
@@ -53,7 +54,7 @@ fn describe(folder: &Path, out: &Path) {
 fn check_logits(device: Device, mesh: &str, folder: &Path) {
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
     let logits = on(device, mesh, |job| {
-        Ok(job.step(Model::logits).run(&load(job, folder, DType::F32)?.model, &ids)?.gather()?)
+        Ok(job.step(Model::logits).run(&load(job, folder, DType::F32)?, &ids)?.gather()?)
     });
     assert_close(&logits, &expected(folder, "logits"), 1e-4, folder);
 }
@@ -89,7 +90,7 @@ fn oracle_a_head_that_is_wrongly_called_tied_is_trained_resumed_and_exported() {
     assert_eq!(json(out.path().join("config.json"))["tie_word_embeddings"], false);
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
     let logits = on(Device::Cpu, "tp=1", |job| {
-        Ok(job.step(Model::logits).run(&load(job, out.path(), DType::F32)?.model, &ids)?.gather()?)
+        Ok(job.step(Model::logits).run(&load(job, out.path(), DType::F32)?, &ids)?.gather()?)
     });
     assert_close(&logits, &expected(folder, "train_final_logits"), 1e-3, folder);
 }
@@ -146,7 +147,7 @@ fn oracle_weights_load_in_the_type_that_the_config_gives() {
         let model = variant(name, json!({"dtype": declared, "torch_dtype": null}));
         let (folder, ids) = (model.path(), expected(model.path(), "input_ids").mapv(|id| id as i64));
         let found = on(Device::Cpu, "tp=1", |job| {
-            let model = Model::load(job, Config::read(folder)?, folder, None, None)?.model;
+            let model = load(job, folder, Pretrained::open(job, folder)?.dtype()?)?;
             Ok(job.step(Model::logits).run(&model, &ids)?.dtype())
         });
         assert_eq!(found, wanted, "{name} as {declared}");

@@ -2,8 +2,9 @@
 
 use std::fs;
 
+use shardstep::models::Model;
 use shardstep::{DType, Device, Job, Tensor, Tree, ndarray::Array2};
-use shardstep_models::{Model, Origin};
+use shardstep_training::Origin;
 
 use super::{
     assert_close, load, reference, stored, tiny,
@@ -21,7 +22,7 @@ fn check_idle_experts(job: &Job) -> Outcome {
         (logits, loss.grad(model).named_tensors())
     });
     let (logits, gradients) =
-        step.run(&load(job, &folder, DType::F32)?.model, &short("input_ids").mapv(|id| id as i64))?;
+        step.run(&load(job, &folder, DType::F32)?, &short("input_ids").mapv(|id| id as i64))?;
     assert_close(&logits.gather()?, &short("logits"), 1e-4, &folder);
     assert_gradients(&folder, &gradients, |name| short(&format!("grad.{name}")))
 }
@@ -65,7 +66,7 @@ fn oracle_no_token_is_dropped_when_all_choose_the_same_experts(device: Device) {
     // Every position of such a row has the same hidden state, as attention mixes equal values.
     let (folder, ids) = (tiny("mixtral"), Array2::from_elem((3, 40), 7i64));
     let logits = on(device, "ep=4", |job| {
-        Ok(job.step(Model::logits).run(&load(job, &folder, DType::F32)?.model, &ids)?.gather::<f32>()?)
+        Ok(job.step(Model::logits).run(&load(job, &folder, DType::F32)?, &ids)?.gather::<f32>()?)
     });
     let first = logits.outer_iter().next().unwrap().outer_iter().next().unwrap().to_owned();
     assert_close(&logits, &first.broadcast(logits.shape()).unwrap().to_owned(), 1e-4, &folder);

@@ -1,7 +1,7 @@
 //! Batches, long prompts, and where generation stops.
 
+use shardstep::models::Config;
 use shardstep::{DType, Device};
-use shardstep_models::{Config, Request};
 
 use super::{generate, greedy, greedy_cases, load, next_logits, tiny};
 use crate::support::on;
@@ -24,7 +24,7 @@ fn check_many_prompts(device: Device) {
             [prompts, answers].map(|all| Vec::from_iter(all.into_iter().cycle().take(254)));
         prompts.push((1..40).collect());
         on(device, mesh, |job| {
-            let model = load(job, &tiny(name), DType::F32)?.model;
+            let model = load(job, &tiny(name), DType::F32)?;
             let found = generate(job, &model, &greedy(&prompts, 3))?;
             assert_eq!(job.usage().compiles, 3, "the cache, the prefill step and the decode step");
             assert_eq!(found[..254], answers);
@@ -41,7 +41,7 @@ fn check_long_context(device: Device) {
     let prompt: Vec<_> = (0..(context / 3).min(600)).map(|i| (i * i % vocab) as u32).collect();
     let run = |steps: usize| {
         on(device, "tp=2", |job| {
-            let model = load(job, &folder, DType::F32)?.model;
+            let model = load(job, &folder, DType::F32)?;
             let answer = generate(job, &model, &greedy(std::slice::from_ref(&prompt), steps))?.concat();
             let usage = job.usage();
             let (&last, earlier) = answer.split_last().unwrap();
@@ -80,10 +80,11 @@ fn oracle_each_row_stops_on_its_own() {
     let folder = tiny("gpt2");
     let (prompts, answers) = greedy_cases(&folder);
     on(Device::Cpu, "tp=2", |job| {
-        let model = load(job, &folder, DType::F32)?.model;
+        let model = load(job, &folder, DType::F32)?;
         let end = answers[0][2];
         let until_end = |answer: &Vec<u32>| answer.split_inclusive(|&id| id == end).next().unwrap().to_vec();
-        let request = Request { end_ids: vec![end], ..greedy(&prompts, answers[0].len()) };
+        let mut request = greedy(&prompts, answers[0].len());
+        request.end_ids = vec![end];
         assert_eq!(generate(job, &model, &request)?, answers.iter().map(until_end).collect::<Vec<_>>());
 
         let context = Config::read(&folder)?.context;

@@ -1,5 +1,6 @@
 //! Language models against transformers' logits and tokens.
 
+mod calling;
 mod checkpoints;
 mod configs;
 mod experts;
@@ -17,11 +18,11 @@ use std::{
 
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
+use shardstep::models::{Generator, Model, Pretrained, Request};
 use shardstep::{
-    Array, DType, Job, Tensor,
+    Array, DType, Data, Job, Tensor,
     ndarray::{Array2, ArrayD},
 };
-use shardstep_models::{Config, Generator, Loaded, Model, Request};
 
 use crate::support::{Outcome, oracle};
 
@@ -72,8 +73,14 @@ fn stored(file: &Path, name: &str) -> ArrayD<f32> {
     ArrayD::from_shape_vec(tensor.shape(), values).unwrap()
 }
 
-fn load(job: &Job, folder: &Path, dtype: DType) -> Outcome<Loaded> {
-    Model::load(job, Config::read(folder)?, folder, Some(dtype), None)
+fn load(job: &Job, folder: &Path, dtype: DType) -> Outcome<Model<Array>> {
+    Pretrained::open(job, folder)?.load(job, dtype)
+}
+
+/// The size of this rank's shards.
+fn bytes(model: &Model<Array>) -> usize {
+    let arrays = model.named_arrays().into_iter();
+    arrays.map(|(_, array)| array.local_shape().iter().product::<usize>() * array.dtype().bytes()).sum()
 }
 
 /// The logits after each of `prompts`, from one pass without a cache.
@@ -89,17 +96,12 @@ fn next_logits(job: &Job, model: &Model<Array>, prompts: &[Vec<u32>]) -> Outcome
 }
 
 fn greedy(prompts: &[Vec<u32>], max_new_tokens: usize) -> Request {
-    Request { prompts: prompts.to_vec(), max_new_tokens, ..Request::default() }
+    Request::new(prompts.to_vec(), max_new_tokens)
 }
 
 /// The new tokens of each prompt.
 fn generate(job: &Job, model: &Model<Array>, request: &Request) -> Outcome<Vec<Vec<u32>>> {
-    let mut answers = vec![Vec::new(); request.prompts.len()];
-    Generator::new(job, model, request, None)?.run(|event| {
-        answers[event.prompt].extend(event.token);
-        Ok(())
-    })?;
-    Ok(answers)
+    Generator::new(job).run(model, request)
 }
 
 #[track_caller]

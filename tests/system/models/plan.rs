@@ -4,7 +4,10 @@ use std::fs;
 
 use serde_json::json;
 use shardstep::{DType, Launch, Plan};
-use shardstep_models::{Config, Sampling, Workload};
+use shardstep::{
+    Job,
+    models::{Config, Generator},
+};
 
 use crate::support::collectives;
 
@@ -22,8 +25,11 @@ fn llama_1b() -> Config {
 }
 
 fn decode_plan(mesh: &str, rows: usize, memory_limit: Option<usize>) -> Plan {
-    let work = Workload { rows, capacity: 160, sampling: Sampling::default(), memory_limit };
-    Launch::new(mesh).plan(|job| work.plan(job, llama_1b(), DType::BF16)).unwrap()
+    let plan = |job: &Job| {
+        let generator = memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit);
+        generator.plan(llama_1b(), DType::BF16, rows, 160)
+    };
+    Launch::new(mesh).plan(plan).unwrap()
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use shardstep::models::Model;
 use shardstep::{Checkpoint, DType, Device, Job};
-use shardstep_models::{Loaded, Model};
 
 use super::{assert_close, expected, generate, greedy, greedy_cases, json, load, tiny};
 use crate::support::{Outcome, on, oracle};
@@ -27,8 +27,8 @@ fn check_all(device: Device, mesh: &str) {
 }
 
 pub(super) fn check(job: &Job, folder: &Path) -> Outcome {
-    let Loaded { model, bytes, .. } = load(job, folder, DType::F32)?;
-    check_share(job, folder, bytes)?;
+    let model = load(job, folder, DType::F32)?;
+    check_share(job, folder, super::bytes(&model))?;
 
     let ids = expected(folder, "input_ids").mapv(|id| id as i64);
     let logits = job.step(Model::logits).run(&model, &ids)?.gather()?;
@@ -40,7 +40,7 @@ pub(super) fn check(job: &Job, folder: &Path) -> Outcome {
 }
 
 /// Heads and norms do not divide evenly, but a rank holds less than halfway from its share to the whole.
-fn check_share(job: &Job, folder: &Path, bytes: u64) -> Outcome {
+fn check_share(job: &Job, folder: &Path, bytes: usize) -> Outcome {
     let checkpoint = Checkpoint::open(folder)?;
     let weights = checkpoint.names().filter(|name| !name.ends_with(".attn.bias"));
     let whole: usize = weights.map(|name| checkpoint.shape(name).unwrap().iter().product::<usize>()).sum();
@@ -65,7 +65,7 @@ fn check_half_floats(device: Device) {
         (expected(&folder, "logits_bf16_compute") - &exact).fold(0f32, |most, error| most.max(error.abs()));
     for (mesh, dtype) in [("tp=1", DType::BF16), ("tp=2", DType::BF16), ("tp=2", DType::F16)] {
         let logits = on(device, mesh, |job| {
-            let logits = job.step(Model::logits).run(&load(job, &folder, dtype)?.model, &ids)?;
+            let logits = job.step(Model::logits).run(&load(job, &folder, dtype)?, &ids)?;
             assert_eq!(logits.dtype(), dtype);
             Ok(logits.gather()?)
         });
@@ -129,7 +129,7 @@ fn gpu_oracle_model_under_mpirun() {
     let (prompts, mut tokens) = greedy_cases(&folder);
     tokens.iter_mut().for_each(|tokens| tokens.truncate(STEPS));
     let check = |job: &Job| -> Outcome {
-        assert_eq!(generate(job, &load(job, &folder, DType::F32)?.model, &greedy(&prompts, STEPS))?, tokens);
+        assert_eq!(generate(job, &load(job, &folder, DType::F32)?, &greedy(&prompts, STEPS))?, tokens);
         assert!(job.usage().captures > 0);
         Ok(())
     };

@@ -1,7 +1,7 @@
 //! Sampled tokens follow the model's distribution, and depend only on the seed.
 
+use shardstep::models::Request;
 use shardstep::{DType, Device};
-use shardstep_models::{Request, Sampling};
 
 use super::{generate, greedy, greedy_cases, load, next_logits, tiny};
 use crate::support::on;
@@ -9,7 +9,7 @@ use crate::support::on;
 const DRAWS: usize = 2000;
 
 /// The probability of each token, by the textbook: a softmax, a sort, and a running sum.
-fn distribution(logits: &[f32], Sampling { temperature, top_p, .. }: Sampling) -> Vec<f64> {
+fn distribution(logits: &[f32], &Request { temperature, top_p, .. }: &Request) -> Vec<f64> {
     let mut weights: Vec<_> = logits.iter().map(|&logit| f64::from(logit / temperature).exp()).collect();
     let mut order: Vec<_> = (0..logits.len()).collect();
     order.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
@@ -25,19 +25,19 @@ fn check_distribution(device: Device) {
     let folder = tiny("llama");
     let prompt = greedy_cases(&folder).0.remove(0);
     on(device, "tp=2", |job| {
-        let model = load(job, &folder, DType::F32)?.model;
+        let model = load(job, &folder, DType::F32)?;
         let logits: Vec<_> = next_logits(job, &model, std::slice::from_ref(&prompt))?.into_iter().collect();
         for (temperature, top_p) in [(0.7, None), (1.5, Some(0.5)), (1.0, Some(1e-6))] {
-            let sampling = Sampling { temperature, top_p, seed: 1 };
-            let request = Request { sampling, ..greedy(&vec![prompt.clone(); DRAWS], 1) };
+            let mut request = greedy(&vec![prompt.clone(); DRAWS], 1);
+            (request.temperature, request.top_p, request.seed) = (temperature, top_p, 1);
             let drawn = generate(job, &model, &request)?.concat();
-            for (token, probability) in distribution(&logits, sampling).into_iter().enumerate() {
+            for (token, probability) in distribution(&logits, &request).into_iter().enumerate() {
                 let count = drawn.iter().filter(|&&id| id as usize == token).count() as f64;
                 let mean = probability * DRAWS as f64;
                 let allowed = if mean == 0.0 { 0.0 } else { 2.0 + 5.0 * (mean * (1.0 - probability)).sqrt() };
                 assert!(
                     (count - mean).abs() <= allowed,
-                    "{sampling:?}: {token} came {count} times, not {mean}"
+                    "at {temperature} and {top_p:?}, {token} came {count} times, not {mean}"
                 );
             }
         }
@@ -47,9 +47,9 @@ fn check_distribution(device: Device) {
 
 fn sample(device: Device, mesh: &str, seed: u64, temperature: f32) -> Vec<Vec<u32>> {
     let folder = tiny("qwen3");
-    let sampling = Sampling { temperature, top_p: Some(0.9), seed };
-    let request = Request { sampling, ..greedy(&greedy_cases(&folder).0, 8) };
-    on(device, mesh, |job| generate(job, &load(job, &folder, DType::F32)?.model, &request))
+    let mut request = greedy(&greedy_cases(&folder).0, 8);
+    (request.temperature, request.top_p, request.seed) = (temperature, Some(0.9), seed);
+    on(device, mesh, |job| generate(job, &load(job, &folder, DType::F32)?, &request))
 }
 
 #[test]

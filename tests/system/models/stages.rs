@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use shardstep::models::{Generator, Pretrained};
 use shardstep::{DType, Device, Job};
-use shardstep_models::{Config, Generator, Model, Origin, Training, Workload};
+use shardstep_training::{Origin, Training};
 
 use super::{
     assert_close, expected, greedy, greedy_cases,
@@ -134,16 +135,11 @@ fn oracle_dropout_masks_are_those_of_one_rank(device: Device) {
 }
 
 fn generate_in_stages(job: &Job, folder: &Path) -> Outcome {
-    let (config, (prompts, answers)) = (Config::read(folder)?, greedy_cases(folder));
-    let request = greedy(&prompts, answers[0].len());
-    let loaded = Model::load(job, config, folder, Some(DType::F32), Some(Workload::of(&request, &config)?))?;
-    let mut found = vec![Vec::new(); prompts.len()];
-    Generator::new(job, &loaded.model, &request, loaded.plan.as_ref())?.run(|event| {
-        found[event.prompt].extend(event.token);
-        Ok(())
-    })?;
-    assert_eq!(found, answers, "{}", folder.display());
-    assert!(loaded.bytes < Model::load(job, config, folder, Some(DType::F32), None)?.bytes);
+    let (source, (prompts, answers)) = (Pretrained::open(job, folder)?, greedy_cases(folder));
+    let (request, mut generator) = (greedy(&prompts, answers[0].len()), Generator::new(job));
+    let (model, whole) = (generator.load(&source, DType::F32, &request)?, source.load(job, DType::F32)?);
+    assert_eq!(generator.run(&model, &request)?, answers, "{}", folder.display());
+    assert!(super::bytes(&model) < super::bytes(&whole));
     Ok(())
 }
 

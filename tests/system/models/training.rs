@@ -6,8 +6,9 @@ use std::{
 };
 
 use serde_json::json;
+use shardstep::models::{Config, Model};
 use shardstep::{Array, Checkpoint, DType, Device, Job, Optimizer, Schedule, Tensor, Tree, ndarray::ArrayD};
-use shardstep_models::{Config, Model, Origin, Progress, Row, Trainer, Training};
+use shardstep_training::{Origin, Progress, Row, Trainer, Training};
 
 use super::{assert_close, expected, load, reference::dense_models, tiny};
 use crate::support::{Outcome, on};
@@ -44,6 +45,7 @@ pub fn training(rows: usize, length: usize) -> Training {
         optimizer: Optimizer::adamw(0.9, 0.95, 1e-8).weight_decay(0.1).clip(1.0),
         schedule: Schedule::new(1e-3),
         memory_limit: None,
+        is_of_version_1: false,
     }
 }
 
@@ -78,7 +80,7 @@ pub(super) fn check_gradients(job: &Job, folder: &Path) -> Outcome {
         let loss = losses.sum(..) / targets.ne(IGNORED).sum(..);
         (loss, loss.grad(model).named_tensors())
     });
-    let model = load(job, folder, DType::F32)?.model;
+    let model = load(job, folder, DType::F32)?;
     let integers = |name| expected(folder, name).mapv(|id| id as i64);
     for (labels, suffix) in [("input_ids", ""), ("labels_masked", "_masked")] {
         let (loss, gradients) = step.run(&model, &integers("input_ids"), &integers(labels))?;

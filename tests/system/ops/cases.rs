@@ -1,12 +1,14 @@
-//! The cases of the oracle's `ops` folder, and what each means in tensors.
+//! The cases of an `ops` folder, and what each means in tensors.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::Deserialize;
-use shardstep::{AttentionOptions, DType, Keep, ReduceDims, Tensor, bf16, f16, ndarray::ArrayD};
+use shardstep::{
+    AttentionOptions, DType, Keep, ReduceDims, Tensor, WindowOptions, bf16, einsum, f16, ndarray::ArrayD,
+};
 
-use crate::{sharding::values::Values, support::oracle};
+use crate::sharding::values::Values;
 
 #[derive(Deserialize)]
 pub struct Case<T = Values> {
@@ -41,10 +43,16 @@ struct Attributes {
     step: usize,
     k: usize,
     dtype: String,
+    by: isize,
+    equation: String,
+    size: Vec<usize>,
+    stride: Vec<usize>,
+    padding: Vec<usize>,
+    dilation: Vec<usize>,
 }
 
-pub fn load() -> Vec<Case> {
-    let bytes = fs::read(oracle().join("ops/cases.safetensors")).unwrap();
+pub fn load(folder: &Path) -> Vec<Case> {
+    let bytes = fs::read(folder.join("cases.safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let read = |name: String| values(&file.tensor(&name).unwrap());
     let case = |line| {
@@ -55,7 +63,7 @@ pub fn load() -> Vec<Case> {
         Case { name, op, note, attrs, inputs, outputs, grad_output: grad_output.map(read), grad_inputs, tol }
     };
     let cases: Vec<Case> =
-        fs::read_to_string(oracle().join("ops/cases.jsonl")).unwrap().lines().map(case).collect();
+        fs::read_to_string(folder.join("cases.jsonl")).unwrap().lines().map(case).collect();
 
     assert!(!cases.is_empty());
     cases
@@ -77,10 +85,13 @@ fn values(view: &TensorView) -> Values {
 }
 
 impl Case {
-    /// Whether the op can be traced without knowing dimension `dim` of its inputs.
-    pub fn may_vary(&self, dim: usize) -> bool {
-        let is_heads_or_width = self.op == "attention" && matches!(dim, 1 | 3);
-        self.op != "reshape" && !is_heads_or_width
+    /// Whether the op can be traced without knowing dimension `dim` of this `input`.
+    pub fn may_vary(&self, input: usize, dim: usize) -> bool {
+        match &*self.op {
+            "attention" => !matches!(dim, 1 | 3),
+            "conv1d" | "conv2d" => input == 0 && dim != 1,
+            op => op != "reshape",
+        }
     }
 
     /// The tensors that should equal `outputs`, or their first ones where the oracle leaves the rest open.
@@ -93,6 +104,9 @@ impl Case {
             "argmax" => vec![kept(x.argmax(dim))],
             "topk" if self.note.contains("values only") => vec![x.topk(k, dim).0],
             "topk" => <[_; 2]>::from(x.topk(k, dim)).into(),
+            "sort" => vec![x.sort(dim), x.argsort(dim)],
+            "unique" => <[_; 2]>::from(x.unique(None)).into(),
+            "split" => x.split(dim, [k.into(), x.dim(dim) - k]).into(),
             _ => vec![self.only_output(inputs)],
         }
     }
@@ -164,12 +178,35 @@ impl Case {
             ("index_add", &[x, index, values]) => x.index_add(attrs.dim, index, values),
             ("cast", [x]) if attrs.dtype == "bf16" => x.cast(DType::BF16),
             ("cast", [x]) if attrs.dtype == "f16" => x.cast(DType::F16),
+            ("conv1d", &[x, weight]) => x.conv1d(weight, &attrs.windows()),
+            ("conv2d", &[x, weight]) => x.conv2d(weight, &attrs.windows()),
+            ("max_pool", [x]) => x.max_pool(&attrs.size, &attrs.windows()),
+            ("avg_pool", [x]) => x.avg_pool(&attrs.size, &attrs.windows()),
+            ("gather", &[x, index]) => x.gather(attrs.dim, index),
+            ("scatter", &[x, index, values]) => x.scatter(attrs.dim, index, values),
+            ("scatter_add", &[x, index, values]) => x.scatter_add(attrs.dim, index, values),
+            ("stack", parts) => Tensor::stack(parts, attrs.dim),
+            ("flip", [x]) => x.flip(attrs.dim),
+            ("roll", [x]) => x.roll(attrs.dim, attrs.by),
+            ("tril", [x]) => x.tril(attrs.by),
+            ("one_hot", [x]) => x.one_hot(attrs.k),
+            ("var", [x]) => x.var(attrs.reduced(), attrs.k),
+            ("logsumexp", [x]) => x.logsumexp(attrs.reduced()),
+            ("log1p", [x]) => x.log1p(),
+            ("expm1", [x]) => x.expm1(),
+            ("softplus", [x]) => x.softplus(),
+            ("log_sigmoid", [x]) => x.log_sigmoid(),
+            ("einsum", all) => einsum(&attrs.equation, all),
             _ => panic!("{} is a case of an unknown op", self.name),
         }
     }
 }
 
 impl Attributes {
+    fn windows(&self) -> WindowOptions {
+        WindowOptions::new().stride(&self.stride).padding(&self.padding).dilation(&self.dilation)
+    }
+
     fn reduced(&self) -> ReduceDims {
         if self.keepdim { Keep(&self.dims[..]).into() } else { self.dims[..].into() }
     }

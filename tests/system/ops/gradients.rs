@@ -1,7 +1,7 @@
 //! Gradients that the oracle lacks, against finite differences.
 
 use shardstep::{
-    AttentionOptions, DType, Device, Dim, Job, Operation, Placement, Reduce, Size, Tensor,
+    AttentionOptions, DType, Device, Dim, Job, Operation, Placement, Reduce, Size, Tensor, WindowOptions,
     ndarray::{Array2, ArrayViewMutD, arr1},
 };
 
@@ -50,7 +50,19 @@ fn check(job: &Job, functions: &[Function], counts: &[usize]) -> Outcome {
 
 #[test]
 fn ops_have_their_slopes_at_any_live_size() {
-    let functions: [Function; 14] = [
+    let functions: [Function; 18] = [
+        |x| x.sort(0).square().cumsum(0).sin().sum(..).grad(&x),
+        |x| x.roll(0, 2).flip(0).tril(1).var(0, 1) + x.logsumexp(0),
+        |x| {
+            let (image, weight) = (x.unsqueeze(0).unsqueeze(0), x.narrow(0, 0, 3).reshape([2, 1, 3, 2]));
+            let y = image.conv2d(weight, &WindowOptions::new().stride([2, 1]).padding([2]));
+            y.sin().sum(..).grad(&x)
+        },
+        |x| {
+            let (image, options) =
+                (x.transpose(0, 1).unsqueeze(0), WindowOptions::new().stride([2]).padding([1]));
+            image.max_pool([3], &options) * image.avg_pool([3], &options)
+        },
         |x| (x - 1.0).abs() + x.sqrt() + x.cos() + x.erf() + (x * 3.0).floor(),
         |x| (x - 1.0).gelu() + (1.0 - x).gelu_tanh() + x.pow(x.cos()) + x.pow(2) + x.clamp(0.5, 1.5),
         |x| x.pad(0, 2, 1).shift(0, -1) * x.shift(1, 1).pad(0, 1, 2),

@@ -2,6 +2,7 @@
 
 mod cases;
 mod gradients;
+mod limits;
 
 use std::sync::LazyLock;
 
@@ -13,10 +14,12 @@ use shardstep::{Array, Device, Job, Size, Tensor, scope};
 use crate::support::under_mpirun;
 use crate::{
     sharding::values::{Splits, Values, all_splits},
-    support::{Outcome, on},
+    support::{Outcome, on, oracle},
 };
 
-static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases::load);
+static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| cases::load(&oracle().join("ops")));
+/// Those of convolutions, sorting and the other ops that the oracle lacks.
+static FURTHER: LazyLock<Vec<Case>> = LazyLock::new(|| cases::load("tests/torch/ops".as_ref()));
 
 /// Trials share steps, since the kernels of one step are compiled in parallel.
 const TRIALS_PER_STEP: usize = 48;
@@ -24,6 +27,7 @@ const TRIALS_PER_STEP: usize = 48;
 /// How much of the oracle a job runs.
 #[derive(Clone, Copy)]
 struct Coverage {
+    cases: &'static [Case],
     /// The most ways in which a case is sharded. If it has more, they are drawn at random.
     shardings: usize,
     /// One case in this many is run.
@@ -36,7 +40,11 @@ struct Coverage {
 
 impl Coverage {
     fn shardings(shardings: usize) -> Self {
-        Coverage { shardings, stride: 1, unbacked: false, backward: false }
+        Coverage { cases: &CASES, shardings, stride: 1, unbacked: false, backward: false }
+    }
+
+    fn further(shardings: usize) -> Self {
+        Coverage { cases: &FURTHER, ..Self::shardings(shardings) }
     }
 
     fn backward(self) -> Self {
@@ -80,9 +88,9 @@ impl Trial {
 
     /// The input, the dimension and the size of each extent that can be unbacked. Equal ones share a size.
     fn varied(&self) -> impl Iterator<Item = (usize, usize, Size)> {
-        self.case.inputs.iter().enumerate().flat_map(|(input, values)| {
+        self.case.inputs.iter().enumerate().flat_map(move |(input, values)| {
             let extents = values.numbers.shape().iter().copied().enumerate();
-            let varied = extents.filter(|&(dim, extent)| extent != 1 && self.case.may_vary(dim));
+            let varied = extents.filter(move |&(dim, extent)| extent != 1 && self.case.may_vary(input, dim));
             varied.map(move |(dim, extent)| (input, dim, Size::new(format!("n{extent}"), 0..=extent + 3)))
         })
     }
@@ -121,7 +129,8 @@ fn run(job: &Job, trials: &[Trial], Coverage { unbacked, backward, .. }: Coverag
 fn check(device: Device, mesh: &str, coverage: Coverage) {
     on(device, mesh, |job| {
         let mut rng = Rng::with_seed(mesh.bytes().map(u64::from).sum());
-        let cases = CASES
+        let cases = coverage
+            .cases
             .iter()
             .filter(|case| !coverage.backward || case.grad_output.is_some())
             .step_by(coverage.stride);
@@ -161,6 +170,39 @@ fn oracle_gradients_pass_unsharded_and_sharded() {
     for (mesh, shardings) in [("a=1", 1), ("a=2", 8), ("a=3", 2), ("a=2,b=2", 3)] {
         check(Device::Cpu, mesh, Coverage::shardings(shardings).backward());
     }
+}
+
+#[test]
+fn further_cases_pass_unsharded_and_sharded() {
+    for (mesh, shardings) in [("a=1", 1), ("a=2", 25), ("a=3", 4), ("a=2,b=2", 6), ("a=3,b=2", 2)] {
+        check(Device::Cpu, mesh, Coverage::further(shardings));
+    }
+}
+
+#[test]
+fn further_gradients_pass_unsharded_and_sharded() {
+    for (mesh, shardings) in [("a=1", 1), ("a=2", 8), ("a=3", 3), ("a=2,b=2", 3)] {
+        check(Device::Cpu, mesh, Coverage::further(shardings).backward());
+    }
+}
+
+#[test]
+fn further_cases_pass_along_unbacked_sizes() {
+    for (mesh, shardings) in [("a=1", 1), ("a=3", 4), ("a=2,b=2", 2)] {
+        check(Device::Cpu, mesh, Coverage::further(shardings).unbacked());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn further_cases_pass_on_two_gpu_threads() {
+    check(Device::Cuda, "a=2", Coverage::further(1).unbacked());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn further_gradients_pass_on_a_gpu() {
+    check(Device::Cuda, "a=1", Coverage::further(1).backward());
 }
 
 #[test]

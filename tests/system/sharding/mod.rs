@@ -7,6 +7,7 @@ mod graphs;
 mod kernels;
 mod limits;
 mod local;
+mod operations;
 mod pending;
 mod plans;
 mod ragged;

@@ -4,7 +4,9 @@
 //! placements that it takes as they are.
 
 use fastrand::Rng;
-use shardstep::{Array, AttentionOptions, DType, Device, Job, Keep, Links, Operation, Reduce, Tensor};
+use shardstep::{
+    Array, AttentionOptions, DType, Device, Job, Keep, Links, Operation, Reduce, Tensor, WindowOptions,
+};
 
 use super::{
     spread::{On, indices, random},
@@ -59,6 +61,13 @@ const OPS: &[Op] = &[
     ("index_add", &[&[3, 2], INDICES, &[5, 2]], |x| x[0].index_add(0, x[1], x[2])),
     ("attention", &[&[3, 2, 4], &[3, 5, 4]], |x| {
         x[0].attention(x[1], x[1], AttentionOptions::new().causal())
+    }),
+    ("flip", &[X], |x| x[0].flip(1)),
+    ("sort", &[X], |x| x[0].sort(1)),
+    ("gather", &[X, INDICES], |x| x[0].gather(0, Tensor::stack([x[1], 2 - x[1]], 0))),
+    ("scatter_add", &[X, INDICES], |x| x[0].scatter_add(0, x[1].broadcast([3, 5]), x[0])),
+    ("conv1d", &[&[2, 3, 7], &[2, 3, 3]], |x| {
+        x[0].conv1d(x[1], &WindowOptions::new().stride([2]).padding([1]))
     }),
     ("a user's op", &[X, X], |x| row_products().linear([0]).linear([1]).apply(x)),
 ];

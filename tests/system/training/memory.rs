@@ -1,8 +1,9 @@
 //! What pipelines, context parallelism, recomputation and offload do to a rank's memory.
 
 use serde_json::Value;
+use shardstep::models::Config;
 use shardstep::{DType, Device, Launch, Tensor, ndarray::Array2};
-use shardstep_models::{Config, Origin, Trainer, Training};
+use shardstep_training::{Origin, Trainer, Training};
 
 use super::{plans::plan, values};
 use crate::{

@@ -3,8 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use shardstep::models::Config;
 use shardstep::{DType, Device, Launch, Plan, Tensor, ndarray::Array2};
-use shardstep_models::{Config, Training};
+use shardstep_training::Training;
 
 use crate::{
     models::{json, training::training},
