@@ -67,6 +67,13 @@ mod readme {}
 mod manual {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+#[doc = include_str!("../docs/nn.md")]
+#[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/kernels.md")]
+mod guides {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/sharding.md")]
 #[doc = include_str!("../docs/planning.md")]
 #[doc = include_str!("../docs/data-sizes.md")]
