@@ -4,7 +4,7 @@
 mod sweep;
 
 use serde_json::{Value, json};
-use shardstep::{AttentionOptions, DType, Device, Job, Launch, Plan, Size, Tensor};
+use shardstep::{AttentionOptions, DType, Device, Job, Launch, Plan, Size, Tensor, WindowOptions};
 
 use crate::support::{on, report};
 
@@ -82,5 +82,29 @@ fn no_heavy_op_of_the_sweep_falls_to_a_slow_kernel() {
             Ok(case.step(job).plan(&job.create(|| case.inputs()).shapes()?, case.work.live())?)
         });
         assert_eq!(report(&plan.unwrap())["warnings"], json!([]), "{case:?}");
+    }
+}
+
+#[test]
+fn convolutions_of_any_channels_and_their_gradients_get_quick_kernels() {
+    let layers =
+        [(3, 64, 7, 2), (1, 32, 3, 1), (20, 50, 5, 1), (64, 3, 3, 1), (128, 256, 1, 2), (96, 96, 3, 2)];
+    for ((inputs, outputs, size, stride), dtype) in
+        layers.into_iter().flat_map(|layer| [DType::BF16, DType::F32].map(|dtype| (layer, dtype)))
+    {
+        let shapes = [[64, inputs, 112, 112], [outputs, inputs, size, size]];
+        let train = move |all: &Vec<Tensor>| {
+            let options = WindowOptions::new().stride([stride]).padding([size / 2]);
+            all[0].conv2d(all[1], &options).square().sum(..).grad(all)
+        };
+        let new = || Vec::from(shapes.map(|shape| Tensor::zeros(shape, dtype)));
+        let plan = Launch::new("tp=1").plan(|job| Ok(job.step(train).plan(&job.create(new).shapes()?)?));
+        let report = report(&plan.unwrap());
+        let is_quick = |row: &Value| row["slow"] == false;
+        assert!(
+            report["kernels"].as_array().unwrap().iter().all(is_quick),
+            "{shapes:?} {}",
+            report["kernels"]
+        );
     }
 }

@@ -107,6 +107,4 @@ pub(crate) struct EarlyReads {
     pub constants: Vec<BufferId>,
     /// Buffers that were complete before an earlier kernel that triggers late.
     pub settled: Vec<BufferId>,
-    /// The constants of a later kernel, each with the bytes of it that this one brings into the cache as it ends.
-    pub upcoming: Vec<(BufferId, usize)>,
 }

@@ -180,20 +180,25 @@ impl Rewriter {
         let aligns = self.gains_by_aligning(&dot, operands[0].dtype)
             || (windows.is_some() && self.processor.fuses_gemms());
         for side in 0..2 {
-            let groups = [&dot.batch[..], &dot.free[side], &dot.summed];
-            if !is_matrix(&dot, sides[side], &strides[side], groups) {
-                orders[side] = groups.concat();
-            } else if is_moving[side] || (aligns && !is_aligned[side]) {
-                sort(&mut orders[side], side);
-            } else {
-                continue;
+            let mut groups = [&dot.batch[..], &dot.free[side], &dot.summed];
+            if is_matrix(&dot, sides[side], &strides[side], groups) {
+                if !is_moving[side] && (!aligns || is_aligned[side]) {
+                    continue;
+                }
+                // The copy's lines run as the operand's do.
+                let is_contiguous = |&label: &usize| {
+                    dot.extent(label).bound() > 1 && stride_of(sides[side], &strides[side], label) == 1
+                };
+                if groups[1].iter().any(is_contiguous) {
+                    groups.swap(1, 2);
+                }
             }
+            orders[side] = groups.concat();
             let reordered = self.reorder(node.inputs[side], sides[side], &orders[side]);
             node.inputs[side] = self.copy(reordered);
-            if aligns {
-                let runs = groups.map(|group| group.contains(&orders[side][orders[side].len() - 1]));
-                let together = (0..3).find(|&at| runs[at]).map_or(1, |at| groups[at].len());
-                self.nodes.pad_runs(node.inputs[side], together, pack);
+            if let Some(line) = groups.iter().rfind(|group| aligns && volume(&dot.extents(group)) > 1) {
+                let after = orders[side].iter().rev().take_while(|&&label| label != line[0]).count();
+                self.nodes.pad_runs(node.inputs[side], after + 1, pack);
             }
         }
         let groups = [&dot.batch[..], &dot.free[0], &dot.free[1]];

@@ -30,11 +30,11 @@ pub(super) fn fused(program: &Program, kernel: &Kernel, gpu: GpuSpec) -> KernelC
         Ok(()) if kernel.nests.iter().all(|nest| Axis::points(&nest.outer) == 0) => {
             KernelChoice::new(KernelKind::Gemv, "there is no result")
         }
-        Ok(()) if kernel.nests.iter().all(|nest| nest.vectors() <= MOST_SKINNY_ROWS) => {
-            on_tiles(true, "it is bound by reading its matrices")
-        }
         Ok(()) if kernel.slots.iter().filter_map(|nest| Slot::of(nest, 1)).any(|slot| slot.has_windows()) => {
             on_tiles(false, "it loads the windows of an image")
+        }
+        Ok(()) if kernel.nests.iter().all(|nest| nest.vectors() <= MOST_SKINNY_ROWS) => {
+            on_tiles(true, "it is bound by reading its matrices")
         }
         Ok(()) => on_tiles(false, "a size varies"),
         Err(obstacle) => KernelChoice::slow(KernelKind::Gemv, obstacle),

@@ -160,12 +160,3 @@ fn the_checker_refuses_an_early_read_of_groups_that_are_not_settled() {
     let result = twice.instructions[first].action.writes();
     assert_refused(&twice, |p| p.instructions[second].choice.early.settled = result);
 }
-
-#[test]
-fn a_skinny_gemm_prefetches_the_weights_of_the_next() {
-    let layer = decode_layer(BF16, 24);
-    let [.., first, second] = &layer.instructions[..] else { panic!("{layer}") };
-    let [(weights, bytes)] = first.choice.early.upcoming[..] else { panic!("{layer}") };
-    assert!(second.choice.early.constants.contains(&weights) && bytes < layer.buffers[weights].bytes());
-    assert!(second.choice.early.upcoming.is_empty());
-}

@@ -114,16 +114,21 @@ impl Phases {
         if stride > 1 {
             let spread = x.with_units(&[dim + 1])?.resized(dim + 1, 0, dilation.into())?;
             x = spread.regroup(x.extents_with(dim, [(taps * dilation).into()])?)?;
-            x = x.resized(dim, 0, (self.slide.taps * stride).into())?;
+            x = x.resized(dim, 0, (self.slide.taps * self.reached()).into())?;
         }
-        x.regroup(x.extents_with(dim, [self.slide.taps.into(), stride.into()])?)
+        x.regroup(x.extents_with(dim, [self.slide.taps.into(), self.reached().into()])?)
+    }
+
+    /// How many phases have a tap. The later ones lie between two windows.
+    fn reached(&self) -> usize {
+        self.forward.stride.min(self.forward.span())
     }
 
     /// The positions, from `x` with the sums along `dim`, and their phases along the later dimension `phases`.
     pub fn interleaved(&self, x: Tensor, dim: usize, phases: usize) -> Result<Tensor> {
         let mut order = Vec::from_iter((0..x.extents()?.len()).filter(|&other| other != phases));
         order.insert(dim + 1, phases);
-        let x = x.pick(order)?;
+        let x = x.pick(order)?.resized(dim + 1, 0, self.forward.stride.into())?;
         let mut shape = x.extents()?;
         shape.splice(dim..dim + 2, [&self.count * self.forward.stride]);
         x.regroup(shape)?.resized(

@@ -130,7 +130,6 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
     );
     emit!(source, "    head, {loaders}, {slots}}};");
     emit!(source, "flash_attention<{}>(flash, stage);", stored_type(dtype));
-    tensor_cores::prefetch_upcoming(source);
     blocks
 }
 

@@ -202,7 +202,6 @@ impl Gemm<'_> {
         );
         emit!(source, "    {live_columns}, {live_segments}, stage, {counters}, (float*){shares},");
         emit!(source, "    {}, left, right_loaders, right, epilogue);", loaders[0]);
-        tensor_cores::prefetch_upcoming(source);
         blocks
     }
 

@@ -4,7 +4,7 @@ use super::{
     launch::{Mapped, MappedLines, PANEL_BYTES},
     scalar::stored_type,
     slot,
-    source::{CudaSource, emit},
+    source::CudaSource,
 };
 use crate::{dtype::DType, ir::kernel::BufferId};
 
@@ -98,11 +98,4 @@ pub(super) fn loader(source: &mut CudaSource, mapped: Option<MappedLines>, is_re
 pub(super) fn lookup_loader(source: &mut CudaSource, buffer: BufferId) -> String {
     let find = slot::finder(source, buffer);
     format!("LookupLoader<decltype({find})>{{{{{find}}}}}")
-}
-
-/// Writes the end of a kernel, which asks for the weights of the next.
-pub(super) fn prefetch_upcoming(source: &mut CudaSource) {
-    for &(buffer, bytes) in &source.choice.early.upcoming {
-        emit!(source, "prefetch_share({}, {bytes});", source.parameter(buffer));
-    }
 }

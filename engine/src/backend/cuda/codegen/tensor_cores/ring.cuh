@@ -235,12 +235,3 @@ template <class T, int JOINED, bool READ_ONCE> struct MapLoader {
         }
     }
 };
-
-// The last warp of each block, once its own loads are under way, brings its share of a later kernel's `bytes` into the L2 cache.
-__device__ __forceinline__ void prefetch_share(const void* from, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-    const unsigned each = bytes / (gridDim.x * 32) / 128 * 128, own = blockIdx.x * 32 + threadIdx.x % 32;
-    if (threadIdx.x >= THREADS - 32 && each > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char*)from + own * each), "r"(each) : "memory");
-#endif
-}
