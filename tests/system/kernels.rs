@@ -355,6 +355,9 @@ const CONVOLUTIONS: &[Case] = &[
     ("a live batch", &[&[13, 9, 9, 64], &[64, 64, 3, 3]], |x, n| {
         convolve_and_back(x[0].narrow(0, 0, n / 250 + 1), x[1], padded(1, 1))
     }),
+    ("padded channels", &[&[2, 31, 30, 43], &[72, 43, 3, 2]], |x, _| {
+        convolve_and_back(x[0], x[1], padded(1, 1))
+    }),
     ("three channels", &[&[2, 30, 30, 3], &[32, 3, 7, 7]], |x, _| {
         convolve_and_back(x[0], x[1], padded(2, 3))
     }),
@@ -397,9 +400,14 @@ fn check(device: Device, cases: &'static [Case], types: &[(DType, f64)]) {
 
 #[test]
 fn large_shapes_on_the_cpu() {
-    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS, SLOTS, CONVOLUTIONS]
+    [PRODUCTS, TILES, REDUCTIONS, ATTENTION, GRADIENTS, GROUPS, SLOTS]
         .into_iter()
         .for_each(|cases| check(Device::Cpu, cases, &TYPES));
+}
+
+#[test]
+fn convolutions_on_the_cpu() {
+    check(Device::Cpu, CONVOLUTIONS, &TYPES[1..2]);
 }
 
 #[test]

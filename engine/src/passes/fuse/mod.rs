@@ -58,9 +58,10 @@ pub(super) fn fuse(mut graph: LocalGraph, faults: Vec<String>, processor: Proces
         faults,
     };
     let inputs = graph.inputs.iter().map(|(node, _)| fuser.buffer(*node)).collect();
-    for (&windows, &image) in &nodes.windows {
-        if fuser.readers[windows] > 0 {
-            fuser.buffer(image);
+    let products = nodes.padded_products.iter().map(|product| (product, product));
+    for (&read, &stored) in nodes.windows.iter().chain(products) {
+        if fuser.readers[read] > 0 {
+            fuser.buffer(stored);
         }
     }
     let mut results = 0..;

@@ -36,9 +36,12 @@ pub(super) fn prepare(graph: &mut LocalGraph, processor: Processor) -> Nodes {
         let mut node = graph.nodes[old].clone();
         let only_reader = node.inputs.iter().map(|&input| readers[input] == 1).collect::<Vec<_>>();
         let is_matmul = matches!(node.op, LocalOp::Contract(_));
-        node.inputs.iter_mut().for_each(|input| *input = new.unfolded(moved[*input], is_matmul));
-        let simplified = new.simplified(&node, &only_reader, is_queries[old]);
-        let id = simplified.unwrap_or_else(|| new.with_operands(node));
+        node.inputs.iter_mut().for_each(|input| *input = moved[*input]);
+        let id = new.with_padded_channels(&node).unwrap_or_else(|| {
+            node.inputs.iter_mut().for_each(|input| *input = new.unfolded(*input, is_matmul));
+            let simplified = new.simplified(&node, &only_reader, is_queries[old]);
+            simplified.unwrap_or_else(|| new.with_operands(node))
+        });
         if !is_dense[old] {
             new.nodes.tailor(id);
         }

@@ -23,6 +23,8 @@ pub(super) struct Nodes {
     special: HashMap<NodeId, (Vec<usize>, usize)>,
     /// The windows that a matmul reads, each with the node of their image, which must be stored.
     pub windows: BTreeMap<NodeId, NodeId>,
+    /// The matmuls whose results have padding. They must be stored, as their readers' loops would leave that out.
+    pub padded_products: Vec<NodeId>,
 }
 
 impl Deref for Nodes {

@@ -340,14 +340,14 @@ fn convolutions_load_their_windows_through_a_slot() {
             y.square().sum(..).grad(&vec![x, weight])
         })
     };
-    let layers = [layer(BF16, 128), layer(F32, 64), layer(BF16, 24)];
+    let layers = [layer(BF16, 128), layer(F32, 64), layer(BF16, 43), layer(BF16, 16)];
     for program in &layers {
         let slots = program.instructions.iter().filter(|instruction| !instruction.action.slots().is_empty());
         assert_eq!(slots.count(), 3, "{program}");
     }
     let by_tma =
         |program| sources(program, 90).iter().filter(|source| source.contains("WindowLoader<Slide")).count();
-    assert_eq!(layers.each_ref().map(by_tma), [3, 3, 1]);
+    assert_eq!(layers.each_ref().map(by_tma), [3, 3, 3, 1]);
     compile(&layers, &["WindowLoader<Slide<14, 3, 2, 1, 1>", "ComputeLoader"]);
 }
 
