@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-
 from programs import run_example
 
 COPIES = CALLS = 4

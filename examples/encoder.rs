@@ -51,7 +51,9 @@ struct Output<T = Tensor> {
 
 fn similarities(bert: &Bert, ids: Tensor, lengths: Tensor) -> Tensor {
     let ([batch, length], at) = (ids.dims(), Tensor::arange(ids.dim(1)));
-    let x = bert.words.forward(ids.shard(0, "dp")) + bert.positions.forward(at) + bert.kinds.forward(at * 0);
+    let x = bert.words.forward(ids.shard(0, "dp"))
+        + bert.positions.forward(at)
+        + bert.kinds.forward(at.zeros_like());
     let mut x = bert.norm.forward(x);
     for Layer { attention: Attention { query, key, value, output: mix }, up, output } in &bert.layers {
         let heads = |linear: &Linear| linear.forward(x).reshape((batch, length, 12, 32)).transpose(1, 2);

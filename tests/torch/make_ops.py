@@ -1,4 +1,4 @@
-"""Writes PyTorch's results and gradients for the ops that `tests/oracle/ops` lacks, in that folder's format."""
+"""Writes PyTorch's results and gradients for the ops that `tests/oracle/ops` lacks, in its format."""
 
 import json
 from pathlib import Path

@@ -93,7 +93,7 @@ fn a_document_has_one_bos_and_one_end() {
         ("a</s>a", &[1, 5, 2, 5, 2]),
         ("", &[]),
     ] {
-        assert_eq!(document(&tokenizer, &end_ids, text).unwrap(), expected, "{text:?}");
+        assert_eq!(document(&tokenizer, end_ids, text).unwrap(), expected, "{text:?}");
     }
 }
 

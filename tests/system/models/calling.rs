@@ -44,7 +44,7 @@ fn generating_and_training_share_the_arrays(job: &Job) -> Outcome {
     let mut model = load(job, &folder, DType::F32)?;
     let mut sgd = job.step(|model: &Model| Optimizer::sgd(0.0).start(model)).run(&model)?;
     let mut train = job.step(|model: &mut Model, sgd: &mut OptimizerState<Model>, ids: Tensor| {
-        let gradients = model.logits(ids).cross_entropy(ids * 0 + 5, None).mean(..).grad(model);
+        let gradients = model.logits(ids).cross_entropy(ids.zeros_like() + 5, None).mean(..).grad(model);
         sgd.update(model, &gradients, Tensor::full((), 0.5, DType::F32))
     });
     let (mut generator, mut request) = (Generator::new(job), greedy(&prompts, answers[0].len()));

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::plan::{Address, Level, StepId, TileStep, Work};
+use super::step::{Address, Level, StepId, TileStep, Work};
 use crate::{dtype::DType, ir::graph::scalar::MapOp};
 
 /// The most steps in a chain. The chunks of more would leave the first cache.

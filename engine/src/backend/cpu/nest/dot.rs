@@ -1,6 +1,6 @@
 //! The GEMVs of a tile, gathered into as few passes over the matrix as their addresses allow.
 
-use super::plan::TileGemv;
+use super::step::TileGemv;
 use crate::{
     backend::cpu::{
         frame::Frame,

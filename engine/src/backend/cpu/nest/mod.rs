@@ -9,11 +9,13 @@ mod machine;
 pub(super) mod map;
 pub(crate) mod plan;
 pub(super) mod register;
+mod step;
 mod tile;
 
 use self::{
     machine::TileMachine,
-    plan::{Level, NestPlan, Work},
+    plan::NestPlan,
+    step::{Level, Work},
     tile::{LoopTiling, product},
 };
 use super::{cores::ELEMENT_WORK, frame::Frame};

@@ -1,15 +1,17 @@
 //! Takes one thread through the stages and tiles of a plan.
 
+mod room;
 mod step;
 mod stream;
 
 use std::{cell::Cell, mem, ops::Range, sync::OnceLock};
 
-use self::stream::ChainRoom;
+use self::room::ChainRoom;
 use super::{
     map,
-    plan::{Level, NestPlan, NestStage, TileStep, Work},
+    plan::{NestPlan, NestStage},
     register::Register,
+    step::{Level, TileStep, Work},
     tile::{LoopTiling, product},
 };
 use crate::{

@@ -9,8 +9,9 @@ use crate::{
         memory::Elements,
         nest::{
             dot, map,
-            plan::{Address, Linear, NestStage, TileStep, Work},
+            plan::NestStage,
             register::Register,
+            step::{Address, Linear, TileStep, Work},
         },
         simd::with_simd,
     },

@@ -8,8 +8,7 @@ use super::TileMachine;
 use crate::{
     backend::cpu::{
         element::Lane,
-        grid::Grid,
-        lines::{LINE, Lines},
+        lines::LINE,
         math,
         memory::Elements,
         nest::{
@@ -58,16 +57,6 @@ enum ChunkWork<'a> {
     Load(Stream<'a>),
     Store(Stream<'a>),
     Map(ChainOp, [LinkId; 2]),
-}
-
-/// What one thread's chains work in.
-#[derive(Default)]
-pub(super) struct ChainRoom {
-    chunks: Lines,
-    /// Those of the tile's loads and stores, in their order.
-    grids: Vec<Grid>,
-    /// How many of them earlier chains have used.
-    used: usize,
 }
 
 impl<'a> TileMachine<'a> {
