@@ -29,7 +29,7 @@ pub enum Files {
     /// The weights.
     Weights,
     /// The same, of a model of any kind, for one that you write yourself. The others ask for a language model that
-    /// [`Config`](crate::Config) describes, and refuse any other before its weights arrive.
+    /// [`Config`](crate::config::Config) describes, and refuse any other before its weights arrive.
     OfAnyModel,
 }
 
