@@ -37,7 +37,8 @@ impl Error {
         Error { message, out_of_range: Some(Box::new(cause)) }
     }
 
-    pub(crate) fn new(message: impl fmt::Display) -> Self {
+    /// An error with this message, for a layer or an optimizer of your own.
+    pub fn new(message: impl fmt::Display) -> Self {
         Error { message: message.to_string(), out_of_range: None }
     }
 

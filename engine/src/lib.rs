@@ -61,7 +61,7 @@ pub use half::{bf16, f16};
 pub use ndarray;
 pub use shardstep_derive::Tree;
 
-/// What the code of `#[derive(Tree)]` and the optimizers refer to. It may change in any release.
+/// What the code of `#[derive(Tree)]` refers to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::runtime::trees::{
@@ -70,11 +70,4 @@ pub mod __private {
         tree::{Arrays, Held, Inputs, Visitor, visit_part},
         walker::Walker,
     };
-
-    pub use crate::trace::build::refuse;
-
-    /// An error with this message.
-    pub fn error(message: impl std::fmt::Display) -> crate::Error {
-        crate::Error::new(message)
-    }
 }

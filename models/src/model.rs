@@ -163,7 +163,7 @@ impl<'a> Pass<'a> {
         if let Some((cache, past)) = &cache {
             if cache.layers.len() != config.layers {
                 let (own, needed) = (cache.layers.len(), config.layers);
-                return shardstep::__private::refuse(
+                return Tensor::mistake(
                     "pass",
                     format!("the cache has {own} layers, and the model {needed}"),
                 );

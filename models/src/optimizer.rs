@@ -1,6 +1,6 @@
 //! AdamW and SGD, for any tree of parameters.
 
-use shardstep::{__private::error, DType, Result, Tensor, Tree, scope};
+use shardstep::{DType, Error, Result, Tensor, Tree, scope};
 
 use crate::nn::BatchNorm;
 
@@ -139,14 +139,14 @@ impl Optimizer {
         let role = |(path, parameter): (String, Tensor)| match parameter.dtype() {
             dtype if !dtype.is_float() || frozen.contains(&path) => Ok(Role::Frozen),
             dtype @ (DType::F16 | DType::BF16) => {
-                Err(error(format!("`{path}` is {dtype}: train it in f32, and cast it where it is used")))
+                Err(Error::new(format!("`{path}` is {dtype}: train it in f32, and cast it where it is used")))
             }
             _ if undecayed.contains(&path) => Ok(Role::Undecayed),
             _ => Ok(Role::Decayed),
         };
         let roles = parameters.named_tensors().into_iter().map(role).collect::<Result<Vec<_>>>()?;
         if roles.iter().all(|&role| role == Role::Frozen) {
-            return Err(error("there is nothing to train: every parameter is frozen"));
+            return Err(Error::new("there is nothing to train: every parameter is frozen"));
         }
         Ok(roles)
     }
@@ -170,7 +170,7 @@ impl Settings {
         limits.extend(self.clip.map(|norm| positive("the norm to clip at", norm)));
         match limits.into_iter().find(|(_, value, range, _)| !range.contains(value)) {
             Some((name, value, _, expected)) => {
-                Err(error(format!("{name} is {value}, but must be {expected}")))
+                Err(Error::new(format!("{name} is {value}, but must be {expected}")))
             }
             None => Ok(()),
         }
@@ -212,7 +212,7 @@ impl<P: Tree> OptimizerState<P> {
         let counts = [parameters.len(), gradients.len(), self.roles.len()];
         if counts != [counts[0]; 3] {
             let [parameters, gradients, known] = counts;
-            return Err(error(format!(
+            return Err(Error::new(format!(
                 "an optimizer of {known} tensors got {parameters} and {gradients} gradients"
             )));
         }
@@ -245,7 +245,7 @@ impl Slot {
                 |&tensor: &Tensor| self.role != Role::Frozen && sizes(tensor) != sizes(self.parameter);
             if let Some(tensor) = tensor.filter(differs) {
                 let [own, other] = [self.parameter, tensor].map(Tensor::shape);
-                return Err(error(format!("`{path}` has the shape {own:?}, but its {name} has {other:?}")));
+                return Err(Error::new(format!("`{path}` has the shape {own:?}, but its {name} has {other:?}")));
             }
         }
         Ok(self)

@@ -14,12 +14,6 @@ pub(crate) fn op(name: &'static str, operands: &[Tensor], body: impl FnOnce() ->
     record(name, operands, || variable(body)).unwrap_or(Tensor::FAILED)
 }
 
-/// The result of the op `name`, which is a mistake for this `cause`.
-#[track_caller]
-pub fn refuse(name: &'static str, cause: String) -> Tensor {
-    op(name, &[], || Err(crate::error::Error::new(cause)))
-}
-
 /// What `body` gives, as a tensor whose gradient counts no uses but its own.
 pub(super) fn variable(body: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
     let first_new = with(|tracer| Ok(tracer.next_node()))?;

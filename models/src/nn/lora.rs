@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardstep::{__private::error, Result, Tensor, Tree};
+use shardstep::{Error, Result, Tensor, Tree};
 
 use super::linear::{Adapter, Linear};
 
@@ -20,7 +20,7 @@ impl Lora {
     /// What it adds is scaled by `alpha / rank`, and starts as zero. A pattern that matches no linear layer is an error.
     pub fn new(model: &impl Tree, patterns: &[&str], rank: usize, alpha: f64) -> Result<Self> {
         if rank == 0 || !alpha.is_finite() || patterns.is_empty() {
-            return Err(error("adapters need a pattern, a rank above 0 and a finite alpha"));
+            return Err(Error::new("adapters need a pattern, a rank above 0 and a finite alpha"));
         }
         let mut layers = BTreeMap::new();
         copy(model).visit(|path, layer: &mut Linear| layers.extend([(path.to_owned(), layer.clone())]));
@@ -29,7 +29,7 @@ impl Lora {
         for pattern in patterns {
             let paths = weights
                 .matching_paths(pattern)
-                .map_err(|cause| error(format!("among the linear layers, {cause}")))?;
+                .map_err(|cause| Error::new(format!("among the linear layers, {cause}")))?;
             for (path, layer) in layers.iter().filter(|(path, _)| paths.contains(path)) {
                 adapters.insert(path.clone(), layer.new_adapter(rank, alpha / rank as f64));
             }
@@ -48,7 +48,7 @@ impl Lora {
         });
         match left.into_keys().next() {
             Some(path) => {
-                Err(error(format!("there is an adapter for `{path}`, which is no linear layer of the model")))
+                Err(Error::new(format!("there is an adapter for `{path}`, which is no linear layer of the model")))
             }
             None => Ok(adapted),
         }

@@ -34,10 +34,9 @@ pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) ->
         && sizes().any(|size| {
             nodes.is_from_data(size) || (size.known().is_none() && volume(sizes()) <= LARGE_VOLUME)
         });
-    let has_windows = [lhs, rhs].iter().any(|operand| nodes.windows.contains_key(operand));
     let dtype = nodes[lhs].dtype;
     processor.fuses_gemms()
-        && if has_windows {
+        && if nodes.windows_of(node).is_some() {
             dtype.widened() == DType::F32
         } else {
             dtype.is_half() && dot.batch.is_empty() && (is_skinny || varies)

@@ -156,7 +156,7 @@ impl Rewriter {
     fn matmul(&mut self, mut node: LocalNode, labels: &Contraction) -> NodeId {
         let operands = [0, 1].map(|side| self.nodes[node.inputs[side]].clone());
         let mut dot = DotDims::new(labels, &operands[0], &operands[1]);
-        let windows = node.inputs.iter().position(|input| self.nodes.windows.contains_key(input));
+        let windows = self.nodes.windows_of(&node);
         if windows.is_none() && is_fused(&self.nodes, &node, self.processor) {
             return self.push(node);
         }

@@ -67,9 +67,8 @@ impl Rewriter {
             (matmul.shape[dim] == *extent).then_some(labels.out[dim])
         };
         let out: Vec<_> = position(&view.shape).iter().zip(&view.shape).map(label).collect::<Option<_>>()?;
-        let has_windows = matmul.inputs.iter().any(|input| self.nodes.windows.contains_key(input));
         let suits = only_reader[0]
-            && !has_windows
+            && self.nodes.windows_of(matmul).is_none()
             && out.len() == labels.out.len()
             && out.last() != labels.out.last();
         let op = suits.then(|| LocalOp::Contract(Contraction { out, ..labels.clone() }))?;

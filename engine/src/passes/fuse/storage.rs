@@ -44,6 +44,11 @@ impl Nodes {
         size.uses(|var| var.role == Role::Size && var.id >= self.given_sizes)
     }
 
+    /// Which operand of `matmul` is windows.
+    pub fn windows_of(&self, matmul: &LocalNode) -> Option<usize> {
+        matmul.inputs.iter().position(|input| self.windows.contains_key(input))
+    }
+
     pub fn push(&mut self, node: LocalNode) -> NodeId {
         self.list.push(node);
         self.list.len() - 1

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     runtime::arrays::array::Array,
-    trace::{build::refuse, dim::Dim, handle::Tensor},
+    trace::{dim::Dim, handle::Tensor},
 };
 
 /// A structure of tensors and plain values, as a traced function sees it.
@@ -68,7 +68,7 @@ pub trait Tree: Param<Held = Self> + Sized {
             list.get(at).map_or("nothing".into(), |one| format!("`{}`", one.0))
         };
         if let Some(at) = (0..own.len().max(others.len())).find(|&at| path(&own, at) != path(&others, at)) {
-            let failed = refuse(
+            let failed = Tensor::mistake(
                 "zip_tensors",
                 format!("one tree has {} where the other has {}", path(&own, at), path(&others, at)),
             );

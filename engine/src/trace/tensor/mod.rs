@@ -34,10 +34,17 @@ use super::{
     handle::{Handle, Tensor},
     record::{record, with},
 };
-use crate::{dtype::DType, error::Result, ir::graph::op::Op};
+use crate::{dtype::DType, error::{Error, Result}, ir::graph::op::Op};
 
 impl Tensor {
     pub(super) const FAILED: Tensor = Tensor(Handle::FAILED);
+
+    /// What a layer of your own, called `name`, returns for arguments that it cannot take. As with a mistake in any op, the
+    /// step's call then fails with `cause` and the caller's line.
+    #[track_caller]
+    pub fn mistake(name: &'static str, cause: impl fmt::Display) -> Tensor {
+        op(name, &[], || Err(Error::new(cause)))
+    }
 
     /// A tensor of zeros.
     #[track_caller]
