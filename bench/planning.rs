@@ -42,12 +42,12 @@ fn llama(layers: usize) -> Result<Config> {
     Config::read(folder.path())
 }
 
-/// The seconds from a config to the report of its decode step.
+/// The seconds from a config to the reports of its decode and prefill steps.
 fn decode(config: Config, memory_limit: Option<usize>) -> Result<f64> {
     let start = Instant::now();
     Launch::new("dp=16,fsdp=8,tp=8").plan(|job| {
         let generator = memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit);
-        generator.plan(config, DType::BF16, 1024, 2048)
+        generator.plans(config, DType::BF16, 1024, 2048)
     })?;
     Ok(start.elapsed().as_secs_f64())
 }

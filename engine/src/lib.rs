@@ -32,7 +32,7 @@ pub use runtime::{
     pools::{debug::Check, device::Device, pool::Pool},
     steps::{
         op_info::OpInfo,
-        plan::Plan,
+        plan::{Candidate, Plan},
         step::{Params, Step, Traceable},
     },
     trees::{

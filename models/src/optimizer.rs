@@ -245,7 +245,9 @@ impl Slot {
                 |&tensor: &Tensor| self.role != Role::Frozen && sizes(tensor) != sizes(self.parameter);
             if let Some(tensor) = tensor.filter(differs) {
                 let [own, other] = [self.parameter, tensor].map(Tensor::shape);
-                return Err(Error::new(format!("`{path}` has the shape {own:?}, but its {name} has {other:?}")));
+                return Err(Error::new(format!(
+                    "`{path}` has the shape {own:?}, but its {name} has {other:?}"
+                )));
             }
         }
         Ok(self)

@@ -1,28 +1,6 @@
 //! What communication and arithmetic cost.
 
-use crate::{Mesh, Move, Number, ReshardStep, Traffic, Transfer};
-
-/// A time in femtoseconds. It is an integer so that all ranks make the same choices.
-pub type Cost = u128;
-
-/// The [`Cost`] of one second.
-pub const SECOND: Cost = 1_000_000_000_000_000;
-
-/// The connection between the ranks along one mesh axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Link {
-    /// The cost of any collective.
-    pub latency: Cost,
-    /// The cost of each byte that a rank sends.
-    pub byte: Cost,
-}
-
-impl Link {
-    /// 10 µs and 100 GB/s.
-    pub const WITHIN_HOST: Link = Link { latency: SECOND / 100_000, byte: 10_000 };
-    /// 25 µs and 25 GB/s.
-    pub const ACROSS_HOSTS: Link = Link { latency: SECOND / 40_000, byte: 40_000 };
-}
+use crate::{Cost, Flow, Link, Mesh, Move, Number, ReshardStep, Traffic, Transfer};
 
 /// The prices by which plans are compared.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,13 +41,13 @@ impl Costs {
     }
 
     /// A collective over `axes` in which the busiest rank moves `bytes`. The slowest axis sets its pace.
-    pub fn collective(&self, axes: &[usize], bytes: u128) -> Cost {
-        axes.iter().map(|&axis| self.links[axis].latency + self.links[axis].byte * bytes).max().unwrap_or(0)
+    pub fn collective(&self, axes: &[usize], flow: Flow, bytes: u128) -> Cost {
+        axes.iter().map(|&axis| self.links[axis].time(flow, bytes)).max().unwrap_or(0)
     }
 
     /// Packing and unpacking an exchange's boxes add a quarter to the latency of a named collective.
     pub fn exchange(&self, axes: &[usize], bytes: u128) -> Cost {
-        self.collective(axes, bytes) + self.collective(axes, 0) / 4
+        self.collective(axes, Flow::Direct, bytes) + self.collective(axes, Flow::Direct, 0) / 4
     }
 }
 
@@ -125,10 +103,16 @@ impl Cargo<'_> {
 
     /// What `steps` cost the busiest ranks.
     pub fn cost(&self, steps: &[ReshardStep]) -> Cost {
-        let cost = |step: &ReshardStep| match step.action {
-            Move::Slice(_) | Move::Unreduce(_) => 0,
-            Move::Exchange => self.costs.exchange(&step.axes, self.bytes(step)),
-            _ => self.costs.collective(&step.axes, self.bytes(step)) + self.mean_bytes(step),
+        let cost = |step: &ReshardStep| {
+            let ranks = self.mesh.group_size(&step.axes);
+            let flow = match step.action {
+                Move::Slice(_) | Move::Unreduce(_) => return 0,
+                Move::Exchange => return self.costs.exchange(&step.axes, self.bytes(step)),
+                Move::AllGather(_) | Move::ReduceScatter(..) => Flow::Ring(ranks),
+                Move::AllReduce(_) => Flow::AllReduce(ranks),
+                Move::AllToAll { .. } => Flow::AllToAll(ranks),
+            };
+            self.costs.collective(&step.axes, flow, self.bytes(step)) + self.mean_bytes(step)
         };
         steps.iter().map(cost).sum()
     }

@@ -2,6 +2,7 @@
 
 mod cost;
 mod layout;
+mod link;
 mod mesh;
 mod network;
 mod number;
@@ -12,15 +13,18 @@ mod solver;
 mod traffic;
 mod transfer;
 
-pub use cost::{Cargo, Cost, Costs, Link, SECOND};
+pub use cost::{Cargo, Costs};
 pub use layout::{Cut, Layout, Placement, Reduction};
+pub use link::{Cost, Fabric, Flow, Link, SECOND};
 pub use mesh::{Mesh, MeshError, Ragged};
 pub use network::sorting_network;
 pub use number::Number;
 pub use route::{Move, ReshardStep, Route, route};
 pub use rule::{Factor, Linear, Pin, Rule, Shared};
 pub use size::{Atom, Expr, Role, Term, Var};
-pub use solver::{Choice, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve, trips};
+pub use solver::{
+    Choice, Crossover, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve, trips,
+};
 pub use traffic::Traffic;
 pub use transfer::{Run, Runs, Side, Span, Transfer};
 

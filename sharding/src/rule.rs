@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction, Side, Span, Transfer};
+use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction, Run, Side, Span, Transfer};
 
 /// What splitting a factor over a mesh axis means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,6 +64,8 @@ pub struct Rule {
     /// For an op that only moves elements, all of their dimensions. Where a split gives a rank other
     /// elements of the result than of the operand, the ranks exchange the difference.
     pub shared: Vec<Shared>,
+    /// The box of those outside which the result needs nothing; empty if there is none.
+    pub only: Vec<Run>,
     /// A factor along which the op sorts. Ranks that split it swap their shards in each round of a [`sorting_network`](crate::sorting_network).
     pub sorted: Option<usize>,
     /// Whether the op reads its operands from memory, so that their size counts besides its work.
@@ -144,7 +146,7 @@ impl Rule {
             layout: layout(&dims, strategy, |_| None),
             spans: self.shared.iter().map(|shared| shared.spans[side].clone()).collect(),
         });
-        Some(Transfer::new(from, to, |dim| aligned[dim]))
+        Some(Transfer { only: self.only.clone(), ..Transfer::new(from, to, |dim| aligned[dim]) })
     }
 
     /// The layout that `strategy` needs for an operand.

@@ -50,7 +50,7 @@ impl Transfer<i128> {
 
     /// The elements that the rank at `coords` sends to others, and receives from them.
     fn load(&self, coords: &[usize], mesh: &Mesh) -> (u128, u128) {
-        let (has, needs) = (self.from.held(coords, mesh), self.to.held(coords, mesh));
+        let (has, needs) = (self.counted(&self.from, coords, mesh), self.counted(&self.to, coords, mesh));
         let reach = |own: &Option<Runs<i128>>, other: &Side<i128>| {
             own.as_ref().map_or(0, |own| self.reach(own, other, coords, mesh))
         };

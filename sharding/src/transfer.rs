@@ -32,7 +32,7 @@ impl<N: Number> Span<N> {
 }
 
 /// Neighbouring elements along a dimension.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Run<N = Expr> {
     /// The first.
     pub start: N,
@@ -93,6 +93,8 @@ pub struct Transfer<N = Expr> {
     pub to: Side<N>,
     /// The mesh axes along which data travels, in rising order.
     pub axes: Vec<usize>,
+    /// The box outside which nothing is needed; empty if there is none.
+    pub only: Vec<Run<N>>,
 }
 
 impl<N: Number> Transfer<N> {
@@ -104,7 +106,7 @@ impl<N: Number> Transfer<N> {
     }
 
     /// `aligned` tells in which dimensions equal cuts of the two sides hold equal elements.
-    pub(crate) fn new(from: Side<N>, to: Side<N>, aligned: impl Fn(usize) -> bool) -> Self {
+    pub fn new(from: Side<N>, to: Side<N>, aligned: impl Fn(usize) -> bool) -> Self {
         let travels = |&&(placement, axis): &&(Placement, usize)| match placement {
             Placement::Shard(dim) => {
                 let mut kept = from.layout.axes(dim).zip(to.layout.axes(dim)).take_while(|(a, b)| a == b);
@@ -115,12 +117,19 @@ impl<N: Number> Transfer<N> {
         };
         let mut axes: Vec<_> = from.layout.placements().iter().filter(travels).map(|entry| entry.1).collect();
         axes.sort_unstable();
-        Transfer { from, to, axes }
+        Transfer { from, to, axes, only: Vec::new() }
+    }
+
+    /// The part of the box that the rank at `coords` has on one `side` which counts.
+    pub(crate) fn counted(&self, side: &Side<N>, coords: &[usize], mesh: &Mesh) -> Option<Runs<N>> {
+        let mut runs = side.held(coords, mesh)?;
+        runs.iter_mut().zip(&self.only).for_each(|(run, only)| *run = run.clone().overlap(only.clone()));
+        Some(runs)
     }
 
     /// The box that goes from one member of a group to another, or stays if they are the same.
     pub fn piece(&self, sender: &[usize], receiver: &[usize], mesh: &Mesh) -> Option<Runs<N>> {
-        let (has, needs) = (self.from.held(sender, mesh)?, self.to.held(receiver, mesh)?);
+        let (has, needs) = (self.from.held(sender, mesh)?, self.counted(&self.to, receiver, mesh)?);
         Some(has.into_iter().zip(needs).map(|(has, needs)| has.overlap(needs)).collect())
     }
 }
@@ -131,8 +140,12 @@ impl Transfer {
     pub fn partners(&self, rank: usize, mesh: &Mesh) -> Vec<(usize, Vec<usize>)> {
         let is_known =
             |span: &Span| [&span.extent, &span.unit, &span.origin].iter().all(|size| size.known().is_some());
-        let fixed: Vec<_> =
+        let mut fixed: Vec<_> =
             self.from.spans.iter().zip(&self.to.spans).map(|(a, b)| is_known(a) && is_known(b)).collect();
+        fixed
+            .iter_mut()
+            .zip(&self.only)
+            .for_each(|(fixed, only)| *fixed &= only.start.known().and(only.len.known()).is_some());
         let (sample, own) = (self.evaluate(&|size| size.known().unwrap_or(0).into()), mesh.coords(rank));
         let may_send = |sender: &[usize], receiver: &[usize]| {
             let piece = sample.piece(sender, receiver, mesh);
@@ -154,6 +167,8 @@ impl Transfer {
         };
         let side =
             |side: &Side| Side { layout: side.layout.clone(), spans: side.spans.iter().map(span).collect() };
-        Transfer { from: side(&self.from), to: side(&self.to), axes: self.axes.clone() }
+        let only =
+            self.only.iter().map(|run| Run { start: value(&run.start), len: value(&run.len) }).collect();
+        Transfer { from: side(&self.from), to: side(&self.to), axes: self.axes.clone(), only }
     }
 }

@@ -22,9 +22,12 @@ pub struct Common {
     /// The type to compute in [default: the config's; for training, bf16 on GPUs that have it, or else f32]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
-    /// The most that a rank may hold, such as 40GiB. The planner then places the weights
+    /// The most that a rank may hold, such as 40GiB, with all that CUDA takes. The planner then places the weights
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     pub memory_limit: Option<usize>,
+    /// Price plans for this kind of GPU, such as h100, h200, a100 or b200 [default: the job's own, or else h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
     /// Price plans by the figures that `shardstep links` saved
     #[arg(long, value_name = "FILE")]
     links: Option<PathBuf>,
@@ -57,7 +60,11 @@ impl Common {
         let links = self.links();
         // An error from within the job is reported once, however many processes there are.
         let work = |job: &Job| links.clone().map_err(Into::into).and_then(|_| work(job));
-        Ok(launch.links(links.clone().unwrap_or_default()).run(work)?)
+        Ok(self.with_gpu(launch).links(links.clone().unwrap_or_default()).run(work)?)
+    }
+
+    pub fn with_gpu(&self, launch: Launch) -> Launch {
+        self.gpu.as_deref().into_iter().fold(launch, Launch::gpu)
     }
 
     /// The model, with the config that all ranks agree on.
@@ -95,14 +102,20 @@ pub struct Ranks {
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
     /// How the ranks divide the work: dp splits the batch, tp the weights, fsdp both, ep the experts, pp the layers,
-    /// and cp the tokens of a training row [default: tp=*, or fsdp=* for training]
+    /// and cp the tokens of a training row; `auto` takes the fastest that fits [default: tp=*, or fsdp=* for training]
     #[arg(long, value_name = "dp=2,tp=2")]
     mesh: Option<String>,
 }
 
 impl Ranks {
+    /// Whether the command is to choose the mesh.
+    pub fn are_auto(&self) -> bool {
+        self.mesh.as_ref().is_some_and(|mesh| mesh.trim().eq_ignore_ascii_case("auto"))
+    }
+
+    /// A job that has yet to choose its mesh starts on the default one.
     pub fn launch(&self, default_mesh: &str) -> Launch {
-        let launch = Launch::new(self.mesh.as_deref().unwrap_or(default_mesh));
+        let launch = Launch::new(self.mesh.as_deref().filter(|_| !self.are_auto()).unwrap_or(default_mesh));
         self.ranks.into_iter().fold(launch, |launch, ranks| launch.ranks(ranks.get()))
     }
 }

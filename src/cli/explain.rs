@@ -3,7 +3,7 @@
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgMatches, Args, ValueEnum, error::ErrorKind, parser::ValueSource};
-use shardstep::models::{Files, Result};
+use shardstep::models::{Config, Files, Generator, Result};
 use shardstep::{DType, Job, Plan};
 use shardstep_training::Training;
 
@@ -45,6 +45,8 @@ pub struct Explain {
 enum Work {
     /// One new token for each prompt
     Decode,
+    /// Reading a chunk of the prompts
+    Prefill,
     /// Forward, backward and update
     Train,
 }
@@ -57,7 +59,7 @@ impl Explain {
             matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
         };
         match (self.work, of_training.get_arguments().find(is_given).and_then(clap::Arg::get_long)) {
-            (Work::Decode, Some(flag)) => {
+            (Work::Decode | Work::Prefill, Some(flag)) => {
                 Err(clap::Error::raw(ErrorKind::ArgumentConflict, format!("--{flag} needs --work train\n")))
             }
             _ => Ok(()),
@@ -66,11 +68,14 @@ impl Explain {
 
     pub fn run(&self) -> Result {
         let mesh = match self.work {
-            Work::Decode => generate::DEFAULT_MESH,
+            Work::Decode | Work::Prefill => generate::DEFAULT_MESH,
             Work::Train => train::DEFAULT_MESH,
         };
-        let launch =
-            self.ranks.launch(mesh).links(self.common.links()?).ranks_per_host(self.ranks_per_host.get());
+        let launch = self
+            .common
+            .with_gpu(self.ranks.launch(mesh))
+            .links(self.common.links()?)
+            .ranks_per_host(self.ranks_per_host.get());
         let plan = launch.plan(|job| self.plan(job))?;
         if let Some(path) = &self.html {
             fs::write(path, plan.to_html())
@@ -84,7 +89,7 @@ impl Explain {
         let model = self.common.find_model(job, Files::Config, trains)?;
         let config = model.config;
         let (rows, length) = match self.work {
-            Work::Decode => (1, DEFAULT_LENGTH),
+            Work::Decode | Work::Prefill => (1, DEFAULT_LENGTH),
             Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
         };
         let rows = self.batch.map_or(rows, NonZeroUsize::get);
@@ -95,12 +100,36 @@ impl Explain {
             );
         }
         if trains {
-            // The plan is for GPUs, on which `train` computes in this type.
-            let dtype = self.common.dtype().unwrap_or(DType::BF16);
-            let work = self.recipe.training(job, &self.common, (rows, length), 1, false)?;
-            return Training { dtype, ..work }.plan(job, config);
+            return self.plan_training(job, config, (rows, length));
         }
-        let dtype = self.common.dtype().map_or_else(|| model.dtype(), Ok)?;
-        self.common.generator(job).plan(config, dtype, rows, length)
+        let (generator, dtype) =
+            (self.common.generator(job), self.common.dtype().map_or_else(|| model.dtype(), Ok)?);
+        let plan = |generator: Generator| -> Result<Plan> {
+            let [decode, prefill] = generator.plans(config, dtype, rows, length)?;
+            Ok(match self.work {
+                Work::Prefill => prefill.beside("decode", &decode),
+                _ => decode.beside("prefill", &prefill),
+            })
+        };
+        if !self.ranks.are_auto() {
+            return plan(generator);
+        }
+        if let Work::Prefill = self.work {
+            return Err("--mesh auto chooses for --work decode or train".into());
+        }
+        let candidates = generator.meshes(config, dtype, rows, length)?;
+        Ok(plan(Generator::new(&job.with_mesh(&candidates[0].mesh)?))?.among(&candidates, |()| String::new()))
+    }
+
+    fn plan_training(&self, job: &Job, config: Config, batch: (usize, usize)) -> Result<Plan> {
+        // The plan is for GPUs, on which `train` computes in this type.
+        let dtype = self.common.dtype().unwrap_or(DType::BF16);
+        let work = Training { dtype, ..self.recipe.training(job, &self.common, batch, 1, false)? };
+        if !self.ranks.are_auto() {
+            return work.plan(job, config);
+        }
+        let candidates = work.meshes(job, config, self.recipe.micro_batches())?;
+        let plan = work.with(candidates[0].settings).plan(&job.with_mesh(&candidates[0].mesh)?, config)?;
+        Ok(plan.among(&candidates, ToString::to_string))
     }
 }

@@ -24,6 +24,9 @@ pub struct MeasureLinks {
 impl MeasureLinks {
     pub fn run(&self) -> Result {
         Ok(self.running.apply(self.ranks.launch(super::generate::DEFAULT_MESH)).run(|job| {
+            if self.ranks.are_auto() {
+                return Err("there is no model to choose a mesh for; give --mesh its axes".into());
+            }
             if job.ranks() == 1 {
                 return Err(
                     "one rank has no links; give --mesh or --ranks, or start several under mpirun".into()

@@ -6,6 +6,7 @@ mod axes;
 mod companions;
 mod data;
 mod format;
+mod meshes;
 mod step;
 mod trainer;
 
@@ -13,6 +14,7 @@ pub use axes::check_mesh;
 pub use companions::{CONFIG, Companions, WEIGHTS};
 pub use data::{Dataset, Order, Reading, Row, Rules};
 pub use format::Format;
+pub use meshes::Savings;
 use shardstep_models::models::{Error, Result};
 pub use step::Training;
 pub use trainer::{Origin, Progress, Started, Trainer, has_head};

@@ -17,7 +17,7 @@ const LAYERS: &str = "layers.*";
 /// The target of a position that does not count.
 pub(super) const IGNORED: i64 = -100;
 /// A pipeline's program has a copy of the model's kernels for each micro-batch.
-const MOST_MICRO_BATCHES: usize = 256;
+pub(super) const MOST_MICRO_BATCHES: usize = 256;
 const MOST_TOKENS: usize = 1 << 28;
 
 /// All that a training step is compiled for.
@@ -103,7 +103,7 @@ impl Training {
         };
         let zeros = || Tensor::zeros([self.padded_rows(job), self.length], DType::I64);
         let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
-        Ok(job.slowly(|| self.step(job).plan(&mut state, batch))?)
+        Ok(job.slowly(|| self.step(job).plan(&mut state, batch))?.tokens(self.rows * self.length))
     }
 
     fn check_sizes(&self, job: &Job, config: &Config) -> Result {
@@ -151,7 +151,7 @@ impl Training {
         let step = self.spread(job, step.names(["state", "batch"]));
         let step = if self.recompute { step.recompute(LAYERS) } else { step };
         let step = if self.offload { step.offload() } else { step };
-        self.memory_limit.into_iter().fold(step, Step::memory_limit)
+        self.memory_limit.into_iter().fold(step, Step::peak_limit)
     }
 
     /// The step that adds up the losses of a micro-batch, without dropout.
@@ -200,11 +200,11 @@ impl Training {
         let count = batch.targets.ne(IGNORED).sum(..);
         let part = |(rows, batch): (Tensor, Batch)| {
             let dropout = Dropout::new(self.dropout, self.keys(optimizer.steps, rows));
-            let loss = batch.loss(model, self.dtype, splits, dropout) / count;
-            (loss, loss.grad(model))
+            let losses = batch.loss(model, self.dtype, splits, dropout);
+            (losses, (losses / count).grad(model))
         };
         let whole = (Tensor::arange(batch.ids.dim(0)), batch);
-        let (loss, gradients) = if scans {
+        let (losses, gradients) = if scans {
             let sizes = [self.micro_batches, self.rows.div_ceil(self.micro_batches)].map(Dim::from);
             let parts = whole.map_tensors(|_, rows| rows.reshape([&sizes, &rows.shape()[1..]].concat()));
             let nothing = (Tensor::zeros((), DType::F32), model.map_tensors(|_, weight| weight.zeros_like()));
@@ -218,7 +218,7 @@ impl Training {
         };
         let rate = self.schedule.rate(optimizer.steps);
         let update = optimizer.update(model, &gradients, rate)?;
-        Ok(Figures { loss, grad_norm: update.grad_norm, rate, skipped: update.skipped })
+        Ok(Figures { loss: losses / count, grad_norm: update.grad_norm, rate, skipped: update.skipped })
     }
 
     /// The dropout keys of `rows` of the batch. Odd factors with well-mixed bits keep them far apart.
@@ -229,7 +229,7 @@ impl Training {
 }
 
 /// How many ranks share the rows of a micro-batch.
-fn sharers(job: &Job) -> usize {
+pub(super) fn sharers(job: &Job) -> usize {
     batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product()
 }
 

@@ -31,7 +31,7 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Expr::default()
         }
-        Op::Flip { .. } | Op::Windows(_) | Op::Foreign(_) => Expr::default(),
+        Op::Shifted(_) | Op::Flip { .. } | Op::Windows(_) | Op::Foreign(_) => Expr::default(),
         Op::Sort => elements(&node.shape) * SORTING,
         Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {

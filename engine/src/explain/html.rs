@@ -3,8 +3,10 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
-    CollectiveRow, Report, TensorRow, kernels,
-    memory::{MemoryReport, bytes_text},
+    CollectiveRow, Report, TensorRow,
+    fold::{grouped, pattern},
+    kernels,
+    memory::bytes_text,
     seconds_text,
 };
 
@@ -18,31 +20,18 @@ fn colour(position: usize) -> &'static str {
     COLOURS[position % COLOURS.len()]
 }
 
-/// The first of each kind of item, and how many there are of it.
-fn grouped<'a, T, K: PartialEq>(items: &'a [T], key: impl Fn(&'a T) -> K) -> Vec<(&'a T, usize)> {
-    let mut groups: Vec<(K, &T, usize)> = Vec::new();
-    for (item, key) in items.iter().map(|item| (item, key(item))) {
-        match groups.iter_mut().find(|group| group.0 == key) {
-            Some(group) => group.2 += 1,
-            None => groups.push((key, item, 1)),
-        }
-    }
-    groups.into_iter().map(|(_, item, count)| (item, count)).collect()
-}
-
-/// A path with `*` for each position in a list, so that layers look alike.
-fn pattern(path: &str) -> String {
-    let parts = path.split('.').enumerate();
-    parts
-        .map(|(at, part)| if at > 0 && part.parse::<usize>().is_ok() { "*" } else { part })
-        .collect::<Vec<_>>()
-        .join(".")
-}
-
 fn bar(parts: &[(f64, &str)], whole: f64) -> Markup {
     html! { div.bar { @for (part, colour) in parts {
         i style=(format!("width:{:.2}%;background:{colour}", 100.0 * part / whole.max(f64::MIN_POSITIVE))) {}
     } } }
+}
+
+/// A bar of `parts`, each with its name, its size and that as text, and a key to it.
+fn shares(parts: &[(&str, f64, String)], whole: f64) -> Markup {
+    html! {
+        (bar(&Vec::from_iter(parts.iter().enumerate().map(|(at, part)| (part.1, colour(at)))), whole))
+        @for (at, (name, _, text)) in parts.iter().enumerate() { div { (key(colour(at))) (name) " " (text) } }
+    }
 }
 
 fn key(colour: &str) -> Markup {
@@ -63,15 +52,14 @@ impl Report {
                 }
                 body {
                     h1 { (title) }
-                    p.soft {
-                        "Estimated time: " (seconds_text(self.seconds)) ". Collectives: " (self.collectives.len()) "."
-                        @for size in &self.sizes { " Size " (size.text()) "." }
-                    }
+                    p.warning[!self.fits] { b { (self.verdict()) } }
                     @for warning in &self.warnings { p.warning { "Warning: " (warning) } }
+                    h2 { "Time" } (self.time_section())
+                    h2 { "Memory of a rank" } (self.memory_section())
+                    @if !self.candidates.is_empty() { h2 { "Candidates" } (self.candidate_section()) }
                     h2 { "Mesh" } (self.mesh_section())
                     @if let Some(pipeline) = &self.pipeline { h2 { "Pipeline" } (pipeline.section()) }
-                    h2 { "Memory of a rank" } (self.memory_section())
-                    h2 { "Costs" } (self.cost_section())
+                    h2 { "Collectives" } (self.cost_section())
                     h2 { "Kernels" } (kernels::section(&self.kernels))
                     h2 { "Inputs" } (self.tensor_table(self.inputs.iter().collect()))
                     h2 { "Results" } (self.tensor_table(self.outputs.iter().filter(|o| o.updates.is_none()).collect()))
@@ -118,38 +106,32 @@ impl Report {
         }
     }
 
-    fn memory_section(&self) -> Markup {
-        let MemoryReport { arguments, results, scratch, total, host, limit } = self.memory;
-        let parts = [
-            ("arguments", arguments, "#56657a"),
-            ("results", results, "#8ea0b8"),
-            ("scratch", scratch, "#c2a878"),
-        ];
+    fn time_section(&self) -> Markup {
+        let parts =
+            Vec::from_iter(self.time_parts().map(|(name, seconds)| (name, seconds, seconds_text(seconds))));
         html! {
-            (bytes_text(total as u128)) @if let Some(limit) = limit { " of a limit of " (bytes_text(limit as u128)) }
-            (bar(&parts.map(|(_, bytes, colour)| (bytes as f64, colour)), limit.unwrap_or(total) as f64))
-            @for (name, bytes, colour) in parts { div { (key(colour)) (name) " " (bytes_text(bytes as u128)) } }
-            @if host > 0 { div.soft { "And " (bytes_text(host as u128)) " of pinned host memory." } }
+            (self.speed()) (shares(&parts, self.seconds))
+            @for size in &self.sizes { div.soft { "size " (size.text()) } }
+            @for line in self.further_plans() { div.soft { (line) } }
+        }
+    }
+
+    fn memory_section(&self) -> Markup {
+        let (memory, text) = (self.memory, |bytes: usize| bytes_text(bytes as u128));
+        let parts = Vec::from_iter(memory.parts().map(|(name, bytes)| (name, bytes as f64, text(bytes))));
+        html! {
+            (text(memory.total)) " of " (text(self.room())) (shares(&parts, self.room().max(memory.total) as f64))
+            @if memory.host > 0 { div.soft { "And " (text(memory.host)) " of pinned host memory." } }
         }
     }
 
     fn cost_section(&self) -> Markup {
-        let alike = |c: &CollectiveRow| {
-            (
-                c.kind,
-                c.axes.clone(),
-                (c.bytes.clone(), c.times),
-                c.source.clone(),
-                c.moves_input.as_deref().map(pattern),
-            )
-        };
-        let mut groups = grouped(&self.collectives, alike);
+        let mut groups = self.folded_collectives();
         let time = |&(collective, count): &(&CollectiveRow, usize)| collective.seconds * count as f64;
         groups.sort_by(|a, b| time(b).total_cmp(&time(a)));
-        let own = (self.seconds - groups.iter().map(time).sum::<f64>()).max(0.0);
+        let longest = groups.first().map_or(0.0, time).max(self.seconds);
         html! { div.scroll { table {
             tr { th { "Work" } th { "Times" } th { "Bytes" } th { "Time in all" } th { "Cause, and runner-up" } }
-            tr { td { "Each rank's own work" } td {} td {} td.figure { (seconds_text(own)) (bar(&[(own, "#56657a")], self.seconds)) } td {} }
             @for group @ (collective, count) in &groups {
                 tr {
                     td {
@@ -160,7 +142,7 @@ impl Report {
                     td.figure[collective.bytes.len() < 20] { code { (collective.bytes) } }
                     td.figure {
                         (seconds_text(time(group)))
-                        (bar(&[(time(group), colour(self.axis(&collective.axes[0]).0))], self.seconds))
+                        (bar(&[(time(group), colour(self.axis(&collective.axes[0]).0))], longest))
                     }
                     td {
                         code { (collective.source) } @if !collective.scope.is_empty() { " in " (collective.scope) }
@@ -173,7 +155,7 @@ impl Report {
     }
 
     fn tensor_table(&self, tensors: Vec<&TensorRow>) -> Markup {
-        let groups = grouped(&tensors, |tensor| (pattern(&tensor.name), &tensor.shape, &tensor.placement));
+        let groups = grouped(tensors, |tensor| (pattern(&tensor.name), &tensor.shape, &tensor.placement));
         html! { div.scroll { table {
             tr { th { "Shards" } th { "Tensor" } th { "Count" } th { "Placement" } th { "A rank holds" } }
             @for (tensor, count) in groups {

@@ -2,21 +2,24 @@
 
 use std::{
     borrow::Cow,
-    cmp::Reverse,
     collections::{BTreeSet, HashMap},
     panic::Location,
 };
 
 use maud::{Markup, html};
 use serde::Serialize;
-use shardstep_sharding::{Expr, Role, Var};
+use shardstep_sharding::Expr;
 
-use crate::ir::program::{Program, choice::KernelKind};
+use super::{fold::heaviest, seconds_text};
+use crate::{
+    cost::timeline::Event,
+    ir::program::{Program, choice::KernelKind},
+};
 
 /// A slow kernel is worth a warning from this many multiply-adds in one launch.
 const HEAVY: f64 = (1u64 << 30) as f64;
 /// The text lists no more rows than this, and no more ops in a row than that.
-const MOST_LINES: usize = 40;
+const MOST_LINES: usize = 16;
 const MOST_OPS: usize = 12;
 
 /// Kernels of one kind, for the same ops at the same line.
@@ -31,6 +34,8 @@ pub(crate) struct KernelRow {
     pub slow: bool,
     /// The most of any one launch, at the priced sizes.
     pub multiply_adds: f64,
+    /// That of all launches.
+    pub seconds: f64,
 }
 
 /// The line, the ops, the kind and the reason.
@@ -44,12 +49,11 @@ pub(crate) struct KernelTable {
 }
 
 impl KernelTable {
-    /// Adds the kernels that were selected for `program`. `sizes` are the priced ones, at which it runs this many `times`.
-    pub fn add(&mut self, program: &Program, sizes: &[usize], times: usize) {
-        let value =
-            |var: &Var| sizes.get(var.id).filter(|_| var.role == Role::Size).map_or(var.max, |&n| n as i64);
-        let priced = |size: &Expr| size.eval(&value).max(0) as f64;
-        for instruction in program.instructions.iter().filter(|i| i.choice.kind != KernelKind::None) {
+    /// Adds the kernels that were selected for `program`, which runs this many `times` at the `priced` sizes.
+    pub fn add(&mut self, program: &Program, events: &[Event], priced: &dyn Fn(&Expr) -> f64, times: usize) {
+        for (instruction, event) in
+            program.instructions.iter().zip(events).filter(|(own, _)| own.choice.kind != KernelKind::None)
+        {
             let (choice, line, ops) = (&instruction.choice, instruction.source.line, instruction.ops());
             let (kind, reason) = (choice.kind.name(), &choice.reason);
             let key = (line, ops.iter().copied().collect(), kind, reason.clone());
@@ -63,12 +67,14 @@ impl KernelTable {
                     reason: reason.clone(),
                     slow: choice.is_slow,
                     multiply_adds: 0.0,
+                    seconds: 0.0,
                 });
                 self.rows.len() - 1
             });
             let row = &mut self.rows[position];
             row.count += times;
-            row.multiply_adds = row.multiply_adds.max(instruction.action.multiply_adds(&priced));
+            row.seconds += event.time.total() * times as f64;
+            row.multiply_adds = row.multiply_adds.max(instruction.action.multiply_adds(priced));
         }
     }
 
@@ -102,17 +108,12 @@ impl KernelRow {
     }
 }
 
-/// Of too many rows, those with the most arithmetic are kept, and then the most frequent.
+/// Of too many rows, those that take longest are kept.
 pub(super) fn lines(rows: &[KernelRow]) -> Vec<String> {
-    let mut shown = Vec::from_iter(0..rows.len());
-    shown.sort_by_key(|&at| {
-        Reverse(((rows[at].multiply_adds * rows[at].count as f64) as u128, rows[at].count))
-    });
-    let hidden = shown.split_off(shown.len().min(MOST_LINES));
-    shown.sort_unstable();
-    let mut lines: Vec<_> = shown.into_iter().map(|at| rows[at].text()).collect();
+    let [shown, hidden] = heaviest(rows.iter().collect(), MOST_LINES, |row| row.seconds);
+    let mut lines: Vec<_> = shown.into_iter().map(KernelRow::text).collect();
     if !hidden.is_empty() {
-        let count: usize = hidden.into_iter().map(|at| rows[at].count).sum();
+        let count: usize = hidden.into_iter().map(|row| row.count).sum();
         lines.push(format!("kernel {count} x others, which the JSON and the page list"));
     }
     lines
@@ -120,11 +121,12 @@ pub(super) fn lines(rows: &[KernelRow]) -> Vec<String> {
 
 pub(super) fn section(rows: &[KernelRow]) -> Markup {
     html! { div.scroll { table {
-        tr { th { "Kernel" } th { "Times" } th { "Fused ops, and their line" } th { "Reason" } }
+        tr { th { "Kernel" } th { "Times" } th { "Time in all" } th { "Fused ops, and their line" } th { "Reason" } }
         @for row in rows {
             tr {
                 td { (row.kind) @if row.slow { small { "a slow, general kernel" } } }
                 td.figure { (row.count) }
+                td.figure { (seconds_text(row.seconds)) }
                 td { (row.ops.join(", ")) small { code { (row.source) } } }
                 td { (row.reason) }
             }

@@ -8,6 +8,10 @@ pub(crate) struct MemoryReport {
     pub arguments: usize,
     pub results: usize,
     pub scratch: usize,
+    /// What other steps on the same arguments need beyond this one.
+    pub other_steps: usize,
+    /// What CUDA and its libraries take.
+    pub runtime: usize,
     pub total: usize,
     /// Pinned host memory, which is no part of the total.
     pub host: usize,
@@ -15,12 +19,19 @@ pub(crate) struct MemoryReport {
 }
 
 impl MemoryReport {
+    /// The name and the bytes of each part of the total. The last two are left out if they are empty.
+    pub(super) fn parts(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let further = [("other steps' scratch", self.other_steps), ("CUDA and its libraries", self.runtime)];
+        let own = [("arguments", self.arguments), ("results", self.results), ("scratch", self.scratch)];
+        own.into_iter().chain(further.into_iter().filter(|part| part.1 > 0))
+    }
+
     pub(super) fn text(&self) -> String {
-        let [total, arguments, results, scratch, host] =
-            [self.total, self.arguments, self.results, self.scratch, self.host]
-                .map(|bytes| bytes_text(bytes as u128));
-        let host = if self.host > 0 { format!("; and {host} on the host") } else { String::new() };
-        format!("{total} a rank: {arguments} of arguments, {results} of results, {scratch} of scratch{host}")
+        let text = |bytes: usize| bytes_text(bytes as u128);
+        let parts = Vec::from_iter(self.parts().map(|(name, bytes)| format!("{} of {name}", text(bytes))));
+        let host =
+            if self.host > 0 { format!("; and {} on the host", text(self.host)) } else { String::new() };
+        format!("{} a rank: {}{host}", text(self.total), parts.join(", "))
     }
 }
 

@@ -1,26 +1,42 @@
 //! A plan as people and programs read it: as text, as JSON and as a page.
 
 mod describe;
+mod fold;
 mod html;
 pub(crate) mod kernels;
 pub(crate) mod memory;
 mod pipeline;
+pub(crate) mod summary;
 mod text;
 
 use serde::Serialize;
 
-use self::{kernels::KernelRow, memory::MemoryReport, pipeline::PipelineReport};
+use self::{
+    kernels::KernelRow,
+    memory::MemoryReport,
+    pipeline::PipelineReport,
+    summary::{CandidateRow, GpuRow, IntervalRow, StepRow},
+};
+use crate::cost::timeline::TimeSpent;
 
 /// All that is told of a plan. Its fields are those of the JSON form, which `docs/planning.md` describes.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Report {
+    pub gpu: GpuRow,
+    /// Whether the memory is within the limit, or else within the GPU's.
+    pub fits: bool,
+    pub seconds: f64,
+    pub tokens_per_second: Option<f64>,
+    pub time: TimeSpent,
+    pub other_steps: Vec<StepRow>,
+    pub candidates: Vec<CandidateRow>,
+    pub intervals: Vec<IntervalRow>,
     pub mesh: Vec<AxisRow>,
     pub sizes: Vec<SizeRow>,
     pub inputs: Vec<TensorRow>,
     pub collectives: Vec<CollectiveRow>,
     pub kernels: Vec<KernelRow>,
     pub outputs: Vec<TensorRow>,
-    pub seconds: f64,
     /// That of the stage which needs most.
     pub memory: MemoryReport,
     pub pipeline: Option<PipelineReport>,
@@ -94,10 +110,6 @@ fn seconds_text(seconds: f64) -> String {
 }
 
 impl TensorRow {
-    fn text(&self) -> String {
-        format!("{}: {}, {}", self.name, self.type_text(), self.placement)
-    }
-
     fn type_text(&self) -> String {
         format!("{}[{}]", self.dtype, self.shape.join(", "))
     }

@@ -3,12 +3,15 @@
 use maud::{Markup, html};
 use serde::Serialize;
 
-use super::memory::MemoryReport;
+use super::{fold::heaviest, memory::MemoryReport};
 
 const WIDTH: f64 = 640.0;
 const ROW: f64 = 22.0;
 /// A slot that is narrower than this is drawn without its number.
 const LEAST_LABELLED: f64 = 14.0;
+/// The text lists no more stages than this, and no more slots of each than that.
+const MOST_STAGES: usize = 4;
+const MOST_SLOTS: usize = 32;
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct PipelineReport {
@@ -64,13 +67,22 @@ impl PipelineReport {
 
     pub(super) fn lines(&self) -> Vec<String> {
         let mut lines = vec![self.summary()];
-        for (number, stage) in self.stages.iter().enumerate() {
+        let stages = self.stages.iter().enumerate().collect();
+        let [shown, others] = heaviest(stages, MOST_STAGES, |(_, stage)| stage.memory.total as f64);
+        for (number, stage) in shown {
             lines.push(format!("stage {number}: {}", stage.weights_text()));
             if !stage.slots.is_empty() {
-                let order: Vec<_> = stage.slots.iter().map(|slot| self.name(slot)).collect();
-                lines.push(format!("  runs {}", order.join(" ")));
+                let order: Vec<_> = stage.slots.iter().take(MOST_SLOTS).map(|slot| self.name(slot)).collect();
+                let more = if stage.slots.len() > MOST_SLOTS { " and so on" } else { "" };
+                lines.push(format!("  runs {}{more}", order.join(" ")));
             }
             lines.push(format!("  holds {}", stage.memory.text()));
+        }
+        if !others.is_empty() {
+            lines.push(format!(
+                "and {} stages that hold no more, which the JSON and the page list",
+                others.len()
+            ));
         }
         lines
     }

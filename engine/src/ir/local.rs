@@ -178,6 +178,8 @@ impl Effect for LocalOp {
                 | LocalOp::Outlined(_)
                 | LocalOp::Loop(LoopEdge::Pause)
                 | LocalOp::Exchange(Exchange { pattern: Pattern::Send(_), .. })
+                // Other ranks may need what this one sends, even if it receives nothing.
+                | LocalOp::Exchange(Exchange { pieces: Pieces::Listed { .. }, .. })
         )
     }
 }

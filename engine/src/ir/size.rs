@@ -59,7 +59,7 @@ impl Symbol {
     }
 
     pub fn range(&self) -> SizeRange {
-        SizeRange { min: self.min, max: self.max, hint: self.hint }
+        SizeRange { min: self.min, max: self.max, hint: self.hint, is_divisible: !self.is_from_data }
     }
 
     /// The value in its range that is nearest to `value`.

@@ -16,7 +16,7 @@ use super::{
     lower::lower,
     memory::link::Unlinked,
     module::Module,
-    options::{Recomputation, Solution},
+    options::{MemoryLimit, Recomputation, Solution},
     shard::plan::{Planner, ShardingPlan},
 };
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
 const POWERS: [u32; 5] = [8, 16, 24, 32, 40];
 
 /// The plan that the module follows, or else the cheapest that was found to fit.
-pub(super) fn plan(module: &Module) -> Result<ShardingPlan> {
+pub(crate) fn plan(module: &Module) -> Result<ShardingPlan> {
     let mut search = Search { module, least: usize::MAX };
     let found = match &module.options.solution {
         Some(solution) => search.fitting(followed(module, solution)?)?,
@@ -43,7 +43,9 @@ pub(super) fn plan(module: &Module) -> Result<ShardingPlan> {
 fn forms(module: &Module, lines: &[Line], recomputation: Recomputation) -> Result<Vec<Module>> {
     let Recomputation { count, length } = recomputation;
     let blocks: Vec<_> = lines.iter().flat_map(|line| line.blocks(length).into_iter().take(count)).collect();
-    let plain = Module { recomputation, ..transform(module, &blocks)? };
+    let mut forms =
+        Vec::from_iter(transform(module, &blocks)?.into_iter().map(|form| Module { recomputation, ..form }));
+    let plain = forms[0].clone();
     // The debug mode reports shards, and expects equal chunks.
     let ragged = if plain.instruments.sightings.is_some() {
         Vec::new()
@@ -52,7 +54,8 @@ fn forms(module: &Module, lines: &[Line], recomputation: Recomputation) -> Resul
     };
     let ragged =
         ragged.into_iter().map(|(graph, mesh)| Module { graph: Rc::new(graph), mesh, ..plain.clone() });
-    Ok([plain.clone()].into_iter().chain(ragged).collect())
+    forms.extend(ragged);
+    Ok(forms)
 }
 
 fn planners(module: &Module, lines: &[Line], recomputation: Recomputation) -> Result<Vec<Planner>> {
@@ -131,7 +134,7 @@ impl Search<'_> {
         let Some(limit) = self.module.options.memory_limit else { return Ok(Some(plan)) };
         let bytes = measure(&plan, |_, _| {})?.iter().map(|memory| memory.total).max().unwrap_or(0);
         self.least = self.least.min(bytes);
-        Ok((bytes <= limit).then_some(plan))
+        Ok((bytes <= limit.bytes).then_some(plan))
     }
 }
 
@@ -171,7 +174,8 @@ fn followed(module: &Module, solution: &Solution) -> Result<ShardingPlan> {
     Ok(Planner::new(form.ok_or_else(foreign)?)?.adopt(solution.solved.clone()))
 }
 
-fn refusal(limit: usize, least: usize) -> Error {
+fn refusal(limit: MemoryLimit, least: usize) -> Error {
+    let [limit, least] = [limit.bytes, least].map(|bytes| bytes - limit.uncounted);
     let text = bytes_text(least as u128);
     Error::new(format!(
         "no plan fits in {limit} bytes a rank; the smallest limit that would fit is {least} bytes ({text})"
@@ -200,9 +204,20 @@ pub(super) fn measure(
             results.map(|(output, layout)| bytes(output.node, layout)).fold(0, usize::saturating_add);
         let unlinked = lower(plan, rank, None)?.0;
         let (program, mut own) = (&unlinked.main.program, Vec::new());
-        let (scratch, host, limit) = (program.scratch_bytes, program.host_bytes, module.options.memory_limit);
-        let total = arguments.saturating_add(results).saturating_add(scratch);
-        memories.push(MemoryReport { arguments, results, scratch, total, host, limit });
+        let (scratch, host, runtime) =
+            (program.scratch_bytes, program.host_bytes, module.target.runtime_bytes);
+        let total = [arguments, results, scratch].into_iter().fold(runtime, usize::saturating_add);
+        let limit = module.options.memory_limit.map(|limit| limit.bytes);
+        memories.push(MemoryReport {
+            arguments,
+            results,
+            scratch,
+            other_steps: 0,
+            runtime,
+            total,
+            host,
+            limit,
+        });
         unlinked.walk(&unlinked.main, &mut |program, run| own.extend(deadlock::ends(program, run)))?;
         ends.push(own);
         inspect(rank, unlinked);

@@ -63,11 +63,11 @@ impl Lowering<'_> {
             }
         }
         let program = after("chunks", chunks::cut_into_chunks(program))?;
-        let program = after("rematerialize", rematerialize::rematerialize(program))?;
+        let program = after("rematerialize", rematerialize::rematerialize(program, &module.target.machine))?;
         let program = after("fill slots", slots::fill_slots(program, module.target.processor))?;
         let mut program = after("schedule", schedule::schedule(program))?;
         if module.options.offload {
-            program = after("offload", offload::offload(program))?;
+            program = after("offload", offload::offload(program, &module.target.machine))?;
         }
         let turns = module.stages.as_ref().and_then(|stages| stages.turns.as_ref());
         let turns = turns.filter(|turns| Some(turns.of) == of).map(|turns| &turns.order[..]);

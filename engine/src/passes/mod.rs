@@ -1,8 +1,10 @@
 //! From a traced graph to a checked program, one pass at a time.
 
-mod budget;
+pub(crate) mod budget;
+mod estimate;
 mod fuse;
 pub(crate) mod global;
+mod inherited;
 mod inspect;
 pub(crate) mod instruments;
 mod lower;
@@ -19,8 +21,12 @@ mod tests;
 
 use shardstep_sharding::{Layout, Role};
 
-use self::{inspect::after, lower::lower, memory::streams, module::Module, options::Solution};
+use self::{
+    inspect::after, lower::lower, memory::streams, module::Module, options::Solution,
+    shard::plan::ShardingPlan,
+};
 use crate::{
+    cost::timeline,
     error::Result,
     explain::{Report, kernels::KernelTable},
     ir::{
@@ -38,9 +44,8 @@ pub(crate) struct Compiled {
     pub guards: Vec<Guard>,
 }
 
-/// The program of `rank`.
-pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
-    let plan = tracing::info_span!("plan", rank).in_scope(|| budget::plan(module))?;
+/// The program of `rank`, by a `plan` of the module.
+pub(crate) fn compile(module: &Module, plan: ShardingPlan, rank: usize) -> Result<Compiled> {
     let (program, mut guards) = lower(&plan, rank, module.instruments.sightings.as_ref())?;
     let (coords, mut program) = (module.mesh.coords(rank), streams::overlap(after("link", program.link()?)?));
     regions::exclude(&mut program, &module.instruments.uncaptured);
@@ -55,17 +60,11 @@ pub(crate) fn compile(module: &Module, rank: usize) -> Result<Compiled> {
     Ok(Compiled { program, layouts: plan.outputs, guards })
 }
 
-/// The plan that [`compile`] follows.
-pub(crate) fn explain(module: &Module) -> Result<(Report, Solution)> {
-    let plan = budget::plan(module)?;
-    let mut kernels = KernelTable::default();
+/// Describes a `plan` of the module.
+pub(crate) fn explain(module: &Module, plan: ShardingPlan) -> Result<(Report, Solution)> {
+    let (mut kernels, mut stages) = (KernelTable::default(), Vec::new());
     let memories = budget::measure(&plan, |rank, unlinked| {
-        let bodies = unlinked.bodies.into_iter().enumerate().filter_map(|(of, body)| Some((Some(of), body?)));
-        for (within, placed) in [(None, unlinked.main)].into_iter().chain(bodies) {
-            let mut program = placed.program.for_rank(&module.mesh.coords(rank));
-            select::select(&mut program, module.target.processor);
-            kernels.add(&program, &plan.sizes, plan.trips(within) as usize);
-        }
+        stages.push(estimate::events(&plan, rank, unlinked, &mut kernels))
     })?;
-    Ok((plan.report(&memories, kernels), plan.into_solution(module)))
+    Ok((plan.report(timeline::play(&stages), &memories, kernels), plan.into_solution(module)))
 }

@@ -72,6 +72,13 @@ impl Module {
         self.parameters.iter().map(|parameter| &parameter.layout)
     }
 
+    /// Whether parts of a size's range may have plans of their own. Those must all leave the arguments where they lie.
+    pub fn is_divisible(&self) -> bool {
+        self.options.memory_limit.is_none()
+            && self.options.solution.is_none()
+            && self.parameters.iter().all(|parameter| !parameter.is_open)
+    }
+
     /// The mesh of all stages.
     pub fn whole_mesh(&self) -> &Mesh {
         self.stages.as_ref().map_or(&self.mesh, |stages| &stages.mesh)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardstep_sharding::{Cost, Layout, Mesh};
+use shardstep_sharding::{Cost, Crossover, Layout, Mesh};
 
 use crate::ir::graph::{custom::Definition, op::Op};
 
@@ -13,10 +13,19 @@ pub(crate) struct Recomputation {
     pub(super) length: usize,
 }
 
+/// The most bytes that a rank may hold.
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub(crate) struct MemoryLimit {
+    /// In all that it has on its device.
+    pub bytes: usize,
+    /// The part of that which the user has not counted, and which messages leave out.
+    pub uncounted: usize,
+}
+
 /// What a user has asked of a step's plan.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
-    pub memory_limit: Option<usize>,
+    pub memory_limit: Option<MemoryLimit>,
     /// Whether results may have a reduction pending.
     pub keep_pending: bool,
     /// Further ways to run the ops that have their names.
@@ -44,6 +53,14 @@ pub(crate) struct Solution {
 }
 
 impl Solution {
+    pub fn crossover(&self) -> Option<Crossover> {
+        self.solved.crossover
+    }
+
+    pub fn ops(&self) -> usize {
+        self.solved.choices.len()
+    }
+
     pub fn cost(&self) -> Cost {
         self.solved.cost
     }

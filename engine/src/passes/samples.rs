@@ -4,9 +4,10 @@ use std::{cell::RefCell, rc::Rc};
 
 use shardstep_sharding::{Costs, Layout, Mesh, Placement};
 
-use super::{compile, module::Module, options::Options, target::Target};
+use super::{Compiled, budget, compile, module::Module, options::Options, target::Target};
 use crate::{
     dtype::DType::{self, BF16},
+    error::Result,
     ir::{graph::Graph, program::Program, size::Size},
     runtime::trees::control::{cond, scan, while_loop},
     trace::{
@@ -38,14 +39,14 @@ pub(crate) fn program(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
 /// As [`program`], but the first `updates` outputs are the new values of the first inputs.
 pub(crate) fn updating(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
     let mesh = Mesh::parse("tp=1", None).unwrap();
-    compile(&Module::new(graph(updates, body), &mesh, Target::new(&Costs::new(&mesh))), 0).unwrap().program
+    compiled(&Module::new(graph(updates, body), &mesh, Target::new(&Costs::new(&mesh))), 0).unwrap().program
 }
 
 /// As [`program`], with the rows of every input split over two ranks.
 pub(crate) fn split(body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Program {
     let (graph, mesh) = (graph(0, body), Mesh::parse("tp=2", None).unwrap());
     let (costs, inputs) = (Costs::new(&mesh), vec![Layout::new(&[Placement::Shard(0)]); graph.inputs.len()]);
-    compile(&Module::new(graph, &mesh, Target::new(&costs)).with_inputs(inputs), 0).unwrap().program
+    compiled(&Module::new(graph, &mesh, Target::new(&costs)).with_inputs(inputs), 0).unwrap().program
 }
 
 /// As [`program`], with offload.
@@ -65,7 +66,7 @@ pub(crate) fn in_a_ring(ranks: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>
 fn with_options(mesh: &str, options: Options, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Vec<Program> {
     let mesh = Mesh::parse(mesh, None).unwrap();
     let module = Module { options, ..Module::new(graph(0, body), &mesh, Target::new(&Costs::new(&mesh))) };
-    (0..mesh.ranks()).map(|rank| compile(&module, rank).unwrap().program).collect()
+    (0..mesh.ranks()).map(|rank| compiled(&module, rank).unwrap().program).collect()
 }
 
 pub(crate) fn graph(updates: usize, body: impl FnOnce(&Tracing) -> Vec<Tensor>) -> Rc<Graph> {
@@ -112,4 +113,9 @@ pub(crate) fn decode_layer(dtype: DType, batch: usize) -> Program {
         let [gate, up] = [0, 1].map(|_| Tensor::einsum("bw,hw->bh", normed, input(&[hidden, width])));
         vec![keys, values, x + Tensor::einsum("bh,wh->bw", gate.silu() * up, input(&[width, hidden]))]
     })
+}
+
+/// The program of `rank`, by the module's best plan.
+pub(crate) fn compiled(module: &Module, rank: usize) -> Result<Compiled> {
+    compile(module, budget::plan(module)?, rank)
 }

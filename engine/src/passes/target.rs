@@ -2,12 +2,15 @@
 
 use shardstep_sharding::Costs;
 
-use crate::dtype::DType;
+use crate::{cost::machine::Machine, dtype::DType};
 
 #[derive(Clone)]
 pub(crate) struct Target {
-    /// The prices by which plans are chosen.
+    /// The GPU that all ranks price their work for, and the prices by which plans are chosen.
+    pub machine: Machine,
     pub costs: Costs,
+    /// What a rank holds on its device besides arrays and scratch space.
+    pub runtime_bytes: usize,
     /// Whether the collectives lose a NaN in a maximum or minimum, as those of NCCL do.
     pub loses_nan: bool,
     /// What kernels are selected for. It never changes the sharding plan.
@@ -28,9 +31,11 @@ impl Processor {
 }
 
 impl Target {
-    /// H100s with these links.
+    /// H100s with these prices.
+    #[cfg(test)]
     pub fn new(costs: &Costs) -> Self {
-        Target { costs: costs.clone(), loses_nan: true, processor: Processor::Gpu(GpuSpec::H100) }
+        let processor = Processor::Gpu(GpuSpec::H100);
+        Target { machine: Machine::H100, costs: costs.clone(), runtime_bytes: 0, loses_nan: true, processor }
     }
 }
 
@@ -51,6 +56,7 @@ pub(crate) struct GpuSpec {
 }
 
 impl GpuSpec {
+    #[cfg(test)]
     pub const H100: GpuSpec = GpuSpec::new(90, 132);
 
     pub const fn new(capability: u32, multiprocessors: usize) -> Self {

@@ -1,14 +1,15 @@
 //! Continuing prompts, a token at a time.
 
+mod meshes;
 mod planning;
 mod request;
 mod sampling;
 mod session;
 mod state;
 
-use shardstep::{Array, DType, Job, Plan};
+use shardstep::{Array, Candidate, DType, Job, Plan};
 
-use self::{planning::Workload, sampling::Sampling, session::Session};
+use self::{planning::Workload, session::Session};
 pub use self::{
     request::{Request, Stop},
     session::{Event, Statistics},
@@ -33,7 +34,7 @@ impl<'a> Generator<'a> {
         Generator { job, memory_limit: None, plan: None, session: None }
     }
 
-    /// Keeps each rank within so many bytes. The planner then places the cache, and the weights that
+    /// Keeps each rank within so many bytes, with all that CUDA takes. The planner then places the cache, and the weights that
     /// [`load`](Generator::load) reads, on any axes.
     #[must_use]
     pub fn memory_limit(self, bytes: usize) -> Self {
@@ -50,11 +51,21 @@ impl<'a> Generator<'a> {
         source.fill(job, job.create(|| Model::new(source.config, dtype)).follow(plan, "model"))
     }
 
-    /// The plan of a greedy decode step for so many `rows` of up to `length` tokens. It needs no weights.
-    pub fn plan(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<Plan> {
-        let (sampling, memory_limit) = (Sampling::default(), self.memory_limit);
-        Workload { config, dtype, rows, longest: length, capacity: length, sampling, memory_limit }
-            .plan(self.job)
+    /// The plans of a greedy decode step for so many `rows` of up to `length` tokens, and of reading a chunk of their
+    /// prompts. They need no weights.
+    pub fn plans(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<[Plan; 2]> {
+        Workload::of_shape(config, dtype, [rows, length], self.memory_limit).plans(self.job)
+    }
+
+    /// The meshes of the job's ranks on which those steps fit the GPU, or the memory limit, the quickest to decode first.
+    /// [`Job::with_mesh`] then gives a job for a generator without a limit.
+    pub fn meshes(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<Vec<Candidate>> {
+        Workload::of_shape(config, dtype, [rows, length], self.memory_limit).meshes(self.job)
+    }
+
+    /// The same for the steps that `request` needs.
+    pub fn meshes_for(&self, config: Config, dtype: DType, request: &Request) -> Result<Vec<Candidate>> {
+        Workload::of(request, config, dtype, self.memory_limit)?.meshes(self.job)
     }
 
     /// The new tokens of each prompt, with the one that ended it.

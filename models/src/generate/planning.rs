@@ -1,11 +1,22 @@
-//! What the steps of generation are compiled for, and the plan of the decode step.
+//! What the two steps of generation are compiled for, and their plans.
 
-use shardstep::{Array, Create, DType, Dim, Job, Plan, Size, Step, Tensor};
+use shardstep::{
+    Array, Create, DType, Dim, Job, Plan, Size, Step, Tensor,
+    ndarray::{Array1, Array2},
+};
 
-use super::{request::Request, sampling::Sampling, state::State};
+use super::{
+    request::Request,
+    sampling::Sampling,
+    state::{Rows, State},
+};
 use crate::{Result, config::Config, model::Model, placement};
 
 pub(super) type Decode = Step<(&'static Model, &'static mut State, Dim), Tensor>;
+pub(super) type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
+
+/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
+const CHUNK_TOKENS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Workload {
@@ -31,6 +42,24 @@ impl Workload {
         let (rows, longest) =
             (batches[0].prompts.len(), batches.iter().map(|batch| batch.length).max().unwrap_or(1));
         Ok(Workload { config, dtype, rows, longest, capacity, sampling: request.sampling()?, memory_limit })
+    }
+
+    /// Greedy decoding of so many `rows`, whose prompts may take all of their `length`.
+    pub fn of_shape(
+        config: Config,
+        dtype: DType,
+        [rows, length]: [usize; 2],
+        memory_limit: Option<usize>,
+    ) -> Self {
+        Workload {
+            config,
+            dtype,
+            rows,
+            longest: length,
+            capacity: length,
+            sampling: Sampling::default(),
+            memory_limit,
+        }
     }
 
     /// Whether steps for this one also serve `other`.
@@ -67,7 +96,53 @@ impl Workload {
         self.plan_for(job, &model?)
     }
 
-    /// The same for weights that lie as those of `model` do.
+    /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it.
+    pub fn plans(&self, job: &Job) -> Result<[Plan; 2]> {
+        let decode = self.plan(job)?;
+        let model = job.create(|| Model::new(self.config, self.dtype)).follow(&decode, "model").shapes()?;
+        let mut state = self.state(job).follow(&decode, "state").shapes()?;
+        let chunk = self.chunk(job, &model, &mut state)?;
+        let prefill = self.plan_prefill(job, &model, &mut state, chunk)?;
+        Ok([decode.tokens(self.rows), prefill.tokens(self.rows * chunk)])
+    }
+
+    /// How many tokens of each prompt are read at a time. Under a memory limit, chunks shrink until reading one fits.
+    pub fn chunk(&self, job: &Job, model: &Model<Array>, state: &mut State<Array>) -> Result<usize> {
+        let mut chunk = self.longest.min(CHUNK_TOKENS / self.rows).max(1);
+        while let Some(limit) = self.memory_limit
+            && chunk > 1
+            && self.plan_prefill(job, model, state, chunk)?.peak() > limit
+        {
+            chunk /= 2;
+        }
+        Ok(chunk)
+    }
+
+    fn plan_prefill(
+        &self,
+        job: &Job,
+        model: &Model<Array>,
+        state: &mut State<Array>,
+        chunk: usize,
+    ) -> Result<Plan> {
+        let (ids, row) = (Array2::<i64>::zeros((self.rows, 1)), Array1::<i64>::zeros(self.rows));
+        Ok(self.prefill(job, chunk).plan(model, state, &ids, Rows { padding: &row, key: &row }, 0)?)
+    }
+
+    /// The step that reads up to `chunk` tokens of each prompt. Its usual chunk is the middle one of the longest prompt.
+    pub fn prefill(&self, job: &Job, chunk: usize) -> Prefill {
+        let sampling = self.sampling;
+        let step = job
+            .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
+                state.prefill(model, sampling, ids, rows, past)
+            })
+            .names(["model", "state", "ids", "rows", "past"])
+            .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
+            .size("past", &Size::new("past", 0..self.longest).hint((self.longest - chunk) / 2));
+        placement::pipeline(job).into_iter().fold(step, Step::pipeline)
+    }
+
+    /// The plan of the decode step for weights that lie as those of `model` do.
     pub fn plan_for(&self, job: &Job, model: &Model<Array>) -> Result<Plan> {
         let mut state = match self.memory_limit {
             Some(_) => self.state(job).unplaced()?,
@@ -87,6 +162,6 @@ impl Workload {
             .names(["model", "state", "past"])
             .size("past", &Size::new("past", 0..self.capacity));
         let step = placement::pipeline(job).into_iter().fold(step, Step::pipeline);
-        self.memory_limit.into_iter().fold(step, Step::memory_limit)
+        self.memory_limit.into_iter().fold(step, Step::peak_limit)
     }
 }

@@ -3,19 +3,16 @@
 use std::time::{Duration, Instant};
 
 use shardstep::{
-    Array, Data, Dim, Job, Plan, Size, Step, Tensor,
+    Array, Data, Job, Plan, Step,
     ndarray::{Array1, Array2},
 };
 
 use super::{
-    planning::{Decode, Workload},
+    planning::{Decode, Prefill, Workload},
     request::{Batch, Request, Stop},
     state::{Rows, State},
 };
 use crate::{Result, model::Model, placement};
-
-/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
-const CHUNK_TOKENS: usize = 4096;
 
 /// News of one prompt's continuation.
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +42,6 @@ pub struct Statistics {
     pub cache_bytes: usize,
 }
 
-type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
-
 pub(super) struct Session {
     pub work: Workload,
     chunk: usize,
@@ -58,33 +53,13 @@ pub(super) struct Session {
 impl Session {
     /// The cache lies as `plan` says, if there is one.
     pub fn new(job: &Job, model: &Model<Array>, work: Workload, plan: Option<&Plan>) -> Result<Self> {
-        let Workload { rows, longest, sampling, .. } = work;
         let mut state = match plan {
             Some(plan) => work.state(job).follow(plan, "state").init(0)?,
             None => placement::state(job, &work.config, work.state(job)).init(0)?,
         };
-        let reader = |chunk: usize| -> Prefill {
-            let step = job
-                .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
-                    state.prefill(model, sampling, ids, rows, past)
-                })
-                .names(["model", "state", "ids", "rows", "past"])
-                .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
-                .size("past", &Size::new("past", 0..longest));
-            placement::pipeline(job).into_iter().fold(step, Step::pipeline)
-        };
-        // Under a memory limit, chunks shrink until reading one fits.
-        let mut chunk = longest.min(CHUNK_TOKENS / rows);
-        let (ids, row) = (Array2::<i64>::zeros((rows, 1)), Array1::<i64>::zeros(rows));
-        while let Some(limit) = work.memory_limit
-            && chunk > 1
-            && reader(chunk).plan(model, &mut state, &ids, Rows { padding: &row, key: &row }, 0)?.memory()
-                > limit
-        {
-            chunk /= 2;
-        }
+        let chunk = work.chunk(job, model, &mut state)?;
         let decode = plan.into_iter().fold(work.step(job), Step::follow);
-        Ok(Session { work, chunk, state, prefill: reader(chunk), decode })
+        Ok(Session { work, chunk, state, prefill: work.prefill(job, chunk), decode })
     }
 
     pub fn run(

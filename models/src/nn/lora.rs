@@ -47,9 +47,9 @@ impl Lora {
             }
         });
         match left.into_keys().next() {
-            Some(path) => {
-                Err(Error::new(format!("there is an adapter for `{path}`, which is no linear layer of the model")))
-            }
+            Some(path) => Err(Error::new(format!(
+                "there is an adapter for `{path}`, which is no linear layer of the model"
+            ))),
             None => Ok(adapted),
         }
     }

@@ -4,6 +4,7 @@
 //! from the cheaper of the two. [`search`] minimises that cost at given sizes, and [`select`] chooses among
 //! such plans when sizes are unbacked.
 
+mod crossover;
 mod eliminate;
 mod improve;
 mod menus;
@@ -17,7 +18,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-pub use plan::{Choice, Reshard, RunnerUp, SolvedPlan};
+pub use plan::{Choice, Crossover, Reshard, RunnerUp, SolvedPlan};
 pub use prices::trips;
 pub use select::{SizeRange, solve};
 

@@ -70,6 +70,17 @@ pub struct SolvedPlan {
     pub sizes: Vec<usize>,
     /// The cost of all reshards and ops.
     pub cost: Cost,
+    /// Where two plans would serve the ranges much better than any one.
+    pub crossover: Option<Crossover>,
+}
+
+/// The point in the range of a size from which another plan is cheaper than below it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Crossover {
+    /// The position of the size.
+    pub size: usize,
+    /// Its least value in the upper part.
+    pub at: usize,
 }
 
 impl SolvedPlan {

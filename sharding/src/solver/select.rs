@@ -3,7 +3,7 @@
 use std::{panic::resume_unwind, thread};
 
 use super::{
-    Choice, Origin, SolvedPlan, Value,
+    Choice, Origin, SolvedPlan, Value, crossover,
     outline::{Outline, SMALL_VALUES},
     prices::Prices,
     search::THOROUGH,
@@ -24,6 +24,8 @@ pub struct SizeRange {
     pub max: Option<usize>,
     /// Its usual value.
     pub hint: Option<usize>,
+    /// Whether its value is known before a call, so that parts of its range may have plans of their own.
+    pub is_divisible: bool,
 }
 
 impl SizeRange {
@@ -67,13 +69,14 @@ pub fn solve(values: &[Value], mesh: &Mesh, costs: &Costs, ranges: &[SizeRange])
         let best = (0..plans.len()).min_by_key(|&at| (regrets[0][at] > 0, regrets[1][at], regrets[0][at]));
         plans.swap(0, best.unwrap_or(0));
     }
+    let crossover = crossover::find(&plans, &outline, costs, ranges, &sizes);
     let mut choices = plans.swap_remove(0).choices;
     prices.add_runners_up(&mut choices);
-    SolvedPlan { cost: prices.cost(&choices), choices, sizes }
+    SolvedPlan { cost: prices.cost(&choices), choices, sizes, crossover }
 }
 
 fn unpriced(choices: Vec<Choice>) -> SolvedPlan {
-    SolvedPlan { choices, sizes: Vec::new(), cost: 0 }
+    SolvedPlan { choices, sizes: Vec::new(), cost: 0, crossover: None }
 }
 
 fn best_at(prices: &mut Prices) -> SolvedPlan {

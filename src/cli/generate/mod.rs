@@ -13,8 +13,8 @@ use std::{
 
 use clap::{ArgMatches, Args};
 use serde::Serialize;
-use shardstep::models::{Files, Model, Pretrained, Request, Result, Statistics, Tokenizer};
-use shardstep::{Array, Data, Job};
+use shardstep::models::{Files, Generator, Model, Pretrained, Request, Result, Statistics, Tokenizer};
+use shardstep::{Array, DType, Data, Job};
 
 use self::{
     answers::Printer,
@@ -119,9 +119,28 @@ impl Generate {
         (request.top_p, request.seed) = (self.top_p, self.seed);
         job.agree("the request", &request)?;
 
-        let (start, mut generator) = (Instant::now(), self.common.generator(job));
-        let model =
-            generator.load(&source, self.common.dtype().map_or_else(|| source.dtype(), Ok)?, &request)?;
+        let dtype = self.common.dtype().map_or_else(|| source.dtype(), Ok)?;
+        if !self.ranks.are_auto() {
+            return self.answer(job, self.common.generator(job), (&source, dtype), &request, tokenizer);
+        }
+        let best = self.common.generator(job).meshes_for(source.config, dtype, &request)?.swap_remove(0);
+        if job.rank() == 0 {
+            eprintln!("note: chose --mesh {}", best.mesh);
+        }
+        let job = &job.with_mesh(&best.mesh)?;
+        self.answer(job, Generator::new(job), (&source, dtype), &request, tokenizer)
+    }
+
+    fn answer(
+        &self,
+        job: &Job,
+        mut generator: Generator,
+        (source, dtype): (&Pretrained, DType),
+        request: &Request,
+        tokenizer: Option<Tokenizer>,
+    ) -> Result {
+        let start = Instant::now();
+        let model = generator.load(source, dtype, request)?;
         let loading = start.elapsed();
         // A thread does the printing, so that a slow reader holds up no step, and so no other rank.
         thread::scope(|scope| {
@@ -130,7 +149,7 @@ impl Generate {
             let printing =
                 scope.spawn(move || events.into_iter().try_for_each(|event| printer.record(event)));
             let printed = || printing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let timing = generator.stream(&model, &request, |event| {
+            let timing = generator.stream(&model, request, |event| {
                 if job.rank() == 0 { Ok(sender.send(event)?) } else { Ok(()) }
             });
             drop(sender);

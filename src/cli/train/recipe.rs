@@ -83,6 +83,11 @@ pub(super) enum Shape {
 }
 
 impl Recipe {
+    /// Their number, if it is given.
+    pub fn micro_batches(&self) -> Option<usize> {
+        self.micro_batches.map(NonZeroUsize::get)
+    }
+
     /// A pretrained model loses what it knows at the rate that suits random weights.
     pub(super) fn rate(&self, from_scratch: bool) -> f64 {
         self.lr.unwrap_or(if from_scratch { 3e-4 } else { 2e-5 })
@@ -105,9 +110,7 @@ impl Recipe {
         Ok(Training {
             rows,
             length,
-            micro_batches: self
-                .micro_batches
-                .map_or_else(|| Training::usual_micro_batches(job, rows), NonZeroUsize::get),
+            micro_batches: self.micro_batches().unwrap_or_else(|| Training::usual_micro_batches(job, rows)),
             interleave: self.interleave.get(),
             recompute: self.recompute,
             offload: self.offload,

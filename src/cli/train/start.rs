@@ -129,7 +129,9 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
         work.map(|work| Training { is_of_version_1, ..work })
     };
     // Reading the data may take long, so mistakes in the flags come first.
-    training(length, 1)?.check(job, config)?;
+    let unchosen =
+        |work: Training| if flags.ranks.are_auto() { Training { interleave: 1, ..work } } else { work };
+    unchosen(training(length, 1)?).check(job, config)?;
 
     let mut material = None;
     let survey = from_first_rank(job, || {
@@ -165,7 +167,13 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     if let Some(old) = moved_end.filter(|_| flags.recipe.schedule == Shape::Cosine) {
         changes.push(format!("--steps: {old} before, {last} now, which moves the cosine and so the rate"));
     }
-    let work = training(survey.length, last)?;
+    let (mut work, mut chosen) = (training(survey.length, last)?, None);
+    if flags.ranks.are_auto() {
+        let best = work.meshes(job, config, flags.recipe.micro_batches())?.swap_remove(0);
+        note(job, &format!("chose --mesh {} {}", best.mesh, best.settings));
+        (work, chosen) = (work.with(best.settings), Some(job.with_mesh(&best.mesh)?));
+    }
+    let job = chosen.as_ref().unwrap_or(job);
     let plan = work.plan(job, config)?;
     let trainer = match &latest {
         Some(latest) => {

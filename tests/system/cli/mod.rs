@@ -7,6 +7,7 @@ mod explain;
 mod hub;
 mod inside;
 mod json_fields;
+mod meshes;
 mod output;
 mod stored;
 mod text;

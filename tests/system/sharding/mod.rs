@@ -1,9 +1,11 @@
 //! Sharding changes no result, and the plans are the expected ones.
 
+mod costs;
 mod dtensor;
 mod edges;
 mod extending;
 mod graphs;
+mod intervals;
 mod kernels;
 mod limits;
 mod local;
@@ -13,6 +15,7 @@ mod plans;
 mod ragged;
 mod reshards;
 mod spread;
+mod traffic;
 mod traps;
 mod validator;
 pub mod values;

@@ -1,9 +1,9 @@
 //! Describes a plan's collectives: what each moves and costs, which line causes it, and the choice that it beat.
 
-use shardstep_sharding::{Cargo, Expr, Move, ReshardStep, RunnerUp, Transfer, sorting_network};
+use shardstep_sharding::{Cargo, Expr, Flow, Move, ReshardStep, RunnerUp, Transfer, sorting_network};
 
-use super::seconds;
 use crate::{
+    cost::machine::seconds,
     explain::{CollectiveRow, Rival},
     ir::graph::{Node, op::Op, scalar::MapOp},
     passes::shard::plan::{Goal, ShardingPlan, Task},
@@ -74,7 +74,7 @@ impl ShardingPlan {
             kind,
             bytes: self.module.graph.show(&(bytes * times)),
             moved_bytes: once * times as u128,
-            seconds: seconds(self.module.target.costs.collective(&axes, once)) * times as f64,
+            seconds: seconds(self.module.target.costs.collective(&axes, Flow::Direct, once)) * times as f64,
             ..self.collective(&step, moved, task, &None)
         })
     }

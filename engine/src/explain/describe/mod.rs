@@ -2,34 +2,20 @@
 
 mod collectives;
 mod stages;
+mod warnings;
 
-use std::collections::HashSet;
+use shardstep_sharding::Layout;
 
-use shardstep_sharding::{Cost, Layout, Life, ReshardStep, SECOND};
-
-use super::{
-    Report, TensorRow,
-    kernels::KernelTable,
-    memory::{MemoryReport, bytes_text},
-};
+use super::{Report, TensorRow, kernels::KernelTable, memory::MemoryReport, summary::GpuRow};
 use crate::{
+    cost::{machine::seconds, timeline::TimeSpent},
     explain,
-    ir::{
-        graph::{Node, locality, op::Op},
-        local::volume,
-    },
-    passes::shard::plan::{Goal, ShardingPlan},
+    ir::{graph::Node, local::volume},
+    passes::shard::plan::ShardingPlan,
 };
-
-/// A tensor of this size that every rank holds whole is worth a warning.
-const LARGE_BYTES: usize = 64 << 20;
-
-pub(super) fn seconds(cost: Cost) -> f64 {
-    cost as f64 / SECOND as f64
-}
 
 impl ShardingPlan {
-    pub(crate) fn report(&self, memories: &[MemoryReport], kernels: KernelTable) -> Report {
+    pub(crate) fn report(&self, time: TimeSpent, memories: &[MemoryReport], kernels: KernelTable) -> Report {
         let (graph, module) = (&self.module.graph, &self.module);
         let axes = module
             .whole_mesh()
@@ -67,16 +53,26 @@ impl ShardingPlan {
                     ..self.tensor(position.to_string(), &graph.nodes[output.node], layout)
                 }
             });
-        let pipeline = self.pipeline(memories);
+        let (machine, memory) = (
+            module.target.machine,
+            memories.iter().copied().max_by_key(|memory| memory.total).unwrap_or_default(),
+        );
         Report {
+            gpu: GpuRow { name: machine.name, memory: machine.memory },
+            fits: memory.total <= memory.limit.unwrap_or(machine.memory),
+            seconds: time.total(),
+            tokens_per_second: None,
+            time,
+            other_steps: Vec::new(),
+            candidates: Vec::new(),
+            intervals: Vec::new(),
             mesh: axes.collect(),
             sizes: sizes.collect(),
             inputs: inputs.collect(),
             collectives: self.tasks.iter().flat_map(|task| self.collectives(task)).collect(),
             outputs: outputs.collect(),
-            seconds: pipeline.as_ref().map_or(seconds(self.cost), |pipeline| pipeline.seconds),
-            memory: memories.iter().copied().max_by_key(|memory| memory.total).unwrap_or_default(),
-            pipeline,
+            memory,
+            pipeline: self.pipeline(time.total(), memories),
             warnings: [self.warnings(), kernels.warnings()].concat(),
             kernels: kernels.rows,
         }
@@ -100,43 +96,5 @@ impl ShardingPlan {
             planned: false,
             updates: None,
         }
-    }
-
-    /// A line for each input, and each source line, whose large tensor is whole on every rank.
-    fn warnings(&self) -> Vec<String> {
-        let mesh = &self.module.mesh;
-        let (mut warnings, mut seen) = (Vec::new(), HashSet::new());
-        let mut note = |node: &Node, layout: &Layout, what: &dyn Fn() -> String| {
-            let elements = node.shape.iter().map(|size| size.on_first_rank(&self.sizes) as usize);
-            let bytes = elements.fold(node.dtype.bytes(), usize::saturating_mul);
-            if bytes >= LARGE_BYTES && mesh.ranks() > 1 && layout.is_replicated(mesh) && seen.insert(what()) {
-                let (what, tensor, bytes) = (what(), self.type_of(node), bytes_text(bytes as u128));
-                warnings.push(format!(
-                    "{what}, {tensor} of {bytes}, is replicated on all {} ranks",
-                    mesh.ranks()
-                ));
-            }
-        };
-        let is_local = locality::find(&self.module.graph).unwrap_or_default();
-        for task in &self.tasks {
-            let (node, line) = (self.node(task), self.node(task).source.line);
-            for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
-                if reshard.steps.iter().any(ReshardStep::travels) {
-                    note(self.node(&self.tasks[operand]), reshard.to(), &|| format!("an operand at {line}"));
-                }
-            }
-            match (task.target, &node.op) {
-                (Goal::Node(_), Op::Input(input)) => {
-                    note(node, &task.choice.layout, &|| {
-                        format!("the input {}", self.module.graph.inputs[*input].1)
-                    });
-                }
-                (Goal::Node(id), _) if task.life != Life::None && !is_local[id] => {
-                    note(node, &task.choice.layout, &|| format!("the tensor made at {line}"));
-                }
-                _ => {}
-            }
-        }
-        warnings
     }
 }

@@ -2,7 +2,6 @@
 
 use shardstep_sharding::Cost;
 
-use super::seconds;
 use crate::{
     explain::{
         memory::MemoryReport,
@@ -12,8 +11,8 @@ use crate::{
 };
 
 impl ShardingPlan {
-    /// The plan's cost is that of all stages' work, which is shared out here as the chunks' own costs are.
-    pub(super) fn pipeline(&self, memories: &[MemoryReport]) -> Option<PipelineReport> {
+    /// The `seconds` of the whole step are shared out among the slots as the chunks' own costs are.
+    pub(super) fn pipeline(&self, seconds: f64, memories: &[MemoryReport]) -> Option<PipelineReport> {
         let stages = self.module.stages.as_ref()?;
         let (schedule, count) = (&stages.schedule, stages.count());
         let timings = schedule.timings(|chunk| stages.chunks.get(chunk).map_or(0, |chunk| chunk.cost));
@@ -21,7 +20,7 @@ impl ShardingPlan {
         let busy: Cost = timings.iter().map(|timing| timing.end - timing.start).sum();
         // Without micro-batches, one stage works at a time.
         let share = if busy == 0 { 1.0 } else { end as f64 / busy as f64 };
-        let time = |time: Cost| seconds(self.cost) * (time as f64 / busy.max(1) as f64);
+        let time = |time: Cost| seconds * (time as f64 / end.max(1) as f64);
         let stage = |(stage, &memory): (usize, &MemoryReport)| {
             let weights = stages.chunks.iter().skip(stage).step_by(count).filter_map(|chunk| chunk.weights);
             let slot = |&Timing { slot, start, end }: &Timing| SlotRow {
@@ -48,7 +47,7 @@ impl ShardingPlan {
             },
             micro_batches: schedule.micro_batches,
             bubble: 1.0 - 1.0 / (share * count as f64),
-            seconds: seconds(self.cost) * share,
+            seconds,
             stages: memories.iter().enumerate().map(stage).collect(),
         })
     }

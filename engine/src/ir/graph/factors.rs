@@ -1,10 +1,10 @@
 //! The factor rule of each op: which dimensions of its operands and its result go together.
 
-use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Shared, Span};
+use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Run, Shared, Span};
 
 use super::{
     Graph, Node,
-    op::{Attention, Contraction, Grouping, Op, ReduceOp, Slide},
+    op::{Attention, Contraction, Grouping, Op, ReduceOp, Shift, Slide},
     reshape::runs,
 };
 use crate::error::{Error, Result};
@@ -29,6 +29,7 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Reshape => reshape(shapes[0], &node.shape),
         Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
         Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
+        Op::Shifted(shifts) => shifted(shapes[0], &node.shape, shifts),
         Op::Windows(slides) => windows(shapes[0], node, slides),
         Op::Custom(custom) => custom.definition.rule(&shapes)?,
         Op::Foreign(_) => return Err(Error::internal("a kernel stands outside its op")),
@@ -85,6 +86,15 @@ fn arrange(sources: &[Option<usize>], input_dims: usize) -> Rule {
 fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) -> Rule {
     let mut rule = in_place(input);
     rule.shared[dim].spans[1] = Span { unit: step.into(), origin, ..Span::plain(node.shape[dim].clone()) };
+    rule
+}
+
+pub(crate) fn shifted(input: &[Expr], result: &[Expr], shifts: &[Shift]) -> Rule {
+    let mut rule = in_place(input);
+    for ((shared, extent), Shift { by, start, end }) in rule.shared.iter_mut().zip(result).zip(shifts) {
+        shared.spans[1] = Span { origin: Expr::default() - by, ..Span::plain(extent.clone()) };
+        rule.only.push(Run { start: start - by, len: (end - start).at_least(0) });
+    }
     rule
 }
 

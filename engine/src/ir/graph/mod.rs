@@ -41,11 +41,14 @@ impl Node {
 
     /// The sizes in its shape and in its op.
     pub fn sizes(&self) -> impl Iterator<Item = &Expr> {
-        self.shape.iter().chain(match &self.op {
-            Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
-            Op::Pad { before, .. } => Some(before),
-            _ => None,
-        })
+        let shifts = if let Op::Shifted(shifts) = &self.op { &shifts[..] } else { &[] };
+        self.shape.iter().chain(shifts.iter().flat_map(|shift| [&shift.by, &shift.start, &shift.end])).chain(
+            match &self.op {
+                Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
+                Op::Pad { before, .. } => Some(before),
+                _ => None,
+            },
+        )
     }
 }
 

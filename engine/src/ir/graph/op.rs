@@ -146,6 +146,14 @@ impl Slide {
     }
 }
 
+/// How far [`Op::Shifted`] moves one dimension, and which positions of the result matter.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Shift {
+    pub by: Expr,
+    pub start: Expr,
+    pub end: Expr,
+}
+
 /// What a node of the traced graph does. The node holds the result's shape and type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
@@ -174,6 +182,8 @@ pub(crate) enum Op {
         dim: usize,
         before: Expr,
     },
+    /// Position `i` of each dimension is the input's `i - by`. Outside the box of the shifts, the result is unspecified.
+    Shifted(Vec<Shift>),
     /// The input, backwards along `dim`.
     Flip {
         dim: usize,

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, ops::Range};
 
 use super::postpone::{dependents, parted};
 use crate::{
-    cost::machine::MACHINE,
+    cost::machine::Machine,
     ir::{
         kernel::{Axis, BufferId, Def, Nest},
         program::{Action, Instruction, Program},
@@ -23,22 +23,18 @@ const MOST_LARGER: usize = 8;
 const MOST_VALUES: usize = 64;
 
 /// Each kernel must have one nest.
-pub(crate) fn rematerialize(mut program: Program) -> Program {
-    let total: f64 = program
-        .instructions
-        .iter()
-        .map(|next| MACHINE.seconds(&program, &next.action) - MACHINE.launch)
-        .sum();
-    let spare = beside_gradients(&mut program, total * SHARE_OF_TIME);
-    from_arguments(&mut program, spare);
+pub(crate) fn rematerialize(mut program: Program, machine: &Machine) -> Program {
+    let total: f64 = program.instructions.iter().map(|next| machine.work_seconds(&program, next)).sum();
+    let spare = beside_gradients(&mut program, machine, total * SHARE_OF_TIME);
+    from_arguments(&mut program, machine, spare);
     program
 }
 
 /// Makes an activation or a norm again in a nest that reads the same inputs anyway, which costs only a write. Gives
 /// what is left of the `spare` seconds.
-fn beside_gradients(program: &mut Program, mut spare: f64) -> f64 {
+fn beside_gradients(program: &mut Program, machine: &Machine, mut spare: f64) -> f64 {
     for Saved { buffer, maker, readers } in saved_for_matmuls(program) {
-        let cost = program.buffers[buffer].bytes() as f64 / MACHINE.memory_bytes;
+        let cost = program.buffers[buffer].bytes() as f64 / machine.moved_bytes();
         let made = program.instructions[maker].action.only_nest().filter(|_| cost <= spare);
         let Some(mut guest) = made.and_then(|made| elementwise_form(made, buffer)) else { continue };
         // Earlier turns may have moved them.
@@ -73,15 +69,15 @@ fn beside_gradients(program: &mut Program, mut spare: f64) -> f64 {
 }
 
 /// Repeats the nests that read only arguments, as the cast of a weight does, just ahead of their readers.
-fn from_arguments(program: &mut Program, mut spare: f64) {
+fn from_arguments(program: &mut Program, machine: &Machine, mut spare: f64) {
     let mut chosen = saved_for_matmuls(program);
     chosen.sort_by_key(|saved| Reverse(saved.readers[0]));
     chosen.retain(|saved| {
-        let action = &program.instructions[saved.maker].action;
-        let suits = action.only_nest().is_some_and(|nest| {
+        let maker = &program.instructions[saved.maker];
+        let suits = maker.action.only_nest().is_some_and(|nest| {
             nest.stores.len() == 1 && nest.reads().all(|buffer| program.inputs.contains(&buffer))
         });
-        let left = Some(spare - MACHINE.seconds(program, action)).filter(|&left| suits && left >= 0.0);
+        let left = Some(spare - machine.most_seconds(program, maker)).filter(|&left| suits && left >= 0.0);
         left.inspect(|&left| spare = left).is_some()
     });
     let freed = chosen.iter().map(|saved| program.buffers[saved.buffer].bytes());

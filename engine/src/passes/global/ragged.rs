@@ -101,5 +101,5 @@ pub(crate) fn priced_range(symbol: &Symbol, id: usize, mesh: &Mesh) -> SizeRange
     let range = symbol.range();
     let Some(Ragged { counts, .. }) = mesh.ragged(&symbol.expr(id)) else { return range };
     let padded = |size: usize| size.min(counts[0].bound()) * counts.len();
-    SizeRange { min: padded(range.min), max: range.max.map(padded), hint: range.hint.map(padded) }
+    SizeRange { min: padded(range.min), max: range.max.map(padded), hint: range.hint.map(padded), ..range }
 }

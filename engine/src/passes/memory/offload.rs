@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use super::copies::copy_of;
 use crate::{
-    cost::machine::MACHINE,
+    cost::machine::Machine,
     ir::{
         kernel::BufferId,
         program::{Instruction, Place, Program, Stream},
@@ -33,12 +33,12 @@ struct Trip {
     needed: usize,
 }
 
-pub(crate) fn offload(mut program: Program) -> Program {
+pub(crate) fn offload(mut program: Program, machine: &Machine) -> Program {
     let mut starts = vec![0.0];
     for instruction in &program.instructions {
-        starts.push(starts[starts.len() - 1] + MACHINE.seconds(&program, &instruction.action));
+        starts.push(starts[starts.len() - 1] + machine.most_seconds(&program, instruction));
     }
-    let mut trips = idle_buffers(&program);
+    let mut trips = idle_buffers(&program, machine);
     let bytes = |trip: &Trip| program.buffers[trip.buffer].bytes();
     let mut by_turn = HashMap::<usize, usize>::new();
     trips.iter().for_each(|trip| *by_turn.entry(trip.turn).or_default() += bytes(trip));
@@ -63,7 +63,7 @@ pub(crate) fn offload(mut program: Program) -> Program {
 }
 
 /// The scratch buffers that a forward pass writes and a backward pass reads, each with its last use before that.
-fn idle_buffers(program: &Program) -> Vec<Trip> {
+fn idle_buffers(program: &Program, machine: &Machine) -> Vec<Trip> {
     let mut may_move: Vec<_> =
         program.buffers.iter().map(|buffer| buffer.len > 0 && buffer.base.is_none()).collect();
     let bases = program.buffers.iter().filter_map(|buffer| buffer.base);
@@ -88,7 +88,7 @@ fn idle_buffers(program: &Program) -> Vec<Trip> {
         action.writes().into_iter().for_each(|buffer| pending[buffer] = None);
         for buffer in action.reads() {
             let Some((written, released)) = pending[buffer].take() else { continue };
-            let seconds = MACHINE.launch + program.buffers[buffer].bytes() as f64 / MACHINE.host_bytes;
+            let seconds = machine.copy_seconds(program.buffers[buffer].bytes() as f64);
             trips.push(Trip { buffer, seconds, written, released, turn, fetched: at, needed: at });
         }
     }

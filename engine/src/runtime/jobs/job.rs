@@ -9,8 +9,10 @@ use std::{
 };
 
 use ndarray::{ArrayRef, Dimension};
+use shardstep_launch::{Options, Rank};
+use shardstep_sharding::Mesh;
 
-use super::create::Create;
+use super::{cluster::Cluster, create::Create};
 use crate::{
     backend::executor::ExecutorUsage,
     element::Element,
@@ -18,7 +20,13 @@ use crate::{
     runtime::{
         arrays::array::Array,
         files::{load, save, sharded},
-        pools::{device::Device, lockstep::digest, pool::Pool, random::RandomState},
+        pools::{
+            debug::{Check, Debugger},
+            device::Device,
+            lockstep::digest,
+            pool::Pool,
+            random::RandomState,
+        },
         steps::step::{Params, Step, Traceable},
         trees::tree::{Data, Output},
     },
@@ -30,7 +38,12 @@ use crate::{
 /// Every rank runs the same code. Ranks that create, call, gather or save different things get an error.
 pub struct Job {
     pub(super) pool: Rc<Pool>,
+    pub(super) cluster: Cluster,
+    pub(super) debug: Option<Check>,
 }
+
+/// Whatever a rank's work fails with.
+pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// What a job has cost so far on one rank.
 #[derive(Clone, Copy, Debug)]
@@ -55,8 +68,35 @@ pub struct Usage {
 }
 
 impl Job {
-    pub(super) fn new(pool: Pool) -> Self {
-        Job { pool: Rc::new(pool) }
+    /// All ranks call this together.
+    pub(super) fn running(
+        rank: Rc<Rank>,
+        cluster: Cluster,
+        mesh: Mesh,
+        debug: Option<Check>,
+    ) -> Result<Self> {
+        let target = cluster.target(&mesh)?;
+        let mut pool = Pool::new(rank, mesh, target, false)?;
+        // A pool on a GPU compiles a kernel, which one rank may find in its cache and another not.
+        pool.ranks.patiently(|| pool.ranks.barrier("the start of a job"))?;
+        pool.debugger =
+            debug.as_ref().map(|check| Debugger::new(&pool.ranks, &pool.mesh, check)).transpose()?;
+        Ok(Job { pool: Rc::new(pool), cluster, debug })
+    }
+
+    /// Runs `work` in a job that only plans.
+    pub(super) fn planning<T: Send>(
+        cluster: &Cluster,
+        mesh: &Mesh,
+        work: impl Fn(&Job) -> Result<T, Failure> + Sync,
+    ) -> Result<T> {
+        let target = cluster.target(mesh)?;
+        let options =
+            Options { threads: Some(1), device: shardstep_launch::Device::Cpu, ..Options::default() };
+        shardstep_launch::run_threads(&options, |rank| {
+            let pool = Rc::new(Pool::new(rank, mesh.clone(), target.clone(), true)?);
+            work(&Job { pool, cluster: cluster.clone(), debug: None }).map_err(Error::new)
+        })
     }
 
     /// This rank's number, from 0.

@@ -5,18 +5,17 @@ use std::{path::PathBuf, rc::Rc, time::Duration};
 use shardstep_launch::{Options, Rank};
 use shardstep_sharding::Mesh;
 
-use super::{job::Job, links::Links, timeline};
-use crate::{
-    error::{Error, Result},
-    runtime::pools::{
-        debug::{Check, Debugger},
-        device::Device,
-        pool::Pool,
-    },
+use super::{
+    cluster::Cluster,
+    job::{Failure, Job},
+    links::Links,
+    timeline,
 };
-
-/// Whatever a rank's work fails with.
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+use crate::{
+    cost::machine::Machine,
+    error::{Error, Result},
+    runtime::pools::{debug::Check, device::Device, lockstep::Lockstep},
+};
 
 /// Runs `work` on every rank of `mesh`, and returns the value of this process's lowest rank.
 ///
@@ -35,6 +34,7 @@ pub struct Launch {
     mesh: String,
     options: Options,
     links: Links,
+    gpu: Option<String>,
     ranks_per_host: usize,
     debug: Option<Check>,
     trace: Option<PathBuf>,
@@ -47,6 +47,7 @@ impl Launch {
             mesh: mesh.into(),
             options: Options::default(),
             links: Links::new(),
+            gpu: None,
             ranks_per_host: 8,
             debug: None,
             trace: None,
@@ -102,6 +103,13 @@ impl Launch {
         self
     }
 
+    /// The kind of GPU that plans are priced for, with its memory and its links, such as `h100`, `h200`, `a100` or `b200`.
+    /// By default the job's own, or else an H100. The error for an unknown name lists all.
+    pub fn gpu(mut self, name: &str) -> Self {
+        self.gpu = Some(name.into());
+        self
+    }
+
     /// The speeds by which plans are priced.
     pub fn links(mut self, links: Links) -> Self {
         self.links = links;
@@ -122,14 +130,8 @@ impl Launch {
         if per_host == 0 {
             return Err(Error::new("a host needs at least one rank"));
         }
-        let crosses =
-            |axis: usize| mesh.ranks() > per_host && per_host % (mesh.stride(axis) * mesh.sizes()[axis]) != 0;
-        let costs = self.links.costs(&mesh, crosses)?;
-        let options =
-            Options { threads: Some(1), device: shardstep_launch::Device::Cpu, ..Options::default() };
-        shardstep_launch::run_threads(&options, |rank| {
-            work(&Job::new(Pool::new(rank, mesh.clone(), costs.clone(), true)?)).map_err(Error::new)
-        })
+        let machine = self.machine()?.unwrap_or(Machine::H100);
+        Job::planning(&Cluster::imagined(machine, self.links.clone(), per_host), &mesh, work)
     }
 
     /// Runs `work` on every rank, and returns the value of this process's lowest rank.
@@ -153,26 +155,24 @@ impl Launch {
         })
     }
 
+    fn machine(&self) -> Result<Option<Machine>> {
+        self.gpu.as_deref().map(Machine::named).transpose()
+    }
+
     fn join(&self, rank: Rc<Rank>) -> Result<Job> {
-        let mesh = Mesh::parse(&self.mesh, Some(rank.size())).map_err(Error::new)?;
-        let crosses = |axis: usize| {
-            let has_next = |&own: &usize| mesh.coords(own)[axis] + 1 < mesh.sizes()[axis];
-            (0..mesh.ranks()).filter(has_next).any(|own| !rank.share_a_host(own, own + mesh.stride(axis)))
-        };
-        let costs = self.links.costs(&mesh, crosses)?;
-        let mut pool = Pool::new(rank, mesh, costs, false)?;
-        let (mesh, capture, links) = (&pool.mesh, self.options.capture, self.links.to_json());
+        let (mesh, machine) =
+            (Mesh::parse(&self.mesh, Some(rank.size())).map_err(Error::new)?, self.machine()?);
         let settings = [
             format!("the mesh `{mesh}`"),
-            format!("capture set to {capture}"),
-            format!("the links {links}"),
+            format!("capture set to {}", self.options.capture),
+            format!("the links {}", self.links.to_json()),
+            format!("the GPU set to {:?}", machine.map(|machine| machine.name)),
             format!("debug set to {}", self.debug.is_some()),
             format!("trace set to {}", self.trace.is_some()),
         ];
-        // A pool on a GPU compiles a kernel, which one rank may find in its cache and another not.
-        pool.ranks.patiently(|| pool.ranks.agree_on_lines("the start of a job", &settings))?;
-        pool.debugger =
-            self.debug.as_ref().map(|check| Debugger::new(&pool.ranks, &pool.mesh, check)).transpose()?;
-        Ok(Job::new(pool))
+        let ranks = Lockstep(rank);
+        ranks.patiently(|| ranks.agree_on_lines("the start of a job", &settings))?;
+        let cluster = Cluster::found(&ranks, machine, self.links.clone())?;
+        Job::running(ranks.0, cluster, mesh, self.debug.clone())
     }
 }

@@ -1,12 +1,14 @@
 //! The speed of the connections along each mesh axis, by which plans are priced.
 
-use crate::cost::machine::MACHINE;
 use std::{collections::BTreeMap, fs, io::Write, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use shardstep_sharding::{Costs, Link, Mesh, SECOND};
+use shardstep_sharding::{Costs, Link, Mesh};
 
-use crate::error::{Error, Result};
+use crate::{
+    cost::machine::{Machine, cost},
+    error::{Error, Result},
+};
 
 const VERSION: u64 = 1;
 const MOST_LATENCY: f64 = 100.0;
@@ -14,7 +16,7 @@ pub(super) const BANDWIDTHS: std::ops::RangeInclusive<f64> = 1e3..=1e15;
 
 /// How fast the ranks along each mesh axis are connected. [`Launch::links`](crate::Launch::links) takes it.
 ///
-/// An axis that it does not name has 10 µs and 100 GB/s within a host, and 25 µs and 25 GB/s across hosts.
+/// An axis that it does not name has the links of the job's [GPU](crate::Launch::gpu), within a host or across hosts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Links {
     axes: BTreeMap<String, Speed>,
@@ -110,8 +112,13 @@ impl Links {
         }
     }
 
-    /// The prices on `mesh`, where `crosses_hosts` tells which of its axes do.
-    pub(super) fn costs(&self, mesh: &Mesh, crosses_hosts: impl Fn(usize) -> bool) -> Result<Costs> {
+    /// The prices on `mesh`, where an axis that is not named here has its `usual` link.
+    pub(super) fn costs(
+        &self,
+        mesh: &Mesh,
+        machine: &Machine,
+        usual: impl Fn(usize) -> Link,
+    ) -> Result<Costs> {
         self.check()?;
         if !self.axes.is_empty() && !mesh.names().iter().any(|name| self.axes.contains_key(name)) {
             let names = crate::pattern::sample(self.axes.keys());
@@ -124,12 +131,12 @@ impl Links {
         }
         let link = |(axis, name): (usize, &String)| match self.axes.get(name) {
             Some(speed) => Link {
-                latency: (speed.latency_seconds * SECOND as f64).round() as u128,
-                byte: (SECOND as f64 / speed.bytes_per_second).round() as u128,
+                latency: cost(speed.latency_seconds),
+                byte: cost(1.0 / speed.bytes_per_second),
+                fabric: None,
             },
-            None if crosses_hosts(axis) => Link::ACROSS_HOSTS,
-            None => Link::WITHIN_HOST,
+            None => usual(axis),
         };
-        Ok(MACHINE.costs(mesh.names().iter().enumerate().map(link).collect()))
+        Ok(machine.costs(mesh.names().iter().enumerate().map(link).collect()))
     }
 }

@@ -1,6 +1,8 @@
 //! Jobs: starting the ranks, and the handle through which each makes arrays and steps.
 
 mod check;
+pub(crate) mod choose;
+mod cluster;
 pub(crate) mod create;
 mod foreign;
 pub(crate) mod job;

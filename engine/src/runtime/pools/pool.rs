@@ -7,7 +7,7 @@ use std::{
 };
 
 use shardstep_launch::Rank;
-use shardstep_sharding::{Costs, Layout, Mesh};
+use shardstep_sharding::{Layout, Mesh};
 
 use super::{debug::Debugger, device::Device, ledger::Ledger, lockstep::Lockstep};
 use crate::{
@@ -18,11 +18,7 @@ use crate::{
         graph::Graph,
         program::{Program, deadlock},
     },
-    passes::{
-        Compiled, compile,
-        module::Module,
-        target::{GpuSpec, Processor, Target},
-    },
+    passes::{Compiled, budget, compile, module::Module, shard::plan::ShardingPlan, target::Target},
 };
 
 /// The stream and the scratch space that all the steps of a rank share. [`Job::pool`](crate::Job::pool) lends it.
@@ -32,11 +28,10 @@ pub struct Pool {
     pub(crate) executor: Rc<dyn Executor>,
     pub(crate) ranks: Lockstep,
     pub(crate) mesh: Mesh,
-    pub(crate) costs: Costs,
+    pub(crate) target: Target,
     /// Whether the job only plans, as the first rank of a mesh whose other ranks do not exist.
-    pub(super) is_dry: bool,
+    pub(crate) is_dry: bool,
     pub(crate) device: Device,
-    processor: Processor,
     pub(crate) compiles: Cell<usize>,
     pub(crate) copied_bytes: Cell<u64>,
     pub(crate) ledger: RefCell<Ledger>,
@@ -75,23 +70,17 @@ impl Pool {
         Ok(work())
     }
 
-    pub(crate) fn new(ranks: Rc<Rank>, mesh: Mesh, costs: Costs, is_dry: bool) -> Result<Self> {
+    pub(crate) fn new(ranks: Rc<Rank>, mesh: Mesh, target: Target, is_dry: bool) -> Result<Self> {
         let device = if ranks.gpu().is_some() { Device::Cuda } else { Device::Cpu };
         let executor = match device {
             Device::Cpu => crate::backend::cpu::executor::executor(&ranks, &mesh)?,
             Device::Cuda => crate::backend::cuda::executor(&ranks, &mesh)?,
         };
-        let processor = match ranks.gpu() {
-            Some(gpu) => Processor::Gpu(crate::backend::cuda::kernels::spec_of(&gpu)?),
-            None if is_dry => Processor::Gpu(GpuSpec::H100),
-            None => Processor::Cpu,
-        };
         Ok(Pool {
             executor,
-            processor,
             ranks: Lockstep(ranks),
             mesh,
-            costs,
+            target,
             is_dry,
             device,
             compiles: Cell::new(0),
@@ -138,24 +127,27 @@ impl Pool {
     }
 
     pub(crate) fn module(&self, graph: Rc<Graph>) -> Module {
-        let uses_nccl = self.device == Device::Cuda && !self.ranks.shares_context();
-        let processor = self.processor;
-        Module::new(graph, &self.mesh, Target { loses_nan: uses_nccl, processor, ..Target::new(&self.costs) })
+        Module::new(graph, &self.mesh, self.target.clone())
+    }
+
+    /// All ranks call this together.
+    pub(crate) fn plan(&self, module: &Module) -> Result<ShardingPlan> {
+        let _span = tracing::info_span!("plan", rank = self.rank()).entered();
+        self.check_can_run()?;
+        self.ranks.slowly("planning", || budget::plan(module))
     }
 
     /// Compiles for this rank. Errors call the program `name`. All ranks call this together.
-    pub(crate) fn compile(&self, name: &str, module: &Module) -> Result<LoadedProgram> {
+    pub(crate) fn compile(&self, name: &str, module: &Module, plan: ShardingPlan) -> Result<LoadedProgram> {
         let _span = tracing::info_span!("compile", rank = self.rank()).entered();
-        self.check_can_run()?;
         let Compiled { program, layouts, guards } =
-            self.ranks.slowly("compiling", || compile(module, self.rank()))?;
+            self.ranks.slowly("compiling", || compile(module, plan, self.rank()))?;
         if module.options.pipeline.is_some() {
             self.check_pipeline(&program)?;
         }
         let executable = self
             .ranks
             .slowly("loading a program", || self.executor.load(Program { name: name.into(), ..program }))?;
-        self.compiles.update(|compiles| compiles + 1);
         Ok(LoadedProgram { executable, layouts, guards })
     }
 
@@ -177,7 +169,8 @@ impl Pool {
         inputs: &[Block],
         results: &[Block],
     ) -> Result {
-        let mut executable = self.compile(name, module)?.executable;
+        let mut executable = self.compile(name, module, self.plan(module)?)?.executable;
+        self.compiles.update(|compiles| compiles + 1);
         executable.launch(&Invocation { inputs, results, sizes: &[] })?;
         self.ranks.slowly("running a program once", || self.executor.finish())
     }

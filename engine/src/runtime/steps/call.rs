@@ -6,12 +6,13 @@ use super::{
     plan::Plan,
     signature::{Arguments, Declared, Signature},
     trace::{self, Outcome},
-    variant::{Delivery, StepVariant},
+    variant::{Delivery, Planned, StepVariant},
 };
 use crate::{
     backend::executor::Block,
     error::{Error, Result},
-    passes::explain,
+    explain::Report,
+    passes::{budget, explain, options::Solution},
     runtime::{
         arrays::array::Array,
         pools::{
@@ -32,21 +33,30 @@ const MOST_VARIANTS: usize = 16;
 /// A step warns when it compiles this many.
 const MANY_COMPILES: usize = 8;
 
+/// The range of a size is cut in two at most so many times over.
+const MOST_DIVISIONS: usize = 2;
+
 /// Walks a call's arguments, given the parameters' names.
 type Walk<'w, 'a> = &'w dyn Fn(&[String], &mut Walker<Argument<'a>>);
 /// Runs the function on traced inputs.
 type Function<'w, T> = &'w dyn Fn(Inputs) -> Result<Outcome<T>>;
 
-/// The programs of a step that returns a tree `T`, each with the tree that its trace returned.
+/// The programs for one signature, each with the tree that its trace returned. There is one for each interval of the sizes.
+struct Programs<T> {
+    signature: Signature,
+    intervals: Vec<(StepVariant, T)>,
+}
+
+/// The programs of a step that returns a tree `T`.
 pub(super) struct Variants<T> {
-    pool: Rc<Pool>,
+    pub pool: Rc<Pool>,
     number: u64,
     /// Names the step in errors. Ranks that call different steps differ in it.
     label: Rc<str>,
     parameters: usize,
     declared: Declared,
     /// In the order of their latest calls, which is the same on all ranks.
-    compiled: Vec<(StepVariant, T)>,
+    compiled: Vec<Programs<T>>,
     compiles: usize,
     calls: u64,
 }
@@ -68,7 +78,10 @@ impl<T> Variants<T> {
 
     /// The blocks that the variants own.
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.compiled.iter().flat_map(|(variant, _)| variant.blocks())
+        self.compiled
+            .iter()
+            .flat_map(|programs| &programs.intervals)
+            .flat_map(|(variant, _)| variant.blocks())
     }
 
     pub fn call(
@@ -86,19 +99,24 @@ impl<T> Variants<T> {
             .iter()
             .try_for_each(|(_, value)| value.check(&self.pool))
             .map_err(|e| self.blame(e))?;
-        let index = match self.compiled.iter().rposition(|(variant, _)| variant.signature.accepts(&arguments))
-        {
+        let index = match self.compiled.iter().rposition(|programs| programs.signature.accepts(&arguments)) {
             Some(index) => index,
             None => self.compile(walk, function)?,
         };
-        let sizes = self.compiled[index].0.sizes(&arguments).map_err(|error| self.blame(error))?;
-        let (pool, variant) = (&self.pool, &mut self.compiled[index].0);
+        let Programs { signature, intervals } = &self.compiled[index];
+        let sizes = signature.sizes(&arguments).map_err(|error| self.blame(error))?;
+        let interval =
+            intervals.iter().position(|(variant, _)| variant.signature.covers(&sizes)).unwrap_or(0);
+        intervals[interval].0.check(&sizes).map_err(|error| self.blame(error))?;
+        let (pool, variant) = (&self.pool, &mut self.compiled[index].intervals[interval].0);
         let inputs = variant.bind(pool, &arguments)?;
         let is_stale = variant.is_stale(&inputs, &sizes);
-        let anyone_stale = self.agree(&self.compiled[index].0, &arguments, &sizes, is_stale)?;
+        let anyone_stale =
+            self.agree(&self.compiled[index].intervals[interval].0, &arguments, &sizes, is_stale)?;
 
         self.compiled[index..].rotate_left(1);
-        let (variant, tree) = self.compiled.last_mut().ok_or_else(|| Error::internal("a variant is gone"))?;
+        let programs = self.compiled.last_mut().ok_or_else(|| Error::internal("a variant is gone"))?;
+        let (variant, tree) = &mut programs.intervals[interval];
         variant.launch(&self.pool, &arguments, &inputs, &sizes, anyone_stale)?;
         if let (Some(debugger), Some(sightings)) = (&self.pool.debugger, &variant.sightings) {
             debugger.judge(&self.pool.ranks, &self.label, (self.number, self.calls), &sightings.take())?;
@@ -139,10 +157,36 @@ impl<T> Variants<T> {
         let _span = tracing::info_span!("plan", rank = self.pool.rank(), step = self.number).entered();
         let mut signature = self.signature(walk)?;
         signature.assume_bounds();
-        let (traced, _) = self.trace(&signature, function)?;
-        let (report, solution) =
-            explain(&trace::module(&self.pool, &signature, &traced.graph, &self.declared.options))?;
-        Ok(Plan { report, solution: solution.into() })
+        let (report, solution) = self.explain(&signature, function)?;
+        let mut parts = Vec::new();
+        self.explain_intervals(&signature, &solution, function, MOST_DIVISIONS, &mut parts);
+        Ok(Plan { report: report.in_intervals(parts), solution: solution.into() })
+    }
+
+    fn explain(&self, signature: &Signature, function: Function<T>) -> Result<(Report, Solution)> {
+        let (traced, _) = self.trace(signature, function)?;
+        let module = trace::module(&self.pool, signature, &traced.graph, &self.declared.options);
+        explain(&module, budget::plan(&module)?)
+    }
+
+    /// Adds the report of each interval into which `solution` would have the range of `signature` cut.
+    fn explain_intervals(
+        &self,
+        signature: &Signature,
+        solution: &Solution,
+        function: Function<T>,
+        divisions: usize,
+        reports: &mut Vec<Report>,
+    ) {
+        let parts = solution.crossover().filter(|_| divisions > 0).map(|at| signature.divided(at));
+        let explained = parts.iter().flatten().map(|part| Ok((part, self.explain(part, function)?)));
+        for (part, (report, solution)) in explained.collect::<Result<Vec<_>>>().unwrap_or_default() {
+            let count = reports.len();
+            self.explain_intervals(part, &solution, function, divisions - 1, reports);
+            if reports.len() == count {
+                reports.push(report);
+            }
+        }
     }
 
     fn arguments<'a>(&self, walk: Walk<'_, 'a>, mut walker: Walker<Argument<'a>>) -> Result<Arguments<'a>> {
@@ -178,21 +222,49 @@ impl<T> Variants<T> {
         }
         let (pool, described) = (&self.pool, signature.describe(&self.pool.mesh));
         pool.ranks.agree(&self.label, digest(&signature), &|| described.clone())?;
-        let (traced, tree) = pool.ranks.slowly("tracing", || self.trace(&signature, function))?;
+        let whole = self.planned(&signature, function)?;
         self.compiles += 1;
         if self.compiles == MANY_COMPILES && pool.rank() == 0 {
             self.warn(&described);
         }
         // The memory of the variant that goes is free for the new one.
         self.compiled.drain(..(self.compiled.len() + 1).saturating_sub(self.declared.most_variants));
-        self.compiled
-            .push((StepVariant::compile(pool, &self.label, signature, traced, &self.declared)?, tree));
+        let intervals = self.programs(&signature, whole, function, MOST_DIVISIONS)?;
+        self.pool.compiles.update(|compiles| compiles + 1);
+        self.compiled.push(Programs { signature, intervals });
         Ok(self.compiled.len() - 1)
+    }
+
+    fn planned(&self, signature: &Signature, function: Function<T>) -> Result<(Planned, T)> {
+        let (traced, tree) = self.pool.ranks.slowly("tracing", || self.trace(signature, function))?;
+        Ok((Planned::new(&self.pool, &self.label, signature.clone(), traced, &self.declared)?, tree))
+    }
+
+    /// The program of a plan for `signature`, or those of the intervals into which that would have a range cut.
+    fn programs(
+        &self,
+        signature: &Signature,
+        (planned, tree): (Planned, T),
+        function: Function<T>,
+        divisions: usize,
+    ) -> Result<Vec<(StepVariant, T)>> {
+        let parts = planned.plan.crossover.filter(|_| divisions > 0).map(|at| signature.divided(at));
+        let plans = parts.iter().flatten().map(|part| Ok((part, self.planned(part, function)?)));
+        // The function may refuse all sizes of a part. The whole then refuses those in the calls that have them.
+        let plans = plans.collect::<Result<Vec<_>>>().unwrap_or_default();
+        if plans.is_empty() {
+            return Ok(vec![(StepVariant::compile(&self.pool, &self.label, planned)?, tree)]);
+        }
+        let mut all = Vec::new();
+        for (part, planned) in plans {
+            all.extend(self.programs(part, planned, function, divisions - 1)?);
+        }
+        Ok(all)
     }
 
     /// Says what has changed since the last call, given the signature of this one.
     fn warn(&self, new: &[String]) {
-        let Some((last, _)) = self.compiled.last() else { return };
+        let Some(last) = self.compiled.last() else { return };
         let old = last.signature.describe(&self.pool.mesh);
         let Some([old, new]) = difference(old.iter().map(String::as_str), new.iter().map(String::as_str))
         else {

@@ -1,6 +1,6 @@
 //! What one variant of a step takes, and how a call's arguments give its unbacked sizes.
 
-use shardstep_sharding::{Expr, Layout, Mesh};
+use shardstep_sharding::{Crossover, Expr, Layout, Mesh};
 
 use super::op_info::OpInfo;
 use crate::{
@@ -43,7 +43,7 @@ enum Extent {
 }
 
 /// A tensor that a variant takes.
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 pub(super) struct Input {
     pub path: String,
     pub access: Passing,
@@ -105,7 +105,7 @@ impl<'a> From<Walker<Argument<'a>>> for Arguments<'a> {
 }
 
 /// Everything about a call that a compiled program depends on.
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 pub(super) struct Signature {
     structure: Structure,
     /// The structure in words.
@@ -202,6 +202,22 @@ impl Signature {
                 self.symbols[id].max = Some(self.symbols[id].range().end());
             }
         }
+    }
+
+    /// The signatures for the values of a size below a crossover, and for the others.
+    pub fn divided(&self, Crossover { size, at }: Crossover) -> [Signature; 2] {
+        let Symbol { min, max, hint, .. } = self.symbols[size];
+        [(min, Some(at - 1)), (at, max)].map(|(min, max)| {
+            let mut part = self.clone();
+            let hint = hint.filter(|hint| (min..=max.unwrap_or(usize::MAX)).contains(hint));
+            part.symbols[size] = Symbol { min, max, hint, ..self.symbols[size].clone() };
+            part
+        })
+    }
+
+    /// Whether each of `sizes` is in its range.
+    pub fn covers(&self, sizes: &[i64]) -> bool {
+        self.symbols.iter().zip(sizes).all(|(symbol, &value)| symbol.nearest(value) == value)
     }
 
     pub fn accepts(&self, arguments: &Arguments) -> bool {

@@ -6,7 +6,7 @@ use super::{call::Variants, op_info::OpInfo, plan::Plan, trace::Outcome, variant
 use crate::{
     error::Result,
     ir::size::Size,
-    passes::options::Pipeline,
+    passes::options::{MemoryLimit, Pipeline},
     runtime::{
         arrays::array::Array,
         pools::pool::Pool,
@@ -97,7 +97,17 @@ impl<P: Params, R: Output> Step<P, R> {
     /// smallest limit that would do.
     #[must_use]
     pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.variants.declare().options.memory_limit = Some(bytes);
+        let uncounted = self.variants.pool.target.runtime_bytes;
+        self.variants.declare().options.memory_limit =
+            Some(MemoryLimit { bytes: bytes.saturating_add(uncounted), uncounted });
+        self
+    }
+
+    /// As [`memory_limit`](Step::memory_limit), but `bytes` must also hold what CUDA and its libraries take on a GPU. So it
+    /// bounds the plan's [`peak`](Plan::peak).
+    #[must_use]
+    pub fn peak_limit(mut self, bytes: usize) -> Self {
+        self.variants.declare().options.memory_limit = Some(MemoryLimit { bytes, uncounted: 0 });
         self
     }
 

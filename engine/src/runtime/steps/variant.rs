@@ -17,6 +17,7 @@ use crate::{
     passes::{
         instruments::{Instruments, Sightings},
         module::Module,
+        shard::plan::ShardingPlan,
     },
     runtime::{
         arrays::{
@@ -76,11 +77,21 @@ struct Returned {
     form: Option<Rc<Form>>,
 }
 
-impl StepVariant {
+/// A variant that has its plan, and no program yet.
+pub(super) struct Planned {
+    signature: Signature,
+    traced: Traced,
+    module: Module,
+    pub plan: ShardingPlan,
+    /// Of the signature and the graph, and of the graph alone.
+    digests: [u64; 2],
+}
+
+impl Planned {
     /// All ranks call this together, in the step named `label`.
-    pub fn compile(
+    pub fn new(
         pool: &Pool,
-        label: &Rc<str>,
+        label: &str,
         signature: Signature,
         traced: Traced,
         declared: &Declared,
@@ -89,8 +100,10 @@ impl StepVariant {
         let sightings = pool.debugger.as_ref().map(|_| Sightings::default());
         let uncaptured =
             declared.capture_if.iter().flat_map(|wanted| OpInfo::refused(graph, wanted)).collect();
-        let instruments = Instruments { uncaptured, sightings: sightings.clone() };
-        let module = Module { instruments, ..module(pool, &signature, graph, options) };
+        let module = Module {
+            instruments: Instruments { uncaptured, sightings },
+            ..module(pool, &signature, graph, options)
+        };
         let followed = options.solution.as_ref().map(|solution| solution.cost());
         let graph_digest = digest(&(
             module.digest(),
@@ -101,7 +114,16 @@ impl StepVariant {
         ));
         let digest = digest(&(&signature, graph_digest));
         pool.ranks.agree(label, digest, &|| describe(&signature, graph_digest, &pool.mesh))?;
-        let LoadedProgram { executable, layouts, guards } = pool.compile(label, &module)?;
+        Ok(Planned { plan: pool.plan(&module)?, signature, traced, module, digests: [digest, graph_digest] })
+    }
+}
+
+impl StepVariant {
+    /// All ranks call this together, in the step named `label`.
+    pub fn compile(pool: &Pool, label: &Rc<str>, planned: Planned) -> Result<Self> {
+        let Planned { signature, traced, module, plan, digests: [digest, graph_digest] } = planned;
+        let (graph, sightings) = (&traced.graph, module.instruments.sightings.clone());
+        let LoadedProgram { executable, layouts, guards } = pool.compile(label, &module, plan)?;
 
         let slot = |input: &Input| {
             let storage = Storage::new(input.dtype, &signature.shape(input), &input.layout, pool);
@@ -153,20 +175,19 @@ impl StepVariant {
         describe(&self.signature, self.graph_digest, mesh)
     }
 
-    /// The value of each unbacked size, checked against its range and the graph's guards.
-    pub fn sizes(&self, arguments: &Arguments) -> Result<Vec<i64>> {
-        let sizes = self.signature.sizes(arguments)?;
+    /// Fails unless the values of the unbacked sizes meet the graph's guards.
+    pub fn check(&self, sizes: &[i64]) -> Result {
         let size = |var: &Var| sizes[var.id];
         for Guard { value, limit, what, source } in &self.guards {
             let (value, limit) = (value.eval(&size), limit.eval(&size));
             if value > limit {
-                let (line, given) = (source.line, self.signature.describe_sizes(&sizes).join(", "));
+                let (line, given) = (source.line, self.signature.describe_sizes(sizes).join(", "));
                 return Err(Error::new(format!(
                     "at {line}, {what}, {value}, exceeds {limit}, given {given}"
                 )));
             }
         }
-        Ok(sizes)
+        Ok(())
     }
 
     /// A block for each input, to which those that need it have been copied.

@@ -13,7 +13,6 @@ use crate::{
     },
     trace::{
         build::node,
-        dim::Dim,
         handle::Tensor,
         marks::Decomposition,
         tensor::{groups::grouped, matmul::contraction},
@@ -66,8 +65,12 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         Op::Reshape => g.regroup(shape)?,
         Op::Slice { dim, start, step: 1 } => g.derive(Op::Pad { dim, before: start }, shape)?,
         Op::Slice { dim, start, step } => {
-            let places = Tensor::arange(y.dim(dim as isize)) * step + Dim::new(start)?;
-            zeros(x).index_add(dim as isize, places, g)
+            // Zeros follow each element, as far as the next.
+            let (count, step) = (y.extents()?.swap_remove(dim), step.min(shape[dim].bound().max(1)));
+            let spread = g.unsqueeze(dim as isize + 1).pad(dim as isize + 1, 0, step - 1);
+            spread
+                .regroup(y.extents_with(dim, [count * step])?)?
+                .derive(Op::Pad { dim, before: start }, shape)?
         }
         Op::Pad { dim, before } => g.derive(Op::Pad { dim, before: Expr::default() - before }, shape)?,
         Op::Concat { dim } => part_from(
@@ -131,6 +134,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Projection(_)
         | Op::SendRecv { .. }
         | Op::Sort
+        | Op::Shifted(_)
         | Op::Foreign(_)
         | Op::Custom(_) => {
             return Err(Error::internal(format!("{op:?} has no gradient for one input")));

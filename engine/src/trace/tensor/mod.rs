@@ -34,7 +34,11 @@ use super::{
     handle::{Handle, Tensor},
     record::{record, with},
 };
-use crate::{dtype::DType, error::{Error, Result}, ir::graph::op::Op};
+use crate::{
+    dtype::DType,
+    error::{Error, Result},
+    ir::graph::op::Op,
+};
 
 impl Tensor {
     pub(super) const FAILED: Tensor = Tensor(Handle::FAILED);

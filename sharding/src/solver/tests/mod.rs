@@ -94,7 +94,12 @@ impl Graph {
     }
 
     fn plan(&self, mesh: &Mesh, rows: usize) -> SolvedPlan {
-        solve(&self.0, mesh, &Costs::new(mesh), &[SizeRange { min: rows, max: Some(rows), hint: None }])
+        solve(
+            &self.0,
+            mesh,
+            &Costs::new(mesh),
+            &[SizeRange { min: rows, max: Some(rows), hint: None, is_divisible: true }],
+        )
     }
 
     /// The plan's collectives, such as `all-reduce tp`.

@@ -20,7 +20,7 @@ fn product(placements: [Placement; 2], range: SizeRange, costs: fn(&Mesh) -> Cos
 
 /// Below 256 rows it is cheaper to gather them than the weight.
 fn gathers_rows(min: usize, max: Option<usize>, hint: Option<usize>) -> bool {
-    product([Shard(0), Shard(1)], SizeRange { min, max, hint }, Costs::bytes_only).1
+    product([Shard(0), Shard(1)], SizeRange { min, max, hint, is_divisible: true }, Costs::bytes_only).1
         == Layout::new(&[Shard(1)])
 }
 
@@ -28,7 +28,9 @@ fn gathers_rows(min: usize, max: Option<usize>, hint: Option<usize>) -> bool {
 fn a_candidate_without_communication_wins_even_where_another_is_cheaper() {
     let dear_arithmetic = |mesh: &Mesh| Costs { operation: 1_000_000, ..Costs::new(mesh) };
     let placements = [Placement::Partial(crate::Reduction::Sum), Placement::Replicate];
-    let plan = |min, max| product(placements, SizeRange { min, max, hint: Some(4096) }, dear_arithmetic).0;
+    let plan = |min, max| {
+        product(placements, SizeRange { min, max, hint: Some(4096), is_divisible: true }, dear_arithmetic).0
+    };
     assert!(plan(4096, Some(4096)).communicates());
     assert!(!plan(1024, Some(8192)).communicates() && !plan(0, None).communicates());
 }
@@ -48,8 +50,14 @@ fn otherwise_the_hint_decides() {
 #[test]
 fn without_a_hint_the_worst_regret_decides() {
     // With rows up to 400, gathering them loses less than gathering the weight does for a single row.
-    let regretted =
-        |max| product([Shard(0), Shard(1)], SizeRange { min: 0, max, hint: None }, Costs::bytes_only).1;
+    let regretted = |max| {
+        product(
+            [Shard(0), Shard(1)],
+            SizeRange { min: 0, max, hint: None, is_divisible: true },
+            Costs::bytes_only,
+        )
+        .1
+    };
     assert_ne!(regretted(Some(400)), Layout::new(&[Shard(0)]));
     assert_eq!(regretted(Some(4000)), Layout::new(&[Shard(0)]));
     assert_eq!(regretted(None), Layout::new(&[Shard(0)]));

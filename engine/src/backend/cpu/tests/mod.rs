@@ -24,7 +24,7 @@ use crate::{
     dtype::{DType, with_dtype},
     error::Result,
     ir::{graph::Graph, local::storage, program::Program, size::Size},
-    passes::{compile, module::Module, target::Target},
+    passes::{module::Module, samples::compiled, target::Target},
     trace::{function::trace, handle::Tensor},
 };
 
@@ -134,7 +134,7 @@ impl Machine {
             results,
             ..Module::new(graph.clone(), &mesh, Target::new(&costs)).with_inputs(layouts.to_vec())
         };
-        let programs = (0..mesh.ranks()).map(|rank| compile(&module, rank).unwrap().program).collect();
+        let programs = (0..mesh.ranks()).map(|rank| compiled(&module, rank).unwrap().program).collect();
         Function { graph: Rc::unwrap_or_clone(graph), programs, inputs: inputs.into(), size }
     }
 

@@ -8,7 +8,7 @@ use crate::{
     ir::{
         dag::NodeId,
         graph::{Node, op::Slide, reshape::runs, scalar::MapOp},
-        local::{LocalOp, position},
+        local::{LocalOp, clamped, position},
     },
 };
 
@@ -26,7 +26,7 @@ impl Builder<'_> {
             Some(transfer) => {
                 let mut covered = shape.clone();
                 covered[dim] = &covered[dim] * step;
-                (self.transfer(input.local, transfer, covered), 0.into())
+                (self.with_halos(input.local, transfer, covered), 0.into())
             }
         };
         self.view(source, shape, |mut index| {
@@ -43,25 +43,37 @@ impl Builder<'_> {
         dim: usize,
         before: &Expr,
     ) -> NodeId {
-        let shape = choice.layout.local_shape(&node.shape, self.mesh);
-        let len = self.nodes[input.local].shape[dim].clone();
-        let values = match &choice.transfer {
-            Some(transfer) => self.transfer(input.local, transfer, shape.clone()),
-            None if len.range().0 > 0 => self.view(input.local, shape.clone(), |mut index| {
-                index[dim] = (&index[dim] - before).at_least(0).at_most(len - 1);
-                index
-            }),
+        let mut by = vec![Expr::default(); node.shape.len()];
+        by[dim] = before.clone();
+        let values = self.shifted(node, choice, input, &by);
+        let start = &choice.layout.offsets(&node.shape, self.mesh)[dim] - before;
+        self.zeros_outside(values, dim, start, &input.shape[dim])
+    }
+
+    /// The input, moved `by` so much in each dimension. Where it has no element, the result is unspecified.
+    pub(super) fn shifted(&mut self, node: &Node, choice: &Choice, input: &Shard, by: &[Expr]) -> NodeId {
+        let (shape, own) =
+            (choice.layout.local_shape(&node.shape, self.mesh), self.nodes[input.local].shape.clone());
+        let moves = |dim: usize| by[dim].known() != Some(0) || own[dim] != shape[dim];
+        match &choice.transfer {
+            Some(transfer) => self.with_halos(input.local, transfer, shape),
+            None if (0..own.len()).all(|dim| !moves(dim) || own[dim].range().0 > 0) => {
+                let source = |(dim, at): (usize, Expr)| {
+                    if moves(dim) { clamped(&(at - &by[dim]), &own[dim]) } else { at }
+                };
+                self.view(input.local, shape.clone(), |index| {
+                    index.into_iter().enumerate().map(source).collect()
+                })
+            }
             // An input that may be empty has no edge to repeat, so it is copied into place.
             None => {
                 let spans = |shape: &[Expr]| shape.iter().cloned().map(Span::plain).collect();
                 let side = |shape| Side { layout: Layout::default(), spans: spans(shape) };
-                let (mut from, to) = (side(&self.nodes[input.local].shape), side(&shape));
-                from.spans[dim].origin = before.clone();
-                self.transfer(input.local, &Transfer { from, to, axes: Vec::new() }, shape.clone())
+                let (mut from, to) = (side(&own), side(&shape));
+                from.spans.iter_mut().zip(by).for_each(|(span, by)| span.origin = by.clone());
+                self.transfer(input.local, &Transfer::new(from, to, |_| true), shape.clone())
             }
-        };
-        let start = &choice.layout.offsets(&node.shape, self.mesh)[dim] - before;
-        self.zeros_outside(values, dim, start, &input.shape[dim])
+        }
     }
 
     pub(super) fn windows(

@@ -67,6 +67,14 @@ impl Builder<'_> {
                 return Ok(self.slice(node, choice, &operands[0], (dim, &start, step)));
             }
             Op::Pad { dim, before } => return Ok(self.pad(node, choice, &operands[0], dim, &before)),
+            Op::Shifted(shifts) => {
+                return Ok(self.shifted(
+                    node,
+                    choice,
+                    &operands[0],
+                    &Vec::from_iter(shifts.into_iter().map(|shift| shift.by)),
+                ));
+            }
             Op::Flip { dim } => {
                 let mut index = position(&shape);
                 index[dim] = &shape[dim] - 1 - &index[dim];

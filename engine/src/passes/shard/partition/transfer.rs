@@ -5,10 +5,23 @@
 use shardstep_sharding::{Expr, Run, Runs, Traffic, Transfer};
 
 use super::builder::Builder;
-use crate::ir::{
-    dag::NodeId,
-    local::{Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, flat_index, live_span, storage, volume},
+use crate::{
+    dtype::DType,
+    ir::{
+        dag::NodeId,
+        graph::scalar::MapOp,
+        local::{
+            Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, clamped, flat_index, live_span, position,
+            storage, volume,
+        },
+    },
 };
+
+/// A shard that is made of more boxes than this is copied together.
+const MOST_BOXES: usize = 4;
+
+/// A node that holds a box of a shard, and where that box starts within the shard.
+type Part = (NodeId, Vec<Expr>);
 
 /// Boxes that lie one after another in a buffer.
 #[derive(Default)]
@@ -42,6 +55,48 @@ fn lens(runs: &[Run]) -> Vec<Expr> {
 impl Builder<'_> {
     /// Takes `input`, this rank's box of the source, to its box of the target, which has the extents `after`.
     pub fn transfer(&mut self, input: NodeId, transfer: &Transfer, after: Vec<Expr>) -> NodeId {
+        let (sources, parts) = self.parts(input, transfer);
+        self.copied_together(&sources, parts, after)
+    }
+
+    /// The same for a transfer that moves only edges. If it can, each reader chooses between the old shard and those, so
+    /// that no second shard is stored.
+    pub fn with_halos(&mut self, input: NodeId, transfer: &Transfer, after: Vec<Expr>) -> NodeId {
+        let (sources, mut parts) = self.parts(input, transfer);
+        let room = |part: &Part| volume(&self.nodes[part.0].shape);
+        parts.retain(|part| room(part) > 0);
+        let is_fixed =
+            |part: &Part| self.nodes[part.0].shape.iter().chain(&part.1).all(|size| size.known().is_some());
+        if !(1..=MOST_BOXES).contains(&parts.len())
+            || !parts.iter().all(is_fixed)
+            || room(&parts[0]) < volume(&after) / 2
+        {
+            return self.copied_together(&sources, parts, after);
+        }
+        let mut all = None;
+        for (part, starts) in parts {
+            let (lens, at) = (self.nodes[part].shape.clone(), position(&after));
+            let cut = Vec::from_iter(
+                (0..lens.len()).filter(|&dim| starts[dim].known() != Some(0) || lens[dim] != after[dim]),
+            );
+            let mut index = at.clone();
+            cut.iter().for_each(|&dim| index[dim] = clamped(&(&at[dim] - &starts[dim]), &lens[dim]));
+            let values = self.view(part, after.clone(), |_| index);
+            let depth =
+                |&dim: &usize| (&at[dim] - &starts[dim] + 1).at_most(&starts[dim] + &lens[dim] - &at[dim]);
+            let inside =
+                cut.iter().map(depth).fold(Expr::from(1), |inside, depth| inside.at_most(depth)).at_least(0);
+            all = Some(all.map_or(values, |others| {
+                let inside = self.push(LocalOp::Index(inside), &[], after.clone(), DType::I64);
+                let inside = self.map(MapOp::Cast, &[inside], DType::Bool);
+                self.map(MapOp::Select, &[inside, values, others], self.nodes[values].dtype)
+            }));
+        }
+        all.unwrap_or(input)
+    }
+
+    /// What the parts of this rank's new box are views of, and those parts, beginning with the one that it keeps.
+    fn parts(&mut self, input: NodeId, transfer: &Transfer) -> (Vec<NodeId>, Vec<Part>) {
         let (mesh, own) = (self.mesh, self.mesh.coords(self.rank));
         let (mut sends, mut receives) = (Packing::default(), Packing::default());
         for (member, other) in transfer.partners(self.rank, mesh) {
@@ -50,28 +105,34 @@ impl Builder<'_> {
         }
         let [has, needs] =
             [&transfer.from, &transfer.to].map(|side| side.held(&own, mesh).unwrap_or_default());
-        let strides = storage(&after).0;
-        let spot = |runs: &[Run]| {
-            let steps = runs
-                .iter()
-                .zip(&needs)
-                .zip(&strides)
-                .map(|((run, own), &stride)| (&run.start - &own.start) * stride);
-            Spot { offset: steps.sum(), strides: strides.clone() }
-        };
-        let mut parts = vec![self.nothing_of(input)];
+        let starts =
+            |runs: &[Run]| runs.iter().zip(&needs).map(|(run, own)| &run.start - &own.start).collect();
+        let (mut sources, mut parts) = (vec![input], Vec::new());
         if let Some(kept) = transfer.piece(&own, &own, mesh) {
-            parts.push((self.box_of(input, &has, &kept), spot(&kept)));
+            parts.push((self.box_of(input, &has, &kept), starts(&kept)));
         }
         if !transfer.axes.is_empty() {
             let received = self.swap(input, &has, transfer, &sends, &receives);
-            parts.push(self.nothing_of(received));
+            sources.push(received);
             for (parcel, runs) in receives.parcels.iter().zip(&receives.boxes) {
                 let strides = storage(&lens(runs)).0;
                 let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + parcel.offset];
-                parts.push((self.view(received, lens(runs), at), spot(runs)));
+                parts.push((self.view(received, lens(runs), at), starts(runs)));
             }
         }
+        (sources, parts)
+    }
+
+    fn copied_together(&mut self, sources: &[NodeId], parts: Vec<Part>, after: Vec<Expr>) -> NodeId {
+        let strides = storage(&after).0;
+        let spot = |(part, starts): Part| {
+            (part, Spot { offset: flat_index(&starts, &strides), strides: strides.clone() })
+        };
+        let parts = sources
+            .iter()
+            .map(|&source| self.nothing_of(source))
+            .chain(parts.into_iter().map(spot))
+            .collect();
         self.assemble(parts, after)
     }
 

@@ -115,7 +115,11 @@ mod tests {
                 PlanQuery { values: &gather(7), ..problem }.key(),
                 PlanQuery { mesh: &Mesh::parse("tp=3", None).unwrap(), ..problem }.key(),
                 PlanQuery { costs: &Costs { held_byte: 1, ..problem.costs.clone() }, ..problem }.key(),
-                PlanQuery { ranges: &[SizeRange { min: 0, max: None, hint: None }], ..problem }.key(),
+                PlanQuery {
+                    ranges: &[SizeRange { min: 0, max: None, hint: None, is_divisible: true }],
+                    ..problem
+                }
+                .key(),
             ];
             assert_eq!(HashSet::from(keys).len(), 5);
         });

@@ -2,17 +2,22 @@
 
 use shardstep_sharding::{Factor, Layout, Mesh, Origin, Pin, Placement, Rule, Value};
 
-use crate::ir::{
-    dag::NodeId,
-    graph::{Graph, Node, op::Op},
-    local::volume,
-    loops::LoopEdge,
-    provenance::Phase,
-    results::ResultGroups,
+use crate::{
+    ir::{
+        dag::NodeId,
+        graph::{Graph, Node, op::Op},
+        local::volume,
+        loops::LoopEdge,
+        provenance::Phase,
+    },
+    passes::inherited::{split_results, splits},
 };
 
 /// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
-pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+///
+/// A lookup's indices and the rows that are added to a table bind only what follows, as it may be far cheaper to bring them
+/// to the table than the table to them. Gives the splits of each node's result.
+pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) -> Vec<Layout> {
     let mut lasting = vec![Layout::default(); graph.nodes.len()];
     for (id, (node, value)) in graph.nodes.iter().zip(values).enumerate() {
         if let Op::Loop(LoopEdge::Exit { .. }) = node.op {
@@ -31,15 +36,21 @@ pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value
             Op::Input(_) => continue,
             _ => {}
         }
+        let of_table =
+            matches!(node.op, Op::Take { .. } | Op::ScatterAdd { .. }).then(|| operands[0].clone());
         split_results(graph, id, rule, &splits, &mut lasting);
+        splits.retain(|&(axis, _)| {
+            of_table.as_ref().is_none_or(|table| table.placement(axis) != Placement::Replicate)
+        });
         splits.retain(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
         rule.pins.splice(..0, splits.into_iter().map(|(axis, factor)| Pin { axis, factor: Some(factor) }));
     }
+    lasting
 }
 
 /// Pins elementwise ops that follow a backward pass, such as an optimizer's, to where all their operands must lie.
-/// They are half of a training step's nodes, and leave nothing to choose.
-pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
+/// They are half of a training step's nodes, and leave nothing to choose. Those that read `sums` of gradients complete them.
+pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, sums: &[bool], values: &mut [Value]) {
     let is_anywhere = |id: &NodeId| match &graph.nodes[*id].op {
         Op::Arrange(sources) => sources.iter().all(Option::is_none),
         op => matches!(op, Op::Const(_) | Op::Loop(LoopEdge::Enter)),
@@ -52,6 +63,7 @@ pub(super) fn pin_updates(graph: &Graph, mesh: &Mesh, values: &mut [Value]) {
             _ => (id, &node.inputs[..]),
         };
         settled.push(match (&mut values[pinned].origin, &node.op) {
+            (Origin::Fixed { result, .. }, _) if sums[id] => Some(result.completed()),
             (Origin::Fixed { result, .. }, _) => Some(result.clone()),
             (Origin::Computed(rules), Op::Map(_) | Op::Loop(LoopEdge::Exit { .. }))
                 if node.source.phase > Phase::FIRST && !node.source.is_backward() =>
@@ -100,31 +112,6 @@ pub(super) fn pin_splits(graph: &Graph, values: &mut [Value]) {
     }
 }
 
-/// Notes in `layouts` how `splits` leave each result of node `id`.
-fn split_results(graph: &Graph, id: NodeId, rule: &Rule, splits: &[(usize, usize)], layouts: &mut [Layout]) {
-    for (at, result) in graph.nodes.results(id) {
-        let dims = rule.results.get(at).unwrap_or(&rule.result);
-        layouts[result] = splits.iter().fold(Layout::default(), |layout, &(axis, factor)| {
-            let dim = dims.iter().position(|&other| other == Some(factor));
-            layout.with(axis, dim.map_or(Placement::Replicate, Placement::Shard))
-        });
-    }
-}
-
-/// Each axis on which the operands and the rule's own pins agree, and the factor that it splits.
-fn splits(rule: &Rule, operands: &[&Layout]) -> Vec<(usize, usize)> {
-    let of_operands = operands
-        .iter()
-        .zip(&rule.operands)
-        .flat_map(|(layout, dims)| layout.shards().map(|(dim, axis)| (axis, dims[dim])));
-    let free = of_operands.filter(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
-    let all: Vec<_> = free.chain(rule.pins.iter().map(|pin| (pin.axis, pin.factor))).collect();
-    let agreed = all.iter().enumerate().filter(|&(at, claim)| {
-        !all[..at].contains(claim) && all.iter().all(|other| other.0 != claim.0 || other == claim)
-    });
-    agreed.filter_map(|(_, &(axis, factor))| Some((axis, factor?))).collect()
-}
-
 /// Whether the op acts along `factor`, and exchanges less than its input if that stays split.
 fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
     let is_reduced = matches!(rule.factors[factor], Factor::Reduced(_));
@@ -138,6 +125,7 @@ fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
         }
         Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
         Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
+        Op::Shifted(_) => rule.shared[factor].spans[0] != rule.shared[factor].spans[1],
         Op::Windows(ref slides) => (1..=slides.len()).contains(&factor),
         Op::Sort => rule.sorted == Some(factor),
         _ => false,

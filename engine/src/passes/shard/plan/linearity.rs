@@ -31,7 +31,9 @@ pub(super) fn linearity(graph: &Graph, node: &Node, keeps_pending: bool) -> Vec<
     let magnitudes = |at: usize| magnitudes(graph, node.inputs[at]);
     match node.op {
         Op::Arrange(_) | Op::Reshape | Op::Slice { .. } | Op::Place { .. } => jointly(ANY),
-        Op::Pad { .. } | Op::Concat { .. } | Op::Update { .. } | Op::Flip { .. } => jointly(ANY),
+        Op::Pad { .. } | Op::Shifted(_) | Op::Concat { .. } | Op::Update { .. } | Op::Flip { .. } => {
+            jointly(ANY)
+        }
         Op::Map(MapOp::Select) => vec![linear(&[1, 2], ANY)],
         // Bools are summed as bytes, which is right only while at most one rank has `true`.
         Op::Map(_) if node.dtype == DType::Bool => Vec::new(),

@@ -1,5 +1,6 @@
 //! Chooses a layout for every tensor of the traced graph, and the reshards between them.
 
+mod accumulate;
 mod cache;
 mod inherit;
 mod linearity;
@@ -7,7 +8,9 @@ mod rules;
 
 use std::rc::Rc;
 
-use shardstep_sharding::{Choice, Cost, Costs, Layout, Life, Origin, Pin, Rule, SizeRange, Value, trips};
+use shardstep_sharding::{
+    Choice, Cost, Costs, Crossover, Layout, Life, Origin, Pin, Rule, SizeRange, Value, trips,
+};
 
 use self::cache::PlanQuery;
 use crate::{
@@ -51,6 +54,7 @@ pub(crate) struct ShardingPlan {
     /// The unbacked sizes at which `cost` holds.
     pub sizes: Vec<usize>,
     pub cost: Cost,
+    pub crossover: Option<Crossover>,
 }
 
 /// A graph as the solver takes it.
@@ -91,19 +95,24 @@ impl Planner {
             values.push(value(graph, node, origin, operands.to_vec(), life));
         }
         mark_saved(graph, &mut values);
-        inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
-        inherit::pin_updates(graph, &module.mesh, &mut values);
+        let lasting = inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
+        let sums = accumulate::defer_reductions(module, &mut values)?;
+        inherit::pin_updates(graph, &module.mesh, &sums, &mut values);
         if module.target.costs.links.iter().any(|link| link.latency > 0) {
             inherit::pin_splits(graph, &mut values);
         }
         for (position, output) in graph.outputs.iter().enumerate() {
+            let node = &graph.nodes[output.node];
+            let is_bound_lookup =
+                matches!(node.op, Op::Take { .. }) && lasting[output.node].shards().next().is_some();
             let origin = match (output.updates, given_output(module, position)) {
                 (_, Some(layout)) => Origin::at(layout.clone()),
                 (Some(input), None) => Origin::Like(graph.inputs[input].0),
+                (None, None) if is_bound_lookup => split_as(&lasting[output.node], node, 1),
                 (None, None) => Origin::Result { may_be_partial: module.options.keep_pending },
             };
             let life = if output.updates.is_some() { Life::None } else { Life::Long };
-            values.push(value(graph, &graph.nodes[output.node], origin, vec![output.node], life));
+            values.push(value(graph, node, origin, vec![output.node], life));
         }
         Ok(Planner { module: Rc::new(owned), values })
     }
@@ -112,7 +121,7 @@ impl Planner {
     pub fn solve(&self, held_byte: Cost) -> ShardingPlan {
         let (Module { graph, mesh, .. }, costs) = (&*self.module, &self.module.target.costs);
         let range = |(id, symbol)| match graph.is_counter(id) {
-            true => SizeRange { min: 0, max: Some(0), hint: None },
+            true => SizeRange { min: 0, max: Some(0), hint: None, is_divisible: false },
             false => ragged::priced_range(symbol, id, mesh),
         };
         let ranges: Vec<_> = graph.symbols.iter().enumerate().map(range).collect();
@@ -158,6 +167,7 @@ impl Planner {
             outputs,
             sizes: solved.sizes,
             cost: solved.cost,
+            crossover: solved.crossover.filter(|_| module.is_divisible()),
         }
     }
 }
@@ -166,7 +176,12 @@ impl ShardingPlan {
     /// What a later compilation needs in order to follow this plan, which is for a form of `original`.
     pub fn into_solution(self, original: &Module) -> Solution {
         let choices = self.tasks.into_iter().map(|task| task.choice).collect();
-        let solved = shardstep_sharding::SolvedPlan { choices, sizes: self.sizes, cost: self.cost };
+        let solved = shardstep_sharding::SolvedPlan {
+            choices,
+            sizes: self.sizes,
+            cost: self.cost,
+            crossover: self.crossover,
+        };
         Solution {
             digest: original.digest(),
             form: self.module.digest(),
@@ -208,7 +223,9 @@ fn value(graph: &Graph, node: &Node, origin: Origin, operands: Vec<usize>, life:
 fn life(op: &Op) -> Life {
     match op {
         Op::Const(_) | Op::Size(_) | Op::Iota | Op::Arrange(_) | Op::Reshape | Op::Slice { .. } => Life::None,
-        Op::Place { .. } | Op::Update { .. } | Op::Flip { .. } | Op::Windows(_) => Life::None,
+        Op::Place { .. } | Op::Update { .. } | Op::Shifted(_) | Op::Flip { .. } | Op::Windows(_) => {
+            Life::None
+        }
         _ if op.is_producer() => Life::None,
         _ => Life::Short,
     }
@@ -237,8 +254,13 @@ fn input_origin(module: &Module, input: usize, node: &Node) -> Origin {
     if !module.parameters[input].is_open {
         return Origin::at(layout.clone());
     }
+    split_as(layout, node, 0)
+}
+
+/// The origin of a copy of `node`, from so many `operands`, that has at least the splits of `layout`.
+fn split_as(layout: &Layout, node: &Node, operands: usize) -> Origin {
     let pins = layout.shards().map(|(dim, axis)| Pin { axis, factor: Some(dim) });
-    Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(0, node.shape.len()) }])
+    Origin::Computed(vec![Rule { pins: pins.collect(), ..Rule::elementwise(operands, node.shape.len()) }])
 }
 
 /// The origin of a value that lies as the node `argument` does.
