@@ -29,7 +29,7 @@
 //! | write a model | [`nn`], [`Tensor`], [`Dim`], [`Tree`](trait@Tree), [`scope`] |
 //! | load, call and run a language model | [`models`] |
 //! | make, load and save its data | [`Job::create`], [`Array`], [`Checkpoint`], [`Job::save`] |
-//! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`] |
+//! | steer and read its plan | [`Placement`], [`Plan`], [`Links`], [`Launch::plan`], [`Create::unplaced`], [`Job::fastest`] |
 //! | add ops, kernels and collectives | [`Operation`], [`Tensor::local`] |
 //! | run it | [`Job::step`], [`Step`], [`Feed`], [`Size`], [`Slice`] |
 //! | train it | [`Tensor::grad`], [`Optimizer`], [`Schedule`], [`Job::passes`], [`Job::checkpoint`] |

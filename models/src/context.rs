@@ -2,7 +2,7 @@
 
 use shardstep::{AttentionOptions, Dim, Tensor, scope};
 
-use crate::nn::{Dropout, KvCache};
+use crate::nn::{Dispatch, Dropout, KvCache};
 
 /// From a layer's number, its input and the layer itself, gives its output.
 pub(crate) type Wrapper<'a> = Box<dyn FnMut(usize, Tensor, &mut dyn FnMut(Tensor) -> Tensor) -> Tensor + 'a>;
@@ -14,6 +14,7 @@ pub(crate) struct Context<'a> {
     /// That of each layer, and how many tokens precede these.
     pub cache: Option<(&'a mut [KvCache], Dim)>,
     pub dropout: Dropout,
+    pub dispatch: Dispatch,
     pub wrapper: Wrapper<'a>,
 }
 

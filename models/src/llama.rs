@@ -69,6 +69,7 @@ impl Llama {
         let mut x = context.dropout.forward(self.embed_tokens.forward(ids));
         let (rotary, options) =
             (Rotary::new(self.frequencies(), context.positions, x.dtype()), context.options);
+        let dispatch = context.dispatch.clone();
         for (index, layer) in self.layers.iter().enumerate() {
             x = context.in_layer(index, x, |mut x, cache, dropout| {
                 let normed = layer.input_layernorm.forward(x);
@@ -76,7 +77,7 @@ impl Llama {
                 let normed = layer.post_attention_layernorm.forward(x);
                 layer.mlp.iter().for_each(|mlp| x += dropout.forward(mlp.forward(normed)));
                 if let Some(experts) = &layer.block_sparse_moe {
-                    let answer = experts.forward(normed, dropout);
+                    let answer = experts.dispatch(normed, dropout, &dispatch);
                     x += dropout.forward(answer);
                 }
                 x

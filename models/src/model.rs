@@ -7,7 +7,7 @@ use crate::{
     context::{Context, Wrapper},
     gpt2::Gpt2,
     llama::Llama,
-    nn::{Dropout, Embedding, KvCache, Linear},
+    nn::{Dispatch, Dropout, Embedding, KvCache, Linear},
 };
 
 /// A decoder-only transformer and its output head, as a tree with the paths of its Hugging Face checkpoint.
@@ -45,6 +45,7 @@ pub struct Pass<'a> {
     cache: Option<(&'a mut Cache, Dim)>,
     padding: Option<Tensor>,
     dropout: Dropout,
+    dispatch: Dispatch,
     wrapper: Wrapper<'a>,
 }
 
@@ -102,7 +103,15 @@ impl Model {
     /// Begins a pass over `ids [batch, t]`, for one that needs a cache, padding, dropout or hidden states.
     pub fn pass(&self, ids: Tensor) -> Pass<'_> {
         let wrapper = Box::new(|_, x, layer: &mut dyn FnMut(Tensor) -> Tensor| layer(x));
-        Pass { model: self, ids, cache: None, padding: None, dropout: Dropout::default(), wrapper }
+        Pass {
+            model: self,
+            ids,
+            cache: None,
+            padding: None,
+            dropout: Dropout::default(),
+            dispatch: Dispatch::default(),
+            wrapper,
+        }
     }
 
     /// The logits `[.., vocab]` of any last `hidden` states `[.., width]`.
@@ -141,6 +150,11 @@ impl<'a> Pass<'a> {
         Pass { dropout, ..self }
     }
 
+    /// Layers of experts work on each rank's own tokens, as [`Experts::dispatch`](crate::nn::Experts::dispatch) does.
+    pub fn dispatch(self, dispatch: Dispatch) -> Self {
+        Pass { dispatch, ..self }
+    }
+
     /// Has `wrapper` stand for each layer. It gets the layer's number, its input and the layer itself, and gives the output.
     /// So `|_, x, layer| layer(x)` changes nothing, and others can keep, steer or skip.
     pub fn wrap_layers(
@@ -157,7 +171,7 @@ impl<'a> Pass<'a> {
 
     /// Runs it, and gives the last hidden states `[batch, t, width]`, after the final norm.
     pub fn hidden(self) -> Tensor {
-        let Pass { model, ids, cache, padding, dropout, wrapper } = self;
+        let Pass { model, ids, cache, padding, dropout, dispatch, wrapper } = self;
         let (config, mut options) = (&model.config, AttentionOptions::new().causal());
         let mut positions = Tensor::arange(ids.dim(1)).unsqueeze(0);
         if let Some((cache, past)) = &cache {
@@ -176,7 +190,7 @@ impl<'a> Pass<'a> {
             options = options.first_key(counts);
         }
         let cache = cache.map(|(cache, past)| (&mut cache.layers[..], past));
-        let context = &mut Context { positions, options, cache, dropout, wrapper };
+        let context = &mut Context { positions, options, cache, dropout, dispatch, wrapper };
         match &model.decoder {
             Decoder::Gpt2 { transformer } => transformer.forward(ids, context),
             Decoder::Llama { model } => model.forward(ids, context),

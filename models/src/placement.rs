@@ -2,7 +2,10 @@
 
 use shardstep::{Create, Data, Job, Pipeline};
 
-use crate::config::{Config, Family};
+use crate::{
+    config::{Config, Family},
+    nn::Dispatch,
+};
 
 /// The axis that splits the prompts.
 const DATA_AXIS: &str = "dp";
@@ -66,6 +69,11 @@ impl Config {
     pub fn shard<'a, D: Data>(&self, job: &Job, model: Create<'a, D>) -> Create<'a, D> {
         weights(job, self, model)
     }
+
+    /// For a pass of a model that lies so, whose ids have these dimensions split over these axes.
+    pub fn dispatch(&self, job: &Job, tokens: &[(usize, &str)]) -> Dispatch {
+        Dispatch::new(job, tokens, EXPERT_AXIS, TENSOR_AXIS)
+    }
 }
 
 fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
@@ -82,9 +90,33 @@ fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Cre
     split(job, FULL_AXIS, widths, split(job, TENSOR_AXIS, splits, model))
 }
 
-/// Splits a tree that has a `cache`, and whose tensors all begin with the batch.
-pub(crate) fn state<'a, D: Data>(job: &Job, config: &Config, state: Create<'a, D>) -> Create<'a, D> {
-    let by_prompt = split(job, FULL_AXIS, [("*", 0)], split(job, DATA_AXIS, [("*", 0)], state));
+/// The axes that split so many `rows` of prompts. That of the experts does so only where its ranks get equal shares.
+fn prompt_axes(job: &Job, config: &Config, rows: usize) -> Vec<&'static str> {
+    let ranks = |axis| job.axis_size(axis).unwrap_or(1);
+    let divides = |count: usize| count.is_multiple_of(ranks(EXPERT_AXIS));
+    let shares_rows = ranks(FULL_AXIS) == 1
+        && config.experts().is_some_and(divides)
+        && divides(rows.div_ceil(ranks(DATA_AXIS)));
+    [DATA_AXIS, FULL_AXIS].into_iter().chain(shares_rows.then_some(EXPERT_AXIS)).collect()
+}
+
+/// How experts take so many `rows` of prompts. Under `fsdp` a few tokens go to the weights, so the planner places those.
+pub(crate) fn prompt_dispatch(job: &Job, config: &Config, rows: usize) -> Dispatch {
+    let axes =
+        prompt_axes(job, config, rows).into_iter().filter(|_| job.axis_size(FULL_AXIS).unwrap_or(1) == 1);
+    config.dispatch(job, &Vec::from_iter(axes.map(|axis| (0, axis))))
+}
+
+/// Splits a tree that has a `cache`, and whose tensors all begin with so many `rows`.
+pub(crate) fn state<'a, D: Data>(
+    job: &Job,
+    config: &Config,
+    rows: usize,
+    state: Create<'a, D>,
+) -> Create<'a, D> {
+    let by_prompt = prompt_axes(job, config, rows)
+        .into_iter()
+        .fold(state, |state, axis| split(job, axis, [("*", 0)], state));
     split(job, TENSOR_AXIS, splits_kv_heads(job, config).then_some(("cache.*", 1)), by_prompt)
 }
 

@@ -26,7 +26,7 @@ pub use solver::{
     Choice, Crossover, Life, Origin, Reshard, RunnerUp, SizeRange, SolvedPlan, Value, solve, trips,
 };
 pub use traffic::Traffic;
-pub use transfer::{Run, Runs, Side, Span, Transfer};
+pub use transfer::{Excerpt, Piece, Run, Runs, Side, Span, Transfer};
 
 /// A digest of this crate's source. Builds with the same one make the same plans.
 pub const SOURCE_DIGEST: &str = env!("SHARDSTEP_PLANNER_DIGEST");

@@ -20,8 +20,10 @@ pub struct Link {
 /// The wires of a [`Link`], as NCCL uses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fabric {
-    /// The time in which a first piece passes all ranks.
-    pub lap: Cost,
+    /// The time in which a first piece passes from one GPU of a host to the next, and how many of those a ring may have.
+    pub hop: (Cost, usize),
+    /// The time in which it passes all hosts.
+    pub network_lap: Cost,
     /// A message goes in pieces, each with a fixed overhead, while the next ranks work on earlier ones. With the best
     /// size of piece, that adds the geometric mean of this and the time on the wire.
     pub ramp: Cost,
@@ -48,9 +50,20 @@ pub enum Flow {
     AllReduce(usize),
 }
 
+impl Fabric {
+    fn lap(&self, ranks: usize) -> Cost {
+        self.hop.0 * (ranks.min(self.hop.1) - 1) as Cost + self.network_lap
+    }
+}
+
 impl Link {
     /// 10 µs and 100 GB/s.
     pub const WITHIN_HOST: Link = Link { latency: SECOND / 100_000, byte: 10_000, fabric: None };
+
+    /// A charge that is less than any gather among its `ranks`, and more than an all-reduce of a few hundred KB costs beyond a reduce-scatter.
+    pub(crate) fn reading(&self, ranks: usize) -> Cost {
+        self.fabric.map_or(self.latency / 4, |fabric| fabric.lap(ranks) + self.latency * 3 / 4)
+    }
 
     /// The cost of a collective in which a rank sends `bytes`.
     pub fn time(&self, flow: Flow, bytes: u128) -> Cost {
@@ -69,6 +82,6 @@ impl Link {
             handled = handled.min(chunk * (ranks + 1) * 5 / 4);
         }
         let wire = (handled * fabric.local_byte).max(bytes * network_byte);
-        self.latency + laps * fabric.lap + wire + fabric.ramp.saturating_mul(wire).isqrt()
+        self.latency + laps * fabric.lap(ranks as usize) + wire + fabric.ramp.saturating_mul(wire).isqrt()
     }
 }

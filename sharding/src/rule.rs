@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cut, Expr, Layout, Mesh, Placement, Reduction, Run, Side, Span, Transfer};
+use crate::{Cut, Excerpt, Expr, Layout, Mesh, Placement, Reduction, Side, Span, Transfer};
 
 /// What splitting a factor over a mesh axis means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,8 +64,8 @@ pub struct Rule {
     /// For an op that only moves elements, all of their dimensions. Where a split gives a rank other
     /// elements of the result than of the operand, the ranks exchange the difference.
     pub shared: Vec<Shared>,
-    /// The box of those outside which the result needs nothing; empty if there is none.
-    pub only: Vec<Run>,
+    /// If there are any, the result is made of just these boxes of the operand.
+    pub excerpts: Vec<Excerpt>,
     /// A factor along which the op sorts. Ranks that split it swap their shards in each round of a [`sorting_network`](crate::sorting_network).
     pub sorted: Option<usize>,
     /// Whether the op reads its operands from memory, so that their size counts besides its work.
@@ -135,9 +135,18 @@ impl Rule {
         one_kind && self.pins.iter().filter_map(|pin| pin.factor).all(in_order)
     }
 
+    /// Whether any excerpt moves along this one of the shared dimensions.
+    pub fn shifts(&self, dim: usize) -> bool {
+        self.excerpts.iter().any(|excerpt| excerpt.by[dim].known() != Some(0))
+    }
+
     /// The exchange that `strategy` needs within the op, over the dimensions of [`Rule::shared`].
     pub(crate) fn transfer(&self, strategy: &Strategy, mesh: &Mesh) -> Option<Transfer> {
-        let aligned: Vec<_> = self.shared.iter().map(|shared| shared.is_aligned(strategy, mesh)).collect();
+        let is_aligned = |(dim, shared): (usize, &Shared)| {
+            shared.is_aligned(strategy, mesh)
+                && (!self.shifts(dim) || splitters(strategy, shared.factor).next().is_none())
+        };
+        let aligned: Vec<_> = self.shared.iter().enumerate().map(is_aligned).collect();
         if !aligned.contains(&false) {
             return None;
         }
@@ -146,7 +155,7 @@ impl Rule {
             layout: layout(&dims, strategy, |_| None),
             spans: self.shared.iter().map(|shared| shared.spans[side].clone()).collect(),
         });
-        Some(Transfer { only: self.only.clone(), ..Transfer::new(from, to, |dim| aligned[dim]) })
+        Some(Transfer { excerpts: self.excerpts.clone(), ..Transfer::new(from, to, |dim| aligned[dim]) })
     }
 
     /// The layout that `strategy` needs for an operand.

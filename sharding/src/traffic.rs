@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Mesh, Placement, Run, Runs, Side, Span, Transfer};
+use crate::{Mesh, Placement, Run, Runs, Side, Span, Transfer, transfer::within};
 
 /// With more ranks than this, the busiest is looked for only at the ends of each axis.
 const MOST_SCANNED: usize = 64;
@@ -21,7 +21,7 @@ pub struct Traffic {
 impl Transfer<i128> {
     /// What the busiest ranks move.
     pub fn traffic(&self, mesh: &Mesh) -> Traffic {
-        let mut traffic = Traffic::default();
+        let (mut traffic, targets) = (Traffic::default(), self.targets());
         let involved = |axis: usize| {
             [&self.from, &self.to].iter().any(|side| side.layout.placement(axis) != Placement::Replicate)
         };
@@ -29,7 +29,8 @@ impl Transfer<i128> {
         let scans_all = mesh.group_size(&involved) <= MOST_SCANNED;
         let mut coords = vec![0; mesh.sizes().len()];
         loop {
-            let (sent, received) = self.load(&coords, mesh);
+            let loads = targets.iter().map(|(to, only)| self.load(to, only, &coords, mesh));
+            let (sent, received) = loads.fold((0, 0), |all, own| (all.0 + own.0, all.1 + own.1));
             if sent > traffic.sent {
                 (traffic.sent, traffic.sender) = (sent, mesh.rank(&coords));
             }
@@ -48,9 +49,10 @@ impl Transfer<i128> {
         }
     }
 
-    /// The elements that the rank at `coords` sends to others, and receives from them.
-    fn load(&self, coords: &[usize], mesh: &Mesh) -> (u128, u128) {
-        let (has, needs) = (self.counted(&self.from, coords, mesh), self.counted(&self.to, coords, mesh));
+    /// The elements that the rank at `coords` sends to others, and receives from them, for one of the targets.
+    fn load(&self, to: &Side<i128>, only: &[Run<i128>], coords: &[usize], mesh: &Mesh) -> (u128, u128) {
+        let [has, needs] =
+            [&self.from, to].map(|side| side.held(coords, mesh).map(|runs| within(runs, only)));
         let reach = |own: &Option<Runs<i128>>, other: &Side<i128>| {
             own.as_ref().map_or(0, |own| self.reach(own, other, coords, mesh))
         };
@@ -58,7 +60,7 @@ impl Transfer<i128> {
             has.iter().zip(needs).map(|(has, needs)| has.clone().overlap(needs.clone()).len).product::<i128>()
         });
         let kept: i128 = kept.sum();
-        ((reach(&has, &self.to) - kept) as u128, (reach(&needs, &self.from) - kept) as u128)
+        ((reach(&has, to) - kept) as u128, (reach(&needs, &self.from) - kept) as u128)
     }
 
     /// The sum of `measure` over the chunks of `run` that the group's members hold after `cuts`.

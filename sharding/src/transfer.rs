@@ -1,5 +1,7 @@
 //! The general exchange, in which each rank receives just the boxes that it lacks.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -93,8 +95,31 @@ pub struct Transfer<N = Expr> {
     pub to: Side<N>,
     /// The mesh axes along which data travels, in rising order.
     pub axes: Vec<usize>,
-    /// The box outside which nothing is needed; empty if there is none.
-    pub only: Vec<Run<N>>,
+    /// If there are any, the target is made of just these.
+    pub excerpts: Vec<Excerpt<N>>,
+}
+
+/// A box of a transfer's source that lies elsewhere in its target.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Excerpt<N = Expr> {
+    /// Where it lies in the source.
+    pub runs: Vec<Run<N>>,
+    /// How much further it lies in the target, along each dimension.
+    pub by: Vec<N>,
+}
+
+/// A box that goes from one member of a group to another, or stays if they are the same.
+pub struct Piece<N = Expr> {
+    /// Where it lies in the source.
+    pub runs: Runs<N>,
+    /// Where it starts within the receiver's box.
+    pub starts: Vec<N>,
+}
+
+/// The part of `runs` within `only`, which has no dimensions if all counts.
+pub(crate) fn within<N: Number>(mut runs: Runs<N>, only: &[Run<N>]) -> Runs<N> {
+    runs.iter_mut().zip(only).for_each(|(run, only)| *run = run.clone().overlap(only.clone()));
+    runs
 }
 
 impl<N: Number> Transfer<N> {
@@ -117,20 +142,37 @@ impl<N: Number> Transfer<N> {
         };
         let mut axes: Vec<_> = from.layout.placements().iter().filter(travels).map(|entry| entry.1).collect();
         axes.sort_unstable();
-        Transfer { from, to, axes, only: Vec::new() }
+        Transfer { from, to, axes, excerpts: Vec::new() }
     }
 
-    /// The part of the box that the rank at `coords` has on one `side` which counts.
-    pub(crate) fn counted(&self, side: &Side<N>, coords: &[usize], mesh: &Mesh) -> Option<Runs<N>> {
-        let mut runs = side.held(coords, mesh)?;
-        runs.iter_mut().zip(&self.only).for_each(|(run, only)| *run = run.clone().overlap(only.clone()));
-        Some(runs)
+    /// For each excerpt, the target as it lies over the source, and the box of that which counts.
+    pub(crate) fn targets(&self) -> Vec<(Cow<'_, Side<N>>, &[Run<N>])> {
+        let target = |by: &[N]| {
+            let mut to = self.to.clone();
+            to.spans.iter_mut().zip(by).for_each(|(span, by)| span.origin = span.origin.clone() - by.clone());
+            Cow::Owned(to)
+        };
+        match &self.excerpts[..] {
+            [] => vec![(Cow::Borrowed(&self.to), &[])],
+            excerpts => excerpts.iter().map(|excerpt| (target(&excerpt.by), &excerpt.runs[..])).collect(),
+        }
     }
 
-    /// The box that goes from one member of a group to another, or stays if they are the same.
-    pub fn piece(&self, sender: &[usize], receiver: &[usize], mesh: &Mesh) -> Option<Runs<N>> {
-        let (has, needs) = (self.from.held(sender, mesh)?, self.counted(&self.to, receiver, mesh)?);
-        Some(has.into_iter().zip(needs).map(|(has, needs)| has.overlap(needs)).collect())
+    /// What goes from one member of a group to another. Some pieces may be empty.
+    pub fn pieces(&self, sender: &[usize], receiver: &[usize], mesh: &Mesh) -> Vec<Piece<N>> {
+        let piece = |(to, only): (Cow<Side<N>>, &[Run<N>])| {
+            let (has, needs) = (self.from.held(sender, mesh)?, to.held(receiver, mesh)?);
+            let runs: Runs<N> = has
+                .into_iter()
+                .zip(within(needs.clone(), only))
+                .map(|(has, needs)| has.overlap(needs))
+                .collect();
+            Some(Piece {
+                starts: runs.iter().zip(needs).map(|(run, own)| run.start.clone() - own.start).collect(),
+                runs,
+            })
+        };
+        self.targets().into_iter().filter_map(piece).collect()
     }
 }
 
@@ -142,14 +184,16 @@ impl Transfer {
             |span: &Span| [&span.extent, &span.unit, &span.origin].iter().all(|size| size.known().is_some());
         let mut fixed: Vec<_> =
             self.from.spans.iter().zip(&self.to.spans).map(|(a, b)| is_known(a) && is_known(b)).collect();
-        fixed
-            .iter_mut()
-            .zip(&self.only)
-            .for_each(|(fixed, only)| *fixed &= only.start.known().and(only.len.known()).is_some());
+        for Excerpt { runs, by } in &self.excerpts {
+            for ((fixed, run), by) in fixed.iter_mut().zip(runs).zip(by) {
+                *fixed &= [&run.start, &run.len, by].iter().all(|size| size.known().is_some());
+            }
+        }
         let (sample, own) = (self.evaluate(&|size| size.known().unwrap_or(0).into()), mesh.coords(rank));
         let may_send = |sender: &[usize], receiver: &[usize]| {
-            let piece = sample.piece(sender, receiver, mesh);
-            piece.is_some_and(|runs| runs.iter().zip(&fixed).all(|(run, fixed)| run.len > 0 || !fixed))
+            let is_filled =
+                |piece: &Piece<i128>| piece.runs.iter().zip(&fixed).all(|(run, fixed)| run.len > 0 || !fixed);
+            sample.pieces(sender, receiver, mesh).iter().any(is_filled)
         };
         let members = mesh.group(rank, &self.axes).into_iter().map(|rank| mesh.coords(rank)).enumerate();
         members
@@ -167,8 +211,15 @@ impl Transfer {
         };
         let side =
             |side: &Side| Side { layout: side.layout.clone(), spans: side.spans.iter().map(span).collect() };
-        let only =
-            self.only.iter().map(|run| Run { start: value(&run.start), len: value(&run.len) }).collect();
-        Transfer { from: side(&self.from), to: side(&self.to), axes: self.axes.clone(), only }
+        let excerpt = |Excerpt { runs, by }: &Excerpt| Excerpt {
+            runs: runs.iter().map(|run| Run { start: value(&run.start), len: value(&run.len) }).collect(),
+            by: by.iter().map(value).collect(),
+        };
+        Transfer {
+            from: side(&self.from),
+            to: side(&self.to),
+            axes: self.axes.clone(),
+            excerpts: self.excerpts.iter().map(excerpt).collect(),
+        }
     }
 }

@@ -76,7 +76,8 @@ impl Explain {
             .with_gpu(self.ranks.launch(mesh))
             .links(self.common.links()?)
             .ranks_per_host(self.ranks_per_host.get());
-        let plan = launch.plan(|job| self.plan(job))?;
+        let plan =
+            self.common.memory_limit.into_iter().fold(launch.plan(|job| self.plan(job))?, Plan::within);
         if let Some(path) = &self.html {
             fs::write(path, plan.to_html())
                 .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
@@ -126,7 +127,7 @@ impl Explain {
         let dtype = self.common.dtype().unwrap_or(DType::BF16);
         let work = Training { dtype, ..self.recipe.training(job, &self.common, batch, 1, false)? };
         if !self.ranks.are_auto() {
-            return work.plan(job, config);
+            return Ok(work.settled(job, config)?.1);
         }
         let candidates = work.meshes(job, config, self.recipe.micro_batches())?;
         let plan = work.with(candidates[0].settings).plan(&job.with_mesh(&candidates[0].mesh)?, config)?;

@@ -7,6 +7,8 @@ use crate::Result;
 
 /// The axes that split a batch, the outer one first.
 const BATCH_AXES: [&str; 3] = ["dp", "fsdp", "ep"];
+/// The axis that splits the weights alone.
+pub(crate) const TENSOR_AXIS: &str = "tp";
 /// The axis that splits the layers.
 pub(crate) const STAGE_AXIS: &str = "pp";
 /// The axis that splits the tokens of a training batch's rows.
@@ -16,7 +18,7 @@ pub(crate) const CONTEXT_AXIS: &str = "cp";
 /// Without the `config`, it finds only what no model could use.
 pub fn check_mesh(job: &Job, config: Option<&Config>, trains: bool) -> Result {
     let has_meaning = |name: &str| match name {
-        "dp" | "fsdp" | "tp" | STAGE_AXIS => true,
+        "dp" | "fsdp" | TENSOR_AXIS | STAGE_AXIS => true,
         CONTEXT_AXIS => trains,
         "ep" => config.is_none_or(|config| config.experts().is_some()),
         _ => false,

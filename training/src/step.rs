@@ -4,12 +4,12 @@ use shardstep::{DType, Dim, Job, Output, Params, Pipeline, Plan, Step, Tensor, T
 use shardstep_models::{
     Optimizer, OptimizerState, Schedule,
     models::{Config, Model},
-    nn::{Dropout, Embedding, Experts},
+    nn::{Dispatch, Dropout, Embedding, Experts},
 };
 
 use crate::{
     Result,
-    axes::{CONTEXT_AXIS, STAGE_AXIS, batch_axes},
+    axes::{CONTEXT_AXIS, STAGE_AXIS, TENSOR_AXIS, batch_axes},
 };
 
 /// Matches the scope of each of a model's layers.
@@ -74,8 +74,12 @@ pub(super) struct Figures<T = Tensor> {
     pub skipped: T,
 }
 
-/// A dimension of a batch, and the mesh axis that splits it.
-type Split = (isize, &'static str);
+/// How a batch lies.
+struct Splits {
+    /// Each dimension that is split, with its mesh axis.
+    axes: Vec<(usize, &'static str)>,
+    dispatch: Dispatch,
+}
 
 pub(super) type TrainingStep = Step<(&'static mut State, Batch), Result<Figures>>;
 pub(super) type LossStep = Step<(&'static Model, Batch), Tensor>;
@@ -103,7 +107,22 @@ impl Training {
         };
         let zeros = || Tensor::zeros([self.padded_rows(job), self.length], DType::I64);
         let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
-        Ok(job.slowly(|| self.step(job).plan(&mut state, batch))?.tokens(self.rows * self.length))
+        Ok(job.slowly(|| self.step(job, &config).plan(&mut state, batch))?.tokens(self.rows * self.length))
+    }
+
+    /// The step to run, and its plan. Under a memory limit that is placed by the names of the axes after all, if it then fits
+    /// and is no slower than what the planner finds.
+    pub fn settled(self, job: &Job, config: Config) -> Result<(Training, Plan)> {
+        let planned = self.plan(job, config);
+        let Some(limit) = self.memory_limit else { return Ok((self, planned?)) };
+        let named = Training { memory_limit: None, ..self.clone() };
+        let is_better = |plan: &Plan| {
+            plan.peak() <= limit && !planned.as_ref().is_ok_and(|other| other.cost() < plan.cost())
+        };
+        match named.plan(job, config).ok().filter(is_better) {
+            Some(plan) => Ok((named, plan.within(limit))),
+            None => Ok((self, planned?)),
+        }
     }
 
     fn check_sizes(&self, job: &Job, config: &Config) -> Result {
@@ -145,8 +164,8 @@ impl Training {
         Ok(State { optimizer: self.optimizer.start(&model)?, model })
     }
 
-    pub(super) fn step(&self, job: &Job) -> TrainingStep {
-        let (work, splits, scans) = (self.clone(), self.batch_splits(job), self.scans(job));
+    pub(super) fn step(&self, job: &Job, config: &Config) -> TrainingStep {
+        let (work, splits, scans) = (self.clone(), self.batch_splits(job, config), self.scans(job));
         let step = job.step(move |state: &mut State, batch: Batch| work.train(state, batch, &splits, scans));
         let step = self.spread(job, step.names(["state", "batch"]));
         let step = if self.recompute { step.recompute(LAYERS) } else { step };
@@ -155,29 +174,32 @@ impl Training {
     }
 
     /// The step that adds up the losses of a micro-batch, without dropout.
-    pub(super) fn loss_step(&self, job: &Job) -> LossStep {
-        let (dtype, splits) = (self.dtype, self.batch_splits(job));
+    pub(super) fn loss_step(&self, job: &Job, config: &Config) -> LossStep {
+        let (dtype, splits) = (self.dtype, self.batch_splits(job, config));
         let step = job
             .step(move |model: &Model, batch: Batch| batch.loss(model, dtype, &splits, Dropout::default()));
         self.spread(job, step.names(["model", "batch"]))
     }
 
-    /// `step`, with its layers and its attention split where the mesh has axes for that.
+    /// `step`, with its layers, its matmuls and its attention split where the mesh has axes for that.
     fn spread<P: Params, R: Output>(&self, job: &Job, step: Step<P, R>) -> Step<P, R> {
         let pipeline =
             job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS).interleave(self.interleave));
         let step = pipeline.into_iter().fold(step, Step::pipeline);
+        let keeps_weights = self.memory_limit.is_none() && job.axis_size(TENSOR_AXIS).is_some();
+        let step = if keeps_weights { step.keep_sharded(TENSOR_AXIS) } else { step };
         if job.axis_size(CONTEXT_AXIS).is_some() { step.context_parallel(CONTEXT_AXIS) } else { step }
     }
 
     /// Under a memory limit, how the rows are split is left to the planner.
-    fn batch_splits(&self, job: &Job) -> Vec<Split> {
+    fn batch_splits(&self, job: &Job, config: &Config) -> Splits {
         let by_row = if self.memory_limit.is_some() { Vec::new() } else { batch_axes(job) };
-        by_row
-            .into_iter()
-            .map(|axis| (0, axis))
-            .chain(job.axis_size(CONTEXT_AXIS).map(|_| (1, CONTEXT_AXIS)))
-            .collect()
+        let by_token = job.axis_size(CONTEXT_AXIS).map(|_| (1, CONTEXT_AXIS));
+        let axes = Vec::from_iter(by_row.into_iter().map(|axis| (0, axis)).chain(by_token));
+        Splits {
+            dispatch: self.memory_limit.map_or_else(|| config.dispatch(job, &axes), |_| Dispatch::default()),
+            axes,
+        }
     }
 
     /// Whether the micro-batches are the trips of a scan, so that just one is compiled. The batch is then padded at its
@@ -195,7 +217,7 @@ impl Training {
         if self.scans(job) { self.rows.next_multiple_of(self.micro_batches) } else { self.rows }
     }
 
-    fn train(&self, state: &mut State, batch: Batch, splits: &[Split], scans: bool) -> Result<Figures> {
+    fn train(&self, state: &mut State, batch: Batch, splits: &Splits, scans: bool) -> Result<Figures> {
         let State { model, optimizer } = state;
         let count = batch.targets.ne(IGNORED).sum(..);
         let part = |(rows, batch): (Tensor, Batch)| {
@@ -239,12 +261,14 @@ fn add<P: Tree>(a: &P, b: &P) -> P {
 
 impl Batch {
     /// The sum of the losses, with the batch laid out as `splits` say.
-    fn loss(&self, model: &Model, dtype: DType, splits: &[Split], dropout: Dropout) -> Tensor {
-        let split = |x: Tensor| splits.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim, axis));
+    fn loss(&self, model: &Model, dtype: DType, splits: &Splits, dropout: Dropout) -> Tensor {
+        let split =
+            |x: Tensor| splits.axes.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim as isize, axis));
         let model = model.map_tensors(|_, weight| weight.cast(dtype));
         model
             .pass(split(self.ids))
             .dropout(dropout)
+            .dispatch(splits.dispatch.clone())
             .logits()
             .cross_entropy(split(self.targets), Some(IGNORED))
             .sum(..)

@@ -91,7 +91,13 @@ impl<'a> Trainer<'a> {
                 State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
             }
         };
-        Ok(Trainer { job, state, train: work.step(job).follow(plan), loss: work.loss_step(job), work })
+        Ok(Trainer {
+            job,
+            state,
+            train: work.step(job, &config).follow(plan),
+            loss: work.loss_step(job, &config),
+            work,
+        })
     }
 
     /// The weights as they are now.

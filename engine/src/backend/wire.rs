@@ -30,7 +30,7 @@ pub(crate) fn operation(
     count: &dyn Fn(&Expr) -> Result<usize>,
 ) -> Result<Operation> {
     let (pitch, formula) = match &collective.pieces {
-        Pieces::Pitched { pitch, count } => (*pitch, count),
+        Pieces::Pitched { pitch, count } | Pieces::Counted { pitch, count, .. } => (*pitch, count),
         Pieces::Listed { send, receive } => {
             let pieces = |parcels: &[Parcel]| -> Result<_> {
                 let mut pieces = vec![Piece { offset: 0, count: 0 }; members];
@@ -83,7 +83,7 @@ pub(crate) fn sent_bytes(operation: &Operation, (member, members): (usize, usize
 /// The elements that must go from `member` of a group of `members` to each, and then those that must come from each.
 pub(crate) fn counts(collective: &Collective, (member, members): (usize, usize)) -> Vec<Expr> {
     let count = |sender: usize, receiver: usize, is_sent: bool| match &collective.pieces {
-        Pieces::Pitched { count, .. } => {
+        Pieces::Pitched { count, .. } | Pieces::Counted { count, .. } => {
             count.bind(Role::Sender, &[sender]).bind(Role::Receiver, &[receiver])
         }
         Pieces::Listed { send, receive } => {

@@ -1,14 +1,17 @@
 //! How long one instruction takes. A kernel is bound by its arithmetic or by memory, and takes a while to start and to end.
 
-use shardstep_sharding::{Costs, Expr, Flow, Mesh};
+use shardstep_sharding::{Expr, Flow, Mesh};
 
 use super::{
     machine::{Machine, has_tensor_cores, seconds},
     traffic::{self, Sizes},
 };
-use crate::ir::{
-    local::{Parcel, Pattern, Pieces},
-    program::{Action, Collective, Instruction, Program, Stream, choice::KernelKind},
+use crate::{
+    ir::{
+        local::{Parcel, Pattern, Pieces},
+        program::{Action, Collective, Instruction, Program, Stream, choice::KernelKind},
+    },
+    passes::target::Target,
 };
 
 /// What each kind of kernel takes besides its work, as measured in graphs on an H100. A GEMV and a skinny GEMM load
@@ -94,13 +97,16 @@ pub(super) fn collective_seconds(
     program: &Program,
     collective: &Collective,
     mesh: &Mesh,
-    costs: &Costs,
+    target: &Target,
     size: Sizes,
 ) -> f64 {
     let ranks = mesh.group_size(&collective.axes);
     let total = |parcels: &[Parcel]| size(&parcels.iter().map(|parcel| parcel.count.clone()).sum::<Expr>());
     let (flow, elements) = match &collective.pieces {
         Pieces::Listed { send, receive } => (Flow::Direct, total(send).max(total(receive))),
+        Pieces::Counted { count, usual, .. } => {
+            (Flow::AllToAll(ranks), size(count) * (ranks - 1) as f64 * target.carried(*usual))
+        }
         Pieces::Pitched { count, .. } => {
             let to_all = size(count) * (ranks - 1) as f64;
             match collective.pattern {
@@ -112,5 +118,5 @@ pub(super) fn collective_seconds(
         }
     };
     let element = program.buffers[collective.input].dtype.bytes() as f64;
-    seconds(costs.collective(&collective.axes, flow, (elements * element) as u128))
+    seconds(target.costs.collective(&collective.axes, flow, (elements * element) as u128))
 }

@@ -130,13 +130,15 @@ impl Machine {
         CARDS.into_iter().filter(|card| card.memory >= bytes).min_by_key(|card| card.memory)
     }
 
-    /// The link along an axis of so many `ranks`, of which `local` are on each host.
-    pub fn link(&self, ranks: usize, local: usize) -> Link {
+    /// The link along an axis of so many `ranks`, of which `local` are on each host of `per_host`.
+    pub fn link(&self, ranks: usize, local: usize, per_host: usize) -> Link {
         let (Host { peer_bytes, network_bytes, .. }, hosts) = (self.host, ranks.div_ceil(local));
         let network = if hosts > 1 { 1.0 / network_bytes } else { 0.0 };
         let network_hops = hosts.next_power_of_two().ilog2();
         let fabric = Fabric {
-            lap: cost(HOP * (local - 1) as f64 + NETWORK_HOP * f64::from(network_hops.saturating_sub(1))),
+            // Along with other axes, a ring within a host may grow to all of that.
+            hop: (cost(HOP), if hosts > 1 { local } else { per_host.max(local) }),
+            network_lap: cost(NETWORK_HOP * f64::from(network_hops.saturating_sub(1))),
             ramp: cost(RAMP),
             local_byte: cost(1.0 / peer_bytes),
             ring_byte: cost(network / local as f64),

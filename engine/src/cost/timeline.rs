@@ -1,12 +1,15 @@
 //! How long a step takes. The programs of all stages are played through, each on its streams, and meet at their sends.
 
 use serde::Serialize;
-use shardstep_sharding::{Costs, Mesh};
+use shardstep_sharding::Mesh;
 
-use super::{kernels::collective_seconds, machine::Machine, traffic::Sizes};
-use crate::ir::{
-    local::Pattern,
-    program::{Action, Instruction, Program, Stream},
+use super::{kernels::collective_seconds, traffic::Sizes};
+use crate::{
+    ir::{
+        local::Pattern,
+        program::{Action, Instruction, Program, Stream},
+    },
+    passes::target::Target,
 };
 
 /// Where a rank's time goes, in seconds.
@@ -51,9 +54,8 @@ pub(crate) struct Event {
 
 /// What prices the instructions of one plan.
 pub(crate) struct Clock<'a> {
-    pub machine: &'a Machine,
     pub mesh: &'a Mesh,
-    pub costs: &'a Costs,
+    pub target: &'a Target,
     pub size: Sizes<'a>,
 }
 
@@ -62,11 +64,11 @@ impl Clock<'_> {
     pub fn events(&self, program: &Program) -> Vec<Event> {
         let event = |(at, instruction): (usize, &Instruction)| {
             let (mut time, mut peer) = (TimeSpent::default(), None);
-            let own = || self.machine.seconds(program, instruction, self.size);
+            let own = || self.target.machine.seconds(program, instruction, self.size);
             match &instruction.action {
                 Action::Collective(collective) => {
                     time.communication =
-                        collective_seconds(program, collective, self.mesh, self.costs, self.size);
+                        collective_seconds(program, collective, self.mesh, self.target, self.size);
                     if let Pattern::Send(other) | Pattern::Receive(other) = collective.pattern {
                         peer = Some(other);
                     }

@@ -84,14 +84,17 @@ impl Touched<'_> {
     fn matmul(&mut self, matmul: &Matmul) {
         let matrices = matmul.groups.as_deref().map_or(1.0, |groups| {
             // Rows that choose their groups at random leave some of those out.
-            let (count, rows) = ((self.size)(&groups.count).max(1.0), (self.size)(&matmul.shape[groups.dim]));
+            let (count, rows) = (
+                (self.size)(&groups.count).max(1.0),
+                (self.size)(&matmul.shape[groups.dim]) * matmul.usual_share(),
+            );
             let left_out =
-                if groups.dim == Groups::ROWS { power(1.0 - 1.0 / count, rows as u64) } else { 0.0 };
+                if groups.dim == Groups::ROWS { power(1.0 - 1.0 / count, rows.ceil() as u64) } else { 0.0 };
             count * (1.0 - left_out)
         });
         for (at, tensor) in [&matmul.lhs, &matmul.rhs, &matmul.out].into_iter().enumerate() {
             let is_of_group = matmul.groups.as_ref().is_some_and(|groups| groups.steps[at] > 0);
-            self.strided(tensor, &matmul.shape, if is_of_group { matrices } else { 1.0 });
+            self.strided(tensor, &matmul.shape, if is_of_group { matrices } else { matmul.usual_share() });
         }
         matmul.addend.iter().for_each(|addend| self.strided(addend, &matmul.shape, 1.0));
     }

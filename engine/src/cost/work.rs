@@ -31,9 +31,11 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         Op::Like | Op::Relabel { .. } | Op::Custom(_) | Op::Host(_) | Op::SetSize(_) | Op::Selection => {
             Expr::default()
         }
-        Op::Shifted(_) | Op::Flip { .. } | Op::Windows(_) | Op::Foreign(_) => Expr::default(),
+        Op::Shifted(_) | Op::Route { .. } | Op::Flip { .. } | Op::Windows(_) | Op::Foreign(_) => {
+            Expr::default()
+        }
         Op::Sort => elements(&node.shape) * SORTING,
-        Op::Grouped(_) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
+        Op::Grouped(..) => elements(shapes[0]) * &node.shape[node.shape.len() - 1],
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)
         }
@@ -54,5 +56,5 @@ pub(crate) fn uses_tensor_cores(graph: &Graph, node: &Node) -> bool {
 
 /// Whether an op multiplies matrices, which it reads from memory.
 pub(crate) fn is_matmul(op: &Op) -> bool {
-    matches!(op, Op::Contract(_) | Op::Grouped(_) | Op::Attention(_) | Op::Ring(_))
+    matches!(op, Op::Contract(_) | Op::Grouped(..) | Op::Attention(_) | Op::Ring(_))
 }

@@ -7,7 +7,7 @@ use super::{
     dag::{Dag, DagNode, NodeId},
     foreign::Foreign,
     graph::{
-        op::{Attention, Contraction, Grouping, ReduceOp, Slide},
+        op::{Attention, Contraction, Grouping, ReduceOp, Share, Slide},
         scalar::{MapOp, Scalar},
     },
     loops::{LoopEdge, Looping},
@@ -77,6 +77,8 @@ pub(crate) enum Pieces {
     /// Where a buffer holds a piece per member, piece `i` starts at element `i * pitch`. `count` elements
     /// must go from `Role::Sender` to `Role::Receiver`, and up to `pitch` may.
     Pitched { pitch: usize, count: Expr },
+    /// The same for an all-to-all that has a second input, with the counts of [`Op::Route`](super::graph::op::Op::Route).
+    Counted { pitch: usize, count: Expr, usual: Share },
     /// One rank's own pieces of an all-to-all. The other members get nothing.
     Listed { send: Vec<Parcel>, receive: Vec<Parcel> },
 }
@@ -85,7 +87,7 @@ impl Pieces {
     /// Each count, and the most that it can be.
     pub fn counts(&self) -> Vec<(&Expr, usize)> {
         match self {
-            Pieces::Pitched { pitch, count } => vec![(count, *pitch)],
+            Pieces::Pitched { pitch, count } | Pieces::Counted { pitch, count, .. } => vec![(count, *pitch)],
             Pieces::Listed { send, receive } => {
                 send.iter().chain(receive).map(|p| (&p.count, p.room)).collect()
             }
@@ -135,7 +137,7 @@ pub(crate) enum LocalOp {
     /// Fusion may give it one or two more inputs of the result's shape, which are added to that.
     Contract(Contraction),
     /// The groups may leave out rows at both ends, whose results are unspecified.
-    Grouped(Grouping),
+    Grouped(Grouping, Share),
     SetSize(usize),
     Take {
         dim: usize,

@@ -26,8 +26,7 @@ pub(super) fn events(
         _ => var.min,
     };
     let size = |size: &Expr| size.eval(&value).max(0) as f64;
-    let clock =
-        Clock { machine: &target.machine, mesh: module.whole_mesh(), costs: &target.costs, size: &size };
+    let clock = Clock { mesh: module.whole_mesh(), target, size: &size };
     let (coords, mut bodies) =
         (module.mesh.coords(rank), Vec::from_iter(unlinked.bodies.iter().map(|_| None)));
     let mut price = |within, placed: Placed| {

@@ -41,7 +41,20 @@ pub(crate) fn likely_layouts(module: &Module) -> Result<Vec<Layout>> {
             Op::Update { .. } | Op::Loop(_) => &node.inputs[..node.inputs.len().min(1)],
             _ => node.operands(),
         };
-        let splits = splits(&rule, &Vec::from_iter(operands.iter().map(|&operand| &layouts[operand])));
+        // On an axis that splits a table too, a lookup lies as its indices do, and a scatter as its table.
+        let leader = match node.op {
+            Op::Take { .. } => Some(operands[1]),
+            Op::ScatterAdd { .. } => Some(operands[0]),
+            _ => None,
+        };
+        let counted = |&operand: &NodeId| {
+            let leader = leader.filter(|&leader| leader != operand);
+            layouts[operand].only(|axis| {
+                leader.is_none_or(|leader| !matches!(layouts[leader].placement(axis), Placement::Shard(_)))
+            })
+        };
+        let counted = Vec::from_iter(operands.iter().map(counted));
+        let splits = splits(&rule, &Vec::from_iter(&counted));
         split_results(graph, id, &rule, &splits, &mut layouts);
         let left = splits
             .iter()

@@ -86,10 +86,11 @@ impl Module {
 
     /// Tells apart modules for which one's plan is not valid for the other, given equal inputs.
     pub fn digest(&self) -> u64 {
-        let Options { keep_pending, rules, pipeline, context_axis, recomputed, offload, .. } = &self.options;
+        let Options { keep_pending, rules, pipeline, context_axis, kept_axes, recomputed, offload, .. } =
+            &self.options;
         let mut hasher = DefaultHasher::new();
         (self.graph.digest(), &self.mesh, format!("{rules:?} {pipeline:?}")).hash(&mut hasher);
-        (keep_pending, context_axis, recomputed, offload).hash(&mut hasher);
+        (keep_pending, context_axis, kept_axes, recomputed, offload).hash(&mut hasher);
         hasher.finish()
     }
 }

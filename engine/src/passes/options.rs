@@ -33,6 +33,8 @@ pub(crate) struct Options {
     pub pipeline: Option<Pipeline>,
     /// The axis along which attention splits its sequence.
     pub context_axis: Option<String>,
+    /// The axes along which the splits of the arguments bind all that is computed from those.
+    pub kept_axes: Vec<String>,
     /// Patterns of the scopes to recompute.
     pub recomputed: Vec<String>,
     pub offload: bool,
@@ -73,7 +75,7 @@ impl Solution {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pipeline {
-    pub(super) axis: String,
+    pub(crate) axis: String,
     pub(super) interleave: usize,
     pub(super) marks: Vec<String>,
 }

@@ -2,7 +2,7 @@
 
 use shardstep_sharding::Costs;
 
-use crate::{cost::machine::Machine, dtype::DType};
+use crate::{cost::machine::Machine, dtype::DType, ir::graph::op::Share};
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -13,6 +13,8 @@ pub(crate) struct Target {
     pub runtime_bytes: usize,
     /// Whether the collectives lose a NaN in a maximum or minimum, as those of NCCL do.
     pub loses_nan: bool,
+    /// Whether they read counts from the device, and so send only live rows. Those of NCCL do not.
+    pub reads_counts: bool,
     /// What kernels are selected for. It never changes the sharding plan.
     pub processor: Processor,
 }
@@ -31,11 +33,23 @@ impl Processor {
 }
 
 impl Target {
+    /// The part of its pieces that an all-to-all with counts carries, if the `usual` share of them is live.
+    pub fn carried(&self, usual: Share) -> f64 {
+        if self.reads_counts { usual.fraction() } else { 1.0 }
+    }
+
     /// H100s with these prices.
     #[cfg(test)]
     pub fn new(costs: &Costs) -> Self {
         let processor = Processor::Gpu(GpuSpec::H100);
-        Target { machine: Machine::H100, costs: costs.clone(), runtime_bytes: 0, loses_nan: true, processor }
+        Target {
+            machine: Machine::H100,
+            costs: costs.clone(),
+            runtime_bytes: 0,
+            loses_nan: true,
+            reads_counts: false,
+            processor,
+        }
     }
 }
 

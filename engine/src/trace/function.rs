@@ -58,6 +58,11 @@ impl Declarations {
         change(|tracer| tracer.mesh = mesh.clone());
     }
 
+    /// Says that the function will be cut into stages along this axis of the mesh.
+    pub fn stages_along(&mut self, axis: &str) {
+        change(|tracer| tracer.stage_axis = tracer.mesh.axis(axis).ok());
+    }
+
     /// The next unbacked size. Its expression is [`Symbol::expr`] of its position.
     pub fn symbol(&mut self, symbol: Symbol) -> Result<Dim> {
         symbol.check()?;

@@ -58,6 +58,8 @@ pub(crate) struct Tracer {
     /// The functions that options of attention hold, each with the one before it.
     pub(super) score_edits: Vec<(Option<Handle>, ScoreEdit)>,
     pub mesh: Mesh,
+    /// The axis of a pipeline. The function runs at just one of its coordinates.
+    pub stage_axis: Option<usize>,
     pub data_sizes: DataSizes,
     pub draws: Draws,
     /// The extents that local tensors have chunks of.
@@ -93,6 +95,7 @@ impl Tracer {
             op_rules: FxHashMap::default(),
             score_edits: Vec::new(),
             mesh: Mesh::default(),
+            stage_axis: None,
             data_sizes: DataSizes::default(),
             draws: Draws::default(),
             cut_extents: Vec::new(),

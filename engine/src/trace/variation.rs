@@ -105,6 +105,9 @@ impl<'a> Variations<'a> {
                 _ => Variation::Different,
             });
         }
+        if matches!(node.op, Op::Route { axis, .. } if axis == self.axis) {
+            return Ok(Variation::Different);
+        }
         if let Some(dim) = self.uneven_dimension(node) {
             return Ok(Variation::Cut(dim));
         }

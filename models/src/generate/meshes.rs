@@ -53,7 +53,7 @@ impl Workload {
         if pp > config.layers || ep > config.experts().unwrap_or(1) || tp > config.kv_heads * config.group {
             return None;
         }
-        let rows = self.rows.div_ceil(dp * fsdp);
+        let rows = self.rows.div_ceil(dp * fsdp * ep);
         let weights = (dense + experts / ep as f64) / (tp * fsdp) as f64;
         let cache = cache * rows as f64 / (self.rows * tp.min(config.kv_heads)) as f64;
         let hidden = self.rows.div_ceil(dp) * config.width * self.dtype.bytes();

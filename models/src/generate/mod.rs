@@ -29,7 +29,7 @@ pub struct Generator<'a> {
 }
 
 impl<'a> Generator<'a> {
-    /// The mesh axes `dp` and `fsdp` split the prompts, `tp` the cache's heads, and `pp` the layers.
+    /// The mesh axes `dp`, `fsdp` and `ep` split the prompts, `tp` the cache's heads, and `pp` the layers.
     pub fn new(job: &'a Job) -> Self {
         Generator { job, memory_limit: None, plan: None, session: None }
     }

@@ -8,7 +8,7 @@ use shardstep::{
 use super::{
     request::Request,
     sampling::Sampling,
-    state::{Rows, State},
+    state::{Rows, Settings, State},
 };
 use crate::{Result, config::Config, model::Model, placement};
 
@@ -86,14 +86,20 @@ impl Workload {
     }
 
     /// The plan of the decode step, which also places the weights.
+    ///
+    /// Under a memory limit they lie by the names of the axes after all, if that fits and is no slower than what the planner finds.
     pub fn plan(&self, job: &Job) -> Result<Plan> {
-        let model = job.create(|| Model::new(self.config, self.dtype));
-        let model = if self.memory_limit.is_some() {
-            model.unplaced()
-        } else {
-            self.config.shard(job, model).shapes()
+        let model = || job.create(|| Model::new(self.config, self.dtype));
+        let named = || -> Result<Plan> {
+            let mut state = placement::state(job, &self.config, self.rows, self.state(job)).shapes()?;
+            Ok(self.unlimited_step(job).plan(&self.config.shard(job, model()).shapes()?, &mut state, 0)?)
         };
-        self.plan_for(job, &model?)
+        let Some(limit) = self.memory_limit else { return named() };
+        let planned = self.plan_for(job, &model().unplaced()?);
+        let is_better = |plan: &Plan| {
+            plan.peak() <= limit && !planned.as_ref().is_ok_and(|other| other.cost() < plan.cost())
+        };
+        named().ok().filter(is_better).map_or(planned, |plan| Ok(plan.within(limit)))
     }
 
     /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it.
@@ -131,10 +137,10 @@ impl Workload {
 
     /// The step that reads up to `chunk` tokens of each prompt. Its usual chunk is the middle one of the longest prompt.
     pub fn prefill(&self, job: &Job, chunk: usize) -> Prefill {
-        let sampling = self.sampling;
+        let settings = self.settings(job);
         let step = job
             .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
-                state.prefill(model, sampling, ids, rows, past)
+                state.prefill(model, &settings, ids, rows, past)
             })
             .names(["model", "state", "ids", "rows", "past"])
             .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
@@ -146,9 +152,15 @@ impl Workload {
     pub fn plan_for(&self, job: &Job, model: &Model<Array>) -> Result<Plan> {
         let mut state = match self.memory_limit {
             Some(_) => self.state(job).unplaced()?,
-            None => placement::state(job, &self.config, self.state(job)).shapes()?,
+            None => placement::state(job, &self.config, self.rows, self.state(job)).shapes()?,
         };
         Ok(self.step(job).plan(model, &mut state, 0)?)
+    }
+
+    fn settings(&self, job: &Job) -> Settings {
+        let dispatch =
+            self.memory_limit.is_none().then(|| placement::prompt_dispatch(job, &self.config, self.rows));
+        Settings { sampling: self.sampling, dispatch: dispatch.unwrap_or_default() }
     }
 
     pub fn state<'a>(&self, job: &Job) -> Create<'a, State<Array>> {
@@ -156,12 +168,15 @@ impl Workload {
     }
 
     pub fn step(&self, job: &Job) -> Decode {
-        let sampling = self.sampling;
+        self.memory_limit.into_iter().fold(self.unlimited_step(job), Step::peak_limit)
+    }
+
+    fn unlimited_step(&self, job: &Job) -> Decode {
+        let settings = self.settings(job);
         let step = job
-            .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, sampling, past))
+            .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, &settings, past))
             .names(["model", "state", "past"])
             .size("past", &Size::new("past", 0..self.capacity));
-        let step = placement::pipeline(job).into_iter().fold(step, Step::pipeline);
-        self.memory_limit.into_iter().fold(step, Step::peak_limit)
+        placement::pipeline(job).into_iter().fold(step, Step::pipeline)
     }
 }

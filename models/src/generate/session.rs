@@ -55,7 +55,7 @@ impl Session {
     pub fn new(job: &Job, model: &Model<Array>, work: Workload, plan: Option<&Plan>) -> Result<Self> {
         let mut state = match plan {
             Some(plan) => work.state(job).follow(plan, "state").init(0)?,
-            None => placement::state(job, &work.config, work.state(job)).init(0)?,
+            None => placement::state(job, &work.config, work.rows, work.state(job)).init(0)?,
         };
         let chunk = work.chunk(job, model, &mut state)?;
         let decode = plan.into_iter().fold(work.step(job), Step::follow);

@@ -6,10 +6,17 @@ use super::sampling::Sampling;
 use crate::{
     config::Config,
     model::{Cache, Model},
+    nn::Dispatch,
 };
 
 /// Stands for the token of a row whose numbers are no longer finite.
 const NO_TOKEN: i64 = -1;
+
+/// What both functions are traced with.
+pub(super) struct Settings {
+    pub sampling: Sampling,
+    pub dispatch: Dispatch,
+}
 
 /// What sets the rows of a batch apart. Each tensor is `[batch]`.
 #[derive(Tree)]
@@ -39,25 +46,30 @@ impl State {
     pub fn prefill(
         &mut self,
         model: &Model,
-        sampling: Sampling,
+        settings: &Settings,
         ids: Tensor,
         rows: Rows,
         past: Dim,
     ) -> Tensor {
         self.rows = rows;
-        self.advance(model, sampling, ids, past)
+        self.advance(model, settings, ids, past)
     }
 
     /// Reads the latest tokens, which follow `past` others, and chooses the next ones.
-    pub fn decode(&mut self, model: &Model, sampling: Sampling, past: Dim) -> Tensor {
+    pub fn decode(&mut self, model: &Model, settings: &Settings, past: Dim) -> Tensor {
         self.rows.key += 1;
-        self.advance(model, sampling, self.token.unsqueeze(1), past)
+        self.advance(model, settings, self.token.unsqueeze(1), past)
     }
 
-    fn advance(&mut self, model: &Model, sampling: Sampling, ids: Tensor, past: Dim) -> Tensor {
-        let hidden = model.pass(ids).cache(&mut self.cache, past).padding(self.rows.padding).hidden();
+    fn advance(&mut self, model: &Model, settings: &Settings, ids: Tensor, past: Dim) -> Tensor {
+        let hidden = model
+            .pass(ids)
+            .cache(&mut self.cache, past)
+            .padding(self.rows.padding)
+            .dispatch(settings.dispatch.clone())
+            .hidden();
         let last = hidden.narrow(1, ids.dim(1) - 1, 1);
-        self.token = sampling.choose(model.head(last).squeeze(1), self.rows.key);
+        self.token = settings.sampling.choose(model.head(last).squeeze(1), self.rows.key);
         let finite = last.abs().max([1, 2]).lt(f32::INFINITY);
         finite.select(self.token, NO_TOKEN)
     }

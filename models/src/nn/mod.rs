@@ -5,8 +5,10 @@
 
 mod attention;
 mod conv;
+mod dispatch;
 mod dropout;
 mod embedding;
+mod experts;
 mod linear;
 mod lora;
 mod mlp;
@@ -16,11 +18,13 @@ mod rotary;
 pub use self::{
     attention::{Attention, KvCache},
     conv::Conv,
+    dispatch::Dispatch,
     dropout::Dropout,
     embedding::Embedding,
+    experts::Experts,
     linear::Linear,
     lora::Lora,
-    mlp::{Activation, Experts, GatedMlp},
+    mlp::{Activation, GatedMlp},
     norms::{BatchNorm, LayerNorm, RmsNorm},
     rotary::Rotary,
 };

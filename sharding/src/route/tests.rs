@@ -104,10 +104,9 @@ fn the_price_of_a_transfer_counts_its_pieces() {
     for (from, to) in layouts.iter().flat_map(|from| layouts.iter().map(move |to| (from, to))).step_by(7) {
         let transfer = Transfer::between(from, to, &[7i128, 5]);
         let piece = |sender: usize, receiver: usize| {
-            let runs = transfer
-                .piece(&mesh.coords(sender), &mesh.coords(receiver), &mesh)
-                .filter(|_| sender != receiver);
-            runs.map_or(0, |runs| runs.iter().map(|run| run.len as u128).product())
+            let pieces = transfer.pieces(&mesh.coords(sender), &mesh.coords(receiver), &mesh);
+            let sent = pieces.iter().filter(|_| sender != receiver);
+            sent.map(|piece| piece.runs.iter().map(|run| run.len as u128).product::<u128>()).sum()
         };
         let busiest = |load: &dyn Fn(usize, usize) -> u128| {
             let of = |rank| mesh.group(rank, &transfer.axes).into_iter().map(|other| load(rank, other)).sum();

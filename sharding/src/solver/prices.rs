@@ -266,7 +266,11 @@ impl<'a> Prices<'a> {
     /// The charge on a result that is split, as reading it takes a collective. It is too little to pay for
     /// a gather within the step.
     pub fn reading(&self, layout: &Layout) -> Cost {
-        layout.placements().iter().map(|entry| self.costs.links[entry.1].latency / 4).sum()
+        layout
+            .placements()
+            .iter()
+            .map(|entry| self.costs.links[entry.1].reading(self.outline.mesh.sizes()[entry.1]))
+            .sum()
     }
 }
 

@@ -174,7 +174,7 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
         (work, chosen) = (work.with(best.settings), Some(job.with_mesh(&best.mesh)?));
     }
     let job = chosen.as_ref().unwrap_or(job);
-    let plan = work.plan(job, config)?;
+    let (work, plan) = work.settled(job, config)?;
     let trainer = match &latest {
         Some(latest) => {
             let origin = Origin::Checkpoint(&latest.path);

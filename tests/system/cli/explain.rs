@@ -49,7 +49,8 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
     assert!(page.contains("<svg") && page.contains("all-reduce over tp"));
     assert!(["<script", "<link", "src=", "href=", "url("].iter().all(|outside| !page.contains(outside)));
     assert!(
-        output_of(&mut explain(&folder, ["--mesh=dp=2"])).contains("warning: the input model.lm_head.weight")
+        output_of(&mut explain(&folder, ["--mesh=dp=2"]))
+            .contains("warning: the input model.model.embed_tokens.weight")
     );
 }
 

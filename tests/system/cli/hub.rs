@@ -142,7 +142,7 @@ fn oracle_explain_downloads_only_the_config() {
         let mut command =
             super::with(Command::new(crate::support::command_line()), ["explain", "--model", MODEL]);
         hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline);
-        assert!(crate::support::output_of(&mut command).starts_with("mesh tp=1"));
+        assert!(crate::support::output_of(&mut command).contains("\nmesh tp=1\n"));
     }
     assert_eq!(hub.take_downloads(), ["config.json"]);
 }

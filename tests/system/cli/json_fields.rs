@@ -25,7 +25,7 @@ fn outputs() -> HashMap<&'static str, Vec<Value>> {
         run("generate --model . --prompt w1 --max-new-tokens 4 --ignore-eos --json --stats");
     let (steps, _) =
         run("train --model . --data data.jsonl --validation data.jsonl --batch 1 --out run --json");
-    let plans = ["--mesh dp=2,tp=2", "--work train --mesh pp=2,tp=2"]
+    let plans = ["--mesh dp=2,tp=2", "--work train --mesh pp=2,tp=2", "--mesh auto --ranks 2"]
         .map(|flags| run(&format!("explain --model . --batch 2 --json {flags}")).0);
     let texts = [
         ("generate --json", answers),

@@ -9,7 +9,7 @@ use shardstep::{
     models::{Config, Generator},
 };
 
-use crate::support::collectives;
+use crate::support::report;
 
 const LAYERS: usize = 16;
 
@@ -36,10 +36,10 @@ fn decode_plan(mesh: &str, rows: usize, memory_limit: Option<usize>) -> Plan {
 fn given_only_a_limit_the_planner_matches_tensor_parallelism() {
     for (mesh, rows) in [("tp=2", 1), ("tp=8", 1), ("dp=2,tp=4", 8)] {
         let by_hand = decode_plan(mesh, rows, None);
-        for limit in [by_hand.memory(), usize::MAX] {
+        for limit in [by_hand.peak(), usize::MAX] {
             let planned = decode_plan(mesh, rows, Some(limit));
             assert!(
-                planned.memory() <= limit && planned.cost() <= by_hand.cost(),
+                planned.peak() <= limit && planned.cost() <= by_hand.cost(),
                 "{planned}\nagainst\n{by_hand}"
             );
         }
@@ -49,15 +49,19 @@ fn given_only_a_limit_the_planner_matches_tensor_parallelism() {
 #[test]
 fn a_layer_of_llama_1b_costs_two_all_reduces_and_no_weight_moves() {
     for (mesh, prompts) in [("tp=2", 1), ("tp=3", 1), ("tp=8", 1), ("dp=2,tp=2", 4)] {
-        let plan = decode_plan(mesh, prompts, None).to_string();
-        let collectives = collectives(&plan);
-        let listing = format!("on {mesh}:\n{}", collectives.join("\n"));
-        assert!(collectives.iter().all(|line| line.starts_with("all-reduce over tp")), "{listing}");
-        assert!(!plan.contains("moves input"), "{listing}");
+        let listing = decode_plan(mesh, prompts, None);
+        let plan = report(&listing);
+        let [collectives, inputs] = ["collectives", "inputs"].map(|list| plan[list].as_array().unwrap());
+        for own in collectives {
+            assert!(
+                own["kind"] == "all-reduce" && own["axes"] == json!(["tp"]) && own["moves_input"].is_null(),
+                "{listing}"
+            );
+        }
         // The split vocabulary adds one for the embedding, and one for the choice of a token.
         assert_eq!(collectives.len(), 2 * LAYERS + 2, "{listing}");
-        for line in plan.lines().filter(|line| line.starts_with("input") && line.contains("_proj.weight")) {
-            assert!(line.contains("over tp"), "{line}");
+        for input in inputs.iter().filter(|input| input["name"].as_str().unwrap().ends_with("_proj.weight")) {
+            assert!(input["placement"].as_str().unwrap().contains("over tp"), "{input}");
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     support::{Outcome, assert_fails, on, oracle, report},
 };
 
-/// The seconds of one of nccl-tests' collectives along the last axis, whose larger buffer has so many `bytes`.
+/// The seconds of one of nccl-tests' collectives along the axis `x`, whose larger buffer has so many `bytes`.
 fn collective(launch: Launch, op: &str, bytes: usize) -> f64 {
     let plan = launch.plan(|job| {
         let (ranks, op) = (job.axis_size("x").unwrap(), op.to_owned());
@@ -57,7 +57,8 @@ fn oracle_collectives_are_within_a_quarter_of_nccls() {
 #[test]
 fn a_ring_across_hosts_uses_the_adapters_of_its_own_ranks() {
     let time = |mesh| collective(Launch::new(mesh), "all_gather", 1 << 30);
-    let (within, all_adapters, one_adapter) = (time("x=8"), time("x=16"), time("x=16,y=8"));
+    let (within, all_adapters, one_adapter) =
+        (time("x=8"), time("x=16"), collective(Launch::new("x=16").ranks_per_host(1), "all_gather", 1 << 30));
     assert!(
         all_adapters < 1.5 * within && one_adapter > 6.0 * all_adapters,
         "{within} {all_adapters} {one_adapter}"

@@ -104,9 +104,8 @@ fn a_job_that_only_plans_takes_any_mesh_and_sizes_without_a_bound() {
         let mut step = job.step(Mlp::forward).vary("1", 0, &Size::new("rows", ..).hint(8));
         let plan = step.plan(&mlp, &input())?;
         assert!(plan.to_string().contains("size rows: 0 to 65536, priced at 8"), "{plan}");
-        let rates =
-            [0, 1].map(|axis| report(&plan)["mesh"][axis]["bytes_per_second"].as_f64().unwrap().round());
-        assert_eq!(rates, [25e9, 100e9]);
+        let rates = [0, 1].map(|axis| report(&plan)["mesh"][axis]["bytes_per_second"].as_f64().unwrap());
+        assert_eq!(rates.map(|rate| (rate / 1e9).round()), [45.0, 400.0]);
         assert_fails(job.create(Mlp::new).init(0), &["only plans"]);
         assert_fails(step.run(&mlp, &input()), &["holds no data"]);
         assert_fails(job.create(Mlp::new).follow(&plan, "model").shapes(), &["no input `model.up`"]);

@@ -2,9 +2,10 @@
 
 use std::sync::Mutex;
 
+use serde_json::Value;
 use shardstep::{AttentionOptions, DType, Device, Dim, Size, Tensor, Tree, ndarray::Array2, scope};
 
-use crate::support::{assert_fails, collectives, job, on};
+use crate::support::{assert_fails, job, on};
 
 const VOCABULARY: usize = 128_256;
 const WIDTH: usize = 2048;
@@ -82,7 +83,7 @@ fn transformer(mesh: &str, layers: usize, batch: usize, prompt: Option<&Size>) -
         let step = job.step(next_tokens).names(["embedding", "layers", "ids", "past"]);
         let step = prompt.into_iter().fold(step, |step, size| step.vary("ids", 1, size));
         let plan = step.size("past", &Size::new("past", 0..CONTEXT)).plan(&embedding, &mut model, &ids, 0)?;
-        plans.lock().unwrap().push(plan.to_string());
+        plans.lock().unwrap().push(plan.to_json());
         Ok(())
     });
     let mut plans = plans.into_inner().unwrap();
@@ -110,7 +111,17 @@ fn a_tensor_parallel_layer_costs_two_all_reduces() {
         // The logits stay where they are: each rank passes on its best key and position.
         want.push(format!("all-reduce over tp: {} bytes, in choice.argmax", rows * 8));
         let plan = transformer(mesh, layers, batch, prompt);
-        assert_eq!(collectives(&plan), want, "{plan}");
+        let plan: Value = serde_json::from_str(&plan).unwrap();
+        let line = |own: &Value| {
+            let [kind, axis, bytes, scope] = [&own["kind"], &own["axes"][0], &own["bytes"], &own["scope"]]
+                .map(|text| text.as_str().unwrap());
+            format!("{kind} over {axis}: {bytes} bytes, in {scope}")
+        };
+        assert_eq!(
+            Vec::from_iter(plan["collectives"].as_array().unwrap().iter().map(line)),
+            want,
+            "on {mesh}"
+        );
     }
 }
 
@@ -126,16 +137,17 @@ fn the_plan_lists_inputs_collectives_and_outputs() {
     });
     let rival = "(dim 1 over fsdp) (dim 0 over fsdp) -> (pending sum over fsdp)";
     let want = [
+        "fits: a rank needs 88.3 KiB of the 79.2 GiB of the GPU h100",
+        "time 5.3 µs: 25% matmuls, 75% communication",
+        "memory 88.3 KiB a rank: 56.1 KiB of arguments, 32.0 KiB of results, 256 B of scratch",
         "mesh fsdp=2",
         "size rows: 0 to 4096, priced at 4096",
         "input x: f32[rows, 7], dim 0 over fsdp",
         "input weight: f32[7, 4], dim 0 over fsdp",
         &format!("all-gather over fsdp: 64 bytes, at {}:{line}:50, moves input weight", file!()),
-        &format!("  runner-up: {}:{line}:50 as {rival}, 8.5 µs more", file!()),
+        &format!("  runner-up: {}:{line}:50 as {rival}, 5.3 µs more", file!()),
         "output 0: f32[rows, 4], dim 0 over fsdp",
         &format!("kernel 1 x CPU kernel: matmul at {}:{line}:50; the CPU interprets fused loops", file!()),
-        "memory 88.3 KiB a rank: 56.1 KiB of arguments, 32.0 KiB of results, 256 B of scratch",
-        "cost 12.5 µs, of which 10.0 µs in collectives (1)",
     ];
     assert_eq!(plan.lines().collect::<Vec<_>>(), want);
 }

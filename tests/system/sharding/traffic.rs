@@ -1,9 +1,6 @@
 //! Plans along a split dimension move little more than the ranks lack.
 
-use std::{
-    collections::BTreeSet,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::{collections::HashMap, ops::Range};
 
 use fastrand::Rng;
 use serde_json::Value;
@@ -41,7 +38,7 @@ fn updates_rolls_and_strided_gradients_move_their_edges() {
         moved_in_grid(|u| u.update(0, 1, 0.5 * (u.narrow(0, 0, SIDE - 2) + u.narrow(0, 2, SIDE - 2)))),
         2 * ROW
     );
-    assert_eq!(moved_in_grid(|u| u + u.roll(0, 1)), 2 * ROW);
+    assert_eq!(moved_in_grid(|u| u + u.roll(0, 1)), ROW);
     assert_eq!(moved_in_grid(|u| u.slice(0, 0, SIDE, 2).tanh().sum(..).grad(&u)), 0);
     assert_eq!(moved_in_grid(|u| u.pad(0, 1, 1).slice(0, 0, SIDE, 2).tanh().sum(..).grad(&u)), 2 * ROW);
 }
@@ -133,7 +130,7 @@ enum Link {
     Update(usize, usize, usize),
 }
 
-/// Where a row of a chain comes from: its matrix and its position there, and its factor. `None` stands for zeros.
+/// Where a row of a chain comes from: its matrix and its position there, or among those looked up, and its factor. `None` stands for zeros.
 type Row = Option<(usize, usize, f64)>;
 
 #[derive(Clone, Debug)]
@@ -153,10 +150,8 @@ impl Chain {
         let lens = [rng.usize(2..200), rng.usize(2..200)];
         let ids = (rng.usize(..5) == 0)
             .then(|| Vec::from_iter((0..rng.usize(1..lens[0])).map(|_| rng.i64(0..lens[0] as i64))));
-        let firsts =
-            ids.clone().map_or(Vec::from_iter(0..lens[0]), |ids| ids.iter().map(|&id| id as usize).collect());
-        let (mut rows, mut links) =
-            (Vec::from_iter(firsts.into_iter().map(|at| Some((0, at, 1.0)))), Vec::new());
+        let firsts = 0..ids.as_ref().map_or(lens[0], Vec::len);
+        let (mut rows, mut links) = (Vec::from_iter(firsts.map(|at| Some((0, at, 1.0)))), Vec::new());
         let other = |start: usize, len: usize| (start..start + len).map(|at| Some((1, at, 1.0)));
         for _ in 0..rng.usize(1..=5) {
             let len = rows.len();
@@ -206,18 +201,26 @@ impl Chain {
         (1 + 10_000 * matrix + 10 * row + column) as f64
     }
 
-    /// The rows that all `ranks` together lack. Only a run knows where a lookup's rows lie, so each rank may have any.
+    /// The most rows of each matrix that one of the `ranks` lacks or must give, added up. Only a run knows where a lookup's
+    /// rows lie, so any rank may have to give all of them, and gets their ids.
     fn lacking(&self, ranks: usize) -> usize {
-        let owner = |row: usize, len: usize| row / len.div_ceil(ranks);
-        let wanted =
-            self.rows.iter().enumerate().filter_map(|(at, row)| Some((owner(at, self.rows.len()), (*row)?)));
-        let foreign = wanted.filter(|&(rank, (matrix, row, _))| rank != owner(row, self.lens[matrix]));
-        let lookup = self.ids.as_ref().map_or(0, |ids| ids.len().next_multiple_of(ranks) * ranks);
-        BTreeSet::from_iter(foreign.map(|(rank, (matrix, row, _))| (rank, matrix, row))).len() + lookup
+        let lens = [self.ids.as_ref().map_or(self.lens[0], Vec::len), self.lens[1]];
+        let (owner, mut counts) =
+            (|row: usize, len: usize| row / len.div_ceil(ranks), HashMap::<_, usize>::new());
+        for (at, (matrix, row, _)) in self.rows.iter().enumerate().filter_map(|(at, row)| Some((at, (*row)?)))
+        {
+            let ends = [owner(row, lens[matrix]), owner(at, self.rows.len())];
+            for end in ends.into_iter().enumerate().filter(|_| ends[0] != ends[1]) {
+                *counts.entry((matrix, end)).or_default() += 1;
+            }
+        }
+        let most = |matrix: usize| {
+            counts.iter().filter(|(key, _)| key.0 == matrix).map(|(_, &count)| count).max().unwrap_or(0)
+        };
+        most(0) + most(1) + self.ids.as_ref().map_or(0, |ids| ids.len().next_multiple_of(ranks))
     }
 
-    /// Gives the bytes that this rank has sent.
-    fn check(&self, job: &Job) -> Outcome<u64> {
+    fn check(&self, job: &Job) -> Outcome {
         let matrix = |at: usize| {
             Array2::from_shape_fn((self.lens[at], Chain::WIDTH), |(row, column)| {
                 Chain::value(at, row, column)
@@ -227,53 +230,50 @@ impl Chain {
             [(0, "a"), (1, "b")].into_iter().filter(|(_, axis)| job.axis_size(axis).is_some()),
         );
         let (first, other) = (job.array(&matrix(0), &placement[..])?, job.array(&matrix(1), &placement[..])?);
-        let (chain, ids, before) =
-            (self.clone(), Array1::from(self.ids.clone().unwrap_or_default()), job.usage().sent_bytes);
-        let found = job
-            .step(move |first: Tensor, other: Tensor, ids: Tensor| chain.trace(first, other, ids))
-            .run(&first, &other, &ids)?;
-        let sent = job.usage().sent_bytes - before;
+        let (chain, ids) = (self.clone(), Array1::from(self.ids.clone().unwrap_or_default()));
+        let mut step =
+            job.step(move |first: Tensor, other: Tensor, ids: Tensor| chain.trace(first, other, ids));
+        let (plan, before) = (step.plan(&first, &other, &ids)?, job.usage().sent_bytes);
+        let found = step.run(&first, &other, &ids)?;
+        let (planned, sent) = (moved(&report(&plan)), job.usage().sent_bytes - before);
+        let row = Chain::WIDTH / job.axis_size("b").unwrap_or(1) * size_of::<f64>();
+        let needed = (self.lacking(job.axis_size("a").unwrap()) * row) as u64;
+        assert!(
+            sent <= planned && 2 * planned <= 3 * needed,
+            "{sent} of {planned} for {needed}: {:?} {:?}\n{plan}",
+            self.lens,
+            self.links
+        );
+
+        let position = |matrix: usize, row: usize| {
+            self.ids.as_ref().filter(|_| matrix == 0).map_or(row, |ids| ids[row] as usize)
+        };
         let wanted = Array2::from_shape_fn((self.rows.len(), Chain::WIDTH), |(row, column)| {
-            self.rows[row].map_or(0.0, |(matrix, row, factor)| factor * Chain::value(matrix, row, column))
+            self.rows[row].map_or(0.0, |(matrix, row, factor)| {
+                factor * Chain::value(matrix, position(matrix, row), column)
+            })
         });
         assert_eq!(found.gather::<f64>()?, wanted.into_dyn(), "{self:?}");
-        Ok(sent)
+        Ok(())
     }
 }
 
-fn check_chains(device: Device, mesh: &str, ranks: usize, seeds: std::ops::Range<u64>) {
-    let chains = Vec::from_iter(seeds.map(Chain::draw));
-    let sent = Vec::from_iter(chains.iter().map(|_| AtomicU64::new(0)));
-    let run = |job: &Job| {
-        chains.iter().zip(&sent).try_for_each(|(chain, sent)| {
-            chain.check(job).map(|own| _ = sent.fetch_add(own, Ordering::Relaxed))
-        })
-    };
+fn check_chains(device: Device, mesh: &str, seeds: Range<u64>) {
+    let run = |job: &Job| seeds.clone().try_for_each(|seed| Chain::draw(seed).check(job));
     job(device, mesh).links(Links::bytes_only()).run(run).unwrap();
-    for (chain, sent) in chains.iter().zip(sent) {
-        let (sent, needed) =
-            (sent.into_inner(), (chain.lacking(ranks) * Chain::WIDTH * size_of::<f64>()) as u64);
-        assert!(
-            2 * sent <= 3 * needed,
-            "on {mesh}, {sent} bytes for {needed}: {:?} {:?} {:?}",
-            chain.lens,
-            chain.ids,
-            chain.links
-        );
-    }
 }
 
 #[test]
 fn random_chains_send_about_what_the_ranks_lack() {
-    check_chains(Device::Cpu, "a=4", 4, 0..300);
-    check_chains(Device::Cpu, "a=7", 7, 300..400);
-    check_chains(Device::Cpu, "a=3,b=2", 3, 400..500);
+    check_chains(Device::Cpu, "a=4", 0..300);
+    check_chains(Device::Cpu, "a=7", 300..400);
+    check_chains(Device::Cpu, "a=3,b=2", 400..500);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_random_chains_send_about_what_the_ranks_lack() {
-    check_chains(Device::Cuda, "a=3", 3, 0..12);
+    check_chains(Device::Cuda, "a=3", 0..12);
 }
 
 /// With uneven and empty shards, and one program for all lengths and offsets.

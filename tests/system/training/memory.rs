@@ -70,9 +70,9 @@ fn a_limit_recomputes_no_more_than_it_must() {
     let limited = |limit| plan("dp=1", 6, 64, |work| (work.length, work.memory_limit) = (2048, limit));
     let free = limited(Some(usize::MAX));
     let plans = [100, 85, 65]
-        .map(|percent| (free.memory() / 100 + 1) * percent)
+        .map(|percent| free.peak() - free.memory() / 100 * (100 - percent))
         .map(|limit| (limit, limited(Some(limit))));
-    assert!(plans.iter().all(|(limit, plan)| plan.memory() <= *limit));
+    assert!(plans.iter().all(|(limit, plan)| plan.peak() <= *limit));
     let costs = plans.map(|(_, plan)| plan.cost());
     assert!(costs[0] == free.cost() && costs[0] < costs[1] && costs[1] < costs[2], "{costs:?}");
     assert!(costs[2] < free.cost() * 4 / 3, "{costs:?}");

@@ -23,7 +23,7 @@ pub fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Trainin
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let mut work = Training { dtype: DType::BF16, ..training(rows, 256) };
     change(&mut work);
-    Launch::new(mesh).plan(|job| work.plan(job, Config::read(folder.path())?)).unwrap()
+    Launch::new(mesh).plan(|job| Ok(work.clone().settled(job, Config::read(folder.path())?)?.1)).unwrap()
 }
 
 pub fn collectives(plan: &Plan) -> Vec<Value> {
@@ -43,8 +43,8 @@ fn fsdp_gathers_a_weight_in_each_pass_and_scatters_its_gradient() {
     for name in ["0.mlp.up_proj.weight", "1.self_attn.q_proj.weight", "lm_head.weight"] {
         assert_eq!(of_weight(name), [("all-gather", false), ("all-gather", true)], "{name}");
     }
-    // Seven matrices in each layer, the embedding and the head.
-    assert_eq!(all.iter().filter(|one| one["kind"] == "reduce-scatter").count(), 2 * 7 + 2, "{all:#?}");
+    // Seven matrices in each layer, and the head. The rows of the embedding's gradient go to its shards instead.
+    assert_eq!(all.iter().filter(|one| one["kind"] == "reduce-scatter").count(), 2 * 7 + 1, "{all:#?}");
 }
 
 #[test]
@@ -72,15 +72,27 @@ fn the_logits_of_a_split_vocabulary_never_travel() {
 }
 
 #[test]
+fn tp_moves_no_weight_and_dp_reduces_each_gradient_once() {
+    for micro_batches in [3, 4] {
+        let all = collectives(&plan("dp=2,tp=2", 2, 1024, |work| work.micro_batches = micro_batches));
+        assert!(
+            all.iter().all(|one| one["moves_input"].as_str().is_none_or(|path| path.starts_with("batch"))),
+            "{all:#?}"
+        );
+        let along_dp =
+            all.iter().filter(|one| one["axes"] == json!(["dp"]) && one["moved_bytes"].as_u64() > Some(64));
+        // Nine weights in each layer, the embedding, the last norm and the head.
+        assert_eq!(along_dp.map(|one| one["times"].as_u64().unwrap()).sum::<u64>(), 2 * 9 + 3, "{all:#?}");
+    }
+}
+
+#[test]
 fn given_only_a_limit_the_planner_matches_fsdp_with_tensor_parallelism() {
     for (mesh, rows) in [("fsdp=4,tp=2", 32), ("fsdp=2,tp=4", 4), ("fsdp=8,tp=2", 128)] {
         let by_hand = plan(mesh, 2, rows, |_| {});
-        let limit = by_hand.memory();
+        let limit = by_hand.peak();
         let planned = plan(mesh, 2, rows, |work| work.memory_limit = Some(limit));
-        assert!(
-            planned.memory() <= limit && planned.cost() <= by_hand.cost(),
-            "{planned}\nagainst\n{by_hand}"
-        );
+        assert!(planned.peak() <= limit && planned.cost() <= by_hand.cost(), "{planned}\nagainst\n{by_hand}");
     }
 }
 

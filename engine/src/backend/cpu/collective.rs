@@ -1,6 +1,6 @@
 //! Runs a program's collectives on host memory.
 
-use shardstep_collectives::HostGroup;
+use shardstep_collectives::{Collective as Operation, HostGroup};
 use shardstep_launch::Rank;
 use shardstep_sharding::Mesh;
 
@@ -28,7 +28,16 @@ impl HostCollective {
     pub fn run(&self, spans: &[Span], sizes: &[i64]) -> Result<usize> {
         let Collective { input, output, .. } = self.collective;
         let (seat, dtype) = ((self.group.member(), self.group.size()), memory::find(spans, input)?.dtype());
-        let operation = wire::operation(&self.collective, seat, false, &|count| extent(count, sizes))?;
+        let mut operation = wire::operation(&self.collective, seat, false, &|count| extent(count, sizes))?;
+        if let (Some(counts), Operation::AllToAll { send, receive }) =
+            (self.collective.counts, &mut operation)
+        {
+            let mut words = vec![[0; size_of::<usize>()]; 2 * seat.1];
+            memory::find(spans, counts)?.read(words.as_flattened_mut())?;
+            for (piece, word) in send.iter_mut().chain(receive).zip(words) {
+                piece.count = piece.count.min(usize::from_ne_bytes(word));
+            }
+        }
         memory::lend(spans, |mut buffers| {
             let (input, output) = buffers.input_and_output(input, output)?;
             Ok(self.group.run(&operation, dtype.sent(), input, output)?)

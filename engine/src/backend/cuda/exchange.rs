@@ -42,6 +42,7 @@ mod tests {
             input: 0,
             output: 1,
             pieces: Pieces::Pitched { pitch: 100, count },
+            counts: None,
         };
         let counts = |member| match operation(&collective, &Bucket::around(&[5], &[0]), (member, 3)).unwrap()
         {

@@ -291,6 +291,7 @@ impl Sequence {
                     let _span =
                         tracing::debug_span!("collective", rank = self.rank, op = %instruction).entered();
                     let counts = counts.as_ref().map(launch).transpose()?.map(|()| at.counts);
+                    let counts = counts.or(collective.counts.map(|buffer| at.buffers[buffer].address));
                     let buffers = [collective.input, collective.output].map(|buffer| at.buffers[buffer]);
                     Ok(group.enqueue_live(stream, operation, *element, buffers, counts)?)
                 }

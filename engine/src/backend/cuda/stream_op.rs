@@ -113,8 +113,9 @@ pub(super) fn stream_op(
         let (seat, dtype) = ((group.member(), group.size()), program.buffers[collective.input].dtype);
         let operation = exchange::operation(collective, bucket, seat)?;
         let (element, sent_bytes) = (dtype.sent(), wire::sent_bytes(&operation, seat, dtype));
-        let may_follow_data =
-            group.reads_counts() && program.symbols.iter().any(|symbol| symbol.is_from_data);
+        let may_follow_data = group.reads_counts()
+            && collective.counts.is_none()
+            && program.symbols.iter().any(|symbol| symbol.is_from_data);
         let counts = may_follow_data.then(|| wire::counts(collective, seat));
         let counts =
             counts.and_then(|counts| codegen::write_counts(program, index, &counts, pool.kernels.target()));

@@ -75,6 +75,7 @@ fn program() -> Program {
         input: 3,
         output: 4,
         pieces: Pieces::Pitched { pitch: len, count },
+        counts: None,
     });
     let source = Provenance {
         line: Location::caller(),

@@ -31,7 +31,7 @@ impl ShardingPlan {
                 operand,
             ));
         }
-        all.extend(self.own_collective(task));
+        all.extend(self.own_collective(task).or_else(|| self.route(task)));
         for collective in &mut all {
             collective.moved_bytes *= collective.times;
             collective.seconds *= collective.times as f64;
@@ -76,6 +76,27 @@ impl ShardingPlan {
             moved_bytes: once * times as u128,
             seconds: seconds(self.module.target.costs.collective(&axes, Flow::Direct, once)) * times as f64,
             ..self.collective(&step, moved, task, &None)
+        })
+    }
+
+    /// An all-to-all with counts. Its moved bytes are those of the rows that are usually live.
+    fn route(&self, task: &Task) -> Option<CollectiveRow> {
+        let (node, target) = (self.node(task), &self.module.target);
+        let (Goal::Node(_), &Op::Route { axis, usual }) = (task.target, &node.op) else { return None };
+        let (ranks, layout) = (self.module.mesh.sizes()[axis], &task.choice.layout);
+        let bytes = node.shape.iter().product::<Expr>() * node.dtype.bytes();
+        let sent = (bytes.on_first_rank(&self.sizes) as usize / ranks * (ranks - 1)) as f64;
+        let action = Move::AllToAll { join: 0, cut: 0 };
+        let step = ReshardStep { action, axes: [axis][..].into(), from: layout.clone(), to: layout.clone() };
+        Some(CollectiveRow {
+            bytes: self.module.graph.show(&bytes),
+            moved_bytes: (sent * usual.fraction()) as u128,
+            seconds: seconds(target.costs.collective(
+                &[axis],
+                Flow::AllToAll(ranks),
+                (sent * target.carried(usual)) as u128,
+            )),
+            ..self.collective(&step, node, task, &None)
         })
     }
 
@@ -124,8 +145,9 @@ impl ShardingPlan {
         let sender = priced.traffic(mesh).sender;
         let receivers = transfer.partners(sender, mesh).into_iter();
         let pieces =
-            receivers.filter_map(|(_, receiver)| transfer.piece(&mesh.coords(sender), &receiver, mesh));
-        let elements: Expr = pieces.map(|runs| runs.into_iter().map(|run| run.len).product::<Expr>()).sum();
+            receivers.flat_map(|(_, receiver)| transfer.pieces(&mesh.coords(sender), &receiver, mesh));
+        let elements: Expr =
+            pieces.map(|piece| piece.runs.into_iter().map(|run| run.len).product::<Expr>()).sum();
         let moved_bytes = self.cargo(node, &[]).transfer_bytes(&priced);
         CollectiveRow {
             bytes: self.module.graph.show(&(elements * node.dtype.bytes())),

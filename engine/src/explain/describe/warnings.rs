@@ -5,8 +5,12 @@ use std::collections::HashSet;
 use shardstep_sharding::{Layout, Life, ReshardStep};
 
 use crate::{
+    cost::work::is_matmul,
     explain::memory::bytes_text,
-    ir::graph::{Node, locality, op::Op},
+    ir::{
+        graph::{Node, locality, op::Op, scalar::MapOp},
+        provenance::Phase,
+    },
     passes::shard::plan::{Goal, ShardingPlan},
 };
 
@@ -15,7 +19,8 @@ const LARGE_BYTES: usize = 64 << 20;
 impl ShardingPlan {
     /// A line for all such inputs, and one for each source line that makes or gathers such a tensor.
     ///
-    /// One that is as large as an input gets none. It follows from where that lies, as a gradient or a gathered weight does.
+    /// What follows from where an input lies gets none: a tensor as large as one that is whole, a weight that is gathered
+    /// for a matmul, and its gradient.
     pub(super) fn warnings(&self) -> Vec<String> {
         let (mesh, graph) = (&self.module.mesh, &self.module.graph);
         let elements = |node: &Node| {
@@ -38,22 +43,31 @@ impl ShardingPlan {
             .zip(&self.inputs)
             .map(|((node, path), layout)| (&graph.nodes[*node], path, layout));
         let whole = Vec::from_iter(inputs.clone().filter(|(node, _, layout)| is_amiss(node, layout)));
-        let mut warnings = Vec::from_iter(whole.first().map(|(node, path, _)| {
-            let others = if whole.len() > 1 {
-                format!(", as are {} more inputs", whole.len() - 1)
-            } else {
-                String::new()
-            };
-            text(&format!("the input {path}"), node) + &others
-        }));
+        let mut warnings =
+            Vec::from_iter(whole.iter().rev().max_by_key(|(node, ..)| bytes(node)).map(|(node, path, _)| {
+                let others = if whole.len() > 1 {
+                    format!(", as are {} more inputs", whole.len() - 1)
+                } else {
+                    String::new()
+                };
+                text(&format!("the input {path}"), node) + &others
+            }));
 
-        let weights = inputs
-            .zip(&self.module.parameters)
-            .filter(|((node, _, layout), own)| own.is_lent || is_amiss(node, layout));
-        let (weights, mut seen): (HashSet<_>, _) =
-            (weights.map(|((node, ..), _)| elements(node)).collect(), HashSet::new());
-        let mut note = |node: &Node, layout: &Layout, what: &dyn Fn() -> String| {
-            if is_amiss(node, layout) && !weights.contains(&elements(node)) && seen.insert(what()) {
+        let sizes = |are_whole: bool| {
+            let chosen = inputs.clone().filter(|(node, _, layout)| is_amiss(node, layout) == are_whole);
+            HashSet::<usize>::from_iter(chosen.map(|(node, ..)| elements(node)))
+        };
+        let (whole, split, mut seen) = (sizes(true), sizes(false), HashSet::new());
+        let mut note = |node: &Node, layout: &Layout, user: &Node, what: &dyn Fn() -> String| {
+            let is_for_matmul = is_matmul(&user.op)
+                || matches!(user.op, Op::Arrange(_) | Op::Reshape | Op::Like | Op::Map(MapOp::Cast));
+            let is_of_weight =
+                split.contains(&elements(node)) && (is_for_matmul || user.source.phase > Phase::FIRST);
+            if is_amiss(node, layout)
+                && !whole.contains(&elements(node))
+                && !is_of_weight
+                && seen.insert(what())
+            {
                 warnings.push(text(&what(), node));
             }
         };
@@ -62,7 +76,9 @@ impl ShardingPlan {
             let (node, line) = (self.node(task), self.node(task).source.line);
             for (&operand, reshard) in task.operands.iter().zip(&task.choice.operands) {
                 if reshard.steps.iter().any(ReshardStep::travels) {
-                    note(self.node(&self.tasks[operand]), reshard.to(), &|| format!("an operand at {line}"));
+                    note(self.node(&self.tasks[operand]), reshard.to(), node, &|| {
+                        format!("an operand at {line}")
+                    });
                 }
             }
             if let Goal::Node(id) = task.target
@@ -70,7 +86,7 @@ impl ShardingPlan {
                 && !is_local[id]
                 && !matches!(node.op, Op::Input(_))
             {
-                note(node, &task.choice.layout, &|| format!("the tensor made at {line}"));
+                note(node, &task.choice.layout, node, &|| format!("the tensor made at {line}"));
             }
         }
         warnings

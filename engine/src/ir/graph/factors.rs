@@ -1,10 +1,10 @@
 //! The factor rule of each op: which dimensions of its operands and its result go together.
 
-use shardstep_sharding::{Expr, Factor, Pin, Reduction, Rule, Run, Shared, Span};
+use shardstep_sharding::{Excerpt, Expr, Factor, Pin, Reduction, Rule, Shared, Span};
 
 use super::{
     Graph, Node,
-    op::{Attention, Contraction, Grouping, Op, ReduceOp, Shift, Slide},
+    op::{Attention, Contraction, Grouping, Op, ReduceOp, Slide},
     reshape::runs,
 };
 use crate::error::{Error, Result};
@@ -29,7 +29,7 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Reshape => reshape(shapes[0], &node.shape),
         Op::Slice { dim, start, step } => window(shapes[0], node, *dim, start.clone(), *step),
         Op::Pad { dim, before } => window(shapes[0], node, *dim, Expr::default() - before, 1),
-        Op::Shifted(shifts) => shifted(shapes[0], &node.shape, shifts),
+        Op::Shifted(excerpts) => shifted(shapes[0], &node.shape, excerpts),
         Op::Windows(slides) => windows(shapes[0], node, slides),
         Op::Custom(custom) => custom.definition.rule(&shapes)?,
         Op::Foreign(_) => return Err(Error::internal("a kernel stands outside its op")),
@@ -41,7 +41,8 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Reduce { op, dims: reduced } => reduce(*op, reduced, dims),
         Op::Contract(labels) => contract(labels),
         Op::Selection => Rule { operands: vec![vec![None]; 2], ..Rule::elementwise(0, 1) },
-        Op::Grouped(grouping) => grouped(*grouping),
+        Op::Route { .. } => sharing(&[], &shapes, dims),
+        Op::Grouped(grouping, _) => grouped(*grouping),
         Op::Take { dim } => take(*dim, [shapes[0].len(), shapes[1].len(), dims]),
         Op::ScatterAdd { dim } => scatter_add(*dim, shapes[1].len(), dims),
         Op::Attention(options) => attention(options, &shapes),
@@ -89,12 +90,12 @@ fn window(input: &[Expr], node: &Node, dim: usize, origin: Expr, step: usize) ->
     rule
 }
 
-pub(crate) fn shifted(input: &[Expr], result: &[Expr], shifts: &[Shift]) -> Rule {
-    let mut rule = in_place(input);
-    for ((shared, extent), Shift { by, start, end }) in rule.shared.iter_mut().zip(result).zip(shifts) {
-        shared.spans[1] = Span { origin: Expr::default() - by, ..Span::plain(extent.clone()) };
-        rule.only.push(Run { start: start - by, len: (end - start).at_least(0) });
-    }
+fn shifted(input: &[Expr], result: &[Expr], excerpts: &[Excerpt]) -> Rule {
+    let mut rule = Rule { excerpts: excerpts.into(), ..in_place(input) };
+    rule.shared
+        .iter_mut()
+        .zip(result)
+        .for_each(|(shared, extent)| shared.spans[1] = Span::plain(extent.clone()));
     rule
 }
 

@@ -19,6 +19,7 @@ pub(crate) fn find(graph: &Graph) -> Result<Vec<bool>> {
             }
             Op::SetSize(_) if inherits => return Err(misuse(node, "gives a size")),
             Op::Loop(_) if inherits => return Err(misuse(node, "passes the edge of a loop or a branch")),
+            Op::Route { .. } => true,
             Op::Relabel { kind, .. } => matches!(kind, Relabel::ToLocal | Relabel::Collective),
             _ => inherits || uses_coordinates(node),
         });

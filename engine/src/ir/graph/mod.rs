@@ -41,14 +41,15 @@ impl Node {
 
     /// The sizes in its shape and in its op.
     pub fn sizes(&self) -> impl Iterator<Item = &Expr> {
-        let shifts = if let Op::Shifted(shifts) = &self.op { &shifts[..] } else { &[] };
-        self.shape.iter().chain(shifts.iter().flat_map(|shift| [&shift.by, &shift.start, &shift.end])).chain(
-            match &self.op {
-                Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
-                Op::Pad { before, .. } => Some(before),
-                _ => None,
-            },
-        )
+        let excerpts = if let Op::Shifted(excerpts) = &self.op { &excerpts[..] } else { &[] };
+        let moved = excerpts
+            .iter()
+            .flat_map(|own| own.runs.iter().flat_map(|run| [&run.start, &run.len]).chain(&own.by));
+        self.shape.iter().chain(moved).chain(match &self.op {
+            Op::Size(size) | Op::Slice { start: size, .. } | Op::Update { start: size, .. } => Some(size),
+            Op::Pad { before, .. } => Some(before),
+            _ => None,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardstep_sharding::{Expr, Layout, Reduction};
+use shardstep_sharding::{Excerpt, Expr, Layout, Reduction};
 
 use super::{
     custom::Custom,
@@ -111,13 +111,30 @@ pub(crate) struct Ring {
 }
 
 /// A matmul in which the rows `starts[g]..ends[g]` belong to group `g`. Its inputs are two factors, and then those two
-/// `I64` lists. Each group starts where the one before it ends, and together they have all rows.
+/// `I64` lists. Each group starts where the one before it ends. Rows after the last group are left out, and their results
+/// are unspecified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Grouping {
     /// `[rows, k]` by `[groups, k, n]` gives `[rows, n]`.
     OfRows,
     /// `[rows, k]` by `[rows, n]` gives `[groups, k, n]`.
     OfSums,
+}
+
+/// The part of some rows that is usually in use. It only sets prices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Share(u16);
+
+impl Share {
+    pub const ALL: Share = Share(u16::MAX);
+
+    pub fn new(fraction: f64) -> Share {
+        Share((fraction * f64::from(u16::MAX)).round() as u16)
+    }
+
+    pub fn fraction(self) -> f64 {
+        f64::from(self.0) / f64::from(u16::MAX)
+    }
 }
 
 /// How windows slide along one dimension. Tap `k` of window `i` is the input's `i * stride + k * dilation - before`, or
@@ -144,14 +161,6 @@ impl Slide {
     pub fn source(self, window: &Expr, tap: &Expr) -> Expr {
         window * self.stride + tap * self.dilation - self.before
     }
-}
-
-/// How far [`Op::Shifted`] moves one dimension, and which positions of the result matter.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Shift {
-    pub by: Expr,
-    pub start: Expr,
-    pub end: Expr,
 }
 
 /// What a node of the traced graph does. The node holds the result's shape and type.
@@ -182,8 +191,8 @@ pub(crate) enum Op {
         dim: usize,
         before: Expr,
     },
-    /// Position `i` of each dimension is the input's `i - by`. Outside the box of the shifts, the result is unspecified.
-    Shifted(Vec<Shift>),
+    /// Boxes of the input, each in another place. They do not overlap there, and all else is unspecified.
+    Shifted(Vec<Excerpt>),
     /// The input, backwards along `dim`.
     Flip {
         dim: usize,
@@ -206,7 +215,7 @@ pub(crate) enum Op {
     },
     /// The operands have one type, not `Bool`. Half floats accumulate in `f32`, and the result has either type.
     Contract(Contraction),
-    Grouped(Grouping),
+    Grouped(Grouping, Share),
     /// The input, a 0-d `I64`. From here on, this size has that value, or the nearest in its range.
     /// It runs even if nothing uses its result.
     SetSize(usize),
@@ -254,6 +263,12 @@ pub(crate) enum Op {
         from: Layout,
         to: Layout,
         kind: Relabel,
+    },
+    /// An all-to-all of local pieces `[ranks, rows, ..]`, of which only the first elements travel, and the others are
+    /// unspecified. The second input, of `I64`, has their counts: for each receiver, and then for each sender.
+    Route {
+        axis: usize,
+        usual: Share,
     },
     Custom(Arc<Custom<Op>>),
     /// It works on shards, and so stands only within the function of a `Custom`.

@@ -6,7 +6,7 @@ use super::{strided::Strided, tiled::TiledMatmul};
 use crate::{
     dtype::DType,
     ir::{
-        graph::scalar::MapOp,
+        graph::{op::Share, scalar::MapOp},
         kernel::{Axis, Def, Nest, Value},
         local::index_along,
     },
@@ -40,6 +40,8 @@ pub(crate) struct Groups {
     pub steps: [usize; 3],
     pub starts: Strided,
     pub ends: Strided,
+    /// How much of that dimension they usually cover.
+    pub usual: Share,
     /// A load slot that looks up the rows of the left operand, if there is one.
     pub slots: Vec<Nest>,
 }
@@ -54,6 +56,11 @@ impl Groups {
 impl Matmul {
     pub fn new(shape: Vec<Expr>, summed: usize, [lhs, rhs, out]: [Strided; 3]) -> Self {
         Matmul { shape, summed, lhs, rhs, out, bias: None, addend: None, groups: None }
+    }
+
+    /// The part of its work that is usually done.
+    pub fn usual_share(&self) -> f64 {
+        self.groups.as_ref().map_or(1.0, |groups| groups.usual.fraction())
     }
 
     /// All that it reads.

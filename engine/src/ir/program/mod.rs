@@ -195,6 +195,8 @@ pub(crate) struct Collective {
     pub input: BufferId,
     pub output: BufferId,
     pub pieces: Pieces,
+    /// Those of [`Pieces::Counted`].
+    pub counts: Option<BufferId>,
 }
 
 /// Fills `output` with what `callback` makes of `input`. Both hold a tensor of `shape`.

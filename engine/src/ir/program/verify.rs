@@ -216,7 +216,7 @@ impl<'a> State<'a> {
         let holds =
             |len: usize, parcels: &[Parcel]| parcels.iter().all(|parcel| parcel.offset + parcel.room <= len);
         let holds_pieces = match &collective.pieces {
-            Pieces::Pitched { pitch, .. } => {
+            Pieces::Pitched { pitch, .. } | Pieces::Counted { pitch, .. } => {
                 [input.len, output.len].iter().all(|len| len.is_multiple_of(*pitch))
             }
             Pieces::Listed { send, receive } => holds(input.len, send) && holds(output.len, receive),

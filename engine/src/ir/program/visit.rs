@@ -2,7 +2,9 @@
 
 use shardstep_sharding::{Expr, Role};
 
-use super::{Action, Attend, Groups, Matmul, Program, Strided, control::Control, tiled::MOST_SKINNY_ROWS};
+use super::{
+    Action, Attend, Collective, Groups, Matmul, Program, Strided, control::Control, tiled::MOST_SKINNY_ROWS,
+};
 use crate::dtype::DType;
 use crate::ir::{
     kernel::{Access, Axis, BufferId, Def, Kernel, MOST_VECTORS, Nest, Value},
@@ -212,7 +214,7 @@ impl Action {
                     _ => sum,
                 })
             }
-            Action::Matmul(matmul) => matmul.shape.iter().map(size).product(),
+            Action::Matmul(matmul) => matmul.shape.iter().map(size).product::<f64>() * matmul.usual_share(),
             Action::Attend(attend) => {
                 let scores: f64 =
                     attend.batch.iter().chain([&attend.queries, &attend.keys]).map(size).product();
@@ -254,7 +256,9 @@ impl Action {
                 tensors.chain(&a.operands).chain(&a.cover).map(|tensor| tensor.buffer).collect()
             }
             Action::ScanScatter(scan) => of(&[Some(&scan.input), scan.scatter.as_ref().map(|s| &s.index)]),
-            Action::Collective(collective) => vec![collective.input],
+            Action::Collective(collective) => {
+                [collective.input].into_iter().chain(collective.counts).collect()
+            }
             Action::Host(call) => vec![call.input],
             Action::Foreign(call) => call.operands.iter().map(|tensor| tensor.buffer).collect(),
             Action::Control(control) => control.reads(),
@@ -292,7 +296,9 @@ impl Action {
                 scan.scatter.iter_mut().map(|s| &mut s.index).chain([&mut scan.input]).collect()
             }
             Action::Foreign(call) => call.operands.iter_mut().collect(),
-            Action::Collective(collective) => return vec![&mut collective.input],
+            Action::Collective(Collective { input, counts, .. }) => {
+                return [input].into_iter().chain(counts).collect();
+            }
             Action::Host(call) => return vec![&mut call.input],
             Action::Control(control) => return control.reads_mut(),
         };
@@ -385,7 +391,7 @@ impl Action {
                 )
             }
             Action::Collective(collective) => match &mut collective.pieces {
-                Pieces::Pitched { count, .. } => (vec![count], Vec::new()),
+                Pieces::Pitched { count, .. } | Pieces::Counted { count, .. } => (vec![count], Vec::new()),
                 Pieces::Listed { send, receive } => {
                     (send.iter_mut().chain(receive).map(|p| &mut p.count).collect(), Vec::new())
                 }

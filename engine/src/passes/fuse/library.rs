@@ -14,7 +14,7 @@ use crate::{
     ir::{
         dag::NodeId,
         foreign::{Foreign, ForeignShard},
-        graph::op::{Attention, Contraction, Grouping},
+        graph::op::{Attention, Contraction, Grouping, Share},
         local::{Exchange, LocalOp, storage, volume},
         program::{
             Action, Attend, Buffer, Collective, FlashPass, ForeignCall, Groups, HostCall, Indices, Matmul,
@@ -35,7 +35,7 @@ impl Fuser<'_> {
         let node = &self.nodes[id];
         Ok(vec![match &node.op {
             LocalOp::Contract(labels) if self.traits[id].origin.is_none() => self.matmul(id, labels)?,
-            LocalOp::Grouped(grouping) => self.grouped(id, *grouping)?,
+            &LocalOp::Grouped(grouping, usual) => self.grouped(id, grouping, usual)?,
             &LocalOp::SetSize(symbol) => Action::SetSize(SetSize {
                 symbol,
                 input: self.strided(node.inputs[0])?,
@@ -113,7 +113,7 @@ impl Fuser<'_> {
         Ok(Action::Matmul(matmul))
     }
 
-    fn grouped(&mut self, id: NodeId, grouping: Grouping) -> Result<Action> {
+    fn grouped(&mut self, id: NodeId, grouping: Grouping, usual: Share) -> Result<Action> {
         const GROUP: usize = 3;
         let (nodes, inputs) = (self.nodes, &self.nodes[id].inputs);
         // The labels are rows, columns and depth.
@@ -134,7 +134,7 @@ impl Fuser<'_> {
         };
         let (lhs, rhs, out) = (spread(0, inputs[0])?, spread(1, inputs[1])?, spread(2, id)?);
         let (count, starts, ends) = (shape.remove(GROUP), self.strided(inputs[2])?, self.strided(inputs[3])?);
-        let groups = Some(Box::new(Groups { dim, count, steps, starts, ends, slots: Vec::new() }));
+        let groups = Some(Box::new(Groups { dim, count, steps, starts, ends, usual, slots: Vec::new() }));
         Ok(Action::Matmul(Matmul { groups, ..Matmul::new(shape, 1, [lhs, rhs, out]) }))
     }
 
@@ -239,6 +239,12 @@ impl Fuser<'_> {
     fn collective(&mut self, id: NodeId, exchange: &Exchange) -> Result<Action> {
         let Exchange { pattern, axes, pieces } = exchange.clone();
         let input = self.strided(self.nodes[id].inputs[0])?.buffer;
-        Ok(Action::Collective(Collective { pattern, axes, input, output: self.buffer(id), pieces }))
+        let counts = self.nodes[id]
+            .inputs
+            .get(1)
+            .map(|&counts| self.strided(counts))
+            .transpose()?
+            .map(|counts| counts.buffer);
+        Ok(Action::Collective(Collective { pattern, axes, input, output: self.buffer(id), pieces, counts }))
     }
 }

@@ -64,7 +64,14 @@ pub(super) fn stands_apart(op: &LocalOp) -> bool {
     use LocalOp::{Attention, Contract, Exchange, Foreign, Grouped, Host, Loop, Outlined};
     matches!(
         op,
-        Contract(_) | Grouped(_) | Attention(..) | Exchange(_) | Foreign(_) | Host(_) | Loop(_) | Outlined(_)
+        Contract(_)
+            | Grouped(..)
+            | Attention(..)
+            | Exchange(_)
+            | Foreign(_)
+            | Host(_)
+            | Loop(_)
+            | Outlined(_)
     )
 }
 

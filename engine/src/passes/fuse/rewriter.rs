@@ -31,8 +31,8 @@ const LEAST_ALIGNED_VOLUME: usize = 1 << 27;
 /// The inputs that a node needs in row-major order.
 pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
     match node.op {
-        LocalOp::Exchange(_) | LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. } => 0..1,
-        LocalOp::Outlined(_) | LocalOp::Foreign(_) => 0..node.inputs.len(),
+        LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. } => 0..1,
+        LocalOp::Exchange(_) | LocalOp::Outlined(_) | LocalOp::Foreign(_) => 0..node.inputs.len(),
         _ => 0..0,
     }
 }
@@ -116,7 +116,7 @@ impl Rewriter {
         let strided = match node.op {
             LocalOp::ScatterAdd { .. } => 1..3,
             LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
-            LocalOp::Contract(_) | LocalOp::Grouped(_) | LocalOp::Attention(..) | LocalOp::SetSize(_) => {
+            LocalOp::Contract(_) | LocalOp::Grouped(..) | LocalOp::Attention(..) | LocalOp::SetSize(_) => {
                 0..node.inputs.len()
             }
             _ => 0..0,

@@ -5,7 +5,6 @@ mod edges;
 pub(crate) mod forward;
 mod phases;
 pub(crate) mod pipeline;
-mod prefix;
 pub(crate) mod ragged;
 mod recompute;
 #[cfg(test)]

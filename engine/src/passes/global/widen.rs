@@ -12,7 +12,7 @@ use crate::{
 /// `None` if the graph has no such matmul.
 pub(super) fn widen_matmuls(graph: &Graph) -> Option<Graph> {
     let is_narrow =
-        |node: &Node| node.dtype == DType::F16 && matches!(node.op, Op::Contract(_) | Op::Grouped(_));
+        |node: &Node| node.dtype == DType::F16 && matches!(node.op, Op::Contract(_) | Op::Grouped(..));
     graph.nodes.iter().any(is_narrow).then(|| {
         graph.rewritten(|new, id| {
             let (node, copy) = (&graph.nodes[id], new.copy(&graph.nodes[id]));

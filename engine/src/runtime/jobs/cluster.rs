@@ -26,13 +26,14 @@ pub(super) struct Cluster {
     /// This rank's own.
     processor: Processor,
     uses_nccl: bool,
+    peer_memory: bool,
 }
 
 impl Cluster {
     /// Hosts that do not exist.
-    pub fn imagined(machine: Machine, links: Links, per_host: usize) -> Self {
+    pub fn imagined(machine: Machine, links: Links, per_host: usize, peer_memory: bool) -> Self {
         let processor = Processor::Gpu(GpuSpec::new(machine.capability, machine.multiprocessors));
-        Cluster { machine, links, hosts: [].into(), per_host, processor, uses_nccl: true }
+        Cluster { machine, links, hosts: [].into(), per_host, processor, uses_nccl: true, peer_memory }
     }
 
     /// Those of a running job, which are priced as the `named` GPU if there is one. All ranks call this together.
@@ -47,11 +48,14 @@ impl Cluster {
             hosts,
             processor,
             uses_nccl: ranks.gpu().is_some() && !ranks.shares_context(),
+            peer_memory: ranks.options().peer_memory,
         })
     }
 
     pub fn target(&self, mesh: &Mesh) -> Result<Target> {
-        let link = |axis: usize| self.machine.link(mesh.sizes()[axis], self.ranks_on_a_host(mesh, axis));
+        let link = |axis: usize| {
+            self.machine.link(mesh.sizes()[axis], self.ranks_on_a_host(mesh, axis), self.per_host)
+        };
         let communicators = mesh.sizes().iter().filter(|&&size| size > 1 && self.uses_nccl).count();
         Ok(Target {
             machine: self.machine,
@@ -61,6 +65,7 @@ impl Cluster {
                 Processor::Gpu(_) => self.machine.runtime_bytes(communicators),
             },
             loses_nan: self.uses_nccl,
+            reads_counts: !self.uses_nccl || (self.peer_memory && mesh.ranks() <= self.per_host),
             processor: self.processor,
         })
     }

@@ -131,7 +131,11 @@ impl Launch {
             return Err(Error::new("a host needs at least one rank"));
         }
         let machine = self.machine()?.unwrap_or(Machine::H100);
-        Job::planning(&Cluster::imagined(machine, self.links.clone(), per_host), &mesh, work)
+        Job::planning(
+            &Cluster::imagined(machine, self.links.clone(), per_host, self.options.peer_memory),
+            &mesh,
+            work,
+        )
     }
 
     /// Runs `work` on every rank, and returns the value of this process's lowest rank.

@@ -209,7 +209,7 @@ impl<T> Variants<T> {
 
     fn trace(&self, signature: &Signature, function: Function<T>) -> Result<(Traced, T)> {
         let _span = tracing::info_span!("trace", rank = self.pool.rank(), step = self.number).entered();
-        trace::trace(&self.pool, signature, function)
+        trace::trace(&self.pool, signature, &self.declared.options, function)
     }
 
     /// Adds a variant, and gives its position. Ranks that have agreed on every call have the same variants,

@@ -74,6 +74,14 @@ impl Plan {
         self
     }
 
+    /// Has the verdict compare the peak with this `limit`, and not with the GPU's memory.
+    #[must_use]
+    pub fn within(mut self, limit: usize) -> Self {
+        self.report.memory.limit = Some(limit);
+        self.report.make_room(0);
+        self
+    }
+
     /// Adds the summary of an `other` step on the same arguments. The two share their scratch space, so the memory
     /// becomes that of both.
     #[must_use]

@@ -131,6 +131,14 @@ impl<P: Params, R: Output> Step<P, R> {
         self
     }
 
+    /// Has each argument that is split over the mesh axis named `axis` stay so in all that is computed from it, as
+    /// [`Tensor::keep_sharded`] does. For weights this is tensor parallelism: they are never gathered, however large the batch.
+    #[must_use]
+    pub fn keep_sharded(mut self, axis: &str) -> Self {
+        self.variants.declare().options.kept_axes.push(axis.into());
+        self
+    }
+
     /// Saves only what goes into each [`scope`](crate::scope) that matches `pattern`, and computes the rest again
     /// in the backward pass. `*` matches any text, and the pattern must match something.
     #[must_use]

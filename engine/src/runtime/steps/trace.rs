@@ -34,11 +34,13 @@ pub(super) struct Outcome<T> {
 pub(crate) fn trace<T>(
     pool: &Pool,
     signature: &Signature,
+    options: &Options,
     function: impl FnOnce(Inputs) -> Result<Outcome<T>>,
 ) -> Result<(Traced, T)> {
     let mut tree = None;
     let mut traced = trace_graph(|declare| {
         declare.mesh(&pool.mesh);
+        options.pipeline.iter().for_each(|pipeline| declare.stages_along(&pipeline.axis));
         let symbols = signature.symbols.iter().map(|symbol| declare.symbol(symbol.clone()));
         let symbols = symbols.collect::<Result<Vec<_>>>()?;
         let tensors = signature

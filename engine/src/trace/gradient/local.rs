@@ -91,11 +91,19 @@ pub(super) fn pull_back(
 
 /// `layout`, with a sum pending on each of the `chosen` axes that it replicates on.
 fn summing(layout: &Layout, sizes: &[usize], chosen: impl Fn(usize) -> bool) -> Layout {
-    let axes =
-        (0..sizes.len()).filter(|&axis| chosen(axis) && layout.placement(axis) == Placement::Replicate);
+    let axes = (0..sizes.len())
+        .filter(|&axis| sizes[axis] > 1 && chosen(axis) && layout.placement(axis) == Placement::Replicate);
     axes.fold(layout.clone(), |layout, axis| layout.with(axis, Placement::Partial(Reduction::Sum)))
 }
 
+/// Those of the ranks that run an op together, which in a pipeline are those of one stage.
 fn sizes() -> Result<Vec<usize>> {
-    with(|tracer| Ok(tracer.mesh.sizes().to_vec()))
+    with(|tracer| {
+        Ok(tracer
+            .stage_axis
+            .iter()
+            .fold(tracer.mesh.clone(), |mesh, &axis| mesh.without(axis))
+            .sizes()
+            .to_vec())
+    })
 }

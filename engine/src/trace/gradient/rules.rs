@@ -92,13 +92,15 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
             0 => contraction((g, out), (inputs[1], rhs), lhs)?,
             _ => contraction((inputs[0], lhs), (g, out), rhs)?,
         },
-        Op::Grouped(grouping) => {
+        Op::Grouped(grouping, usual) => {
             let (other, [starts, ends]) = (inputs[1 - at], [inputs[2], inputs[3]]);
             match (grouping, at) {
-                (Grouping::OfRows, 0) => grouped(grouping, [g, other.transpose(1, 2), starts, ends]),
-                (Grouping::OfRows, _) => grouped(Grouping::OfSums, [other, g, starts, ends]),
-                (Grouping::OfSums, 0) => grouped(Grouping::OfRows, [other, g.transpose(1, 2), starts, ends]),
-                (Grouping::OfSums, _) => grouped(Grouping::OfRows, [other, g, starts, ends]),
+                (Grouping::OfRows, 0) => grouped(grouping, [g, other.transpose(1, 2), starts, ends], usual),
+                (Grouping::OfRows, _) => grouped(Grouping::OfSums, [other, g, starts, ends], usual),
+                (Grouping::OfSums, 0) => {
+                    grouped(Grouping::OfRows, [other, g.transpose(1, 2), starts, ends], usual)
+                }
+                (Grouping::OfSums, _) => grouped(Grouping::OfRows, [other, g, starts, ends], usual),
             }?
         }
         Op::Flip { dim } => g.flip(dim as isize),
@@ -134,6 +136,7 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
         | Op::Projection(_)
         | Op::SendRecv { .. }
         | Op::Sort
+        | Op::Route { .. }
         | Op::Shifted(_)
         | Op::Foreign(_)
         | Op::Custom(_) => {

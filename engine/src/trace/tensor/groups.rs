@@ -4,9 +4,10 @@ use super::{elementwise::numeric, operand::common_type, reduce::Keep};
 use crate::{
     dtype::DType,
     error::Result,
-    ir::graph::op::{Grouping, Op},
+    ir::graph::op::{Grouping, Op, Share},
     trace::{
         build::{node, op, show_shape},
+        dim::Dim,
         handle::Tensor,
         record::{record, scope},
     },
@@ -26,6 +27,8 @@ pub struct Groups {
     places: Tensor,
     starts: Tensor,
     ends: Tensor,
+    /// If rows after the last group are left out, the share of all that usually is not.
+    usual: Option<Share>,
 }
 
 impl Groups {
@@ -37,6 +40,16 @@ impl Groups {
     /// The place of each row: `sorted.take(0, groups.places())` is in the old order again.
     pub fn places(&self) -> Tensor {
         self.places
+    }
+
+    /// Just the first `count` groups, in the first `rows` places, which must be enough for those. Later rows are not multiplied,
+    /// and give zeros. Plans are priced as if the groups filled the `usual` share of those places.
+    #[track_caller]
+    pub fn first(&self, count: usize, rows: impl Into<Dim>, usual: f64) -> Groups {
+        let (order, ends) = (self.order.narrow(0, 0, rows), self.ends.narrow(0, 0, count));
+        let [starts, ends] =
+            [self.starts.narrow(0, 0, count), ends].map(|edges| edges.checked_count(order.dim(0)));
+        Groups { order, places: self.places, starts, ends, usual: Some(Share::new(usual)) }
     }
 
     /// How many rows each group has.
@@ -71,6 +84,7 @@ impl Tensor {
             places: failed,
             starts: failed,
             ends: failed,
+            usual: None,
         })
     }
 
@@ -88,18 +102,37 @@ impl Tensor {
             let needed = [groups.ends.locate(0)?.1, depth.clone(), columns.clone()];
             ensure!(theirs == needed, "the matrices must have the shape {}", show_shape(&needed));
             let dtype = numeric(common_type(&[self, matrices])?)?;
-            grouped(Grouping::OfRows, [self.cast(dtype), matrices.cast(dtype), groups.starts, groups.ends])
+            let product = |rows: Tensor, usual| {
+                grouped(
+                    Grouping::OfRows,
+                    [rows.cast(dtype), matrices.cast(dtype), groups.starts, groups.ends],
+                    usual,
+                )
+            };
+            let Some(usual) = groups.usual else { return product(self, Share::ALL) };
+            let is_in_a_group = Tensor::arange(self.dim(0)).unsqueeze(1).lt(groups.ends.max(..));
+            let rows = self.derived(self, move |gradient| is_in_a_group.select(gradient, 0))?;
+            Ok(is_in_a_group.select(product(rows, usual)?, 0))
         })
+    }
+
+    /// These integers. One that is not from 0 to `most` fails the call, as an index out of range.
+    pub(super) fn checked_count(self, most: Dim) -> Tensor {
+        Tensor::arange(most + 1).take(0, self)
     }
 }
 
 /// The primitive.
-pub(crate) fn grouped(grouping: Grouping, inputs @ [a, b, starts, _]: [Tensor; 4]) -> Result<Tensor> {
+pub(crate) fn grouped(
+    grouping: Grouping,
+    inputs @ [a, b, starts, _]: [Tensor; 4],
+    usual: Share,
+) -> Result<Tensor> {
     let shape = match grouping {
         Grouping::OfRows => vec![a.locate(0)?.1, b.locate(2)?.1],
         Grouping::OfSums => vec![starts.locate(0)?.1, a.locate(1)?.1, b.locate(1)?.1],
     };
-    node(Op::Grouped(grouping), &inputs, shape, a.element()?)
+    node(Op::Grouped(grouping, usual), &inputs, shape, a.element()?)
 }
 
 /// Two launches, however many groups there are.
@@ -108,7 +141,7 @@ fn by_comparing(keys: Tensor, groups: usize) -> Groups {
     let ranks = keys * FEW_KEYS + rows;
     let places = ranks.lt(ranks.unsqueeze(1)).sum(1);
     let order = places.eq(rows.unsqueeze(1)).select(rows, 0).sum(1);
-    Groups { order, places, starts: keys.lt(all).sum(1), ends: keys.le(all).sum(1) }
+    Groups { order, places, starts: keys.lt(all).sum(1), ends: keys.le(all).sum(1), usual: None }
 }
 
 /// A row follows the earlier groups, its group's rows in earlier runs, and those before it in its own run.
@@ -125,5 +158,5 @@ fn by_counting(keys: Tensor, groups: usize) -> Result<Groups> {
     let table = before.reshape([runs.dim(0) * groups]);
     let places = table.take(0, keys * runs.dim(0) + rows / RUN) + within.first(keys.locate(0)?.1)?;
     let order = Tensor::zeros([keys.dim(0)], DType::I64).index_add(0, places, rows);
-    Ok(Groups { order, places, starts: (ends - sizes).squeeze(1), ends: ends.squeeze(1) })
+    Ok(Groups { order, places, starts: (ends - sizes).squeeze(1), ends: ends.squeeze(1), usual: None })
 }

@@ -4,9 +4,12 @@ use shardstep_sharding::{Cut, Expr, Layout, Mesh, Placement as OnAxis, Role};
 
 use crate::{
     error::{Error, Result},
-    ir::graph::op::{Op, Relabel},
+    ir::{
+        graph::op::{Op, Relabel, Share},
+        local::volume,
+    },
     trace::{
-        build::{op, show_shape, show_size},
+        build::{node, op, show_shape, show_size},
         dim::{Dim, Shape},
         handle::Tensor,
         placement::{Placement, Reduce},
@@ -104,6 +107,49 @@ impl Tensor {
     #[track_caller]
     pub fn all_to_all(self, join: isize, cut: isize, axis: &str) -> Tensor {
         op("all_to_all", &[self], || self.joined(join, axis)?.chunk(cut, axis))
+    }
+
+    /// An all-to-all of as many rows as the data says. Of these local pieces `[ranks, rows, ..]`, the first `sent[r]` rows of
+    /// piece `r` go to rank `r` along `axis`. Piece `r` of the result has the `received[r]` rows from there, and then zeros.
+    ///
+    /// The counts stay on the device, and those of both ends must agree. Plans are priced as if the `usual` share of
+    /// the rows were sent. NCCL cannot read the counts, and carries all.
+    #[track_caller]
+    pub fn all_to_all_rows(self, [sent, received]: [Tensor; 2], usual: f64, axis: &str) -> Tensor {
+        op("all_to_all_rows", &[self, sent, received], || {
+            let (mesh, shape) = (mesh()?, self.extents()?);
+            let axis = mesh.axis(axis).map_err(Error::new)?;
+            let ranks = [Expr::from(mesh.sizes()[axis])];
+            let is_alike = |rows: &Expr| !uses_coordinate(rows, axis);
+            ensure!(
+                shape.len() >= 2
+                    && shape[..1] == ranks
+                    && is_alike(&shape[1])
+                    && shape[2..].iter().all(|len| len.known().is_some()),
+                "it needs a piece for each of {} ranks, with equally many rows of a fixed shape",
+                mesh.sizes()[axis]
+            );
+            ensure!(
+                sent.extents()? == ranks && received.extents()? == ranks,
+                "both counts need the shape {}",
+                show_shape(&ranks)
+            );
+            self.routed(
+                [sent, received].map(|counts| counts.checked_count(self.dim(1))),
+                axis,
+                Share::new(usual),
+            )
+        })
+    }
+
+    fn routed(self, [sent, received]: [Tensor; 2], axis: usize, usual: Share) -> Result<Tensor> {
+        let shape = self.extents()?;
+        let counts = Tensor::cat([sent, received], 0) * volume(&shape[2..]);
+        let sources = (0..shape.len()).map(|dim| (dim == 0).then_some(0)).collect();
+        let is_live = self.positions(1)?.lt(received.arrange(sources, shape.clone())?);
+        let pieces =
+            is_live.select(node(Op::Route { axis, usual }, &[self, counts], shape, self.element()?)?, false);
+        pieces.marked(&[self], move |gradient| Ok(vec![gradient.routed([received, sent], axis, usual)?]))
     }
 
     fn pin(self, axis: &str, dim: Option<usize>, lasts: bool) -> Result<Tensor> {

@@ -121,7 +121,10 @@ fn oracle_a_config_is_enough_to_learn_from_and_to_explain() {
     let mut explain =
         with(Command::new(command_line()), ["explain", "--work", "train", "--ranks", "2", "--model"]);
     let plan = output_of(explain.arg(model.path()));
-    assert!(plan.contains("reduce-scatter over fsdp") && plan.contains("state.optimizer.second"), "{plan}");
+    assert!(
+        plan.contains("reduce-scatter over fsdp") && plan.contains("input state.optimizer.steps"),
+        "{plan}"
+    );
 }
 
 #[test]

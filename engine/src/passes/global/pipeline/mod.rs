@@ -97,6 +97,7 @@ fn placed_stages(module: &Module, axis: usize) -> Result<Vec<Option<usize>>, Str
     let user = graph.nodes.iter().find(|node| match &node.op {
         Op::Place { axis: name, .. } => *name == module.mesh.names()[axis],
         Op::Relabel { from, to, .. } if is_named(from) || is_named(to) => true,
+        &Op::Route { axis: own, .. } => own == axis,
         _ => node.sizes().any(|size| size.uses(|var| coordinate == (*var).into())),
     });
     if let Some(node) = user {

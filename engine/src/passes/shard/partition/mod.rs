@@ -117,7 +117,7 @@ fn order(plan: &ShardingPlan, lead: usize) -> Vec<(usize, Option<usize>)> {
         work.extend(moves.map(|at| ((early, false), position, Some(at))));
         work.push((if is_early[position] { (early, false) } else { (position, true) }, position, None));
         match op {
-            Some(Op::Contract(_) | Op::Grouped(_)) => matmuls.push(position),
+            Some(Op::Contract(_) | Op::Grouped(..)) => matmuls.push(position),
             Some(Op::SetSize(_) | Op::Selection | Op::Loop(LoopEdge::Pause)) => earliest = position + 1,
             _ => {}
         }

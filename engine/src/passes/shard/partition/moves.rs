@@ -1,6 +1,6 @@
 //! Slices, pads, windows and reshapes, whose shards may need elements from other ranks.
 
-use shardstep_sharding::{Choice, Expr, Layout, Side, Span, Transfer};
+use shardstep_sharding::{Choice, Excerpt, Expr, Layout, Run, Side, Span, Transfer};
 
 use super::{builder::Builder, ops::Shard};
 use crate::{
@@ -50,8 +50,35 @@ impl Builder<'_> {
         self.zeros_outside(values, dim, start, &input.shape[dim])
     }
 
+    pub(super) fn excerpts(
+        &mut self,
+        node: &Node,
+        choice: &Choice,
+        input: &Shard,
+        mut excerpts: Vec<Excerpt>,
+    ) -> NodeId {
+        if excerpts.len() == 1 || choice.transfer.is_some() {
+            return self.shifted(node, choice, input, &excerpts[0].by);
+        }
+        let firsts = input.layout.offsets(input.shape, self.mesh);
+        for excerpt in &mut excerpts {
+            excerpt.runs.iter_mut().zip(&firsts).for_each(|(run, first)| run.start = &run.start - first);
+        }
+        self.copied_into_place(input.local, excerpts, choice.layout.local_shape(&node.shape, self.mesh))
+    }
+
+    fn copied_into_place(&mut self, input: NodeId, excerpts: Vec<Excerpt>, shape: Vec<Expr>) -> NodeId {
+        let side = |shape: &[Expr]| Side {
+            layout: Layout::default(),
+            spans: shape.iter().cloned().map(Span::plain).collect(),
+        };
+        let transfer =
+            Transfer { from: side(&self.nodes[input].shape), to: side(&shape), axes: Vec::new(), excerpts };
+        self.transfer(input, &transfer, shape)
+    }
+
     /// The input, moved `by` so much in each dimension. Where it has no element, the result is unspecified.
-    pub(super) fn shifted(&mut self, node: &Node, choice: &Choice, input: &Shard, by: &[Expr]) -> NodeId {
+    fn shifted(&mut self, node: &Node, choice: &Choice, input: &Shard, by: &[Expr]) -> NodeId {
         let (shape, own) =
             (choice.layout.local_shape(&node.shape, self.mesh), self.nodes[input.local].shape.clone());
         let moves = |dim: usize| by[dim].known() != Some(0) || own[dim] != shape[dim];
@@ -67,11 +94,8 @@ impl Builder<'_> {
             }
             // An input that may be empty has no edge to repeat, so it is copied into place.
             None => {
-                let spans = |shape: &[Expr]| shape.iter().cloned().map(Span::plain).collect();
-                let side = |shape| Side { layout: Layout::default(), spans: spans(shape) };
-                let (mut from, to) = (side(&own), side(&shape));
-                from.spans.iter_mut().zip(by).for_each(|(span, by)| span.origin = by.clone());
-                self.transfer(input.local, &Transfer::new(from, to, |_| true), shape.clone())
+                let runs = own.iter().map(|len| Run { start: 0.into(), len: len.clone() }).collect();
+                self.copied_into_place(input.local, vec![Excerpt { runs, by: by.into() }], shape)
             }
         }
     }

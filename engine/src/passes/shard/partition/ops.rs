@@ -11,10 +11,10 @@ use crate::{
         foreign::Foreign,
         graph::{
             Node,
-            op::{Grouping, Op, ReduceOp},
+            op::{Grouping, Op, ReduceOp, Share},
             scalar::MapOp,
         },
-        local::{LocalOp, Window, position, widened_from},
+        local::{Exchange, LocalOp, Pattern, Pieces, Window, live_span, position, volume, widened_from},
     },
 };
 
@@ -67,14 +67,7 @@ impl Builder<'_> {
                 return Ok(self.slice(node, choice, &operands[0], (dim, &start, step)));
             }
             Op::Pad { dim, before } => return Ok(self.pad(node, choice, &operands[0], dim, &before)),
-            Op::Shifted(shifts) => {
-                return Ok(self.shifted(
-                    node,
-                    choice,
-                    &operands[0],
-                    &Vec::from_iter(shifts.into_iter().map(|shift| shift.by)),
-                ));
-            }
+            Op::Shifted(excerpts) => return Ok(self.excerpts(node, choice, &operands[0], excerpts)),
             Op::Flip { dim } => {
                 let mut index = position(&shape);
                 index[dim] = &shape[dim] - 1 - &index[dim];
@@ -86,10 +79,22 @@ impl Builder<'_> {
             Op::Update { dim, start } => LocalOp::Update { dim, start },
             Op::Reduce { op, dims } => LocalOp::Reduce { op, dims },
             Op::Contract(labels) => LocalOp::Contract(labels),
-            Op::Grouped(Grouping::OfRows) if operands[2].layout.axes(0).next().is_some() => {
-                return Ok(self.own_groups(operands, shape, node.dtype));
+            Op::Grouped(grouping, usual) => {
+                let ranks = self.mesh.group_size(&Vec::from_iter(operands[2].layout.axes(0)));
+                let op = LocalOp::Grouped(grouping, Share::new(usual.fraction() / ranks as f64));
+                if grouping == Grouping::OfRows && ranks > 1 {
+                    return Ok(self.own_groups(op, operands, shape, node.dtype));
+                }
+                op
             }
-            Op::Grouped(grouping) => LocalOp::Grouped(grouping),
+            Op::Route { axis, usual } => {
+                let pieces = Pieces::Counted {
+                    pitch: volume(&shape[1..]),
+                    count: live_span(&shape[1..], &shape[1..]),
+                    usual,
+                };
+                LocalOp::Exchange(Exchange { pattern: Pattern::AllToAll, axes: vec![axis], pieces })
+            }
             Op::Selection => return Ok(self.selection(node, layout, operands)),
             Op::SetSize(symbol) => LocalOp::SetSize(symbol),
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
@@ -103,20 +108,20 @@ impl Builder<'_> {
             Op::Loop(edge) => LocalOp::Loop(edge),
         };
         let is_whole_matmul =
-            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(_)) && layout.partial().is_none();
+            matches!(op, LocalOp::Contract(_) | LocalOp::Grouped(..)) && layout.partial().is_none();
         let dtype = if is_whole_matmul { self.nodes[inputs[0]].dtype } else { node.dtype };
         let result = self.push(op, &inputs, shape, dtype);
         Ok(if dtype == node.dtype { result } else { self.map(MapOp::Cast, &[result], node.dtype) })
     }
 
     /// The matmuls of the rows in this rank's groups, and zeros for the others.
-    fn own_groups(&mut self, operands: &[Shard], shape: Vec<Expr>, dtype: DType) -> NodeId {
+    fn own_groups(&mut self, op: LocalOp, operands: &[Shard], shape: Vec<Expr>, dtype: DType) -> NodeId {
         let inputs: Vec<_> = operands.iter().map(|operand| operand.local).collect();
         let [start, end] = [(ReduceOp::Min, inputs[2]), (ReduceOp::Max, inputs[3])].map(|(op, list)| {
             let edge = self.push(LocalOp::Reduce { op, dims: vec![0] }, &[list], Vec::new(), DType::I64);
             self.view(edge, shape.clone(), |_| Vec::new())
         });
-        let matmuls = self.push(LocalOp::Grouped(Grouping::OfRows), &inputs, shape.clone(), dtype);
+        let matmuls = self.push(op, &inputs, shape.clone(), dtype);
         let row = self.push(LocalOp::Index(position(&shape).swap_remove(0)), &[], shape, DType::I64);
         let sides =
             [self.map(MapOp::Le, &[start, row], DType::Bool), self.map(MapOp::Lt, &[row, end], DType::Bool)];

@@ -62,7 +62,7 @@ impl Builder<'_> {
             spans: shape.iter().cloned().map(Span::plain).collect(),
         };
         let (from, to) = (side(&with_len(input.shape, len * ranks)), side(input.shape));
-        self.transfer(pairs, &Transfer { from, to, axes: rising(&axes), only: Vec::new() }, own)
+        self.transfer(pairs, &Transfer { from, to, axes: rising(&axes), excerpts: Vec::new() }, own)
     }
 
     fn sort_shard(&mut self, pairs: NodeId) -> NodeId {

@@ -2,7 +2,9 @@
 //!
 //! Each rank has other neighbours, so this part of a rank graph is written for given coordinates, as a ring is.
 
-use shardstep_sharding::{Expr, Run, Runs, Traffic, Transfer};
+use std::cmp::Reverse;
+
+use shardstep_sharding::{Expr, Piece, Run, Traffic, Transfer};
 
 use super::builder::Builder;
 use crate::{
@@ -23,28 +25,27 @@ const MOST_BOXES: usize = 4;
 /// A node that holds a box of a shard, and where that box starts within the shard.
 type Part = (NodeId, Vec<Expr>);
 
-/// Boxes that lie one after another in a buffer.
+/// Boxes that lie one after another in a buffer. Those of one member are one parcel.
 #[derive(Default)]
 struct Packing {
     parcels: Vec<Parcel>,
-    boxes: Vec<Runs>,
+    /// Each with its offset.
+    boxes: Vec<(Piece, usize)>,
     len: usize,
 }
 
 impl Packing {
-    fn add(&mut self, member: usize, runs: Runs) {
-        let extents = lens(&runs);
-        let room = volume(&extents);
-        if room > 0 {
-            self.parcels.push(Parcel {
-                member,
-                offset: self.len,
-                room,
-                count: live_span(&extents, &extents),
-            });
-            self.boxes.push(runs);
-            self.len += room;
+    fn add(&mut self, member: usize, pieces: Vec<Piece>) {
+        let (offset, mut count) = (self.len, None);
+        for piece in pieces {
+            let (extents, start) = (lens(&piece.runs), self.len);
+            if volume(&extents) > 0 {
+                (self.len, count) =
+                    (start + volume(&extents), Some(live_span(&extents, &extents) + (start - offset)));
+                self.boxes.push((piece, start));
+            }
         }
+        self.parcels.extend(count.map(|count| Parcel { member, offset, room: self.len - offset, count }));
     }
 }
 
@@ -65,6 +66,7 @@ impl Builder<'_> {
         let (sources, mut parts) = self.parts(input, transfer);
         let room = |part: &Part| volume(&self.nodes[part.0].shape);
         parts.retain(|part| room(part) > 0);
+        parts.sort_by_key(|part| Reverse(room(part)));
         let is_fixed =
             |part: &Part| self.nodes[part.0].shape.iter().chain(&part.1).all(|size| size.known().is_some());
         if !(1..=MOST_BOXES).contains(&parts.len())
@@ -95,29 +97,25 @@ impl Builder<'_> {
         all.unwrap_or(input)
     }
 
-    /// What the parts of this rank's new box are views of, and those parts, beginning with the one that it keeps.
+    /// What the parts of this rank's new box are views of, and those parts.
     fn parts(&mut self, input: NodeId, transfer: &Transfer) -> (Vec<NodeId>, Vec<Part>) {
         let (mesh, own) = (self.mesh, self.mesh.coords(self.rank));
         let (mut sends, mut receives) = (Packing::default(), Packing::default());
         for (member, other) in transfer.partners(self.rank, mesh) {
-            transfer.piece(&own, &other, mesh).into_iter().for_each(|runs| sends.add(member, runs));
-            transfer.piece(&other, &own, mesh).into_iter().for_each(|runs| receives.add(member, runs));
+            sends.add(member, transfer.pieces(&own, &other, mesh));
+            receives.add(member, transfer.pieces(&other, &own, mesh));
         }
-        let [has, needs] =
-            [&transfer.from, &transfer.to].map(|side| side.held(&own, mesh).unwrap_or_default());
-        let starts =
-            |runs: &[Run]| runs.iter().zip(&needs).map(|(run, own)| &run.start - &own.start).collect();
-        let (mut sources, mut parts) = (vec![input], Vec::new());
-        if let Some(kept) = transfer.piece(&own, &own, mesh) {
-            parts.push((self.box_of(input, &has, &kept), starts(&kept)));
-        }
+        let (has, mut sources) = (transfer.from.held(&own, mesh).unwrap_or_default(), vec![input]);
+        let kept = transfer.pieces(&own, &own, mesh).into_iter();
+        let mut parts =
+            Vec::from_iter(kept.map(|Piece { runs, starts }| (self.box_of(input, &has, &runs), starts)));
         if !transfer.axes.is_empty() {
             let received = self.swap(input, &has, transfer, &sends, &receives);
             sources.push(received);
-            for (parcel, runs) in receives.parcels.iter().zip(&receives.boxes) {
-                let strides = storage(&lens(runs)).0;
-                let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + parcel.offset];
-                parts.push((self.view(received, lens(runs), at), starts(runs)));
+            for (Piece { runs, starts }, offset) in receives.boxes {
+                let strides = storage(&lens(&runs)).0;
+                let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + offset];
+                parts.push((self.view(received, lens(&runs), at), starts));
             }
         }
         (sources, parts)
@@ -148,8 +146,8 @@ impl Builder<'_> {
         let Traffic { sent, received, .. } =
             transfer.evaluate(&|expr| expr.on_first_rank(self.sizes)).traffic(self.mesh);
         let mut parts = vec![self.nothing_of(input)];
-        for (parcel, runs) in sends.parcels.iter().zip(&sends.boxes) {
-            let spot = Spot { offset: parcel.offset.into(), strides: storage(&lens(runs)).0 };
+        for (Piece { runs, .. }, offset) in &sends.boxes {
+            let spot = Spot { offset: (*offset).into(), strides: storage(&lens(runs)).0 };
             parts.push((self.box_of(input, has, runs), spot));
         }
         let packed = self.assemble(parts, vec![sends.len.max(sent as usize).into()]);

@@ -46,7 +46,7 @@ pub(super) fn defer_reductions(module: &Module, values: &mut [Value]) -> Result<
                 values[id].origin = Origin::at(layout.clone());
             }
         }
-        terms.into_iter().for_each(|term| widen_parts(graph, graph.nodes[term].inputs[0], values));
+        terms.into_iter().for_each(|term| cast_parts(graph, graph.nodes[term].inputs[0], values));
     }
     Ok(is_sum)
 }
@@ -100,18 +100,17 @@ fn sums_of_gradients(graph: &Graph) -> Vec<Vec<NodeId>> {
     sums.into_iter().flatten().map(|(_, members)| members).filter(is_closed).collect()
 }
 
-/// Lets the sum stay pending where the gradient `id` is widened from `bf16`, which is exact.
-fn widen_parts(graph: &Graph, id: NodeId, values: &mut [Value]) {
-    let node = &graph.nodes[id];
+/// Lets the sum stay pending through the casts that lead to the gradient `id`. Parts are then rounded to `bf16` one by one,
+/// as those of a matmul are.
+fn cast_parts(graph: &Graph, id: NodeId, values: &mut [Value]) {
+    let (node, is_wide) =
+        (&graph.nodes[id], |id: NodeId| matches!(graph.nodes[id].dtype, DType::BF16 | DType::F32));
     match (&node.op, &mut values[id].origin) {
-        (Op::Map(MapOp::Cast), Origin::Computed(rules))
-            if (graph.nodes[node.inputs[0]].dtype, node.dtype) == (DType::BF16, DType::F32) =>
-        {
+        (Op::Map(MapOp::Cast), Origin::Computed(rules)) if is_wide(id) && is_wide(node.inputs[0]) => {
             rules[0].linear = vec![Linear { operands: vec![0], over: &[Reduction::Sum] }];
         }
-        (Op::Arrange(_) | Op::Reshape | Op::Map(MapOp::Add), _) => {
-            node.inputs.iter().for_each(|&input| widen_parts(graph, input, values))
-        }
-        _ => {}
+        (Op::Arrange(_) | Op::Reshape | Op::Map(MapOp::Add), _) => {}
+        _ => return,
     }
+    node.inputs.iter().for_each(|&input| cast_parts(graph, input, values));
 }

@@ -3,6 +3,7 @@
 use shardstep_sharding::{Factor, Layout, Mesh, Origin, Pin, Placement, Rule, Value};
 
 use crate::{
+    error::{Error, Result},
     ir::{
         dag::NodeId,
         graph::{Graph, Node, op::Op},
@@ -10,18 +11,33 @@ use crate::{
         loops::LoopEdge,
         provenance::Phase,
     },
-    passes::inherited::{split_results, splits},
+    passes::{
+        inherited::{split_results, splits},
+        module::Module,
+    },
 };
 
 /// Pins every op to the splits that reach it from a `keep_sharded`. There is one of `values` for each node.
 ///
 /// A lookup's indices and the rows that are added to a table bind only what follows, as it may be far cheaper to bring them
 /// to the table than the table to them. Gives the splits of each node's result.
-pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value]) -> Vec<Layout> {
+pub(super) fn pin_lasting_splits(module: &Module, values: &mut [Value]) -> Result<Vec<Layout>> {
+    let (graph, mesh) = (&*module.graph, &module.mesh);
+    let kept = module
+        .options
+        .kept_axes
+        .iter()
+        .map(|name| mesh.axis(name).map_err(Error::new))
+        .collect::<Result<Vec<_>>>()?;
     let mut lasting = vec![Layout::default(); graph.nodes.len()];
     for (id, (node, value)) in graph.nodes.iter().zip(values).enumerate() {
-        if let Op::Loop(LoopEdge::Exit { .. }) = node.op {
-            lasting[id] = lasting[node.inputs[0]].clone();
+        match node.op {
+            Op::Loop(LoopEdge::Exit { .. }) => lasting[id] = lasting[node.inputs[0]].clone(),
+            Op::Input(input) => {
+                lasting[id] = module.parameters[input].layout.only(|axis| kept.contains(&axis))
+            }
+            Op::Like => lasting[id] = lasting[node.inputs[1]].clone(),
+            _ => {}
         }
         let Origin::Computed(rules) = &mut value.origin else { continue };
         let (rule, operands) = (&mut rules[0], Vec::from_iter(node.inputs.iter().map(|&id| &lasting[id])));
@@ -45,7 +61,7 @@ pub(super) fn pin_lasting_splits(graph: &Graph, mesh: &Mesh, values: &mut [Value
         splits.retain(|&(axis, _)| rule.pins.iter().all(|pin| pin.axis != axis));
         rule.pins.splice(..0, splits.into_iter().map(|(axis, factor)| Pin { axis, factor: Some(factor) }));
     }
-    lasting
+    Ok(lasting)
 }
 
 /// Pins elementwise ops that follow a backward pass, such as an optimizer's, to where all their operands must lie.
@@ -125,7 +141,7 @@ fn works_along(graph: &Graph, node: &Node, rule: &Rule, factor: usize) -> bool {
         }
         Op::Take { .. } => is_reduced && volume(&node.shape) <= volume(&graph.nodes[node.inputs[0]].shape),
         Op::Slice { dim, .. } | Op::Pad { dim, .. } => factor == dim,
-        Op::Shifted(_) => rule.shared[factor].spans[0] != rule.shared[factor].spans[1],
+        Op::Shifted(_) => rule.shifts(factor) || rule.shared[factor].spans[0] != rule.shared[factor].spans[1],
         Op::Windows(ref slides) => (1..=slides.len()).contains(&factor),
         Op::Sort => rule.sorted == Some(factor),
         _ => false,

@@ -43,7 +43,7 @@ pub(super) fn linearity(graph: &Graph, node: &Node, keeps_pending: bool) -> Vec<
         Op::Map(MapOp::Max) | Op::Reduce { op: ReduceOp::Max, .. } => jointly(MAX),
         Op::Map(MapOp::Min) | Op::Reduce { op: ReduceOp::Min, .. } => jointly(MIN),
         Op::Reduce { op: ReduceOp::Sum, .. } => jointly(SUM),
-        Op::Map(MapOp::Mul) | Op::Contract(_) | Op::Grouped(_) if is_exact || keeps_pending => {
+        Op::Map(MapOp::Mul) | Op::Contract(_) | Op::Grouped(..) if is_exact || keeps_pending => {
             vec![linear(&[0], SUM), linear(&[1], SUM)]
         }
         Op::Map(MapOp::Mul) => {

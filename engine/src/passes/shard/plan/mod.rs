@@ -95,7 +95,7 @@ impl Planner {
             values.push(value(graph, node, origin, operands.to_vec(), life));
         }
         mark_saved(graph, &mut values);
-        let lasting = inherit::pin_lasting_splits(graph, &module.mesh, &mut values);
+        let lasting = inherit::pin_lasting_splits(module, &mut values)?;
         let sums = accumulate::defer_reductions(module, &mut values)?;
         inherit::pin_updates(graph, &module.mesh, &sums, &mut values);
         if module.target.costs.links.iter().any(|link| link.latency > 0) {

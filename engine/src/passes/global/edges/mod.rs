@@ -3,20 +3,18 @@
 //! Op by op, each of those cuts its result into equal chunks again, or needs the dimension whole. Here a chain of them becomes a choice,
 //! by position, among the tensors that it begins with, each of which is [shifted](Op::Shifted) straight to its place.
 
-use shardstep_sharding::{Expr, Layout, Mesh, Side, Transfer};
+mod prefix;
+mod source;
 
-use super::prefix;
+use shardstep_sharding::{Expr, Layout, Mesh, Side, Span, Transfer};
+
+use self::source::{Frame, Source};
 use crate::{
-    dtype::DType,
     error::Result,
     ir::{
         dag::NodeId,
-        graph::{
-            Graph, Node, factors,
-            op::{Op, Shift},
-            rewrite::Rewrite,
-            scalar::MapOp,
-        },
+        graph::{Graph, Node, op::Op, rewrite::Rewrite},
+        local::volume,
         size::{Symbol, is_from_data},
     },
     passes::{inherited::likely_layouts, module::Module},
@@ -33,12 +31,15 @@ pub(super) fn move_only_edges(module: &Module) -> Result<Option<Graph>> {
     if module.mesh.ranks() == 1 || !graph.nodes.iter().any(|node| along(node).is_some()) {
         return Ok(None);
     }
-    let mut readers = vec![0; graph.nodes.len()];
-    let read = graph.nodes.iter().flat_map(|node| node.inputs.iter().copied());
-    read.chain(graph.outputs.iter().map(|output| output.node)).for_each(|id| readers[id] += 1);
     let usual = |symbol: &Symbol| symbol.hint.unwrap_or(symbol.range().end());
     let sizes = graph.symbols.iter().map(usual).collect();
-    let chains = Chains { graph, mesh: &module.mesh, layouts: likely_layouts(module)?, readers, sizes };
+    let chains = Chains {
+        graph,
+        mesh: &module.mesh,
+        layouts: likely_layouts(module)?,
+        is_reread: reread(graph),
+        sizes,
+    };
     if !(0..graph.nodes.len()).any(|id| chains.ranks_along(id) > 1) {
         return Ok(None);
     }
@@ -49,6 +50,27 @@ pub(super) fn move_only_edges(module: &Module) -> Result<Option<Graph>> {
         rewritten.unwrap_or_else(|| new.copy(&graph.nodes[id]))
     });
     Ok(is_changed.then_some(new))
+}
+
+/// For each node, whether several ops read it, other than slices that share it out among them.
+fn reread(graph: &Graph) -> Vec<bool> {
+    let (mut readers, mut read) = (vec![0; graph.nodes.len()], vec![0usize; graph.nodes.len()]);
+    let of_nodes = graph.nodes.iter().flat_map(|node| {
+        node.inputs.iter().map(move |&input| {
+            (input, if matches!(node.op, Op::Slice { .. }) { node } else { &graph.nodes[input] })
+        })
+    });
+    for (id, part) in
+        of_nodes.chain(graph.outputs.iter().map(|output| (output.node, &graph.nodes[output.node])))
+    {
+        (readers[id], read[id]) = (readers[id] + 1, read[id].saturating_add(volume(&part.shape)));
+    }
+    graph
+        .nodes
+        .iter()
+        .enumerate()
+        .map(|(id, node)| readers[id] > 1 && read[id] > volume(&node.shape))
+        .collect()
 }
 
 /// The dimension that an op of a chain, a flip or a running sum works along.
@@ -62,52 +84,11 @@ fn along(node: &Node) -> Option<usize> {
     }
 }
 
-/// Where a node's elements are wanted: in a tensor of `shape`.
-#[derive(Clone)]
-struct Frame {
-    shape: Vec<Expr>,
-    shifts: Vec<Shift>,
-}
-
-impl Frame {
-    fn of(shape: &[Expr]) -> Frame {
-        let whole = |extent: &Expr| Shift { by: 0.into(), start: 0.into(), end: extent.clone() };
-        Frame { shape: shape.into(), shifts: shape.iter().map(whole).collect() }
-    }
-
-    /// That of a part whose first element lies `at` this position of `dim`, and which counts from `start` to below `end`.
-    fn part(&self, dim: usize, at: &Expr, [start, end]: [&Expr; 2]) -> Frame {
-        let (mut part, own) = (self.clone(), &self.shifts[dim]);
-        let (start, end) = (own.start.at_least(start + &own.by), own.end.at_most(end + &own.by));
-        part.shifts[dim] = Shift { by: &own.by + at, start, end };
-        part
-    }
-
-    fn is_empty(&self) -> bool {
-        self.shifts.iter().any(|shift| (&shift.end - &shift.start).range().1 <= 0)
-    }
-
-    fn leaves_in_place(&self, node: &Node) -> bool {
-        self.shape == node.shape && self.shifts.iter().all(|shift| shift.by.known() == Some(0))
-    }
-}
-
-/// A way to get a node's elements into a frame.
-enum Source {
-    /// The node is made where it lies, and then shifted.
-    Node(NodeId, Frame),
-    Zeros,
-    /// The op of this node, an elementwise one or a broadcast, on operands that are in place.
-    Op(NodeId, Vec<Expr>, Vec<Source>),
-    /// Along this dimension, each part with the position at which it ends.
-    Parts(usize, Vec<(Source, Expr)>),
-}
-
 struct Chains<'a> {
     graph: &'a Graph,
     mesh: &'a Mesh,
     layouts: Vec<Layout>,
-    readers: Vec<usize>,
+    is_reread: Vec<bool>,
     /// The usual value of each size.
     sizes: Vec<usize>,
 }
@@ -117,7 +98,7 @@ struct Chains<'a> {
 struct Reach {
     root: NodeId,
     depth: usize,
-    /// Whether it has passed a node that has other readers. Only views may then be repeated.
+    /// Whether it has passed a node that is read again elsewhere. Only views may then be repeated.
     is_shared: bool,
 }
 
@@ -149,7 +130,7 @@ impl Chains<'_> {
                 let last = &covered[dim] - (step - 1);
                 let frame = Frame::of(&covered).part(dim, &(Expr::default() - start), [&0.into(), &last]);
                 let source = Some(self.best(node.inputs[0], frame, reach).0).filter(is_link)?;
-                let inputs = vec![self.emit(new, &source, node, &covered)];
+                let inputs = vec![source.emit(self.graph, new, node, &covered)];
                 Some(new.push(Node { op: Op::Slice { dim, start: 0.into(), step }, inputs, ..node.clone() }))
             }
             op => {
@@ -161,7 +142,7 @@ impl Chains<'_> {
                     (Op::Slice { .. } | Op::Pad { .. }, source) => !is_link(source),
                     _ => false,
                 };
-                (!is_plain).then(|| self.emit(new, &source, node, &node.shape))
+                (!is_plain).then(|| source.emit(self.graph, new, node, &node.shape))
             }
         }
     }
@@ -169,12 +150,13 @@ impl Chains<'_> {
     /// The source of a node for `frame` that moves least, and how many elements that is.
     fn best(&self, id: NodeId, frame: Frame, reach: Reach) -> (Source, u128) {
         let (node, root) = (&self.graph.nodes[id], &self.graph.nodes[reach.root]);
-        if frame.leaves_in_place(node) {
+        // What the chain overwrites need not be fetched, so a node is looked through even where it stays.
+        if frame.leaves_in_place(node) && !frame.is_fixed() {
             return (Source::Node(id, frame), 0);
         }
         let is_view = matches!(node.op, Op::Slice { .. } | Op::Pad { .. } | Op::Const(_) | Op::Arrange(_));
         let reach =
-            Reach { depth: reach.depth + 1, is_shared: reach.is_shared || self.readers[id] > 1, ..reach };
+            Reach { depth: reach.depth + 1, is_shared: reach.is_shared || self.is_reread[id], ..reach };
         let is_near =
             (node.source.within, node.source.phase) == (root.source.within, root.source.phase) || is_view;
         let is_open = reach.depth <= MOST_DEPTH
@@ -200,9 +182,7 @@ impl Chains<'_> {
         let of_operand = |&operand: &NodeId| {
             let node = &self.graph.nodes[operand];
             match node.op {
-                _ if reach.depth > MOST_DEPTH || self.readers[operand] > 1 || !self.has_given_sizes(node) => {
-                    0
-                }
+                _ if reach.depth > MOST_DEPTH || self.is_reread[operand] || !self.has_given_sizes(node) => 0,
                 Op::Map(_) => self.made_in_place(operand, reach),
                 _ => self.through(operand, &Frame::of(&node.shape), reach).map_or(0, |through| through.1),
             }
@@ -274,58 +254,11 @@ impl Chains<'_> {
 
     /// The most elements that a rank sends or receives if a node is shifted into `frame`.
     fn lacking(&self, id: NodeId, frame: &Frame) -> u128 {
-        let rule = factors::shifted(&self.graph.nodes[id].shape, &frame.shape, &frame.shifts);
-        let spans = |side: usize| rule.shared.iter().map(|shared| shared.spans[side].clone()).collect();
-        let [from, to] = [0, 1].map(|side| Side { layout: self.layouts[id].completed(), spans: spans(side) });
-        let transfer = Transfer { only: rule.only, ..Transfer::new(from, to, |_| false) };
+        let spans = |shape: &[Expr]| shape.iter().cloned().map(Span::plain).collect();
+        let [from, to] = [&self.graph.nodes[id].shape, &frame.shape]
+            .map(|shape| Side { layout: self.layouts[id].completed(), spans: spans(shape) });
+        let transfer = Transfer { excerpts: vec![frame.excerpt()], ..Transfer::new(from, to, |_| false) };
         let traffic = transfer.evaluate(&|size| size.on_first_rank(&self.sizes)).traffic(self.mesh);
         traffic.sent.max(traffic.received)
-    }
-
-    /// Adds the nodes of `source`, which gives a tensor of `shape` and of the type of `like`, at the line of that.
-    fn emit(&self, new: &mut Rewrite, source: &Source, like: &Node, shape: &[Expr]) -> NodeId {
-        let node =
-            |op, inputs, dtype| Node { op, inputs, shape: shape.into(), dtype, source: like.source.clone() };
-        match source {
-            Source::Zeros => new.push(node(Op::zeros(like.dtype), Vec::new(), like.dtype)),
-            Source::Node(id, frame) if frame.leaves_in_place(&self.graph.nodes[*id]) => new.moved[*id],
-            Source::Node(id, frame) => {
-                new.push(node(Op::Shifted(frame.shifts.clone()), vec![new.moved[*id]], like.dtype))
-            }
-            Source::Op(id, of_operands, operands) => {
-                let old = &self.graph.nodes[*id];
-                let operand = |(source, &input): (&Source, &NodeId)| {
-                    let like = Node { dtype: self.graph.nodes[input].dtype, ..like.clone() };
-                    self.emit(new, source, &like, of_operands)
-                };
-                let inputs = operands.iter().zip(&old.inputs).map(operand).collect();
-                new.push(node(old.op.clone(), inputs, old.dtype))
-            }
-            Source::Parts(dim, parts) => {
-                let all = new.push(Node {
-                    shape: vec![shape[*dim].clone()],
-                    ..node(Op::Iota, Vec::new(), DType::I64)
-                });
-                let positions = new.derive(
-                    all,
-                    Op::Arrange((0..shape.len()).map(|d| (d == *dim).then_some(0)).collect()),
-                    shape.into(),
-                );
-                let mut later = None;
-                for (part, end) in parts.iter().rev() {
-                    let own = self.emit(new, part, like, shape);
-                    later = Some(later.map_or(own, |later| {
-                        let end = new.push(Node {
-                            shape: Vec::new(),
-                            ..node(Op::Size(end.clone()), Vec::new(), DType::I64)
-                        });
-                        let ends = new.derive(end, Op::Arrange(vec![None; shape.len()]), shape.into());
-                        let is_own = new.push(node(Op::Map(MapOp::Lt), vec![positions, ends], DType::Bool));
-                        new.push(node(Op::Map(MapOp::Select), vec![is_own, own, later], like.dtype))
-                    }));
-                }
-                later.unwrap_or(positions)
-            }
-        }
     }
 }
