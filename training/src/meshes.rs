@@ -1,6 +1,6 @@
 //! The meshes and the savings with which a model may be trained, and a rough guess of how each would do.
 
-use std::{fmt, time::Duration};
+use std::{array, fmt, time::Duration};
 
 use shardstep::{Array, Candidate, DType, Data, Job};
 use shardstep_models::models::{Config, Model};
@@ -13,13 +13,17 @@ use crate::{
 /// The axes that talk most come last, where their ranks share a host.
 const AXES: [&str; 6] = ["pp", "dp", "fsdp", "ep", "cp", "tp"];
 const MOST_TENSOR_RANKS: usize = 64;
+const MOST_ADVISED_RANKS: usize = 16_384;
 const LEAST_CONTEXT_TOKENS: usize = 128;
+const SAMPLE_LAYERS: [usize; 2] = [4, 8];
 /// In a batch of this many tokens, the time and the memory of the weights no longer count.
 const MANY_TOKENS: usize = 1 << 21;
 /// Casting the weights and adding up their gradients takes as long as the work on so many tokens.
 const FIXED_TOKENS: f64 = 600.0;
 /// Starting a layer's kernels takes about this long, however little they do.
 const LAYER_SECONDS: f64 = 120e-6;
+/// A layer's norms and sums take this long for each byte of the residual stream, which `tp` does not split.
+const RESIDUAL_BYTE_SECONDS: f64 = 13e-12;
 
 /// The settings of a step that save memory, and are chosen with its mesh.
 #[derive(Clone, Copy, Debug)]
@@ -86,7 +90,19 @@ impl Training {
         Training { micro_batches, recompute, memory_limit: None, ..self.clone() }
     }
 
+    /// All of these grow evenly with the layers, so two shallow models tell them.
     fn needs(&self, job: &Job, config: Config) -> Result<Needs> {
+        let [few, more] = SAMPLE_LAYERS.map(|layers| self.totals(job, config, layers));
+        let (few, more, [least, most]) = (few?, more?, SAMPLE_LAYERS.map(|layers| layers as f64));
+        let further = (config.layers as f64 - least) / (most - least);
+        let [all, experts, state, seconds, saved] =
+            array::from_fn(|at| few[at] + (more[at] - few[at]) * further);
+        Ok(Needs { config, dense: all - experts, experts, state: state / all, seconds, saved })
+    }
+
+    /// With so many `layers`: all parameters, those of experts, the bytes of the state, and a token's seconds and saved bytes.
+    fn totals(&self, job: &Job, mut config: Config, layers: usize) -> Result<[f64; 5]> {
+        config.layers = layers;
         let model = job.create(|| Model::new(config, DType::F32)).shapes()?;
         let state = job.create(|| self.new_state(config)).shapes()?;
         let count = |arrays: Vec<(String, &Array)>, part: &str| -> f64 {
@@ -105,8 +121,7 @@ impl Training {
             ..self.clone()
         };
         let (plan, tokens) = (plain.plan(job, config)?, (rows * self.length) as f64);
-        let (seconds, saved) = (plan.cost().as_secs_f64() / tokens, (plan.memory() as f64 - state) / tokens);
-        Ok(Needs { config, dense: all - experts, experts, state: state / all, seconds, saved })
+        Ok([all, experts, state, plan.cost().as_secs_f64() / tokens, (plan.memory() as f64 - state) / tokens])
     }
 
     fn candidates(
@@ -141,12 +156,14 @@ impl Training {
 
     /// The least multiple of the job's ranks, by a power of two, on which this is guessed to fit in `room`.
     fn enough_ranks(&self, job: &Job, needs: Needs, room: usize) -> Option<usize> {
-        (1..=12).map(|power| job.ranks() << power).find(|ranks| {
-            let meshes = job.plan_on(&format!("dp={ranks}"), |job| Ok(job.meshes(&["fsdp", "cp", "tp"])));
-            let candidates =
-                self.candidates(job, &meshes.unwrap_or_default(), needs, None).unwrap_or_default();
-            candidates.iter().any(|candidate| candidate.memory + candidate.memory / 8 <= room)
-        })
+        (1..).map(|power| job.ranks() << power).take_while(|&ranks| ranks <= MOST_ADVISED_RANKS).find(
+            |ranks| {
+                let meshes = job.plan_on(&format!("dp={ranks}"), |job| Ok(job.meshes(&["fsdp", "cp", "tp"])));
+                let candidates =
+                    self.candidates(job, &meshes.unwrap_or_default(), needs, None).unwrap_or_default();
+                candidates.iter().any(|candidate| candidate.memory + candidate.memory / 8 <= room)
+            },
+        )
     }
 
     /// The time of a step on the job's mesh and a rank's bytes, unless that mesh is pointless.
@@ -175,12 +192,14 @@ impl Training {
         let passes = if recompute { 3.0 } else { 2.0 };
         let talk = |axis, bytes: f64| job.gather_time(axis, bytes as usize).as_secs_f64();
 
-        let work = seconds * share * (tokens * (passes + 1.0) / 3.0 + FIXED_TOKENS);
+        let work = seconds * share * (tokens * (passes + 1.0) / 3.0 + FIXED_TOKENS / fsdp as f64)
+            + layers * (LAYER_SECONDS + RESIDUAL_BYTE_SECONDS * hidden * (1.0 - 1.0 / tp as f64));
         let of_layer = 4.0 * talk("tp", hidden)
             + 2.0 * talk("ep", hidden * ep as f64)
             + talk("cp", hidden * (3 + cp / 4) as f64 / tp as f64);
         let of_weights = 3.0 * 7.0 * talk("fsdp", parameters * element / layers / 7.0);
-        let micro_batch = work + layers * (LAYER_SECONDS + passes * of_layer + of_weights);
+        // Weights travel beside the work, which hides the shorter of the two in part.
+        let micro_batch = work.hypot(layers * of_weights) + layers * passes * of_layer;
         let gradients: f64 =
             ["dp", "cp"].iter().map(|axis| 2.0 * talk(axis, parameters * element / fsdp as f64)).sum();
         let time =
@@ -195,6 +214,7 @@ impl Training {
             (parameters / fsdp as f64 * 4.0, of_layer * 2.0 + 3.0 * parameters / layers * element);
         let scratch =
             if micro_batches > 1 { gradients + activations } else { (gradients / 2.0).max(activations) };
-        Some((Duration::from_secs_f64(time), (parameters / fsdp as f64 * state + scratch + working) as usize))
+        let held = parameters / fsdp as f64 * state + scratch + working;
+        Some((Duration::from_secs_f64(time), (held as usize).saturating_add(job.runtime_memory())))
     }
 }

@@ -62,6 +62,6 @@ impl Workload {
         let layers = config.layers as f64 * (LAYER_SECONDS + talk.iter().sum::<f64>());
         let time = Duration::from_secs_f64((weights + cache) / BYTES_A_SECOND + layers)
             + job.gather_time("pp", hidden);
-        Some((time, ((weights + cache) / pp as f64) as usize))
+        Some((time, (((weights + cache) / pp as f64) as usize).saturating_add(job.runtime_memory())))
     }
 }

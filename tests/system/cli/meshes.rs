@@ -52,6 +52,30 @@ fn a_large_model_gets_its_verdict_first_and_few_lines() {
 }
 
 #[test]
+fn tensor_parallelism_gets_no_warning() {
+    let folder = llama([2, 8192, 64, 28672], 8);
+    for work in ["train", "prefill"] {
+        let own = plan(&folder, &format!("--work {work} --mesh tp=8 --batch 4 --seq-len 4096"));
+        assert_eq!(own["warnings"], json!([]), "{work}");
+    }
+}
+
+#[test]
+fn among_many_hosts_no_usual_mesh_beats_the_chosen_one() {
+    let folder = llama([8, 8192, 64, 28672], 8);
+    let flags = "--work train --batch 128 --seq-len 4096";
+    let chosen = plan(&folder, &format!("{flags} --mesh auto --ranks 128"));
+    for mesh in ["fsdp=128", "fsdp=128 --recompute", "dp=16,fsdp=8", "fsdp=16,tp=8", "pp=4,dp=8,tp=4"] {
+        let other = plan(&folder, &format!("{flags} --mesh {mesh}"));
+        assert!(
+            other["fits"] == false || seconds(&other) >= seconds(&chosen),
+            "{mesh}: {}",
+            chosen["candidates"]
+        );
+    }
+}
+
+#[test]
 fn the_chosen_mesh_is_the_fastest_that_fits() {
     let folder = llama([4, 4096, 32, 14336], 8);
     let flags = "--work train --batch 16 --seq-len 8192 --gpu a100-40gb";

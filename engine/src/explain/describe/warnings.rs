@@ -20,7 +20,7 @@ impl ShardingPlan {
     /// A line for all such inputs, and one for each source line that makes or gathers such a tensor.
     ///
     /// What follows from where an input lies gets none: a tensor as large as one that is whole, a weight that is gathered
-    /// for a matmul, and its gradient.
+    /// for a matmul, its gradient, and the activations between tensor-parallel matmuls.
     pub(super) fn warnings(&self) -> Vec<String> {
         let (mesh, graph) = (&self.module.mesh, &self.module.graph);
         let elements = |node: &Node| {
@@ -57,7 +57,13 @@ impl ShardingPlan {
             let chosen = inputs.clone().filter(|(node, _, layout)| is_amiss(node, layout) == are_whole);
             HashSet::<usize>::from_iter(chosen.map(|(node, ..)| elements(node)))
         };
-        let (whole, split, mut seen) = (sizes(true), sizes(false), HashSet::new());
+        let (mut whole, split, mut seen) = (sizes(true), sizes(false), HashSet::new());
+        let matmuls = self.tasks.iter().filter(|task| is_matmul(&self.node(task).op));
+        for task in matmuls.filter(|task| !task.choice.layout.is_replicated(mesh)) {
+            let operands = task.operands.iter().zip(&task.choice.operands);
+            let read_whole = operands.filter(|(_, reshard)| reshard.to().is_replicated(mesh));
+            whole.extend(read_whole.map(|(&operand, _)| elements(self.node(&self.tasks[operand]))));
+        }
         let mut note = |node: &Node, layout: &Layout, user: &Node, what: &dyn Fn() -> String| {
             let is_for_matmul = is_matmul(&user.op)
                 || matches!(user.op, Op::Arrange(_) | Op::Reshape | Op::Like | Op::Map(MapOp::Cast));

@@ -49,9 +49,9 @@ impl Chain {
         let Action::Matmul(maker) = &program.instructions[first].action else { return None };
         let result = maker.out.buffer;
         let bytes = Some(program.buffers[result].bytes()).filter(|&bytes| bytes >= 2 * LEAST_BYTES)?;
+        let (near, far) = program.instructions.split_at((first + REACH + 1).min(program.instructions.len()));
         let readers = |buffer: BufferId| {
-            let reads = |at: &usize| program.instructions[*at].action.reads().contains(&buffer);
-            Vec::from_iter((first..program.instructions.len()).filter(reads))
+            Vec::from_iter((first..near.len()).filter(|&at| near[at].action.reads().contains(&buffer)))
         };
         let &[second] = &readers(result)[..] else { return None };
         let nest = program.instructions[second]
@@ -68,11 +68,7 @@ impl Chain {
                 || program.buffers[buffer].len != program.buffers[result].len
         };
         let last = *members.last()?;
-        if large.len() > 2
-            || last - first > REACH
-            || large.iter().any(is_kept)
-            || !Axis::are_fixed(&nest.outer)
-        {
+        if large.len() > 2 || large.iter().any(is_kept) || !Axis::are_fixed(&nest.outer) {
             return None;
         }
         let (rows, strides) = (nest.outer.clone(), row_strides(nest, &large, program.buffers[result].len)?);
@@ -80,7 +76,9 @@ impl Chain {
         let span = &program.instructions[first..=last];
         let is_late = dependents(program, span, |at| members.contains(&(first + at)))?;
         let chain = Chain { members, large, chunks: chunks(&rows, count), rows, strides, is_late };
-        (count > 1 && chain.can_cut(program, bytes - bytes / count)).then_some(chain)
+        let is_read_later =
+            || far.iter().any(|later| later.action.reads().iter().any(|buffer| chain.large.contains(buffer)));
+        (count > 1 && chain.can_cut(program, bytes - bytes / count) && !is_read_later()).then_some(chain)
     }
 
     /// Whether all members can be cut, and then take no more than the `freed` bytes for their sums.

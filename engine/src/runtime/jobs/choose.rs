@@ -23,9 +23,9 @@ use crate::{
 };
 
 /// Guesses are corrected after this many plans. It does not follow the cores, so that every host chooses alike.
-const ROUND: usize = 4;
-/// Candidates with guesses are planned until their plans have so many ops in all.
-const MOST_OPS: usize = 1_000_000;
+const ROUND: usize = 2;
+/// Once one fits, candidates with guesses are planned only until their plans have so many ops in all.
+const MOST_OPS: usize = 500_000;
 /// Once so many fit, those that are guessed to take this many times as long as the best are left out.
 const LEAST_FOUND: usize = 5;
 const HOPELESS: f64 = 1.15;
@@ -127,6 +127,11 @@ impl Job {
     pub fn gpu_memory(&self) -> usize {
         self.cluster.machine.memory
     }
+
+    /// The part of that which CUDA and its libraries take on this mesh. A plan's [`peak`](Plan::peak) includes it.
+    pub fn runtime_memory(&self) -> usize {
+        self.pool.target.runtime_bytes
+    }
 }
 
 struct Search<'a, S> {
@@ -167,13 +172,21 @@ impl<S: Sync> Search<'_, S> {
         [self.candidates[at].time.as_secs_f64(), self.candidates[at].memory as f64]
     }
 
-    /// The guess of a candidate, as wrong as the latest on its mesh has been. On a new mesh, it is as wrong as the luckiest.
+    fn axes(&self, at: usize) -> impl Iterator<Item = &str> {
+        self.candidates[at].mesh.split(',').filter_map(|axis| axis.split('=').next())
+    }
+
+    /// The guess of a candidate, as wrong as the latest on its mesh has been, or else as the luckiest with its axes.
+    /// One with new axes has the benefit of the doubt.
     fn expected(&self, at: usize) -> Figures {
         let error = |(at, real): (usize, Figures)| [0, 1].map(|part| real[part] / self.guess(at)[part]);
+        let luckier = |a: Figures, b: Figures| [a[0].min(b[0]), a[1].min(b[1])];
         let guessed = || self.figures().filter(|&(at, _)| self.guess(at)[0] > 0.0);
-        let alike = guessed().filter(|&(other, _)| self.candidates[other].mesh == self.candidates[at].mesh);
-        let luckiest = || guessed().map(error).reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])]);
-        let error = alike.last().map(error).or_else(luckiest).unwrap_or([1.0; 2]);
+        let same = guessed().filter(|&(other, _)| self.candidates[other].mesh == self.candidates[at].mesh);
+        let alike = guessed().filter(|&(other, _)| self.axes(other).eq(self.axes(at)));
+        let error = (same.last().map(error))
+            .or_else(|| alike.map(error).reduce(luckier))
+            .unwrap_or_else(|| guessed().map(error).fold([1.0; 2], luckier));
         [0, 1].map(|part| self.guess(at)[part] * error[part])
     }
 
@@ -187,11 +200,11 @@ impl<S: Sync> Search<'_, S> {
         };
         let left = (0..self.candidates.len()).filter(|&at| self.planned.iter().all(|done| done.0 != at));
         let (unguessed, guessed): (Vec<_>, Vec<_>) = left.partition(|&at| self.guess(at)[0] == 0.0);
-        if !unguessed.is_empty() || self.ops >= MOST_OPS {
-            return unguessed;
-        }
         let times =
             Vec::from_iter(self.figures().filter(|found| found.1[1] <= self.limit).map(|found| found.1[0]));
+        if !unguessed.is_empty() || (self.ops >= MOST_OPS && !times.is_empty()) {
+            return unguessed;
+        }
         let best = times.iter().copied().fold(f64::INFINITY, f64::min);
         let is_hopeful = |[time, memory]: Figures| {
             memory <= DOUBTFUL * self.limit && (times.len() < LEAST_FOUND || time <= HOPELESS * best)
