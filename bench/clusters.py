@@ -1,4 +1,4 @@
-"""How well `explain` orders published training runs, as the rank correlation for each model and number of GPUs."""
+"""How well `explain` orders published training runs: a rank correlation for each model and size of run."""
 
 import argparse
 import json
@@ -53,7 +53,7 @@ def main() -> None:
         pairs = [(own, float(row["tokens_s_gpu"])) for own, row in zip(estimates, rows, strict=True) if own]
         correlation = statistics.correlation(*(places(list(side)) for side in zip(*pairs, strict=True)))
         ratio = statistics.median(own / published for own, published in pairs)
-        print(f"{model} on {gpus}: {len(pairs)} of {len(rows)} runs, correlation {correlation:.2f}, ratio {ratio:.2f}")
+        print(f"{model} on {gpus}: {len(pairs)} of {len(rows)} runs, {correlation=:.2f}, {ratio=:.2f}")
 
 
 if __name__ == "__main__":

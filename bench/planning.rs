@@ -120,7 +120,7 @@ fn main() -> Result {
     };
     // The peak only grows, so these are in the order of their memory.
     report("decode", decode(llama(80)?, None)?)?;
-    report("decode under a limit", decode(llama(80)?, Some(4 << 30))?)?;
+    report("decode under a limit", decode(llama(80)?, Some(6 << 30))?)?;
     report("8 micro-batches", train(llama(80)?, "pp=8,fsdp=16,tp=8", 128, 8)?)?;
     report("64 micro-batches", train(llama(80)?, "pp=8,fsdp=16,tp=8", 1024, 64)?)?;
     report("train", train(llama(80)?, "dp=8,fsdp=16,tp=8", 512, 1)?)?;

@@ -116,6 +116,9 @@ pub struct Piece<N = Expr> {
     pub starts: Vec<N>,
 }
 
+/// A transfer's target as it lies over the source, and the box of that which counts.
+type Target<'a, N> = (Cow<'a, Side<N>>, &'a [Run<N>]);
+
 /// The part of `runs` within `only`, which has no dimensions if all counts.
 pub(crate) fn within<N: Number>(mut runs: Runs<N>, only: &[Run<N>]) -> Runs<N> {
     runs.iter_mut().zip(only).for_each(|(run, only)| *run = run.clone().overlap(only.clone()));
@@ -145,8 +148,8 @@ impl<N: Number> Transfer<N> {
         Transfer { from, to, axes, excerpts: Vec::new() }
     }
 
-    /// For each excerpt, the target as it lies over the source, and the box of that which counts.
-    pub(crate) fn targets(&self) -> Vec<(Cow<'_, Side<N>>, &[Run<N>])> {
+    /// One for each excerpt.
+    pub(crate) fn targets(&self) -> Vec<Target<'_, N>> {
         let target = |by: &[N]| {
             let mut to = self.to.clone();
             to.spans.iter_mut().zip(by).for_each(|(span, by)| span.origin = span.origin.clone() - by.clone());

@@ -2,8 +2,6 @@
 
 use std::{collections::HashMap, hash::Hash};
 
-use super::{CollectiveRow, Report};
-
 /// The first of each kind of item, and how many there are of it.
 pub(super) fn grouped<'a, T, K: Eq + Hash>(
     items: impl IntoIterator<Item = &'a T>,
@@ -33,15 +31,4 @@ pub(super) fn heaviest<T>(items: Vec<T>, most: usize, weight: impl Fn(&T) -> f64
     let mut parts = [Vec::new(), Vec::new()];
     items.into_iter().enumerate().for_each(|(at, item)| parts[usize::from(!order.contains(&at))].push(item));
     parts
-}
-
-impl Report {
-    /// Each collective, with the number of those that differ from it only in their layer.
-    pub(super) fn folded_collectives(&self) -> Vec<(&CollectiveRow, usize)> {
-        grouped(&self.collectives, |own| {
-            let paths =
-                [Some(&own.scope), own.moves_input.as_ref()].map(|path| path.map(|path| pattern(path)));
-            (own.kind, &own.axes, &own.bytes, own.times, &own.source, paths)
-        })
-    }
 }

@@ -7,7 +7,7 @@ use super::{
     fold::{grouped, pattern},
     kernels,
     memory::bytes_text,
-    seconds_text,
+    units::seconds_text,
 };
 
 const COLOURS: [&str; 6] = ["#2f7de1", "#e08a1e", "#2fa36b", "#b65ad1", "#d9534f", "#6c7a89"];

@@ -10,7 +10,7 @@ use maud::{Markup, html};
 use serde::Serialize;
 use shardstep_sharding::Expr;
 
-use super::{fold::heaviest, seconds_text};
+use super::{fold::heaviest, units::seconds_text};
 use crate::{
     cost::timeline::Event,
     ir::program::{Program, choice::KernelKind},

@@ -6,16 +6,17 @@ mod html;
 pub(crate) mod kernels;
 pub(crate) mod memory;
 mod pipeline;
-pub(crate) mod summary;
+mod summary;
 mod text;
+mod units;
 
 use serde::Serialize;
 
 use self::{
+    fold::{grouped, pattern},
     kernels::KernelRow,
     memory::MemoryReport,
     pipeline::PipelineReport,
-    summary::{CandidateRow, GpuRow, IntervalRow, StepRow},
 };
 use crate::cost::timeline::TimeSpent;
 
@@ -101,12 +102,39 @@ pub(crate) struct Rival {
     pub extra_seconds: f64,
 }
 
-fn seconds_text(seconds: f64) -> String {
-    match seconds {
-        ..1e-3 => format!("{:.1} µs", seconds * 1e6),
-        ..1.0 => format!("{:.2} ms", seconds * 1e3),
-        _ => format!("{seconds:.2} s"),
-    }
+/// The GPU that a plan is priced for.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct GpuRow {
+    pub name: &'static str,
+    pub memory: usize,
+}
+
+/// Another step on the same arguments.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct StepRow {
+    pub name: String,
+    pub seconds: f64,
+    pub tokens_per_second: Option<f64>,
+    pub memory: usize,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct CandidateRow {
+    pub mesh: String,
+    pub settings: String,
+    pub seconds: f64,
+    pub tokens_per_second: Option<f64>,
+    pub memory: usize,
+}
+
+/// A part of the sizes' ranges that has a plan of its own.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct IntervalRow {
+    pub sizes: Vec<SizeRow>,
+    pub seconds: f64,
+    /// What its collectives move in all.
+    pub moved_bytes: u128,
+    pub memory: usize,
 }
 
 impl TensorRow {
@@ -129,5 +157,16 @@ impl CollectiveRow {
         };
         let operands: String = operands.iter().map(|layout| format!("({layout}) ")).collect();
         format!("{source} as {operands}-> ({result}), {} more", seconds_text(*extra_seconds))
+    }
+}
+
+impl Report {
+    /// Each collective, with the number of those that differ from it only in their layer.
+    fn folded_collectives(&self) -> Vec<(&CollectiveRow, usize)> {
+        grouped(&self.collectives, |own| {
+            let paths =
+                [Some(&own.scope), own.moves_input.as_ref()].map(|path| path.map(|path| pattern(path)));
+            (own.kind, &own.axes, &own.bytes, own.times, &own.source, paths)
+        })
     }
 }

@@ -1,49 +1,13 @@
 //! The verdict on a plan: whether it fits, how fast it is, where time and memory go, and what it was chosen from.
 
 use maud::{Markup, html};
-use serde::Serialize;
 
-use super::{Report, SizeRow, memory::bytes_text, seconds_text};
+use super::{CandidateRow, IntervalRow, Report, StepRow, memory::bytes_text, units::seconds_text};
 
 /// The text lists no more candidates than this.
 const MOST_CANDIDATES: usize = 8;
 const CHART: [f64; 2] = [640.0, 240.0];
 const MARGIN: f64 = 24.0;
-
-/// The GPU that a plan is priced for.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct GpuRow {
-    pub name: &'static str,
-    pub memory: usize,
-}
-
-/// Another step on the same arguments.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct StepRow {
-    pub name: String,
-    pub seconds: f64,
-    pub tokens_per_second: Option<f64>,
-    pub memory: usize,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct CandidateRow {
-    pub mesh: String,
-    pub settings: String,
-    pub seconds: f64,
-    pub tokens_per_second: Option<f64>,
-    pub memory: usize,
-}
-
-/// A part of the sizes' ranges that has a plan of its own.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct IntervalRow {
-    pub sizes: Vec<SizeRow>,
-    pub seconds: f64,
-    /// What its collectives move in all.
-    pub moved_bytes: u128,
-    pub memory: usize,
-}
 
 /// Such as `4.20 ms, 238 tokens a second`.
 fn speed_text(seconds: f64, tokens_per_second: Option<f64>) -> String {

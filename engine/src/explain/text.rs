@@ -7,7 +7,7 @@ use super::{
     fold::{grouped, heaviest, pattern},
     kernels,
     pipeline::PipelineReport,
-    seconds_text,
+    units::seconds_text,
 };
 
 /// Longer lists are folded, and then cut to their heaviest rows.

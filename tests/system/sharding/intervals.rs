@@ -12,7 +12,7 @@ const MOST_ROWS: usize = 4096;
 /// Few rows should go to the weight, and the weight to many rows.
 fn product(job: &Job, least_rows: usize) -> Step<(&'static Tensor, Tensor), Tensor> {
     let product = move |weight: &Tensor, x: Tensor| {
-        (x.matmul(*weight) + x.narrow(0, 0, least_rows).sum(..) * 0).shard(0, "fsdp")
+        (x.matmul(*weight) + x.narrow(0, 0, least_rows).sum(..) * 0.0).shard(0, "fsdp")
     };
     job.step(product).names(["weight", "x"]).vary("x", 0, &Size::new("rows", 1..=MOST_ROWS))
 }

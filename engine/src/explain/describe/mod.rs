@@ -6,7 +6,7 @@ mod warnings;
 
 use shardstep_sharding::Layout;
 
-use super::{Report, TensorRow, kernels::KernelTable, memory::MemoryReport, summary::GpuRow};
+use super::{GpuRow, Report, TensorRow, kernels::KernelTable, memory::MemoryReport};
 use crate::{
     cost::{machine::seconds, timeline::TimeSpent},
     explain,

@@ -6,10 +6,7 @@ use shardstep_sharding::{Layout, Mesh};
 
 use crate::{
     error::{Error, Result},
-    explain::{
-        Report,
-        summary::{CandidateRow, StepRow},
-    },
+    explain::{CandidateRow, Report, StepRow},
     passes::options::Solution,
 };
 
