@@ -17,6 +17,7 @@ use self::{
     kernels::KernelRow,
     memory::MemoryReport,
     pipeline::PipelineReport,
+    units::seconds_text,
 };
 use crate::cost::timeline::TimeSpent;
 
