@@ -120,8 +120,6 @@ fn of_many_guesses_only_the_promising_are_planned() {
             matmul(job, rows)
         })?)
     });
-    assert_eq!(
-        Vec::from_iter(found.unwrap().iter().map(|own| own.settings / 1024)),
-        [1, 2, 3, 4, 5, 6, 7, 8]
-    );
+    // Five must be found, and two are planned at a time.
+    assert_eq!(Vec::from_iter(found.unwrap().iter().map(|own| own.settings / 1024)), [1, 2, 3, 4, 5, 6]);
 }
