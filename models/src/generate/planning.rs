@@ -107,21 +107,30 @@ impl Workload {
         let decode = self.plan(job)?;
         let model = job.create(|| Model::new(self.config, self.dtype)).follow(&decode, "model").shapes()?;
         let mut state = self.state(job).follow(&decode, "state").shapes()?;
-        let chunk = self.chunk(job, &model, &mut state)?;
-        let prefill = self.plan_prefill(job, &model, &mut state, chunk)?;
+        let (chunk, prefill) = self.chunk(job, &model, &mut state)?;
+        let prefill = prefill.map_or_else(|| self.plan_prefill(job, &model, &mut state, chunk), Ok)?;
         Ok([decode.tokens(self.rows), prefill.tokens(self.rows * chunk)])
     }
 
-    /// How many tokens of each prompt are read at a time. Under a memory limit, chunks shrink until reading one fits.
-    pub fn chunk(&self, job: &Job, model: &Model<Array>, state: &mut State<Array>) -> Result<usize> {
+    /// How many tokens of each prompt are read at a time. Under a memory limit, chunks shrink until reading one fits, and
+    /// the plan that showed this comes too.
+    pub fn chunk(
+        &self,
+        job: &Job,
+        model: &Model<Array>,
+        state: &mut State<Array>,
+    ) -> Result<(usize, Option<Plan>)> {
         let mut chunk = self.longest.min(CHUNK_TOKENS / self.rows).max(1);
         while let Some(limit) = self.memory_limit
             && chunk > 1
-            && self.plan_prefill(job, model, state, chunk)?.peak() > limit
         {
+            let plan = self.plan_prefill(job, model, state, chunk)?;
+            if plan.peak() <= limit {
+                return Ok((chunk, Some(plan)));
+            }
             chunk /= 2;
         }
-        Ok(chunk)
+        Ok((chunk, None))
     }
 
     fn plan_prefill(

@@ -57,7 +57,7 @@ impl Session {
             Some(plan) => work.state(job).follow(plan, "state").init(0)?,
             None => placement::state(job, &work.config, work.rows, work.state(job)).init(0)?,
         };
-        let chunk = work.chunk(job, model, &mut state)?;
+        let (chunk, _) = work.chunk(job, model, &mut state)?;
         let decode = plan.into_iter().fold(work.step(job), Step::follow);
         Ok(Session { work, chunk, state, prefill: work.prefill(job, chunk), decode })
     }
