@@ -126,6 +126,7 @@ fn a_plan_needs_only_shapes() {
         let mut forward = job.step(Mlp::forward).names(["mlp", "x"]);
         let plan = forward.plan(&mlp, &x)?.to_string();
         assert!(plan.contains("input mlp.down: f32[262144, 262144], dim 0 over tp"), "{plan}");
+        assert!(plan.contains("reduce-scatter over tp"), "{plan}");
         assert!(plan.starts_with("does not fit") && crate::support::collectives(&plan).len() == 1, "{plan}");
         assert!(job.usage().peak_bytes < WIDTH);
         assert_fails(forward.run(&mlp, &x), &["holds no data"]);

@@ -125,6 +125,8 @@ fn oracle_a_config_is_enough_to_learn_from_and_to_explain() {
         plan.contains("reduce-scatter over fsdp") && plan.contains("input state.optimizer.steps"),
         "{plan}"
     );
+    let unfolded = output_of(explain.arg("--json"));
+    assert!(unfolded.contains("state.optimizer.second"), "{unfolded}");
 }
 
 #[test]
