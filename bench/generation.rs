@@ -21,7 +21,7 @@ fn median(timings: &[Statistics], figure: impl Fn(&Statistics) -> f64) -> f64 {
 fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
     let runs = std::env::var("RUNS").map_or(Ok(5), |text| text.parse::<NonZeroUsize>().map(usize::from))?;
     let config = Config::read(folder)?;
-    let model = job.create(|| Model::new(config, DType::BF16)).init(0)?;
+    let model = job.create(|| Model::new(&config, DType::BF16)).init(0)?;
     for text in requests {
         let (batch, length) = text.split_once('x').ok_or("a request is such as 8x32")?;
         let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);

@@ -47,7 +47,7 @@ fn decode(config: Config, memory_limit: Option<usize>) -> Result<f64> {
     let start = Instant::now();
     Launch::new("dp=16,fsdp=8,tp=8").plan(|job| {
         let generator = memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit);
-        generator.plans(config, DType::BF16, 1024, 2048)
+        generator.plans(&config, DType::BF16, 1024, 2048)
     })?;
     Ok(start.elapsed().as_secs_f64())
 }
@@ -70,7 +70,7 @@ fn train(config: Config, mesh: &str, rows: usize, micro_batches: usize) -> Resul
         is_of_version_1: false,
     };
     let start = Instant::now();
-    Launch::new(mesh).plan(|job| work.plan(job, config))?;
+    Launch::new(mesh).plan(|job| work.plan(job, &config))?;
     Ok(start.elapsed().as_secs_f64())
 }
 

@@ -40,11 +40,11 @@
 #[doc(hidden)]
 pub use shardstep_engine::__private;
 pub use shardstep_engine::{
-    Array, AttentionOptions, Candidate, Check, Checkpoint, Create, DType, Data, Device, Dim, Element, Error,
-    Feed, Groups, Job, Keep, Launch, Links, OpInfo, Operand, Operation, OutOfRange, Output, Owner, Param,
-    Params, Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved, Shape, Shards,
-    Size, Slice, Step, Tensor, Traceable, Tree, Usage, WindowOptions, bf16, cond, einsum, f16, launch,
-    ndarray, scan, scope, while_loop,
+    Array, AttentionOptions, Candidate, Check, Checkpoint, Code, Create, DType, Data, Device, Dim, Element,
+    Elements, Error, Feed, Groups, Job, Keep, Launch, Links, OpInfo, Operand, Operation, OutOfRange, Output,
+    Owner, Param, Params, Part, Passes, Pipeline, Placement, Plan, Pool, Reduce, ReduceDims, Result, Saved,
+    Shape, Shards, Size, Slice, Step, Tensor, Traceable, Tree, Usage, WindowOptions, bf16, cond, einsum, f16,
+    launch, ndarray, scan, scope, traced_once, while_loop,
 };
 #[doc(inline)]
 pub use shardstep_models::{Optimizer, OptimizerState, Schedule, Update, models, nn};

@@ -2,6 +2,7 @@
 
 mod backend;
 mod boxes;
+mod code;
 mod convert;
 mod cost;
 mod dtype;
@@ -14,6 +15,7 @@ mod pattern;
 mod runtime;
 mod trace;
 
+pub use code::Code;
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, OutOfRange, Result};
@@ -21,7 +23,7 @@ pub use ir::{foreign::Shards, size::Size};
 pub use passes::options::Pipeline;
 pub use runtime::{
     arrays::{array::Array, slice::Slice},
-    files::checkpoint::Checkpoint,
+    files::{checkpoint::Checkpoint, load::Elements},
     jobs::{
         create::Create,
         job::{Job, Usage},
@@ -37,7 +39,7 @@ pub use runtime::{
     },
     trees::{
         audit::Owner,
-        control::{cond, scan, while_loop},
+        control::{cond, scan, traced_once, while_loop},
         tree::{Data, Feed, Output, Param, Tree},
     },
 };

@@ -1,18 +1,25 @@
 //! Writing a model as Hugging Face's libraries expect it.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use serde_json::{Map, Value};
-use shardstep::{Array, DType, Data, Job};
+use shardstep::{Array, Checkpoint, DType, Data, Job};
 
 use crate::{
     Result,
-    config::{Config, read_text},
+    config::{Config, quantization, read_text},
     hub::WEIGHTS,
     model::Model,
     pretrained::Pretrained,
+    weights::{
+        layout::Stored,
+        names::{HEAD, Root, within_root},
+        write::{Entry, write_model},
+    },
 };
 
+/// An export has several files if its weights are larger than this.
+const FILE_BYTES: usize = 5_000_000_000;
 const CONFIG: &str = "config.json";
 
 impl Pretrained {
@@ -29,18 +36,18 @@ impl Pretrained {
         "tokenizer.model",
         "vocab.json",
         "merges.txt",
+        "preprocessor_config.json",
+        "processor_config.json",
     ];
 
-    /// Writes `model`, which began as this one, to a new or empty `folder`, with this one's config and tokenizer.
-    /// Transformers loads the result. All ranks call this together.
-    pub fn export(&self, job: &Job, model: &Model<Array>, folder: impl AsRef<Path>) -> Result {
+    /// Writes `model`, which began as this one, to a new or empty `folder` as `dtype`, with this one's config and tokenizer.
+    /// Transformers loads the result. Weights of over 5 GB go to several files, and no rank holds more than a tensor of them.
+    /// All ranks call this together.
+    pub fn export(&self, job: &Job, model: &Model<Array>, dtype: DType, folder: impl AsRef<Path>) -> Result {
         let folder = folder.as_ref();
-        if model.config != self.config {
-            return Err(format!("the model has another config than that in {}", self.folder.display()).into());
-        }
-        model.refuse_adapters()?;
+        self.check(model)?;
         job.on_first_rank(|| -> Result<String> {
-            let files = self.companions(model.dtype())?;
+            let files = self.companions(dtype)?;
             let failed = |error| format!("cannot export to {}: {error}", folder.display());
             if fs::create_dir_all(folder)
                 .and_then(|()| fs::read_dir(folder))
@@ -53,7 +60,7 @@ impl Pretrained {
             files.iter().try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes)).map_err(failed)?;
             Ok(String::new())
         })?;
-        model.save(job, folder)
+        self.save(job, model, dtype, folder, FILE_BYTES)
     }
 
     /// The name and the bytes of each file that an export in `dtype` has beside its weights, the config first.
@@ -64,9 +71,18 @@ impl Pretrained {
         let mut fields: Map<String, Value> = serde_json::from_str(&text)?;
         let name =
             if dtype == DType::BF16 { "bfloat16".into() } else { format!("float{}", 8 * dtype.bytes()) };
-        for field in ["dtype", "torch_dtype"] {
-            fields.entry(field).and_modify(|old| *old = name.clone().into());
-        }
+        let update = |fields: &mut Map<String, Value>| {
+            fields.remove(quantization::FIELD);
+            for field in ["dtype", "torch_dtype"] {
+                fields.entry(field).and_modify(|old| *old = name.clone().into());
+            }
+        };
+        update(&mut fields);
+        fields
+            .values_mut()
+            .filter_map(Value::as_object_mut)
+            .filter(|inner| inner.contains_key("model_type"))
+            .for_each(update);
         // The original may have called a head of its own tied.
         if !self.config.tied && Config::declared(folder)?.tied {
             fields.insert("tie_word_embeddings".into(), false.into());
@@ -81,42 +97,63 @@ impl Pretrained {
         }
         Ok(files)
     }
-}
 
-impl Model<Array> {
-    /// Writes only the weights of an [export](Pretrained::export) to `folder`, as `model.safetensors`, which appears whole.
-    /// All ranks call this together.
-    pub fn save(&self, job: &Job, folder: impl AsRef<Path>) -> Result {
-        self.refuse_adapters()?;
-        Ok(job.save_as(folder.as_ref().join(WEIGHTS), self, stored)?)
+    /// Writes only the weights of an [export](Pretrained::export) to `folder`, in files of about `file_bytes` at most, each of which
+    /// appears whole. They keep what this one stores besides the text model. All ranks call this together.
+    pub fn save(
+        &self,
+        job: &Job,
+        model: &Model<Array>,
+        dtype: DType,
+        folder: impl AsRef<Path>,
+        file_bytes: usize,
+    ) -> Result {
+        self.check(model)?;
+        // A run that is resumed may have lost its original.
+        let original = Checkpoint::open(&self.folder).ok().filter(|file| file.note().is_none());
+        let (found, arrays) =
+            (Root::of(&self.config, original.as_ref()), BTreeMap::from_iter(model.named_arrays()));
+        let root = found.or_class(&self.config);
+        let mut entries = Vec::new();
+        for mut stored in Stored::all(job, &self.config, root, original.as_ref())? {
+            let path = &stored.parts[0].path;
+            if within_root(&stored.name) == HEAD && path != HEAD {
+                stored.name = root.candidates(&self.config, path).swap_remove(0).name;
+            }
+            // Buffers keep their precision.
+            let own = arrays.get(path).map_or(dtype, |array| array.dtype());
+            entries.push(stored.entry(&arrays, if own == model.dtype() { dtype } else { own }));
+        }
+        for (file, name) in original.iter().flat_map(|file| file.names().map(move |name| (file, name))) {
+            if let Some((kind, bytes)) = file.bytes(name).filter(|_| self.is_foreign(found, name)) {
+                let (shape, dtype) =
+                    (file.shape(name).unwrap_or_default().into(), serde_json::from_value(kind.into())?);
+                entries.push(Entry {
+                    names: vec![name.into()],
+                    shape,
+                    dtype,
+                    bytes: Box::new(|| Ok(bytes.into())),
+                });
+            }
+        }
+        job.agree("the tensors to export", &Vec::from_iter(entries.iter().map(|entry| &entry.names)))?;
+        write_model(job, folder.as_ref(), entries, file_bytes)
     }
 
-    fn refuse_adapters(&self) -> Result {
-        match self.named_arrays().iter().any(|(path, _)| path.contains(".lora_A.")) {
-            true => Err(
-                "the model has adapters, which transformers would ignore; export what `Lora::merge` gives"
-                    .into(),
-            ),
-            false => Ok(()),
-        }
+    fn check(&self, model: &Model<Array>) -> Result {
+        let has = |part: &str| model.named_arrays().iter().any(|(path, _)| path.contains(part));
+        let problem = match () {
+            () if model.config.clone().dequantized() != self.config.clone().dequantized() => {
+                format!("has another config than that in {}", self.folder.display())
+            }
+            () if has(".lora_A.") => {
+                "has adapters, which transformers would ignore; export what `Lora::merge` gives".into()
+            }
+            () if has(".weight_scale") => {
+                "has quantised weights; load it with `Config::dequantized` to export it".into()
+            }
+            () => return Ok(()),
+        };
+        Err(format!("the model {problem}").into())
     }
-}
-
-/// The name and the shape that a weight is stored with: heads merge into the rows or columns of a matrix.
-fn stored(name: &str, shape: &[usize]) -> (String, Vec<usize>) {
-    let parts = match shape.len() {
-        0 | 1 => vec![shape],
-        _ if name.contains(".experts.") => shape.chunks(1).collect(),
-        _ if name.ends_with(".bias") => vec![shape],
-        _ if name.ends_with(".c_attn.weight") || name.ends_with(".o_proj.weight") => {
-            vec![&shape[..1], &shape[1..]]
-        }
-        count => vec![&shape[..count - 1], &shape[count - 1..]],
-    };
-    (by_expert(name), parts.into_iter().map(|part| part.iter().product()).collect())
-}
-
-/// Each expert's matrix is stored under a name of its own.
-pub(crate) fn by_expert(name: &str) -> String {
-    name.replace(".experts.", ".experts.{}.")
 }

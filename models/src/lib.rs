@@ -5,21 +5,21 @@ extern crate shardstep_engine as shardstep;
 
 mod chat;
 mod config;
-mod context;
+mod decoder;
 mod export;
+mod families;
 mod generate;
-mod gpt2;
 mod hub;
-mod llama;
 mod model;
 pub mod nn;
 mod optimizer;
+mod pass;
 mod placement;
 mod pretrained;
 mod progress;
 mod schedule;
 mod tokenizer;
-mod tying;
+mod weights;
 
 use models::Result;
 pub use optimizer::{Optimizer, OptimizerState, Update};
@@ -34,7 +34,8 @@ pub mod models {
         config::Config,
         generate::{Event, Generator, Request, Statistics, Stop},
         hub::{Files, cached_snapshots, download},
-        model::{Cache, Model, Pass},
+        model::Model,
+        pass::{Cache, Pass},
         pretrained::Pretrained,
         tokenizer::{Document, TextStream, Tokenizer},
     };

@@ -1,16 +1,15 @@
-//! A language model of any supported family, and its passes.
+//! A language model of any supported family.
 
-use shardstep::{Array, AttentionOptions, DType, Dim, Tensor, Tree};
+use shardstep::{Array, DType, Tensor, Tree};
 
 use crate::{
-    config::{Config, Family},
-    context::{Context, Wrapper},
-    gpt2::Gpt2,
-    llama::Llama,
-    nn::{Dispatch, Dropout, Embedding, KvCache, Linear},
+    config::Config,
+    decoder::{Decoder, context::Context, gpt2::Gpt2},
+    nn::{Buffer, Embedding, Linear, widened},
+    weights::names,
 };
 
-/// A decoder-only transformer and its output head, as a tree with the paths of its Hugging Face checkpoint.
+/// A decoder-only transformer and its output head, as a tree with the paths of a Llama's checkpoint, or else of GPT-2's.
 ///
 /// It is made of the layers of [`nn`](crate::nn), so [`Tree::visit`] finds and changes those. In plans, and for
 /// [`Step::recompute`](shardstep::Step::recompute), its layers have the scopes `layers.0` and so on.
@@ -18,35 +17,16 @@ use crate::{
 pub struct Model<T = Tensor> {
     pub(crate) config: Config,
     #[tree(name = "")]
-    decoder: Decoder<T>,
+    body: Body<T>,
     /// `None` where the embedding is the head.
     lm_head: Option<Linear<T>>,
 }
 
 /// The fields have the names that begin those of the stored weights.
 #[derive(Tree)]
-enum Decoder<T = Tensor> {
+enum Body<T = Tensor> {
     Gpt2 { transformer: Gpt2<T> },
-    Llama { model: Llama<T> },
-}
-
-/// The keys and values of a [`Model`]'s earlier tokens. A step takes it by `&mut`.
-#[derive(Tree)]
-pub struct Cache<T = Tensor> {
-    #[tree(name = "")]
-    layers: Vec<KvCache<T>>,
-}
-
-/// A forward pass that has not run yet. [`Model::pass`] begins one.
-#[must_use]
-pub struct Pass<'a> {
-    model: &'a Model,
-    ids: Tensor,
-    cache: Option<(&'a mut Cache, Dim)>,
-    padding: Option<Tensor>,
-    dropout: Dropout,
-    dispatch: Dispatch,
-    wrapper: Wrapper<'a>,
+    Decoder { model: Decoder<T> },
 }
 
 impl<T> Model<T> {
@@ -56,9 +36,9 @@ impl<T> Model<T> {
     }
 
     fn embedding(&self) -> &Embedding<T> {
-        match &self.decoder {
-            Decoder::Gpt2 { transformer } => &transformer.wte,
-            Decoder::Llama { model } => &model.embed_tokens,
+        match &self.body {
+            Body::Gpt2 { transformer } => &transformer.wte,
+            Body::Decoder { model } => &model.embed_tokens,
         }
     }
 }
@@ -72,27 +52,53 @@ impl Model<Array> {
 
 impl Model {
     /// For a constructor, a model with random weights of type `dtype`, drawn as transformers draws them.
-    pub fn new(config: Config, dtype: DType) -> Self {
-        let decoder = match config.family {
-            Family::Gpt2(options) => Decoder::Gpt2 { transformer: Gpt2::new(&config, options) },
-            Family::Llama(options) => Decoder::Llama { model: Llama::new(&config, options) },
-        };
-        let lm_head = (!config.tied).then(|| Linear::new(config.width, config.vocab).without_bias());
-        let mut model = Model { config, decoder, lm_head }.map_tensors(|path, old| {
+    pub fn new(config: &Config, dtype: DType) -> Self {
+        let mut model = Model::blank(config, DType::F32).map_tensors(|path, old| {
             // Each of GPT-2's layers adds to the hidden state twice, and all together start as large as one would.
             let shrinking = if path.ends_with(".c_proj.weight") { 2.0 * config.layers as f64 } else { 1.0 };
+            let is_matrix =
+                path.ends_with(".weight") && !path.ends_with("norm.weight") && old.dtype().is_float();
             match old.shape() {
-                shape if path.ends_with(".bias") => Tensor::zeros(shape, dtype),
-                shape if shape.len() > 1 => {
-                    (Tensor::randn(shape) * (config.deviation / shrinking.sqrt())).cast(dtype)
+                shape if path.ends_with(".bias") => Tensor::zeros(shape, old.dtype()),
+                shape if is_matrix && shape.len() > 1 => {
+                    Tensor::randn(shape) * (config.deviation / shrinking.sqrt())
                 }
-                _ => old.cast(dtype),
+                _ => old,
             }
+        });
+        model.visit(|_, layer: &mut Linear| {
+            layer.quantized.iter_mut().for_each(|own| own.randomize(&mut layer.weight, config.deviation))
         });
         model.visit(|_, table: &mut Embedding| {
             *table = table.padding_id.into_iter().fold(table.clone(), Embedding::padded)
         });
-        model
+        model.cast(dtype)
+    }
+
+    /// The same with values that mean nothing, for a constructor that is only loaded or planned. That is quicker.
+    pub fn blank(config: &Config, dtype: DType) -> Self {
+        let body = match config.is_gpt2() {
+            true => Body::Gpt2 { transformer: Gpt2::new(config) },
+            false => Body::Decoder { model: Decoder::new(config) },
+        };
+        let lm_head = (!config.tied).then(|| Linear::new(config.width, config.vocab).without_bias());
+        let mut model = Model { config: config.clone(), body, lm_head };
+        model.visit(|path, layer: &mut Linear| {
+            if let Some(scheme) = config.quantization.held.filter(|_| names::is_quantized(config, path)) {
+                *layer = layer.clone().quantized(scheme);
+            }
+        });
+        model.cast(dtype)
+    }
+
+    /// The model that computes in `dtype`. Its integers and its [buffers](Buffer) stay as they are.
+    #[must_use]
+    pub fn cast(&self, dtype: DType) -> Self {
+        let mut buffers = Vec::new();
+        self.map_tensors(|_, tensor| tensor).visit(|path, _: &mut Buffer| buffers.push(path.to_owned()));
+        let stays =
+            |path: &str, tensor: Tensor| !tensor.dtype().is_float() || buffers.iter().any(|own| own == path);
+        self.map_tensors(|path, tensor| if stays(path, tensor) { tensor } else { tensor.cast(dtype) })
     }
 
     /// The logits `[batch, t, vocab]` for the token after each of `ids [batch, t]`.
@@ -100,100 +106,21 @@ impl Model {
         self.pass(ids).logits()
     }
 
-    /// Begins a pass over `ids [batch, t]`, for one that needs a cache, padding, dropout or hidden states.
-    pub fn pass(&self, ids: Tensor) -> Pass<'_> {
-        let wrapper = Box::new(|_, x, layer: &mut dyn FnMut(Tensor) -> Tensor| layer(x));
-        Pass {
-            model: self,
-            ids,
-            cache: None,
-            padding: None,
-            dropout: Dropout::default(),
-            dispatch: Dispatch::default(),
-            wrapper,
-        }
-    }
-
     /// The logits `[.., vocab]` of any last `hidden` states `[.., width]`.
     pub fn head(&self, hidden: Tensor) -> Tensor {
-        self.lm_head.as_ref().map_or_else(|| self.embedding().logits(hidden), |head| head.forward(hidden))
-    }
-}
-
-impl Cache {
-    /// For a constructor, room for `capacity` tokens in each of so many `rows`. Its tensors are
-    /// `[rows, key heads, capacity, size]`.
-    pub fn new(config: &Config, rows: usize, capacity: usize, dtype: DType) -> Self {
-        Cache {
-            layers: vec![
-                KvCache::new(rows, config.kv_heads, capacity, config.head_dim, dtype);
-                config.layers
-            ],
-        }
-    }
-}
-
-impl<'a> Pass<'a> {
-    /// The tokens follow `past` others in each row of `cache`, and join those.
-    pub fn cache(self, cache: &'a mut Cache, past: Dim) -> Self {
-        Pass { cache: Some((cache, past)), ..self }
+        let &Config { logit_scale, logit_cap, .. } = &self.config;
+        let logits = self
+            .lm_head
+            .as_ref()
+            .map_or_else(|| self.embedding().logits(hidden), |head| head.forward(hidden));
+        let logits = if logit_scale == 1.0 { logits } else { logits * logit_scale };
+        logit_cap.map_or(logits, |cap| ((widened(logits) * cap.recip()).tanh() * cap).cast(logits.dtype()))
     }
 
-    /// Each row begins with so many tokens of padding, `counts [batch]`, which nothing attends to and which have no position.
-    /// Padding at a row's end needs no mention, as it changes nothing before it.
-    pub fn padding(self, counts: Tensor) -> Self {
-        Pass { padding: Some(counts), ..self }
-    }
-
-    /// The embeddings and each block's outputs pass through `dropout`.
-    pub fn dropout(self, dropout: Dropout) -> Self {
-        Pass { dropout, ..self }
-    }
-
-    /// Layers of experts work on each rank's own tokens, as [`Experts::dispatch`](crate::nn::Experts::dispatch) does.
-    pub fn dispatch(self, dispatch: Dispatch) -> Self {
-        Pass { dispatch, ..self }
-    }
-
-    /// Has `wrapper` stand for each layer. It gets the layer's number, its input and the layer itself, and gives the output.
-    /// So `|_, x, layer| layer(x)` changes nothing, and others can keep, steer or skip.
-    pub fn wrap_layers(
-        self,
-        wrapper: impl FnMut(usize, Tensor, &mut dyn FnMut(Tensor) -> Tensor) -> Tensor + 'a,
-    ) -> Self {
-        Pass { wrapper: Box::new(wrapper), ..self }
-    }
-
-    /// Runs it, and gives the logits `[batch, t, vocab]`.
-    pub fn logits(self) -> Tensor {
-        self.model.head(self.hidden())
-    }
-
-    /// Runs it, and gives the last hidden states `[batch, t, width]`, after the final norm.
-    pub fn hidden(self) -> Tensor {
-        let Pass { model, ids, cache, padding, dropout, dispatch, wrapper } = self;
-        let (config, mut options) = (&model.config, AttentionOptions::new().causal());
-        let mut positions = Tensor::arange(ids.dim(1)).unsqueeze(0);
-        if let Some((cache, past)) = &cache {
-            if cache.layers.len() != config.layers {
-                let (own, needed) = (cache.layers.len(), config.layers);
-                return Tensor::mistake(
-                    "pass",
-                    format!("the cache has {own} layers, and the model {needed}"),
-                );
-            }
-            positions += *past;
-        }
-        if let Some(counts) = padding {
-            // Padding lies before a row's start, and a finished row runs on past its end with the others.
-            positions = (positions - counts.unsqueeze(1)).clamp(0, config.context - 1);
-            options = options.first_key(counts);
-        }
-        let cache = cache.map(|(cache, past)| (&mut cache.layers[..], past));
-        let context = &mut Context { positions, options, cache, dropout, dispatch, wrapper };
-        match &model.decoder {
-            Decoder::Gpt2 { transformer } => transformer.forward(ids, context),
-            Decoder::Llama { model } => model.forward(ids, context),
+    pub(crate) fn hidden(&self, ids: Tensor, context: &mut Context) -> Tensor {
+        match &self.body {
+            Body::Gpt2 { transformer } => transformer.forward(&self.config, ids, context),
+            Body::Decoder { model } => model.forward(&self.config, ids, context),
         }
     }
 }

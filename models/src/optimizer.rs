@@ -2,7 +2,7 @@
 
 use shardstep::{DType, Error, Result, Tensor, Tree, scope};
 
-use crate::nn::BatchNorm;
+use crate::nn::{BatchNorm, Buffer, Linear};
 
 /// How gradients change parameters. By default nothing decays, and nothing is clipped or frozen.
 ///
@@ -94,7 +94,7 @@ impl Optimizer {
 
     /// The state before the first update. In a step, it lies as the `parameters` that are the step's arguments do.
     ///
-    /// Integers, bools and a batch norm's running statistics are frozen. Half floats are refused, as small updates would be lost in them.
+    /// Integers, bools, [buffers](crate::nn::Buffer), quantised weights and a batch norm's running statistics are frozen. Half floats are refused, as small updates would be lost in them.
     #[track_caller]
     pub fn start<P: Tree>(&self, parameters: &P) -> Result<OptimizerState<P>> {
         self.settings.check()?;
@@ -130,12 +130,13 @@ impl Optimizer {
             Ok(lists.collect::<Result<Vec<_>>>()?.concat())
         };
         let (mut frozen, undecayed) = (matching(&self.frozen)?, matching(&self.undecayed)?);
-        parameters.map_tensors(|_, tensor| tensor).visit(|path, _: &mut BatchNorm| {
-            frozen.extend(
-                ["mean", "var"]
-                    .map(|name| format!("{path}.running_{name}").trim_start_matches('.').to_owned()),
-            );
-        });
+        let mut tree = parameters.map_tensors(|_, tensor| tensor);
+        let within = |path: &str, names: [&str; 2]| {
+            names.map(|name| format!("{path}.{name}").trim_start_matches('.').to_owned())
+        };
+        tree.visit(|path, _: &mut Buffer| frozen.push(path.into()));
+        tree.visit(|path, _: &mut BatchNorm| frozen.extend(within(path, ["running_mean", "running_var"])));
+        tree.visit(|path, _: &mut Linear| frozen.extend(within(path, ["weight_scale", "weight_zero_point"])));
         let role = |(path, parameter): (String, Tensor)| match parameter.dtype() {
             dtype if !dtype.is_float() || frozen.contains(&path) => Ok(Role::Frozen),
             dtype @ (DType::F16 | DType::BF16) => {

@@ -1,9 +1,9 @@
 //! Which dimension of the weights and of the cache each mesh axis splits. The planner places the rest.
 
-use shardstep::{Create, Data, Job, Pipeline};
+use shardstep::{Create, DType, Data, Job, Pipeline};
 
 use crate::{
-    config::{Config, Family},
+    config::{Config, layer::Mixer},
     nn::Dispatch,
 };
 
@@ -19,43 +19,73 @@ const EXPERT_AXIS: &str = "ep";
 /// The axis that splits the layers.
 const STAGE_AXIS: &str = "pp";
 
-/// A pattern of paths, and a dimension of the tensors that it matches.
-type Split = (&'static str, usize);
+/// Where an axis cuts a layer's matrix.
+#[derive(Clone, Copy)]
+enum Cut {
+    /// This dimension of its outputs, or of its inputs.
+    Outputs(usize),
+    Inputs(usize),
+    LastInput,
+}
 
-const GPT2: &[Split] = &[
-    ("*.wte.weight", 0),
-    ("*.c_attn.weight", 2),
-    ("*.c_attn.bias", 1),
-    ("*.attn.c_proj.weight", 0),
-    ("*.c_fc.weight", 1),
-    ("*.c_fc.bias", 0),
-    ("*.mlp.c_proj.weight", 0),
+/// A layer's name, how many dimensions its outputs have, and where `tp` and `fsdp` cut it.
+type Rule = (&'static str, usize, Option<Cut>, Option<Cut>);
+
+const fn by_outputs(name: &'static str, outputs: usize, dim: usize) -> Rule {
+    (name, outputs, Some(Cut::Outputs(dim)), Some(Cut::LastInput))
+}
+
+const fn by_inputs(name: &'static str, outputs: usize, dim: usize) -> Rule {
+    (name, outputs, Some(Cut::Inputs(dim)), Some(Cut::Outputs(outputs - 1)))
+}
+
+const fn by_width(name: &'static str, outputs: usize) -> Rule {
+    (name, outputs, None, Some(Cut::LastInput))
+}
+
+const RULES: &[Rule] = &[
+    by_outputs("embed_tokens", 1, 0),
+    by_outputs("embed_tokens_per_layer", 1, 0),
+    by_outputs("lm_head", 1, 0),
+    by_outputs("gate_proj", 1, 0),
+    by_outputs("up_proj", 1, 0),
+    by_inputs("down_proj", 1, 0),
+    by_outputs("w1", 2, 1),
+    by_outputs("w3", 2, 1),
+    by_inputs("w2", 2, 0),
+    by_outputs("in_proj_q", 2, 0),
+    by_outputs("in_proj_k", 2, 0),
+    by_outputs("in_proj_v", 3, 0),
+    by_outputs("in_proj_z", 3, 0),
+    by_inputs("out_proj", 1, 0),
+    by_width("per_layer_model_projection", 1),
+    by_width("q_a_proj", 1),
+    by_width("kv_a_proj_with_mqa", 1),
+    by_outputs("q_b_proj", 2, 0),
+    by_outputs("kv_b_proj", 2, 0),
 ];
-const LLAMA: &[Split] = &[("*.embed_tokens.weight", 0)];
-const MLP: &[Split] = &[("*.gate_proj.*", 0), ("*.up_proj.*", 0), ("*.down_proj.weight", 1)];
-const EXPERTS: &[Split] =
-    &[("*.experts.w1.weight", 1), ("*.experts.w2.weight", 2), ("*.experts.w3.weight", 1)];
-const BY_KV_HEAD: &[Split] =
-    &[("*.q_proj.*", 0), ("*.k_proj.*", 0), ("*.v_proj.*", 0), ("*.o_proj.weight", 1)];
-const WITHIN_GROUPS: &[Split] = &[("*.q_proj.*", 1), ("*.o_proj.weight", 2)];
-const GPT2_WIDTHS: &[Split] = &[
-    ("*.wte.weight", 1),
-    ("*.wpe.weight", 1),
-    ("*.c_attn.weight", 0),
-    ("*.attn.c_proj.weight", 2),
-    ("*.c_fc.weight", 0),
-    ("*.mlp.c_proj.weight", 1),
+const BY_KEY_HEAD: &[Rule] = &[
+    by_outputs("q_proj", 3, 0),
+    by_outputs("k_proj", 2, 0),
+    by_outputs("v_proj", 2, 0),
+    by_inputs("o_proj", 1, 0),
 ];
-const LLAMA_WIDTHS: &[Split] = &[
-    ("*.embed_tokens.weight", 1),
-    ("*.q_proj.weight", 3),
-    ("*.k_proj.weight", 2),
-    ("*.v_proj.weight", 2),
-    ("*.o_proj.weight", 0),
+const WITHIN_GROUPS: &[Rule] =
+    &[by_outputs("q_proj", 3, 1), by_width("k_proj", 2), by_width("v_proj", 2), by_inputs("o_proj", 1, 1)];
+const LATENT: &[Rule] = &[by_outputs("q_proj", 2, 0), by_inputs("o_proj", 1, 0)];
+
+/// The end of a path of GPT-2, and the dimensions that `tp` and `fsdp` split.
+const GPT2: &[(&str, [Option<usize>; 2])] = &[
+    ("lm_head.weight", [Some(0), Some(1)]),
+    (".wte.weight", [Some(0), Some(1)]),
+    (".wpe.weight", [None, Some(1)]),
+    (".c_attn.weight", [Some(2), Some(0)]),
+    (".c_attn.bias", [Some(1), None]),
+    (".attn.c_proj.weight", [Some(0), Some(2)]),
+    (".c_fc.weight", [Some(1), Some(0)]),
+    (".c_fc.bias", [Some(0), None]),
+    (".mlp.c_proj.weight", [Some(0), Some(1)]),
 ];
-const MLP_WIDTHS: &[Split] = &[("*.gate_proj.weight", 1), ("*.up_proj.weight", 1), ("*.down_proj.weight", 0)];
-const EXPERT_WIDTHS: &[Split] =
-    &[("*.experts.w1.weight", 2), ("*.experts.w2.weight", 1), ("*.experts.w3.weight", 2)];
 
 /// The pipeline, if the mesh has its axis.
 pub(crate) fn pipeline(job: &Job) -> Option<Pipeline> {
@@ -67,27 +97,55 @@ impl Config {
     /// such as an optimizer's, by the names of the job's mesh axes. `tp` splits heads, MLPs and the vocabulary, `fsdp` the
     /// width, and `ep` the experts. Other axes split nothing.
     pub fn shard<'a, D: Data>(&self, job: &Job, model: Create<'a, D>) -> Create<'a, D> {
-        weights(job, self, model)
+        let parts = job.axis_size(TENSOR_AXIS).unwrap_or(1);
+        let model = split(job, EXPERT_AXIS, model, |path, shape, _| {
+            (path.contains(".experts.") && shape.len() > 1).then_some(0)
+        });
+        let model =
+            split(job, TENSOR_AXIS, model, |path, shape, dtype| self.splits(parts, path, shape, dtype)[0]);
+        split(job, FULL_AXIS, model, |path, shape, dtype| self.splits(parts, path, shape, dtype)[1])
     }
 
     /// For a pass of a model that lies so, whose ids have these dimensions split over these axes.
     pub fn dispatch(&self, job: &Job, tokens: &[(usize, &str)]) -> Dispatch {
         Dispatch::new(job, tokens, EXPERT_AXIS, TENSOR_AXIS)
     }
-}
 
-fn weights<'a, D: Data>(job: &Job, config: &Config, model: Create<'a, D>) -> Create<'a, D> {
-    let (mlp, mlp_widths) =
-        if config.routing().is_some() { (EXPERTS, EXPERT_WIDTHS) } else { (MLP, MLP_WIDTHS) };
-    let heads = if splits_kv_heads(job, config) { BY_KV_HEAD } else { WITHIN_GROUPS };
-    let (mut splits, mut widths) = match config.family {
-        Family::Gpt2(_) => (GPT2.to_vec(), GPT2_WIDTHS.to_vec()),
-        Family::Llama(_) => ([LLAMA, mlp, heads].concat(), [LLAMA_WIDTHS, mlp_widths].concat()),
-    };
-    splits.extend((!config.tied).then_some(("*lm_head.weight", 0)));
-    widths.extend((!config.tied).then_some(("*lm_head.weight", 1)));
-    let model = split(job, EXPERT_AXIS, config.routing().map(|_| ("*.experts.*.weight", 0)), model);
-    split(job, FULL_AXIS, widths, split(job, TENSOR_AXIS, splits, model))
+    /// The mixer of the layer whose number follows `stem` in `path`.
+    fn mixer_at(&self, path: &str, stem: &str) -> Option<Mixer> {
+        Some(self.layer(path.rsplit_once(stem)?.1.split('.').next()?.parse().ok()?).mixer)
+    }
+
+    /// The dimensions of a tensor that `tp`, which has so many `parts`, and `fsdp` split.
+    fn splits(&self, parts: usize, path: &str, shape: &[usize], dtype: DType) -> [Option<usize>; 2] {
+        if self.is_gpt2() {
+            return GPT2.iter().find(|(end, _)| path.ends_with(end)).map_or([None; 2], |rule| rule.1);
+        }
+        let of_mixer = match self.mixer_at(path, "layers.") {
+            Some(Mixer::Latent(_)) => LATENT,
+            Some(mixer) if !splits_key_heads(parts, mixer) => WITHIN_GROUPS,
+            _ => BY_KEY_HEAD,
+        };
+        let mut names = path.rsplit('.');
+        let (kind, layer) = (names.next().unwrap_or_default(), names.next().unwrap_or_default());
+        let Some(&(_, outputs, tensor, full)) = RULES.iter().chain(of_mixer).find(|rule| rule.0 == layer)
+        else {
+            return [None; 2];
+        };
+        // Quantised inputs are split by groups, unless a row has only one.
+        let groups = shape.get(outputs).filter(|&&groups| groups > 1).map(|_| outputs);
+        [tensor, full].map(|cut| match (cut?, kind) {
+            (_, "weight_order") => None,
+            (Cut::Outputs(dim), _) => {
+                Some(dim).filter(|_| kind != "bias" || matches!(tensor, Some(Cut::Outputs(_))))
+            }
+            (_, "bias") => None,
+            (_, "weight") if !dtype.is_float() => groups.or(Some(outputs + 1)),
+            (Cut::Inputs(dim), "weight") => Some(outputs + dim),
+            (Cut::LastInput, "weight") => shape.len().checked_sub(1),
+            _ => groups,
+        })
+    }
 }
 
 /// The axes that split so many `rows` of prompts. That of the experts does so only where its ranks get equal shares.
@@ -116,26 +174,28 @@ pub(crate) fn state<'a, D: Data>(
 ) -> Create<'a, D> {
     let by_prompt = prompt_axes(job, config, rows)
         .into_iter()
-        .fold(state, |state, axis| split(job, axis, [("*", 0)], state));
-    split(job, TENSOR_AXIS, splits_kv_heads(job, config).then_some(("cache.*", 1)), by_prompt)
+        .fold(state, |state, axis| split(job, axis, state, |_, _, _| Some(0)));
+    let parts = job.axis_size(TENSOR_AXIS).unwrap_or(1);
+    split(job, TENSOR_AXIS, by_prompt, |path, _, _| match config.mixer_at(path, "cache.")? {
+        Mixer::Latent(_) => None,
+        mixer => splits_key_heads(parts, mixer).then_some(1),
+    })
 }
 
 fn split<'a, D: Data>(
     job: &Job,
     axis: &str,
-    splits: impl IntoIterator<Item = Split>,
     tree: Create<'a, D>,
+    choose: impl Fn(&str, &[usize], DType) -> Option<usize>,
 ) -> Create<'a, D> {
-    if job.axis_size(axis).is_none() {
-        return tree;
-    }
-    splits.into_iter().fold(tree, |tree, (pattern, dim)| tree.shard(pattern, dim, axis))
+    if job.axis_size(axis).is_some() { tree.shard_by(axis, choose) } else { tree }
 }
 
-/// Whether attention is split by key-value head. Otherwise each part has all the keys and values, and some
+/// Whether so many `parts` split a mixer by key head. Otherwise each part has all the keys and values, and some
 /// queries of each group. The way that makes the largest part smaller wins.
-fn splits_kv_heads(job: &Job, &Config { kv_heads, group, .. }: &Config) -> bool {
-    let parts = job.axis_size(TENSOR_AXIS).unwrap_or(1);
+fn splits_key_heads(parts: usize, mixer: Mixer) -> bool {
+    let [heads, group] = mixer.heads();
     // A group's key and value weights are as large as one query head's query and output weights.
-    kv_heads.div_ceil(parts) * (group + 1) <= kv_heads * (group.div_ceil(parts) + 1)
+    matches!(mixer, Mixer::Delta(_))
+        || heads.div_ceil(parts) * (group + 1) <= heads * (group.div_ceil(parts) + 1)
 }

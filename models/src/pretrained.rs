@@ -1,8 +1,7 @@
 //! A model in its folder: its config, its weights and its tokenizer.
 
 use std::{
-    cell::RefCell,
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
@@ -11,16 +10,27 @@ use shardstep::{Array, Checkpoint, Create, DType, Job};
 use crate::{
     Result,
     config::{Config, declared_dtype, end_ids},
-    export::by_expert,
     hub::{self, Files},
     model::Model,
     progress,
     tokenizer::Tokenizer,
-    tying,
+    weights::{
+        layout::Stored,
+        names::{HEAD, Root, within_root},
+    },
 };
 
-/// What older checkpoints store beside the weights: masks, frequencies, and a copy of a tied embedding.
-const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", tying::HEAD];
+/// What checkpoints store beside the weights: masks, frequencies, a copy of a tied embedding, and scales for rounding activations.
+const DERIVED: [&str; 8] = [
+    ".attn.bias",
+    ".attn.masked_bias",
+    "rotary_emb.inv_freq",
+    HEAD,
+    ".input_scale",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+];
 /// Lies in the folder of a run whose latest checkpoint is newer than its exported model.
 const OUTDATED: &str = "model.outdated";
 /// Begins the name of each of the model's weights in a checkpoint of `shardstep train`.
@@ -88,30 +98,48 @@ impl Pretrained {
     /// Its weights as `dtype`, split as [`Config::shard`] splits them. Each rank reads only its own shards.
     /// All ranks call this together.
     pub fn load(&self, job: &Job, dtype: DType) -> Result<Model<Array>> {
-        self.fill(job, self.config.shard(job, job.create(|| Model::new(self.config, dtype))))
+        self.fill(job, self.config.shard(job, job.create(|| Model::blank(&self.config, dtype))))
     }
 
     /// The same into a `model` that you have placed yourself, which must have a place for every stored weight.
-    pub fn fill(&self, job: &Job, model: Create<'static, Model<Array>>) -> Result<Model<Array>> {
+    pub fn fill(&self, job: &Job, model: Create<'_, Model<Array>>) -> Result<Model<Array>> {
         // This words a missing or damaged index in Hugging Face's terms.
         if !self.weights.join("checkpoint.json").exists() {
             hub::weight_files(&self.weights)?;
         }
         let file = Checkpoint::open(&self.weights)?;
-        let is_of_run = file.note().is_some();
-        let stored = BTreeSet::from_iter(file.names().filter(|name| !is_of_run || name.starts_with(IN_RUN)));
-        let unused = RefCell::new(stored.clone());
-        let rename = |path: &str| {
-            let name = match is_of_run {
-                true => name_in_run(path, &stored),
-                false => by_expert(tied_name(stored_name(path, &stored), &self.config, &stored)),
-            };
-            let count = self.config.experts().filter(|_| name.contains("{}")).unwrap_or(1);
-            for expert in 0..count {
-                unused.borrow_mut().remove(&*name.replace("{}", &expert.to_string()));
-            }
-            name
+        let (mut model, mut names) = (model, BTreeMap::new());
+        let mismatch = |cause| {
+            format!("the weights in {} do not match its config.json: {cause}", self.weights.display())
         };
+        let (is_of_run, root) = (file.note().is_some(), Root::of(&self.config, Some(&file)));
+        let stored = BTreeSet::from_iter(file.names().filter(|name| !is_of_run || name.starts_with(IN_RUN)));
+        let mut unused = stored.clone();
+        unused.retain(|name| {
+            !DERIVED.iter().any(|end| name.ends_with(end)) && (is_of_run || !self.is_foreign(root, name))
+        });
+        for tensor in Stored::all(job, &self.config, root, Some(&file))? {
+            for part in &tensor.parts {
+                let name = if is_of_run { name_in_run(&part.path, &stored) } else { tensor.name.clone() };
+                unused.remove(&*name);
+                names.insert(part.path.clone(), name);
+            }
+            if !is_of_run {
+                let reading = tensor.read(&file, &self.config).map_err(mismatch)?;
+                reading.used.iter().for_each(|name| _ = unused.remove(name.as_str()));
+                model = reading
+                    .derived
+                    .into_iter()
+                    .fold(model, |model, (path, elements)| model.derive(path, elements));
+            }
+        }
+        // Some quantisers give every layer a bias of zeros.
+        let is_empty = |name: &str| {
+            self.config.quantization.stored.is_some()
+                && name.ends_with(".bias")
+                && file.bytes(name).is_some_and(|(_, bytes)| bytes.iter().all(|&byte| byte == 0))
+        };
+        let rename = |path: &str| names.get(path).cloned().unwrap_or_else(|| path.into());
         let mut bar = None;
         let report = |done, total| {
             if job.rank() == 0 {
@@ -119,7 +147,7 @@ impl Pretrained {
             }
         };
         let model = model.rename(rename).progress(report).load(&self.weights)?;
-        match unused.take().into_iter().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
+        match unused.into_iter().find(|name| !is_empty(name)) {
             Some(name) => {
                 let folder = self.weights.display();
                 Err(format!(
@@ -130,22 +158,26 @@ impl Pretrained {
             None => Ok(model),
         }
     }
+
+    /// Whether a stored tensor belongs to the checkpoint but not to the text model: to one for images, to a head that predicts
+    /// further tokens, or to the keys of a layer that borrows another's.
+    pub(crate) fn is_foreign(&self, root: Root, name: &str) -> bool {
+        let (config, own) = (&self.config, within_root(name));
+        let layer = own.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
+        match layer.and_then(|(number, rest)| Some((number.parse::<usize>().ok()?, rest))) {
+            _ if own.starts_with("mtp.") || (config.is_wrapped && !root.holds(name)) => true,
+            Some((index, _)) if index >= config.layers => index < config.layers + config.further_layers,
+            Some((index, rest)) => {
+                config.layer(index).lender().is_some()
+                    && ["self_attn.k_", "self_attn.v_"].iter().any(|part| rest.starts_with(part))
+            }
+            None => false,
+        }
+    }
 }
 
 fn name_in_run(path: &str, stored: &BTreeSet<&str>) -> String {
     Some(format!("{IN_OLD_RUN}{path}"))
         .filter(|old| stored.contains(&**old))
         .unwrap_or_else(|| format!("{IN_RUN}{path}"))
-}
-
-/// A tied embedding may be stored only as the head.
-fn tied_name<'a>(name: &'a str, config: &Config, stored: &BTreeSet<&str>) -> &'a str {
-    let is_head = config.tied && tying::is_embedding(name) && !stored.contains(name);
-    if is_head && stored.contains(tying::HEAD) { tying::HEAD } else { name }
-}
-
-/// A checkpoint that was saved without its head lacks the first part of each name.
-fn stored_name<'a>(full: &'a str, stored: &BTreeSet<&str>) -> &'a str {
-    let short = full.strip_prefix("transformer.").or_else(|| full.strip_prefix("model."));
-    short.filter(|short| !stored.contains(full) && stored.contains(short)).unwrap_or(full)
 }

@@ -67,7 +67,7 @@ impl<N: Number> Run<N> {
 }
 
 /// The source or the target of a transfer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Side<N = Expr> {
     /// How it is cut.
     pub layout: Layout,
@@ -87,7 +87,7 @@ impl<N: Number> Side<N> {
 }
 
 /// A move of elements between two ways of cutting them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer<N = Expr> {
     /// What the ranks have.
     pub from: Side<N>,

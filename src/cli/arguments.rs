@@ -22,6 +22,9 @@ pub struct Common {
     /// The type to compute in [default: the config's; for training, bf16 on GPUs that have it, or else f32]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
+    /// Quantise the layers' matrices as they are loaded, which halves their memory
+    #[arg(long, value_enum, value_name = "TYPE")]
+    quantize: Option<Quantize>,
     /// The most that a rank may hold, such as 40GiB, with all that CUDA takes. The planner then places the weights
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     pub memory_limit: Option<usize>,
@@ -34,6 +37,11 @@ pub struct Common {
     /// Print each result as a line of JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Quantize {
+    Fp8,
 }
 
 impl Common {
@@ -73,6 +81,13 @@ impl Common {
         let found = ModelFolders::find(job, &self.model, wanted)?;
         let read = if wanted == Files::Tokenizer { Config::declared } else { Config::read };
         let config = job.slowly(|| read(&found.folder))?;
+        let config = if self.quantize.is_some() { config.with_fp8()? } else { config };
+        if config.is_multimodal() && job.rank() == 0 {
+            eprintln!(
+                "note: {} is a multimodal model, of which shardstep runs only the text model",
+                self.model
+            );
+        }
         self.check_mesh(job, Some(&config), trains)?;
         job.agree("the model's config", &config)?;
         let mut model = Pretrained::new(found.folder, config);

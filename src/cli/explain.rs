@@ -88,7 +88,7 @@ impl Explain {
     fn plan(&self, job: &Job) -> Result<Plan> {
         let trains = matches!(self.work, Work::Train);
         let model = self.common.find_model(job, Files::Config, trains)?;
-        let config = model.config;
+        let config = model.config.clone();
         let (rows, length) = match self.work {
             Work::Decode | Work::Prefill => (1, DEFAULT_LENGTH),
             Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
@@ -101,12 +101,12 @@ impl Explain {
             );
         }
         if trains {
-            return self.plan_training(job, config, (rows, length));
+            return self.plan_training(job, &config, (rows, length));
         }
         let (generator, dtype) =
             (self.common.generator(job), self.common.dtype().map_or_else(|| model.dtype(), Ok)?);
         let plan = |generator: Generator| -> Result<Plan> {
-            let [decode, prefill] = generator.plans(config, dtype, rows, length)?;
+            let [decode, prefill] = generator.plans(&config, dtype, rows, length)?;
             Ok(match self.work {
                 Work::Prefill => prefill.beside("decode", &decode),
                 _ => decode.beside("prefill", &prefill),
@@ -118,11 +118,11 @@ impl Explain {
         if let Work::Prefill = self.work {
             return Err("--mesh auto chooses for --work decode or train".into());
         }
-        let candidates = generator.meshes(config, dtype, rows, length)?;
+        let candidates = generator.meshes(&config, dtype, rows, length)?;
         Ok(plan(Generator::new(&job.with_mesh(&candidates[0].mesh)?))?.among(&candidates, |()| String::new()))
     }
 
-    fn plan_training(&self, job: &Job, config: Config, batch: (usize, usize)) -> Result<Plan> {
+    fn plan_training(&self, job: &Job, config: &Config, batch: (usize, usize)) -> Result<Plan> {
         // The plan is for GPUs, on which `train` computes in this type.
         let dtype = self.common.dtype().unwrap_or(DType::BF16);
         let work = Training { dtype, ..self.recipe.training(job, &self.common, batch, 1, false)? };

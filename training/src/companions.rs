@@ -19,7 +19,7 @@ pub struct Companions(Vec<(&'static str, Vec<u8>)>);
 impl Companions {
     /// Those of the model in `folder`, which is trained as `config`.
     pub fn read(folder: &Path, config: &Config) -> Result<Self> {
-        Ok(Companions(Pretrained::new(folder, *config).companions(DType::F32)?))
+        Ok(Companions(Pretrained::new(folder, config.clone()).companions(DType::F32)?))
     }
 
     /// Their names, in order.

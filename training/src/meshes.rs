@@ -12,7 +12,8 @@ use crate::{
 
 /// The axes that talk most come last, where their ranks share a host.
 const AXES: [&str; 6] = ["pp", "dp", "fsdp", "ep", "cp", "tp"];
-const MOST_TENSOR_RANKS: usize = 64;
+/// More ranks than this are pointless unless each gets heads of its own.
+const MOST_TENSOR_RANKS: usize = 8;
 const MOST_ADVISED_RANKS: usize = 16_384;
 const LEAST_CONTEXT_TOKENS: usize = 128;
 const SAMPLE_LAYERS: [usize; 2] = [4, 8];
@@ -48,8 +49,8 @@ impl fmt::Display for Savings {
 
 /// What a model takes on one rank.
 #[derive(Clone, Copy)]
-struct Needs {
-    config: Config,
+struct Needs<'a> {
+    config: &'a Config,
     /// How many parameters it has outside its experts, and in them.
     dense: f64,
     experts: f64,
@@ -66,7 +67,7 @@ impl Training {
     pub fn meshes(
         &self,
         job: &Job,
-        config: Config,
+        config: &Config,
         micro_batches: Option<usize>,
     ) -> Result<Vec<Candidate<Savings>>> {
         let work = Training { memory_limit: None, ..self.clone() };
@@ -91,7 +92,7 @@ impl Training {
     }
 
     /// All of these grow evenly with the layers, so two shallow models tell them.
-    fn needs(&self, job: &Job, config: Config) -> Result<Needs> {
+    fn needs<'a>(&self, job: &Job, config: &'a Config) -> Result<Needs<'a>> {
         let [few, more] = SAMPLE_LAYERS.map(|layers| self.totals(job, config, layers));
         let (few, more, [least, most]) = (few?, more?, SAMPLE_LAYERS.map(|layers| layers as f64));
         let further = (config.layers as f64 - least) / (most - least);
@@ -101,9 +102,10 @@ impl Training {
     }
 
     /// With so many `layers`: all parameters, those of experts, the bytes of the state, and a token's seconds and saved bytes.
-    fn totals(&self, job: &Job, mut config: Config, layers: usize) -> Result<[f64; 5]> {
+    fn totals(&self, job: &Job, config: &Config, layers: usize) -> Result<[f64; 5]> {
+        let config = &mut config.clone();
         config.layers = layers;
-        let model = job.create(|| Model::new(config, DType::F32)).shapes()?;
+        let model = job.create(|| Model::blank(config, DType::F32)).shapes()?;
         let state = job.create(|| self.new_state(config)).shapes()?;
         let count = |arrays: Vec<(String, &Array)>, part: &str| -> f64 {
             let own = arrays.iter().filter(|(path, _)| path.contains(part));
@@ -179,7 +181,7 @@ impl Training {
             || (pp == 1 && self.interleave > 1)
             || ep > config.experts().unwrap_or(1)
             || cp > (self.length / LEAST_CONTEXT_TOKENS).max(1)
-            || tp > MOST_TENSOR_RANKS;
+            || tp > config.most_head_parts().max(MOST_TENSOR_RANKS);
         if is_pointless {
             return None;
         }

@@ -92,13 +92,13 @@ impl Training {
     }
 
     /// Finds the mistakes that need no plan.
-    pub fn check(&self, job: &Job, config: Config) -> Result {
+    pub fn check(&self, job: &Job, config: &Config) -> Result {
         self.check_sizes(job, &config)?;
         Ok(job.create(|| self.new_state(config)).shapes().map(drop)?)
     }
 
     /// The plan of a step. It needs no data. All ranks call this together.
-    pub fn plan(&self, job: &Job, config: Config) -> Result<Plan> {
+    pub fn plan(&self, job: &Job, config: &Config) -> Result<Plan> {
         self.check_sizes(job, &config)?;
         let state = job.create(|| self.new_state(config));
         let mut state = match self.memory_limit {
@@ -112,7 +112,7 @@ impl Training {
 
     /// The step to run, and its plan. Under a memory limit that is placed by the names of the axes after all, if it then fits
     /// and is no slower than what the planner finds.
-    pub fn settled(self, job: &Job, config: Config) -> Result<(Training, Plan)> {
+    pub fn settled(self, job: &Job, config: &Config) -> Result<(Training, Plan)> {
         let planned = self.plan(job, config);
         let Some(limit) = self.memory_limit else { return Ok((self, planned?)) };
         let named = Training { memory_limit: None, ..self.clone() };
@@ -126,7 +126,6 @@ impl Training {
     }
 
     fn check_sizes(&self, job: &Job, config: &Config) -> Result {
-        config.check_training()?;
         let &Training { rows, length, micro_batches, .. } = self;
         let problem = match () {
             () if length > config.context => {
@@ -155,7 +154,7 @@ impl Training {
         (0..self.micro_batches).map(|part| (self.rows - part).div_ceil(self.micro_batches))
     }
 
-    pub(super) fn new_state(&self, config: Config) -> Result<State> {
+    pub(super) fn new_state(&self, config: &Config) -> Result<State> {
         let mut model = Model::new(config, DType::F32);
         if self.is_of_version_1 {
             model.visit(|_, table: &mut Embedding| table.padding_id = None);
@@ -264,7 +263,7 @@ impl Batch {
     fn loss(&self, model: &Model, dtype: DType, splits: &Splits, dropout: Dropout) -> Tensor {
         let split =
             |x: Tensor| splits.axes.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim as isize, axis));
-        let model = model.map_tensors(|_, weight| weight.cast(dtype));
+        let model = model.cast(dtype);
         model
             .pass(split(self.ids))
             .dropout(dropout)

@@ -76,7 +76,7 @@ impl Started {
 
 impl<'a> Trainer<'a> {
     /// Makes each rank's shards where `plan`, which is that of `work`, has them.
-    pub fn new(job: &'a Job, config: Config, work: Training, plan: &Plan, origin: Origin) -> Result<Self> {
+    pub fn new(job: &'a Job, config: &Config, work: Training, plan: &Plan, origin: Origin) -> Result<Self> {
         let whole = || job.create(|| work.new_state(config)).follow(plan, "state");
         let state = match origin {
             Origin::Scratch => whole().init(work.seed)?,
@@ -87,7 +87,7 @@ impl<'a> Trainer<'a> {
             Origin::Pretrained(folder) => {
                 let model = job.create(|| Model::new(config, DType::F32)).follow(plan, "state.model");
                 let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
-                let model = Pretrained::new(folder, config).fill(job, model)?;
+                let model = Pretrained::new(folder, config.clone()).fill(job, model)?;
                 State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
             }
         };
@@ -128,8 +128,14 @@ impl<'a> Trainer<'a> {
     }
 
     /// Writes the weights to `folder` in Hugging Face's format. [`Companions`](crate::Companions) make them a model.
-    pub fn export(&self, folder: &Path) -> Result {
-        self.state.model.save(self.job, folder)
+    pub fn export(&self, original: &Path, folder: &Path) -> Result {
+        Pretrained::new(original, self.model().config().clone()).save(
+            self.job,
+            self.model(),
+            self.model().dtype(),
+            folder,
+            usize::MAX,
+        )
     }
 
     /// A batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.

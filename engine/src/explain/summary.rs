@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::{CandidateRow, IntervalRow, Report, StepRow, memory::bytes_text, units::seconds_text};
+use super::{CandidateRow, IntervalRow, Report, SizeRow, StepRow, memory::bytes_text, units::seconds_text};
 
 /// The text lists no more candidates than this.
 const MOST_CANDIDATES: usize = 8;
@@ -44,7 +44,7 @@ impl Report {
 
     /// The report of a step that runs these `parts` in the place of this plan, if there are any. It is that of the part in
     /// which this one is priced, with the whole ranges and a row for each part.
-    pub fn in_intervals(self, mut parts: Vec<Report>) -> Report {
+    pub fn of_intervals(sizes: Vec<SizeRow>, mut parts: Vec<Report>) -> Option<Report> {
         let row = |part: &Report| IntervalRow {
             sizes: part.sizes.clone(),
             seconds: part.seconds,
@@ -53,15 +53,12 @@ impl Report {
         };
         let intervals = Vec::from_iter(parts.iter().map(row));
         let is_usual = |part: &Report| {
-            part.sizes
-                .iter()
-                .zip(&self.sizes)
-                .all(|(own, whole)| (own.min..=own.max).contains(&whole.priced_at))
+            part.sizes.iter().zip(&sizes).all(|(own, whole)| (own.min..=own.max).contains(&whole.priced_at))
         };
-        let Some(usual) = parts.iter().position(is_usual) else { return self };
-        let mut report = Report { sizes: self.sizes, intervals, ..parts.swap_remove(usual) };
+        let usual = parts.iter().position(is_usual)?;
+        let mut report = Report { sizes, intervals, ..parts.swap_remove(usual) };
         parts.iter().for_each(|part| report.make_room(part.memory.total));
-        report
+        Some(report)
     }
 
     pub(super) fn verdict(&self) -> String {

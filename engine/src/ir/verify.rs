@@ -62,6 +62,7 @@ fn map_types(op: MapOp, operands: &[DType], result: DType) -> Finding {
     use MapOp::*;
     let fits = match (op, operands) {
         (Cast | Bitcast, [_]) => true,
+        (Unpack(_), &[DType::I32, DType::I64]) => result.widened() == DType::F32,
         (Neg | Abs, &[x]) => x == result,
         (Exp | Log | Sqrt | Sin | Cos | Tanh | Erf | Floor, &[x]) => x == result && x.is_float(),
         (Pow | Add | Sub | Mul | Div | Max | Min | And | Or | Xor | Shl | Shr, &[x, y]) => {

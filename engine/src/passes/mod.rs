@@ -21,10 +21,7 @@ mod tests;
 
 use shardstep_sharding::{Layout, Role};
 
-use self::{
-    inspect::after, lower::lower, memory::streams, module::Module, options::Solution,
-    shard::plan::ShardingPlan,
-};
+use self::{inspect::after, lower::lower, memory::streams, module::Module, shard::plan::ShardingPlan};
 use crate::{
     cost::timeline,
     error::Result,
@@ -60,11 +57,11 @@ pub(crate) fn compile(module: &Module, plan: ShardingPlan, rank: usize) -> Resul
     Ok(Compiled { program, layouts: plan.outputs, guards })
 }
 
-/// Describes a `plan` of the module.
-pub(crate) fn explain(module: &Module, plan: ShardingPlan) -> Result<(Report, Solution)> {
+/// Describes a `plan`.
+pub(crate) fn explain(plan: &ShardingPlan) -> Result<Report> {
     let (mut kernels, mut stages) = (KernelTable::default(), Vec::new());
-    let memories = budget::measure(&plan, |rank, unlinked| {
-        stages.push(estimate::events(&plan, rank, unlinked, &mut kernels))
+    let memories = budget::measure(plan, |rank, unlinked| {
+        stages.push(estimate::events(plan, rank, unlinked, &mut kernels))
     })?;
-    Ok((plan.report(timeline::play(&stages), &memories, kernels), plan.into_solution(module)))
+    Ok(plan.report(timeline::play(&stages), &memories, kernels))
 }

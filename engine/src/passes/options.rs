@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardstep_sharding::{Cost, Crossover, Layout, Mesh};
+use shardstep_sharding::{Cost, Layout, Mesh};
 
 use crate::ir::graph::{custom::Definition, op::Op};
 
@@ -55,10 +55,6 @@ pub(crate) struct Solution {
 }
 
 impl Solution {
-    pub fn crossover(&self) -> Option<Crossover> {
-        self.solved.crossover
-    }
-
     pub fn ops(&self) -> usize {
         self.solved.choices.len()
     }

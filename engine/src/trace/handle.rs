@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 /// A position in one of the tables of one trace.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Handle {
     pub(super) trace: u64,
     pub(super) index: usize,

@@ -10,6 +10,8 @@ macro_rules! ensure {
 }
 
 pub(crate) mod build;
+pub(crate) mod calls;
+mod copies;
 pub(crate) mod dim;
 mod draws;
 pub(crate) mod function;

@@ -17,6 +17,7 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
 }
 
 /// A JSON object in which a null field counts as absent.
+#[derive(Clone)]
 pub(crate) struct Fields {
     /// What precedes a field's name in a message.
     origin: String,
@@ -35,13 +36,57 @@ impl Fields {
         Ok(Fields { origin: format!("{file}: "), values })
     }
 
-    pub fn get(&self, name: &str) -> Option<&Value> {
-        self.values.get(name).filter(|value| !value.is_null())
+    /// These fields, and those of the object `defaults` that are not stated under that name, if only as null.
+    pub fn or(&self, defaults: Value) -> Fields {
+        let mut all = self.clone();
+        for (name, value) in defaults.as_object().into_iter().flatten() {
+            all.values.entry(name).or_insert_with(|| value.clone());
+        }
+        all
     }
 
-    /// Whether the field is there, if only as null.
-    pub fn is_stated(&self, name: &str) -> bool {
-        self.values.contains_key(name)
+    /// The same, with these fields laid over those of `base`.
+    pub fn over(&self, base: &Fields) -> Fields {
+        self.or(base.values.clone().into())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
+    /// What `read` gives for a field that may be absent.
+    pub fn optional<T>(&self, name: &str, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        self.get(name).map(|_| read(name)).transpose()
+    }
+
+    /// A count that may be 0.
+    pub fn whole(&self, name: &str, default: usize, limit: usize) -> Result<usize> {
+        self.read_as(name, Some(default), format_args!("a whole number up to {limit}"), |value| {
+            usize::try_from(value.as_u64()?).ok().filter(|&count| count <= limit)
+        })
+    }
+
+    /// A list of `len` things, each of which `convert` reads.
+    pub fn list<T>(
+        &self,
+        name: &str,
+        len: usize,
+        things: &str,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        self.read_as(name, Some(None), format_args!("a list of {len} {things}"), |value| {
+            value
+                .as_array()
+                .filter(|all| all.len() == len)?
+                .iter()
+                .map(convert)
+                .collect::<Option<_>>()
+                .map(Some)
+        })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.values.get(name).filter(|value| !value.is_null())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::*;
+use super::{rope::RopeScaling, *};
 
 fn parse(changes: Value) -> Result<Config> {
     let mut config = json!({
@@ -18,17 +18,19 @@ fn both_spellings_of_rope_agree() {
     let old = parse(json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}})).unwrap();
     let new = json!({"rope_parameters": {"rope_theta": 500000, "rope_type": "linear", "factor": 2.0}});
     assert_eq!(old, parse(new).unwrap());
-    let Family::Llama(options) = old.family else { panic!("not a Llama") };
-    assert_eq!(options.rope, Rope { theta: 5e5, scaling: RopeScaling::Linear { factor: 2.0 } });
+    assert_eq!(
+        (old.ropes[0].theta, &old.ropes[0].scaling),
+        (5e5, &RopeScaling::Linear { factor: 2.0, turned: 4 })
+    );
 }
 
 #[test]
 fn absent_and_null_fields_take_their_defaults() {
     let llama = parse(json!({"head_dim": null, "rope_scaling": null, "partial_rotary_factor": 1.0})).unwrap();
-    assert_eq!((llama.kv_heads, llama.group, llama.head_dim, llama.tied), (6, 1, 8, false));
-    assert_eq!(parse(json!({"model_type": "qwen3"})).unwrap().head_dim, 128);
+    assert_eq!((llama.layer(0).mixer.heads(), llama.ropes[0].size, llama.tied), ([6, 1], 8, false));
+    assert_eq!(parse(json!({"model_type": "qwen3"})).unwrap().ropes[0].size, 128);
     let gpt2 = parse(json!({"model_type": "gpt2", "n_inner": null})).unwrap();
-    assert_eq!((gpt2.hidden, gpt2.tied, gpt2.activation), (192, true, Activation::GeluTanh));
+    assert_eq!((gpt2.layer(0).hidden, gpt2.tied, gpt2.activation), (Some(192), true, Activation::GeluTanh));
     parse(json!({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": false})).unwrap();
 }
 
@@ -68,9 +70,9 @@ fn fields_that_change_nothing_are_accepted() {
 fn sizes_are_read_under_their_other_names() {
     let gpt2 =
         json!({"model_type": "gpt2", "n_head": null, "num_attention_heads": 3, "max_position_embeddings": 9});
-    assert_eq!(parse(gpt2).map(|config| (config.kv_heads, config.context)).unwrap(), (3, 9));
+    assert_eq!(parse(gpt2).map(|config| (config.most_head_parts(), config.context)).unwrap(), (3, 9));
     let mixtral = parse(json!({"model_type": "mixtral", "num_key_value_heads": 2, "num_experts": 3}));
-    assert_eq!(mixtral.unwrap().routing().unwrap().experts, 3);
+    assert_eq!(mixtral.unwrap().experts(), Some(3));
 }
 
 #[test]
@@ -93,8 +95,8 @@ fn unsupported_and_absurd_values_are_refused_by_name() {
         (json!({"model_type": "bert"}), "model_type is \"bert\""),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "architectures"),
         (json!({"hidden_act": "mish"}), "hidden_act is \"mish\""),
-        (json!({"rope_scaling": {"rope_type": "yarn", "factor": 4}}), "rope_scaling.rope_type is \"yarn\""),
-        (json!({"rope_scaling": {"type": "longrope", "factor": 4}}), "rope_scaling.type is \"longrope\""),
+        (json!({"rope_scaling": {"rope_type": "axial", "factor": 4}}), "rope_scaling.rope_type is \"axial\""),
+        (json!({"rope_scaling": {"type": "longrope", "factor": 4}}), "rope_scaling.short_factor is missing"),
         (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "rope_parameters.full_attention"),
         (json!({"rope_scaling": {"factor": 4}}), "rope_scaling.rope_type is missing"),
         (json!({"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {}}), "differs"),
@@ -104,17 +106,37 @@ fn unsupported_and_absurd_values_are_refused_by_name() {
         (json!({"model_type": "gpt2", "sliding_window": 128}), "sliding_window is 128"),
         (json!({"attention_chunk_size": 128}), "attention_chunk_size is 128"),
         (
-            json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 1}),
-            "use_sliding_window is true",
+            json!({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}),
+            "it is turned off",
         ),
         (
-            json!({"model_type": "qwen3", "use_sliding_window": true, "layer_types": ["full_attention", "sliding_attention"]}),
-            "only 4096 of",
+            json!({"model_type": "gemma3_text", "head_dim": 8, "num_key_value_heads": 2, "attn_logit_softcapping": 5}),
+            "attn_logit_softcapping",
         ),
         (
-            json!({"model_type": "mixtral", "num_key_value_heads": 2, "sliding_window": 128, "layer_types": ["full_attention", "full_attention"]}),
-            "sliding_window is 128",
+            json!({"model_type": "gemma2", "num_key_value_heads": 2, "use_bidirectional_attention": true}),
+            "use_bidirectional_attention",
         ),
+        (
+            json!({"model_type": "gemma4", "num_key_value_heads": 2, "num_kv_shared_layers": 1}),
+            "num_kv_shared_layers is 1",
+        ),
+        (json!({"model_type": "deepseek_v3", "scoring_func": "softmax"}), "scoring_func"),
+        (json!({"model_type": "deepseek_v3", "n_group": 7}), "n_group is 7"),
+        (
+            json!({"model_type": "qwen3_5", "num_key_value_heads": 2, "attn_output_gate": false}),
+            "attn_output_gate",
+        ),
+        (
+            json!({"quantization_config": {"quant_method": "bitsandbytes"}}),
+            "quant_method is \"bitsandbytes\"",
+        ),
+        (json!({"quantization_config": {"quant_method": "gptq", "bits": 8}}), "bits is 8"),
+        (
+            json!({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemv"}}),
+            "version is \"gemv\"",
+        ),
+        (json!({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}), "fmt is \"e5m2\""),
         (json!({"layer_types": ["full_attention", "linear_attention"]}), "layer_types"),
         (json!({"layer_types": ["full_attention"]}), "a list of 2 strings"),
         (

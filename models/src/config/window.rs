@@ -1,58 +1,74 @@
 //! The fields of `config.json` that keep a token from attending to some of those before it.
 
-use serde_json::Value;
-
-use super::Fields;
+use super::{Config, Fields, common::MAX_INDEX};
 use crate::Result;
 
-const QWEN_WINDOW: u64 = 4096;
-const QWEN_FULL_LAYERS: u64 = 28;
+pub(crate) const FULL: &str = "full_attention";
+pub(crate) const SLIDING: &str = "sliding_attention";
+const TYPES: &str = "layer_types";
 
-/// Refuses a model in which any layer sees less than the whole `context`.
-pub(super) fn check_full_attention(
+/// For each layer, whether it has the type `special` and not full attention. Without a list, `usually` tells.
+pub(crate) fn layer_types(
     fields: &Fields,
-    model_type: &str,
     layers: usize,
-    context: usize,
-) -> Result {
-    let number = |name| fields.read_as(name, Some(None), "a whole number", |value| value.as_u64().map(Some));
-    let is_qwen = model_type.starts_with("qwen");
-    // Qwen configs state a window even when it is turned off.
-    let window = match is_qwen {
-        true if !fields.flag("use_sliding_window", false)? => None,
-        true if !fields.is_stated("sliding_window") => Some(QWEN_WINDOW),
-        _ => number("sliding_window")?,
+    special: &str,
+    usually: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let Some(types) = fields.list(TYPES, layers, "strings", |value| value.as_str().map(str::to_owned))?
+    else {
+        return Ok((0..layers).map(usually).collect());
     };
-    let expected = format!("a list of {layers} strings");
-    let stated = fields.read_as("layer_types", Some(None), expected, |value| {
-        let types = value.as_array().filter(|types| types.len() == layers)?;
-        types.iter().map(Value::as_str).collect::<Option<Vec<_>>>().map(Some)
-    })?;
-    let types = match stated {
-        // Mixtral's window applies to every layer, whatever their types.
-        _ if model_type == "mixtral" && window.is_some() => vec!["sliding_attention"],
-        Some(types) => types,
-        None if is_qwen && number("max_window_layers")?.unwrap_or(QWEN_FULL_LAYERS) >= layers as u64 => {
-            vec![]
+    match types.iter().all(|own| [FULL, "attention", special].contains(&own.as_str())) {
+        true => Ok(types.iter().map(|own| own == special).collect()),
+        false => Err(fields.refuse(TYPES, "which is not supported")),
+    }
+}
+
+/// That of `sliding_window`. One that no sequence can pass is cut down to that.
+pub(crate) fn window(fields: &Fields) -> Result<Option<usize>> {
+    fields.optional("sliding_window", |name| Ok(fields.count(name, None, usize::MAX)?.min(MAX_INDEX)))
+}
+
+impl Config {
+    /// Gives the `window` to the layers whose type is sliding, and tells which those are.
+    pub(crate) fn slide(
+        &mut self,
+        fields: &Fields,
+        window: Option<usize>,
+        usually: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let are_sliding =
+            layer_types(fields, self.layers, SLIDING, |index| window.is_some() && usually(index))?;
+        if window.is_none() && are_sliding.contains(&true) {
+            return Err(fields.refuse(TYPES, "but there is no sliding_window, or it is turned off"));
         }
-        None if window.is_some() => vec!["sliding_attention"],
-        None if !is_qwen && fields.get("attention_chunk_size").is_some() => vec!["chunked_attention"],
-        None => vec![],
-    };
-    for layer_type in types {
-        let (name, span) = match layer_type {
-            "full_attention" | "attention" => continue,
-            "sliding_attention" => (if is_qwen { "use_sliding_window" } else { "sliding_window" }, window),
-            "chunked_attention" => ("attention_chunk_size", number("attention_chunk_size")?),
-            _ => ("layer_types", None),
-        };
-        let span = span.ok_or_else(|| fields.refuse("layer_types", "which is not supported"))?;
-        if span < context as u64 {
-            let problem = format!(
-                "so a layer sees only {span} of the context's {context} tokens, which is not supported"
-            );
-            return Err(fields.refuse(name, problem));
+        self.set_windows(window, &are_sliding);
+        Ok(are_sliding)
+    }
+
+    /// The same for the layers that `are_sliding`.
+    pub(crate) fn set_windows(&mut self, window: Option<usize>, are_sliding: &[bool]) {
+        for (layer, &slides) in self.pattern.iter_mut().zip(are_sliding) {
+            layer.window = window.filter(|&window| slides && window < self.context);
         }
     }
-    Ok(())
+
+    /// For a family whose attention has no window. Transformers would still shorten its cache by these fields.
+    pub(crate) fn refuse_windows(&self, fields: &Fields) -> Result {
+        let name = fields.spelling("sliding_window", "attention_chunk_size");
+        let kind = if name == "sliding_window" { SLIDING } else { "chunked_attention" };
+        let span = fields.optional(name, |name| fields.whole(name, 0, usize::MAX))?;
+        let is_limited = layer_types(fields, self.layers, kind, |_| span.is_some())?.contains(&true);
+        match span {
+            Some(span) if is_limited && span < self.context => Err(fields.refuse(
+                name,
+                format_args!(
+                    "so a layer sees only {span} of the context's {} tokens, which is not supported",
+                    self.context
+                ),
+            )),
+            None if is_limited => Err(fields.refuse(TYPES, "which is not supported")),
+            _ => Ok(()),
+        }
+    }
 }

@@ -28,7 +28,7 @@ fn bytes<'a>(arrays: impl Iterator<Item = &'a (String, &'a Array)>) -> f64 {
 impl Workload {
     pub fn meshes(&self, job: &Job) -> Result<Vec<Candidate>> {
         let (model, state) =
-            (job.create(|| Model::new(self.config, self.dtype)).shapes()?, self.state(job).shapes()?);
+            (job.create(|| Model::blank(&self.config, self.dtype)).shapes()?, self.state(job).shapes()?);
         let (experts, dense): (Vec<_>, Vec<_>) =
             model.named_arrays().into_iter().partition(|(path, _)| path.contains(".experts."));
         let sizes = Sizes {
@@ -36,7 +36,7 @@ impl Workload {
             experts: bytes(experts.iter()),
             cache: bytes(state.named_arrays().iter()),
         };
-        let (work, mut candidates) = (Workload { memory_limit: None, ..*self }, Vec::new());
+        let (work, mut candidates) = (Workload { memory_limit: None, ..self.clone() }, Vec::new());
         for mesh in job.meshes(&AXES) {
             let guess = job.plan_on(&mesh, |job| Ok(work.guess(job, sizes)))?;
             candidates.extend(guess.map(|(time, memory)| Candidate::new(mesh, ()).guess(time, memory)));
@@ -50,12 +50,13 @@ impl Workload {
     fn guess(&self, job: &Job, Sizes { dense, experts, cache }: Sizes) -> Option<(Duration, usize)> {
         let (config, [pp, dp, fsdp, ep, tp]) =
             (&self.config, AXES.map(|axis| job.axis_size(axis).unwrap_or(1)));
-        if pp > config.layers || ep > config.experts().unwrap_or(1) || tp > config.kv_heads * config.group {
+        let [groups, group] = config.layer(config.layers - 1).mixer.heads();
+        if pp > config.layers || ep > config.experts().unwrap_or(1) || tp > groups * group {
             return None;
         }
         let rows = self.rows.div_ceil(dp * fsdp * ep);
         let weights = (dense + experts / ep as f64) / (tp * fsdp) as f64;
-        let cache = cache * rows as f64 / (self.rows * tp.min(config.kv_heads)) as f64;
+        let cache = cache * rows as f64 / (self.rows * tp.min(groups)) as f64;
         let hidden = self.rows.div_ceil(dp) * config.width * self.dtype.bytes();
         let talk = [("tp", 4), ("fsdp", 8), ("ep", 2)]
             .map(|(axis, times)| (job.gather_time(axis, hidden) * times).as_secs_f64());

@@ -43,28 +43,34 @@ impl<'a> Generator<'a> {
 
     /// As [`Pretrained::load`], except that with a memory limit or a pipeline the plan for `request` places the weights.
     pub fn load(&mut self, source: &Pretrained, dtype: DType, request: &Request) -> Result<Model<Array>> {
-        let (job, work) = (self.job, Workload::of(request, source.config, dtype, self.memory_limit)?);
+        let (job, work) = (self.job, Workload::of(request, &source.config, dtype, self.memory_limit)?);
         if !work.needs_plan(job) {
             return source.load(job, dtype);
         }
-        let (_, plan) = self.plan.insert((work, work.plan(job)?));
-        source.fill(job, job.create(|| Model::new(source.config, dtype)).follow(plan, "model"))
+        let (_, plan) = self.plan.insert((work.clone(), work.plan(job)?));
+        source.fill(job, job.create(|| Model::blank(&source.config, dtype)).follow(plan, "model"))
     }
 
     /// The plans of a greedy decode step for so many `rows` of up to `length` tokens, and of reading a chunk of their
     /// prompts. They need no weights.
-    pub fn plans(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<[Plan; 2]> {
+    pub fn plans(&self, config: &Config, dtype: DType, rows: usize, length: usize) -> Result<[Plan; 2]> {
         Workload::of_shape(config, dtype, [rows, length], self.memory_limit).plans(self.job)
     }
 
     /// The meshes of the job's ranks on which those steps fit the GPU, or the memory limit, the quickest to decode first.
     /// [`Job::with_mesh`] then gives a job for a generator without a limit.
-    pub fn meshes(&self, config: Config, dtype: DType, rows: usize, length: usize) -> Result<Vec<Candidate>> {
+    pub fn meshes(
+        &self,
+        config: &Config,
+        dtype: DType,
+        rows: usize,
+        length: usize,
+    ) -> Result<Vec<Candidate>> {
         Workload::of_shape(config, dtype, [rows, length], self.memory_limit).meshes(self.job)
     }
 
     /// The same for the steps that `request` needs.
-    pub fn meshes_for(&self, config: Config, dtype: DType, request: &Request) -> Result<Vec<Candidate>> {
+    pub fn meshes_for(&self, config: &Config, dtype: DType, request: &Request) -> Result<Vec<Candidate>> {
         Workload::of(request, config, dtype, self.memory_limit)?.meshes(self.job)
     }
 
@@ -85,7 +91,7 @@ impl<'a> Generator<'a> {
         request: &Request,
         mut emit: impl FnMut(Event) -> Result,
     ) -> Result<Statistics> {
-        let mut work = Workload::of(request, model.config, model.dtype(), self.memory_limit)?;
+        let mut work = Workload::of(request, &model.config, model.dtype(), self.memory_limit)?;
         self.job.agree("the request", request)?;
         match &mut self.session {
             Some(session) if session.work.covers(&work) => return session.run(model, request, &mut emit),

@@ -18,7 +18,7 @@ pub(super) type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows
 /// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
 const CHUNK_TOKENS: usize = 4096;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Workload {
     pub config: Config,
     pub dtype: DType,
@@ -34,25 +34,34 @@ pub(super) struct Workload {
 
 impl Workload {
     /// What `request` needs.
-    pub fn of(request: &Request, config: Config, dtype: DType, memory_limit: Option<usize>) -> Result<Self> {
-        let batches = request.batches(&config)?;
+    pub fn of(request: &Request, config: &Config, dtype: DType, memory_limit: Option<usize>) -> Result<Self> {
+        let batches = request.batches(config)?;
         // No step reads the last token.
         let capacity =
             batches.iter().map(|batch| batch.length + batch.steps.saturating_sub(1)).max().unwrap_or(1);
         let (rows, longest) =
             (batches[0].prompts.len(), batches.iter().map(|batch| batch.length).max().unwrap_or(1));
-        Ok(Workload { config, dtype, rows, longest, capacity, sampling: request.sampling()?, memory_limit })
+        let longest = config.long_past().filter(|&length| length < capacity).map_or(longest, |_| capacity);
+        Ok(Workload {
+            config: config.clone(),
+            dtype,
+            rows,
+            longest,
+            capacity,
+            sampling: request.sampling()?,
+            memory_limit,
+        })
     }
 
     /// Greedy decoding of so many `rows`, whose prompts may take all of their `length`.
     pub fn of_shape(
-        config: Config,
+        config: &Config,
         dtype: DType,
         [rows, length]: [usize; 2],
         memory_limit: Option<usize>,
     ) -> Self {
         Workload {
-            config,
+            config: config.clone(),
             dtype,
             rows,
             longest: length,
@@ -65,7 +74,7 @@ impl Workload {
     /// Whether steps for this one also serve `other`.
     pub fn covers(&self, other: &Workload) -> bool {
         let &Workload { rows, longest, capacity, .. } = other;
-        Workload { rows, longest, capacity, ..*self } == *other
+        Workload { rows, longest, capacity, ..self.clone() } == *other
             && rows <= self.rows
             && longest <= self.longest
             && capacity <= self.capacity
@@ -89,7 +98,7 @@ impl Workload {
     ///
     /// Under a memory limit they lie by the names of the axes after all, if that fits and is no slower than what the planner finds.
     pub fn plan(&self, job: &Job) -> Result<Plan> {
-        let model = || job.create(|| Model::new(self.config, self.dtype));
+        let model = || job.create(|| Model::blank(&self.config, self.dtype));
         let named = || -> Result<Plan> {
             let mut state = placement::state(job, &self.config, self.rows, self.state(job)).shapes()?;
             Ok(self.unlimited_step(job).plan(&self.config.shard(job, model()).shapes()?, &mut state, 0)?)
@@ -105,7 +114,8 @@ impl Workload {
     /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it.
     pub fn plans(&self, job: &Job) -> Result<[Plan; 2]> {
         let decode = self.plan(job)?;
-        let model = job.create(|| Model::new(self.config, self.dtype)).follow(&decode, "model").shapes()?;
+        let model =
+            job.create(|| Model::blank(&self.config, self.dtype)).follow(&decode, "model").shapes()?;
         let mut state = self.state(job).follow(&decode, "state").shapes()?;
         let (chunk, prefill) = self.chunk(job, &model, &mut state)?;
         let prefill = prefill.map_or_else(|| self.plan_prefill(job, &model, &mut state, chunk), Ok)?;
@@ -141,7 +151,13 @@ impl Workload {
         chunk: usize,
     ) -> Result<Plan> {
         let (ids, row) = (Array2::<i64>::zeros((self.rows, 1)), Array1::<i64>::zeros(self.rows));
-        Ok(self.prefill(job, chunk).plan(model, state, &ids, Rows { padding: &row, key: &row }, 0)?)
+        Ok(self.prefill(job, chunk).plan(
+            model,
+            state,
+            &ids,
+            Rows { padding: &row, key: &row, length: &row },
+            0,
+        )?)
     }
 
     /// The step that reads up to `chunk` tokens of each prompt. Its usual chunk is the middle one of the longest prompt.

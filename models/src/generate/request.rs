@@ -107,7 +107,7 @@ impl Request {
 impl Config {
     /// Refuses a prompt that this model cannot continue. `place` names the prompt in the message.
     pub fn check_prompt(&self, place: &str, ids: &[u32]) -> Result {
-        let (length, Config { vocab, context, .. }) = (ids.len(), *self);
+        let (length, &Config { vocab, context, .. }) = (ids.len(), self);
         let problem = if length == 0 {
             "is empty".to_owned()
         } else if length >= context {

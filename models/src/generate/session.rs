@@ -59,7 +59,7 @@ impl Session {
         };
         let (chunk, _) = work.chunk(job, model, &mut state)?;
         let decode = plan.into_iter().fold(work.step(job), Step::follow);
-        Ok(Session { work, chunk, state, prefill: work.prefill(job, chunk), decode })
+        Ok(Session { prefill: work.prefill(job, chunk), work, chunk, state, decode })
     }
 
     pub fn run(
@@ -97,12 +97,24 @@ impl Run<'_> {
         let mut clock = Instant::now();
         let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed();
         let mut unfinished: Vec<_> = batch.prompts.clone().collect();
-        let mut started = Some(self.read_prompts(batch)?);
+        let mut texts = self.request.prompts[batch.prompts.clone()].to_vec();
+        // A text that passes this length gets other frequencies, so all are read again.
+        let (long_past, lengths) =
+            (self.model.config.long_past(), Vec::from_iter(texts.iter().map(Vec::len)));
+        let rereads = |count: usize| {
+            count == 1
+                || long_past.is_some_and(|past| lengths.iter().any(|length| length + count == past + 2))
+        };
+        let mut started = None;
         for count in 1..=batch.steps {
-            let tokens = started.take().map_or_else(|| self.start_token(batch, count), Ok)?;
+            let tokens = match started.take() {
+                Some(tokens) => tokens,
+                None if rereads(count) => self.read(batch, &texts, count - 1)?,
+                None => self.start_token(batch, count)?,
+            };
             // The next step starts before this one's tokens are read, so the device never waits for the host.
             let compiled = self.timing.first_step.is_some();
-            if compiled && 1 < count && count < batch.steps {
+            if compiled && 1 < count && count < batch.steps && !rereads(count + 1) {
                 started = Some(self.start_token(batch, count + 1)?);
             }
             let tokens = tokens.gather::<i64>()?;
@@ -114,6 +126,10 @@ impl Run<'_> {
                     self.timing.later_tokens += unfinished.len();
                 }
             }
+            texts
+                .iter_mut()
+                .zip(&tokens)
+                .for_each(|(text, &token)| text.push(u32::try_from(token).unwrap_or(0)));
             for prompt in std::mem::take(&mut unfinished) {
                 let event = self.event(prompt, tokens[[prompt - batch.prompts.start]], count)?;
                 unfinished.extend(event.stop.is_none().then_some(prompt));
@@ -126,25 +142,27 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Fills the cache from the prompts, and gives the first new tokens.
-    fn read_prompts(&mut self, batch: &Batch) -> Result<Array> {
+    /// Fills the cache from the `texts`, which are the prompts with so many `new` tokens, and gives the next ones.
+    fn read(&mut self, batch: &Batch, texts: &[Vec<u32>], new: usize) -> Result<Array> {
         // The rows that a short batch leaves over repeat its last prompt.
-        let prompt = |row: usize| (batch.prompts.start + row).min(batch.prompts.end - 1);
-        let ids = |row: usize| &self.request.prompts[prompt(row)];
-        let padding =
-            Array1::from_shape_fn(self.steps.work.rows, |row| (batch.length - ids(row).len()) as i64);
-        let key = Array1::from_shape_fn(self.steps.work.rows, |row| self.request.first_key(prompt(row)));
+        let (own, total) = (|row: usize| row.min(texts.len() - 1), batch.length + new);
+        let ids = |row: usize| &texts[own(row)];
+        let length = Array1::from_shape_fn(self.steps.work.rows, |row| ids(row).len() as i64);
+        let padding = total as i64 - &length;
+        let key = Array1::from_shape_fn(length.len(), |row| {
+            self.request.first_key(batch.prompts.start + own(row)).wrapping_add(new as i64)
+        });
         let mut past = 0;
         loop {
-            let count = self.steps.chunk.min(batch.length - past);
+            let count = self.steps.chunk.min(total - past);
             let chunk = Array2::from_shape_fn((self.steps.work.rows, count), |(row, offset)| {
                 let position = (past + offset).checked_sub(padding[row] as usize);
                 position.map_or(0, |position| i64::from(ids(row)[position]))
             });
-            let rows = Rows { padding: &padding, key: &key };
+            let rows = Rows { padding: &padding, key: &key, length: &length };
             let tokens = self.steps.prefill.run(self.model, &mut self.steps.state, &chunk, rows, past)?;
             past += count;
-            if past == batch.length {
+            if past == total {
                 return Ok(tokens);
             }
         }

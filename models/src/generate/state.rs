@@ -3,11 +3,7 @@
 use shardstep::{DType, Dim, Tensor, Tree};
 
 use super::sampling::Sampling;
-use crate::{
-    config::Config,
-    model::{Cache, Model},
-    nn::Dispatch,
-};
+use crate::{config::Config, model::Model, nn::Dispatch, pass::Cache};
 
 /// Stands for the token of a row whose numbers are no longer finite.
 const NO_TOKEN: i64 = -1;
@@ -25,6 +21,8 @@ pub(super) struct Rows<T = Tensor> {
     pub padding: T,
     /// The random key of the latest token.
     pub key: T,
+    /// How many tokens it has, once all that are known have been read.
+    pub length: T,
 }
 
 #[derive(Tree)]
@@ -39,7 +37,7 @@ impl State {
     pub fn new(config: &Config, batch: usize, capacity: usize, dtype: DType) -> Self {
         let zeros = || Tensor::zeros([batch], DType::I64);
         let cache = Cache::new(config, batch, capacity, dtype);
-        State { cache, rows: Rows { padding: zeros(), key: zeros() }, token: zeros() }
+        State { cache, rows: Rows { padding: zeros(), key: zeros(), length: zeros() }, token: zeros() }
     }
 
     /// Reads `ids [batch, t]`, the part of the prompts after `past` tokens, and chooses the next tokens.
@@ -58,6 +56,7 @@ impl State {
     /// Reads the latest tokens, which follow `past` others, and chooses the next ones.
     pub fn decode(&mut self, model: &Model, settings: &Settings, past: Dim) -> Tensor {
         self.rows.key += 1;
+        self.rows.length += 1;
         self.advance(model, settings, self.token.unsqueeze(1), past)
     }
 
@@ -66,6 +65,7 @@ impl State {
             .pass(ids)
             .cache(&mut self.cache, past)
             .padding(self.rows.padding)
+            .lengths(self.rows.length.unsqueeze(1))
             .dispatch(settings.dispatch.clone())
             .hidden();
         let last = hidden.narrow(1, ids.dim(1) - 1, 1);

@@ -15,7 +15,7 @@ use crate::{Result, config::Fields};
 
 /// The file of a model's weights, unless they are in several.
 pub(crate) const WEIGHTS: &str = "model.safetensors";
-const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 const ADAPTER: &str = "adapter_config.json";
 
 /// Which of a model's files are needed. Each includes those before it.

@@ -7,18 +7,22 @@ use super::{linear::Linear, norms::RmsNorm, rotary::Rotary};
 /// Self-attention, in which a group of query heads may share each key head (GQA).
 #[derive(Clone, Tree)]
 pub struct Attention<T = Tensor> {
-    /// To `[key heads, group, size]`.
+    /// To `[key heads, group, size]`, or to twice that size if a head's query is followed by a gate for its output.
     pub q_proj: Linear<T>,
-    /// To `[key heads, size]`.
-    pub k_proj: Linear<T>,
-    /// To `[key heads, size]`.
-    pub v_proj: Linear<T>,
+    /// To `[key heads, size]`. A layer that borrows another's keys and values has none.
+    pub k_proj: Option<Linear<T>>,
+    /// Likewise. Without it, the values are the keys before their norm.
+    pub v_proj: Option<Linear<T>>,
     /// From `[key heads, group, size]`.
     pub o_proj: Linear<T>,
     /// A norm of each query, before it is turned.
     pub q_norm: Option<RmsNorm<T>>,
     /// The same for each key.
     pub k_norm: Option<RmsNorm<T>>,
+    /// If given, each value is normalised with this `eps`, and no gain.
+    pub value_eps: Option<f64>,
+    /// The [sink](AttentionOptions::sinks) of each head, `[key heads, group]`.
+    pub sinks: Option<T>,
     /// No file has this, so no tree from a file can have projections whose heads are merged.
     head_size: usize,
 }
@@ -31,11 +35,13 @@ impl Attention {
         let (queries, keys) = ([key_heads, group, size], [key_heads, size]);
         Attention {
             q_proj: Linear::with_shapes(&[width], &queries),
-            k_proj: Linear::with_shapes(&[width], &keys),
-            v_proj: Linear::with_shapes(&[width], &keys),
+            k_proj: Some(Linear::with_shapes(&[width], &keys)),
+            v_proj: Some(Linear::with_shapes(&[width], &keys)),
             o_proj: Linear::with_shapes(&queries, &[width]),
             q_norm: None,
             k_norm: None,
+            value_eps: None,
+            sinks: None,
             head_size: size,
         }
     }
@@ -50,18 +56,53 @@ impl Attention {
         cache: Option<(&mut KvCache, Dim)>,
         options: AttentionOptions,
     ) -> Tensor {
-        let prepared = |x: Tensor, norm: &Option<RmsNorm>| {
-            let x = norm.as_ref().map_or(x, |norm| norm.forward(x));
-            rotary.map_or(x, |rotary| rotary.forward(x))
+        let (q, gate) = self.queries(x, rotary);
+        let Some(new) = self.keys_and_values(x, rotary) else {
+            return Tensor::mistake("forward", "this attention has no keys of its own");
         };
-        let q = prepared(self.q_proj.forward(x), &self.q_norm);
-        let k = prepared(self.k_proj.forward(x), &self.k_norm);
-        let v = self.v_proj.forward(x);
-        let new = [k, v].map(|x| x.transpose(1, 2));
-        let [k, v] = cache.map_or(new, |(cache, past)| cache.append(past, new));
-        let mixed = q.permute([0, 2, 3, 1, 4]).attention(k.unsqueeze(2), v.unsqueeze(2), options);
-        self.o_proj.forward(mixed.permute([0, 3, 1, 2, 4]))
+        let all = cache.map_or(new, |(cache, past)| cache.append(past, new));
+        self.output(self.mix(q, all, options), gate)
     }
+
+    /// The queries `[batch, tokens, key heads, group, size]`, and any gates. `forward` is this and the next three.
+    #[track_caller]
+    pub fn queries(&self, x: Tensor, rotary: Option<&Rotary>) -> (Tensor, Option<Tensor>) {
+        let (both, size) = (self.q_proj.forward(x), self.head_size);
+        let gate = (both.dim(-1).known() == Some(2 * size)).then(|| both.narrow(-1, size, size));
+        (prepared(gate.map_or(both, |_| both.narrow(-1, 0, size)), &self.q_norm, rotary), gate)
+    }
+
+    /// Both as `[batch, key heads, tokens, size]`, unless it has none of its own.
+    #[track_caller]
+    pub fn keys_and_values(&self, x: Tensor, rotary: Option<&Rotary>) -> Option<[Tensor; 2]> {
+        let plain = self.k_proj.as_ref()?.forward(x);
+        let k = prepared(plain, &self.k_norm, rotary);
+        let v = self.v_proj.as_ref().map_or(plain, |v_proj| v_proj.forward(x));
+        let v = self.value_eps.map_or(v, |eps| RmsNorm::new(self.head_size, eps).forward(v));
+        Some([k, v].map(|x| x.transpose(1, 2)))
+    }
+
+    /// What the `queries` take from these keys and values, in the queries' shape.
+    #[track_caller]
+    pub fn mix(&self, queries: Tensor, [k, v]: [Tensor; 2], options: AttentionOptions) -> Tensor {
+        let options = self.sinks.into_iter().fold(options, AttentionOptions::sinks);
+        queries
+            .permute([0, 2, 3, 1, 4])
+            .attention(k.unsqueeze(2), v.unsqueeze(2), options)
+            .permute([0, 3, 1, 2, 4])
+    }
+
+    /// From that to `[batch, tokens, width]`.
+    #[track_caller]
+    pub fn output(&self, mixed: Tensor, gate: Option<Tensor>) -> Tensor {
+        self.o_proj.forward(gate.map_or(mixed, |gate| mixed * gate.sigmoid()))
+    }
+}
+
+#[track_caller]
+fn prepared(x: Tensor, norm: &Option<RmsNorm>, rotary: Option<&Rotary>) -> Tensor {
+    let x = norm.as_ref().map_or(x, |norm| norm.forward(x));
+    rotary.map_or(x, |rotary| rotary.forward(x))
 }
 
 /// The keys and values of one layer's earlier tokens. A step takes it by `&mut`, and writes only the new ones.

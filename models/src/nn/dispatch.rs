@@ -2,7 +2,12 @@
 
 use shardstep::{DType, Dim, Job, Placement, Reduce, Tensor};
 
-use super::{dropout::Dropout, experts::Experts, linear::computed_in};
+use super::{
+    dropout::Dropout,
+    experts::{Experts, Stacks},
+    linear::computed_in,
+    router::Routing,
+};
 
 /// A mesh axis of several ranks, and its size.
 type Axis = (String, usize);
@@ -61,12 +66,20 @@ impl Experts {
     /// For that the experts' axis must also split the tokens, and divide the number of experts. Otherwise this is `forward`.
     #[track_caller]
     pub fn dispatch(&self, x: Tensor, dropout: &mut Dropout, dispatch: &Dispatch) -> Tensor {
-        let dtype = computed_in(x);
-        if !dispatch.suits(self, dtype) {
-            return self.forward(x, dropout);
-        }
         let x = dropout.jitter(x, self.jitter);
-        let (choices, shares) = self.route(x);
+        self.answer(x, &self.router.forward(x), dispatch)
+    }
+
+    /// The same for a `routing` that you have made yourself, and without jitter.
+    #[track_caller]
+    pub fn answer(&self, x: Tensor, routing: &Routing, dispatch: &Dispatch) -> Tensor {
+        let (dtype, &Routing { choices, shares, .. }) = (computed_in(x), routing);
+        let Stacks { matrices, biases, .. } = self.stacks(dtype);
+        if !dispatch.suits(self, dtype) {
+            return self
+                .biased(Stacks { of: self, matrices, biases }.answer(x, choices, shares), routing)
+                .cast(dtype);
+        }
         let by_token = dispatch
             .tokens
             .iter()
@@ -74,27 +87,34 @@ impl Experts {
         // Padding chooses the expert -1, which no rank has.
         let evened = [x, choices + 1, shares].map(|tensor| dispatch.evened(tensor));
         let [own, choices, shares] = evened.map(|tensor| tensor.local(by_token.clone()));
-        let [gate, up, down] = [(self.gate, 1), (self.up, 1), (self.down, 2)]
-            .map(|(stack, hidden)| dispatch.own_part(stack.cast(dtype), hidden));
-        let experts = Experts { gate, up, down, ..self.clone() };
+        let experts = Stacks {
+            of: self,
+            matrices: [(0, 1), (1, 1), (2, 2)]
+                .map(|(stack, hidden)| dispatch.own_part(matrices[stack], hidden)),
+            biases: biases.map(|bias| bias.map(|bias| dispatch.own_part(bias, 1))),
+        };
         let answers = match &dispatch.experts {
             Some(axis) => experts.answer_among(axis, own, choices - 1, shares),
             None => experts.answer(own, (choices - 1).maximum(0), shares),
         };
         let placement =
             dispatch.hidden.iter().fold(by_token, |placement, axis| placement.pending(Reduce::Sum, &axis.0));
-        answers.cast(dtype).global(evened[0].shape(), placement).narrow(0, 0, x.dim(0)).narrow(1, 0, x.dim(1))
+        let answers = answers.cast(dtype).global(evened[0].shape(), placement);
+        self.biased(answers.narrow(0, 0, x.dim(0)).narrow(1, 0, x.dim(1)), routing).cast(dtype)
     }
+}
 
-    /// As [`Experts::answer`], where each rank along `axis` has tokens of its own, and this one has these experts.
+impl Stacks<'_> {
+    /// As [`Stacks::answer`], where each rank along `axis` has tokens of its own, and this one has these experts.
     fn answer_among(&self, (axis, ranks): &Axis, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor {
         let ([batch, length, width], ranks, count) = (x.dims(), *ranks, self.count());
-        let (tokens, chosen) = (batch * length, Dim::from(self.chosen));
+        let (tokens, picks) = (batch * length, self.of.router.chosen);
+        let chosen = Dim::from(picks);
         let [choices, shares] = [choices, shares].map(|tensor| tensor.reshape([tokens, chosen]));
         // The chance that a token chooses none of a rank's experts.
         let (all, others) = ((count * ranks) as f64, (count * (ranks - 1)) as f64);
         let missed: f64 =
-            (0..self.chosen).map(|taken| ((others - taken as f64) / (all - taken as f64)).max(0.0)).product();
+            (0..picks).map(|taken| ((others - taken as f64) / (all - taken as f64)).max(0.0)).product();
 
         // All of these are `[ranks, tokens]`. A piece has the tokens that go to its rank, in their order.
         let receivers = Tensor::arange(ranks).unsqueeze(1);
@@ -118,10 +138,11 @@ impl Experts {
         let rows =
             x.reshape([tokens, width]).take(0, order).all_to_all_rows([sent, received], 1.0 - missed, axis);
 
-        let most = self.chosen.min(count);
-        let (places, usual) = (tokens * ranks * most, self.chosen as f64 / (ranks * most) as f64);
-        let groups = keys.reshape([tokens * ranks * chosen]).group_by(count + 1).first(count, places, usual);
-        let answers = self.of_sorted(rows.reshape([tokens * ranks, width]), &groups);
+        let most = picks.min(count);
+        let (places, usual) = (tokens * ranks * most, picks as f64 / (ranks * most) as f64);
+        let flat = keys.reshape([tokens * ranks * chosen]);
+        let groups = flat.group_by(count + 1).first(count, places, usual);
+        let answers = self.of_sorted(rows.reshape([tokens * ranks, width]), flat, &groups);
         let answers =
             answers.take(0, is_own.select(groups.places().reshape(keys.shape()), 0)) * shares.unsqueeze(2);
         let answers =

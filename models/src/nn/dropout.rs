@@ -1,12 +1,18 @@
 //! Dropout and jitter whose random numbers depend on no mesh and no micro-batch.
 
-use shardstep::Tensor;
+use shardstep::{Tensor, Tree};
 
 /// Drops elements of the tensors that pass through it. The default drops none, as in evaluation.
-#[derive(Default)]
-pub struct Dropout {
+#[derive(Clone, Tree)]
+pub struct Dropout<T = Tensor> {
     /// In training, the rate, and the key of each row for the latest use.
-    active: Option<(f64, Tensor)>,
+    active: Option<(f64, T)>,
+}
+
+impl Default for Dropout {
+    fn default() -> Self {
+        Dropout { active: None }
+    }
 }
 
 impl Dropout {
@@ -24,7 +30,7 @@ impl Dropout {
     }
 
     /// In training, multiplies each element of `x [batch, ..]` by a uniform number within `spread` of 1.
-    pub(super) fn jitter(&mut self, x: Tensor, spread: f64) -> Tensor {
+    pub(crate) fn jitter(&mut self, x: Tensor, spread: f64) -> Tensor {
         let factors = |keys| Tensor::uniform_keyed(x.shape(), keys) * (2.0 * spread) + (1.0 - spread);
         self.next_keys(x, spread).map_or(x, |keys| x * factors(keys).cast(x.dtype()))
     }

@@ -2,6 +2,8 @@
 
 use shardstep::{DType, Dim, Shape, Tensor, Tree, einsum};
 
+use super::quantized::{Quantized, Scheme};
+
 /// PyTorch's initial values for a layer in which each output has `fan_in` inputs.
 #[track_caller]
 pub(super) fn initial(shape: impl Into<Shape>, fan_in: usize) -> Tensor {
@@ -11,12 +13,17 @@ pub(super) fn initial(shape: impl Into<Shape>, fan_in: usize) -> Tensor {
 /// A product with a weight, and perhaps a bias.
 #[derive(Clone, Tree)]
 pub struct Linear<T = Tensor> {
-    /// `[outputs.., inputs..]`, unless the layer is [transposed](Linear::transposed).
+    /// `[outputs.., inputs..]`, unless the layer is [transposed](Linear::transposed) or [quantised](Linear::quantized).
     pub weight: T,
     /// `[outputs..]`.
     pub bias: Option<T>,
     #[tree(name = "")]
     pub(super) adapter: Option<Adapter<T>>,
+    #[tree(name = "")]
+    pub(crate) quantized: Option<Quantized<T>>,
+    /// Whether it is a matrix for each expert, which takes no adapter.
+    #[tree(default = false)]
+    pub(crate) is_stack: bool,
     #[tree(default = 1)]
     input_dims: usize,
     #[tree(default = false)]
@@ -48,7 +55,15 @@ impl Linear {
     pub fn with_shapes(inputs: &[usize], outputs: &[usize]) -> Self {
         let fan_in = inputs.iter().copied().fold(1, usize::saturating_mul);
         let (weight, bias) = (initial([outputs, inputs].concat(), fan_in), Some(initial(outputs, fan_in)));
-        Linear { weight, bias, adapter: None, input_dims: inputs.len(), is_transposed: false }
+        Linear {
+            weight,
+            bias,
+            adapter: None,
+            quantized: None,
+            is_stack: false,
+            input_dims: inputs.len(),
+            is_transposed: false,
+        }
     }
 
     /// This layer without its bias.
@@ -67,6 +82,31 @@ impl Linear {
         }
     }
 
+    /// A layer of this shape to load quantised weights into. Its `weight` is then the `i32` words `[outputs.., groups, words]`,
+    /// beside a `weight_scale` and perhaps a `weight_zero_point` `[outputs.., groups]`. They get no gradient.
+    #[track_caller]
+    pub fn quantized(self, scheme: Scheme) -> Self {
+        let [inputs, outputs] =
+            self.sides().map(|side| Vec::from_iter(side.iter().filter_map(|size| size.known())));
+        let (weight, quantized) = Quantized::new(scheme, &outputs, &inputs);
+        Linear { weight, quantized: Some(quantized), is_transposed: false, ..self }
+    }
+
+    /// The weight in `dtype`, widened if it is quantised, and with what an adapter adds.
+    #[track_caller]
+    pub fn matrix(&self, dtype: DType) -> Tensor {
+        let ([inputs, outputs], letters) = (self.sides(), self.letters());
+        let widened = |quantized: &Quantized| {
+            let matrix = quantized.widen(self.weight, dtype);
+            let matrix = quantized.weight_order.map_or(matrix, |order| matrix.take(-1, order.argsort(0)));
+            matrix.reshape([outputs, inputs].concat())
+        };
+        let matrix = self.quantized.as_ref().map_or_else(|| self.weight.cast(dtype), widened);
+        let Some(Adapter { a, b, scale, .. }) = self.adapter else { return matrix };
+        let [inputs, outputs, weight] = letters;
+        (matrix + einsum(&format!("{outputs}r,r{inputs}->{weight}"), [b, a]) * scale).cast(dtype)
+    }
+
     /// The layer that gives only one `position` of the first dimension of the outputs, such as the queries of a joint
     /// projection to `[3, heads, size]`. Each part's product can then go straight to its own place.
     #[track_caller]
@@ -76,6 +116,9 @@ impl Linear {
             weight: part(self.weight, if self.is_transposed { self.input_dims } else { 0 }),
             bias: self.bias.map(|bias| part(bias, 0)),
             adapter: self.adapter.clone().map(|adapter| Adapter { b: part(adapter.b, 0), ..adapter }),
+            quantized: self.quantized.as_ref().map(|all| {
+                all.map_tensors(|_, each| if each.shape().len() > 1 { part(each, 0) } else { each })
+            }),
             ..*self
         }
     }
@@ -84,7 +127,17 @@ impl Linear {
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         let ([inputs, outputs, weight], dtype) = (self.letters(), computed_in(x));
-        let mut y = einsum(&format!("...{inputs},{weight}->...{outputs}"), [x, self.weight.cast(dtype)]);
+        let mut y = match &self.quantized {
+            Some(quantized) => {
+                let matrix = quantized.widen(self.weight, dtype);
+                let mut shape = x.shape();
+                shape.truncate(shape.len().saturating_sub(self.input_dims));
+                let flat = x.reshape([shape, vec![matrix.dim(-1)]].concat());
+                let flat = quantized.weight_order.map_or(flat, |order| flat.take(-1, order));
+                einsum(&format!("...a,{outputs}a->...{outputs}"), [flat, matrix])
+            }
+            None => einsum(&format!("...{inputs},{weight}->...{outputs}"), [x, self.weight.cast(dtype)]),
+        };
         if let Some(bias) = self.bias {
             y += bias.cast(dtype);
         }
@@ -97,33 +150,40 @@ impl Linear {
 
     /// One that changes nothing yet.
     pub(super) fn new_adapter(&self, rank: usize, scale: f64) -> Adapter {
-        let shape = self.weight.shape();
-        let cut =
-            if self.is_transposed { self.input_dims } else { shape.len().saturating_sub(self.input_dims) };
-        let (first, second) = shape.split_at(cut.min(shape.len()));
-        let (inputs, outputs) = if self.is_transposed { (first, second) } else { (second, first) };
+        let [inputs, outputs] = self.sides();
         let (fan_in, rank) = (inputs.iter().filter_map(|size| size.known()).product(), [Dim::from(rank)]);
         Adapter {
-            a: initial([&rank, inputs].concat(), fan_in),
-            b: Tensor::zeros([outputs, &rank].concat(), DType::F32),
+            a: initial([&rank, &inputs[..]].concat(), fan_in),
+            b: Tensor::zeros([&outputs[..], &rank].concat(), DType::F32),
             scale,
         }
     }
 
-    /// Moves its adapter into its weight.
+    /// Moves its adapter into its weight, which is then not quantised.
     pub(super) fn merge_adapter(&mut self) {
-        let [inputs, outputs, weight] = self.letters();
-        if let Some(Adapter { a, b, scale }) = self.adapter.take() {
-            let change = einsum(&format!("{outputs}r,r{inputs}->{weight}"), [b, a]) * scale;
-            self.weight = (self.weight + change).cast(self.weight.dtype());
+        if let Some(Adapter { a, .. }) = self.adapter {
+            let dtype = if self.quantized.is_some() { a.dtype() } else { self.weight.dtype() };
+            (self.weight, self.adapter, self.quantized) = (self.matrix(dtype), None, None);
         }
+    }
+
+    /// The shapes of the inputs and of the outputs.
+    pub(crate) fn sides(&self) -> [Vec<Dim>; 2] {
+        let mut shape = self.weight.shape();
+        if let Some(Quantized { inputs, .. }) = &self.quantized {
+            shape.truncate(shape.len().saturating_sub(2));
+            return [inputs.iter().map(|&size| size.into()).collect(), shape];
+        }
+        let cut =
+            if self.is_transposed { self.input_dims } else { shape.len().saturating_sub(self.input_dims) };
+        let last = shape.split_off(cut.min(shape.len()));
+        if self.is_transposed { [shape, last] } else { [last, shape] }
     }
 
     /// Those of the inputs, of the outputs and of the weight.
     fn letters(&self) -> [String; 3] {
         let inputs = String::from_iter(('a'..='h').take(self.input_dims));
-        let outputs =
-            String::from_iter(('i'..='p').take(self.weight.shape().len().saturating_sub(self.input_dims)));
+        let outputs = String::from_iter(('i'..='p').take(self.sides()[1].len()));
         let weight =
             if self.is_transposed { format!("{inputs}{outputs}") } else { format!("{outputs}{inputs}") };
         [inputs, outputs, weight]

@@ -23,7 +23,9 @@ impl Lora {
             return Err(Error::new("adapters need a pattern, a rank above 0 and a finite alpha"));
         }
         let mut layers = BTreeMap::new();
-        copy(model).visit(|path, layer: &mut Linear| layers.extend([(path.to_owned(), layer.clone())]));
+        copy(model).visit(|path, layer: &mut Linear| {
+            layers.extend((!layer.is_stack).then(|| (path.to_owned(), layer.clone())))
+        });
         let weights = BTreeMap::from_iter(layers.iter().map(|(path, layer)| (path.clone(), layer.weight)));
         let mut adapters = BTreeMap::new();
         for pattern in patterns {

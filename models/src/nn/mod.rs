@@ -4,27 +4,39 @@
 //! the type of its input, so to train in `bf16` only that has to be cast.
 
 mod attention;
+mod buffer;
 mod conv;
+mod delta_net;
+mod delta_rule;
 mod dispatch;
 mod dropout;
 mod embedding;
 mod experts;
+mod latent;
 mod linear;
 mod lora;
 mod mlp;
 mod norms;
+mod quantized;
 mod rotary;
+mod router;
 
+pub(crate) use self::norms::widened;
 pub use self::{
     attention::{Attention, KvCache},
+    buffer::Buffer,
     conv::Conv,
+    delta_net::{DeltaNet, DeltaState},
     dispatch::Dispatch,
     dropout::Dropout,
     embedding::Embedding,
     experts::Experts,
+    latent::{LatentAttention, LatentSizes},
     linear::Linear,
     lora::Lora,
     mlp::{Activation, GatedMlp},
     norms::{BatchNorm, LayerNorm, RmsNorm},
+    quantized::Scheme,
     rotary::Rotary,
+    router::{Router, Routing, Scoring},
 };

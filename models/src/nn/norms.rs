@@ -8,24 +8,42 @@ use super::linear::computed_in;
 #[derive(Clone, Tree)]
 #[non_exhaustive]
 pub struct RmsNorm<T = Tensor> {
-    /// `[width]`.
+    /// `[width]`, or several dimensions that are normalised as one.
     pub weight: T,
     /// What is added to the mean square.
     #[tree(default = f32::EPSILON.into())]
     pub eps: f64,
+    /// What is added to the weight to give the gain. Gemma has 1 here.
+    #[tree(default = 0.0)]
+    pub offset: f64,
 }
 
 impl RmsNorm {
     /// A gain of ones.
     #[track_caller]
     pub fn new(width: usize, eps: f64) -> Self {
-        RmsNorm { weight: Tensor::ones([width], DType::F32), eps }
+        RmsNorm::with_offset(&[width], eps, 0.0)
+    }
+
+    /// The same for any `shape`, and an `offset`.
+    #[track_caller]
+    pub fn with_offset(shape: &[usize], eps: f64, offset: f64) -> Self {
+        RmsNorm { weight: Tensor::full(shape.to_vec(), 1.0 - offset, DType::F32), eps, offset }
     }
 
     /// For `x [.., width]`.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        x.rms_norm(self.weight, self.eps)
+        let gain = if self.offset == 0.0 { self.weight } else { widened(self.weight) + self.offset };
+        let (dims, wide) = (gain.shape().len() as isize, || widened(x));
+        match dims {
+            1 => x.rms_norm(gain, self.eps),
+            _ => {
+                let squares =
+                    (0..dims).fold(wide().square().mean(Vec::from_iter(-dims..0)), |x, _| x.unsqueeze(-1));
+                (wide() * (squares + self.eps).rsqrt() * widened(gain)).cast(computed_in(x))
+            }
+        }
     }
 }
 
@@ -132,6 +150,6 @@ pub(super) fn along_channels(each: Tensor, x: Tensor) -> Tensor {
 }
 
 /// `x` in at least `f32`.
-pub(super) fn widened(x: Tensor) -> Tensor {
+pub(crate) fn widened(x: Tensor) -> Tensor {
     if x.dtype() == DType::F64 { x } else { x.cast(DType::F32) }
 }

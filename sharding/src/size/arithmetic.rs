@@ -16,6 +16,9 @@ impl Expr {
     /// The quotient, rounded down; 0 if the divisor is not positive.
     pub fn div_floor(&self, divisor: impl Into<Expr>) -> Expr {
         let divisor = divisor.into();
+        if let Some((a, b)) = self.known().zip(divisor.known()) {
+            return quotient(a, b).into();
+        }
         let (whole, rest) = self.split_multiples(&divisor);
         whole + rest.fixed_quotient(&divisor).map_or_else(|| Expr::atom(Atom::Div(rest, divisor)), Expr::from)
     }
@@ -71,7 +74,8 @@ impl Expr {
 
     fn choose(&self, other: Expr, pick: fn(Expr, Expr) -> Expr, atom: fn(Expr, Expr) -> Atom) -> Expr {
         let this = self.clone();
-        match (&other - self).range() {
+        let gap = other.known().zip(self.known()).map(|(other, own)| other.saturating_sub(own));
+        match gap.map_or_else(|| (&other - self).range(), |gap| (gap, gap)) {
             (least, _) if least >= 0 => pick(this, other),
             (_, most) if most <= 0 => pick(other, this),
             _ if this < other => Expr::atom(atom(this, other)),
@@ -115,7 +119,12 @@ impl Expr {
     }
 
     fn plus(&self, other: Expr) -> Expr {
-        Expr::collect(self.terms().iter().chain(other.terms()).cloned())
+        match (self.known(), other.known()) {
+            (_, Some(0)) => self.clone(),
+            (Some(0), _) => other,
+            (Some(a), Some(b)) => a.saturating_add(b).into(),
+            _ => Expr::collect(self.terms().iter().chain(other.terms()).cloned()),
+        }
     }
 
     fn minus(&self, other: Expr) -> Expr {
@@ -123,6 +132,12 @@ impl Expr {
     }
 
     fn times(&self, other: Expr) -> Expr {
+        match (self.known(), other.known()) {
+            (_, Some(1)) => return self.clone(),
+            (Some(1), _) => return other,
+            (Some(a), Some(b)) => return a.saturating_mul(b).into(),
+            _ => {}
+        }
         let product = |a: &Term, b: &Term| {
             let mut atoms = [&a.atoms[..], &b.atoms[..]].concat();
             atoms.sort();

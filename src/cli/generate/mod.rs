@@ -123,7 +123,7 @@ impl Generate {
         if !self.ranks.are_auto() {
             return self.answer(job, self.common.generator(job), (&source, dtype), &request, tokenizer);
         }
-        let best = self.common.generator(job).meshes_for(source.config, dtype, &request)?.swap_remove(0);
+        let best = self.common.generator(job).meshes_for(&source.config, dtype, &request)?.swap_remove(0);
         if job.rank() == 0 {
             eprintln!("note: chose --mesh {}", best.mesh);
         }

@@ -189,7 +189,9 @@ impl Run<'_> {
             let drafts = keeper.drafts()?;
             keeper.companions.write(&out.join(&drafts)).map(|()| drafts)
         })?);
-        self.trainer.export(&drafts).map_err(|error| as_published(&error.to_string(), &drafts, &out))?;
+        self.trainer
+            .export(&out, &drafts)
+            .map_err(|error| as_published(&error.to_string(), &drafts, &out))?;
         // A recorded run may have no hashes for a step after its last.
         if self.flags.inspection.compares() { self.try_doubtful_weights() } else { self.try_weights() }?;
         self.keep(Keeper::add_model)

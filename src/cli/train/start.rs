@@ -64,8 +64,8 @@ impl Latest {
     /// Fails if `config` is another.
     fn description(&self, config: &Config) -> Result<Option<PathBuf>> {
         let Ok(ModelFolders { folder, .. }) = ModelFolders::of(&self.path) else { return Ok(None) };
-        let [old, new] =
-            [self.tied_as_saved(Config::read(&folder)?)?, *config].map(|config| format!("{config:#?}"));
+        let [old, new] = [self.tied_as_saved(Config::read(&folder)?)?, config.clone()]
+            .map(|config| format!("{config:#?}"));
         match old.lines().zip(new.lines()).find(|(old, new)| old != new) {
             Some((old, new)) => {
                 let [old, new] = [old, new].map(|line| line.trim_matches([' ', ',', '{', '(']));
@@ -105,7 +105,7 @@ fn end_early(job: &Job, signal: &str) -> Result {
 pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     let wanted = if given.from_scratch { Files::Tokenizer } else { Files::Weights };
     let model = given.common.find_model(job, wanted, true)?;
-    let mut config = model.config;
+    let mut config = model.config.clone();
     job.agree("the flags", &(given.from_scratch, given.steps, &given.data, &given.recipe, &given.output))?;
     let (folder, out, latest) = open_folder(given, job, &model)?;
 
@@ -131,7 +131,7 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     // Reading the data may take long, so mistakes in the flags come first.
     let unchosen =
         |work: Training| if flags.ranks.are_auto() { Training { interleave: 1, ..work } } else { work };
-    unchosen(training(length, 1)?).check(job, config)?;
+    unchosen(training(length, 1)?).check(job, &config)?;
 
     let mut material = None;
     let survey = from_first_rank(job, || {
@@ -169,23 +169,23 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     }
     let (mut work, mut chosen) = (training(survey.length, last)?, None);
     if flags.ranks.are_auto() {
-        let best = work.meshes(job, config, flags.recipe.micro_batches())?.swap_remove(0);
+        let best = work.meshes(job, &config, flags.recipe.micro_batches())?.swap_remove(0);
         note(job, &format!("chose --mesh {} {}", best.mesh, best.settings));
         (work, chosen) = (work.with(best.settings), Some(job.with_mesh(&best.mesh)?));
     }
     let job = chosen.as_ref().unwrap_or(job);
-    let (work, plan) = work.settled(job, config)?;
+    let (work, plan) = work.settled(job, &config)?;
     let trainer = match &latest {
         Some(latest) => {
             let origin = Origin::Checkpoint(&latest.path);
             let trainer =
-                Trainer::new(job, config, work, &plan, origin).map_err(|error| latest.advise(error))?;
+                Trainer::new(job, &config, work, &plan, origin).map_err(|error| latest.advise(error))?;
             note(job, &format!("resuming from {}", latest.path.display()));
             changes.iter().for_each(|change| note(job, change));
             trainer
         }
-        None if flags.from_scratch => Trainer::new(job, config, work, &plan, Origin::Scratch)?,
-        None => Trainer::new(job, config, work, &plan, Origin::Pretrained(&model.weights))?,
+        None if flags.from_scratch => Trainer::new(job, &config, work, &plan, Origin::Scratch)?,
+        None => Trainer::new(job, &config, work, &plan, Origin::Pretrained(&model.weights))?,
     };
     signals.begin_work();
     if let Some(signal) = signals.on_any_rank(job)? {

@@ -108,9 +108,10 @@ fn an_export_with_merged_adapters_loads_again_and_overwrites_nothing() {
                 Ok::<_, shardstep::Error>((lora.apply(model)?, lora.merge(model)?))
             });
             let (adapted, merged) = adapt.run(&source.load(job, DType::F32)?)?;
-            let refusal = |model, folder| source.export(job, model, folder).unwrap_err().to_string();
+            let refusal =
+                |model, folder| source.export(job, model, DType::F32, folder).unwrap_err().to_string();
             assert!(refusal(&adapted, out.path()).contains("Lora::merge"));
-            source.export(job, &merged, out.path())?;
+            source.export(job, &merged, DType::F32, out.path())?;
             assert!(refusal(&merged, out.path()).contains("not empty"));
 
             let mut logits = job.step(Model::logits);
@@ -133,7 +134,7 @@ fn bad_requests_and_caches_are_refused() {
             assert!(Generator::new(job).run(&model, &request).unwrap_err().to_string().contains(cause));
         }
         let mut step = job.step(|model: &Model| {
-            let mut config = *model.config();
+            let mut config = model.config().clone();
             config.layers = 1;
             let mut cache = Cache::new(&config, 1, 4, DType::F32);
             model.pass(Tensor::zeros([1, 1], DType::I64)).cache(&mut cache, 0.into()).logits()

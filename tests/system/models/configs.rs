@@ -82,7 +82,7 @@ fn oracle_a_head_that_is_wrongly_called_tied_is_trained_resumed_and_exported() {
     let rest = on(Device::Cpu, "pp=2", |job| {
         let mut trainer = trainer(job, folder, Origin::Checkpoint(&saved), |_| {})?;
         let rest = steps(&mut trainer, folder, wanted.len() - first.len())?;
-        trainer.export(out.path()).map(|()| rest)
+        trainer.export(std::path::Path::new(""), out.path()).map(|()| rest)
     });
     assert_close(&losses(&[first, rest].concat()), &wanted, 2e-5, folder);
 
@@ -208,7 +208,9 @@ fn oracle_a_balancing_loss_is_refused_only_in_training() {
 fn oracle_new_weights_follow_the_config() {
     let model = variant("llama", json!({"initializer_range": 0.5, "pad_token_id": -2}));
     let (folder, out) = (model.path(), tempfile::tempdir().unwrap());
-    on(Device::Cpu, "tp=2", |job| trainer(job, folder, Origin::Scratch, |_| {})?.export(out.path()));
+    on(Device::Cpu, "tp=2", |job| {
+        trainer(job, folder, Origin::Scratch, |_| {})?.export(std::path::Path::new(""), out.path())
+    });
     describe(folder, out.path());
     let weight = |name| stored(&out.path().join("model.safetensors"), name);
     for name in [EMBEDDING, HEAD, "model.layers.0.mlp.up_proj.weight"] {

@@ -4,6 +4,7 @@ mod calling;
 mod checkpoints;
 mod configs;
 mod experts;
+mod families;
 mod generation;
 mod plan;
 pub mod reference;

@@ -27,7 +27,7 @@ fn llama_1b() -> Config {
 fn decode_plan(mesh: &str, rows: usize, memory_limit: Option<usize>) -> Plan {
     let plan = |job: &Job| {
         let generator = memory_limit.into_iter().fold(Generator::new(job), Generator::memory_limit);
-        generator.plans(llama_1b(), DType::BF16, rows, 160).map(|[decode, _]| decode)
+        generator.plans(&llama_1b(), DType::BF16, rows, 160).map(|[decode, _]| decode)
     };
     Launch::new(mesh).plan(plan).unwrap()
 }

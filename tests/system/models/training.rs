@@ -58,8 +58,8 @@ pub(super) fn trainer<'a>(
     let (config, rows) = (Config::read(folder)?, rows(folder));
     let mut work = training(rows.len(), rows[0].len() - 1);
     change(&mut work);
-    let plan = work.plan(job, config)?;
-    Trainer::new(job, config, work, &plan, origin)
+    let plan = work.plan(job, &config)?;
+    Trainer::new(job, &config, work, &plan, origin)
 }
 
 pub(super) fn steps(trainer: &mut Trainer, folder: &Path, count: usize) -> Outcome<Vec<Progress>> {
@@ -198,7 +198,7 @@ fn oracle_a_model_trains_as_the_planner_places_it() {
     on(Device::Cpu, "a=2,b=2", |job| {
         let (folder, rows) = (tiny("llama"), rows(&tiny("llama")));
         let free = Training { memory_limit: Some(usize::MAX), ..training(rows.len(), rows[0].len() - 1) };
-        let limit = free.plan(job, Config::read(&folder)?)?.memory() / 2;
+        let limit = free.plan(job, &Config::read(&folder)?)?.memory() / 2;
         check_steps(job, &folder, usize::MAX, |work| work.memory_limit = Some(limit))
     });
 }
@@ -275,10 +275,10 @@ fn fsdp_holds_a_share_of_the_state_while_it_loads_too() {
         let peak = |mesh, origin| {
             on(Device::Cpu, mesh, |job| {
                 let (config, work) = (Config::read(folder)?, training(4, 8));
-                let trainer = Trainer::new(job, config, work.clone(), &work.plan(job, config)?, origin)?;
+                let trainer = Trainer::new(job, &config, work.clone(), &work.plan(job, &config)?, origin)?;
                 if job.ranks() == 1 {
                     trainer.checkpoint(&checkpoint, "")?;
-                    trainer.export(folder)?;
+                    trainer.export(std::path::Path::new(""), folder)?;
                 }
                 Ok(job.usage().peak_bytes as f64)
             })

@@ -46,7 +46,7 @@ fn micro_batches_share_one_sum_of_gradients() {
 fn four_ranks_each_hold_at_most_035_of_a_long_sequence() {
     let config = Config::read(&tiny("llama")).unwrap();
     let of_tiny = |mesh| {
-        let plan = Launch::new(mesh).plan(|job| training(1, config.context).plan(job, config)).unwrap();
+        let plan = Launch::new(mesh).plan(|job| training(1, config.context).plan(job, &config)).unwrap();
         bytes(&report(&plan)["memory"], "scratch")
     };
     let config_of = |mesh| scratch(mesh, 4, 32, |work| work.length = 2048);
@@ -88,10 +88,10 @@ fn oracle_the_plan_predicts_each_stages_arena(device: Device) {
             let config = Config::read(&tiny("llama"))?;
             let rows = if device == Device::Cuda { 600 } else { 6 };
             let work = Training { micro_batches: 3, recompute, offload: recompute, ..training(rows, 256) };
-            let plan = work.plan(job, config)?;
+            let plan = work.plan(job, &config)?;
             let stage = job.rank() / (job.ranks() / job.axis_size("pp").unwrap());
             let memory = &report(&plan)["pipeline"]["stages"][stage]["memory"];
-            let mut trainer = Trainer::new(job, config, work, &plan, Origin::Pretrained(&tiny("llama")))?;
+            let mut trainer = Trainer::new(job, &config, work, &plan, Origin::Pretrained(&tiny("llama")))?;
             trainer.step(&vec![vec![1; 257]; rows])?.finish()?;
             let (usage, predicted) = (job.usage(), bytes(memory, "scratch") as usize);
             assert!(

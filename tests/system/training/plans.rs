@@ -23,7 +23,7 @@ pub fn plan(mesh: &str, layers: usize, rows: usize, change: impl Fn(&mut Trainin
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let mut work = Training { dtype: DType::BF16, ..training(rows, 256) };
     change(&mut work);
-    Launch::new(mesh).plan(|job| Ok(work.clone().settled(job, Config::read(folder.path())?)?.1)).unwrap()
+    Launch::new(mesh).plan(|job| Ok(work.clone().settled(job, &Config::read(folder.path())?)?.1)).unwrap()
 }
 
 pub fn collectives(plan: &Plan) -> Vec<Value> {

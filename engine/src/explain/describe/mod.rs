@@ -15,6 +15,20 @@ use crate::{
 };
 
 impl ShardingPlan {
+    pub(crate) fn size_rows(&self) -> Vec<explain::SizeRow> {
+        let graph = &self.module.graph;
+        let sizes =
+            graph.symbols.iter().zip(&self.sizes).enumerate().filter(|(id, _)| !graph.is_counter(*id));
+        let sizes = sizes.map(|(_, (symbol, &priced_at))| explain::SizeRow {
+            name: symbol.name.clone(),
+            min: symbol.min,
+            max: symbol.range().end(),
+            hint: symbol.hint,
+            priced_at,
+        });
+        sizes.collect()
+    }
+
     pub(crate) fn report(&self, time: TimeSpent, memories: &[MemoryReport], kernels: KernelTable) -> Report {
         let (graph, module) = (&self.module.graph, &self.module);
         let axes = module
@@ -28,15 +42,6 @@ impl ShardingPlan {
             size,
             latency_seconds: seconds(link.latency),
             bytes_per_second: 1.0 / seconds(link.byte),
-        });
-        let sizes =
-            graph.symbols.iter().zip(&self.sizes).enumerate().filter(|(id, _)| !graph.is_counter(*id));
-        let sizes = sizes.map(|(_, (symbol, &priced_at))| explain::SizeRow {
-            name: symbol.name.clone(),
-            min: symbol.min,
-            max: symbol.range().end(),
-            hint: symbol.hint,
-            priced_at,
         });
         let inputs =
             graph.inputs.iter().zip(&self.inputs).enumerate().map(|(input, ((node, path), layout))| {
@@ -67,7 +72,7 @@ impl ShardingPlan {
             candidates: Vec::new(),
             intervals: Vec::new(),
             mesh: axes.collect(),
-            sizes: sizes.collect(),
+            sizes: self.size_rows(),
             inputs: inputs.collect(),
             collectives: self.tasks.iter().flat_map(|task| self.collectives(task)).collect(),
             outputs: outputs.collect(),

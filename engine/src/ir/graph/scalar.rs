@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::dtype::DType;
+use crate::{code::Code, dtype::DType};
 
 /// A constant: an integer or a bool as its value, or a float as the bits of an `f64`.
 /// It is already rounded to the type of its node.
@@ -59,6 +59,8 @@ pub(crate) enum MapOp {
     Cast,
     /// The same bits as the node's type: between `f32` and `i32`, or `f64` and `i64`.
     Bitcast,
+    /// Of an `i32` word, the number at an `i64` position, as a float that is no `f64`.
+    Unpack(Code),
     Add,
     Sub,
     Mul,

@@ -5,10 +5,32 @@ use std::cmp::Reverse;
 
 use shardstep_sharding::Expr;
 
-use crate::ir::{
-    kernel::{Access, Axis, BufferId, Def, Nest, ValueId},
-    size::is_multiple,
+use crate::{
+    code::Code,
+    ir::{
+        graph::scalar::MapOp,
+        kernel::{Access, Axis, BufferId, Def, Nest, ValueId},
+        size::is_multiple,
+    },
 };
+
+/// So many words of quantised weights are loaded at once.
+pub(crate) const PACKED_WORDS: usize = 4;
+
+/// A slot that gives `(unpack(word) - zero) * scale` in half floats, with one zero and one scale for each load of words.
+pub(crate) struct Packed<'a> {
+    pub code: Code,
+    pub words: &'a Access,
+    pub zero: Option<ValueId>,
+    pub scale: ValueId,
+}
+
+impl Packed<'_> {
+    /// The elements in one load.
+    pub fn len(&self) -> usize {
+        PACKED_WORDS * self.code.per_word()
+    }
+}
 
 /// A nest that only fills one buffer, in such a way that each address names its point.
 pub(crate) struct Slot<'a> {
@@ -29,14 +51,54 @@ impl<'a> Slot<'a> {
         let (&(last, 1), rest) = axes.split_last()? else { return None };
         let is_nested =
             axes.windows(2).all(|pair| pair[0].1 >= pair[1].0.extent.bound().saturating_mul(pair[1].1));
+        let has_packs =
+            is_multiple(&last.extent, pack) && rest.iter().all(|(_, stride)| stride.is_multiple_of(pack));
         let suits = is_nested
             && *at == axes.iter().map(|&(axis, stride)| Expr::from(axis.var) * stride).sum::<Expr>()
-            && is_multiple(&last.extent, pack)
-            && rest.iter().all(|(_, stride)| stride.is_multiple_of(pack))
             && nest.inner.is_empty()
             && nest.reductions().next().is_none()
             && nest.vector().is_none();
-        suits.then_some(Slot { nest, buffer: *buffer, value: *value, axes })
+        let slot = suits.then_some(Slot { nest, buffer: *buffer, value: *value, axes });
+        slot.filter(|slot| has_packs || slot.packed().is_some())
+    }
+
+    /// Its parts, if it widens quantised weights in a way that kernels have their own code for.
+    pub fn packed(&self) -> Option<Packed<'a>> {
+        let values = &self.nest.values;
+        let operands = |id: ValueId, wanted: MapOp| match &values[id].def {
+            Def::Map(op, operands) if *op == wanted => Some([operands[0], operands[1]]),
+            _ => None,
+        };
+        let [centred, scale] = operands(self.value, MapOp::Mul)?;
+        let (unpacked, zero) = operands(centred, MapOp::Sub).map_or((centred, None), |[a, b]| (a, Some(b)));
+        let Def::Map(MapOp::Unpack(code), of) = &values[unpacked].def else { return None };
+        let (Def::Load(words), Def::Index(position)) = (&values[of[0]].def, &values[of[1]].def) else {
+            return None;
+        };
+        let [ref outer @ .., (word, step), (within, 1)] = self.axes[..] else { return None };
+        let packed = Packed { code: *code, words, zero, scale };
+        let is_shared = |id: ValueId| [word, within].iter().all(|axis| !self.nest.varying(axis)[id]);
+        let suits = values[self.value].dtype.is_half()
+            && *position == Expr::from(within.var)
+            && (step, within.extent.known()) == (code.per_word(), Some(step as i64))
+            && words.at.stride(&word.var) == Some(1)
+            && !words.moves_along(within)
+            && [&word.extent, &(&words.at - Expr::from(word.var))]
+                .iter()
+                .all(|size| is_multiple(size, PACKED_WORDS))
+            && outer.iter().all(|(_, stride)| stride.is_multiple_of(packed.len()))
+            && zero.into_iter().chain([scale]).all(is_shared);
+        suits.then_some(packed)
+    }
+
+    /// Whether it is [packed](Slot::packed), and a matrix at `at` in it has whole loads along its `depth`.
+    pub fn has_loads_along(&self, at: &Expr, depth: &Axis) -> bool {
+        self.packed().is_some_and(|packed| {
+            at.stride(&depth.var) == Some(1)
+                && [&depth.extent, &(at - Expr::from(depth.var))]
+                    .iter()
+                    .all(|size| is_multiple(size, packed.len()))
+        })
     }
 
     /// The contiguous axis.

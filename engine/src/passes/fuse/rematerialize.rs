@@ -7,6 +7,7 @@ use super::postpone::{dependents, parted};
 use crate::{
     cost::machine::Machine,
     ir::{
+        graph::scalar::MapOp,
         kernel::{Axis, BufferId, Def, Nest},
         program::{Action, Instruction, Program},
     },
@@ -68,21 +69,29 @@ fn beside_gradients(program: &mut Program, machine: &Machine, mut spare: f64) ->
     spare
 }
 
-/// Repeats the nests that read only arguments, as the cast of a weight does, just ahead of their readers.
+/// Repeats the nests that read only arguments, as the cast of a weight does, just ahead of their readers. Quantised weights
+/// are always widened again, or they would save no memory.
 fn from_arguments(program: &mut Program, machine: &Machine, mut spare: f64) {
+    let made = |saved: &Saved| {
+        program.instructions[saved.maker].action.only_nest().filter(|nest| nest.stores.len() == 1)
+    };
+    let unpacks = |saved: &Saved| {
+        made(saved).is_some_and(|nest| {
+            nest.values.iter().any(|value| matches!(value.def, Def::Map(MapOp::Unpack(_), _)))
+        })
+    };
     let mut chosen = saved_for_matmuls(program);
     chosen.sort_by_key(|saved| Reverse(saved.readers[0]));
     chosen.retain(|saved| {
-        let maker = &program.instructions[saved.maker];
-        let suits = maker.action.only_nest().is_some_and(|nest| {
-            nest.stores.len() == 1 && nest.reads().all(|buffer| program.inputs.contains(&buffer))
-        });
-        let left = Some(spare - machine.most_seconds(program, maker)).filter(|&left| suits && left >= 0.0);
-        left.inspect(|&left| spare = left).is_some()
+        let suits =
+            made(saved).is_some_and(|nest| nest.reads().all(|buffer| program.inputs.contains(&buffer)));
+        let left = spare - machine.most_seconds(program, &program.instructions[saved.maker]);
+        unpacks(saved)
+            || Some(left).filter(|&left| suits && left >= 0.0).inspect(|&left| spare = left).is_some()
     });
     let freed = chosen.iter().map(|saved| program.buffers[saved.buffer].bytes());
     if freed.fold(0, usize::saturating_add) < LEAST_FREED {
-        return;
+        chosen.retain(unpacks);
     }
     let mut repeats = Vec::new();
     for Saved { buffer, maker, readers } in chosen {

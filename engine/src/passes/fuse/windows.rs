@@ -95,8 +95,8 @@ impl Rewriter {
     /// `id`, or if it is windows, new nodes that compute those. For a matmul they read a dense image, and are in the form
     /// that `ir/program/windows.rs` knows.
     pub(super) fn unfolded(&mut self, id: NodeId, is_for_matmul: bool) -> NodeId {
-        let LocalOp::Windows(slides) = self.nodes[id].op.clone() else { return id };
-        let windows = self.nodes[id].clone();
+        let LocalOp::Windows(slides) = &self.nodes[id].op else { return id };
+        let (slides, windows) = (slides.clone(), self.nodes[id].clone());
         let (mut image, at) = (windows.inputs[0], position(&windows.shape));
         if is_for_matmul && same_storage(&self.nodes, image).is_none() {
             image = self.shared_copy(image);

@@ -20,7 +20,10 @@ pub(super) fn allow_early_reads(program: &mut Program) {
         constants.retain(|&buffer| is_constant[buffer]);
         if let Action::Matmul(Matmul { rhs, groups: Some(grouped), .. }) = action {
             let groups = (grouped.starts.clone(), grouped.ends.clone());
-            if known_groups.contains(&groups) && is_constant[rhs.buffer] {
+            let slot = grouped.slots.iter().find(|slot| slot.writes().any(|own| own == rhs.buffer));
+            let is_known =
+                slot.map_or(is_constant[rhs.buffer], |slot| slot.reads().all(|read| is_constant[read]));
+            if known_groups.contains(&groups) && is_known {
                 settled = vec![grouped.starts.buffer, grouped.ends.buffer];
             }
             if choice.triggers_late {

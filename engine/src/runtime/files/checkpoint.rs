@@ -110,6 +110,13 @@ impl Checkpoint {
         DType::ALL.iter().copied().find(|dtype| dtype.stored() == stored)
     }
 
+    /// The type of the tensor `name` as safetensors spells it, such as `F8_E4M3`, and its bytes, if one file holds it whole.
+    pub fn bytes(&self, name: &str) -> Option<(String, &[u8])> {
+        let stored =
+            self.tensors.get(name).filter(|stored| stored.pieces.len() == 1 && stored.is_complete())?;
+        Some((stored.dtype.to_string(), self.data(&stored.pieces[0])))
+    }
+
     /// The note that [`Job::checkpoint`](crate::Job::checkpoint) was given, if that wrote the files.
     pub fn note(&self) -> Option<&str> {
         Some(&self.manifest.as_ref()?.note)

@@ -26,10 +26,27 @@ use crate::{
 const PART: usize = 1 << 20;
 const PARTS_AT_ONCE: usize = 8;
 
-/// An array to load, and the name that it is stored under.
-pub(crate) struct Wanted {
+/// The elements of a tensor that no file holds as it is, for [`Create::derive`](crate::Create::derive).
+pub struct Elements<'a> {
+    dtype: DType,
+    read: Box<Read<'a>>,
+}
+
+type Read<'a> = dyn Fn(usize, &mut [u8]) + Sync + 'a;
+
+impl<'a> Elements<'a> {
+    /// `read(start, bytes)` fills `bytes` with elements of type `dtype`, from number `start` on in row-major order. Each rank asks
+    /// only for those of its own shard, on several threads.
+    pub fn new(dtype: DType, read: impl Fn(usize, &mut [u8]) + Sync + 'a) -> Self {
+        Elements { dtype, read: Box::new(read) }
+    }
+}
+
+/// An array to load, and the name that it is stored under unless it is `derived`.
+pub(crate) struct Wanted<'a> {
     pub name: String,
     pub form: Rc<Form>,
+    pub derived: Option<Elements<'a>>,
 }
 
 /// Checks everything that is wanted, then reads it. `progress` gets this rank's bytes so far and in all.
@@ -58,7 +75,8 @@ pub(crate) fn restore(pool: &Rc<Pool>, path: &Path, arrays: Vec<Named>) -> Resul
     let _span = tracing::info_span!("restore", rank = pool.rank()).entered();
     agree_on_arrays(pool, ACTION, &arrays)?;
     require_values(&arrays)?;
-    let wanted = |(name, array): &Named| Wanted { name: name.clone(), form: array.form.clone() };
+    let wanted =
+        |(name, array): &Named| Wanted { name: name.clone(), form: array.form.clone(), derived: None };
     let wanted: Vec<_> = arrays.iter().map(wanted).collect();
     let checkpoint = pool.ranks.slowly(ACTION, || Checkpoint::open(path))?;
     let sources = pool.ranks.slowly(ACTION, || StoredTensor::find_all(pool, &checkpoint, &wanted))?;
@@ -96,7 +114,7 @@ impl<'a> Reader<'a> {
         let array =
             Array::allocate(self.pool, wanted.form.clone(), format!("the load of `{}`", wanted.name))?;
         let (form, dtype, block) = (&*array.form, array.dtype(), array.block()?);
-        let [(_, data)] = source.pieces[..] else {
+        if source.pieces.len() != 1 && wanted.derived.is_none() {
             let shard = &mut self.buffers[0];
             shard.resize(form.storage.bytes, 0);
             for (piece, data) in &source.pieces {
@@ -105,11 +123,21 @@ impl<'a> Reader<'a> {
             self.pool.executor.write(block, 0, shard)?;
             advance(form.region.extents.iter().product::<usize>() * dtype.bytes());
             return Ok(array);
-        };
+        }
+        let (derived, data) =
+            (wanted.derived.as_ref(), source.pieces.first().map_or(&[][..], |piece| piece.1));
         for parts in parts(form).chunks(PARTS_AT_ONCE) {
             parts.par_iter().zip(&mut self.buffers).for_each(|(part, buffer)| {
                 buffer.resize((boxes::end(part) - part.to.0) * dtype.bytes(), 0);
-                source.convert(data, &Rows { to: (0, part.to.1), ..*part }, dtype, buffer);
+                let Some(Elements { dtype: own, read }) = derived else {
+                    return source.convert(data, &Rows { to: (0, part.to.1), ..*part }, dtype, buffer);
+                };
+                let mut line = vec![0; part.bytes * own.bytes()];
+                for row in 0..part.rows {
+                    read(part.from.0 + row * part.from.1, &mut line);
+                    let output = &mut buffer[row * part.to.1 * dtype.bytes()..][..part.bytes * dtype.bytes()];
+                    convert::convert(*own, &line, dtype, output);
+                }
             });
             for (part, buffer) in parts.iter().zip(&self.buffers) {
                 self.pool.executor.write(block, part.to.0 * dtype.bytes(), buffer)?;
@@ -151,7 +179,15 @@ impl<'a> StoredTensor<'a> {
         wanted.iter().map(|wanted| StoredTensor::find(checkpoint, wanted)).collect()
     }
 
-    fn find(checkpoint: &'a Checkpoint, Wanted { name, form }: &Wanted) -> Result<Self> {
+    fn find(checkpoint: &'a Checkpoint, Wanted { name, form, derived }: &Wanted) -> Result<Self> {
+        if let &Some(Elements { dtype, .. }) = derived {
+            let refusal = || {
+                Error::new(format!("`{name}` is derived as {dtype}, which does not load as {}", form.dtype))
+            };
+            return convert::converts(dtype, form.dtype)
+                .then_some(StoredTensor { dtype, pieces: Vec::new() })
+                .ok_or_else(refusal);
+        }
         let Some((&count, shape)) = form.shape.split_first().filter(|_| name.contains(POSITION)) else {
             return StoredTensor::find_one(checkpoint, name, &form.shape, form.dtype);
         };

@@ -1,10 +1,11 @@
 //! Making a tree of arrays from its traced constructor: initialised, loaded, or as shapes only.
 
-use std::{path::Path, rc::Rc};
+use std::{collections::BTreeMap, path::Path, rc::Rc};
 
 use shardstep_sharding::{Expr, Layout};
 
 use crate::{
+    dtype::DType,
     error::{Error, Result},
     ir::graph,
     passes::module::Module,
@@ -13,7 +14,7 @@ use crate::{
         arrays::{array::Array, form::Form},
         files::{
             checkpoint::Checkpoint,
-            load::{self, Wanted},
+            load::{self, Elements, Wanted},
         },
         pools::pool::Pool,
         steps::plan::Plan,
@@ -37,6 +38,7 @@ pub struct Create<'a, D: Data> {
     pool: Rc<Pool>,
     draft: Result<TracedConstructor<D::Traced>>,
     rename: Box<dyn Fn(&str) -> String + 'a>,
+    derived: BTreeMap<String, Elements<'a>>,
     progress: Box<dyn FnMut(u64, u64) + 'a>,
 }
 
@@ -51,7 +53,13 @@ struct TracedConstructor<T> {
 impl<'a, D: Data> Create<'a, D> {
     pub(super) fn new(pool: Rc<Pool>, constructor: impl FnOnce() -> Result<D::Traced>) -> Self {
         let draft = TracedConstructor::new(constructor, &pool);
-        Create { pool, draft, rename: Box::new(str::to_owned), progress: Box::new(|_, _| {}) }
+        Create {
+            pool,
+            draft,
+            rename: Box::new(str::to_owned),
+            derived: BTreeMap::new(),
+            progress: Box::new(|_, _| {}),
+        }
     }
 
     /// Splits dimension `dim` of the tensors whose paths match `pattern` over the mesh axis `axis`.
@@ -59,7 +67,23 @@ impl<'a, D: Data> Create<'a, D> {
     /// `*` matches any text, and the pattern must match something. A later split of a dimension cuts within
     /// the earlier ones. A tensor is replicated over the axes that do not split it.
     pub fn shard(mut self, pattern: &str, dim: usize, axis: &str) -> Self {
-        self.draft = self.draft.and_then(|draft| draft.shard(pattern, dim, axis, &self.pool));
+        self.draft = self.draft.and_then(|draft| {
+            let mut leaves = pattern::select(pattern, &draft.paths)?.into_iter();
+            leaves.try_fold(draft, |draft, leaf| draft.shard(leaf, dim, axis, &self.pool))
+        });
+        self
+    }
+
+    /// As [`shard`](Create::shard), for the dimension that `choose` gives from each tensor's path, shape and type, if it gives one.
+    pub fn shard_by(mut self, axis: &str, choose: impl Fn(&str, &[usize], DType) -> Option<usize>) -> Self {
+        self.draft = self.draft.and_then(|draft| {
+            (0..draft.paths.len()).try_fold(draft, |draft, leaf| {
+                match choose(&draft.paths[leaf], &draft.shape(leaf), draft.node(leaf).dtype) {
+                    Some(dim) => draft.shard(leaf, dim, axis, &self.pool),
+                    None => Ok(draft),
+                }
+            })
+        });
         self
     }
 
@@ -79,6 +103,13 @@ impl<'a, D: Data> Create<'a, D> {
     /// A name with `{}` stands for a stored tensor for each position of the first dimension, with that in its place.
     pub fn rename(mut self, stored_name: impl Fn(&str) -> String + 'a) -> Self {
         self.rename = Box::new(stored_name);
+        self
+    }
+
+    /// For [`Create::load`], has the tensor at `path` take these `elements` instead of a stored tensor. So you can cut, transpose
+    /// or repack what [`Checkpoint::bytes`] gives, and no rank holds more than its own shards.
+    pub fn derive(mut self, path: impl Into<String>, elements: Elements<'a>) -> Self {
+        self.derived.insert(path.into(), elements);
         self
     }
 
@@ -104,9 +135,15 @@ impl<'a, D: Data> Create<'a, D> {
         let _span = tracing::info_span!("load", rank = pool.rank()).entered();
         let forms = draft.forms(pool);
         pool.ranks.agree_on_lines("a load", &draft.details(&forms, pool))?;
-        let named =
-            draft.paths.iter().zip(forms).map(|(path, form)| Wanted { name: (self.rename)(path), form });
+        let named = draft.paths.iter().zip(forms).map(|(path, form)| Wanted {
+            name: (self.rename)(path),
+            form,
+            derived: self.derived.remove(path),
+        });
         let wanted: Vec<_> = named.collect();
+        if let Some(path) = self.derived.keys().next() {
+            return Err(Error::new(format!("`{path}` is derived, but the tree has no such tensor")));
+        }
         let (arrays, random) = pool.ranks.slowly("loading", || {
             let checkpoint = Checkpoint::open(path)?;
             Ok((load::load(pool, &checkpoint, &wanted, &mut self.progress)?, checkpoint.random))
@@ -178,19 +215,12 @@ impl<T: Tree> TracedConstructor<T> {
         self.node(leaf).shape.iter().map(Expr::bound).collect()
     }
 
-    fn shard(mut self, pattern: &str, dim: usize, axis: &str, pool: &Pool) -> Result<Self> {
-        for leaf in pattern::select(pattern, &self.paths)? {
-            let what = format!("`{}`", self.paths[leaf]);
-            let (shape, layout) = (self.shape(leaf), self.layouts[leaf].clone());
-            let layout = Placement::new().shard(dim, axis).refine(
-                layout,
-                shape.len(),
-                self.node(leaf).dtype,
-                &pool.mesh,
-            );
-            self.layouts[leaf] =
-                layout.map_err(|cause| Error::new(format!("{what}, of shape {shape:?}: {cause}")))?;
-        }
+    fn shard(mut self, leaf: usize, dim: usize, axis: &str, pool: &Pool) -> Result<Self> {
+        let (shape, layout, path) = (self.shape(leaf), self.layouts[leaf].clone(), &self.paths[leaf]);
+        let layout =
+            Placement::new().shard(dim, axis).refine(layout, shape.len(), self.node(leaf).dtype, &pool.mesh);
+        self.layouts[leaf] =
+            layout.map_err(|cause| Error::new(format!("`{path}`, of shape {shape:?}: {cause}")))?;
         Ok(self)
     }
 

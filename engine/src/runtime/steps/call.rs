@@ -12,7 +12,7 @@ use crate::{
     backend::executor::Block,
     error::{Error, Result},
     explain::Report,
-    passes::{budget, explain, options::Solution},
+    passes::{budget, explain, shard::plan::ShardingPlan},
     runtime::{
         arrays::array::Array,
         pools::{
@@ -157,36 +157,16 @@ impl<T> Variants<T> {
         let _span = tracing::info_span!("plan", rank = self.pool.rank(), step = self.number).entered();
         let mut signature = self.signature(walk)?;
         signature.assume_bounds();
-        let (report, solution) = self.explain(&signature, function)?;
-        let mut parts = Vec::new();
-        self.explain_intervals(&signature, &solution, function, MOST_DIVISIONS, &mut parts);
-        Ok(Plan { report: report.in_intervals(parts), solution: solution.into() })
-    }
-
-    fn explain(&self, signature: &Signature, function: Function<T>) -> Result<(Report, Solution)> {
-        let (traced, _) = self.trace(signature, function)?;
-        let module = trace::module(&self.pool, signature, &traced.graph, &self.declared.options);
-        explain(&module, budget::plan(&module)?)
-    }
-
-    /// Adds the report of each interval into which `solution` would have the range of `signature` cut.
-    fn explain_intervals(
-        &self,
-        signature: &Signature,
-        solution: &Solution,
-        function: Function<T>,
-        divisions: usize,
-        reports: &mut Vec<Report>,
-    ) {
-        let parts = solution.crossover().filter(|_| divisions > 0).map(|at| signature.divided(at));
-        let explained = parts.iter().flatten().map(|part| Ok((part, self.explain(part, function)?)));
-        for (part, (report, solution)) in explained.collect::<Result<Vec<_>>>().unwrap_or_default() {
-            let count = reports.len();
-            self.explain_intervals(part, &solution, function, divisions - 1, reports);
-            if reports.len() == count {
-                reports.push(report);
-            }
-        }
+        let planned = |signature: &Signature| {
+            let (traced, _) = self.trace(signature, function)?;
+            let module = trace::module(&self.pool, signature, &traced.graph, &self.declared.options);
+            Ok((budget::plan(&module)?, module))
+        };
+        let (whole, module) = planned(&signature)?;
+        let parts = intervals(&signature, &whole, &planned, |part| &part.0, MOST_DIVISIONS);
+        let reports = parts.iter().map(|(plan, _)| explain(plan)).collect::<Result<_>>()?;
+        let report = Report::of_intervals(whole.size_rows(), reports).map_or_else(|| explain(&whole), Ok)?;
+        Ok(Plan { report, solution: whole.into_solution(&module).into() })
     }
 
     fn arguments<'a>(&self, walk: Walk<'_, 'a>, mut walker: Walker<Argument<'a>>) -> Result<Arguments<'a>> {
@@ -229,7 +209,13 @@ impl<T> Variants<T> {
         }
         // The memory of the variant that goes is free for the new one.
         self.compiled.drain(..(self.compiled.len() + 1).saturating_sub(self.declared.most_variants));
-        let intervals = self.programs(&signature, whole, function, MOST_DIVISIONS)?;
+        let planned = |part: &Signature| self.planned(part, function);
+        let parts = intervals(&signature, &whole.0.plan, &planned, |part| &part.0.plan, MOST_DIVISIONS);
+        let compile = |(planned, tree)| Ok((StepVariant::compile(&self.pool, &self.label, planned)?, tree));
+        let intervals = if parts.is_empty() { vec![whole] } else { parts }
+            .into_iter()
+            .map(compile)
+            .collect::<Result<_>>()?;
         self.pool.compiles.update(|compiles| compiles + 1);
         self.compiled.push(Programs { signature, intervals });
         Ok(self.compiled.len() - 1)
@@ -238,28 +224,6 @@ impl<T> Variants<T> {
     fn planned(&self, signature: &Signature, function: Function<T>) -> Result<(Planned, T)> {
         let (traced, tree) = self.pool.ranks.slowly("tracing", || self.trace(signature, function))?;
         Ok((Planned::new(&self.pool, &self.label, signature.clone(), traced, &self.declared)?, tree))
-    }
-
-    /// The program of a plan for `signature`, or those of the intervals into which that would have a range cut.
-    fn programs(
-        &self,
-        signature: &Signature,
-        (planned, tree): (Planned, T),
-        function: Function<T>,
-        divisions: usize,
-    ) -> Result<Vec<(StepVariant, T)>> {
-        let parts = planned.plan.crossover.filter(|_| divisions > 0).map(|at| signature.divided(at));
-        let plans = parts.iter().flatten().map(|part| Ok((part, self.planned(part, function)?)));
-        // The function may refuse all sizes of a part. The whole then refuses those in the calls that have them.
-        let plans = plans.collect::<Result<Vec<_>>>().unwrap_or_default();
-        if plans.is_empty() {
-            return Ok(vec![(StepVariant::compile(&self.pool, &self.label, planned)?, tree)]);
-        }
-        let mut all = Vec::new();
-        for (part, planned) in plans {
-            all.extend(self.programs(part, planned, function, divisions - 1)?);
-        }
-        Ok(all)
     }
 
     /// Says what has changed since the last call, given the signature of this one.
@@ -285,4 +249,22 @@ impl<T> Variants<T> {
     fn blame(&self, error: Error) -> Error {
         Error::new(format!("{}: {error}", self.label))
     }
+}
+
+/// What `planned` makes of each interval into which the plan of the `whole` would have its range cut. There may be none.
+fn intervals<P>(
+    signature: &Signature,
+    whole: &ShardingPlan,
+    planned: &impl Fn(&Signature) -> Result<P>,
+    plan_of: fn(&P) -> &ShardingPlan,
+    divisions: usize,
+) -> Vec<P> {
+    let parts = whole.crossover.filter(|_| divisions > 0).map(|at| signature.divided(at));
+    let plans = parts.iter().flatten().map(|part| Ok((part, planned(part)?)));
+    // The function may refuse all sizes of a part. The whole then refuses those in the calls that have them.
+    let divided = |(part, own): (&Signature, P)| {
+        let inner = intervals(part, plan_of(&own), planned, plan_of, divisions - 1);
+        if inner.is_empty() { vec![own] } else { inner }
+    };
+    plans.collect::<Result<Vec<_>>>().unwrap_or_default().into_iter().flat_map(divided).collect()
 }

@@ -1,6 +1,6 @@
-//! Loops and branches on trees. The tracer knows only lists of tensors.
+//! Calls, loops and branches on trees. The tracer knows only lists of tensors.
 
-use std::cell::OnceCell;
+use std::{cell::OnceCell, collections::HashMap};
 
 use super::{
     tree::{Inputs, Tree, leaves},
@@ -8,8 +8,38 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    trace::{dim::Dim, handle::Tensor, loops},
+    trace::{
+        calls::{Block, OpenBlock, Signature},
+        dim::Dim,
+        handle::Tensor,
+        loops,
+    },
 };
+
+/// Marks a block that repeats, such as a layer. The function that this gives does what `body` does, but runs it only for the
+/// first call with each signature: the structure, the plain values, the shapes and the types of the argument. Later calls repeat
+/// the ops of that one, each within its own [`scope`](crate::scope).
+///
+/// So pass all that differs between calls as the argument, and capture only what they share. A body that draws random
+/// numbers, takes a size from the data or a gradient, has a loop or calls the host is run for every call.
+pub fn traced_once<A: Tree, R: Tree>(body: impl Fn(A) -> R) -> impl FnMut(A) -> R {
+    let mut known = HashMap::<_, (Block, R)>::new();
+    move |argument| {
+        let mut walker = Walker::new();
+        argument.tensors(&mut walker);
+        // The body's own ops report a tensor that is not valid.
+        let Ok(signature) = Signature::of(&walker.leaves) else { return body(argument) };
+        let key = (walker.structure, signature);
+        if let Some((block, results)) = known.get(&key) {
+            return refilled(results, block.repeat(&walker.leaves));
+        }
+        let Some(open) = OpenBlock::new(&walker.leaves) else { return body(argument) };
+        let results = body(refilled(&argument, open.parameters.clone()));
+        let tensors = leaves(&results);
+        known.extend(open.close(&tensors).map(|block| (key, (block, refilled(&results, tensors)))));
+        results
+    }
+}
 
 /// Runs `body` once for each position of the first dimension of `xs`, as `jax.lax.scan` does.
 ///

@@ -9,6 +9,7 @@ use super::{
     walker::Walker,
 };
 use crate::{
+    code::Code,
     dtype::DType,
     error::Result,
     runtime::arrays::array::Array,
@@ -142,7 +143,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(to_owned: (), bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, DType, WindowOptions);
+plain!(to_owned: (), bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, Code, DType, WindowOptions);
 plain!(to_bits: f32, f64);
 plain!(as_str: String);
 

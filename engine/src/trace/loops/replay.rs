@@ -8,7 +8,7 @@ use crate::{
     error::Result,
     ir::{
         dag::NodeId,
-        graph::{Node, op::Op},
+        graph::op::Op,
         provenance::{Loop, LoopId, Provenance},
     },
     trace::{
@@ -43,7 +43,6 @@ impl Tracer {
                 );
                 continue;
             }
-            let find = |old: &NodeId| copies.get(old).copied().unwrap_or(*old);
             let source = Provenance {
                 phase: own.phase,
                 scope: node.source.recomputed_scope(),
@@ -51,25 +50,13 @@ impl Tracer {
                 within: self.copy_loop(node.source.within, &mut loops),
                 ..node.source
             };
-            let new = self.push(Node { inputs: node.inputs.iter().map(find).collect(), source, ..node });
+            let new = self.copy(old, source, &mut copies);
             if let Op::SetSize(symbol) = self.graph.nodes[new].op {
                 let value = self.graph.nodes[new].inputs[0];
                 self.data_sizes.all.push(DataSize { value, setter: new, symbol, may_leave_range: false });
             }
-            if self.originals[old] != old {
-                self.originals[new] = self.originals[find(&self.originals[old])];
-            }
-            copies.insert(old, new);
         }
-        let copies = Rc::new(copies);
-        for (old, &new) in nodes.iter().filter_map(|old| Some((old, copies.get(old)?))) {
-            if let Some(mut rule) = self.marks.get(old).cloned() {
-                rule.copies.push(copies.clone());
-                self.marks.insert(new, rule);
-            }
-            self.op_rules.extend(self.op_rules.get(old).map(|rule| (new, rule.clone())));
-        }
-        Ok(copies)
+        Ok(self.copy_rules(&nodes, copies))
     }
 
     /// What stands for the loop `within`, which is the one that is replayed or lies in that.

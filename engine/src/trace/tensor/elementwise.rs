@@ -2,6 +2,7 @@
 
 use super::operand::{Operand, common_shape, common_type, floating};
 use crate::{
+    code::Code,
     dtype::DType,
     error::Result,
     ir::graph::{op::Op, scalar::MapOp},
@@ -136,6 +137,20 @@ impl Tensor {
             ensure!(self.element()? == DType::Bool, "the condition must be bool");
             let dtype = common_type(&[a, b])?;
             map(MapOp::Select, &[self, a.to_tensor(dtype)?, b.to_tensor(dtype)?], dtype)
+        })
+    }
+
+    /// The numbers `[.., n]` that these `i32` words hold in a `code`, as floats of type `dtype`.
+    ///
+    /// For quantised weights, give the words the shape `[outputs, groups, words]`, subtract any zeros `[outputs, groups, 1, 1]`,
+    /// and multiply by such scales. A matmul of few rows then loads the words, and the result is never stored.
+    #[track_caller]
+    pub fn unpack(self, code: Code, dtype: DType) -> Tensor {
+        op("unpack", &[self], || {
+            ensure!(self.element()? == DType::I32 && dtype.is_float(), "it makes floats of `i32` words");
+            let operands = [self.unsqueeze(-1), Tensor::arange(code.per_word())];
+            let narrow = if dtype == DType::F64 { DType::F32 } else { dtype };
+            Ok(map(MapOp::Unpack(code), &operands, narrow)?.cast(dtype))
         })
     }
 

@@ -20,6 +20,9 @@ pub(crate) fn apply(op: MapOp, from: DType, to: DType, operands: &[&Register], o
     let done = match (op, operands, from.widened()) {
         (MapOp::Cast, [a], _) => cast(from, to, a, out),
         (MapOp::Bitcast, [a], _) => bitcast(from, to, a, out),
+        (MapOp::Unpack(code), ..) => {
+            two(operands, out, move |word: i64, at| code.value(word as u32, at as usize))
+        }
         (_, _, DType::F32) => any::<f32>(op, operands, out).or_else(|| f32::float(op, operands, out)),
         (_, _, DType::F64) => any::<f64>(op, operands, out).or_else(|| f64::float(op, operands, out)),
         _ => any::<i64>(op, operands, out).or_else(|| integer(op, from, operands, out)),

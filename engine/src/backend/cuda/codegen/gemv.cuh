@@ -1,21 +1,6 @@
 // GEMV: products of matrices with a few vectors. They are bound by memory, so each thread keeps a batch of
 // vectorised loads in flight, and the first batch starts before the kernel ahead has ended.
 
-// Loads constants that are read once, and so should not push anything out of the L1 cache. It is no
-// `.nc` load, which the assembler would move behind the wait for earlier kernels.
-template <int N, class T> __device__ Vectorised<T, N> stream(const T* from) {
-    if constexpr (sizeof(Vectorised<T, N>) != 16) {
-        return load<N>(from);
-    } else {
-        Vectorised<T, N> pack;
-        uint4& words = *(uint4*)&pack;
-        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                     : "l"(from));
-        return pack;
-    }
-}
-
 // Both buffers start at a multiple of 16 bytes.
 template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
     constexpr int N = 16 / sizeof(T), WHOLE = LEN / N * N;
@@ -34,8 +19,8 @@ template <int LEN, class T> __device__ void copy_all(T* to, const T* from) {
 // Blocks that start beside an earlier kernel land unevenly on the multiprocessors, and so run at different
 // speeds. With a `counter`, they take each tile after their first from it. It wraps to 0 at the last claim.
 //
-//   matrix(dot, row, k)   loads a pack of a matrix
-//   vector(row, which, k) loads DEEP elements of a vector
+//   matrix(dot, row, k)   loads a pack of a matrix, or DEEP quantised weights
+//   vector(row, which, k) loads DEEP elements of a vector, or 8 for those
 //   prepare()             is the prologue, which makes the vector once for the block
 //   epilogue(row, which)  loads what a result needs besides its sums, and gives the function that stores it
 template <class Sum, int DOTS, int VECTORS, int LANES, int LOADS, int DEEP, int WIDE, bool ACROSS, bool EARLY,
@@ -52,7 +37,8 @@ __device__ __forceinline__ void gemv(ix block, ix blocks, ix rows, ix vectors, i
     // Threads past the end repeat the last row, and their sums are dropped.
     const auto row_in = [&](ix tile) { return least(tile * TILE + slot * WIDE, rows - WIDE); };
 
-    decltype(matrix(0, 0, 0)) held[LOADS][DOTS];
+    using Loaded = decltype(matrix(0, 0, 0));
+    Loaded held[LOADS][DOTS];
     const auto fetch = [&](ix tile, ix start) {
         if (tile >= tiles) return;
 #pragma unroll
@@ -60,7 +46,7 @@ __device__ __forceinline__ void gemv(ix block, ix blocks, ix rows, ix vectors, i
             const ix k = start + l * STEP + lane * DEEP;
 #pragma unroll
             for (int d = 0; d < DOTS; d++)
-                if (k < depth) held[l][d] = matrix(d, row_in(tile), k);
+                if (IS_PACKED<Loaded> || k < depth) held[l][d] = matrix(d, row_in(tile), IS_PACKED<Loaded> ? least(k, depth - DEEP) : k);
         }
     };
     if constexpr (EARLY) fetch(block, 0);
@@ -81,17 +67,24 @@ __device__ __forceinline__ void gemv(ix block, ix blocks, ix rows, ix vectors, i
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 const ix k = start + l * STEP + lane * DEEP;
-                if (k >= depth) break;
+                if ((IS_PACKED<Loaded> ? start + l * STEP : k) >= depth) break;
 #pragma unroll
                 for (int v = 0; v < VECTORS; v++) {
-                    const auto x = vector(row_in(tile), least(v, vectors - 1), k);
+                    const auto x_at = [&](ix k) { return vector(row_in(tile), least(v, vectors - 1), k); };
+                    if constexpr (IS_PACKED<Loaded>) {
 #pragma unroll
-                    for (int e = 0; e < DEEP * WIDE; e++)
+                        for (int d = 0; d < DOTS; d++)
+                            sums[d][v][0] += held[l][d].times([&](int p) { return k < depth ? x_at(k + 8 * p) : decltype(x_at(0)){}; });
+                    } else {
+                        const auto x = x_at(k);
 #pragma unroll
-                        for (int d = 0; d < DOTS; d++) {
-                            Sum& sum = sums[d][v][e % WIDE];
-                            sum = mul_add(widen(held[l][d][e]), widen(x[e % DEEP]), sum);
-                        }
+                        for (int e = 0; e < DEEP * WIDE; e++)
+#pragma unroll
+                            for (int d = 0; d < DOTS; d++) {
+                                Sum& sum = sums[d][v][e % WIDE];
+                                sum = mul_add(widen(held[l][d][e]), widen(x[e % DEEP]), sum);
+                            }
+                    }
                 }
             }
             const bool more = start + LOADS * STEP < depth;

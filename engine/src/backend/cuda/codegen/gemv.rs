@@ -89,7 +89,10 @@ impl<'a> Gemv<'a> {
         let early = self.dots.iter().all(|dot| source.is_constant(dot.matrix.buffer));
 
         self.write_matrix(source, deep * wide, early);
-        self.write_vector(source, deep);
+        self.write_vector(
+            source,
+            deep.min(VECTOR_LOAD_BYTES / source.dtype(self.dots[0].matrix.buffer).bytes()),
+        );
         self.write_epilogue(source);
         let live = [&self.rows, &self.vectors, self.dots[0].axes].map(|axes| source.points(axes)).join(", ");
         let claims = tiles > FEW_TILES * blocks && u32::try_from(tiles).is_ok();
@@ -98,6 +101,15 @@ impl<'a> Gemv<'a> {
         emit!(source, "gemv<{}, {shape}>(", held_type(sum));
         emit!(source, "    block, {blocks}, {live}, stage, {counter}, matrix, factor, prepare, epilogue);");
         blocks
+    }
+
+    /// How many quantised weights a load gives, if all matrices are such in one code.
+    fn packed_len(&self, source: &CudaSource) -> Option<usize> {
+        let packed = |dot: &GemvTerm| {
+            source.slot(dot.matrix.buffer)?.packed().map(|packed| (packed.code, packed.len()))
+        };
+        let first = packed(&self.dots[0]).filter(|_| source.target.tensor_cores)?;
+        self.dots.iter().all(|dot| packed(dot) == Some(first)).then_some(first.1)
     }
 
     fn tiling(&self, source: &CudaSource, most_blocks: usize) -> GemvTiling {
@@ -116,7 +128,8 @@ impl<'a> Gemv<'a> {
         };
         let in_flight = (LOADS_IN_FLIGHT / self.dots.len()).max(1);
         let most_wide = MOST_SUMS / (self.dots.len() * vectors);
-        match (widest(VECTOR_LOAD_BYTES, &along_depth), widest(most_wide, &along_rows)) {
+        let deep = self.packed_len(source).or_else(|| widest(VECTOR_LOAD_BYTES, &along_depth));
+        match (deep, widest(most_wide, &along_rows)) {
             (None, Some(wide)) => {
                 // The longest runs of rows that still give most multiprocessors a tile.
                 let least = (SECTOR_BYTES / (wide * bytes)).max(1);
@@ -153,7 +166,11 @@ impl<'a> Gemv<'a> {
         let first = &self.dots[0];
         let is_read_once = self.rows.iter().all(|axis| first.matrix.moves_along(axis));
         let load = if constant && is_read_once { "stream" } else { "load" };
-        let loads = self.dots.iter().map(|dot| slot::computer(source, dot.matrix.buffer, pack));
+        let is_packed = self.packed_len(source).is_some();
+        let loads = self.dots.iter().map(|dot| match is_packed {
+            true => slot::packed_loader(source, dot.matrix.buffer, load),
+            false => slot::computer(source, dot.matrix.buffer, pack),
+        });
         let loads =
             Vec::from_iter(loads.map(|computer| computer.unwrap_or_else(|| format!("{load}<{pack}>"))));
         source.line("const auto matrix = [&](int dot, ix row, ix k) {");

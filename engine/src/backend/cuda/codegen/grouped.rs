@@ -74,13 +74,19 @@ fn write_untiled(source: &mut CudaSource, matmul: &Matmul, grouped: &Groups, ear
             elements.div_ceil(THREADS).min(source.target.blocks())
         }
         KernelKind::GroupedGemv => {
-            let step = WARP * VECTOR_LOAD_BYTES / dtype.bytes();
+            let packed = source.slot(matmul.rhs.buffer).and_then(|slot| slot.packed());
+            let width = packed.map_or(VECTOR_LOAD_BYTES / dtype.bytes(), |packed| packed.len());
+            let matrix = slot::packed_loader(source, matmul.rhs.buffer, "stream")
+                .unwrap_or_else(|| format!("[](const {element}* at) {{ return stream<{width}>(at); }}"));
+            let step = WARP * width;
             let loads = matmul.shape[DEPTH].bound().div_ceil(step).clamp(1, LOADS_IN_FLIGHT);
             let abreast = LOADS_IN_FLIGHT.div_ceil(loads);
-            source.include(include_str!("gemv.cuh"));
             source.include(include_str!("grouped_gemv.cuh"));
             source.resident_blocks = 4;
-            emit!(source, "grouped_gemv<{element}, {abreast}, {loads}, {early}>({arguments});");
+            emit!(
+                source,
+                "grouped_gemv<{element}, {abreast}, {loads}, {width}, {early}>({arguments}, {matrix});"
+            );
             rows * columns.div_ceil(abreast * THREADS / WARP)
         }
         _ => return None,

@@ -27,6 +27,24 @@ template <int N, class T> __device__ Vectorised<T, N> load(const T* from) {
     return pack;
 }
 
+// Loads constants that are read once, and so should not push anything out of the L1 cache. It is no
+// `.nc` load, which the assembler would move behind the wait for earlier kernels.
+template <int N, class T> __device__ Vectorised<T, N> stream(const T* from) {
+    if constexpr (sizeof(Vectorised<T, N>) != 16) {
+        return load<N>(from);
+    } else {
+        Vectorised<T, N> pack;
+        uint4& words = *(uint4*)&pack;
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                     : "l"(from));
+        return pack;
+    }
+}
+
+// Whether a load gives the quantised weights of `packed.cuh`.
+template <class Loaded> constexpr bool IS_PACKED = false;
+
 template <int N, class T> __device__ Vectorised<T, N> load_strided(const T* from, ix stride) {
     Vectorised<T, N> pack;
 #pragma unroll
@@ -92,6 +110,15 @@ template <class T, class Wide, int N> __device__ Vectorised<T, N> narrow_all(con
 }
 
 template <class T> __device__ float rounded(float x) { return widen(narrow<T>(x)); }
+
+// The numbers in a word of quantised weights, as `code.rs` has them.
+enum class Code { U4, E2M1, E4M3 };
+template <Code CODE> __device__ float unpack(unsigned word, unsigned at) {
+    const unsigned bits = word >> (CODE == Code::E4M3 ? at * 8 : at / 2 * 4 + at % 2 * 16);
+    if constexpr (CODE == Code::U4) return __uint_as_float(0x4b000000 | bits & 15) - 0x1p23f;
+    if constexpr (CODE == Code::E2M1) return __uint_as_float((bits & 8) << 28 | (bits & 7) << 22) * 0x1p126f;
+    return __uint_as_float((bits & 128) << 24 | (bits & 127) << 20) * 0x1p120f;
+}
 
 // Rounds to odd, so that rounding again to a half float gives what one rounding would.
 __device__ inline float sticky(double x) {

@@ -96,6 +96,7 @@ pub(super) fn map(op: MapOp, operands: &[String], from: DType, to: DType) -> Str
             DType::F64 => "__longlong_as_double",
             _ => "__int_as_float",
         }),
+        MapOp::Unpack(code) => format!("unpack<Code::{code:?}>({a}, {b})"),
         MapOp::Add => call("add"),
         MapOp::Sub => call("sub"),
         MapOp::Mul => call("mul"),

@@ -8,7 +8,8 @@ use super::{
 };
 use crate::ir::{
     kernel::{BufferId, Def},
-    program::slot::Slot,
+    program::slot::{PACKED_WORDS, Packed, Slot},
+    size::is_multiple,
 };
 
 /// A `find` for `buffer`. Any slot of that must be a lookup.
@@ -37,10 +38,58 @@ pub(super) fn computer(source: &mut CudaSource, buffer: BufferId, width: usize) 
     emit!(source, "const auto {name} = [&](const {element}* address) {{");
     declare_point(source, &slot);
     emit!(source, "decltype(widen(*address)) given[{width}];");
-    Point::new(slot.nest, PointWork::Give(slot.value)).write_vectorised(source, Some((slot.row(), width)));
+    let point = Point::new(slot.nest, PointWork::Give(slot.value));
+    if is_multiple(&slot.row().extent, width) {
+        point.write_vectorised(source, Some((slot.row(), width)));
+    } else {
+        emit!(source, "for (int e = 0; e < {width}; e++, address++) {{");
+        declare_point(source, &slot);
+        point.write(source);
+        emit!(source, "given[e] = v{};", slot.value);
+        source.line("}");
+    }
     emit!(source, "return narrow_all<{element}>(given);");
     source.line("};");
     source.shared = shared;
+    Some(name)
+}
+
+/// A function that gives the `Packed` at an address in `buffer`, if a slot of quantised weights stands for that. It takes the
+/// words by the function `load`.
+pub(super) fn packed_loader(source: &mut CudaSource, buffer: BufferId, load: &str) -> Option<String> {
+    let slot = source.slot(buffer)?;
+    let Packed { code, words, zero, scale } = slot.packed()?;
+    source.include(include_str!("slot.cuh"));
+    source.include(include_str!("packed.cuh"));
+    let (name, element) = (source.new_name("packed"), stored_type(source.dtype(buffer)));
+    let shared = source.shared.take();
+    emit!(source, "const auto {name} = [&](const {element}* address) {{");
+    declare_point(source, &slot);
+    emit!(
+        source,
+        "Packed<{element}, Code::{code:?}> packed = {{{load}<{PACKED_WORDS}>({})}};",
+        source.address(words)
+    );
+    for (field, id) in zero.map(|zero| ("zero", zero)).into_iter().chain([("scale", scale)]) {
+        source.line("{");
+        Point::new(slot.nest, PointWork::Give(id)).write(source);
+        emit!(source, "packed.{field} = v{id};");
+        source.line("}");
+    }
+    source.line("return packed;");
+    source.line("};");
+    source.shared = shared;
+    Some(name)
+}
+
+/// A function that says where the words of that `Packed` lie.
+pub(super) fn words_finder(source: &mut CudaSource, buffer: BufferId) -> Option<String> {
+    let slot = source.slot(buffer)?;
+    let (name, words) = (source.new_name("words"), slot.packed()?.words);
+    emit!(source, "const auto {name} = [&](const {}* address) {{", stored_type(source.dtype(buffer)));
+    declare_point(source, &slot);
+    emit!(source, "return {};", source.address(words));
+    source.line("};");
     Some(name)
 }
 

@@ -99,10 +99,15 @@ fn takes(program: &Program, reader: &Action, slot: &Slot, pack: usize) -> bool {
             let is_one_factor = mentions == 1 && nest.values.iter().any(|value| is_factor(&value.def));
             (slot.has_windows() && is_one_factor && is_tiled()) || gains(program, nest, slot, pack)
         }
-        Action::Matmul(Matmul { shape, lhs, groups: Some(groups), .. }) => {
+        Action::Matmul(Matmul { shape, lhs, rhs, groups: Some(groups), .. }) => {
+            let axes = Axis::over(shape);
+            let is_widened = rhs.buffer == slot.buffer
+                && slot.has_loads_along(&rhs.at(&axes).at, &axes[Groups::DEPTH])
+                && slot.packed().is_some_and(|packed| groups.steps[1].is_multiple_of(packed.len()))
+                && shape[Groups::ROWS].bound() <= groups.count.bound().saturating_mul(MOST_SKINNY_ROWS);
             groups.dim == Groups::ROWS
                 && mentions == 1
-                && finds_rows(lhs, &shape[..1], shape[Groups::DEPTH].bound())
+                && (is_widened || finds_rows(lhs, &shape[..1], shape[Groups::DEPTH].bound()))
         }
         Action::Attend(attend) => {
             let shape = [&attend.batch[..], std::slice::from_ref(&attend.keys)].concat();
@@ -128,7 +133,15 @@ fn gains(program: &Program, nest: &Nest, slot: &Slot, pack: usize) -> bool {
     }
     let vectors =
         volume(nest.outer.iter().filter(|axis| !matrices[0].moves_along(axis)).map(|axis| &axis.extent));
-    let is_read_once = vectors <= MOST_SKINNY_ROWS && is_light(slot);
+    let is_along_depth = |def: &Def| match def {
+        Def::Dot { matrix, axes, .. } if matrix.buffer == slot.buffer => {
+            axes.len() == 1 && slot.has_loads_along(&matrix.at, &axes[0])
+        }
+        _ => true,
+    };
+    let is_read_once = vectors <= MOST_SKINNY_ROWS
+        && is_light(slot)
+        && (slot.packed().is_none() || nest.values.iter().all(|value| is_along_depth(&value.def)));
     if !nest.has_gemm() {
         return is_read_once;
     }

@@ -1,9 +1,10 @@
 //! Appends nodes to the rank graph.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, rc::Rc, sync::Arc};
 
-use shardstep_sharding::{Expr, Mesh};
+use shardstep_sharding::{Expr, Mesh, Transfer};
 
+use super::packing::Boxes;
 use crate::{
     dtype::DType,
     ir::{
@@ -39,6 +40,7 @@ pub(super) struct Builder<'a> {
     pub stage: Option<(&'a Stages, usize)>,
     /// A rank's own keys or values as they travel round a ring, which the backward op then needs in no other form.
     pub packed: &'a mut HashMap<(NodeId, Option<LoopId>), NodeId>,
+    pub boxes: &'a mut HashMap<Transfer, Rc<Boxes>>,
 }
 
 impl Builder<'_> {

@@ -5,6 +5,7 @@ mod custom;
 mod keys;
 mod moves;
 mod ops;
+mod packing;
 mod probe;
 mod reshard;
 mod ring;
@@ -13,12 +14,12 @@ mod send;
 mod sort;
 mod transfer;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, rc::Rc};
 
 use rustc_hash::FxHashMap;
-use shardstep_sharding::Layout;
+use shardstep_sharding::{Layout, Transfer};
 
-use self::{builder::Builder, probe::Probes};
+use self::{builder::Builder, packing::Boxes, probe::Probes};
 use super::plan::{Goal, ShardingPlan};
 use crate::{
     error::Result,
@@ -47,10 +48,11 @@ pub(crate) fn partition(
     let (mut inputs, mut outputs) =
         (graph.inputs.clone(), Vec::from_iter(graph.outputs.iter().copied().map(Some)));
     let probes = sightings.map(|sightings| Probes::new(module, rank, sightings)).transpose()?;
-    let (nodes, shards, moved, packed) = Default::default();
+    let (nodes, shards, moved, packed, boxes) = Default::default();
     // The debug mode has all stages make the same calls on the host.
     let stage = module.stages.as_ref().filter(|_| probes.is_none()).map(|stages| stages.seat(rank).0);
-    let mut shards = Shards { plan, rank, stage, nodes, guards: graph.guards.clone(), shards, moved, packed };
+    let mut shards =
+        Shards { plan, rank, stage, nodes, guards: graph.guards.clone(), shards, moved, packed, boxes };
     for (position, operand) in order(plan, if probes.is_some() { 0 } else { PREFETCH }) {
         if let Some(operand) = operand {
             shards.prepare(position, operand);
@@ -139,6 +141,7 @@ struct Shards<'a> {
     /// The operands that have been resharded, by their task and their position in it.
     moved: FxHashMap<(usize, usize), NodeId>,
     packed: HashMap<(NodeId, Option<LoopId>), NodeId>,
+    boxes: HashMap<Transfer, Rc<Boxes>>,
 }
 
 impl Shards<'_> {
@@ -152,6 +155,7 @@ impl Shards<'_> {
             rank: seat.map_or(self.rank, |(_, (_, rank))| rank),
             stage: seat.map(|(stages, (stage, _))| (stages, stage)),
             packed: &mut self.packed,
+            boxes: &mut self.boxes,
             target: &module.target,
             symbols: &module.graph.symbols,
             sizes: &plan.sizes,

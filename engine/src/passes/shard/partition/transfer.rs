@@ -2,20 +2,20 @@
 //!
 //! Each rank has other neighbours, so this part of a rank graph is written for given coordinates, as a ring is.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, rc::Rc};
 
-use shardstep_sharding::{Expr, Piece, Run, Traffic, Transfer};
+use shardstep_sharding::{Expr, Piece, Run, Transfer};
 
-use super::builder::Builder;
+use super::{
+    builder::Builder,
+    packing::{Boxes, lens},
+};
 use crate::{
     dtype::DType,
     ir::{
         dag::NodeId,
         graph::scalar::MapOp,
-        local::{
-            Exchange, LocalOp, Parcel, Pattern, Pieces, Spot, clamped, flat_index, live_span, position,
-            storage, volume,
-        },
+        local::{Exchange, LocalOp, Pattern, Pieces, Spot, clamped, flat_index, position, storage, volume},
     },
 };
 
@@ -24,34 +24,6 @@ const MOST_BOXES: usize = 4;
 
 /// A node that holds a box of a shard, and where that box starts within the shard.
 type Part = (NodeId, Vec<Expr>);
-
-/// Boxes that lie one after another in a buffer. Those of one member are one parcel.
-#[derive(Default)]
-struct Packing {
-    parcels: Vec<Parcel>,
-    /// Each with its offset.
-    boxes: Vec<(Piece, usize)>,
-    len: usize,
-}
-
-impl Packing {
-    fn add(&mut self, member: usize, pieces: Vec<Piece>) {
-        let (offset, mut count) = (self.len, None);
-        for piece in pieces {
-            let (extents, start) = (lens(&piece.runs), self.len);
-            if volume(&extents) > 0 {
-                (self.len, count) =
-                    (start + volume(&extents), Some(live_span(&extents, &extents) + (start - offset)));
-                self.boxes.push((piece, start));
-            }
-        }
-        self.parcels.extend(count.map(|count| Parcel { member, offset, room: self.len - offset, count }));
-    }
-}
-
-fn lens(runs: &[Run]) -> Vec<Expr> {
-    runs.iter().map(|run| run.len.clone()).collect()
-}
 
 impl Builder<'_> {
     /// Takes `input`, this rank's box of the source, to its box of the target, which has the extents `after`.
@@ -99,23 +71,20 @@ impl Builder<'_> {
 
     /// What the parts of this rank's new box are views of, and those parts.
     fn parts(&mut self, input: NodeId, transfer: &Transfer) -> (Vec<NodeId>, Vec<Part>) {
-        let (mesh, own) = (self.mesh, self.mesh.coords(self.rank));
-        let (mut sends, mut receives) = (Packing::default(), Packing::default());
-        for (member, other) in transfer.partners(self.rank, mesh) {
-            sends.add(member, transfer.pieces(&own, &other, mesh));
-            receives.add(member, transfer.pieces(&other, &own, mesh));
-        }
-        let (has, mut sources) = (transfer.from.held(&own, mesh).unwrap_or_default(), vec![input]);
-        let kept = transfer.pieces(&own, &own, mesh).into_iter();
-        let mut parts =
-            Vec::from_iter(kept.map(|Piece { runs, starts }| (self.box_of(input, &has, &runs), starts)));
+        let new = || Rc::new(Boxes::new(transfer, self.rank, self.mesh, self.sizes));
+        let (boxes, mut sources) =
+            (self.boxes.entry(transfer.clone()).or_insert_with(new).clone(), vec![input]);
+        let kept = boxes.kept.iter();
+        let mut parts = Vec::from_iter(
+            kept.map(|Piece { runs, starts }| (self.box_of(input, &boxes.has, runs), starts.clone())),
+        );
         if !transfer.axes.is_empty() {
-            let received = self.swap(input, &has, transfer, &sends, &receives);
+            let received = self.swap(input, &transfer.axes, &boxes);
             sources.push(received);
-            for (Piece { runs, starts }, offset) in receives.boxes {
-                let strides = storage(&lens(&runs)).0;
-                let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + offset];
-                parts.push((self.view(received, lens(&runs), at), starts));
+            for (Piece { runs, starts }, offset) in &boxes.receives.boxes {
+                let strides = storage(&lens(runs)).0;
+                let at = |index: Vec<Expr>| vec![flat_index(&index, &strides) + *offset];
+                parts.push((self.view(received, lens(runs), at), starts.clone()));
             }
         }
         (sources, parts)
@@ -134,26 +103,17 @@ impl Builder<'_> {
         self.assemble(parts, after)
     }
 
-    /// The buffer of received boxes. All ranks make their buffers as large as the busiest needs them.
-    fn swap(
-        &mut self,
-        input: NodeId,
-        has: &[Run],
-        transfer: &Transfer,
-        sends: &Packing,
-        receives: &Packing,
-    ) -> NodeId {
-        let Traffic { sent, received, .. } =
-            transfer.evaluate(&|expr| expr.on_first_rank(self.sizes)).traffic(self.mesh);
+    /// The buffer of received boxes.
+    fn swap(&mut self, input: NodeId, axes: &[usize], Boxes { has, sends, receives, .. }: &Boxes) -> NodeId {
         let mut parts = vec![self.nothing_of(input)];
         for (Piece { runs, .. }, offset) in &sends.boxes {
             let spot = Spot { offset: (*offset).into(), strides: storage(&lens(runs)).0 };
             parts.push((self.box_of(input, has, runs), spot));
         }
-        let packed = self.assemble(parts, vec![sends.len.max(sent as usize).into()]);
+        let packed = self.assemble(parts, vec![sends.len.into()]);
         let pieces = Pieces::Listed { send: sends.parcels.clone(), receive: receives.parcels.clone() };
-        let exchange = Exchange { pattern: Pattern::AllToAll, axes: transfer.axes.clone(), pieces };
-        let shape = vec![receives.len.max(received as usize).into()];
+        let exchange = Exchange { pattern: Pattern::AllToAll, axes: axes.to_vec(), pieces };
+        let shape = vec![receives.len.into()];
         self.push(LocalOp::Exchange(exchange), &[packed], shape, self.nodes[input].dtype)
     }
 

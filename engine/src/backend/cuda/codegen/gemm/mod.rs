@@ -14,9 +14,12 @@ use super::{
     source::{CudaSource, emit},
     tensor_cores::{self, FRAGMENT, WARPGROUP},
 };
-use crate::ir::{
-    kernel::{Axis, Nest, VECTOR_LOAD_BYTES},
-    program::tiled::{TiledMatmul, TiledOperand},
+use crate::{
+    dtype::DType,
+    ir::{
+        kernel::{Axis, BufferId, Nest, VECTOR_LOAD_BYTES},
+        program::tiled::{TiledMatmul, TiledOperand},
+    },
 };
 
 /// The columns that a lane finishes together.
@@ -214,19 +217,24 @@ impl Gemm<'_> {
         if side.clone().all(|operand| self.shape.is_looked_up(operand, &slot, pack)) {
             return Some(vec![tensor_cores::lookup_loader(source, slot.buffer); side.len()]);
         }
-        let loads = Vec::from_iter(buffers.iter().map(|&buffer| slot::computer(source, buffer, pack)));
-        let name = source.new_name("compute");
-        emit!(source, "const auto {name} = [&](int operand, const {}* address) {{", stored_type(dtype));
-        for (operand, load) in loads.into_iter().enumerate().rev() {
-            let condition = if operand > 0 { format!("if (operand == {operand}) ") } else { String::new() };
-            emit!(source, "{condition}return {}(address);", load.unwrap_or_else(|| format!("load<{pack}>")));
-        }
-        source.line("};");
-        Some(
-            (0..side.len())
-                .map(|operand| format!("ComputeLoader<decltype({name})>{{{name}, {operand}}}"))
-                .collect(),
-        )
+        let code = |&buffer: &BufferId| Some(source.slot(buffer)?.packed()?.code);
+        let loader = if side.start > 0
+            && buffers.iter().all(|own| code(own).is_some() && code(own) == code(&buffers[0]))
+        {
+            let loads =
+                buffers.iter().filter_map(|&buffer| slot::packed_loader(source, buffer, "stream")).collect();
+            let words = buffers.iter().filter_map(|&buffer| slot::words_finder(source, buffer)).collect();
+            let [load, words] = [loads, words].map(|functions| by_operand(source, dtype, functions));
+            format!("PackedLoader<decltype({load}), decltype({words})>{{{load}, {words}")
+        } else {
+            let load = |&buffer: &BufferId| {
+                slot::computer(source, buffer, pack).unwrap_or_else(|| format!("load<{pack}>"))
+            };
+            let loads = buffers.iter().map(load).collect();
+            let compute = by_operand(source, dtype, loads);
+            format!("ComputeLoader<decltype({compute})>{{{compute}")
+        };
+        Some((0..side.len()).map(|operand| format!("{loader}, {operand}}}")).collect())
     }
 
     fn write_operands(&self, source: &mut CudaSource) {
@@ -266,4 +274,16 @@ impl Gemm<'_> {
         source.line("};");
         pack.map_or(1, |(_, width)| width)
     }
+}
+
+/// Declares a function of an operand's number and an address in it, which calls that operand's own of `functions`.
+fn by_operand(source: &mut CudaSource, dtype: DType, functions: Vec<String>) -> String {
+    let name = source.new_name("of_operand");
+    emit!(source, "const auto {name} = [&](int operand, const {}* address) {{", stored_type(dtype));
+    for (operand, function) in functions.into_iter().enumerate().rev() {
+        let condition = if operand > 0 { format!("if (operand == {operand}) ") } else { String::new() };
+        emit!(source, "{condition}return {function}(address);");
+    }
+    source.line("};");
+    name
 }

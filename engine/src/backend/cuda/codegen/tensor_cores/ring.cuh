@@ -198,6 +198,42 @@ template <class Compute> struct ComputeLoader {
     }
 };
 
+// For a slot of quantised weights, in lines along the depth. `load(operand, address)` gives a `Packed`, and `words(operand, address)`
+// says where its words lie. Those of a later step are brought into the L2 cache meanwhile.
+template <class Load, class Words> struct PackedLoader {
+    static constexpr bool COPIES = true;
+    Load load;
+    Words words;
+    int operand;
+
+    template <int FETCHERS, int LINES, int WIDTH, class Tile, class T>
+    __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
+                                          Barrier&) const {
+        using Loaded = decltype(load(0, matrix.start));
+        constexpr int LEN = Loaded::LEN, ACROSS = WIDTH / LEN, TURNS = (LINES * ACROSS + FETCHERS - 1) / FETCHERS;
+        constexpr int TOGETHER = TURNS < 4 ? TURNS : 4, AHEAD = WIDTH * 3 > 16 * LEN ? WIDTH * 3 : 16 * LEN;
+        const ix down = lines.end - lines.start, across = columns.end - columns.start;
+#pragma unroll 1
+        for (unsigned first = threadIdx.x - (THREADS - FETCHERS); first < LINES * ACROSS; first += TOGETHER * FETCHERS) {
+            const auto line_of = [&](int i) -> int { return (first + i * FETCHERS) / ACROSS; };
+            const int own = first % ACROSS * LEN;
+            Loaded held[TOGETHER] = {};
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) {
+                if (line_of(i) >= least(down, LINES) || own >= across) continue;
+                const T* const address = matrix.at(lines.start + line_of(i)) + columns.start + own;
+                held[i] = load(operand, address);
+                if (own + AHEAD < across) prefetch(words(operand, address) + AHEAD / LEN * 4);
+            }
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++)
+                if (line_of(i) < LINES)
+                    held[i].widen(0, [&](int p, const Vectorised<T, 8>& pack) { store(tile.at(line + line_of(i), column + own + 8 * p), pack); });
+        }
+        show_writes();
+    }
+};
+
 // The TMA, from compute capability 9.0. `tensor_map.rs` says how the map's coordinates name any lines of the buffer.
 // An instruction fetches JOINED panels. What is READ_ONCE is the first to leave the cache.
 template <class T, int JOINED, bool READ_ONCE> struct MapLoader {

@@ -1,0 +1,143 @@
+//! A recurrent mixer of tokens, by the gated delta rule.
+
+use shardstep::{DType, Dim, Keep, Tensor, Tree};
+
+use super::{
+    delta_rule::Tokens,
+    linear::{Linear, computed_in, initial},
+    mlp::Activation,
+    norms::{RmsNorm, widened},
+};
+
+/// What is added to the squared length of a query or a key.
+const EPS: f64 = 1e-6;
+
+/// Gated DeltaNet, as in Qwen3.5. It keeps a state of a fixed size in the place of all earlier tokens.
+#[derive(Clone, Tree)]
+pub struct DeltaNet<T = Tensor> {
+    in_proj_q: Linear<T>,
+    in_proj_k: Linear<T>,
+    in_proj_v: Linear<T>,
+    in_proj_z: Linear<T>,
+    in_proj_a: Linear<T>,
+    in_proj_b: Linear<T>,
+    /// Each element's own taps over the latest tokens.
+    #[tree(name = "conv_q.weight")]
+    conv_q: T,
+    #[tree(name = "conv_k.weight")]
+    conv_k: T,
+    #[tree(name = "conv_v.weight")]
+    conv_v: T,
+    #[tree(name = "A_log")]
+    log_speed: T,
+    dt_bias: T,
+    norm: RmsNorm<T>,
+    out_proj: Linear<T>,
+    /// What follows the convolution.
+    pub activation: Activation,
+}
+
+/// All that a [`DeltaNet`] keeps of earlier tokens.
+#[derive(Clone, Copy, Tree)]
+pub struct DeltaState<T = Tensor> {
+    /// The latest inputs of the convolutions, `[batch, heads, taps - 1, ..]`.
+    queries: T,
+    keys: T,
+    values: T,
+    state: T,
+}
+
+impl DeltaState {
+    /// For so many rows of a [`DeltaNet`] with these sizes that computes in `dtype`.
+    #[track_caller]
+    pub fn new(
+        batch: impl Into<Dim>,
+        [heads, group]: [usize; 2],
+        [key, value]: [usize; 2],
+        taps: usize,
+        dtype: DType,
+    ) -> Self {
+        let batch = batch.into();
+        let zeros = |rest: &[usize]| {
+            Tensor::zeros(
+                Vec::from_iter([batch].into_iter().chain(rest.iter().map(|&size| size.into()))),
+                dtype,
+            )
+        };
+        let keys = zeros(&[heads, taps - 1, key]);
+        DeltaState {
+            queries: keys,
+            keys,
+            values: zeros(&[heads, taps - 1, group, value]),
+            state: widened(zeros(&[heads, group, key, value])),
+        }
+    }
+}
+
+impl DeltaNet {
+    /// With `group` value heads for each of the key `heads`, which have the sizes `key` and `value`.
+    #[track_caller]
+    pub fn new(
+        width: usize,
+        [heads, group]: [usize; 2],
+        [key, value]: [usize; 2],
+        taps: usize,
+        eps: f64,
+    ) -> Self {
+        let to = |outputs: &[usize]| Linear::with_shapes(&[width], outputs).without_bias();
+        let (keys, values) = ([heads, key], [heads, group, value]);
+        let conv = |shape: &[usize]| initial([shape, &[taps]].concat(), taps);
+        DeltaNet {
+            in_proj_q: to(&keys),
+            in_proj_k: to(&keys),
+            in_proj_v: to(&values),
+            in_proj_z: to(&values),
+            in_proj_a: to(&[heads, group]),
+            in_proj_b: to(&[heads, group]),
+            conv_q: conv(&keys),
+            conv_k: conv(&keys),
+            conv_v: conv(&values),
+            log_speed: (Tensor::uniform([heads, group]) * 15.99 + 0.01).log(),
+            dt_bias: Tensor::ones([heads, group], DType::F32),
+            norm: RmsNorm::new(value, eps),
+            out_proj: Linear::with_shapes(&values, &[width]).without_bias(),
+            activation: Activation::Silu,
+        }
+    }
+
+    /// For `x [batch, tokens, width]` at `positions [batch or 1, tokens]`. A token at position 0 sees nothing before it. Others go on
+    /// from the token before, or from the `state`, which is brought up to date.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor, positions: Tensor, state: Option<&mut DeltaState>) -> Tensor {
+        let ([heads, group, value, taps], key) =
+            (self.conv_v.dims().map(|size| size.known().unwrap_or(1)), self.conv_k.dim(1));
+        let (key, dtype) = (key.known().unwrap_or(1), computed_in(x));
+        let mut fresh = DeltaState::new(x.dim(0), [heads, group], [key, value], taps, dtype);
+        let (own, positions) = (state.unwrap_or(&mut fresh), positions.broadcast([x.dim(0), x.dim(1)]));
+        let convolved = |layer: &Linear, weights: Tensor, latest: &mut Tensor| {
+            let all = Tensor::cat([latest.transpose(1, 2), layer.forward(x)], 1);
+            *latest = all.narrow(1, x.dim(1), taps - 1).transpose(1, 2);
+            let positions = (2..all.shape().len()).fold(positions, |positions, _| positions.unsqueeze(-1));
+            let term = |tap: usize| {
+                let inputs = positions.ge(taps - 1 - tap).select(widened(all.narrow(1, tap, x.dim(1))), 0.0);
+                inputs * weights.narrow(-1, tap, 1).squeeze(-1)
+            };
+            self.activation.forward((1..taps).fold(term(0), |sum, tap| sum + term(tap)))
+        };
+        let unit = |x: Tensor| x * (x.square().sum(Keep(-1)) + EPS).rsqrt();
+        let tokens = Tokens {
+            queries: (unit(convolved(&self.in_proj_q, self.conv_q, &mut own.queries))
+                * (key as f64).sqrt().recip())
+            .cast(dtype),
+            keys: unit(convolved(&self.in_proj_k, self.conv_k, &mut own.keys)).cast(dtype),
+            values: convolved(&self.in_proj_v, self.conv_v, &mut own.values).cast(dtype),
+            decays: -widened(self.log_speed).exp()
+                * (widened(self.in_proj_a.forward(x)) + self.dt_bias).softplus(),
+            rates: widened(self.in_proj_b.forward(x)).sigmoid(),
+            positions,
+        };
+        let outputs;
+        (outputs, own.state) = tokens.apply(own.state);
+        self.out_proj.forward(self.norm.forward(outputs) * self.in_proj_z.forward(x).silu())
+    }
+}

@@ -1,0 +1,114 @@
+//! The gated delta rule. For each token, a head's state `S [key size, value size]` decays, and then learns the token's value:
+//! `S += key * (value - key · S) * rate`. The token's output is `query · S`.
+
+use shardstep::{DType, Dim, Tensor, Tree, scan};
+
+use super::norms::widened;
+
+/// The tokens of a chunk are worked out together, by matmuls.
+const CHUNK: usize = 64;
+
+/// All have the dimensions `[batch, tokens]` first. A group of value heads shares each key head.
+#[derive(Clone, Copy, Tree)]
+pub(super) struct Tokens<T = Tensor> {
+    /// `[.., heads, key size]`, as are the keys.
+    pub queries: T,
+    pub keys: T,
+    /// `[.., heads, group, value size]`.
+    pub values: T,
+    /// The logarithm of what the state is multiplied by, `[.., heads, group]`, in at least `f32` as are the rates.
+    pub decays: T,
+    pub rates: T,
+    /// A token at position 0 starts from a state of zeros.
+    pub positions: T,
+}
+
+impl Tokens {
+    /// The outputs in the shape of the values, and what becomes of the `state [batch, heads, group, key size, value size]`.
+    pub fn apply(self, state: Tensor) -> (Tensor, Tensor) {
+        let goes_on = self.positions.narrow(1, 0, 1).gt(0).unsqueeze(2).unsqueeze(3).unsqueeze(4);
+        let state = goes_on.select(state, 0.0);
+        if self.keys.dim(1).known() == Some(1) { self.step(state) } else { self.in_chunks(state) }
+    }
+
+    fn step(self, state: Tensor) -> (Tensor, Tensor) {
+        let Tokens { queries, keys, values, decays, rates, .. } = self.map_tensors(|_, x| x.squeeze(1));
+        let [queries, keys] = [queries, keys].map(|x| widened(x).unsqueeze(2).unsqueeze(4));
+        let kept = decays.exp().unsqueeze(3);
+        let [seen, known] = [queries, keys].map(|x| (state * x).sum(3) * kept);
+        let learnt = (widened(values) - known) * rates.unsqueeze(3);
+        let outputs = seen + (queries * keys).sum(3) * learnt;
+        (outputs.cast(values.dtype()).unsqueeze(1), state * kept.unsqueeze(4) + keys * learnt.unsqueeze(3))
+    }
+
+    /// Within a chunk, what each token learns solves a triangular system. Only the states between chunks are made in turn.
+    fn in_chunks(self, state: Tensor) -> (Tensor, Tensor) {
+        let (length, dtype) = (self.keys.dim(1), self.values.dtype());
+        let size = length.known().map_or(CHUNK, |length| length.next_power_of_two().clamp(2, CHUNK));
+        // The letters are n for chunks, b for rows, h and g for heads, i and j for tokens, and k and v for elements.
+        let Tokens { queries, keys, values, decays, rates, positions } = self.chunked(size);
+        let (place, positions) = (Tensor::arange(size), positions.unsqueeze(2).unsqueeze(2));
+        let (gaps, totals) = (place.unsqueeze(1) - place, decays.cumsum(4));
+        let sees = gaps.ge(0) & gaps.le(positions.unsqueeze(5));
+        let left = sees.select(totals.unsqueeze(5) - totals.unsqueeze(4), f64::NEG_INFINITY).exp();
+        let from_state = positions.gt(place).select(totals.exp(), 0.0);
+        let [last, total] = [positions, totals].map(|x| x.narrow(4, size - 1, 1));
+        let to_state = (place + last).ge(size - 1).select((total - totals).exp(), 0.0);
+        let with_keys = |x| Tensor::einsum("nbhik,nbhjk->nbhij", x, keys).unsqueeze(3) * left;
+        let weighted = |x: Tensor, weights: Tensor| (x * weights.unsqueeze(5)).cast(dtype);
+
+        let solver = inverse(gaps.gt(0).select(with_keys(keys) * rates.unsqueeze(5), 0.0), size).cast(dtype);
+        let parts = (
+            solver.matmul(weighted(values, rates)),
+            solver.matmul(weighted(keys.unsqueeze(3), rates * from_state)),
+            weighted(keys.unsqueeze(3), to_state),
+            from_state.narrow(4, size - 1, 1).unsqueeze(5),
+        );
+        let (state, (before, learnt)) = scan(state, &parts, |state, (fresh, reading, writing, kept)| {
+            let before = state.cast(dtype);
+            let learnt = fresh - reading.matmul(before);
+            (state * kept + writing.transpose(3, 4).matmul(learnt), (before, learnt))
+        });
+        let outputs = weighted(queries.unsqueeze(3), from_state).matmul(before)
+            + with_keys(queries).cast(dtype).matmul(learnt);
+        let mut shape = self.values.shape();
+        shape[1] = outputs.dim(0) * size;
+        (outputs.permute([1, 0, 4, 2, 3, 5]).reshape(shape).narrow(1, 0, length), state)
+    }
+
+    /// Each as `[chunks, batch, heads.., size]`, and then any elements. The last chunk is filled with tokens that change nothing.
+    fn chunked(self, size: usize) -> Self {
+        let length = self.keys.dim(1);
+        let count = (length + (size - 1)) / size;
+        let chunked = |x: Tensor, order: &[isize]| {
+            let shape = x.shape();
+            x.reshape([&[shape[0], count, Dim::from(size)], shape.get(2..).unwrap_or_default()].concat())
+                .permute(order)
+        };
+        let padded = |x: Tensor, order: &[isize]| chunked(x.pad(1, 0, count * size - length), order);
+        let (all, nearest) = (Tensor::arange(count * size), Tensor::arange(count * size).minimum(length - 1));
+        Tokens {
+            queries: padded(self.queries, &[1, 0, 3, 2, 4]),
+            keys: padded(self.keys, &[1, 0, 3, 2, 4]),
+            values: padded(self.values, &[1, 0, 3, 4, 2, 5]),
+            decays: padded(self.decays, &[1, 0, 3, 4, 2]),
+            rates: padded(self.rates, &[1, 0, 3, 4, 2]),
+            positions: chunked(
+                self.positions.cast(DType::I64).take(1, nearest) + (all - nearest),
+                &[1, 0, 2],
+            ),
+        }
+    }
+}
+
+/// The inverse of one plus each strictly `lower` triangular matrix, whose `size` is a power of two. It doubles the diagonal blocks
+/// that are inverted. A series of powers would take as many matmuls, but lose all precision where keys repeat.
+fn inverse(lower: Tensor, size: usize) -> Tensor {
+    let (rows, columns) = (Tensor::arange(size).unsqueeze(1), Tensor::arange(size));
+    let between = |half: usize| ((rows ^ columns) / half).eq(1).select(lower, 0.0);
+    let pairs = rows.eq(columns).select(1.0, -between(1));
+    let whole =
+        (1..size.ilog2()).fold(pairs, |known, level| known - known.matmul(between(1 << level)).matmul(known));
+    let turned = whole.stop_gradient().transpose(-1, -2);
+    whole.with_gradient([lower], move |gradient| vec![-turned.matmul(gradient).matmul(turned)])
+}
