@@ -7,7 +7,7 @@ use std::{num::NonZeroUsize, path::Path};
 
 use serde_json::json;
 use shardstep::models::{Config, Generator, Model, Request, Result, Statistics};
-use shardstep::{DType, Job, launch};
+use shardstep::{DType, Data, Job, launch};
 
 /// The prompt gives one token, and the first decode step another. Neither counts as decoding.
 const NEW_TOKENS: usize = 128 + 2;
@@ -22,6 +22,13 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
     let runs = std::env::var("RUNS").map_or(Ok(5), |text| text.parse::<NonZeroUsize>().map(usize::from))?;
     let config = Config::read(folder)?;
     let model = job.create(|| Model::new(&config, DType::BF16)).init(0)?;
+    let bytes = |part: &str| -> usize {
+        let own = model.named_arrays().into_iter().filter(|(path, _)| path.contains(part));
+        own.map(|(_, array)| array.shape().iter().product::<usize>() * array.dtype().bytes()).sum()
+    };
+    // A token reads only a row of a table that is not also the head.
+    let (experts, tables) =
+        (bytes(".experts."), bytes(if config.tied { "embed_tokens_per_layer" } else { "embed_tokens" }));
     for text in requests {
         let (batch, length) = text.split_once('x').ok_or("a request is such as 8x32")?;
         let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);
@@ -34,7 +41,10 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
 
         let decode = median(&timings[1..], |one| one.later_tokens as f64 / one.later_steps.as_secs_f64());
         let prefill = median(&timings[1..], |one| (batch * length) as f64 / one.prefill.as_secs_f64());
-        job.print(json!({"request": text, "decode_tokens_per_s": decode, "prefill_tokens_per_s": prefill}));
+        job.print(json!({
+            "request": text, "decode_tokens_per_s": decode, "prefill_tokens_per_s": prefill,
+            "dense_bytes": bytes("") - experts - tables, "expert_bytes": experts, "cache_bytes": timings[0].cache_bytes,
+        }));
     }
     Ok(())
 }

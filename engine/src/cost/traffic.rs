@@ -33,8 +33,13 @@ pub(super) fn bytes(program: &Program, action: &Action, size: Sizes) -> f64 {
             .extend([action.reads(), action.writes()].concat().into_iter().map(|id| (id, f64::MAX))),
     }
     for slot in action.slots() {
-        touched.entries.retain(|entry| slot.writes().all(|own| own != entry.0));
+        // Where only a part of its buffer is read, as of experts, only that part is loaded.
+        let own = touched.entries.extract_if(.., |entry| slot.writes().any(|own| own == entry.0));
+        let read: f64 = own.map(|entry| entry.1).sum();
+        let (share, first) =
+            (read / slot.outer.iter().map(|axis| size(&axis.extent)).product::<f64>(), touched.entries.len());
         touched.loads(slot);
+        touched.entries[first..].iter_mut().for_each(|entry| entry.1 *= share.min(1.0));
     }
     touched.entries.sort_unstable_by_key(|entry| entry.0);
     let of_buffer = |entries: &[(BufferId, f64)]| {

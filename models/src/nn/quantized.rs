@@ -80,9 +80,9 @@ impl Quantized {
         let spread = |each: Tensor| each.cast(dtype).unsqueeze(-1).unsqueeze(-1);
         let mut numbers = words.unpack(self.scheme.code, dtype);
         if self.scheme.code == Code::U4 {
-            numbers = self
-                .weight_zero_point
-                .map_or_else(|| numbers - self.scheme.usual_zero(), |zeros| numbers - spread(zeros));
+            numbers -= spread(
+                self.weight_zero_point.unwrap_or_else(|| Tensor::full([1], self.scheme.usual_zero(), dtype)),
+            );
         }
         let mut shape = words.shape();
         let row = shape.split_off(shape.len().saturating_sub(2)).into_iter();

@@ -244,3 +244,41 @@ fn an_export_has_every_tensor_of_its_original() {
         }
     });
 }
+
+#[test]
+fn real_configs_have_their_published_sizes_and_plan() {
+    let billions = [
+        ("deepseek-v3", 671.0),
+        ("gemma2-9b", 9.24),
+        ("gemma3-1b", 1.0),
+        ("gemma3-4b", 3.88),
+        ("gemma4-e2b", 4.63),
+        ("gpt-oss-20b", 20.9),
+        ("granite-8b", 8.17),
+        ("mistral-7b", 7.24),
+        ("olmo3-7b", 7.3),
+        ("phi4-mini", 3.84),
+        ("qwen3-30b-a3b", 30.5),
+        ("qwen3.5-35b-a3b", 34.7),
+        ("qwen3.5-4b", 4.2),
+        ("smollm3-3b", 3.08),
+    ];
+    for (name, published) in billions {
+        let mut config =
+            Config::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("bench/configs").join(name)).unwrap();
+        let count = Launch::new("tp=1").plan(|job| {
+            let model = job.create(|| Model::blank(&config.clone().dequantized(), DType::BF16)).shapes()?;
+            Ok(model
+                .named_arrays()
+                .iter()
+                .map(|(_, array)| array.shape().iter().product::<usize>())
+                .sum::<usize>())
+        });
+        let found = count.unwrap() as f64 / 1e9;
+        assert!((found / published - 1.0).abs() < 0.01, "{name} has {found} billion");
+        config.layers = 6;
+        let plans =
+            Launch::new("tp=2").plan(|job| Generator::new(job).plans(&config, DType::BF16, 1, 8192)).unwrap();
+        assert!(plans.iter().all(|plan| !plan.cost().is_zero()), "{name}");
+    }
+}

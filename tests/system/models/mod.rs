@@ -7,6 +7,7 @@ mod experts;
 mod families;
 mod generation;
 mod plan;
+mod quantized;
 pub mod reference;
 mod sampling;
 mod stages;

@@ -6,6 +6,7 @@ use shardstep_device::Compiler;
 
 use super::{generate, loop_test::LoopDriver, test_loop};
 use crate::{
+    code::Code,
     dtype::DType::{self, BF16, Bool, F16, F32, F64, I32, I64},
     ir::program::Program,
     passes::{
@@ -329,6 +330,29 @@ fn load_slots_compile() {
         paged(F64, 9, AttentionOptions::new().window(5)),
     ];
     compile(&programs, &["return compute", "ComputeLoader", "LookupLoader", "query, find", "Absent{}, find"]);
+}
+
+#[test]
+fn quantised_weights_compile() {
+    let layer = |code: Code, dtype, rows: usize| {
+        program(move |t| {
+            let matrices = |count: usize| {
+                let numbers = t.input([count, 256, 4, 64 / code.per_word()], I32).unpack(code, dtype);
+                let [zeros, scales] = [0, 1].map(|_| t.input([count, 256, 4, 1, 1], dtype));
+                (if code == Code::U4 { numbers - zeros } else { numbers } * scales)
+                    .reshape([count, 256, 256])
+                    .transpose(1, 2)
+            };
+            let x = t.input([rows, 256], dtype);
+            let hidden = x.matmul(matrices(1).squeeze(0)) * x.matmul(matrices(1).squeeze(0));
+            vec![hidden.grouped_matmul(matrices(8), &t.input([rows], I64).group_by(8))]
+        })
+    };
+    let cases = [(Code::U4, BF16, 1), (Code::E2M1, F16, 2), (Code::E4M3, BF16, 40), (Code::U4, F32, 1)];
+    compile(
+        &cases.map(|(code, dtype, rows)| layer(code, dtype, rows)),
+        &["Packed<bf16, Code::U4>", "grouped_gemv<f16, 8, 1, 32", "PackedLoader", "unpack<Code::U4>"],
+    );
 }
 
 #[test]
