@@ -6,6 +6,8 @@ train    the time of a step, beside compiled transformers in the same run
 
 import argparse
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 from peers.family import BYTES_PER_S
@@ -35,7 +37,10 @@ def decode(program: Path | None, folder: Path, cases: list[str]) -> list[Result]
 
 def train(program: Path | None, folder: Path, case: str, alone: bool) -> Result:
     batch, length = map(int, case.split("x"))
-    own = time_training((program or build()).resolve(), folder, text_config(folder)["vocab_size"], batch, length)
+    with tempfile.TemporaryDirectory() as name:
+        shutil.copy(folder / "config.json", name)
+        vocab = text_config(folder)["vocab_size"]
+        own = time_training((program or build()).resolve(), Path(name), vocab, batch, length)
     if alone:
         return {"case": case, "shardstep": own}
     peer = json.loads(run_peer_script("transformers_train.py", folder, batch, length))

@@ -203,9 +203,11 @@ impl Nest {
 /// One launch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
-    /// Makes the vector of the matmuls in `nests`, in a buffer that nothing else reads. A GPU repeats it
-    /// in each block and keeps the vector in shared memory; the CPU runs it first.
+    /// Makes the vector of the matmuls in `nests`. A GPU repeats it in each block and keeps the vector in shared memory; the CPU
+    /// runs it first.
     pub prologue: Option<Nest>,
+    /// Whether later instructions read that vector too, so that a GPU must also store it.
+    pub stores_vector: bool,
     /// The load slots that stand for matrices of those matmuls.
     pub slots: Vec<Nest>,
     /// Independent of each other.

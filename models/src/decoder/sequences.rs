@@ -1,6 +1,6 @@
 //! Where the tokens of a pass lie in their sequences, and so which others they see.
 
-use shardstep::{AttentionOptions, Dim, Tensor};
+use shardstep::{AttentionOptions, DType, Dim, Keep, Tensor};
 
 use super::memory::Memory;
 use crate::{config::layer::LayerConfig, nn::DeltaNet};
@@ -27,7 +27,7 @@ pub(super) type Mix<'a> = &'a dyn Fn(Tensor, &[Tensor], AttentionOptions) -> Ten
 impl Sequences {
     /// As they are stated, or else as far as the pass reaches.
     pub(super) fn lengths(&self) -> Tensor {
-        self.lengths.unwrap_or_else(|| self.positions.max(shardstep::Keep(1)) + 1)
+        self.lengths.unwrap_or_else(|| self.positions.max(Keep(1)) + 1)
     }
 
     /// Stores the `new` keys and values `[batch, heads, t, size]` of a layer, and gives what [`Sequences::attend`] needs.
@@ -68,7 +68,7 @@ impl Sequences {
             Layout::Rows { padding, past: Some(past), capacity }
                 if let Some(size) = layer.window.filter(|&size| size < capacity) =>
             {
-                let first = padding.unwrap_or_else(|| Tensor::zeros([1], shardstep::DType::I64));
+                let first = padding.unwrap_or_else(|| Tensor::zeros([1], DType::I64));
                 if queries.dim(1).known() != Some(1) {
                     return mix(queries, remembered, in_order.first_key(first + size - past));
                 }

@@ -40,7 +40,8 @@ pub struct DeltaNet<T = Tensor> {
 /// All that a [`DeltaNet`] keeps of earlier tokens.
 #[derive(Clone, Copy, Tree)]
 pub struct DeltaState<T = Tensor> {
-    /// The latest inputs of the convolutions, `[batch, heads, taps - 1, ..]`.
+    /// The latest inputs of the convolutions, `[batch, heads, taps - 1, ..]`. They are rings, in which a token's place follows
+    /// from its position, so that a step writes only its own.
     queries: T,
     keys: T,
     values: T,
@@ -115,16 +116,28 @@ impl DeltaNet {
         let mut fresh = DeltaState::new(x.dim(0), [heads, group], [key, value], taps, dtype);
         let (own, positions) = (state.unwrap_or(&mut fresh), positions.broadcast([x.dim(0), x.dim(1)]));
         let convolved = |layer: &Linear, weights: Tensor, latest: &mut Tensor| {
-            let all = Tensor::cat([latest.transpose(1, 2), layer.forward(x)], 1);
-            *latest = all.narrow(1, x.dim(1), taps - 1).transpose(1, 2);
-            let positions = (2..all.shape().len()).fold(positions, |positions, _| positions.unsqueeze(-1));
+            let (new, size) = (layer.forward(x), taps - 1);
+            let positions = (2..new.shape().len()).fold(positions, |positions, _| positions.unsqueeze(-1));
+            let (ring, start) = (latest.transpose(1, 2), positions.narrow(1, 0, 1));
+            let (old, is_single) = (rotated(ring, start), x.dim(1).known() == Some(1));
+            let all = Tensor::cat([old, new], 1);
+            *latest = match is_single {
+                true => place_in(ring, -start).eq(0).select(new, ring),
+                false => rotated(all.narrow(1, x.dim(1), size), -positions.narrow(1, x.dim(1) - 1, 1) - 1),
+            }
+            .transpose(1, 2);
             let term = |tap: usize| {
-                let inputs = positions.ge(taps - 1 - tap).select(widened(all.narrow(1, tap, x.dim(1))), 0.0);
-                inputs * weights.narrow(-1, tap, 1).squeeze(-1)
+                let inputs = if tap == size {
+                    new
+                } else {
+                    if is_single { old } else { all }.narrow(1, tap, x.dim(1))
+                };
+                positions.ge(size - tap).select(widened(inputs), 0.0) * weights.narrow(-1, tap, 1).squeeze(-1)
             };
             self.activation.forward((1..taps).fold(term(0), |sum, tap| sum + term(tap)))
         };
         let unit = |x: Tensor| x * (x.square().sum(Keep(-1)) + EPS).rsqrt();
+        let gates = self.in_proj_z.forward(x).silu();
         let tokens = Tokens {
             queries: (unit(convolved(&self.in_proj_q, self.conv_q, &mut own.queries))
                 * (key as f64).sqrt().recip())
@@ -138,6 +151,20 @@ impl DeltaNet {
         };
         let outputs;
         (outputs, own.state) = tokens.apply(own.state);
-        self.out_proj.forward(self.norm.forward(outputs) * self.in_proj_z.forward(x).silu())
+        self.out_proj.forward(self.norm.forward(outputs) * gates)
     }
+}
+
+/// For each place along dimension 1 of a `ring`, the one that lies so much `further` round.
+fn place_in(ring: Tensor, further: Tensor) -> Tensor {
+    let size = ring.dim(1);
+    let place = (2..ring.shape().len()).fold(Tensor::arange(size), |place, _| place.unsqueeze(-1)) + further;
+    place - place / size * size
+}
+
+/// The `ring`, from the place of `start` on.
+fn rotated(ring: Tensor, start: Tensor) -> Tensor {
+    let source = place_in(ring, start);
+    (0..ring.dim(1).known().unwrap_or(0))
+        .fold(ring, |all, at| source.eq(at).select(ring.narrow(1, at, 1), all))
 }

@@ -1,7 +1,7 @@
 //! The gated delta rule. For each token, a head's state `S [key size, value size]` decays, and then learns the token's value:
 //! `S += key * (value - key · S) * rate`. The token's output is `query · S`.
 
-use shardstep::{DType, Dim, Tensor, Tree, scan};
+use shardstep::{DType, Dim, Keep, Tensor, Tree, scan};
 
 use super::norms::widened;
 
@@ -35,10 +35,9 @@ impl Tokens {
         let Tokens { queries, keys, values, decays, rates, .. } = self.map_tensors(|_, x| x.squeeze(1));
         let [queries, keys] = [queries, keys].map(|x| widened(x).unsqueeze(2).unsqueeze(4));
         let kept = decays.exp().unsqueeze(3);
-        let [seen, known] = [queries, keys].map(|x| (state * x).sum(3) * kept);
-        let learnt = (widened(values) - known) * rates.unsqueeze(3);
-        let outputs = seen + (queries * keys).sum(3) * learnt;
-        (outputs.cast(values.dtype()).unsqueeze(1), state * kept.unsqueeze(4) + keys * learnt.unsqueeze(3))
+        let learnt = (widened(values) - (state * keys).sum(3) * kept) * rates.unsqueeze(3);
+        let state = state * kept.unsqueeze(4) + keys * learnt.unsqueeze(3);
+        ((state * queries).sum(3).cast(values.dtype()).unsqueeze(1), state)
     }
 
     /// Within a chunk, what each token learns solves a triangular system. Only the states between chunks are made in turn.
@@ -58,17 +57,13 @@ impl Tokens {
         let weighted = |x: Tensor, weights: Tensor| (x * weights.unsqueeze(5)).cast(dtype);
 
         let solver = inverse(gaps.gt(0).select(with_keys(keys) * rates.unsqueeze(5), 0.0), size).cast(dtype);
-        let parts = (
-            solver.matmul(weighted(values, rates)),
-            solver.matmul(weighted(keys.unsqueeze(3), rates * from_state)),
-            weighted(keys.unsqueeze(3), to_state),
-            from_state.narrow(4, size - 1, 1).unsqueeze(5),
-        );
-        let (state, (before, learnt)) = scan(state, &parts, |state, (fresh, reading, writing, kept)| {
-            let before = state.cast(dtype);
-            let learnt = fresh - reading.matmul(before);
-            (state * kept + writing.transpose(3, 4).matmul(learnt), (before, learnt))
-        });
+        let chunks = Chunks {
+            fresh: solver.matmul(weighted(values, rates)),
+            reading: solver.matmul(weighted(keys.unsqueeze(3), rates * from_state)),
+            writing: weighted(keys.unsqueeze(3), to_state),
+            kept: from_state.narrow(4, size - 1, 1).unsqueeze(5),
+        };
+        let (before, learnt, state) = chunks.in_turn(state);
         let outputs = weighted(queries.unsqueeze(3), from_state).matmul(before)
             + with_keys(queries).cast(dtype).matmul(learnt);
         let mut shape = self.values.shape();
@@ -101,6 +96,61 @@ impl Tokens {
     }
 }
 
+/// What each chunk does to a state `S`: its tokens learn `fresh - reading S`, and it leaves `kept * S + writingᵀ learnt`.
+#[derive(Clone, Copy, Tree)]
+struct Chunks<T = Tensor> {
+    fresh: T,
+    reading: T,
+    writing: T,
+    kept: T,
+}
+
+impl Chunks {
+    /// The state before each chunk, what its tokens learn, and the last state.
+    fn in_turn(self, first: Tensor) -> (Tensor, Tensor, Tensor) {
+        let (fixed, dtype) = (self.map_tensors(|_, x| x.stop_gradient()), self.fresh.dtype());
+        let (last, (before, learnt)) = scan(first.stop_gradient(), &fixed, |state, chunk| {
+            let before = state.cast(dtype);
+            let learnt = chunk.fresh - chunk.reading.matmul(before);
+            (chunk.after(state, learnt), (before, learnt))
+        });
+        // The scan's own gradient would work each chunk out again, and make all gradients in its small trips.
+        let inputs = [first, self.fresh, self.reading, self.writing, self.kept];
+        let states = before.with_gradient(inputs, move |gradients| {
+            let backwards =
+                (gradients, fixed.reading, fixed.writing, fixed.kept).map_tensors(|_, x| x.flip(0));
+            let (of_first, found) =
+                scan(first.zeros_like(), &backwards, |later, (own, reading, writing, kept)| {
+                    let of_learnt = writing.matmul(later.cast(dtype));
+                    (later * kept + own - turned(reading).matmul(of_learnt), (later.cast(dtype), of_learnt))
+                });
+            let (later, of_learnt) = found.map_tensors(|_, x| x.flip(0));
+            let of_kept = (widened(later) * before).sum(Keep([4, 5]));
+            vec![
+                of_first,
+                of_learnt,
+                -of_learnt.matmul(turned(before)),
+                learnt.matmul(turned(later)),
+                of_kept,
+            ]
+        });
+        // The scan has made these values too. Made of the states, they lead a gradient there.
+        let (afresh, end) =
+            (self.fresh - self.reading.matmul(states), |x: Tensor| x.narrow(0, x.dim(0) - 1, 1).squeeze(0));
+        let learnt = learnt.with_gradient([afresh], |gradient| vec![gradient]);
+        let again = self.map_tensors(|_, x| end(x)).after(widened(end(states)), end(learnt));
+        (states, learnt, last.with_gradient([again], |gradient| vec![gradient]))
+    }
+
+    fn after(self, state: Tensor, learnt: Tensor) -> Tensor {
+        state * self.kept + turned(self.writing).matmul(learnt)
+    }
+}
+
+fn turned(matrices: Tensor) -> Tensor {
+    matrices.transpose(-1, -2)
+}
+
 /// The inverse of one plus each strictly `lower` triangular matrix, whose `size` is a power of two. It doubles the diagonal blocks
 /// that are inverted. A series of powers would take as many matmuls, but lose all precision where keys repeat.
 fn inverse(lower: Tensor, size: usize) -> Tensor {
@@ -109,6 +159,6 @@ fn inverse(lower: Tensor, size: usize) -> Tensor {
     let pairs = rows.eq(columns).select(1.0, -between(1));
     let whole =
         (1..size.ilog2()).fold(pairs, |known, level| known - known.matmul(between(1 << level)).matmul(known));
-    let turned = whole.stop_gradient().transpose(-1, -2);
-    whole.with_gradient([lower], move |gradient| vec![-turned.matmul(gradient).matmul(turned)])
+    let back = turned(whole.stop_gradient());
+    whole.with_gradient([lower], move |gradient| vec![-back.matmul(gradient).matmul(back)])
 }

@@ -140,9 +140,8 @@ impl Stacks<'_> {
 
         let most = picks.min(count);
         let (places, usual) = (tokens * ranks * most, picks as f64 / (ranks * most) as f64);
-        let flat = keys.reshape([tokens * ranks * chosen]);
-        let groups = flat.group_by(count + 1).first(count, places, usual);
-        let answers = self.of_sorted(rows.reshape([tokens * ranks, width]), flat, &groups);
+        let groups = keys.reshape([tokens * ranks * chosen]).group_by(count + 1).first(count, places, usual);
+        let answers = self.of_sorted(rows.reshape([tokens * ranks, width]), &groups);
         let answers =
             answers.take(0, is_own.select(groups.places().reshape(keys.shape()), 0)) * shares.unsqueeze(2);
         let answers =

@@ -93,21 +93,20 @@ impl Stacks<'_> {
     /// The weighted sum of each token's experts' answers, in the type of the `shares`.
     pub fn answer(&self, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor {
         let [batch, length, width] = x.dims();
-        let keys = choices.reshape([batch * length * self.of.router.chosen]);
-        let groups = keys.group_by(self.count());
-        let answers = self.of_sorted(x.reshape([batch * length, width]), keys, &groups);
+        let groups = choices.reshape([batch * length * self.of.router.chosen]).group_by(self.count());
+        let answers = self.of_sorted(x.reshape([batch * length, width]), &groups);
         (answers.take(0, groups.places().reshape(choices.shape())) * shares.unsqueeze(-1)).sum(2)
     }
 
-    /// The answer for each place of the `groups`, which sort the `keys`: the choices of `tokens [count, width]`.
-    pub fn of_sorted(&self, tokens: Tensor, keys: Tensor, groups: &Groups) -> Tensor {
+    /// The answer for each place of the `groups`, which sort the choices of `tokens [count, width]`.
+    pub fn of_sorted(&self, tokens: Tensor, groups: &Groups) -> Tensor {
         let through =
             |rows: Tensor, stack: usize| rows.grouped_matmul(self.matrices[stack].transpose(1, 2), groups);
         let rows = tokens.take(0, groups.order() / self.of.router.chosen);
-        let [gate, up] = [0, 1].map(|stack| {
-            let own = |bias: Tensor| bias.take(0, keys.take(0, groups.order()).minimum(self.count() - 1));
-            self.biases[stack].into_iter().fold(through(rows, stack), |sums, bias| sums + own(bias))
-        });
+        let keys = groups.keys().minimum(self.count() - 1);
+        let sums = [0, 1].map(|stack| through(rows, stack));
+        let [gate, up] = [0, 1]
+            .map(|stack| self.biases[stack].map_or(sums[stack], |bias| sums[stack] + bias.take(0, keys)));
         let hidden = match self.of.clamp {
             Some((limit, slope)) => {
                 let gate = gate.minimum(limit);

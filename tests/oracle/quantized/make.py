@@ -38,7 +38,11 @@ def scales(*shape: int) -> Tensor:
 
 def awq(rows: int, columns: int) -> Quantized:
     groups = columns // GROUP
-    stored = {"qweight": words(columns, rows // 8), "qzeros": words(groups, rows // 8), "scales": scales(groups, rows)}
+    stored = {
+        "qweight": words(columns, rows // 8),
+        "qzeros": words(groups, rows // 8),
+        "scales": scales(groups, rows),
+    }
     widen = runpy.run_path(f"{sys.argv[1]}/awq/utils/packing_utils.py")["dequantize_gemm"]
     return stored, widen(stored["qweight"], stored["qzeros"], stored["scales"].float(), 4, GROUP).T
 
@@ -48,9 +52,16 @@ def gptq(rows: int, columns: int, reorders: bool) -> Quantized:
     layer, groups = kind(4, GROUP, columns, rows, False, weight_dtype=torch.float32), columns // GROUP
     layer.qweight, layer.scales = words(columns // 8, rows), scales(groups, rows).float()
     # A zero is stored less 1, and its kernels disagree on what 15 then stands for.
-    layer.qzeros = words(groups, rows // 8) & ~0x11111111 if reorders else torch.full_like(layer.qzeros, 0x77777777)
+    layer.qzeros = (
+        words(groups, rows // 8) & ~0x11111111 if reorders else torch.full_like(layer.qzeros, 0x77777777)
+    )
     layer.g_idx = layer.g_idx[torch.randperm(columns)] if reorders else layer.g_idx
-    stored = {"qweight": layer.qweight, "qzeros": layer.qzeros, "scales": layer.scales.half(), "g_idx": layer.g_idx}
+    stored = {
+        "qweight": layer.qweight,
+        "qzeros": layer.qzeros,
+        "scales": layer.scales.half(),
+        "g_idx": layer.g_idx,
+    }
     return stored | {"bias": torch.zeros(rows).half()}, layer(torch.eye(columns)).T
 
 
@@ -58,7 +69,10 @@ def compressed(rows: int, columns: int, weights: Fields) -> Quantized:
     scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
     shapes = {"tensor": (1,), "channel": (rows, 1), "group": (rows, columns // GROUP)}
     shape, is_float = shapes[weights["strategy"]], weights["type"] == "float"
-    plain = {"weight": 0.1 * torch.randn(rows, columns), "weight_scale": scales(*shape).float() / (16 if is_float else 1)}
+    plain = {
+        "weight": 0.1 * torch.randn(rows, columns),
+        "weight_scale": scales(*shape).float() / (16 if is_float else 1),
+    }
     if not weights["symmetric"]:
         plain["weight_zero_point"] = torch.randint(-3, 4, shape, dtype=torch.int8)
     compressor = FloatQuantizationCompressor if is_float else PackedQuantizationCompressor
@@ -66,10 +80,14 @@ def compressed(rows: int, columns: int, weights: Fields) -> Quantized:
     return stored, compressor.decompress(dict(stored), scheme)["weight"]
 
 
-def write(name: str, model_type: str, fields: Fields, quantize: Callable[[int, int], Quantized] | None) -> None:
+def write(
+    name: str, model_type: str, fields: Fields, quantize: Callable[[int, int], Quantized] | None
+) -> None:
     torch.manual_seed(0)
     config = SIZES | ({} if quantize else {"num_local_experts": 8, "num_experts_per_tok": 2})
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config), attn_implementation="eager")
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **config), attn_implementation="eager"
+    )
     stored = {}
     for path, weight in model.state_dict().items():
         weight.copy_((0.1 * torch.randn_like(weight) + ("norm" in path)).half())
@@ -109,7 +127,12 @@ def main() -> None:
         ("fp8_by_tensor", "float-quantized", floats | {"strategy": "tensor"}),
     ]:
         groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-        fields = {"quant_method": "compressed-tensors", "format": form, "config_groups": groups, "ignore": ["lm_head"]}
+        fields = {
+            "quant_method": "compressed-tensors",
+            "format": form,
+            "config_groups": groups,
+            "ignore": ["lm_head"],
+        }
         write(name, "qwen2", fields, partial(compressed, weights=weights))
     write("mxfp4", "gpt_oss", {"quant_method": "mxfp4"}, None)
 

@@ -69,7 +69,7 @@ fn oracle_a_mismatched_checkpoint_is_refused() {
 #[test]
 fn oracle_an_unsupported_model_is_refused() {
     check_model(|model| model.configure("model_type", "bert"), "model_type is \"bert\"");
-    check_model(|model| model.configure("rope_scaling", json!({"rope_type": "yarn"})), "\"yarn\"");
+    check_model(|model| model.configure("rope_scaling", json!({"rope_type": "axial"})), "\"axial\"");
 }
 
 #[test]

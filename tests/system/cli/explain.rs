@@ -41,7 +41,7 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
 
     let text = run("--html=plan.html");
     assert!(
-        text.contains("all-reduce over tp: 32768 bytes, in layers.0 at models/src/llama.rs")
+        text.contains("all-reduce over tp: 32768 bytes, in layers.0 at models/src/decoder/")
             && text.contains("  runner-up: "),
         "{text}"
     );

@@ -1,5 +1,6 @@
 //! `scan`, `while_loop` and `cond`. Most tests compare one with the same work written out in Rust.
 
+mod calls;
 mod conditions;
 mod micro_batches;
 mod mistakes;

@@ -21,14 +21,22 @@ pub(crate) const PACKED_WORDS: usize = 4;
 pub(crate) struct Packed<'a> {
     pub code: Code,
     pub words: &'a Access,
-    pub zero: Option<ValueId>,
-    pub scale: ValueId,
+    /// Each is a load or a constant.
+    pub zero: Option<&'a Def>,
+    pub scale: &'a Def,
+    /// Whether four neighbouring loads have the same scale.
+    pub fours_share: bool,
 }
 
 impl Packed<'_> {
     /// The elements in one load.
     pub fn len(&self) -> usize {
         PACKED_WORDS * self.code.per_word()
+    }
+
+    /// What the start of a matrix's row must be a multiple of.
+    pub fn alignment(&self) -> usize {
+        if self.fours_share { 4 * self.len() } else { self.len() }
     }
 }
 
@@ -76,17 +84,27 @@ impl<'a> Slot<'a> {
             return None;
         };
         let [ref outer @ .., (word, step), (within, 1)] = self.axes[..] else { return None };
-        let packed = Packed { code: *code, words, zero, scale };
-        let is_shared = |id: ValueId| [word, within].iter().all(|axis| !self.nest.varying(axis)[id]);
+        let fours_share = is_multiple(&word.extent, 4 * PACKED_WORDS);
+        let (zero, scale) = (zero.map(|zero| &values[zero].def), &values[scale].def);
+        let packed = Packed { code: *code, words, zero, scale, fours_share };
+        let is_strided =
+            |access: &Access| self.axes.iter().all(|(axis, _)| access.at.stride(&axis.var).is_some());
+        let is_shared = |def: &Def| match def {
+            Def::Load(access) => {
+                is_strided(access) && !access.moves_along(word) && !access.moves_along(within)
+            }
+            other => matches!(other, Def::Const(_)),
+        };
         let suits = values[self.value].dtype.is_half()
             && *position == Expr::from(within.var)
             && (step, within.extent.known()) == (code.per_word(), Some(step as i64))
             && words.at.stride(&word.var) == Some(1)
             && !words.moves_along(within)
+            && is_strided(words)
             && [&word.extent, &(&words.at - Expr::from(word.var))]
                 .iter()
                 .all(|size| is_multiple(size, PACKED_WORDS))
-            && outer.iter().all(|(_, stride)| stride.is_multiple_of(packed.len()))
+            && outer.iter().all(|(_, stride)| stride.is_multiple_of(packed.alignment()))
             && zero.into_iter().chain([scale]).all(is_shared);
         suits.then_some(packed)
     }
@@ -95,9 +113,8 @@ impl<'a> Slot<'a> {
     pub fn has_loads_along(&self, at: &Expr, depth: &Axis) -> bool {
         self.packed().is_some_and(|packed| {
             at.stride(&depth.var) == Some(1)
-                && [&depth.extent, &(at - Expr::from(depth.var))]
-                    .iter()
-                    .all(|size| is_multiple(size, packed.len()))
+                && is_multiple(&depth.extent, packed.len())
+                && is_multiple(&(at - Expr::from(depth.var)), packed.alignment())
         })
     }
 

@@ -146,6 +146,10 @@ impl Kernel {
         let mut involved =
             self.all_nests().filter(|n| n.reads().any(|b| b == old) || n.writes().any(|b| b == new));
         let (Some(nest), None) = (involved.next(), involved.next()) else { return false };
+        // Other blocks may still be repeating the prologue when one stores its vector.
+        if self.stores_vector && self.prologue.as_ref() == Some(nest) {
+            return false;
+        }
         let mut stores = nest.stores.iter().filter(|(access, _)| access.buffer == new);
         let (Some((store, _)), None) = (stores.next(), stores.next()) else { return false };
         let own_element = |def: &Def| match def {
@@ -182,7 +186,7 @@ impl Action {
     /// Its nest, if it is a kernel that has just one.
     pub fn only_nest(&self) -> Option<&Nest> {
         match self {
-            Action::Kernel(Kernel { prologue: None, slots, nests })
+            Action::Kernel(Kernel { prologue: None, slots, nests, .. })
                 if nests.len() == 1 && slots.is_empty() =>
             {
                 nests.first()
@@ -269,7 +273,7 @@ impl Action {
     pub fn reads_mut(&mut self) -> Vec<&mut BufferId> {
         let mut nests: Vec<&mut Nest> = Vec::new();
         let tensors: Vec<&mut Strided> = match self {
-            Action::Kernel(Kernel { prologue, slots, nests: own }) => {
+            Action::Kernel(Kernel { prologue, slots, nests: own, .. }) => {
                 nests.extend(prologue.iter_mut().chain(slots).chain(own));
                 Vec::new()
             }
@@ -348,7 +352,7 @@ impl Action {
 
     pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         let (mut all, tensors): (Vec<&mut Expr>, Vec<&mut Strided>) = match self {
-            Action::Kernel(Kernel { prologue, slots, nests }) => (
+            Action::Kernel(Kernel { prologue, slots, nests, .. }) => (
                 prologue.iter_mut().chain(slots).chain(nests).flat_map(Nest::exprs_mut).collect(),
                 Vec::new(),
             ),

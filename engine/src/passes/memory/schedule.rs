@@ -14,6 +14,8 @@ const MOST_NESTS: usize = 6;
 const MOST_MERGED_VALUES: usize = 72;
 /// A nest of so many points takes several times as long as a launch.
 const LONG_NEST: usize = 1 << 22;
+/// For a vector of so many elements, even exponentials in every block take less time than a launch.
+const SHORT_VECTOR: usize = 4096;
 /// A kernel's parameters are limited to 4 KB, and it has an address for each buffer.
 const MOST_ACCESSES: usize = 400;
 
@@ -117,35 +119,36 @@ fn can_join(host: &Action, guest: &Action, prologues: &[bool]) -> bool {
         && writes.len() + host.reads().len() + guest.reads().len() <= MOST_ACCESSES
 }
 
-/// Marks the buffers that one light nest fills, and that are read only as the vector of matmuls.
+/// Marks the buffers that one light nest fills, and whose first reader takes them only as the vector of matmuls.
 fn prologue_candidates(program: &Program) -> Vec<bool> {
-    let mut writers = vec![0; program.buffers.len()];
+    let (mut writers, mut is_read) = (vec![0; program.buffers.len()], vec![false; program.buffers.len()]);
     let mut fit: Vec<_> = (program.buffers.iter())
         .map(|b| b.base.is_none() && (1..=MOST_SHARED_BYTES).contains(&b.bytes()))
         .collect();
     let mut unfit: Vec<_> = program.outputs.iter().map(|(buffer, _)| *buffer).collect();
     unfit.extend(program.buffers.iter().filter_map(|buffer| buffer.base));
     for Instruction { action, .. } in &program.instructions {
-        let Action::Kernel(Kernel { nests, .. }) = action else {
-            unfit.extend(action.reads().into_iter().chain(action.writes()));
-            continue;
-        };
-        unfit.extend(action.slots().iter().flat_map(Nest::reads));
-        unfit.extend(nests[0].vector().filter(|_| nests[0].has_gemm()));
-        for value in &nests[0].values {
-            if let Def::Load(a) | Def::Lookup { table: a, .. } | Def::Dot { matrix: a, .. } = &value.def {
-                unfit.push(a.buffer);
-            }
+        let vector = only_as_vector(action);
+        for buffer in action.reads() {
+            fit[buffer] &= std::mem::replace(&mut is_read[buffer], true) || Some(buffer) == vector;
         }
         let mut targets = action.writes();
         targets.dedup();
         for &target in &targets {
             writers[target] += 1;
-            fit[target] &= targets.len() == 1 && is_light(&nests[0]);
+            fit[target] &= targets.len() == 1 && action.only_nest().is_some_and(is_light);
         }
     }
     unfit.into_iter().for_each(|buffer| fit[buffer] = false);
     fit.into_iter().zip(writers).map(|(fit, writers)| fit && writers == 1).collect()
+}
+
+/// The vector of a GEMV that reads it in no other way.
+fn only_as_vector(action: &Action) -> Option<BufferId> {
+    let Action::Kernel(Kernel { nests, slots, .. }) = action else { return None };
+    let vector = nests[0].vector().filter(|_| !nests[0].has_gemm())?;
+    let is_loaded = |value: &Value| matches!(&value.def, Def::Load(a) | Def::Lookup { table: a, .. } | Def::Dot { matrix: a, .. } if a.buffer == vector);
+    (!nests.iter().chain(slots).flat_map(|nest| &nest.values).any(is_loaded)).then_some(vector)
 }
 
 /// Whether a nest is cheap enough for every block of a matmul to repeat.
@@ -153,7 +156,9 @@ fn is_light(nest: &Nest) -> bool {
     let rows = Axis::points(&nest.outer);
     nest.values.iter().all(|value| match &value.def {
         Def::Dot { .. } => false,
-        Def::Map(op, _) => !op.is_transcendental(),
+        Def::Map(op, _) => {
+            !op.is_transcendental() || rows.saturating_mul(Axis::points(&nest.inner)) <= SHORT_VECTOR
+        }
         Def::Reduce { axes, .. } => rows.saturating_mul(Axis::points(axes)) <= LONG_ROW,
         _ => true,
     })
@@ -168,11 +173,12 @@ fn attach_prologues(mut launches: Vec<Instruction>, candidates: &[bool]) -> Vec<
     for at in 0..launches.len() {
         let Some(&vector) = launches[at].action.writes().first() else { continue };
         readers[vector].dedup();
-        if let (true, &[reader]) = (candidates[vector], &readers[vector][..])
+        if let (true, &[reader, ref later @ ..]) = (candidates[vector], &readers[vector][..])
+            && only_as_vector(&launches[reader].action) == Some(vector)
             && let Ok([maker, user]) = launches.get_disjoint_mut([at, reader])
             && let (Action::Kernel(made), Action::Kernel(kernel)) = (&mut maker.action, &mut user.action)
         {
-            kernel.prologue = made.nests.pop();
+            (kernel.prologue, kernel.stores_vector) = (made.nests.pop(), !later.is_empty());
             user.absorb(maker);
             absorbed[at] = true;
         }

@@ -31,6 +31,8 @@ const LEAST_FOUND: usize = 5;
 const HOPELESS: f64 = 1.15;
 /// One that is guessed to need this many times the memory that there is may still fit.
 const DOUBTFUL: f64 = 1.05;
+/// If all are guessed to need more than this many times that, none is planned.
+const FAR_TOO_LARGE: f64 = 1.5;
 
 /// The time in seconds and the memory in bytes, or a factor for each.
 type Figures = [f64; 2];
@@ -214,8 +216,11 @@ impl<S: Sync> Search<'_, S> {
         );
         let mut hopeful = Vec::from_iter(left.iter().filter(|own| is_hopeful(own.1)));
         hopeful.sort_by(|a, b| a.1[0].total_cmp(&b.1[0]));
-        // If none is expected to fit, the leanest tells by how much.
-        let leanest = left.iter().min_by(|a, b| a.1[1].total_cmp(&b.1[1]));
+        // If none is expected to fit, the leanest tells whether the guesses are too gloomy.
+        let leanest = left
+            .iter()
+            .min_by(|a, b| a.1[1].total_cmp(&b.1[1]))
+            .filter(|own| own.1[1] <= FAR_TOO_LARGE * self.limit);
         hopeful.extend(leanest.filter(|_| hopeful.is_empty() && self.figures().next().is_none()));
         let mut round: Vec<usize> = Vec::new();
         for &(at, _) in hopeful {
@@ -229,14 +234,22 @@ impl<S: Sync> Search<'_, S> {
     }
 
     fn refusal(self) -> Error {
-        let Some((at, [_, memory])) = self.figures().min_by(|a, b| a.1[1].total_cmp(&b.1[1])) else {
+        let (guessed, about) =
+            if self.planned.is_empty() { (0..self.candidates.len(), "about ") } else { (0..0, "") };
+        let Some((at, [_, memory])) = self
+            .figures()
+            .chain(guessed.map(|at| (at, self.guess(at))))
+            .min_by(|a, b| a.1[1].total_cmp(&b.1[1]))
+        else {
             return self.failure.unwrap_or_else(|| Error::new("there is no mesh to choose from"));
         };
         let ([limit, least], mesh) =
             ([self.limit, memory].map(|bytes| bytes_text(bytes as u128)), &self.candidates[at].mesh);
         let card = Machine::least_holding(memory as usize).filter(|card| card.memory as f64 > self.limit);
         let card = card.map(|card| format!(", which the GPU `{}` has", card.name)).unwrap_or_default();
-        Error::new(format!("no mesh fits in {limit} a rank; the leanest, `{mesh}`, needs {least}{card}"))
+        Error::new(format!(
+            "no mesh fits in {limit} a rank; the leanest, `{mesh}`, needs {about}{least}{card}"
+        ))
     }
 }
 

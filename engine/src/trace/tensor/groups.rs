@@ -52,6 +52,12 @@ impl Groups {
         Groups { order, places: self.places, starts, ends, usual: Some(Share::new(usual)) }
     }
 
+    /// The group at each place of the [`order`](Groups::order). A place past all groups has their number.
+    #[track_caller]
+    pub fn keys(&self) -> Tensor {
+        self.ends.le(Tensor::arange(self.order.dim(0)).unsqueeze(1)).sum(1)
+    }
+
     /// How many rows each group has.
     #[track_caller]
     pub fn sizes(&self) -> Tensor {

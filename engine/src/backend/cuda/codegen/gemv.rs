@@ -16,6 +16,8 @@ use crate::ir::kernel::{Access, Axis, Def, MOST_VECTORS, Nest, VECTOR_LOAD_BYTES
 pub(super) const LOADS_IN_FLIGHT: usize = 8;
 /// With up to this many tiles for each block, claiming them costs more than it evens out.
 const FEW_TILES: usize = 2;
+/// For quantised weights the compiler would take so many registers that fewer blocks than this fit.
+const PACKED_RESIDENT_BLOCKS: usize = 2;
 /// The most sums that a thread keeps in registers.
 const MOST_SUMS: usize = 32;
 /// Memory is read in sectors of this size, so neighbouring threads should cover at least one.
@@ -88,6 +90,9 @@ impl<'a> Gemv<'a> {
         source.reserve_stage(parts * dots * vectors * tiling.rows() * sum.bytes());
         let early = self.dots.iter().all(|dot| source.is_constant(dot.matrix.buffer));
 
+        if self.packed_len(source).is_some() {
+            source.resident_blocks = PACKED_RESIDENT_BLOCKS;
+        }
         self.write_matrix(source, deep * wide, early);
         self.write_vector(
             source,
@@ -103,13 +108,8 @@ impl<'a> Gemv<'a> {
         blocks
     }
 
-    /// How many quantised weights a load gives, if all matrices are such in one code.
     fn packed_len(&self, source: &CudaSource) -> Option<usize> {
-        let packed = |dot: &GemvTerm| {
-            source.slot(dot.matrix.buffer)?.packed().map(|packed| (packed.code, packed.len()))
-        };
-        let first = packed(&self.dots[0]).filter(|_| source.target.tensor_cores)?;
-        self.dots.iter().all(|dot| packed(dot) == Some(first)).then_some(first.1)
+        slot::packed_len(source, self.dots.iter().map(|dot| dot.matrix.buffer))
     }
 
     fn tiling(&self, source: &CudaSource, most_blocks: usize) -> GemvTiling {

@@ -75,14 +75,16 @@ fn write_untiled(source: &mut CudaSource, matmul: &Matmul, grouped: &Groups, ear
         }
         KernelKind::GroupedGemv => {
             let packed = source.slot(matmul.rhs.buffer).and_then(|slot| slot.packed());
+            let is_packed = packed.is_some();
             let width = packed.map_or(VECTOR_LOAD_BYTES / dtype.bytes(), |packed| packed.len());
             let matrix = slot::packed_loader(source, matmul.rhs.buffer, "stream")
                 .unwrap_or_else(|| format!("[](const {element}* at) {{ return stream<{width}>(at); }}"));
             let step = WARP * width;
             let loads = matmul.shape[DEPTH].bound().div_ceil(step).clamp(1, LOADS_IN_FLIGHT);
-            let abreast = LOADS_IN_FLIGHT.div_ceil(loads);
+            // Quantised weights need registers for their scales too.
+            let abreast = (LOADS_IN_FLIGHT / if is_packed { 2 } else { 1 }).div_ceil(loads);
             source.include(include_str!("grouped_gemv.cuh"));
-            source.resident_blocks = 4;
+            source.resident_blocks = if is_packed { 3 } else { 4 };
             emit!(
                 source,
                 "grouped_gemv<{element}, {abreast}, {loads}, {width}, {early}>({arguments}, {matrix});"

@@ -121,5 +121,8 @@ fn write_prepare(source: &mut CudaSource, kernel: &Kernel, vector: BufferId) {
         None => emit!(source, "copy_all<{len}>(vector, {});", source.parameter(vector)),
     }
     source.line("__syncthreads();");
+    if kernel.stores_vector {
+        emit!(source, "if (blockIdx.x == 0) copy_all<{len}>({}, vector);", source.parameter(vector));
+    }
     source.line("};");
 }

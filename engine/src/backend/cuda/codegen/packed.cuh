@@ -13,10 +13,12 @@ __device__ __forceinline__ unsigned masked_or(unsigned a, unsigned mask, unsigne
     return a;
 }
 
-template <class T, Code CODE> struct Packed {
+// If FOURS_SHARE, four neighbouring loads have the same scale.
+template <class T, Code CODE, bool FOURS_SHARE> struct Packed {
     static constexpr int PAIRS = CODE == Code::E4M3 ? 2 : 4, LEN = 8 * PAIRS, PACKS = LEN / 8;
     Vectorised<int, 4> words;
-    float zero, scale;
+    // Their bits. Any arithmetic on them would have to wait for their loads.
+    unsigned zero, scale;
 
     // Elements `2 * at` and the next of a word, as half floats that lack a factor or have a large number added.
     static __device__ __forceinline__ unsigned raw(unsigned word, int at) {
@@ -35,10 +37,10 @@ template <class T, Code CODE> struct Packed {
     }
 
     // Calls `take(p, pack)` for each pack of 8 elements, in the order of `p ^ turn`.
-    template <class Take> __device__ __forceinline__ void widen(int turn, Take take) const {
+    template <bool IS_SCALED = true, class Take> __device__ __forceinline__ void widen(int turn, Take take) const {
         constexpr float FACTOR = CODE == Code::U4 ? 1 : CODE == Code::E2M1 ? (IS_F16<T> ? 0x1p14f : 0x1p126f) : IS_F16<T> ? 0x1p8f : 0x1p120f;
-        const float offset = -zero - (CODE != Code::U4 ? 0 : IS_F16<T> ? 1024 : 128);
-        const unsigned factors = pair_of<T>(FACTOR, FACTOR), offsets = pair_of<T>(offset, offset), scales = pair_of<T>(scale, scale);
+        const float offset = -::widen(T{(unsigned short)zero}) - (CODE != Code::U4 ? 0 : IS_F16<T> ? 1024 : 128);
+        const unsigned factors = pair_of<T>(FACTOR, FACTOR), offsets = pair_of<T>(offset, offset), scales = scale * 0x10001;
         int turned[4], half[4];
         const int flips = turn * (4 / PACKS);
 #pragma unroll
@@ -51,7 +53,7 @@ template <class T, Code CODE> struct Packed {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const unsigned centred = multiply_add_pairs<T>(raw(turned[(4 * p + i) / PAIRS], i % PAIRS), factors, offsets);
-                pack.pairs[i] = multiply_add_pairs<T>(centred, scales, 0x80008000);
+                pack.pairs[i] = IS_SCALED ? multiply_add_pairs<T>(centred, scales, 0x80008000) : centred;
             }
             take(p ^ turn, pack);
         }
@@ -63,23 +65,26 @@ template <class T, Code CODE> struct Packed {
     // The product with the elements that `vector(p)` gives for each pack. The whole warp calls this, and four neighbouring lanes
     // have one row. The tensor cores multiply each four's weights by each four's vector, and the diagonal of that is kept.
     template <class Vector> __device__ __forceinline__ float times(Vector vector) const {
-        float sums[4] = {};
-        widen(own_turn(), [&](int p, const Vectorised<T, 8>& own) {
+        // The first half of each pack is in the upper rows, and the second in the lower ones.
+        float sums[2][4] = {};
+        widen<!FOURS_SHARE>(own_turn(), [&](int p, const Vectorised<T, 8>& own) {
             const Vectorised<T, 8> other = vector(p);
 #define MULTIPLY_OWN(TYPE)                                                                                           \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                               \
-        "{%0, %1, %2, %3}, {%4, %4, %5, %5}, {%6, %7}, {%0, %1, %2, %3};"                                            \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                 \
-        : "r"(own.pairs[i]), "r"(own.pairs[i + 1]), "r"(other.pairs[i]), "r"(other.pairs[i + 1]))
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                            \
+        : "+f"(sums[h][0]), "+f"(sums[h][1]), "+f"(sums[h][2]), "+f"(sums[h][3])                                     \
+        : "r"(own.pairs[0]), "r"(own.pairs[2]), "r"(own.pairs[1]), "r"(own.pairs[3]), "r"(other.pairs[2 * h]),       \
+          "r"(other.pairs[2 * h + 1]))
 #pragma unroll
-            for (int i = 0; i < 4; i += 2) {
+            for (int h = 0; h < 2; h++) {
                 if constexpr (IS_F16<T>) MULTIPLY_OWN("f16");
                 else MULTIPLY_OWN("bf16");
             }
         });
         const int four = threadIdx.x % 32 / 4;
-        return threadIdx.x % 4 != four / 2 ? 0 : four % 2 ? sums[1] : sums[0];
+        const float sum = threadIdx.x % 4 != four / 2 ? 0 : four % 2 ? sums[0][1] + sums[1][3] : sums[0][0] + sums[1][2];
+        return FOURS_SHARE ? sum * ::widen(T{(unsigned short)scale}) : sum;
     }
 };
 
-template <class T, Code CODE> constexpr bool IS_PACKED<Packed<T, CODE>> = true;
+template <class T, Code CODE, bool FOURS_SHARE> constexpr bool IS_PACKED<Packed<T, CODE, FOURS_SHARE>> = true;

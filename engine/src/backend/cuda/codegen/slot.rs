@@ -1,13 +1,15 @@
 //! The functions through which a kernel reads an operand that a load slot may stand for. `slot.cuh` explains them.
 
+use shardstep_sharding::Expr;
+
 use super::{
     point::{Point, PointWork},
-    scalar::stored_type,
+    scalar::{constant, stored_type},
     source::{CudaSource, emit},
     value,
 };
 use crate::ir::{
-    kernel::{BufferId, Def},
+    kernel::{Access, BufferId, Def},
     program::slot::{PACKED_WORDS, Packed, Slot},
     size::is_multiple,
 };
@@ -54,43 +56,63 @@ pub(super) fn computer(source: &mut CudaSource, buffer: BufferId, width: usize) 
     Some(name)
 }
 
+/// How many elements a load gives, if slots of quantised weights of one kind stand for all of `buffers`.
+pub(super) fn packed_len(source: &CudaSource, buffers: impl Iterator<Item = BufferId>) -> Option<usize> {
+    let kind =
+        |buffer| source.slot(buffer)?.packed().map(|packed| (packed.code, packed.fours_share, packed.len()));
+    let kinds: Vec<_> = buffers.map(kind).collect::<Option<_>>()?;
+    kinds
+        .first()
+        .filter(|first| source.target.tensor_cores && kinds.iter().all(|own| own == *first))
+        .map(|first| first.2)
+}
+
 /// A function that gives the `Packed` at an address in `buffer`, if a slot of quantised weights stands for that. It takes the
-/// words by the function `load`.
+/// words by the function `load`, and brings those that lie so far `ahead` into the L2 cache.
 pub(super) fn packed_loader(source: &mut CudaSource, buffer: BufferId, load: &str) -> Option<String> {
     let slot = source.slot(buffer)?;
-    let Packed { code, words, zero, scale } = slot.packed()?;
+    let Packed { code, words, zero, scale, fours_share } = slot.packed()?;
     source.include(include_str!("slot.cuh"));
     source.include(include_str!("packed.cuh"));
-    let (name, element) = (source.new_name("packed"), stored_type(source.dtype(buffer)));
-    let shared = source.shared.take();
-    emit!(source, "const auto {name} = [&](const {element}* address) {{");
-    declare_point(source, &slot);
+    let (name, dtype) = (source.new_name("packed"), source.dtype(buffer));
+    let element = stored_type(dtype);
+    let [zero, scale] = [zero, Some(scale)].map(|def| match def {
+        Some(Def::Load(access)) => format!("{}->bits", by_element(source, &slot, access)),
+        Some(Def::Const(scalar)) => format!("narrow<{element}>({}).bits", constant(*scalar, dtype)),
+        _ => "0".into(),
+    });
+    let words = by_element(source, &slot, words);
+    emit!(source, "const auto {name} = [&](const {element}* address, int ahead = 0) {{");
+    emit!(source, "const ux element = address - {};", source.parameter(buffer));
+    emit!(source, "const int* const words = {words};");
+    source.line("if (ahead > 0) prefetch(words + ahead);");
     emit!(
         source,
-        "Packed<{element}, Code::{code:?}> packed = {{{load}<{PACKED_WORDS}>({})}};",
-        source.address(words)
+        "return Packed<{element}, Code::{code:?}, {fours_share}>{{{load}<{PACKED_WORDS}>(words), {zero}, {scale}}};"
     );
-    for (field, id) in zero.map(|zero| ("zero", zero)).into_iter().chain([("scale", scale)]) {
-        source.line("{");
-        Point::new(slot.nest, PointWork::Give(id)).write(source);
-        emit!(source, "packed.{field} = v{id};");
-        source.line("}");
-    }
-    source.line("return packed;");
     source.line("};");
-    source.shared = shared;
     Some(name)
 }
 
-/// A function that says where the words of that `Packed` lie.
-pub(super) fn words_finder(source: &mut CudaSource, buffer: BufferId) -> Option<String> {
-    let slot = source.slot(buffer)?;
-    let (name, words) = (source.new_name("words"), slot.packed()?.words);
-    emit!(source, "const auto {name} = [&](const {}* address) {{", stored_type(source.dtype(buffer)));
-    declare_point(source, &slot);
-    emit!(source, "return {};", source.address(words));
-    source.line("};");
-    Some(name)
+/// The address of a strided `access` at the point that would store the slot's `element`. Axes that lie together in both take
+/// just one division.
+fn by_element(source: &mut CudaSource, slot: &Slot, access: &Access) -> String {
+    // Each has its strides in the slot and in the access.
+    let (mut runs, mut start) = (Vec::<(usize, i64)>::new(), access.at.clone());
+    for &(axis, own) in &slot.axes {
+        let (len, stride) = (axis.extent.bound(), access.at.stride(&axis.var).unwrap_or(0));
+        start = start - Expr::from(axis.var) * stride;
+        match runs.last_mut() {
+            Some(run) if *run == (len * own, len as i64 * stride) => *run = (own, stride),
+            _ => runs.push((own, stride)),
+        }
+    }
+    let term = |(at, &(own, stride)): (usize, &(usize, i64))| {
+        let within = at.checked_sub(1).map_or(String::new(), |outer| format!(" % (ux){}", runs[outer].0));
+        (stride != 0).then(|| format!(" + (ix)(element{within} / (ux){own}) * {stride}"))
+    };
+    let terms: String = runs.iter().enumerate().filter_map(term).collect();
+    format!("({} + ({}){terms})", source.parameter(access.buffer), source.expr(&start))
 }
 
 /// Declares the variables of the point that would store to `address`.

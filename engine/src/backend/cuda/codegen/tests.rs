@@ -351,7 +351,7 @@ fn quantised_weights_compile() {
     let cases = [(Code::U4, BF16, 1), (Code::E2M1, F16, 2), (Code::E4M3, BF16, 40), (Code::U4, F32, 1)];
     compile(
         &cases.map(|(code, dtype, rows)| layer(code, dtype, rows)),
-        &["Packed<bf16, Code::U4>", "grouped_gemv<f16, 8, 1, 32", "PackedLoader", "unpack<Code::U4>"],
+        &["Packed<bf16, Code::U4", "grouped_gemv<f16, 4, 1, 32", "PackedLoader", "unpack<Code::U4>"],
     );
 }
 

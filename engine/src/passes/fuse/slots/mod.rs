@@ -103,7 +103,7 @@ fn takes(program: &Program, reader: &Action, slot: &Slot, pack: usize) -> bool {
             let axes = Axis::over(shape);
             let is_widened = rhs.buffer == slot.buffer
                 && slot.has_loads_along(&rhs.at(&axes).at, &axes[Groups::DEPTH])
-                && slot.packed().is_some_and(|packed| groups.steps[1].is_multiple_of(packed.len()))
+                && slot.packed().is_some_and(|packed| groups.steps[1].is_multiple_of(packed.alignment()))
                 && shape[Groups::ROWS].bound() <= groups.count.bound().saturating_mul(MOST_SKINNY_ROWS);
             groups.dim == Groups::ROWS
                 && mentions == 1

@@ -59,12 +59,12 @@ impl Tensor {
             let results = over_heads(&stacks, |inputs| flash_attention(attention, inputs))?;
             let [out, logsumexp] = edited.leading_back(&stacks[2], [results[0], results[1]])?;
             let Some(sinks) = options.sinks else { return Ok(out) };
-            let kept = (logsumexp - sinks.cast(dtype.widened()).unsqueeze(-1).unsqueeze(-1)).sigmoid();
+            let lead = logsumexp - sinks.cast(dtype.widened()).unsqueeze(-1).unsqueeze(-1);
             ensure!(
-                kept.extents()? == logsumexp.extents()?,
+                lead.extents()? == logsumexp.extents()?,
                 "the sinks {sinks:?} do not broadcast to the heads"
             );
-            Ok((out * kept).cast(dtype))
+            Ok((out * lead.sigmoid()).cast(dtype))
         })
     }
 }

@@ -1,5 +1,6 @@
 // GEMM on the tensor cores, with extents that only the device knows. A block stays for many tiles. Its last FETCHERS
-// threads load the operands through a ring, and run ahead into the next tile. Each other warp multiplies 16 rows.
+// threads load the operands through a ring, and run ahead into the next tile. Each other warp multiplies 16 rows. Where fetching
+// takes long, several TEAMS of so many threads take turns at the steps.
 
 // The loader for these `rows` of the left operand. If those ARE_LINES that are looked up, that is done once for all steps.
 template <int FETCHERS, int HEIGHT, bool ARE_LINES, class Loader, class T>
@@ -25,9 +26,9 @@ __device__ __forceinline__ auto loader_of(const LookupLoader<Find>& loader, Matr
 // depths, and so do not all want the same part of the left one. With EARLY, the right operands are constants, and set out before the
 // kernels ahead have ended. The epilogue takes PACK columns at a time, and is repeated in the code if it IS_SHORT.
 template <class T, class Out, int DOTS, int HEIGHT, int WIDTH, int DEPTH, bool LEFT_K_MAJOR, bool RIGHT_K_MAJOR, bool HAS_SEGMENTS, int FETCHERS,
-          int STAGES, int SPLITS, int BAND, bool IS_STREAMED, bool EARLY, int PACK, bool IS_SHORT>
+          int TEAMS, int STAGES, int SPLITS, int BAND, bool IS_STREAMED, bool EARLY, int PACK, bool IS_SHORT>
 struct TiledGemm {
-    static constexpr int WARPS = (THREADS - FETCHERS) / 32, COLUMNS = DOTS * WIDTH;
+    static constexpr int WARPS = (THREADS - TEAMS * FETCHERS) / 32, COLUMNS = DOTS * WIDTH;
 
     // A warpgroup multiplies 64 rows even if fewer are loaded. It then reads on into the right tile, and drops those sums.
     struct Stage {
@@ -176,7 +177,7 @@ struct TiledGemm {
         static_assert(sizeof room <= STAGE_BYTES);
         Ring<STAGES, LeftLoader::COPIES || RightLoader::COPIES> steps = {room.of_stages};
         const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), used_warps = (HEIGHT + MMA_ROWS - 1) / MMA_ROWS * (MMA_ROWS / 16);
-        room.of_stages.start(FETCHERS / 32, used_warps), room.of_jobs.start(FETCHERS / 32, used_warps);
+        room.of_stages.start(FETCHERS / 32, used_warps), room.of_jobs.start(TEAMS * FETCHERS / 32, used_warps);
         show_writes();
         __syncthreads();
         if (!EARLY || warp < WARPS) await_earlier_kernels();
@@ -186,17 +187,27 @@ struct TiledGemm {
         constexpr int SLAB = Parts::SLAB;
         Job job = find(parts, columns, segments, block);
         const auto fetch_right = [&](unsigned stage, ix step) {
+            const auto matrix = [&](int dot) { return right(dot, job.batch, job.segment(step)); };
+            const Span depth = job.depth_at(step);
+            if constexpr (IS_PACKED<RightLoader>) {
+                const auto start = [&](int dot) { return right_loaders[dot].template start<FETCHERS, WIDTH, DEPTH>(matrix(dot), {job.column, columns}, depth); };
+                overlap<DOTS>(0, start, [&](int dot, const auto& widen) { widen(room.stages[stage].right, dot * WIDTH); });
+                show_writes();
+            } else {
 #pragma unroll
-            for (int dot = 0; dot < DOTS; dot++)
-                fetch<RIGHT_K_MAJOR, WIDTH>(right_loaders[dot], room.stages[stage].right, dot * WIDTH,
-                                            right(dot, job.batch, job.segment(step)), {job.column, columns}, job.depth_at(step),
-                                            room.of_stages.filled[stage]);
+                for (int dot = 0; dot < DOTS; dot++)
+                    fetch<RIGHT_K_MAJOR, WIDTH>(right_loaders[dot], room.stages[stage].right, dot * WIDTH, matrix(dot), {job.column, columns},
+                                                depth, room.of_stages.filled[stage]);
+            }
         };
-        int ahead = 0;
+        const int team = TEAMS > 1 ? (warp - WARPS) / (FETCHERS / 32) : 0;
+        // With more at work, one could take a round of the ring for another.
+        constexpr int BUSY = TEAMS < STAGES ? TEAMS : STAGES;
+        int ahead = 0, turn = 0;
         if constexpr (EARLY) {
 #pragma unroll 1
             for (; job.batch >= 0 && ahead < least(STAGES, job.steps.end - job.steps.start); ahead++)
-                fetch_right(ahead, job.steps.start + ahead);
+                if (ahead % BUSY == team) fetch_right(ahead, job.steps.start + ahead);
             await_earlier_kernels();
         }
         for (Ring<2, false> jobs = {room.of_jobs};; job = find(parts, columns, segments, block += blocks), ahead = 0) {
@@ -208,6 +219,10 @@ struct TiledGemm {
             const Part of_lane = parts.from(job, threadIdx.x % FETCHERS * SLAB);
 #pragma unroll 1
             for (ix step = job.steps.start; step < job.steps.end; step++) {
+                if (turn++ % BUSY != team) {
+                    steps.advance();
+                    continue;
+                }
                 Barrier& filled = steps.await_empty();
                 if (step >= job.steps.start + ahead) fetch_right(steps.stage, step);
                 auto& tile = room.stages[steps.stage].left;

@@ -26,6 +26,8 @@ use crate::{
 const PACK: usize = 8;
 /// So many rows of tiles run together.
 const BAND: usize = 16;
+/// While some teams wait for quantised weights, others widen their own.
+const WIDENING_TEAMS: usize = 3;
 /// An epilogue of more values is not repeated for each part of a tile, which would take long to compile.
 const SHORT_EPILOGUE: usize = 8;
 
@@ -43,13 +45,14 @@ pub(super) struct Gemm<'a> {
     pub groups: Option<Spans>,
 }
 
-/// Chooses the threads of a kernel that runs `all`, and gives how many of them fetch.
-pub(super) fn share_threads(source: &mut CudaSource, all: &[Gemm]) -> usize {
+/// Chooses the threads of a kernel that runs `all`. Gives how many of them fetch a step, and how many such teams there are.
+pub(super) fn share_threads(source: &mut CudaSource, all: &[Gemm]) -> [usize; 2] {
     let is_high = all.iter().any(|gemm| gemm.height(source) > HALF_TILE);
     let by_tma = all.iter().all(|gemm| gemm.mapped(source, [1; 3]).iter().all(Option::is_some));
     let fetchers = if by_tma { WARP } else { WARPGROUP * WARP };
-    source.threads = if is_high { 2 } else { 1 } * WARPGROUP * WARP + fetchers;
-    fetchers
+    let teams = if all.iter().any(|gemm| gemm.is_packed(source)) { WIDENING_TEAMS } else { 1 };
+    source.threads = if is_high { 2 } else { 1 } * WARPGROUP * WARP + teams * fetchers;
+    [fetchers, teams]
 }
 
 impl Gemm<'_> {
@@ -62,6 +65,10 @@ impl Gemm<'_> {
         counts
             .into_iter()
             .fold(rights.len() * source.dtype(rights[0].start.buffer).bytes(), usize::saturating_mul)
+    }
+
+    fn is_packed(&self, source: &CudaSource) -> bool {
+        slot::packed_len(source, self.shape.rights.iter().map(|right| right.start.buffer)).is_some()
     }
 
     /// The rows of a slab, if the products of a batch share their tiles.
@@ -125,7 +132,7 @@ impl Gemm<'_> {
     }
 
     /// Writes the code for at most `most_blocks` blocks, numbered by `block`, and gives how many it needs.
-    pub fn write(&self, source: &mut CudaSource, fetchers: usize, most_blocks: usize) -> usize {
+    pub fn write(&self, source: &mut CudaSource, [fetchers, teams]: [usize; 2], most_blocks: usize) -> usize {
         let TiledMatmul { batch, rows, columns, segments, depth, left, rights, dots } = &self.shape;
         let (dtype, height) = (source.dtype(left.start.buffer), self.height(source));
         let (batches, length) = self.runs();
@@ -201,7 +208,7 @@ impl Gemm<'_> {
         );
         emit!(
             source,
-            "    {stages}, {splits}, {band}, {is_streamed}, {early}, {pack}, {is_short}>::run(block, {blocks}, {parts},"
+            "    {teams}, {stages}, {splits}, {band}, {is_streamed}, {early}, {pack}, {is_short}>::run(block, {blocks}, {parts},"
         );
         emit!(source, "    {live_columns}, {live_segments}, stage, {counters}, (float*){shares},");
         emit!(source, "    {}, left, right_loaders, right, epilogue);", loaders[0]);
@@ -217,21 +224,17 @@ impl Gemm<'_> {
         if side.clone().all(|operand| self.shape.is_looked_up(operand, &slot, pack)) {
             return Some(vec![tensor_cores::lookup_loader(source, slot.buffer); side.len()]);
         }
-        let code = |&buffer: &BufferId| Some(source.slot(buffer)?.packed()?.code);
-        let loader = if side.start > 0
-            && buffers.iter().all(|own| code(own).is_some() && code(own) == code(&buffers[0]))
-        {
+        let loader = if side.start > 0 && self.is_packed(source) {
             let loads =
                 buffers.iter().filter_map(|&buffer| slot::packed_loader(source, buffer, "stream")).collect();
-            let words = buffers.iter().filter_map(|&buffer| slot::words_finder(source, buffer)).collect();
-            let [load, words] = [loads, words].map(|functions| by_operand(source, dtype, functions));
-            format!("PackedLoader<decltype({load}), decltype({words})>{{{load}, {words}")
+            let load = by_operand(source, dtype, loads, true);
+            format!("PackedLoader<decltype({load})>{{{load}")
         } else {
             let load = |&buffer: &BufferId| {
                 slot::computer(source, buffer, pack).unwrap_or_else(|| format!("load<{pack}>"))
             };
             let loads = buffers.iter().map(load).collect();
-            let compute = by_operand(source, dtype, loads);
+            let compute = by_operand(source, dtype, loads, false);
             format!("ComputeLoader<decltype({compute})>{{{compute}")
         };
         Some((0..side.len()).map(|operand| format!("{loader}, {operand}}}")).collect())
@@ -277,12 +280,17 @@ impl Gemm<'_> {
 }
 
 /// Declares a function of an operand's number and an address in it, which calls that operand's own of `functions`.
-fn by_operand(source: &mut CudaSource, dtype: DType, functions: Vec<String>) -> String {
+fn by_operand(source: &mut CudaSource, dtype: DType, functions: Vec<String>, prefetches: bool) -> String {
+    let [parameter, argument] = if prefetches { [", int ahead", ", ahead"] } else { [""; 2] };
     let name = source.new_name("of_operand");
-    emit!(source, "const auto {name} = [&](int operand, const {}* address) {{", stored_type(dtype));
+    emit!(
+        source,
+        "const auto {name} = [&](int operand, const {}* address{parameter}) {{",
+        stored_type(dtype)
+    );
     for (operand, function) in functions.into_iter().enumerate().rev() {
         let condition = if operand > 0 { format!("if (operand == {operand}) ") } else { String::new() };
-        emit!(source, "{condition}return {function}(address);");
+        emit!(source, "{condition}return {function}(address{argument});");
     }
     source.line("};");
     name

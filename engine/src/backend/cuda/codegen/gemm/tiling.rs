@@ -21,6 +21,8 @@ const MOST_SPLITS: usize = 32;
 const MOST_SHARE_BYTES: usize = 40 << 20;
 /// A smaller step would spend its time at the barriers.
 const LEAST_STAGE_BYTES: usize = 32 << 10;
+/// With more threads, none has the registers for the widest tile.
+const MOST_THREADS_FOR_WIDE: usize = 384;
 const MOST_STAGES: usize = 12;
 
 /// The bounds of a GEMM.
@@ -52,7 +54,12 @@ impl Extents {
     /// For at most `blocks` blocks.
     pub fn tiling(&self, source: &CudaSource, blocks: usize) -> GemmTiling {
         let (dtype, panel) = (self.dtype, panel(self.dtype));
-        let most_columns = if tensor_cores::by_warpgroups(source, dtype) { 256 } else { 128 };
+        let most_columns =
+            if tensor_cores::by_warpgroups(source, dtype) && source.threads <= MOST_THREADS_FOR_WIDE {
+                256
+            } else {
+                128
+            };
         let unit = if self.k_major[1] { FRAGMENT } else { panel };
         let widths = (unit..=(most_columns / self.dots).max(unit)).step_by(unit);
         let most_splits = if self.may_split { MOST_SPLITS } else { 1 };

@@ -15,7 +15,7 @@ template <class Down, class Across, int CHANNELS> struct WindowLoader {
     __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T>, Span lines, Span columns,
                                           Barrier& filled) const {
         constexpr int PANELS = (WIDTH + Tile::PANEL - 1) / Tile::PANEL;
-        if (threadIdx.x != THREADS - FETCHERS) return;
+        if (fetcher<FETCHERS>() != 0) return;
         const ux row = (ux)lines.start / Across::WINDOWS;
         asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&filled)), "n"(PANELS * LINES * 128) : "memory");
 #pragma unroll

@@ -109,7 +109,10 @@ template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const 
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A loader fills LINES x WIDTH of a tile, from its `line` and `column` on, with the `lines` and `columns` of a matrix
-// whose lines are contiguous and aligned. What lies past those is zeros. All FETCHERS, the last threads, call it.
+// whose lines are contiguous and aligned. What lies past those is zeros. A team of FETCHERS among the last threads calls it.
+
+// This thread's number in its team.
+template <int FETCHERS> __device__ unsigned fetcher() { return (threadIdx.x - (THREADS - FETCHERS)) % FETCHERS; }
 
 // The pointer of lane `i` among the 8 that copy the same lines as this one.
 template <class T> __device__ const T* of_mate(const T* own, int i) { return (const T*)__shfl_sync(~0u, (u64)own, threadIdx.x % 32 / 8 * 8 + i); }
@@ -124,7 +127,7 @@ template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
     __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
                                           Barrier&) const {
         constexpr int APART = FETCHERS / 8, TOGETHER = LINES < 8 * APART ? (LINES + APART - 1) / APART : 8;
-        const unsigned thread = (threadIdx.x - (THREADS - FETCHERS)) % FETCHERS;
+        const unsigned thread = fetcher<FETCHERS>();
 #pragma unroll 1
         for (int first = thread / 8; first < LINES; first += TOGETHER * APART) {
             const auto start = [&](int i) -> const T* {
@@ -173,7 +176,7 @@ template <class Compute> struct ComputeLoader {
         constexpr int TOGETHER = TURNS < 8 ? TURNS : 8;
         const ix down = lines.end - lines.start, across = columns.end - columns.start;
 #pragma unroll 1
-        for (unsigned first = threadIdx.x - (THREADS - FETCHERS); first < LINES * ACROSS; first += TOGETHER * FETCHERS) {
+        for (unsigned first = fetcher<FETCHERS>(); first < LINES * ACROSS; first += TOGETHER * FETCHERS) {
             const auto line_of = [&](int i) -> int { return (first + i * FETCHERS) / ACROSS; };
             const auto column_of = [&](int i) -> int { return (first + i * FETCHERS) % ACROSS * PACK; };
             Vectorised<T, PACK> packs[TOGETHER] = {};
@@ -198,41 +201,39 @@ template <class Compute> struct ComputeLoader {
     }
 };
 
-// For a slot of quantised weights, in lines along the depth. `load(operand, address)` gives a `Packed`, and `words(operand, address)`
-// says where its words lie. Those of a later step are brought into the L2 cache meanwhile.
-template <class Load, class Words> struct PackedLoader {
+// For a slot of quantised weights, in lines along the depth. `load(operand, address, ahead)` gives a `Packed`. It fetches in two
+// parts, so that the loads of several operands are under way together.
+template <class Load> struct PackedLoader {
     static constexpr bool COPIES = true;
     Load load;
-    Words words;
     int operand;
 
-    template <int FETCHERS, int LINES, int WIDTH, class Tile, class T>
-    __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
-                                          Barrier&) const {
-        using Loaded = decltype(load(0, matrix.start));
-        constexpr int LEN = Loaded::LEN, ACROSS = WIDTH / LEN, TURNS = (LINES * ACROSS + FETCHERS - 1) / FETCHERS;
-        constexpr int TOGETHER = TURNS < 4 ? TURNS : 4, AHEAD = WIDTH * 3 > 16 * LEN ? WIDTH * 3 : 16 * LEN;
-        const ix down = lines.end - lines.start, across = columns.end - columns.start;
-#pragma unroll 1
-        for (unsigned first = threadIdx.x - (THREADS - FETCHERS); first < LINES * ACROSS; first += TOGETHER * FETCHERS) {
-            const auto line_of = [&](int i) -> int { return (first + i * FETCHERS) / ACROSS; };
-            const int own = first % ACROSS * LEN;
-            Loaded held[TOGETHER] = {};
+    // Starts the loads, and gives the function that widens them into a tile. Lines past the end repeat the last, as their sums
+    // are dropped.
+    template <int FETCHERS, int LINES, int WIDTH, class T>
+    __device__ __forceinline__ auto start(Matrix<const T> matrix, Span lines, Span columns) const {
+        using Loaded = decltype(load(0, matrix.start, 0));
+        constexpr int LEN = Loaded::LEN, ACROSS = WIDTH / LEN, APART = FETCHERS / ACROSS, TURNS = (LINES + APART - 1) / APART;
+        constexpr int AHEAD = 4 * WIDTH > 16 * LEN ? 4 * WIDTH : 16 * LEN;
+        const int line = fetcher<FETCHERS>() / ACROSS, column = fetcher<FETCHERS>() % ACROSS * LEN;
+        const ix own = columns.start + column;
+        const int ahead = own % (2 * LEN) == 0 && own + AHEAD < columns.end ? AHEAD / LEN * 4 : 0;
+        Loaded loads[TURNS] = {};
+        if (own < columns.end) {
 #pragma unroll
-            for (int i = 0; i < TOGETHER; i++) {
-                if (line_of(i) >= least(down, LINES) || own >= across) continue;
-                const T* const address = matrix.at(lines.start + line_of(i)) + columns.start + own;
-                held[i] = load(operand, address);
-                if (own + AHEAD < across) prefetch(words(operand, address) + AHEAD / LEN * 4);
-            }
-#pragma unroll
-            for (int i = 0; i < TOGETHER; i++)
-                if (line_of(i) < LINES)
-                    held[i].widen(0, [&](int p, const Vectorised<T, 8>& pack) { store(tile.at(line + line_of(i), column + own + 8 * p), pack); });
+            for (int i = 0; i < TURNS; i++) loads[i] = load(operand, matrix.at(least(lines.start + line + i * APART, lines.end - 1)) + own, ahead);
         }
-        show_writes();
+        return [=](auto& tile, int first) {
+#pragma unroll
+            for (int i = 0; i < TURNS; i++)
+                if ((i + 1) * APART <= LINES || line + i * APART < LINES)
+                    loads[i].widen(ACROSS > 8 / Loaded::PACKS ? Loaded::own_turn() : 0, [&](int p, const Vectorised<T, 8>& pack) {
+                        store(tile.at(first + line + i * APART, column + 8 * p), pack);
+                    });
+        };
     }
 };
+template <class Load> constexpr bool IS_PACKED<PackedLoader<Load>> = true;
 
 // The TMA, from compute capability 9.0. `tensor_map.rs` says how the map's coordinates name any lines of the buffer.
 // An instruction fetches JOINED panels. What is READ_ONCE is the first to leave the cache.
@@ -244,7 +245,7 @@ template <class T, int JOINED, bool READ_ONCE> struct MapLoader {
     template <int FETCHERS, int LINES, int WIDTH, class Tile>
     __device__ __forceinline__ void fetch(Tile& tile, int line, int column, Matrix<const T> matrix, Span lines, Span columns,
                                           Barrier& filled) const {
-        if (threadIdx.x == THREADS - FETCHERS) fetch_alone<LINES, WIDTH>(tile, line, column, matrix, lines, columns, filled);
+        if (fetcher<FETCHERS>() == 0) fetch_alone<LINES, WIDTH>(tile, line, column, matrix, lines, columns, filled);
     }
 
     // The same for one thread, so that several can each fetch a part of the tile.
