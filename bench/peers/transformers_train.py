@@ -1,4 +1,4 @@
-"""A training step of any text model in transformers: f32 weights, bf16 compute, compiled layers and loss, and fused AdamW.
+"""A training step of any text model in transformers: f32 weights, bf16 compute, compiled layers and loss.
 
 transformers_train.py DIR BATCH LENGTH    only the config in DIR is read
 """

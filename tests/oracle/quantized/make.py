@@ -1,6 +1,7 @@
-"""Writes the checkpoints of this folder. Their makers' own libraries say which weights the stored tensors stand for.
+"""Writes the checkpoints of this folder. Their makers' libraries say which weights they stand for.
 
-It needs torch, transformers and compressed-tensors, and the sources of autoawq and auto-gptq: make.py SOURCES
+It needs torch, transformers and compressed-tensors, and the sources of autoawq and auto-gptq:
+make.py SOURCES
 """
 
 import json
