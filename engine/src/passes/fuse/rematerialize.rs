@@ -140,7 +140,11 @@ fn saved_for_matmuls(program: &Program) -> Vec<Saved> {
         buffer.base.into_iter().for_each(|base| [is_kept[id], is_kept[base]] = [true; 2]);
     }
     program.outputs.iter().for_each(|&(buffer, _)| is_kept[buffer] = true);
-    let is_matmul = |&at: &usize| program.instructions[at].action.large_factor().is_some();
+    // The gradient of a low-rank adapter is a skinny one.
+    let is_matmul = |&at: &usize| match &program.instructions[at].action {
+        Action::Kernel(kernel) => kernel.nests.iter().any(Nest::has_gemm),
+        action => action.large_factor().is_some(),
+    };
     let saved = |(buffer, readers): (BufferId, Vec<usize>)| {
         let &[maker] = &writers[buffer][..] else { return None };
         let is_saved =
