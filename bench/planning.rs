@@ -5,7 +5,7 @@ use std::{fs, time::Instant};
 use serde_json::json;
 use shardstep::models::{Config, Generator, Result};
 use shardstep::{DType, Launch, Optimizer, Schedule, Tensor, scan};
-use shardstep_training::Training;
+use shardstep_training::{Layout, Training};
 
 /// Each mesh axis replicates a matrix, or cuts one of its dimensions.
 const SPLITS: [Option<usize>; 3] = [None, Some(0), Some(1)];
@@ -62,6 +62,8 @@ fn train(config: Config, mesh: &str, rows: usize, micro_batches: usize) -> Resul
         recompute: false,
         offload: false,
         dtype: DType::BF16,
+        base_dtype: DType::BF16,
+        layout: Layout::Padded,
         dropout: 0.0,
         seed: 0,
         optimizer: Optimizer::adamw(0.9, 0.95, 1e-8).weight_decay(0.1).clip(1.0),

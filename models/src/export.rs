@@ -21,13 +21,14 @@ use crate::{
 /// An export has several files if its weights are larger than this.
 const FILE_BYTES: usize = 5_000_000_000;
 const CONFIG: &str = "config.json";
+const GENERATION: &str = "generation_config.json";
 
 impl Pretrained {
     /// The names of the files that an export may have: its config, its weights, and what is copied from the original.
     pub const FILES: &[&str] = &[
         CONFIG,
         WEIGHTS,
-        "generation_config.json",
+        GENERATION,
         "tokenizer.json",
         "tokenizer_config.json",
         "chat_template.jinja",
@@ -39,6 +40,8 @@ impl Pretrained {
         "preprocessor_config.json",
         "processor_config.json",
     ];
+    /// Those among them that make up its tokenizer.
+    pub const TOKENIZER_FILES: &[&str] = Self::FILES.split_at(11).0.split_at(3).1;
 
     /// Writes `model`, which began as this one, to a new or empty `folder` as `dtype`, with this one's config and tokenizer.
     /// Transformers loads the result. Weights of over 5 GB go to several files, and no rank holds more than a tensor of them.
@@ -46,6 +49,12 @@ impl Pretrained {
     pub fn export(&self, job: &Job, model: &Model<Array>, dtype: DType, folder: impl AsRef<Path>) -> Result {
         let folder = folder.as_ref();
         self.check(model)?;
+        self.begin_export(job, dtype, folder)?;
+        self.save(job, model, dtype, folder, FILE_BYTES)
+    }
+
+    /// Makes the folder, with all but the weights.
+    pub(crate) fn begin_export(&self, job: &Job, dtype: DType, folder: &Path) -> Result {
         job.on_first_rank(|| -> Result<String> {
             let files = self.companions(dtype)?;
             let failed = |error| format!("cannot export to {}: {error}", folder.display());
@@ -60,7 +69,7 @@ impl Pretrained {
             files.iter().try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes)).map_err(failed)?;
             Ok(String::new())
         })?;
-        self.save(job, model, dtype, folder, FILE_BYTES)
+        Ok(())
     }
 
     /// The name and the bytes of each file that an export in `dtype` has beside its weights, the config first.
@@ -87,13 +96,27 @@ impl Pretrained {
         if !self.config.tied && Config::declared(folder)?.tied {
             fields.insert("tie_word_embeddings".into(), false.into());
         }
-        let mut files = vec![(CONFIG, serde_json::to_vec_pretty(&fields)?)];
-        for &name in Self::FILES[2..].iter().filter(|name| folder.join(name).exists()) {
-            let path = folder.join(name);
-            files.push((
-                name,
-                fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?,
-            ));
+        Ok([vec![(CONFIG, serde_json::to_vec_pretty(&fields)?)], self.copied_files()?].concat())
+    }
+
+    /// Those of the tokenizer and of generation, which must stop where that tokenizer ends a text.
+    pub(crate) fn copied_files(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+        let mut files = Vec::new();
+        for &name in &Self::FILES[2..] {
+            let path =
+                if Self::TOKENIZER_FILES.contains(&name) { &self.tokenizer_folder } else { &self.folder }
+                    .join(name);
+            if name == GENERATION && self.tokenizer_folder != self.folder {
+                let mut fields: Map<String, Value> =
+                    serde_json::from_str(read_text(&path)?.as_deref().unwrap_or("{}"))?;
+                fields.insert("eos_token_id".into(), self.end_ids()?.into());
+                files.push((name, serde_json::to_vec_pretty(&fields)?));
+            } else if path.exists() {
+                files.push((
+                    name,
+                    fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?,
+                ));
+            }
         }
         Ok(files)
     }
@@ -109,10 +132,27 @@ impl Pretrained {
         file_bytes: usize,
     ) -> Result {
         self.check(model)?;
+        let arrays = BTreeMap::from_iter(model.named_arrays());
+        let entry = |stored: Stored| {
+            // Buffers keep their precision.
+            let own = arrays.get(&stored.parts[0].path).map_or(dtype, |array| array.dtype());
+            stored.entry(&arrays, if own == model.dtype() { dtype } else { own })
+        };
         // A run that is resumed may have lost its original.
-        let original = Checkpoint::open(&self.folder).ok().filter(|file| file.note().is_none());
-        let (found, arrays) =
-            (Root::of(&self.config, original.as_ref()), BTreeMap::from_iter(model.named_arrays()));
+        self.write_weights(job, Checkpoint::open(&self.folder).ok(), folder.as_ref(), file_bytes, entry)
+    }
+
+    /// Writes the `entry` of each tensor of the text model, and what else the `original` stores.
+    pub(crate) fn write_weights<'a>(
+        &self,
+        job: &Job,
+        original: Option<Checkpoint>,
+        folder: &Path,
+        file_bytes: usize,
+        entry: impl Fn(Stored) -> Entry<'a>,
+    ) -> Result {
+        let original = original.filter(|file| file.note().is_none());
+        let found = Root::of(&self.config, original.as_ref());
         let root = found.or_class(&self.config);
         let mut entries = Vec::new();
         for mut stored in Stored::all(job, &self.config, root, original.as_ref())? {
@@ -120,9 +160,7 @@ impl Pretrained {
             if within_root(&stored.name) == HEAD && path != HEAD {
                 stored.name = root.candidates(&self.config, path).swap_remove(0).name;
             }
-            // Buffers keep their precision.
-            let own = arrays.get(path).map_or(dtype, |array| array.dtype());
-            entries.push(stored.entry(&arrays, if own == model.dtype() { dtype } else { own }));
+            entries.push(entry(stored));
         }
         for (file, name) in original.iter().flat_map(|file| file.names().map(move |name| (file, name))) {
             if let Some((kind, bytes)) = file.bytes(name).filter(|_| self.is_foreign(found, name)) {
@@ -137,13 +175,13 @@ impl Pretrained {
             }
         }
         job.agree("the tensors to export", &Vec::from_iter(entries.iter().map(|entry| &entry.names)))?;
-        write_model(job, folder.as_ref(), entries, file_bytes)
+        write_model(job, folder, entries, file_bytes)
     }
 
     fn check(&self, model: &Model<Array>) -> Result {
         let has = |part: &str| model.named_arrays().iter().any(|(path, _)| path.contains(part));
         let problem = match () {
-            () if model.config.clone().dequantized() != self.config.clone().dequantized() => {
+            () if model.config.as_exported() != self.config.as_exported() => {
                 format!("has another config than that in {}", self.folder.display())
             }
             () if has(".lora_A.") => {

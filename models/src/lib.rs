@@ -3,8 +3,10 @@
 
 extern crate shardstep_engine as shardstep;
 
+mod adapter;
 mod chat;
 mod config;
+mod convert;
 mod decoder;
 mod export;
 mod families;
@@ -37,7 +39,7 @@ pub mod models {
         model::Model,
         pass::{Cache, Pass},
         pretrained::Pretrained,
-        tokenizer::{Document, TextStream, Tokenizer},
+        tokenizer::{Document, Examples, TextStream, Tokenizer},
     };
 
     /// A failure, with a message that names its cause.

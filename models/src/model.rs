@@ -5,7 +5,7 @@ use shardstep::{Array, DType, Tensor, Tree};
 use crate::{
     config::Config,
     decoder::{Decoder, context::Context, gpt2::Gpt2},
-    nn::{Buffer, Embedding, Linear, widened},
+    nn::{Buffer, Embedding, Linear, Lora, widened},
     weights::names,
 };
 
@@ -88,7 +88,7 @@ impl Model {
                 *layer = layer.clone().quantized(scheme);
             }
         });
-        model.cast(dtype)
+        Lora::of_groups(&model, &config.adapters).attached(&model).0.cast(dtype)
     }
 
     /// The model that computes in `dtype`. Its integers and its [buffers](Buffer) stay as they are.

@@ -12,12 +12,13 @@ pub struct Schedule {
     warm_up: u64,
     /// The step at which the fall ends, and the rate there.
     end: Option<(u64, f64)>,
+    is_linear: bool,
 }
 
 impl Schedule {
     /// The same `rate` throughout.
     pub fn new(rate: f64) -> Self {
-        Schedule { peak: rate, warm_up: 0, end: None }
+        Schedule { peak: rate, warm_up: 0, end: None, is_linear: false }
     }
 
     /// Update `n` of the first `steps` has `n / steps` of the rate.
@@ -27,7 +28,12 @@ impl Schedule {
 
     /// After the warm-up, the rate falls along half a cosine. It is `rate` once `steps` updates have been made in all.
     pub fn cosine(self, steps: u64, rate: f64) -> Self {
-        Schedule { end: Some((steps, rate)), ..self }
+        Schedule { end: Some((steps, rate)), is_linear: false, ..self }
+    }
+
+    /// As [`Schedule::cosine`], along a straight line.
+    pub fn linear(self, steps: u64, rate: f64) -> Self {
+        Schedule { is_linear: true, ..self.cosine(steps, rate) }
     }
 
     /// The `f64` rate of the update that follows `steps` others, such as [`OptimizerState::steps`](crate::OptimizerState).
@@ -36,6 +42,12 @@ impl Schedule {
         let rising = self.peak * ((steps + 1.0) / warm_up.max(1.0)).minimum(1.0);
         let Some((end, last)) = self.end else { return rising };
         let progress = ((steps - warm_up) / (end as f64 - warm_up).max(1.0)).minimum(1.0);
-        steps.lt(warm_up).select(rising, last + (self.peak - last) * 0.5 * (1.0 + (PI * progress).cos()))
+        let height = self.peak - last;
+        let left = if self.is_linear {
+            height * (1.0 - progress)
+        } else {
+            height * 0.5 * (1.0 + (PI * progress).cos())
+        };
+        steps.lt(warm_up).select(rising, last + left)
     }
 }

@@ -8,7 +8,7 @@ use shardstep::{Check, Job, Launch, Links};
 use shardstep_device::Properties;
 use shardstep_training::check_mesh;
 
-use super::model::ModelFolders;
+use super::model::Source;
 
 /// The first compute capability with tensor cores for `bf16`.
 const BF16_CAPABILITY: u32 = 80;
@@ -16,9 +16,8 @@ const BF16_CAPABILITY: u32 = 80;
 /// The flags that say which model is meant, and what its plan must respect.
 #[derive(Args)]
 pub struct Common {
-    /// A folder with config.json and safetensors weights, a run or a checkpoint of `train`, or a name on the Hugging Face hub
-    #[arg(long, value_name = "DIR|HUB_NAME")]
-    pub model: String,
+    #[command(flatten)]
+    pub source: Source,
     /// The type to compute in [default: the config's; for training, bf16 on GPUs that have it, or else f32]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
@@ -46,11 +45,11 @@ enum Quantize {
 
 impl Common {
     pub fn dtype(&self) -> Option<shardstep::DType> {
-        self.dtype.map(|dtype| match dtype {
-            DType::F32 => shardstep::DType::F32,
-            DType::Bf16 => shardstep::DType::BF16,
-            DType::F16 => shardstep::DType::F16,
-        })
+        self.dtype.map(Into::into)
+    }
+
+    pub fn quantizes(&self) -> bool {
+        self.quantize.is_some()
     }
 
     /// The type that a training step computes in. All ranks call this together.
@@ -78,20 +77,16 @@ impl Common {
     /// The model, with the config that all ranks agree on.
     pub fn find_model(&self, job: &Job, wanted: Files, trains: bool) -> Result<Pretrained> {
         self.check_mesh(job, None, trains)?;
-        let found = ModelFolders::find(job, &self.model, wanted)?;
-        let read = if wanted == Files::Tokenizer { Config::declared } else { Config::read };
-        let config = job.slowly(|| read(&found.folder))?;
-        let config = if self.quantize.is_some() { config.with_fp8()? } else { config };
-        if config.is_multimodal() && job.rank() == 0 {
+        let model = self
+            .source
+            .find(job, wanted, |config| if self.quantizes() { config.with_fp8() } else { Ok(config) })?;
+        if model.config.is_multimodal() && job.rank() == 0 {
             eprintln!(
                 "note: {} is a multimodal model, of which shardstep runs only the text model",
-                self.model
+                self.source.model
             );
         }
-        self.check_mesh(job, Some(&config), trains)?;
-        job.agree("the model's config", &config)?;
-        let mut model = Pretrained::new(found.folder, config);
-        model.weights = found.weights;
+        self.check_mesh(job, Some(&model.config), trains)?;
         Ok(model)
     }
 
@@ -199,10 +194,20 @@ enum Device {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum DType {
+pub enum DType {
     F32,
     Bf16,
     F16,
+}
+
+impl From<DType> for shardstep::DType {
+    fn from(dtype: DType) -> Self {
+        match dtype {
+            DType::F32 => shardstep::DType::F32,
+            DType::Bf16 => shardstep::DType::BF16,
+            DType::F16 => shardstep::DType::F16,
+        }
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -211,7 +216,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// A number of bytes, perhaps with a unit: `GB` counts in thousands, and `GiB` or a bare `G` in 1,024s.
-fn byte_count(text: &str) -> Result<usize, &'static str> {
+pub fn byte_count(text: &str) -> Result<usize, &'static str> {
     const EXPECTED: &str = "expected a number of bytes, or a size such as 512MiB or 1.5GB";
     let text = text.trim().to_lowercase();
     let (number, unit) =

@@ -3,13 +3,13 @@
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgMatches, Args, ValueEnum, error::ErrorKind, parser::ValueSource};
-use shardstep::models::{Config, Files, Generator, Result};
+use shardstep::models::{Files, Generator, Pretrained, Result};
 use shardstep::{DType, Job, Plan};
 use shardstep_training::Training;
 
 use super::{
     arguments::{Common, Ranks},
-    generate,
+    data, generate,
     output::print,
     train::{self, Recipe},
 };
@@ -91,7 +91,7 @@ impl Explain {
         let config = model.config.clone();
         let (rows, length) = match self.work {
             Work::Decode | Work::Prefill => (1, DEFAULT_LENGTH),
-            Work::Train => (train::DEFAULT_BATCH, train::DEFAULT_LENGTH),
+            Work::Train => (data::DEFAULT_BATCH, data::DEFAULT_LENGTH),
         };
         let rows = self.batch.map_or(rows, NonZeroUsize::get);
         let length = self.seq_len.map_or(config.context.min(length), NonZeroUsize::get);
@@ -101,7 +101,7 @@ impl Explain {
             );
         }
         if trains {
-            return self.plan_training(job, &config, (rows, length));
+            return self.plan_training(job, &self.recipe.trained(job, &self.common, model)?, (rows, length));
         }
         let (generator, dtype) =
             (self.common.generator(job), self.common.dtype().map_or_else(|| model.dtype(), Ok)?);
@@ -122,10 +122,11 @@ impl Explain {
         Ok(plan(Generator::new(&job.with_mesh(&candidates[0].mesh)?))?.among(&candidates, |()| String::new()))
     }
 
-    fn plan_training(&self, job: &Job, config: &Config, batch: (usize, usize)) -> Result<Plan> {
+    fn plan_training(&self, job: &Job, model: &Pretrained, batch: (usize, usize)) -> Result<Plan> {
+        let config = &model.config;
         // The plan is for GPUs, on which `train` computes in this type.
         let dtype = self.common.dtype().unwrap_or(DType::BF16);
-        let work = Training { dtype, ..self.recipe.training(job, &self.common, batch, 1, false)? };
+        let work = Training { dtype, ..self.recipe.training(job, &self.common, model, batch, 1, false)? };
         if !self.ranks.are_auto() {
             return Ok(work.settled(job, config)?.1);
         }

@@ -1,8 +1,11 @@
 //! The command line: results on standard output, from rank 0; all else on standard error.
 
 mod arguments;
+mod data;
 mod doctor;
+mod eval;
 mod explain;
+mod export;
 mod generate;
 mod links;
 mod model;
@@ -19,7 +22,10 @@ use std::{
 use clap::{CommandFactory, FromArgMatches, Parser};
 use shardstep::Launch;
 
-use self::{doctor::Doctor, explain::Explain, generate::Generate, links::MeasureLinks, train::Train};
+use self::{
+    doctor::Doctor, eval::Eval, explain::Explain, export::Export, generate::Generate, links::MeasureLinks,
+    train::Train,
+};
 
 const USAGE_FAILURE: u8 = 2;
 
@@ -29,8 +35,12 @@ const USAGE_FAILURE: u8 = 2;
 enum Command {
     /// Continue prompts with a Hugging Face model
     Generate(Box<Generate>),
-    /// Train a Hugging Face model on a file of text or token ids
+    /// Train a Hugging Face model, or a LoRA adapter for it, on conversations, texts or token ids
     Train(Box<Train>),
+    /// Report a model's loss and perplexity on such data
+    Eval(Box<Eval>),
+    /// Turn a checkpoint or an adapter into a model for transformers
+    Export(Box<Export>),
     /// Show a model's plan on any mesh, from its config alone and without a GPU
     Explain(Box<Explain>),
     /// Measure the connections along each mesh axis
@@ -58,6 +68,8 @@ pub fn main() -> ExitCode {
     let outcome = match Command::read() {
         Ok(Command::Generate(generate)) => generate.launch(),
         Ok(Command::Train(train)) => train.launch(),
+        Ok(Command::Eval(eval)) => eval.launch(),
+        Ok(Command::Export(export)) => export.launch(),
         Ok(Command::Explain(explain)) => explain.run(),
         Ok(Command::Links(links)) => links.run(),
         Ok(Command::Doctor(doctor)) => doctor.run(),

@@ -1,18 +1,84 @@
-//! What `--model` stands for: a Hugging Face model, a checkpoint of `train`, or the folder of a run.
+//! What `--model` stands for: a Hugging Face model, an adapter, a checkpoint of `train`, or the folder of a run.
 
 use std::{
     fs,
     path::{Path, PathBuf},
 };
 
+use clap::Args;
 use shardstep::Job;
-use shardstep::models::{Files, Pretrained, Result, cached_snapshots, download};
-use shardstep_training::CONFIG;
+use shardstep::models::{Config, Files, Pretrained, Result, cached_snapshots, download};
+use shardstep_training::{ADAPTER_CONFIG, CONFIG};
 
 use super::{sharing::from_first_rank, train::contents};
 
 /// What a model is read from, besides safetensors files and what an export has.
 const INDEXES: [&str; 2] = ["model.safetensors.index.json", contents::MANIFEST];
+
+/// The flags that say which model is meant.
+#[derive(Args)]
+pub struct Source {
+    /// A folder with config.json and safetensors weights, an adapter of peft's, a run or a checkpoint of `train`, or a name on
+    /// the Hugging Face hub
+    #[arg(long, value_name = "DIR|HUB_NAME")]
+    pub model: String,
+    /// A LoRA adapter for that model, as peft or `train` saves it
+    #[arg(long, value_name = "DIR|HUB_NAME")]
+    adapter: Option<String>,
+    /// Take the tokenizer and the chat template of this model instead
+    #[arg(long, value_name = "DIR|HUB_NAME")]
+    tokenizer: Option<String>,
+}
+
+impl Source {
+    /// The flags above, by their ids.
+    pub const FLAGS: [&str; 3] = ["model", "adapter", "tokenizer"];
+
+    /// The model, with the config that `change` makes of its own and that all ranks agree on.
+    pub fn find(
+        &self,
+        job: &Job,
+        wanted: Files,
+        change: impl FnOnce(Config) -> Result<Config>,
+    ) -> Result<Pretrained> {
+        let (mut name, mut adapter) = (self.model.clone(), None);
+        let mut found = ModelFolders::find(job, &name, wanted)?;
+        if let Some(base) = job.slowly(|| Pretrained::base_of(&found.weights))? {
+            if self.adapter.is_some() {
+                return Err(format!(
+                    "{name} holds an adapter, so it takes no --adapter; give its base as --model"
+                )
+                .into());
+            }
+            let advice = format!(
+                "the adapter in {name} is for {}; if that has moved, give it as --model, and the adapter as --adapter",
+                base.display()
+            );
+            (name, adapter) = (base.display().to_string(), Some(found.weights));
+            found = ModelFolders::find(job, &name, wanted).map_err(|error| format!("{error} ({advice})"))?;
+        }
+        if let Some(given) = &self.adapter {
+            adapter = Some(ModelFolders::find(job, given, Files::Weights)?.weights);
+        }
+        let read = if wanted == Files::Tokenizer { Config::declared } else { Config::read };
+        let mut model = Pretrained::new(&found.folder, change(job.slowly(|| read(&found.folder))?)?);
+        model.name = if Path::new(&name).is_dir() {
+            found.weights.canonicalize()?.display().to_string()
+        } else {
+            name
+        };
+        model.weights = found.weights;
+        let mut model = adapter.iter().try_fold(model, |model, folder| model.with_adapter(job, folder))?;
+        if let Some(given) = &self.tokenizer {
+            model.tokenizer_folder = ModelFolders::find(job, given, Files::Tokenizer)?.folder;
+            if !model.tokenizer_folder.join("tokenizer.json").exists() {
+                return Err(format!("--tokenizer {given} has no tokenizer.json").into());
+            }
+        }
+        job.agree("the model's config", &model.config)?;
+        Ok(model)
+    }
+}
 
 /// Where a model's parts are.
 pub struct ModelFolders {
@@ -40,7 +106,8 @@ impl ModelFolders {
 
     pub fn of(weights: &Path) -> Result<Self> {
         let run = weights.join("..");
-        let folder = if weights.join(CONFIG).exists() || contents::saved_as(weights).is_none() {
+        let is_described = [CONFIG, ADAPTER_CONFIG].iter().any(|name| weights.join(name).exists());
+        let folder = if is_described || contents::saved_as(weights).is_none() {
             weights
         } else if run.join(CONFIG).exists() && contents::has_export(&run) {
             &run
@@ -61,6 +128,9 @@ pub fn files(model: &str) -> Vec<PathBuf> {
     let path = Path::new(model);
     let mut folders = if path.is_dir() { vec![path.into()] } else { cached_snapshots(model) };
     folders.extend(ModelFolders::latest(path).into_iter().flat_map(|found| [found.folder, found.weights]));
+    let bases = Vec::from_iter(folders.iter().filter_map(|folder| Pretrained::base_of(folder).ok()?));
+    folders
+        .extend(bases.iter().flat_map(|base| cached_snapshots(&base.to_string_lossy())).chain(bases.clone()));
     folders.iter().flat_map(|folder| files_in(folder)).collect()
 }
 
@@ -68,5 +138,12 @@ pub fn files(model: &str) -> Vec<PathBuf> {
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let present = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let weights = present.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
-    Pretrained::FILES.iter().copied().chain(INDEXES).map(|name| folder.join(name)).chain(weights).collect()
+    Pretrained::FILES
+        .iter()
+        .copied()
+        .chain(INDEXES)
+        .chain([ADAPTER_CONFIG])
+        .map(|name| folder.join(name))
+        .chain(weights)
+        .collect()
 }

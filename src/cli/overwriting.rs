@@ -60,17 +60,30 @@ fn given(matches: &ArgMatches, are_outputs: bool) -> Vec<Named> {
 
 /// The files that a subcommand with these flags may read.
 pub fn inputs(matches: &ArgMatches) -> Vec<Named> {
-    let model = matches.try_get_one::<String>("model").ok().flatten();
     let mut inputs = given(matches, false);
-    inputs.extend(named("--model", model.map(|model| model::files(model)).unwrap_or_default()));
+    let within = |input: &Named| {
+        named(
+            &input.flag,
+            Vec::from_iter(
+                fs::read_dir(&input.path).into_iter().flatten().flatten().map(|entry| entry.path()),
+            ),
+        )
+        .collect::<Vec<_>>()
+    };
+    inputs.extend(Vec::from_iter(inputs.iter().flat_map(within)));
+    for flag in model::Source::FLAGS {
+        let name = matches.try_get_one::<String>(flag).ok().flatten();
+        inputs.extend(named(&format!("--{flag}"), name.map(|name| model::files(name)).unwrap_or_default()));
+    }
     inputs.extend(named("standard input", vec!["/dev/stdin".into()]));
     inputs
 }
 
 /// Refuses an output file that is also an input, a part of a run, or another output.
 pub fn check(subcommand: &str, matches: &ArgMatches) -> Result<(), clap::Error> {
-    let (folders, files): (Vec<_>, Vec<_>) =
-        given(matches, true).into_iter().partition(|output| subcommand == "train" && output.flag == "--out");
+    let (folders, files): (Vec<_>, Vec<_>) = given(matches, true)
+        .into_iter()
+        .partition(|output| ["train", "export"].contains(&subcommand) && output.flag == "--out");
     if files.is_empty() {
         return Ok(());
     }

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Write, path::Path};
 
 use shardstep::DType;
-use shardstep_models::models::{Config, Pretrained};
+use shardstep_models::models::Pretrained;
 
 use crate::Result;
 
@@ -11,15 +11,28 @@ use crate::Result;
 pub const CONFIG: &str = Pretrained::FILES[0];
 /// The file of its weights.
 pub const WEIGHTS: &str = Pretrained::FILES[1];
+/// The file that describes an adapter.
+pub const ADAPTER_CONFIG: &str = Pretrained::ADAPTER_FILES[0];
+/// The file of an adapter's weights.
+pub const ADAPTER_WEIGHTS: &str = Pretrained::ADAPTER_FILES[1];
 
-/// A model's config first, and then its tokenizer's files.
+/// The config of a model or of an adapter first, and then its tokenizer's files.
 /// They are held in memory, so that later changes to the originals do not reach them.
 pub struct Companions(Vec<(&'static str, Vec<u8>)>);
 
 impl Companions {
-    /// Those of the model in `folder`, which is trained as `config`.
-    pub fn read(folder: &Path, config: &Config) -> Result<Self> {
-        Ok(Companions(Pretrained::new(folder, config.clone()).companions(DType::F32)?))
+    /// Those of `model` once it is trained, or of its adapter if it has one.
+    pub fn of(model: &Pretrained) -> Result<Self> {
+        Ok(Companions(if model.config.has_adapter() {
+            model.adapter_companions()
+        } else {
+            model.companions(DType::F32)
+        }?))
+    }
+
+    /// The name of the file of the weights that they go with.
+    pub fn weights(&self) -> &'static str {
+        if self.get(ADAPTER_CONFIG).is_some() { ADAPTER_WEIGHTS } else { WEIGHTS }
     }
 
     /// Their names, in order.

@@ -7,7 +7,9 @@ use shardstep_models::models::{Config, Model};
 
 use crate::{
     Result,
-    step::{MOST_MICRO_BATCHES, Training, sharers},
+    batch::Layout,
+    lines::sharers,
+    step::{MOST_MICRO_BATCHES, Training},
 };
 
 /// The axes that talk most come last, where their ranks share a host.
@@ -112,10 +114,15 @@ impl Training {
             own.map(|(_, array)| array.shape().iter().product::<usize>() as f64).sum()
         };
         let (all, experts) = (count(model.named_arrays(), ""), count(model.named_arrays(), ".experts."));
-        let state = count(state.named_arrays(), "") * size_of::<f32>() as f64;
+        let base = job.create(|| self.blank_base(config)).shapes()?;
+        let bytes = |(_, array): &(String, &Array)| {
+            (array.shape().iter().product::<usize>() * array.dtype().bytes()) as f64
+        };
+        let state: f64 = state.named_arrays().iter().chain(&base.named_arrays()).map(bytes).sum();
         let rows = MANY_TOKENS.div_ceil(self.length);
         let plain = Training {
             rows,
+            layout: Layout::Padded,
             micro_batches: 1,
             interleave: 1,
             recompute: false,
@@ -202,8 +209,9 @@ impl Training {
         let of_weights = 3.0 * 7.0 * talk("fsdp", parameters * element / layers / 7.0);
         // Weights travel beside the work, which hides the shorter of the two in part.
         let micro_batch = work.hypot(layers * of_weights) + layers * passes * of_layer;
-        let gradients: f64 =
-            ["dp", "cp"].iter().map(|axis| 2.0 * talk(axis, parameters * element / fsdp as f64)).sum();
+        // The gradients of an adapter are too small to count.
+        let trained = if config.has_adapter() { 0.0 } else { parameters / fsdp as f64 };
+        let gradients: f64 = ["dp", "cp"].iter().map(|axis| 2.0 * talk(axis, trained * element)).sum();
         let time =
             micro_batch * (micro_batches as f64 + (pp - 1) as f64 / self.interleave as f64) + gradients;
 
@@ -212,8 +220,7 @@ impl Training {
             (tokens * saved / config.layers as f64 - 2.0 * hidden).max(0.0) / tp as f64 + 2.0 * hidden;
         let activations =
             if recompute { layers * hidden } else { layers * of_layer } * pp.min(micro_batches) as f64;
-        let (gradients, working) =
-            (parameters / fsdp as f64 * 4.0, of_layer * 2.0 + 3.0 * parameters / layers * element);
+        let (gradients, working) = (trained * 4.0, of_layer * 2.0 + 3.0 * parameters / layers * element);
         let scratch =
             if micro_batches > 1 { gradients + activations } else { (gradients / 2.0).max(activations) };
         let held = parameters / fsdp as f64 * state + scratch + working;

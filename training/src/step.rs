@@ -1,21 +1,23 @@
 //! The traced functions of training, and their plan from shapes alone.
 
-use shardstep::{DType, Dim, Job, Output, Params, Pipeline, Plan, Step, Tensor, Tree, scan};
+use shardstep::{
+    Create, DType, Data, Dim, Job, Output, Params, Pipeline, Plan, Size, Step, Tensor, Tree, scan,
+};
 use shardstep_models::{
-    Optimizer, OptimizerState, Schedule,
+    Optimizer, Schedule,
     models::{Config, Model},
-    nn::{Dispatch, Dropout, Embedding, Experts},
+    nn::{Dropout, Embedding, Experts},
 };
 
 use crate::{
     Result,
-    axes::{CONTEXT_AXIS, STAGE_AXIS, TENSOR_AXIS, batch_axes},
+    axes::{CONTEXT_AXIS, STAGE_AXIS, TENSOR_AXIS},
+    batch::{Batch, IGNORED, Layout, Splits},
+    weights::{Base, State, Trained},
 };
 
 /// Matches the scope of each of a model's layers.
 const LAYERS: &str = "layers.*";
-/// The target of a position that does not count.
-pub(super) const IGNORED: i64 = -100;
 /// A pipeline's program has a copy of the model's kernels for each micro-batch.
 pub(super) const MOST_MICRO_BATCHES: usize = 256;
 const MOST_TOKENS: usize = 1 << 28;
@@ -27,6 +29,8 @@ pub struct Training {
     pub rows: usize,
     /// The most tokens that are predicted in a row.
     pub length: usize,
+    /// How the rows lie in its tensors.
+    pub layout: Layout,
     /// Into how many parts a batch is cut. They run one after another, and their gradients add up.
     pub micro_batches: usize,
     /// How many separate chunks of the model each stage of a pipeline has.
@@ -37,6 +41,8 @@ pub struct Training {
     pub offload: bool,
     /// The type that the model computes in. The weights that are updated are `f32`.
     pub dtype: DType,
+    /// The type of the frozen weights, if the config has an adapter.
+    pub base_dtype: DType,
     /// The share of the embeddings and of each block's outputs that is dropped.
     pub dropout: f64,
     /// For initial weights and dropout.
@@ -51,20 +57,6 @@ pub struct Training {
     pub is_of_version_1: bool,
 }
 
-/// What changes in training.
-#[derive(Tree)]
-pub(super) struct State<T = Tensor> {
-    pub model: Model<T>,
-    pub optimizer: OptimizerState<Model<T>, T>,
-}
-
-/// Each tensor is `[rows, length]`.
-#[derive(Tree)]
-pub(super) struct Batch<T = Tensor> {
-    pub ids: T,
-    pub targets: T,
-}
-
 /// The numbers that a step reports.
 #[derive(Tree)]
 pub(super) struct Figures<T = Tensor> {
@@ -74,40 +66,37 @@ pub(super) struct Figures<T = Tensor> {
     pub skipped: T,
 }
 
-/// How a batch lies.
-struct Splits {
-    /// Each dimension that is split, with its mesh axis.
-    axes: Vec<(usize, &'static str)>,
-    dispatch: Dispatch,
-}
-
-pub(super) type TrainingStep = Step<(&'static mut State, Batch), Result<Figures>>;
-pub(super) type LossStep = Step<(&'static Model, Batch), Tensor>;
+/// Its last parameter is each expert's share of the choices, where several micro-batches have a balancing loss.
+pub(super) type TrainingStep =
+    Step<(&'static Base, &'static mut State, Batch, Option<Tensor>), Result<Figures>>;
+pub(super) type LossStep = Step<(&'static Base, &'static Trained, Batch), Result<Tensor>>;
+pub(super) type ChoiceStep = Step<(&'static Base, &'static State, Batch), Result<Tensor>>;
 
 impl Training {
-    /// As many as keep a pipeline's bubble below a fifth, as far as each rank of a stage still gets a row of each.
-    pub fn usual_micro_batches(job: &Job, rows: usize) -> usize {
-        let stages = job.axis_size(STAGE_AXIS).filter(|&stages| stages > 1);
-        stages.map_or(1, |stages| (4 * stages).min(rows / sharers(job)).clamp(1, MOST_MICRO_BATCHES))
-    }
-
     /// Finds the mistakes that need no plan.
     pub fn check(&self, job: &Job, config: &Config) -> Result {
-        self.check_sizes(job, &config)?;
+        self.check_step(job, config)?;
         Ok(job.create(|| self.new_state(config)).shapes().map(drop)?)
     }
 
     /// The plan of a step. It needs no data. All ranks call this together.
     pub fn plan(&self, job: &Job, config: &Config) -> Result<Plan> {
-        self.check_sizes(job, &config)?;
-        let state = job.create(|| self.new_state(config));
-        let mut state = match self.memory_limit {
-            Some(_) => state.unplaced()?,
-            None => config.shard(job, state).shapes()?,
-        };
-        let zeros = || Tensor::zeros([self.padded_rows(job), self.length], DType::I64);
-        let batch = job.create(|| Batch { ids: zeros(), targets: zeros() }).shapes()?;
-        Ok(job.slowly(|| self.step(job, &config).plan(&mut state, batch))?.tokens(self.rows * self.length))
+        self.check_step(job, config)?;
+        let base = self.unplanned(job, config, job.create(|| self.blank_base(config)))?;
+        let mut state = self.unplanned(job, config, job.create(|| self.new_state(config)))?;
+        let batch = self.largest_batch(job, config, self.lines(job))?;
+        let shares = self
+            .counts_choices(job, config)
+            .map(|experts| job.create(|| Tensor::zeros([experts], DType::F32)).shapes());
+        let shares = shares.transpose()?;
+        Ok(job
+            .slowly(|| self.step(job, config).plan(&base, &mut state, batch, shares))?
+            .tokens(self.rows * self.length))
+    }
+
+    /// Arrays without data, which lie by the names of the axes, or under a memory limit as a plan will decide.
+    pub(super) fn unplanned<D: Data>(&self, job: &Job, config: &Config, tree: Create<D>) -> Result<D> {
+        Ok(if self.memory_limit.is_some() { tree.unplaced() } else { config.shard(job, tree).shapes() }?)
     }
 
     /// The step to run, and its plan. Under a memory limit that is placed by the names of the axes after all, if it then fits
@@ -125,7 +114,15 @@ impl Training {
         }
     }
 
-    fn check_sizes(&self, job: &Job, config: &Config) -> Result {
+    fn check_step(&self, job: &Job, config: &Config) -> Result {
+        if self.dtype == DType::F16 {
+            return Err("gradients would underflow in f16: train in bf16 or f32".into());
+        }
+        self.check_sizes(job, config)
+    }
+
+    /// Finds the mistakes in the sizes of a batch.
+    pub fn check_sizes(&self, job: &Job, config: &Config) -> Result {
         let &Training { rows, length, micro_batches, .. } = self;
         let problem = match () {
             () if length > config.context => {
@@ -143,45 +140,73 @@ impl Training {
             () if self.interleave != 1 && job.axis_size(STAGE_AXIS).is_none() => {
                 format!("interleaving needs a mesh with the axis `{STAGE_AXIS}`")
             }
-            () if self.dtype == DType::F16 => "gradients would underflow in f16: train in bf16 or f32".into(),
             () => return Ok(()),
         };
         Err(problem.into())
     }
 
-    /// The rows of each micro-batch. The first has the most.
-    pub(super) fn micro_rows(&self) -> impl Iterator<Item = usize> {
-        (0..self.micro_batches).map(|part| (self.rows - part).div_ceil(self.micro_batches))
+    pub(super) fn blank_base(&self, config: &Config) -> Base {
+        config.has_adapter().then(|| Model::blank(&config.base(), self.base_dtype))
     }
 
     pub(super) fn new_state(&self, config: &Config) -> Result<State> {
-        let mut model = Model::new(config, DType::F32);
-        if self.is_of_version_1 {
-            model.visit(|_, table: &mut Embedding| table.padding_id = None);
-            model.visit(|_, experts: &mut Experts| experts.jitter = 0.0);
-        }
+        let model = if config.has_adapter() {
+            Trained::Adapter { lora: config.lora() }
+        } else {
+            let mut model = Model::new(config, DType::F32);
+            if self.is_of_version_1 {
+                model.visit(|_, table: &mut Embedding| table.padding_id = None);
+                model.visit(|_, experts: &mut Experts| experts.jitter = 0.0);
+            }
+            Trained::Whole { model }
+        };
         Ok(State { optimizer: self.optimizer.start(&model)?, model })
     }
 
     pub(super) fn step(&self, job: &Job, config: &Config) -> TrainingStep {
-        let (work, splits, scans) = (self.clone(), self.batch_splits(job, config), self.scans(job));
-        let step = job.step(move |state: &mut State, batch: Batch| work.train(state, batch, &splits, scans));
-        let step = self.spread(job, step.names(["state", "batch"]));
+        let (work, splits) = (self.clone(), self.batch_splits(job, config));
+        let (parts, balancing) =
+            (Parts { lines: self.micro_lines(job), are_scanned: self.scans(job) }, self.balancing(config));
+        let step = job.step(move |base: &Base, state: &mut State, batch: Batch, shares: Option<Tensor>| {
+            let model = |trained: &Trained| trained.model(base, work.dtype);
+            work.train(state, &model, batch, (&splits, &parts), balancing.map(|weight| (weight, shares)))
+        });
+        let step = self.spread(job, config, step.names(["base", "state", "batch", "shares"]));
         let step = if self.recompute { step.recompute(LAYERS) } else { step };
         let step = if self.offload { step.offload() } else { step };
         self.memory_limit.into_iter().fold(step, Step::peak_limit)
     }
 
-    /// The step that adds up the losses of a micro-batch, without dropout.
+    /// The step that adds up the cross-entropy of a micro-batch, without dropout.
     pub(super) fn loss_step(&self, job: &Job, config: &Config) -> LossStep {
         let (dtype, splits) = (self.dtype, self.batch_splits(job, config));
-        let step = job
-            .step(move |model: &Model, batch: Batch| batch.loss(model, dtype, &splits, Dropout::default()));
-        self.spread(job, step.names(["model", "batch"]))
+        let step = job.step(move |base: &Base, model: &Trained, batch: Batch| -> Result<Tensor> {
+            Ok(batch.pass(&model.model(base, dtype)?, &splits, Dropout::default()).losses)
+        });
+        self.spread(job, config, step.names(["base", "model", "batch"]))
     }
 
-    /// `step`, with its layers, its matmuls and its attention split where the mesh has axes for that.
-    fn spread<P: Params, R: Output>(&self, job: &Job, step: Step<P, R>) -> Step<P, R> {
+    /// The step that counts how often a micro-batch of the next training step chooses each expert.
+    pub(super) fn choice_step(&self, job: &Job, config: &Config) -> ChoiceStep {
+        let (work, splits) = (self.clone(), self.batch_splits(job, config));
+        let step = job.step(move |base: &Base, state: &State, batch: Batch| -> Result<Tensor> {
+            let dropout = work.dropout(state.optimizer.steps, &batch);
+            let sums = batch.pass(&state.model.model(base, work.dtype)?, &splits, dropout);
+            Ok(sums.loads.ok_or("the model has no balancing loss")?[0])
+        });
+        self.spread(job, config, step.names(["base", "state", "batch"]))
+    }
+
+    /// `step`, with its layers, its matmuls and its attention split where the mesh has axes for that, and with the sizes of
+    /// its batch free to vary.
+    fn spread<P: Params, R: Output>(&self, job: &Job, config: &Config, mut step: Step<P, R>) -> Step<P, R> {
+        if self.layout == Layout::EndToEnd {
+            let most = self.line_tokens(job, config);
+            for (name, paths) in [("tokens", &<Batch>::BY_TOKEN[..]), ("targets", &<Batch>::BY_TARGET)] {
+                let size = Size::new(name, 1..=most).hint(most);
+                step = paths.iter().fold(step, |step, path| step.vary(&format!("batch.{path}"), 1, &size));
+            }
+        }
         let pipeline =
             job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS).interleave(self.interleave));
         let step = pipeline.into_iter().fold(step, Step::pipeline);
@@ -190,86 +215,62 @@ impl Training {
         if job.axis_size(CONTEXT_AXIS).is_some() { step.context_parallel(CONTEXT_AXIS) } else { step }
     }
 
-    /// Under a memory limit, how the rows are split is left to the planner.
-    fn batch_splits(&self, job: &Job, config: &Config) -> Splits {
-        let by_row = if self.memory_limit.is_some() { Vec::new() } else { batch_axes(job) };
-        let by_token = job.axis_size(CONTEXT_AXIS).map(|_| (1, CONTEXT_AXIS));
-        let axes = Vec::from_iter(by_row.into_iter().map(|axis| (0, axis)).chain(by_token));
-        Splits {
-            dispatch: self.memory_limit.map_or_else(|| config.dispatch(job, &axes), |_| Dispatch::default()),
-            axes,
-        }
-    }
-
-    /// Whether the micro-batches are the trips of a scan, so that just one is compiled. The batch is then padded at its
-    /// end to equal micro-batches, which must not add to the work of the busiest rank.
-    fn scans(&self, job: &Job) -> bool {
-        let (rows, count, sharers) = (self.rows, self.micro_batches, sharers(job));
-        let pads_freely = rows.div_ceil(count).div_ceil(sharers) == (rows / count).div_ceil(sharers);
-        // Offload plans its copies within a trip, and so would not use the time in which a pipeline runs the others.
-        let offloads_between = self.offload && job.axis_size(STAGE_AXIS).is_some_and(|stages| stages > 1);
-        count > 1 && pads_freely && !offloads_between
-    }
-
-    /// The rows of the batch that a step takes.
-    pub(super) fn padded_rows(&self, job: &Job) -> usize {
-        if self.scans(job) { self.rows.next_multiple_of(self.micro_batches) } else { self.rows }
-    }
-
-    fn train(&self, state: &mut State, batch: Batch, splits: &Splits, scans: bool) -> Result<Figures> {
-        let State { model, optimizer } = state;
-        let count = batch.targets.ne(IGNORED).sum(..);
-        let part = |(rows, batch): (Tensor, Batch)| {
-            let dropout = Dropout::new(self.dropout, self.keys(optimizer.steps, rows));
-            let losses = batch.loss(model, self.dtype, splits, dropout);
-            (losses, (losses / count).grad(model))
+    /// `model` makes the model of the weights that are trained. `balancing` has the weight of that loss, and each expert's
+    /// share of the whole batch's choices unless this is its only micro-batch.
+    fn train(
+        &self,
+        state: &mut State,
+        model: &dyn Fn(&Trained) -> Result<Model>,
+        batch: Batch,
+        (splits, parts): (&Splits, &Parts),
+        balancing: Option<(f64, Option<Tensor>)>,
+    ) -> Result<Figures> {
+        let State { model: trained, optimizer } = state;
+        let (count, tokens) = (batch.targets.ne(IGNORED).sum(..), batch.weights().sum(..));
+        let part = |batch: Batch| {
+            let losses = model(trained).map(|model| {
+                let sums = batch.pass(&model, splits, self.dropout(optimizer.steps, &batch));
+                let Some(((weight, shares), [choices, chances])) = balancing.zip(sums.loads) else {
+                    return sums.losses;
+                };
+                let shares = shares.unwrap_or_else(|| choices / tokens);
+                sums.losses + (shares * chances).sum(..) * chances.dim(0) * (weight / tokens * count)
+            });
+            let losses = losses.unwrap_or_else(|error| Tensor::mistake("train", error.to_string()));
+            (losses, (losses / count).grad(trained))
         };
-        let whole = (Tensor::arange(batch.ids.dim(0)), batch);
-        let (losses, gradients) = if scans {
-            let sizes = [self.micro_batches, self.rows.div_ceil(self.micro_batches)].map(Dim::from);
-            let parts = whole.map_tensors(|_, rows| rows.reshape([&sizes, &rows.shape()[1..]].concat()));
-            let nothing = (Tensor::zeros((), DType::F32), model.map_tensors(|_, weight| weight.zeros_like()));
+        let (losses, gradients) = if parts.are_scanned {
+            let sizes = [parts.lines.len(), parts.lines[0]].map(Dim::from);
+            let parts = batch.map_tensors(|_, lines| lines.reshape([&sizes, &lines.shape()[1..]].concat()));
+            let nothing =
+                (Tensor::zeros((), DType::F32), trained.map_tensors(|_, weight| weight.zeros_like()));
             scan(nothing, &parts, |total, own| (add(&total, &part(own)), ())).0
         } else {
             let starts =
-                self.micro_rows().scan(0, |end, count| Some((std::mem::replace(end, *end + count), count)));
-            let parts =
-                starts.map(|(start, count)| part(whole.map_tensors(|_, rows| rows.narrow(0, start, count))));
+                parts.lines.iter().scan(0, |end, &count| Some((std::mem::replace(end, *end + count), count)));
+            let parts = starts
+                .map(|(start, count)| part(batch.map_tensors(|_, lines| lines.narrow(0, start, count))));
             parts.reduce(|total, part| add(&total, &part)).ok_or("there is no micro-batch")?
         };
         let rate = self.schedule.rate(optimizer.steps);
-        let update = optimizer.update(model, &gradients, rate)?;
+        let update = optimizer.update(trained, &gradients, rate)?;
         Ok(Figures { loss: losses / count, grad_norm: update.grad_norm, rate, skipped: update.skipped })
     }
 
-    /// The dropout keys of `rows` of the batch. Odd factors with well-mixed bits keep them far apart.
-    fn keys(&self, steps: Tensor, rows: Tensor) -> Tensor {
+    /// Odd factors with well-mixed bits keep its keys far apart.
+    fn dropout(&self, steps: Tensor, batch: &Batch) -> Dropout {
         let seed = self.seed.wrapping_mul(0xd6e8_feb8_6659_fd93) as i64;
-        steps * 0x2545_f491_4f6c_dd1d_i64 + rows * 0x5851_f42d_4c95_7f2d_i64 + seed
+        let keys = steps * 0x2545_f491_4f6c_dd1d_i64 + batch.serials * 0x5851_f42d_4c95_7f2d_i64 + seed;
+        Dropout::new(self.dropout, keys)
     }
 }
 
-/// How many ranks share the rows of a micro-batch.
-pub(super) fn sharers(job: &Job) -> usize {
-    batch_axes(job).into_iter().filter_map(|axis| job.axis_size(axis)).product()
+/// The micro-batches of a step.
+struct Parts {
+    lines: Vec<usize>,
+    are_scanned: bool,
 }
 
 fn add<P: Tree>(a: &P, b: &P) -> P {
     a.zip_tensors(b, |_, a, b| a + b)
-}
-
-impl Batch {
-    /// The sum of the losses, with the batch laid out as `splits` say.
-    fn loss(&self, model: &Model, dtype: DType, splits: &Splits, dropout: Dropout) -> Tensor {
-        let split =
-            |x: Tensor| splits.axes.iter().fold(x, |x, &(dim, axis)| x.keep_sharded(dim as isize, axis));
-        let model = model.cast(dtype);
-        model
-            .pass(split(self.ids))
-            .dropout(dropout)
-            .dispatch(splits.dispatch.clone())
-            .logits()
-            .cross_entropy(split(self.targets), Some(IGNORED))
-            .sum(..)
-    }
 }

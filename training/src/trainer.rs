@@ -2,13 +2,18 @@
 
 use std::path::Path;
 
-use shardstep::{Array, Checkpoint, DType, Job, Plan, ndarray::Array2};
+use shardstep::{
+    Array, Checkpoint, DType, Job, Plan,
+    ndarray::{Array1, s},
+};
 use shardstep_models::models::{Config, Model, Pretrained};
 
 use crate::{
     Result,
     data::Row,
-    step::{Batch, Figures, IGNORED, LossStep, State, Training, TrainingStep},
+    evaluator::total_loss,
+    step::{ChoiceStep, Figures, LossStep, Training, TrainingStep},
+    weights::{Base, State, Trained},
 };
 
 /// The copies of the model in the state, by the start of their paths.
@@ -27,22 +32,30 @@ fn stored_name(checkpoint: &Checkpoint, path: &str) -> String {
 
 /// Where the weights of a run come from.
 #[derive(Clone, Copy, Debug)]
-pub enum Origin<'a> {
+pub struct Origin<'a> {
+    /// Whether the model's are random numbers, and not those in its files.
+    pub is_random: bool,
+    /// What [`Trainer::checkpoint`] wrote, which has all that is trained and the optimizer's state.
+    pub checkpoint: Option<&'a Path>,
+}
+
+impl Origin<'_> {
+    /// The files of the model.
+    pub const FILES: Self = Origin { is_random: false, checkpoint: None };
     /// Random numbers.
-    Scratch,
-    /// The weights in the folder of a Hugging Face model, or in another run's checkpoint.
-    Pretrained(&'a Path),
-    /// What [`Trainer::checkpoint`] wrote, which has the optimizer's state too.
-    Checkpoint(&'a Path),
+    pub const RANDOM: Self = Origin { is_random: true, checkpoint: None };
 }
 
 /// A model and its optimizer's state on a job's mesh. All ranks call its methods together.
 pub struct Trainer<'a> {
     job: &'a Job,
+    source: Pretrained,
     work: Training,
+    base: Base<Array>,
     state: State<Array>,
     train: TrainingStep,
     loss: LossStep,
+    choices: ChoiceStep,
 }
 
 /// A step that has been started.
@@ -75,76 +88,102 @@ impl Started {
 }
 
 impl<'a> Trainer<'a> {
-    /// Makes each rank's shards where `plan`, which is that of `work`, has them.
-    pub fn new(job: &'a Job, config: &Config, work: Training, plan: &Plan, origin: Origin) -> Result<Self> {
+    /// Makes each rank's shards where `plan`, which is that of `work`, has them. If `source` has an adapter, only that is trained.
+    pub fn new(
+        job: &'a Job,
+        source: &Pretrained,
+        work: Training,
+        plan: &Plan,
+        origin: Origin,
+    ) -> Result<Self> {
+        let (config, frozen) = (&source.config, source.base());
+        let new_base = |new: fn(&Config, DType) -> Model| {
+            job.create(|| new(&frozen.config, work.base_dtype)).follow(plan, "base")
+        };
+        let base = match (config.has_adapter(), origin.is_random) {
+            (false, _) => None,
+            (true, true) => Some(new_base(Model::new).init(work.seed)?),
+            (true, false) => Some(frozen.fill(job, new_base(Model::blank))?),
+        };
         let whole = || job.create(|| work.new_state(config)).follow(plan, "state");
-        let state = match origin {
-            Origin::Scratch => whole().init(work.seed)?,
-            Origin::Checkpoint(folder) => {
+        let with_optimizer = |model| -> Result<State<Array>> {
+            let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
+            Ok(State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? })
+        };
+        let state = match origin.checkpoint {
+            Some(folder) => {
                 let checkpoint = job.slowly(|| Checkpoint::open(folder))?;
                 whole().rename(|path| stored_name(&checkpoint, path)).load(folder)?
             }
-            Origin::Pretrained(folder) => {
-                let model = job.create(|| Model::new(config, DType::F32)).follow(plan, "state.model");
-                let optimizer = job.create(|| work.new_state(config).map(|state| state.optimizer));
-                let model = Pretrained::new(folder, config.clone()).fill(job, model)?;
-                State { model, optimizer: optimizer.follow(plan, "state.optimizer").init(0)? }
+            None if config.has_adapter() => {
+                let lora = job.create(|| config.lora()).follow(plan, "state.model");
+                with_optimizer(Trained::Adapter { lora: source.fill_adapter(lora, work.seed)? })?
+            }
+            None if origin.is_random => whole().init(work.seed)?,
+            None => {
+                let model = job.create(|| Model::blank(config, DType::F32)).follow(plan, "state.model");
+                with_optimizer(Trained::Whole { model: source.fill(job, model)? })?
             }
         };
         Ok(Trainer {
             job,
+            source: source.clone(),
+            base,
             state,
-            train: work.step(job, &config).follow(plan),
-            loss: work.loss_step(job, &config),
+            train: work.step(job, config).follow(plan),
+            loss: work.loss_step(job, config),
+            choices: work.choice_step(job, config),
             work,
         })
     }
 
-    /// The weights as they are now.
-    pub fn model(&self) -> &Model<Array> {
-        &self.state.model
+    /// The weights as they are now, unless only an adapter is trained.
+    pub fn model(&self) -> Option<&Model<Array>> {
+        match &self.state.model {
+            Trained::Whole { model } => Some(model),
+            Trained::Adapter { .. } => None,
+        }
     }
 
     /// Starts a step on a batch, which is the same on all ranks.
     pub fn step(&mut self, rows: &[Row]) -> Result<Started> {
-        let Batch { ids, targets } = self.padded(rows, self.work.padded_rows(self.job));
-        Ok(Started(self.train.run(&mut self.state, Batch { ids: &ids, targets: &targets })?))
-    }
-
-    /// The sum of the losses of any number of rows. Nothing changes.
-    pub fn total_loss(&mut self, rows: &[Row]) -> Result<f64> {
-        let count = self.work.micro_rows().next().unwrap_or(1);
-        let mut sums = Vec::new();
-        for rows in rows.chunks(count) {
-            let Batch { ids, targets } = self.padded(rows, count);
-            sums.push(self.loss.run(&self.state.model, Batch { ids: &ids, targets: &targets })?);
+        let (job, config) = (self.job, &self.source.config);
+        let batch = self.work.batch(config, rows, self.work.lines(job));
+        let mut shares = self.work.counts_choices(job, config).map(Array1::<f32>::zeros);
+        if let Some(shares) = &mut shares {
+            let (tokens, mut start) = (rows.iter().map(Vec::len).sum::<usize>() as f32, 0);
+            for lines in self.work.micro_lines(job) {
+                let part = batch.map(|all| all.slice(s![start..start + lines, ..]).to_owned());
+                let choices = self.choices.run(&self.base, &self.state, part.map(|own| own))?;
+                (*shares, start) =
+                    (&*shares + &Array1::from_iter(choices.gather::<f32>()?) / tokens, start + lines);
+            }
         }
-        Ok(sums.iter().map(Array::item::<f64>).sum::<Result<_, _>>()?)
+        Ok(Started(self.train.run(&self.base, &mut self.state, batch.map(|own| own), shares.as_ref())?))
     }
 
-    /// Writes the weights and the optimizer's state to a new folder.
-    pub fn checkpoint(&self, folder: &Path, note: &str) -> Result {
-        Ok(self.job.checkpoint(folder, &self.state, note)?)
-    }
-
-    /// Writes the weights to `folder` in Hugging Face's format. [`Companions`](crate::Companions) make them a model.
-    pub fn export(&self, original: &Path, folder: &Path) -> Result {
-        Pretrained::new(original, self.model().config().clone()).save(
+    /// The sum of the cross-entropy of any number of rows. Nothing changes.
+    pub fn total_loss(&mut self, rows: &[Row]) -> Result<f64> {
+        total_loss(
             self.job,
-            self.model(),
-            self.model().dtype(),
-            folder,
-            usize::MAX,
+            (&self.work, &self.source.config),
+            &mut self.loss,
+            (&self.base, &self.state.model),
+            rows,
         )
     }
 
-    /// A batch of `count` rows. Padding follows a row's tokens, so it changes nothing about them.
-    fn padded(&self, rows: &[Row], count: usize) -> Batch<Array2<i64>> {
-        let shifted = |by: usize, padding: i64| {
-            Array2::from_shape_fn((count, self.work.length), |(row, at)| {
-                rows.get(row).and_then(|row| row.get(at + by)).map_or(padding, |&id| id.into())
-            })
-        };
-        Batch { ids: shifted(0, 0), targets: shifted(1, IGNORED) }
+    /// Writes what is trained and the optimizer's state to a new folder. An adapter also lies there as peft stores it.
+    pub fn checkpoint(&self, folder: &Path, note: &str) -> Result {
+        self.job.checkpoint(folder, &self.state, note)?;
+        if self.base.is_some() { self.export(folder) } else { Ok(()) }
+    }
+
+    /// Writes what is trained to `folder`, as transformers or peft store it. [`Companions`](crate::Companions) complete it.
+    pub fn export(&self, folder: &Path) -> Result {
+        match &self.state.model {
+            Trained::Whole { model } => self.source.save(self.job, model, model.dtype(), folder, usize::MAX),
+            Trained::Adapter { lora } => self.source.config.save_adapter(self.job, lora, folder),
+        }
     }
 }

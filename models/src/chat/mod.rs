@@ -7,7 +7,7 @@ mod tests;
 
 use std::{collections::BTreeMap, path::Path};
 
-use minijinja::{Environment, context};
+use minijinja::{Environment, context, value::merge_maps};
 use serde_json::Value;
 
 use crate::{
@@ -50,7 +50,19 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[[String; 2]]) -> Result<String> {
         let add_generation_prompt = messages.last().is_none_or(|[role, _]| role != "assistant");
         let messages = Vec::from_iter(messages.iter().map(|[role, content]| context! { role, content }));
-        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+        self.render_with(&messages, add_generation_prompt, &context! {})
+    }
+
+    /// The same for messages with any fields, and with further `variables`, such as `tools`.
+    pub fn render_with(
+        &self,
+        messages: &[minijinja::Value],
+        add_generation_prompt: bool,
+        variables: &minijinja::Value,
+    ) -> Result<String> {
+        let defaults = context! { tools => (), documents => () };
+        let variables =
+            merge_maps([defaults, variables.clone(), context! { messages, add_generation_prompt }]);
         let text = self.environment.get_template(NAME)?.render(variables);
         Ok(text.map_err(|error| format!("the chat template failed: {error}"))?)
     }

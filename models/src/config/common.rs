@@ -50,6 +50,7 @@ impl Config {
             // As in transformers, 0 stands for the default.
             deviation: if deviation > 0.0 { deviation } else { DEFAULT_DEVIATION },
             quantization: Quantization::default(),
+            adapters: Vec::new(),
         })
     }
 

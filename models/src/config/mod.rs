@@ -23,8 +23,8 @@ use self::{
     rope::Rope,
 };
 use crate::{
-    Result, hub,
-    nn::{Activation, Scheme},
+    Result,
+    nn::{Activation, Scheme, lora::AdapterGroup},
     weights::{names, tying},
 };
 
@@ -70,13 +70,13 @@ pub struct Config {
     /// The standard deviation of new, random weights.
     pub(crate) deviation: f64,
     pub(crate) quantization: Quantization,
+    pub(crate) adapters: Vec<AdapterGroup>,
 }
 
 impl Config {
     /// The architecture of the checkpoint in a folder. That is what its `config.json` declares, except that a stored
     /// head which differs from the embedding is not tied to it, and that only weights which are stored so are quantised.
     pub fn read(folder: &Path) -> Result<Self> {
-        hub::refuse_adapter(folder)?;
         let mut config = Config::declared(folder)?;
         config.tied = config.tied && !tying::has_own_head(folder);
         config.quantization.plain = config.quantization.held.and_then(|_| names::plain_matrices(folder));
@@ -86,7 +86,6 @@ impl Config {
     /// What the `config.json` in a folder says, whichever weights lie beside it.
     pub fn declared(folder: &Path) -> Result<Self> {
         let Some(fields) = Fields::read(&folder.join("config.json"))? else {
-            hub::refuse_adapter(folder)?;
             return Err(format!("{} has no config.json", folder.display()).into());
         };
         parse::config(&fields)

@@ -80,7 +80,7 @@ const fn alias(own: &'static str, stored: &'static str, form: Form) -> Alias {
     Alias { own, stored, form }
 }
 
-const ROUTER: &str = "block_sparse_moe.gate";
+pub(crate) const ROUTER: &str = "block_sparse_moe.gate";
 const GATE: &str = "block_sparse_moe.experts.w1";
 const DOWN: &str = "block_sparse_moe.experts.w2";
 const UP: &str = "block_sparse_moe.experts.w3";

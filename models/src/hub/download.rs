@@ -13,8 +13,8 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
-use super::{ADAPTER, Files, Repository, WEIGHT_INDEX, WEIGHTS, refuse_adapter, variable, weight_files};
-use crate::{Result, config::Config, progress};
+use super::{ADAPTER, ADAPTER_WEIGHTS, Files, Repository, WEIGHT_INDEX, WEIGHTS, variable, weight_files};
+use crate::{Result, config::Config, pretrained::Pretrained, progress};
 
 const OPTIONAL_FILES: [&str; 6] = [
     "generation_config.json",
@@ -94,24 +94,34 @@ impl<'a> Downloader<'a> {
             .or_else(|| first(ADAPTER))
             .ok_or_else(|| format!("there is no folder {name:?}, and the hub has no model of that name"))?
             .map_err(|error| format!("there is no folder {name:?}, and {error}"))?;
+        let is_adapter = snapshot.ends_with(ADAPTER);
         snapshot.pop();
-        if self.repository.wanted != Files::OfAnyModel {
+        if self.repository.wanted != Files::OfAnyModel && !is_adapter {
             Config::declared(&snapshot)?;
         }
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if self.repository.wanted == Files::Config {
+        let wanted = if is_adapter { Files::Weights } else { self.repository.wanted };
+        if wanted == Files::Config {
             return Ok(commit);
         }
         for file in OPTIONAL_FILES {
             self.file(&commit, file)?;
         }
-        if self.repository.wanted == Files::Tokenizer {
+        if wanted == Files::Tokenizer {
             return Ok(commit);
         }
-        self.file(&commit, ADAPTER)?;
-        refuse_adapter(&snapshot)?;
-        if self.file(&commit, WEIGHTS)?.is_none() {
-            self.file(&commit, WEIGHT_INDEX)?;
+        let has_adapter = self.file(&commit, ADAPTER)?.is_some();
+        if has_adapter {
+            Pretrained::check_adapter(&snapshot)?;
+        }
+        let has_weights =
+            self.file(&commit, WEIGHTS)?.is_some() || self.file(&commit, WEIGHT_INDEX)?.is_some();
+        if has_adapter {
+            let missing = || format!("{name} on the hub has no {ADAPTER_WEIGHTS}");
+            self.file(&commit, ADAPTER_WEIGHTS)?.ok_or_else(missing)?;
+            if !has_weights {
+                return Ok(commit);
+            }
         }
         for file in weight_files(&snapshot)? {
             self.file(&commit, &file)?.ok_or_else(|| format!("{name} on the hub lacks its file {file}"))?;

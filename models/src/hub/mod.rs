@@ -11,12 +11,13 @@ use std::{
 
 use shardstep::Job;
 
-use crate::{Result, config::Fields};
+use crate::{Result, config::Fields, pretrained::Pretrained};
 
 /// The file of a model's weights, unless they are in several.
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
-const ADAPTER: &str = "adapter_config.json";
+pub(crate) const ADAPTER: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Which of a model's files are needed. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,19 +86,6 @@ pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     })
 }
 
-/// Transformers applies a peft adapter that it finds in a model's folder, so the weights alone are another model.
-pub(crate) fn refuse_adapter(folder: &Path) -> Result {
-    if !folder.join(ADAPTER).exists() {
-        return Ok(());
-    }
-    Err(format!(
-        "{} holds a peft adapter ({ADAPTER}), which is not supported; merge it into its base model with peft's \
-         merge_and_unload, and save that in a new folder",
-        folder.display()
-    )
-    .into())
-}
-
 fn is_plain_name(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
@@ -144,6 +132,9 @@ impl Repository {
         let commit = commit.map(str::to_owned).or_else(|| self.latest())?;
         let snapshot = self.snapshot(&commit);
         let has = |file: &str| snapshot.join(file).exists();
+        if has(ADAPTER) && !(has(ADAPTER_WEIGHTS) && has("config.json") && weight_files(&snapshot).is_ok()) {
+            return has(ADAPTER_WEIGHTS).then_some(commit);
+        }
         let is_enough = match self.wanted {
             Files::Config => true,
             Files::Tokenizer => {
@@ -169,7 +160,7 @@ impl Repository {
         if let Some(commit) = self.cached(commit) {
             return Ok(commit);
         }
-        self.latest().map_or(Ok(()), |latest| refuse_adapter(&self.snapshot(&latest)))?;
+        self.latest().map_or(Ok(()), |latest| Pretrained::check_adapter(&self.snapshot(&latest)))?;
         let reason = offline
             .map_or("this build lacks the `hub` feature".to_owned(), |(name, _)| format!("{name} is set"));
         let (name, cache) = (&self.name, self.cache.display());

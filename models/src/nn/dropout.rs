@@ -16,8 +16,8 @@ impl Default for Dropout {
 }
 
 impl Dropout {
-    /// For training. A row's random numbers follow from its integer in `keys [batch]`. Each use adds 1 to those, so they
-    /// should lie far apart, and differ from step to step.
+    /// For training. A row's random numbers follow from its integer in `keys [batch]`, or a token's from `keys [batch, t]`.
+    /// Each use adds 1 to those, so they should lie far apart, and differ from step to step.
     pub fn new(rate: f64, keys: Tensor) -> Self {
         Dropout { active: Some((rate, keys)) }
     }
@@ -39,6 +39,6 @@ impl Dropout {
     fn next_keys(&mut self, x: Tensor, noise: f64) -> Option<Tensor> {
         let (_, keys) = self.active.as_mut().filter(|_| noise != 0.0)?;
         *keys += 1;
-        Some((1..x.shape().len()).fold(*keys, |keys, _| keys.unsqueeze(-1)))
+        Some((keys.shape().len()..x.shape().len()).fold(*keys, |keys, _| keys.unsqueeze(-1)))
     }
 }

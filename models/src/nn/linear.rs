@@ -35,11 +35,11 @@ pub struct Linear<T = Tensor> {
 pub(super) struct Adapter<T = Tensor> {
     /// `[rank, inputs..]`.
     #[tree(name = "lora_A.weight")]
-    a: T,
+    pub a: T,
     /// `[outputs.., rank]`.
     #[tree(name = "lora_B.weight")]
-    b: T,
-    scale: f64,
+    pub b: T,
+    pub scale: f64,
 }
 
 impl Linear {
@@ -127,6 +127,11 @@ impl Linear {
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         let ([inputs, outputs, weight], dtype) = (self.letters(), computed_in(x));
+        // This comes first, so that the large matmul adds it to its own result, which hides a pass over that.
+        let change = self.adapter.as_ref().map(|&Adapter { a, b, scale }| {
+            let low = einsum(&format!("...{inputs},r{inputs}->...r"), [x, a.cast(dtype)]) * scale;
+            einsum(&format!("...r,{outputs}r->...{outputs}"), [low, b.cast(dtype)])
+        });
         let mut y = match &self.quantized {
             Some(quantized) => {
                 let matrix = quantized.widen(self.weight, dtype);
@@ -141,22 +146,17 @@ impl Linear {
         if let Some(bias) = self.bias {
             y += bias.cast(dtype);
         }
-        if let Some(Adapter { a, b, scale }) = self.adapter {
-            let low = einsum(&format!("...{inputs},r{inputs}->...r"), [x, a.cast(dtype)]) * scale;
-            y += einsum(&format!("...r,{outputs}r->...{outputs}"), [low, b.cast(dtype)]);
-        }
-        y
+        change.map_or(y, |change| y + change)
     }
 
-    /// One that changes nothing yet.
-    pub(super) fn new_adapter(&self, rank: usize, scale: f64) -> Adapter {
+    /// The two matrices of an adapter that changes nothing yet.
+    pub(super) fn new_adapter(&self, rank: usize) -> [Tensor; 2] {
         let [inputs, outputs] = self.sides();
         let (fan_in, rank) = (inputs.iter().filter_map(|size| size.known()).product(), [Dim::from(rank)]);
-        Adapter {
-            a: initial([&rank, &inputs[..]].concat(), fan_in),
-            b: Tensor::zeros([&outputs[..], &rank].concat(), DType::F32),
-            scale,
-        }
+        [
+            initial([&rank, &inputs[..]].concat(), fan_in),
+            Tensor::zeros([&outputs[..], &rank].concat(), DType::F32),
+        ]
     }
 
     /// Moves its adapter into its weight, which is then not quantised.

@@ -14,7 +14,7 @@ mod embedding;
 mod experts;
 mod latent;
 mod linear;
-mod lora;
+pub(crate) mod lora;
 mod mlp;
 mod norms;
 mod quantized;

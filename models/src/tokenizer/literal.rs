@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
+use tokenizers::{Encoding, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
 use super::Tokenizer;
 use crate::Result;
@@ -16,6 +16,9 @@ pub(crate) struct Controls<'a> {
     tokenizer: &'a Tokenizer,
     spellings: BTreeMap<u32, &'a str>,
 }
+
+/// For each character that is hidden, the one that stands in for it.
+pub(super) type StandIns = BTreeMap<char, char>;
 
 impl<'a> Controls<'a> {
     /// The special tokens, and the other added tokens that `template` uses as markup, such as `<think>`.
@@ -40,7 +43,17 @@ impl<'a> Controls<'a> {
         texts: &[&str],
         render: impl FnOnce(&[String]) -> Result<String>,
     ) -> Result<Vec<u32>> {
-        let starts = Vec::from_iter(texts.iter().map(|text| self.starts(text)));
+        let (texts, stand_ins) = Controls::hide(&Vec::from_iter(texts.iter().map(|&text| (text, self))))?;
+        Ok(self.tokens(&render(&texts)?, &stand_ins)?.get_ids().to_vec())
+    }
+
+    /// Each text, with the spellings of the tokens beside it hidden.
+    pub(super) fn hide(texts: &[(&str, &Controls)]) -> Result<(Vec<String>, StandIns)> {
+        let (texts, starts): (Vec<_>, Vec<_>) =
+            texts.iter().map(|&(text, own)| (text, own.starts(text))).unzip();
+        if starts.iter().all(BTreeSet::is_empty) {
+            return Ok((texts.into_iter().map(str::to_owned).collect(), StandIns::new()));
+        }
         let firsts = texts
             .iter()
             .zip(&starts)
@@ -57,24 +70,32 @@ impl<'a> Controls<'a> {
                 .map(|(at, own)| if starts.contains(&at) { stand_ins[&own] } else { own })
                 .collect()
         };
-        let reveal = |found| stand_ins.iter().find(|pair| *pair.1 == found).map_or(found, |pair| *pair.0);
-        let rendered = render(&Vec::from_iter(texts.iter().zip(&starts).map(hide)))?;
-        if hidden.is_empty() {
-            return self.tokenizer.encode_verbatim(&rendered);
-        }
+        Ok((Vec::from_iter(texts.iter().zip(&starts).map(hide)), stand_ins))
+    }
 
-        let mut text = self.split(&rendered);
-        text.normalize(|part| {
-            part.map(reveal);
-            Ok(())
-        })?;
+    /// The tokens of a text that was `rendered` from hidden ones, with the bytes of it that each covers.
+    pub(super) fn tokens(&self, rendered: &str, stand_ins: &StandIns) -> Result<Encoding> {
+        let reveal = |found| stand_ins.iter().find(|pair| *pair.1 == found).map_or(found, |pair| *pair.0);
+        let (mut text, model) = (self.split(rendered), self.tokenizer.inner.get_model());
+        if !stand_ins.is_empty() {
+            text.normalize(|part| {
+                part.map(reveal);
+                Ok(())
+            })?;
+        }
         self.tokenizer
             .inner
             .get_pre_tokenizer()
             .iter()
             .try_for_each(|cutter| cutter.pre_tokenize(&mut text))?;
-        text.tokenize(|word| self.plain_tokens(word.get()))?;
-        Ok(text.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+        text.tokenize(|word| {
+            if stand_ins.is_empty() { model.tokenize(word.get()) } else { self.plain_tokens(word.get()) }
+        })?;
+        text.into_encoding(None, 0, OffsetType::Byte)
+    }
+
+    pub(super) fn has(&self, id: u32) -> bool {
+        self.spellings.contains_key(&id)
     }
 
     /// `text`, normalized and cut at the added tokens.
@@ -106,7 +127,12 @@ impl<'a> Controls<'a> {
             let source = word.get(token.offsets.0..token.offsets.1).unwrap_or_default();
             if self.spellings.get(&token.id) == Some(&source) {
                 for character in source.split_inclusive(|_| true) {
-                    tokens.extend(model.tokenize(character)?);
+                    tokens.extend(
+                        model
+                            .tokenize(character)?
+                            .into_iter()
+                            .map(|own| Token { offsets: token.offsets, ..own }),
+                    );
                 }
             } else {
                 tokens.push(token);

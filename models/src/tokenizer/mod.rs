@@ -1,6 +1,7 @@
 //! Text to token ids, and ids back to text as they arrive.
 
 mod document;
+mod examples;
 mod literal;
 mod settings;
 mod stream;
@@ -15,6 +16,7 @@ use std::{
 };
 
 pub use document::Document;
+pub use examples::Examples;
 use literal::Controls;
 use settings::Settings;
 pub use stream::TextStream;
@@ -76,12 +78,19 @@ impl Tokenizer {
     /// Unless the assistant has the last word, the start of its answer follows. A special token's spelling within a message
     /// stays text. All conversations get the date of the first.
     pub fn chat(&self, messages: &[(&str, &str)]) -> Result<Vec<u32>> {
-        let template = self
-            .chat
-            .get_or_init(|| ChatTemplate::read(&self.folder, &self.named).map_err(|e| e.to_string()));
-        let template = template.as_ref().map_err(String::clone)?;
+        let template = self.template()?;
         let texts = Vec::from_iter(messages.iter().flat_map(|&(role, text)| [role, text]));
         Controls::new(self, &template.source).encode(&texts, |texts| template.render(texts.as_chunks().0))
+    }
+
+    fn template(&self) -> Result<&ChatTemplate> {
+        let read = || ChatTemplate::read(&self.folder, &self.named).map_err(|error| error.to_string());
+        Ok(self.chat.get_or_init(read).as_ref().map_err(String::clone)?)
+    }
+
+    /// An encoder for prompts and conversations with the answers to train on.
+    pub fn examples(&self) -> Result<Examples<'_>> {
+        Examples::new(self)
     }
 
     /// The text of `ids`, without special tokens.
@@ -117,7 +126,7 @@ impl Tokenizer {
     }
 
     /// The ids that end a text: that of `eos_token`, and then those at which generation stops.
-    fn end_ids(&self) -> Result<&[u32]> {
+    pub(crate) fn end_ids(&self) -> Result<&[u32]> {
         let read = || {
             let own = self.named.get("eos_token").and_then(|token| self.inner.token_to_id(token));
             let ids = own.into_iter().chain(end_ids(&self.folder).map_err(|error| error.to_string())?);

@@ -36,7 +36,7 @@ impl Stored {
         root: Root,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Vec<Stored>> {
-        let model = job.create(|| Model::blank(&config.clone().dequantized(), DType::F32)).shapes()?;
+        let model = job.create(|| Model::blank(&config.as_exported(), DType::F32)).shapes()?;
         let (mut all, mut places) = (Vec::<(Stored, Vec<usize>)>::new(), BTreeMap::new());
         for (path, array) in model.named_arrays() {
             let mut candidates = root.candidates(config, &path);

@@ -172,7 +172,7 @@ impl Generate {
     fn share_prompts(&self, job: &Job, source: &Pretrained) -> Result<(Vec<Vec<u32>>, Option<Tokenizer>)> {
         let mut tokenizer = None;
         let prompts = from_first_rank(job, || {
-            tokenizer = Tokenizer::read(&source.folder)?;
+            tokenizer = Tokenizer::read(&source.tokenizer_folder)?;
             Encoder { config: &source.config, tokenizer: tokenizer.as_ref(), chat: self.chat }
                 .encode(&self.prompts)
         })?;

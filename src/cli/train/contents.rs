@@ -9,13 +9,19 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardstep::models::{Pretrained, Result};
-use shardstep_training::{CONFIG, WEIGHTS};
+use shardstep_training::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Dataset, WEIGHTS};
 
-use super::{curve, log};
+use super::{curve, events, log};
 use crate::cli::model;
 
 pub const METRICS: &str = "metrics.jsonl";
 pub const CURVE: &str = "loss.svg";
+pub const EVENTS: &str = "events.out.tfevents.shardstep";
+pub const TOKENS: [&str; 2] = ["data.tokens", "validation.tokens"];
+/// What a run may have written before it has a checkpoint.
+pub const BYPRODUCTS: [&str; 5] = [METRICS, CURVE, EVENTS, TOKENS[0], TOKENS[1]];
+/// The config and the weights of a model, and those of an adapter.
+const EXPORTS: [[&str; 2]; 2] = [[CONFIG, WEIGHTS], [ADAPTER_CONFIG, ADAPTER_WEIGHTS]];
 /// Is there while the exported model is of an earlier step than the latest checkpoint.
 pub const OUTDATED: &str = "model.outdated";
 pub const OUTDATED_TEXT: &str = "model.safetensors is from an earlier step than the latest checkpoint.\n";
@@ -67,7 +73,11 @@ pub fn step_of(name: &str) -> Option<u64> {
 }
 
 fn file_names() -> impl Iterator<Item = &'static str> {
-    Pretrained::FILES.iter().copied().chain([METRICS, CURVE, OUTDATED])
+    Pretrained::FILES.iter().copied().chain(Pretrained::ADAPTER_FILES).chain(BYPRODUCTS).chain([OUTDATED])
+}
+
+pub fn is_weights(name: &str) -> bool {
+    EXPORTS.iter().any(|files| files[1] == name)
 }
 
 pub fn is_output(name: &str) -> bool {
@@ -88,6 +98,11 @@ fn checkpoints(folder: &Path, names: &[String]) -> Vec<Saved> {
     let mut all: Vec<_> = names.iter().filter_map(saved).collect();
     all.sort_by_key(|saved| saved.step);
     all
+}
+
+/// The latest checkpoint of the run in `folder`, if it is one.
+pub fn latest(folder: &Path) -> Option<PathBuf> {
+    Some(checkpoint(folder, checkpoints(folder, &names(folder).ok()?).last()?.step))
 }
 
 /// The files that a run in `folder` has or will have, as far as their names are known.
@@ -112,14 +127,15 @@ pub fn saved_as(checkpoint: &Path) -> Option<Occasion> {
 pub fn stranger_in(checkpoint: &Path) -> Result<Option<PathBuf>> {
     let is_ours = |name: &str| {
         let rank = name.strip_prefix("rank-").and_then(|name| name.strip_suffix(".safetensors"));
-        let is_companion = name != WEIGHTS && Pretrained::FILES.iter().copied().any(|known| known == name);
+        let is_companion = name != WEIGHTS
+            && Pretrained::FILES.iter().chain(&Pretrained::ADAPTER_FILES).any(|known| *known == name);
         name == MANIFEST || is_companion || rank.is_some_and(|rank| rank.parse::<usize>().is_ok())
     };
     Ok(names(checkpoint)?.into_iter().find(|name| !is_ours(name)).map(|name| checkpoint.join(name)))
 }
 
 pub fn has_export(folder: &Path) -> bool {
-    is_our_safetensors(&folder.join(WEIGHTS))
+    EXPORTS.iter().any(|[_, weights]| is_our_safetensors(&folder.join(weights)))
 }
 
 /// The step of the latest checkpoint in `folder`, unless there is a model beside it that is as new.
@@ -130,7 +146,7 @@ pub fn unexported_step(folder: &Path) -> Option<u64> {
         .any(|path| path.extension().is_some_and(|extension| extension == "safetensors") && path.exists());
     // The runs whose checkpoints have no config left no mark beside an outdated model.
     let latest = checkpoint(folder, step);
-    let is_later = !latest.join(CONFIG).exists()
+    let is_later = !EXPORTS.iter().any(|[config, _]| latest.join(config).exists())
         && has_export(folder)
         && modified(&latest.join(MANIFEST)) > modified(&folder.join(WEIGHTS));
     (!has_model || folder.join(OUTDATED).exists() || is_later).then_some(step)
@@ -144,15 +160,19 @@ impl Contents {
             BufReader::new(file).split(b'\n').all(|line| line.is_ok_and(|line| log::is_metrics(&line)))
         });
         // `Job::save` writes the same metadata for any program.
-        let has_model = has_export(folder) && (has_metrics || !checkpoints.is_empty());
+        let is_export =
+            |name: &str| is_our_safetensors(&folder.join(name)) && (has_metrics || !checkpoints.is_empty());
         let is_companion = |name: &str| {
             let Some(bytes) = read(&folder.join(name)) else { return false };
             let has_copy = |saved: &Saved| {
                 read(&checkpoint(folder, saved.step).join(name)).is_some_and(|copy| copy == bytes)
             };
             // An export writes the config first and the weights last.
-            let times = [CONFIG, name, WEIGHTS].map(|name| modified(&folder.join(name)));
-            checkpoints.iter().rev().any(has_copy) || (has_model && times[0].is_some() && times.is_sorted())
+            let is_within = |[config, weights]: &[&str; 2]| {
+                let times = [config, name, weights].map(|name| modified(&folder.join(name)));
+                is_export(weights) && times[0].is_some() && times.is_sorted()
+            };
+            checkpoints.iter().rev().any(has_copy) || EXPORTS.iter().any(is_within)
         };
         let begins_as = |name: &str, text: &str| {
             head(&folder.join(name)).is_some_and(|head| head.iter().zip(text.bytes()).all(|(&a, b)| a == b))
@@ -162,7 +182,12 @@ impl Contents {
             (METRICS, _) => has_metrics,
             (CURVE, _) => begins_as(name, &curve::opening()),
             (OUTDATED, _) => begins_as(name, OUTDATED_TEXT),
-            (WEIGHTS, _) => has_model,
+            (EVENTS, _) => head(&folder.join(name)).is_some_and(|head| {
+                head.iter().all(|&byte| byte == 0)
+                    || String::from_utf8_lossy(&head).contains(events::FILE_VERSION)
+            }),
+            (name, _) if TOKENS.contains(&name) => begins_as(name, Dataset::OPENING),
+            (name, _) if is_weights(name) => is_export(name),
             _ => is_companion(name),
         };
         let (own, foreign) = names.into_iter().filter(|name| is_output(name)).partition(is_own);

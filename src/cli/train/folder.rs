@@ -13,12 +13,12 @@ use std::{
 };
 
 use shardstep::models::Result;
-use shardstep_training::{Companions, WEIGHTS};
+use shardstep_training::{ADAPTER_CONFIG, Companions};
 use tempfile::TempDir;
 
 use super::{
     Output,
-    contents::{self, CURVE, Contents, METRICS, OUTDATED, OUTDATED_TEXT, Saved, checkpoint_name},
+    contents::{self, BYPRODUCTS, Contents, METRICS, OUTDATED, OUTDATED_TEXT, Saved, checkpoint_name},
     saving,
 };
 use crate::cli::overwriting::{Identity, Named};
@@ -64,7 +64,7 @@ impl Folder {
         let Contents { checkpoints, own, foreign } = Contents::of(&path)?;
         spare(inputs, &path, &own)?;
 
-        let is_log = |name: &&String| [METRICS, CURVE].contains(&name.as_str());
+        let is_log = |name: &&String| BYPRODUCTS.contains(&name.as_str());
         let problem = if flags.overwrite {
             let mut strangers = checkpoints.iter().filter_map(|saved| {
                 contents::stranger_in(&contents::checkpoint(&path, saved.step)).transpose()
@@ -118,7 +118,11 @@ impl Folder {
             let is_in_the_way = match (contents::step_of(&name), companions.get(&name)) {
                 (Some(step), _) => steps.contains(&step),
                 (_, Some(bytes)) => contents::read(&path).as_deref() != Some(bytes),
-                _ if [WEIGHTS, METRICS, CURVE, OUTDATED].contains(&name.as_str()) => true,
+                // Another's weights or adapter would also be taken for the run's.
+                _ if contents::is_weights(&name) || [ADAPTER_CONFIG, OUTDATED].contains(&name.as_str()) => {
+                    true
+                }
+                _ if BYPRODUCTS.contains(&name.as_str()) => true,
                 _ => {
                     strangers.push(path);
                     continue;
@@ -156,14 +160,19 @@ impl Folder {
 
     /// Writes a small file, which appears whole.
     pub fn write(&mut self, name: &str, text: &str) -> Result {
-        fs::write(self.drafts()?.join(name), text).map_err(|error| self.unwritable(name, error))?;
+        self.write_with(name, |path| fs::write(path, text))
+    }
+
+    /// Has `write` make a file, which appears whole.
+    pub fn write_with(&mut self, name: &str, write: impl FnOnce(&Path) -> io::Result<()>) -> Result {
+        write(&self.drafts()?.join(name)).map_err(|error| self.unwritable(name, error))?;
         self.publish(name)
     }
 
     /// Adds a checkpoint that lies whole among the drafts.
     pub fn add_checkpoint(&mut self, saved: Saved) -> Result {
         if !self.has_earlier_run() {
-            if self.path.join(WEIGHTS).exists() && !self.path.join(OUTDATED).exists() {
+            if contents::has_export(&self.path) && !self.path.join(OUTDATED).exists() {
                 self.write(OUTDATED, OUTDATED_TEXT)?;
                 self.is_mark_unproven = true;
             }
@@ -175,7 +184,7 @@ impl Folder {
 
     /// Adds the model that lies among the drafts, with its weights last.
     pub fn add_model(&mut self, companions: &Companions) -> Result {
-        companions.names().chain([WEIGHTS]).try_for_each(|name| self.publish(name))?;
+        companions.names().chain([companions.weights()]).try_for_each(|name| self.publish(name))?;
         self.remove(OUTDATED)
     }
 
@@ -184,7 +193,7 @@ impl Folder {
         if self.has_earlier_run() {
             // The checkpoints and the metrics go last, as they tell whose the rest is if this is cut short.
             let mut names = mem::take(&mut self.earlier);
-            names.sort_by_key(|name| (name == METRICS, contents::step_of(name), name == WEIGHTS));
+            names.sort_by_key(|name| (name == METRICS, contents::step_of(name), contents::is_weights(name)));
             names.iter().try_for_each(|name| self.remove(name))?;
             self.unproven.clone().iter().try_for_each(|saved| self.publish(&checkpoint_name(saved.step)))?;
         }

@@ -3,19 +3,20 @@
 use std::{ops::Range, path::PathBuf, time::Instant};
 
 use shardstep::models::{Error, Result};
-use shardstep_training::{Companions, Dataset, Order, Progress, Row};
+use shardstep_training::{Companions, Order, Progress, Row, WEIGHTS};
 
 use super::{
     contents::{self, CURVE, Saved},
     folder::Folder,
     health::Health,
     log::{Log, Record},
+    material::Tokens,
     saving::Timer,
 };
 
 pub struct Keeper {
-    pub data: Dataset,
-    pub validation: Option<Dataset>,
+    pub data: Tokens,
+    pub validation: Option<Tokens>,
     pub order: Order,
     /// `None` with `--no-save`.
     pub folder: Option<Folder>,
@@ -39,11 +40,13 @@ pub struct Outcome {
 
 impl Keeper {
     pub fn rows(&self, positions: Range<u64>) -> Result<Vec<Row>> {
-        positions.map(|position| self.data.row(self.order, position)).collect()
+        positions.map(|position| self.data.rows.row(self.order, position)).collect()
     }
 
     pub fn validation_rows(&self, positions: Range<u64>) -> Result<Vec<Row>> {
-        positions.filter_map(|position| Some(self.validation.as_ref()?.row(Order::File, position))).collect()
+        positions
+            .filter_map(|position| Some(self.validation.as_ref()?.rows.row(Order::File, position)))
+            .collect()
     }
 
     /// Judges a step and reports it. A good one proves the weights that it began with.
@@ -75,7 +78,16 @@ impl Keeper {
     fn approve(&mut self) -> Result {
         let Some(folder) = &mut self.folder else { return Ok(()) };
         folder.approve()?;
-        self.log.write_to(folder.path())
+        self.log.write_to(folder.path())?;
+        if folder.steps().is_empty() { Ok(()) } else { self.keep_tokens() }
+    }
+
+    /// For when the run is resumed. A run that this one replaces must have gone.
+    fn keep_tokens(&mut self) -> Result {
+        let Some(folder) = self.folder.as_mut().filter(|folder| !folder.has_earlier_run()) else {
+            return Ok(());
+        };
+        [&mut self.data].into_iter().chain(&mut self.validation).try_for_each(|tokens| tokens.keep(folder))
     }
 
     /// Takes back what was saved of bad weights, and words the error.
@@ -112,6 +124,7 @@ impl Keeper {
         self.folder()?.add_checkpoint(saved)?;
         curve.map_or(Ok(()), |curve| self.folder()?.write(CURVE, &curve))?;
         self.timer.saved(saved.occasion, start);
+        self.keep_tokens()?;
         self.log.restart_clock();
         Ok(())
     }
@@ -125,7 +138,8 @@ impl Keeper {
         // Files may have come since the start.
         folder.require_room(0..0, companions)?;
         folder.add_model(companions)?;
-        log.console.note(format!("the model is in {}", folder.path().display()));
+        let what = if companions.weights() == WEIGHTS { "model" } else { "adapter" };
+        log.console.note(format!("the {what} is in {}", folder.path().display()));
         Ok(())
     }
 }

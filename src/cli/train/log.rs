@@ -14,8 +14,9 @@ use shardstep::models::Result;
 
 use super::{
     console::Console,
-    contents::METRICS,
+    contents::{EVENTS, METRICS},
     curve::{self, Point},
+    events,
 };
 
 /// Without `--json`, a line is printed once in this many steps.
@@ -60,33 +61,45 @@ pub struct Log {
     steps: Range<u64>,
     pub console: Console,
     lap: Instant,
-    file: Option<(PathBuf, File)>,
-    /// The lines that wait for the file.
-    unwritten: String,
+    /// The metrics and the events, once they are open, and the bytes that wait for each.
+    files: Vec<(PathBuf, File)>,
+    unwritten: [Vec<u8>; 2],
     points: Vec<Point>,
 }
 
 impl Log {
     pub fn new(json: bool, steps: Range<u64>) -> Result<Self> {
         let (console, lap) = (Console::new(steps.clone())?, Instant::now());
-        Ok(Log { json, steps, console, lap, file: None, unwritten: String::new(), points: Vec::new() })
+        Ok(Log {
+            json,
+            steps,
+            console,
+            lap,
+            files: Vec::new(),
+            unwritten: Default::default(),
+            points: Vec::new(),
+        })
     }
 
     /// Begins to write the metrics in `folder`, if that has not begun. Its lines of steps that are done again go.
     pub fn write_to(&mut self, folder: &Path) -> Result {
-        if self.file.is_none() {
+        if self.files.is_empty() {
             let path = folder.join(METRICS);
             let (file, points) = reopen(&path, self.steps.start).map_err(|error| unwritable(&path, error))?;
             self.points.splice(..0, points);
-            self.file = Some((path, file));
+            let other = folder.join(EVENTS);
+            let events =
+                events::reopen(&other, self.steps.start).map_err(|error| unwritable(&other, error))?;
+            self.files = vec![(path, file), (other, events)];
         }
         self.flush()
     }
 
     fn flush(&mut self) -> Result {
-        let Some((path, file)) = &mut self.file else { return Ok(()) };
-        let lines = std::mem::take(&mut self.unwritten);
-        Ok(file.write_all(lines.as_bytes()).map_err(|error| unwritable(path, error))?)
+        for ((path, file), bytes) in self.files.iter_mut().zip(&mut self.unwritten) {
+            file.write_all(&std::mem::take(bytes)).map_err(|error| unwritable(path, error))?;
+        }
+        Ok(())
     }
 
     /// The tokens per second of a step that has just ended.
@@ -102,8 +115,9 @@ impl Log {
     /// Adds a step to the metrics.
     pub fn record(&mut self, record: &Record, tokens_per_second: f64, peak_bytes: usize) -> Result {
         let &Record { step, loss, validation_loss, .. } = record;
-        self.unwritten +=
-            &(serde_json::to_string(&Metrics { record, tokens_per_second, peak_bytes })? + "\n");
+        let line = serde_json::to_string(&Metrics { record, tokens_per_second, peak_bytes })? + "\n";
+        self.unwritten[0].extend(line.bytes());
+        self.unwritten[1].extend(events::of_step(record, tokens_per_second));
         self.points.push(Point { step, loss: Some(loss.into()), validation_loss });
         self.flush()
     }
@@ -130,7 +144,7 @@ impl Log {
 
     /// Makes the metrics so far outlast a crash, and gives their picture. `None` while they wait for the file.
     pub fn save(&self) -> Result<Option<String>> {
-        let Some((path, file)) = &self.file else { return Ok(None) };
+        let Some((path, file)) = self.files.first() else { return Ok(None) };
         file.sync_all().map_err(|error| unwritable(path, error))?;
         Ok(Some(curve::draw(&self.points)))
     }

@@ -3,10 +3,13 @@
 mod console;
 pub mod contents;
 mod curve;
+mod events;
 mod folder;
 mod health;
 mod keeper;
 mod log;
+mod material;
+mod original;
 mod position;
 mod recipe;
 mod run;
@@ -25,13 +28,14 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use shardstep::models::Result;
 use shardstep_training::Order;
 
-pub use self::recipe::Recipe;
+pub use self::{original::Original, recipe::Recipe};
 use self::{position::Position, recipe::Shape, stopping::Signals};
-use super::arguments::{Common, Inspection, Ranks, Running};
+use super::{
+    arguments::{Common, Inspection, Ranks, Running},
+    data::Rows,
+};
 
 pub const DEFAULT_MESH: &str = "fsdp=*";
-pub const DEFAULT_BATCH: usize = 8;
-pub const DEFAULT_LENGTH: usize = 1024;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -48,6 +52,11 @@ pub struct Train {
     /// How many steps the run has, counted from its start [default: one pass over the data]
     #[arg(long, value_name = "N")]
     steps: Option<NonZeroU64>,
+    /// How many passes over the data it has instead, such as 3 or 0.5
+    #[arg(long, value_name = "X", conflicts_with = "steps", value_parser = positive)]
+    epochs: Option<f64>,
+    #[command(flatten)]
+    rows: Rows,
     #[command(flatten)]
     data: Data,
     #[command(flatten)]
@@ -61,23 +70,14 @@ pub struct Train {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Data")]
 struct Data {
-    /// Text, or JSON Lines of {"text": ...} or {"input_ids": [...]}
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
-    /// The rows in a step, over all ranks
-    #[arg(long, value_name = "N", default_value_t = NonZeroUsize::new(DEFAULT_BATCH).unwrap())]
-    batch: NonZeroUsize,
-    /// The most tokens to predict in a row [default: 1024, or the model's context]
-    #[arg(long, value_name = "N")]
-    seq_len: Option<NonZeroUsize>,
     /// Take the rows in a new random order in each pass, as is the default
     #[arg(long, default_value = "true")]
     shuffle: bool,
     /// Take the rows in the file's order
     #[arg(long, overrides_with = "shuffle")]
     no_shuffle: bool,
-    /// A second file, whose loss is reported
-    #[arg(long, value_name = "FILE")]
+    /// Further data, whose loss is reported
+    #[arg(long, value_name = "FILE|DIR")]
     validation: Option<PathBuf>,
     /// Report that loss at every Nth step, and at the last
     #[arg(long, value_name = "N", default_value = "100", requires = "validation")]
@@ -137,6 +137,7 @@ impl Train {
         if flags.recipe.schedule == Shape::Constant {
             flags.recipe.min_lr = self.recipe.min_lr;
         }
+        flags.epochs = flags.epochs.filter(|_| flags.steps.is_none());
         Ok(flags)
     }
 
@@ -151,9 +152,13 @@ impl Data {
     }
 }
 
-fn minutes(text: &str) -> Result<Duration, &'static str> {
-    let minutes = text.parse::<f64>().ok().filter(|&minutes| minutes > 0.0 && minutes <= 1e9);
-    minutes
-        .map(|minutes| Duration::from_secs_f64(60.0 * minutes))
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&number| number > 0.0 && number <= 1e9)
         .ok_or("expected a number above 0, at most 1e9")
+}
+
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    positive(text).map(|minutes| Duration::from_secs_f64(60.0 * minutes))
 }

@@ -4,14 +4,15 @@ use std::{collections::BTreeMap, fmt::Debug, path::Path};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardstep::models::{Config, Result};
+use shardstep::models::{Config, Pretrained, Result};
 use shardstep::{Checkpoint, DType};
 use shardstep_training::{Rules, has_head};
 
-use super::{Train, contents::Occasion};
+use super::{Original, Train, contents::Occasion};
 
 const VERSION: u64 = 2;
 const TYING: &str = "tie_word_embeddings";
+const ADAPTER: &str = "adapter";
 const DATA: &str = "--data and --seq-len";
 
 /// Values by their flags.
@@ -33,6 +34,7 @@ pub struct Position {
     pub first_loss: Option<f32>,
     #[serde(default)]
     pub occasion: Occasion,
+    pub original: Option<Original>,
     /// The settings without which the rest has no meaning.
     fixed: Settings,
     /// Those that may change when it is resumed.
@@ -71,21 +73,33 @@ pub fn refusal(change: &str) -> String {
 
 impl Position {
     /// The start of a run whose rows have up to `length` targets.
-    pub fn start(flags: &Train, config: &Config, declares_tying: bool, dtype: DType, length: usize) -> Self {
-        let recipe = &flags.recipe;
+    pub fn start(flags: &Train, model: &Pretrained, dtype: DType, length: usize) -> Result<Self> {
+        let (recipe, rows, config) = (&flags.recipe, &flags.rows, &model.config);
         let fixed = by_flag([
             ("--model", json!(config.to_string())),
-            (TYING, json!(declares_tying)),
+            (TYING, json!(Config::declared(&model.folder)?.tied)),
+            ("--lora-rank", json!(recipe.lora_rank)),
+            ("--lora-alpha", json!(recipe.lora_alpha.map(|alpha| alpha.to_string()))),
+            ("--lora-target", json!(recipe.lora_target)),
+            (ADAPTER, json!(config.adapter_summary())),
+            // A frozen base is made again, and must be made alike.
+            ("--from-scratch", json!(config.has_adapter().then_some(flags.from_scratch))),
+            ("--quantize", json!(flags.common.quantizes().then_some("fp8"))),
+            ("--text-field", json!(rows.text_field)),
+            ("--loss-on", word(rows.loss_on)),
+            ("--pack", json!(rows.pack)),
             ("--shuffle", json!(flags.data.is_shuffled())),
             ("--seed", json!(recipe.seed)),
             ("--optimizer", word(recipe.optimizer)),
             ("--freeze", json!(recipe.freeze)),
         ]);
         let free = by_flag([
-            ("--batch", json!(flags.data.batch)),
+            ("--batch", json!(rows.batch)),
+            ("--epochs", json!(flags.epochs.map(|epochs| epochs.to_string()))),
+            ("the base", json!(config.has_adapter().then_some(&model.name))),
             ("--seq-len", json!(length)),
             ("--dtype", word(dtype)),
-            ("--lr", json!(recipe.rate(flags.from_scratch).to_string())),
+            ("--lr", json!(recipe.rate(config, flags.from_scratch).to_string())),
             ("--warmup-steps", json!(recipe.warmup_steps)),
             ("--schedule", word(recipe.schedule)),
             ("--min-lr", json!(recipe.min_lr.map(|rate| rate.to_string()))),
@@ -96,7 +110,7 @@ impl Position {
             ("--clip", json!(recipe.clip.to_string())),
             ("--dropout", json!(recipe.dropout.to_string())),
         ]);
-        Position {
+        Ok(Position {
             shardstep_train: VERSION,
             began_with: VERSION,
             step: 0,
@@ -104,9 +118,10 @@ impl Position {
             last_step: None,
             first_loss: None,
             occasion: Occasion::Asked,
+            original: Some(Original::of(model)?),
             fixed,
             free,
-        }
+        })
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -126,6 +141,8 @@ impl Position {
     /// Version 1 has no number for a weight decay that was left at its default, and only its weights show the tying.
     fn upgraded(mut self, checkpoint: &Checkpoint) -> Self {
         self.fixed.insert(TYING.into(), json!(!has_head(checkpoint)));
+        let since = [(ADAPTER, json!(null)), ("--text-field", json!(null)), ("--pack", json!(false))];
+        self.fixed.extend(by_flag(since));
         let default =
             if self.fixed.get("--optimizer").is_some_and(|rule| rule == "adamw") { "0.1" } else { "0" };
         if let Some(decay @ Value::Null) = self.free.get_mut("--weight-decay") {

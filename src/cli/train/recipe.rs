@@ -3,18 +3,28 @@
 use std::num::NonZeroUsize;
 
 use clap::{Args, ValueEnum};
-use shardstep::models::Result;
+use shardstep::models::{Config, Pretrained, Result};
 use shardstep::{Job, Optimizer, Schedule};
-use shardstep_training::Training;
+use shardstep_training::{Layout, Training};
 
 use crate::cli::arguments::Common;
 
 const ADAM_EPSILON: f64 = 1e-8;
+const MOST_RANK: i64 = 4096;
 
 /// The flags that say what a step does with a batch.
 #[derive(Args, Debug)]
 #[command(next_help_heading = "The training step")]
 pub struct Recipe {
+    /// Train only a LoRA adapter of this rank, and keep the model frozen
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_RANK))]
+    pub(super) lora_rank: Option<u16>,
+    /// The adapter's change is scaled by this over its rank [default: twice the rank]
+    #[arg(long, value_name = "X", value_parser = super::positive)]
+    pub(super) lora_alpha: Option<f64>,
+    /// The layers that get an adapter; repeatable [default: all linear layers but the head]
+    #[arg(long, value_name = "q_proj,v_proj", value_delimiter = ',')]
+    pub(super) lora_target: Vec<String>,
     /// Cut a batch into parts that run one after another, to save memory or to fill a pipeline
     /// [default: 1, or up to 4 for each stage]
     #[arg(long, value_name = "N")]
@@ -31,7 +41,7 @@ pub struct Recipe {
     /// The update rule
     #[arg(long, value_enum, default_value_t = Rule::Adamw)]
     pub(super) optimizer: Rule,
-    /// The learning rate [default: 2e-5, or 3e-4 from scratch]
+    /// The learning rate [default: 2e-5, 2e-4 for an adapter, or 3e-4 from scratch]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     lr: Option<f64>,
     /// Raise the rate from 0 over this many steps
@@ -40,7 +50,7 @@ pub struct Recipe {
     /// What the rate does after that
     #[arg(long, value_enum, default_value_t = Shape::Constant)]
     pub(super) schedule: Shape,
-    /// Where the cosine ends [default: 0]
+    /// Where the rate ends [default: 0]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     pub(super) min_lr: Option<f64>,
     /// For adamw [default: 0.9,0.95]
@@ -80,6 +90,8 @@ pub(super) enum Shape {
     Constant,
     /// Half a cosine, which ends with the run
     Cosine,
+    /// A straight line, likewise
+    Linear,
 }
 
 impl Recipe {
@@ -88,9 +100,35 @@ impl Recipe {
         self.micro_batches.map(NonZeroUsize::get)
     }
 
+    /// `model` as it is trained: with any new adapter, or else with all its weights as floats.
+    pub fn trained(&self, job: &Job, common: &Common, mut model: Pretrained) -> Result<Pretrained> {
+        match self.lora_rank {
+            Some(_) if model.config.has_adapter() => {
+                Err("the model has an adapter already; train that without --lora-rank, or merge it with `shardstep export`".into())
+            }
+            Some(rank) => {
+                let targets = Vec::from_iter(self.lora_target.iter().map(|target| target.trim().to_owned()));
+                model.with_new_adapter(job, rank.into(), self.lora_alpha.unwrap_or(2.0 * f64::from(rank)), &targets)
+            }
+            None if self.lora_alpha.is_some() || !self.lora_target.is_empty() => {
+                Err("--lora-alpha and --lora-target need --lora-rank".into())
+            }
+            None if model.config.has_adapter() => Ok(model),
+            None if common.quantizes() => Err("--quantize needs --lora-rank, as quantised weights cannot be trained".into()),
+            None => {
+                model.config = model.config.dequantized();
+                Ok(model)
+            }
+        }
+    }
+
     /// A pretrained model loses what it knows at the rate that suits random weights.
-    pub(super) fn rate(&self, from_scratch: bool) -> f64 {
-        self.lr.unwrap_or(if from_scratch { 3e-4 } else { 2e-5 })
+    pub(super) fn rate(&self, config: &Config, from_scratch: bool) -> f64 {
+        self.lr.unwrap_or(match () {
+            () if config.has_adapter() => 2e-4,
+            () if from_scratch => 3e-4,
+            () => 2e-5,
+        })
     }
 
     pub(super) fn decay(&self, from_scratch: bool) -> f64 {
@@ -102,26 +140,33 @@ impl Recipe {
         &self,
         job: &Job,
         common: &Common,
+        model: &Pretrained,
         (rows, length): (usize, usize),
         steps: u64,
         from_scratch: bool,
     ) -> Result<Training> {
-        let rising = Schedule::new(self.rate(from_scratch)).warm_up(self.warmup_steps);
+        let rising = Schedule::new(self.rate(&model.config, from_scratch)).warm_up(self.warmup_steps);
+        let dtype = common.training_dtype(job)?;
+        // The scales of quantised weights may be finer than the type that their config gives.
+        let has_own_type = model.config.has_adapter() && !from_scratch && !model.config.is_quantized();
         Ok(Training {
             rows,
             length,
+            layout: Layout::Padded,
             micro_batches: self.micro_batches().unwrap_or_else(|| Training::usual_micro_batches(job, rows)),
             interleave: self.interleave.get(),
             recompute: self.recompute,
             offload: self.offload,
-            dtype: common.training_dtype(job)?,
+            dtype,
+            base_dtype: if has_own_type { model.dtype()? } else { dtype },
             dropout: self.dropout,
             seed: self.seed,
             optimizer: self.optimizer(self.decay(from_scratch))?,
             schedule: match (self.schedule, self.min_lr) {
                 (Shape::Constant, None) => rising,
-                (Shape::Constant, Some(_)) => return Err("--min-lr needs --schedule cosine".into()),
+                (Shape::Constant, Some(_)) => return Err("--min-lr needs --schedule cosine or linear".into()),
                 (Shape::Cosine, last) => rising.cosine(steps, last.unwrap_or(0.0)),
+                (Shape::Linear, last) => rising.linear(steps, last.unwrap_or(0.0)),
             },
             memory_limit: common.memory_limit,
             is_of_version_1: false,

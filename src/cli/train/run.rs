@@ -10,7 +10,7 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 use shardstep::models::Result;
 use shardstep::{Device, Job};
-use shardstep_training::{Row, Started, Trainer};
+use shardstep_training::{Started, Trainer, count_targets};
 
 use super::{
     Train,
@@ -33,6 +33,8 @@ pub struct Run<'a> {
     /// `None` with `--no-save`.
     pub out: Option<PathBuf>,
     pub validation_rows: u64,
+    /// The position at which `--epochs` end, which cuts the last batch short.
+    pub end: Option<u64>,
 }
 
 /// A step that is yet to be reported.
@@ -41,10 +43,6 @@ struct Pending {
     positions: Range<u64>,
     tokens: usize,
     started: Started,
-}
-
-fn targets(rows: &[Row]) -> usize {
-    rows.iter().map(|row| row.len() - 1).sum()
 }
 
 impl Run<'_> {
@@ -71,7 +69,8 @@ impl Run<'_> {
     }
 
     fn next_positions(&self) -> Range<u64> {
-        self.position.rows..self.position.rows + self.flags.data.batch.get() as u64
+        let (start, batch) = (self.position.rows, self.flags.rows.batch.get() as u64);
+        start..(start + batch).min(self.end.filter(|&end| end > start).unwrap_or(u64::MAX))
     }
 
     /// Gives what stopped the run short of step `last`, if anything did.
@@ -83,7 +82,7 @@ impl Run<'_> {
             let rows = self.keep(|keeper| keeper.rows(positions.clone()))?;
             // A step starts before the one ahead of it is read, so that a GPU never waits for the host.
             let started = self.trainer.step(&rows)?;
-            let earlier = pending.replace(Pending { step, positions, tokens: targets(&rows), started });
+            let earlier = pending.replace(Pending { step, positions, tokens: count_targets(&rows), started });
             self.report(earlier, false)?;
 
             let is_due = |every: NonZeroU64| step % every == 0;
@@ -122,11 +121,11 @@ impl Run<'_> {
     }
 
     fn validation_loss(&mut self) -> Result<f64> {
-        let (batch, mut total, mut count) = (self.flags.data.batch.get(), 0.0, 0);
+        let (batch, mut total, mut count) = (self.flags.rows.batch.get(), 0.0, 0);
         for first in (0..self.validation_rows).step_by(batch) {
             let positions = first..self.validation_rows.min(first + batch as u64);
             let rows = self.keep(|keeper| keeper.validation_rows(positions))?;
-            (total, count) = (total + self.trainer.total_loss(&rows)?, count + targets(&rows));
+            (total, count) = (total + self.trainer.total_loss(&rows)?, count + count_targets(&rows));
         }
         self.keeper.iter_mut().for_each(|keeper| keeper.log.restart_clock());
         Ok(total / count as f64)
@@ -189,9 +188,7 @@ impl Run<'_> {
             let drafts = keeper.drafts()?;
             keeper.companions.write(&out.join(&drafts)).map(|()| drafts)
         })?);
-        self.trainer
-            .export(&out, &drafts)
-            .map_err(|error| as_published(&error.to_string(), &drafts, &out))?;
+        self.trainer.export(&drafts).map_err(|error| as_published(&error.to_string(), &drafts, &out))?;
         // A recorded run may have no hashes for a step after its last.
         if self.flags.inspection.compares() { self.try_doubtful_weights() } else { self.try_weights() }?;
         self.keep(Keeper::add_model)

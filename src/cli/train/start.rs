@@ -1,22 +1,19 @@
 //! From a run's flags to its first step. Only rank 0 reads the data and keeps the folder.
 
-use std::{
-    env,
-    num::{NonZeroU64, NonZeroUsize},
-    path::{Path, PathBuf},
-};
+use std::{env, num::NonZeroU64, path::PathBuf, slice};
 
-use serde::{Deserialize, Serialize};
 use shardstep::models::{Config, Error, Files, Pretrained, Result, Tokenizer};
 use shardstep::{Checkpoint, Job};
-use shardstep_training::{Companions, Dataset, Origin, Reading, Rules, Trainer, Training, has_head};
+use shardstep_training::{Companions, Layout, Origin, Reading, Rules, Trainer, Training, has_head};
 
 use super::{
-    DEFAULT_LENGTH, Train, console, contents,
+    Train, console,
+    contents::{self, TOKENS},
     folder::Folder,
     health::Health,
     keeper::Keeper,
     log::Log,
+    material::{Survey, Tokens},
     position::{self, Position},
     recipe::Shape,
     run::Run,
@@ -35,23 +32,6 @@ const SIGNS_OF_DAMAGE: [&str; 6] = [
     "No such file",
 ];
 
-/// What rank 0 has read.
-struct Material {
-    companions: Companions,
-    data: Dataset,
-    validation: Option<Dataset>,
-}
-
-/// What all ranks know of that.
-#[derive(Serialize, Deserialize)]
-struct Survey {
-    rows: u64,
-    validation_rows: u64,
-    /// The most targets in any row.
-    length: usize,
-    fingerprint: u64,
-}
-
 /// The checkpoint that a run goes on from.
 struct Latest {
     path: PathBuf,
@@ -60,24 +40,30 @@ struct Latest {
 }
 
 impl Latest {
-    /// The folder with the config and the tokenizer that the run started with, if it has kept them.
-    /// Fails if `config` is another.
-    fn description(&self, config: &Config) -> Result<Option<PathBuf>> {
-        let Ok(ModelFolders { folder, .. }) = ModelFolders::of(&self.path) else { return Ok(None) };
+    /// `model` with the config and the tokenizer that the run started with, if it has kept them. Fails if its config is another.
+    fn description(&self, model: &Pretrained) -> Result<Pretrained> {
+        let (config, mut kept) = (&model.config, model.clone());
+        let Ok(ModelFolders { folder, .. }) = ModelFolders::of(&self.path) else { return Ok(kept) };
+        if config.has_adapter() {
+            return Ok(kept.with_tokenizer_of(&folder));
+        }
+        (kept.tokenizer_folder, kept.folder) = (folder.clone(), folder.clone());
         let [old, new] = [self.tied_as_saved(Config::read(&folder)?)?, config.clone()]
-            .map(|config| format!("{config:#?}"));
+            .map(|config| format!("{:#?}", config.as_exported()));
         match old.lines().zip(new.lines()).find(|(old, new)| old != new) {
             Some((old, new)) => {
                 let [old, new] = [old, new].map(|line| line.trim_matches([' ', ',', '{', '(']));
                 Err(position::refusal(&format!("--model: `{old}` before, `{new}` now")).into())
             }
-            None => Ok(Some(folder)),
+            None => Ok(kept),
         }
     }
 
     /// `config`, with a head of its own just if the checkpoint has one.
     fn tied_as_saved(&self, mut config: Config) -> Result<Config> {
-        config.tied = !has_head(&Checkpoint::open(&self.path)?);
+        if !config.has_adapter() {
+            config.tied = !has_head(&Checkpoint::open(&self.path)?);
+        }
         Ok(config)
     }
 
@@ -103,10 +89,15 @@ fn end_early(job: &Job, signal: &str) -> Result {
 
 /// Starts or resumes the run that the `given` flags describe.
 pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
-    let wanted = if given.from_scratch { Files::Tokenizer } else { Files::Weights };
-    let model = given.common.find_model(job, wanted, true)?;
-    let mut config = model.config.clone();
-    job.agree("the flags", &(given.from_scratch, given.steps, &given.data, &given.recipe, &given.output))?;
+    let find_model = |flags: &Train| {
+        flags.common.find_model(job, if flags.from_scratch { Files::Tokenizer } else { Files::Weights }, true)
+    };
+    let model = find_model(given)?;
+    let ends = (given.steps, given.epochs);
+    job.agree(
+        "the flags",
+        &(given.from_scratch, ends, &given.rows, &given.data, &given.recipe, &given.output),
+    )?;
     let (folder, out, latest) = open_folder(given, job, &model)?;
 
     let read_note =
@@ -114,18 +105,26 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     let saved = latest.as_ref().map(read_note).transpose()?;
     let resumed = saved.as_ref().map(|saved| given.resuming(saved)).transpose()?;
     let flags = resumed.as_ref().unwrap_or(given);
-    let length = flags.data.seq_len.map_or(config.context.min(DEFAULT_LENGTH), NonZeroUsize::get);
-    let (batch, dtype) = (flags.data.batch.get(), flags.common.training_dtype(job)?);
-    let mut position = Position::start(flags, &config, Config::declared(&model.folder)?.tied, dtype, length);
-    let (mut changes, mut described_in) = (Vec::new(), model.folder.clone());
+    let is_remade =
+        (flags.from_scratch, flags.common.quantizes()) != (given.from_scratch, given.common.quantizes());
+    let model = if is_remade { find_model(flags)? } else { model };
+    let mut model = flags.recipe.trained(job, &flags.common, model)?;
+    let (batch, length) = (flags.rows.batch.get(), flags.rows.length(&model.config));
+    let mut position = Position::start(flags, &model, flags.common.training_dtype(job)?, length)?;
+    let (mut changes, mut described) = (Vec::new(), model.clone());
     if let Some((latest, saved)) = latest.as_ref().zip(saved.as_ref()) {
         changes = position.resume(saved)?;
-        config = latest.tied_as_saved(config)?;
-        described_in = latest.description(&config)?.unwrap_or(described_in);
+        model.config = latest.tied_as_saved(model.config)?;
+        described = latest.description(&model)?;
     }
+    if let Some(original) = position.original.as_ref().filter(|_| !model.config.has_adapter()) {
+        model.folder = original.tensors(&model)?.into();
+    }
+    let config = model.config.clone();
     let is_of_version_1 = position.rules() == Rules::Version1;
     let training = |length, steps| {
-        let work = flags.recipe.training(job, &flags.common, (batch, length), steps, flags.from_scratch);
+        let work =
+            flags.recipe.training(job, &flags.common, &model, (batch, length), steps, flags.from_scratch);
         work.map(|work| Training { is_of_version_1, ..work })
     };
     // Reading the data may take long, so mistakes in the flags come first.
@@ -135,39 +134,55 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
 
     let mut material = None;
     let survey = from_first_rank(job, || {
-        let companions = Companions::read(&described_in, &config)?;
+        let companions = Companions::of(&described)?;
         let steps = position.step + 1..flags.steps.map_or(u64::MAX, |last| last.get().saturating_add(1));
         let strangers = folder.as_ref().map(|folder| folder.require_room(steps, &companions)).transpose()?;
         for path in strangers.unwrap_or_default() {
             note(job, &format!("{} stays beside the model, though it is not from this run", path.display()));
         }
-        let (tokenizer, spool) = (Tokenizer::read(&described_in)?, out.clone().unwrap_or_else(env::temp_dir));
-        let reading = Reading {
+        let (tokenizer, spool) =
+            (Tokenizer::read(&described.tokenizer_folder)?, out.clone().unwrap_or_else(env::temp_dir));
+        let mut reading = Reading {
             tokenizer: tokenizer.as_ref(),
             vocab: config.vocab,
             length,
             spool: &spool,
             is_cancelled: &|| signals.has_arrived(),
             rules: position.rules(),
+            options: flags.rows.options(),
         };
-        let data = read(&reading, &flags.data.data)?;
-        let validation =
-            flags.data.validation.as_ref().map(|path| read(&reading, path)).transpose()?.flatten();
-        material = data.map(|data| Material { companions, data, validation });
-        Ok(material.as_ref().map(Material::survey))
+        let data = Tokens::read(&reading, &flags.rows.data, &flags.output, TOKENS[0])?;
+        let mut validation = None;
+        if let Some(path) = &flags.data.validation {
+            reading.options = flags.rows.options_for(path);
+            validation = Tokens::read(&reading, slice::from_ref(path), &flags.output, TOKENS[1])?;
+        }
+        let summary = |tokens: &Tokens| tokens.rows.summary.clone();
+        let survey = data.as_ref().map(|data| Survey {
+            data: summary(data),
+            validation: validation.as_ref().map(summary).unwrap_or_default(),
+        });
+        material = data.map(|data| (companions, data, validation));
+        Ok(survey)
     })?;
     let survey = match (signals.on_any_rank(job)?, survey) {
         (None, Some(survey)) => survey,
         (signal, _) => return end_early(job, signal.unwrap_or("a signal")),
     };
 
-    position.use_data(survey.fingerprint)?;
-    let last = last_step(flags, survey.rows, &position, saved.as_ref())?;
+    position.use_data(survey.data.fingerprint)?;
+    let end = flags.epochs.map(|epochs| ((epochs * survey.data.rows as f64).round() as u64).max(1));
+    let last = last_step(flags, (survey.data.rows, end), &position, saved.as_ref())?;
     let moved_end = position.last_step.replace(last).filter(|&old| old != last);
-    if let Some(old) = moved_end.filter(|_| flags.recipe.schedule == Shape::Cosine) {
-        changes.push(format!("--steps: {old} before, {last} now, which moves the cosine and so the rate"));
+    if let Some(old) = moved_end.filter(|_| flags.recipe.schedule != Shape::Constant) {
+        let curve = if flags.recipe.schedule == Shape::Cosine { "cosine" } else { "line" };
+        changes.push(format!("--steps: {old} before, {last} now, which moves the {curve} and so the rate"));
     }
-    let (mut work, mut chosen) = (training(survey.length, last)?, None);
+    let longest = survey.data.longest.max(survey.validation.longest);
+    // The dropout of version 1 depends on how its rows lie.
+    let layout =
+        if is_of_version_1 { Layout::Padded } else { Layout::of(&survey.data, longest, flags.rows.pack) };
+    let (mut work, mut chosen) = (Training { layout, ..training(longest, last)? }, None);
     if flags.ranks.are_auto() {
         let best = work.meshes(job, &config, flags.recipe.micro_batches())?.swap_remove(0);
         note(job, &format!("chose --mesh {} {}", best.mesh, best.settings));
@@ -175,24 +190,21 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
     }
     let job = chosen.as_ref().unwrap_or(job);
     let (work, plan) = work.settled(job, &config)?;
-    let trainer = match &latest {
-        Some(latest) => {
-            let origin = Origin::Checkpoint(&latest.path);
-            let trainer =
-                Trainer::new(job, &config, work, &plan, origin).map_err(|error| latest.advise(error))?;
-            note(job, &format!("resuming from {}", latest.path.display()));
-            changes.iter().for_each(|change| note(job, change));
-            trainer
-        }
-        None if flags.from_scratch => Trainer::new(job, &config, work, &plan, Origin::Scratch)?,
-        None => Trainer::new(job, &config, work, &plan, Origin::Pretrained(&model.weights))?,
-    };
+    let origin =
+        Origin { is_random: flags.from_scratch, checkpoint: latest.as_ref().map(|latest| &*latest.path) };
+    let trainer = Trainer::new(job, &model, work, &plan, origin);
+    let trainer = trainer
+        .map_err(|error| if let Some(latest) = &latest { latest.advise(error).into() } else { error })?;
+    if let Some(latest) = &latest {
+        note(job, &format!("resuming from {}", latest.path.display()));
+        changes.iter().for_each(|change| note(job, change));
+    }
     signals.begin_work();
     if let Some(signal) = signals.on_any_rank(job)? {
         return end_early(job, signal);
     }
 
-    let keep = |Material { companions, data, validation }| {
+    let keep = |(companions, data, validation)| {
         let log = Log::new(flags.common.json, position.step..last)?;
         if let Some(out) = out.as_ref().filter(|_| flags.output.out.is_none()) {
             log.console.note(format!("the run is saved in {}", out.display()));
@@ -211,7 +223,7 @@ pub fn run(given: &Train, job: &Job, signals: &Signals) -> Result {
         })
     };
     let keeper = material.map(keep).transpose()?;
-    Run { flags, job, signals, keeper, trainer, position, out, validation_rows: survey.validation_rows }
+    Run { flags, job, signals, keeper, trainer, position, out, validation_rows: survey.validation.rows, end }
         .go(last)
 }
 
@@ -244,35 +256,14 @@ fn open_folder(
     Ok((folder, out, latest))
 }
 
-/// Reads a file of data, and says what it holds. `None` if that was cancelled.
-fn read(reading: &Reading, path: &Path) -> Result<Option<Dataset>> {
-    let Some(data) = reading.read(path)? else { return Ok(None) };
-    let counted = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let [documents, tokens, rows] =
-        [(data.documents, "document"), (data.tokens, "token"), (data.rows, "row")]
-            .map(|(count, noun)| counted(count, noun));
-    let name = path.display();
-    console::note(&format!("read {name} as {}: {documents}, {tokens}, {rows}", data.format));
-    if data.too_short > 0 {
-        console::note(&format!(
-            "{name} has rows of fewer than two tokens, which are left out: {}",
-            data.too_short
-        ));
-    }
-    Ok(Some(data))
-}
-
-impl Material {
-    fn survey(&self) -> Survey {
-        let Dataset { rows, longest, fingerprint, .. } = self.data;
-        let (validation_rows, other) =
-            self.validation.as_ref().map_or((0, 0), |data| (data.rows, data.longest));
-        Survey { rows, validation_rows, length: longest.max(other), fingerprint }
-    }
-}
-
-/// The step that ends the run. Without `--steps` it completes one pass over `rows`, whatever batches came before.
-fn last_step(flags: &Train, rows: u64, position: &Position, saved: Option<&Position>) -> Result<u64, String> {
+/// The step that ends the run. Without `--steps` it reaches the `end` of the epochs, or else completes one pass over `rows`,
+/// whatever batches came before.
+fn last_step(
+    flags: &Train,
+    (rows, end): (u64, Option<u64>),
+    position: &Position,
+    saved: Option<&Position>,
+) -> Result<u64, String> {
     let step = position.step;
     let old_batch = saved.and_then(|saved| saved.values_of("--batch").first()?.parse().ok()).unwrap_or(1);
     match flags.steps.map(NonZeroU64::get) {
@@ -280,9 +271,15 @@ fn last_step(flags: &Train, rows: u64, position: &Position, saved: Option<&Posit
             Err(format!("the checkpoint of step {step} is past the run's {last} steps; give more --steps"))
         }
         Some(last) => Ok(last),
-        None if position.rows >= rows.saturating_add(old_batch) => {
-            Err(format!("the checkpoint of step {step} is past one pass over the data; give --steps"))
+        None if position.rows >= end.unwrap_or(rows).saturating_add(old_batch) => {
+            let passes = flags.epochs.map_or("one pass".into(), |epochs| format!("{epochs} passes"));
+            Err(format!(
+                "the checkpoint of step {step} is past {passes} over the data; give --steps or --epochs"
+            ))
         }
-        None => Ok(step + rows.saturating_sub(position.rows).div_ceil(flags.data.batch.get() as u64)),
+        None => {
+            Ok(step
+                + end.unwrap_or(rows).saturating_sub(position.rows).div_ceil(flags.rows.batch.get() as u64))
+        }
     }
 }

@@ -73,15 +73,15 @@ fn oracle_an_unsupported_model_is_refused() {
 }
 
 #[test]
-fn oracle_an_adapter_is_refused() {
+fn oracle_an_adapter_without_its_weights_or_its_base_is_refused() {
     let add = |model: &Scratch| model.write("adapter_config.json", json!({"peft_type": "LORA"}).to_string());
-    check_model(add, "holds a peft adapter");
+    check_model(add, "has no adapter_model.safetensors");
     let alone = |model: &Scratch| {
         add(model);
         remove("config.json")(model);
         remove("model.safetensors")(model);
     };
-    check_model(alone, "holds a peft adapter");
+    check_model(alone, "`base_model_name_or_path` is null");
 }
 
 #[test]

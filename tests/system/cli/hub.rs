@@ -16,7 +16,7 @@ use serde_json::json;
 use super::{assert_refused, generate, launchers, list, new_ids};
 use crate::{
     models::{greedy_cases, tiny},
-    support::compile_library,
+    support::{compile_library, oracle},
 };
 
 const MODEL: &str = "owner/tiny";
@@ -25,6 +25,8 @@ const ADAPTED: &str = "owner/adapted";
 const ADAPTER: &str = "owner/adapter";
 /// Its weights are in Xet storage, which never answers.
 const STALLED: &str = "owner/stalled";
+/// The oracle's adapter, whose base is on no hub.
+const LORA: &str = "owner/lora";
 const TOKEN: &str = "a-made-up-token";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -90,6 +92,11 @@ fn answer(mut stream: &TcpStream, requests: &Mutex<Vec<(String, String)>>) {
     let (status, body) = match fs::read(tiny("llama_bf16").join(file)) {
         _ if !head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}"))) => {
             ("401 Unauthorized", Vec::new())
+        }
+        _ if is_in(&[LORA])
+            && let Ok(body) = fs::read(oracle().join("tuning/adapter").join(file)) =>
+        {
+            ("200 OK", body)
         }
         Ok(body) if is_in(&[MODEL, ADAPTED, STALLED]) => ("200 OK", body),
         _ if file == "adapter_config.json" && is_in(&[ADAPTED, ADAPTER]) => ("200 OK", b"{}".into()),
@@ -181,14 +188,27 @@ fn oracle_the_older_name_of_the_token_is_read() {
 }
 
 #[test]
-fn oracle_an_adapter_is_refused_before_any_weights_arrive() {
+fn oracle_an_adapter_that_we_lack_is_refused_before_any_weights_arrive() {
     let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
     for (model, offline) in [(ADAPTED, "0"), (ADAPTED, "1"), (ADAPTER, "0"), (ADAPTER, "1")] {
         let mut command = generate(model);
         hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline);
-        assert_refused(command.args(["--prompt-ids", "1"]), "holds a peft adapter");
+        assert_refused(command.args(["--prompt-ids", "1"]), "`peft_type` is null");
     }
     assert!(!hub.take_downloads().iter().any(|file| file.contains("safetensors")));
+}
+
+#[test]
+fn oracle_an_adapter_is_downloaded_and_cached() {
+    let (hub, home, folder) = (Hub::start(), tempfile::tempdir().unwrap(), oracle().join("tuning"));
+    let expected = &crate::models::json(folder.join("expected.json"))["adapter"];
+    for offline in ["0", "1"] {
+        let mut command = generate(LORA);
+        hub.serve(&mut command, home.path()).env("HF_HUB_OFFLINE", offline).current_dir(&folder);
+        let prompt = super::list(&crate::models::ids(&expected["prompts"][0]));
+        let found = new_ids(command.args(["--prompt-ids", &prompt, "--max-new-tokens", "16"]));
+        assert_eq!(json!(found[0]), expected["greedy"][0]);
+    }
 }
 
 #[test]

@@ -32,6 +32,7 @@ fn outputs() -> HashMap<&'static str, Vec<Value>> {
         ("generate --stats", notes.lines().last().unwrap().to_owned()),
         ("train --json", steps),
         ("metrics.jsonl", fs::read_to_string(model.path().join("run/metrics.jsonl")).unwrap()),
+        ("eval --json", run("eval --model . --data data.jsonl --json").0),
         ("explain --json", plans.concat()),
         ("doctor --json", run("doctor --json").0),
         ("links", run("links --ranks 2").0),

@@ -48,7 +48,10 @@ fn edit_weights(folder: &Path, edit: impl FnOnce(&mut Tensors)) {
 
 /// Gives the weights that were exported to `out` the config of the model in `folder`.
 fn describe(folder: &Path, out: &Path) {
-    Companions::read(folder, &Config::read(folder).unwrap()).unwrap().write(out).unwrap();
+    Companions::of(&shardstep::models::Pretrained::new(folder, Config::read(folder).unwrap()))
+        .unwrap()
+        .write(out)
+        .unwrap();
 }
 
 fn check_logits(device: Device, mesh: &str, folder: &Path) {
@@ -75,14 +78,14 @@ fn oracle_a_head_that_is_wrongly_called_tied_is_trained_resumed_and_exported() {
     let (folder, saved) = (model.path(), out.path().join("checkpoint"));
     let wanted = expected(folder, "train_losses");
     let first = on(Device::Cpu, "fsdp=2,tp=2", |job| {
-        let mut trainer = trainer(job, folder, Origin::Pretrained(folder), |_| {})?;
+        let mut trainer = trainer(job, folder, Origin::FILES, |_| {})?;
         let first = steps(&mut trainer, folder, 3)?;
         trainer.checkpoint(&saved, "").map(|()| first)
     });
     let rest = on(Device::Cpu, "pp=2", |job| {
-        let mut trainer = trainer(job, folder, Origin::Checkpoint(&saved), |_| {})?;
+        let mut trainer = trainer(job, folder, Origin { checkpoint: Some(&saved), ..Origin::FILES }, |_| {})?;
         let rest = steps(&mut trainer, folder, wanted.len() - first.len())?;
-        trainer.export(std::path::Path::new(""), out.path()).map(|()| rest)
+        trainer.export(out.path()).map(|()| rest)
     });
     assert_close(&losses(&[first, rest].concat()), &wanted, 2e-5, folder);
 
@@ -170,8 +173,7 @@ fn oracle_the_padding_token_learns_nothing_from_lookups(device: Device) {
     check_logits(device, "tp=2", folder);
     for (mesh, recompute) in [("tp=1", false), ("fsdp=2,tp=2", false), ("pp=2,cp=2", true)] {
         let step = on(device, mesh, |job| {
-            let mut trainer =
-                trainer(job, folder, Origin::Pretrained(folder), |work| work.recompute = recompute)?;
+            let mut trainer = trainer(job, folder, Origin::FILES, |work| work.recompute = recompute)?;
             Ok(steps(&mut trainer, folder, 1)?[0])
         });
         assert!((step.grad_norm / norm - 1.0).abs() <= 5e-5, "{step:?} on {mesh}, not {norm}");
@@ -184,7 +186,7 @@ fn oracle_router_jitter_applies_only_in_training(device: Device) {
     let plain = expected(folder, "train_losses")[0];
     let [one, split] = ["ep=1", "ep=2"].map(|mesh| {
         on(device, mesh, |job| {
-            let mut trainer = trainer(job, folder, Origin::Pretrained(folder), |_| {})?;
+            let mut trainer = trainer(job, folder, Origin::FILES, |_| {})?;
             let validation = trainer.total_loss(&rows)? as f32 / (rows.len() * (rows[0].len() - 1)) as f32;
             assert!((validation - plain).abs() <= 2e-5, "{validation}, not {plain}");
             Ok(steps(&mut trainer, folder, 1)?[0].loss)
@@ -197,20 +199,24 @@ fn oracle_router_jitter_applies_only_in_training(device: Device) {
 }
 
 #[test]
-fn oracle_a_balancing_loss_is_refused_only_in_training() {
+fn oracle_a_balancing_loss_changes_only_training() {
     let model = variant("mixtral", json!({"output_router_logits": true, "router_aux_loss_coef": 0.02}));
     check_logits(Device::Cpu, "ep=1", model.path());
-    let error = on(Device::Cpu, "ep=1", |job| Ok(trainer(job, model.path(), Origin::Scratch, |_| {}).err()));
-    assert!(error.unwrap().to_string().contains("output_router_logits is true"));
+    let (loss, plain) = on(Device::Cpu, "ep=1", |job| {
+        let (mut trainer, rows) =
+            (trainer(job, model.path(), Origin::FILES, |_| {})?, super::training::rows(model.path()));
+        let plain = trainer.total_loss(&rows)? / shardstep_training::count_targets(&rows) as f64;
+        Ok((f64::from(trainer.step(&rows)?.finish()?.loss), plain))
+    });
+    // Even routing gives the weight times the experts that a token chooses, which are 2.
+    assert!((0.03..0.1).contains(&(loss - plain)), "{loss} and {plain}");
 }
 
 #[test]
 fn oracle_new_weights_follow_the_config() {
     let model = variant("llama", json!({"initializer_range": 0.5, "pad_token_id": -2}));
     let (folder, out) = (model.path(), tempfile::tempdir().unwrap());
-    on(Device::Cpu, "tp=2", |job| {
-        trainer(job, folder, Origin::Scratch, |_| {})?.export(std::path::Path::new(""), out.path())
-    });
+    on(Device::Cpu, "tp=2", |job| trainer(job, folder, Origin::RANDOM, |_| {})?.export(out.path()));
     describe(folder, out.path());
     let weight = |name| stored(&out.path().join("model.safetensors"), name);
     for name in [EMBEDDING, HEAD, "model.layers.0.mlp.up_proj.weight"] {

@@ -152,10 +152,7 @@ fn oracle_no_token_is_dropped_when_all_choose_the_same_experts(device: Device) {
 #[test]
 fn oracle_an_export_stores_each_expert_as_the_original_does() {
     let (folder, out) = (tiny("mixtral"), tempfile::tempdir().unwrap());
-    on(Device::Cpu, "ep=3", |job| {
-        trainer(job, &folder, Origin::Pretrained(&folder), |_| {})?
-            .export(std::path::Path::new(""), out.path())
-    });
+    on(Device::Cpu, "ep=3", |job| trainer(job, &folder, Origin::FILES, |_| {})?.export(out.path()));
     let [theirs, ours] = [&folder, out.path()].map(|folder| folder.join("model.safetensors"));
     let bytes = fs::read(&theirs).unwrap();
     for name in safetensors::SafeTensors::deserialize(&bytes).unwrap().names() {

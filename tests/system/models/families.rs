@@ -15,7 +15,7 @@ use super::{assert_close, greedy, greedy_cases, ids, json, load};
 use crate::support::{Outcome, on, oracle};
 
 /// `SHARDSTEP_FAMILIES` names another folder of such checkpoints, and `SHARDSTEP_FAMILY` a part of the names to take.
-fn families() -> Vec<PathBuf> {
+pub fn families() -> Vec<PathBuf> {
     let all = std::env::var_os("SHARDSTEP_FAMILIES").map_or(oracle().join("families"), PathBuf::from);
     let part = std::env::var("SHARDSTEP_FAMILY").unwrap_or_default();
     let mut folders = Vec::from_iter(fs::read_dir(all).unwrap().map(|entry| entry.unwrap().path()));
@@ -30,7 +30,7 @@ pub fn family(name: &str) -> PathBuf {
 }
 
 /// Runs `check` on each of the `folders`, and reports all that fail.
-fn for_each(folders: &[PathBuf], check: impl Fn(&Path) + std::panic::RefUnwindSafe) {
+pub fn for_each(folders: &[PathBuf], check: impl Fn(&Path) + std::panic::RefUnwindSafe) {
     let failed =
         Vec::from_iter(folders.iter().filter(|folder| std::panic::catch_unwind(|| check(folder)).is_err()));
     assert!(failed.is_empty(), "{failed:?}");

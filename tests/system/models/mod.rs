@@ -4,7 +4,7 @@ mod calling;
 mod checkpoints;
 mod configs;
 mod experts;
-mod families;
+pub mod families;
 mod generation;
 mod plan;
 mod quantized;

@@ -128,7 +128,7 @@ fn oracle_dropout_masks_are_those_of_one_rank(device: Device) {
                 apply(case)(work);
                 work.dropout = 0.3;
             };
-            Ok(losses(&steps(&mut trainer(job, &folder, Origin::Scratch, change)?, &folder, 3)?))
+            Ok(losses(&steps(&mut trainer(job, &folder, Origin::RANDOM, change)?, &folder, 3)?))
         })
     };
     assert_close(&run("pp=2,cp=2", (2, 2, true, false)), &run("dp=1", UNSTAGED[0]), 2e-5, &folder);
@@ -158,7 +158,8 @@ fn oracle_checkpoints_move_between_the_meshes() {
     for (step, (mesh, interleave)) in meshes.into_iter().enumerate().take(all.len() - 1) {
         on(Device::Cpu, mesh, |job| {
             let (saved, rows) = (path(step), rows(&folder));
-            let origin = if step == 0 { Origin::Pretrained(&folder) } else { Origin::Checkpoint(&saved) };
+            let origin =
+                if step == 0 { Origin::FILES } else { Origin { checkpoint: Some(&saved), ..Origin::FILES } };
             let mut trainer = trainer(job, &folder, origin, apply((interleave, 2, false, false)))?;
             let loss = trainer.step(&rows)?.finish()?.loss;
             let next = trainer.total_loss(&rows)? as f32 / (rows.len() * (rows[0].len() - 1)) as f32;

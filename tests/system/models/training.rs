@@ -6,9 +6,9 @@ use std::{
 };
 
 use serde_json::json;
-use shardstep::models::{Config, Model};
+use shardstep::models::{Config, Model, Pretrained};
 use shardstep::{Array, Checkpoint, DType, Device, Job, Optimizer, Schedule, Tensor, Tree, ndarray::ArrayD};
-use shardstep_training::{Origin, Progress, Row, Trainer, Training};
+use shardstep_training::{Layout, Origin, Progress, Row, Trainer, Training};
 
 use super::{assert_close, expected, load, reference::dense_models, tiny};
 use crate::support::{Outcome, on};
@@ -40,6 +40,8 @@ pub fn training(rows: usize, length: usize) -> Training {
         recompute: false,
         offload: false,
         dtype: DType::F32,
+        base_dtype: DType::F32,
+        layout: Layout::Padded,
         dropout: 0.0,
         seed: 0,
         optimizer: Optimizer::adamw(0.9, 0.95, 1e-8).weight_decay(0.1).clip(1.0),
@@ -59,7 +61,7 @@ pub(super) fn trainer<'a>(
     let mut work = training(rows.len(), rows[0].len() - 1);
     change(&mut work);
     let plan = work.plan(job, &config)?;
-    Trainer::new(job, &config, work, &plan, origin)
+    Trainer::new(job, &Pretrained::new(folder, config.clone()), work, &plan, origin)
 }
 
 pub(super) fn steps(trainer: &mut Trainer, folder: &Path, count: usize) -> Outcome<Vec<Progress>> {
@@ -121,7 +123,7 @@ pub(super) fn check_steps(
     change: impl FnOnce(&mut Training),
 ) -> Outcome {
     let (all_losses, norms) = (expected(folder, "train_losses"), expected(folder, "train_grad_norms"));
-    let mut trainer = trainer(job, folder, Origin::Pretrained(folder), change)?;
+    let mut trainer = trainer(job, folder, Origin::FILES, change)?;
     let before = job.usage();
     for (at, step) in steps(&mut trainer, folder, count.min(norms.len()))?.into_iter().enumerate() {
         let is_close =
@@ -138,7 +140,7 @@ pub(super) fn check_steps(
     assert_eq!((job.usage().compiles, job.usage().captures), (before.compiles + 1, before.captures + graphs));
     if count >= norms.len() {
         let ids = expected(folder, "input_ids").mapv(|id| id as i64);
-        let logits = job.step(Model::logits).run(trainer.model(), &ids)?.gather()?;
+        let logits = job.step(Model::logits).run(trainer.model().unwrap(), &ids)?.gather()?;
         assert_close(&logits, &expected(folder, "train_final_logits"), 1e-3, folder);
     }
     Ok(())
@@ -234,8 +236,7 @@ fn oracle_bf16_follows_f32(device: Device) {
     let folder = tiny("llama");
     let exact = expected(&folder, "train_losses");
     let found = on(device, "fsdp=2", |job| {
-        let mut trainer =
-            trainer(job, &folder, Origin::Pretrained(&folder), |work| work.dtype = DType::BF16)?;
+        let mut trainer = trainer(job, &folder, Origin::FILES, |work| work.dtype = DType::BF16)?;
         Ok(losses(&steps(&mut trainer, &folder, exact.len())?))
     });
     assert_ne!(found, exact);
@@ -249,7 +250,7 @@ fn oracle_initial_weights_and_dropout_depend_on_no_mesh(device: Device) {
             let change = |work: &mut Training| {
                 (work.micro_batches, work.seed, work.dropout) = (micro_batches, seed, dropout)
             };
-            Ok(losses(&steps(&mut trainer(job, &folder, Origin::Scratch, change)?, &folder, 3)?))
+            Ok(losses(&steps(&mut trainer(job, &folder, Origin::RANDOM, change)?, &folder, 3)?))
         })
     };
     let alone = run("dp=1", 1, 5, 0.3);
@@ -275,16 +276,24 @@ fn fsdp_holds_a_share_of_the_state_while_it_loads_too() {
         let peak = |mesh, origin| {
             on(Device::Cpu, mesh, |job| {
                 let (config, work) = (Config::read(folder)?, training(4, 8));
-                let trainer = Trainer::new(job, &config, work.clone(), &work.plan(job, &config)?, origin)?;
+                let trainer = Trainer::new(
+                    job,
+                    &Pretrained::new(folder, config.clone()),
+                    work.clone(),
+                    &work.plan(job, &config)?,
+                    origin,
+                )?;
                 if job.ranks() == 1 {
                     trainer.checkpoint(&checkpoint, "")?;
-                    trainer.export(std::path::Path::new(""), folder)?;
+                    trainer.export(folder)?;
                 }
                 Ok(job.usage().peak_bytes as f64)
             })
         };
-        let whole = peak("fsdp=1", Origin::Scratch);
-        for origin in [Origin::Pretrained(folder), Origin::Checkpoint(&checkpoint), Origin::Scratch] {
+        let whole = peak("fsdp=1", Origin::RANDOM);
+        for origin in
+            [Origin::FILES, Origin { checkpoint: Some(&checkpoint), ..Origin::FILES }, Origin::RANDOM]
+        {
             let share = peak("fsdp=4", origin) / whole;
             assert!(share <= 1.1 / 4.0, "{config}: rank 0 holds {share} from {origin:?}");
         }

@@ -91,7 +91,13 @@ fn oracle_the_plan_predicts_each_stages_arena(device: Device) {
             let plan = work.plan(job, &config)?;
             let stage = job.rank() / (job.ranks() / job.axis_size("pp").unwrap());
             let memory = &report(&plan)["pipeline"]["stages"][stage]["memory"];
-            let mut trainer = Trainer::new(job, &config, work, &plan, Origin::Pretrained(&tiny("llama")))?;
+            let mut trainer = Trainer::new(
+                job,
+                &shardstep::models::Pretrained::new(tiny("llama"), config),
+                work,
+                &plan,
+                Origin::FILES,
+            )?;
             trainer.step(&vec![vec![1; 257]; rows])?.finish()?;
             let (usage, predicted) = (job.usage(), bytes(memory, "scratch") as usize);
             assert!(

@@ -1,33 +1,39 @@
-//! A file of training data as rows of token ids, which lie in temporary files and not in memory.
+//! Files of training data as rows of token ids, which lie on disk and not in memory.
 
 mod fields;
-mod json_lines;
+mod files;
+mod json;
+mod messages;
 mod order;
+mod packing;
+mod parquet;
+mod records;
+mod row;
+mod source;
 mod store;
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;
 mod version1;
+mod writer;
 
 use std::{
-    fmt::Display,
-    fs::File,
-    io::{self, BufRead, BufReader, Read},
-    path::Path,
+    fs::{self, File},
+    path::{Path, PathBuf},
 };
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+pub use files::DataFormat;
 pub use order::Order;
-use shardstep_models::models::Tokenizer;
-use store::Writer;
-pub use store::{Dataset, Row};
+pub use row::{Row, count_targets};
+pub(crate) use row::{id_of, is_target, sequences};
+use shardstep_models::models::{Pretrained, Tokenizer};
+use source::DataSource;
+pub use store::{Dataset, Summary};
+use writer::Writer;
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Format, Result};
-
-/// The format is told from at least this many bytes and lines of a file.
-const HEAD_BYTES: usize = 64 << 10;
-const HEAD_LINES: usize = 4;
+use crate::Result;
 
 /// Which rules turn a file into tokens. A run keeps those that it began with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +44,20 @@ pub enum Rules {
     Current,
 }
 
-/// How a file becomes rows.
+/// What the user has said about the data.
+#[derive(Clone, Debug, Default)]
+pub struct DataOptions {
+    /// That of all files, whatever their names.
+    pub format: Option<DataFormat>,
+    /// The field that has a row's text or its conversation.
+    pub text_field: Option<String>,
+    /// Whether prompts are targets too.
+    pub learns_prompts: bool,
+    /// Whether a row is filled with several documents.
+    pub packs: bool,
+}
+
+/// How files become rows.
 pub struct Reading<'a> {
     /// For text.
     pub tokenizer: Option<&'a Tokenizer>,
@@ -52,129 +71,46 @@ pub struct Reading<'a> {
     pub is_cancelled: &'a (dyn Fn() -> bool + Sync),
     /// The rules to read by.
     pub rules: Rules,
+    /// What the user has said.
+    pub options: DataOptions,
 }
 
 impl Reading<'_> {
-    /// Reads a whole file of text or JSON Lines, or gives `None` if that is cancelled.
-    pub fn read(&self, path: &Path) -> Result<Option<Dataset>> {
-        let source = DataSource { reading: self, path };
-        let unreadable = |error| source.unreadable(error);
-        let file = File::open(path).map_err(unreadable)?;
-        let bar = ProgressBar::new(file.metadata().map_err(unreadable)?.len())
-            .with_finish(ProgressFinish::AndClear);
-        bar.set_style(ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes} {eta}")?);
-        let decoded =
-            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bar.wrap_read(file));
-        let mut rest = BufReader::new(decoded);
-        let head = head(&mut rest).map_err(unreadable)?;
-
-        let (input, mut rows) = (&mut head.as_slice().chain(rest), Writer::new(self.spool, self.length)?);
-        let format = match self.rules {
-            Rules::Version1 => version1::read(&source, &head, input, &mut rows),
-            Rules::Current => source.read(&head, input, &mut rows),
-        }?;
+    /// Reads files and folders of them in order, or gives `None` if that is cancelled.
+    pub fn read(&self, paths: &[PathBuf]) -> Result<Option<Dataset>> {
+        let mut rows = Writer::new(self.spool, self.length)?;
+        for path in &files::listed(paths, self.spool)? {
+            let format = DataSource { reading: self, path, unit: "line" }.read(&mut rows)?;
+            rows.summary.files.push((path.display().to_string(), format.name().into()));
+        }
         if (self.is_cancelled)() {
             return Ok(None);
         }
-        match rows.finish(format.name())? {
-            data if data.rows == 0 => {
-                Err(format!("{} has nothing to train on: that takes two tokens in a row", path.display())
-                    .into())
+        let data = rows.finish()?;
+        if data.summary.rows == 0 {
+            let names = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ");
+            let mut causes = data.summary.losses(self.length);
+            causes.extend(causes.is_empty().then(|| "that takes two tokens in a row".into()));
+            return Err(format!("{names} has nothing to train on: {}", causes.join("; ")).into());
+        }
+        Ok(Some(if self.options.packs { packing::packed(&data, self.spool, self.length)? } else { data }))
+    }
+
+    /// A hash of all that decides the rows of `paths`, which takes no tokenising. A pipe has none, as it can be read only once.
+    pub fn key(&self, paths: &[PathBuf]) -> Option<u64> {
+        let Reading { vocab, length, rules, options, .. } = self;
+        let mut hasher = Xxh3::new();
+        hasher.update(format!("{vocab} {length} {rules:?} {options:?}").as_bytes());
+        if let Some(folder) = self.tokenizer.map(Tokenizer::folder) {
+            for name in Pretrained::TOKENIZER_FILES {
+                hasher.update(&fs::read(folder.join(name)).unwrap_or_default());
             }
-            data => Ok(Some(data)),
         }
-    }
-}
-
-/// The first lines of `input`.
-fn head(input: &mut dyn BufRead) -> io::Result<Vec<u8>> {
-    let (mut input, mut head, mut lines) = (input.take(json_lines::MOST_LINE_BYTES), Vec::new(), 0);
-    while head.len() < HEAD_BYTES || lines < HEAD_LINES {
-        let start = head.len();
-        if input.read_until(b'\n', &mut head)? == 0 {
-            break;
+        for path in files::listed(paths, self.spool).ok()? {
+            let file = path.is_file().then(|| File::open(&path).ok())??;
+            let bytes = store::add_to_hash(&mut hasher, file).ok()?;
+            hasher.update(format!("{bytes} {:?}", DataFormat::of(&path)).as_bytes());
         }
-        lines += usize::from(!head[start..].trim_ascii().is_empty());
-    }
-    Ok(head)
-}
-
-/// A file that is being read.
-struct DataSource<'a> {
-    reading: &'a Reading<'a>,
-    path: &'a Path,
-}
-
-impl DataSource<'_> {
-    /// Reads `input`, which starts with `head`, into `rows`.
-    fn read(&self, head: &[u8], input: &mut dyn BufRead, rows: &mut Writer) -> Result<Format> {
-        if head.contains(&0) {
-            self.text(1, head)?;
-        }
-        let format = Format::of(self.path, &String::from_utf8_lossy(head));
-        let document = |line| self.tokenizer(line, self.reading.tokenizer)?.document();
-        let refuse = |remedy: &str| {
-            let (path, format) = (self.path.display(), format.name());
-            Err(format!("{path} is {format}, but the data must be text or JSON Lines; {remedy}").into())
-        };
-        match format {
-            Format::Text => text::read(self, input, rows, document(1)?),
-            Format::JsonLines => json_lines::read(self, input, rows, &|line, row| {
-                fields::check_all_is_learnt(row).map_err(|why| self.refuse(line, why))?;
-                fields::ids(self, line, row, |text| {
-                    let mut document = document(line)?;
-                    let mut ids = document.push(text).map_err(|error| self.untokenizable(line, error))?;
-                    ids.extend(document.finish().map_err(|error| self.untokenizable(line, error))?);
-                    Ok(ids)
-                })
-            }),
-            Format::JsonArray => refuse("put each object on a line of its own, as `jq -c '.[]'` does"),
-            Format::Table => refuse("write each row as {\"text\": \"...\"}, or name plain text *.txt"),
-            Format::LfsPointer => refuse("fetch the file itself with `git lfs pull`"),
-        }?;
-        Ok(format)
-    }
-
-    fn refuse(&self, line: usize, problem: impl Display) -> Error {
-        format!("line {line} of {} {problem}", self.path.display()).into()
-    }
-
-    fn unreadable(&self, error: io::Error) -> Error {
-        format!("cannot read {}: {error}", self.path.display()).into()
-    }
-
-    fn untokenizable(&self, line: usize, error: Error) -> Error {
-        format!("cannot tokenize the text from line {line} of {}: {error}", self.path.display()).into()
-    }
-
-    /// The tokenizer that the text on `line` needs.
-    fn tokenizer<T>(&self, line: usize, tokenizer: Option<T>) -> Result<T> {
-        tokenizer.ok_or_else(|| {
-            self.refuse(line, "is text, but the model has no tokenizer.json; give `input_ids`")
-        })
-    }
-
-    /// `bytes`, which begin on `line`, as text.
-    fn text<'b>(&self, line: usize, bytes: &'b [u8]) -> Result<&'b str> {
-        let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let valid = valid.split('\0').next().unwrap_or_default();
-        if valid.len() < bytes.len() {
-            return Err(self.refuse(
-                line + valid.matches('\n').count(),
-                "is not valid text; save it as UTF-8, uncompressed",
-            ));
-        }
-        Ok(valid)
-    }
-
-    /// Adds `ids`, which are from `line` or after it, to the current document of `rows`.
-    fn push(&self, rows: &mut Writer, line: usize, ids: &[u32]) -> Result {
-        let vocab = self.reading.vocab;
-        match ids.iter().find(|&&id| id as usize >= vocab) {
-            Some(id) => {
-                Err(self.refuse(line, format_args!("has the token id {id}, but the model has only {vocab}")))
-            }
-            None => rows.push(ids),
-        }
+        Some(hasher.digest())
     }
 }

@@ -1,148 +1,149 @@
-//! Rows of token ids in two temporary files: the ids, and where each row lies among them.
+//! Rows of tokens on disk: the tokens, and where each row lies among them.
+//!
+//! The file that a run keeps has a line of JSON, then each token as a `u32`, and then each row's start and length as `u64`s.
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, BufRead, BufReader, Read, Seek, Write},
     os::unix::fs::FileExt,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Order;
-use crate::{Error, Result};
+use super::{Order, Row};
+use crate::Result;
 
-/// Token ids, of which each but the first is predicted from those before it.
-pub type Row = Vec<u32>;
+const VERSION: u64 = 1;
+const MOST_HEADER_BYTES: u64 = 64 << 20;
 
-/// The rows of a file.
-pub struct Dataset {
-    /// What the file was read as, such as "text" or "JSON Lines".
-    pub format: &'static str,
-    /// How many documents the rows come from.
+/// What reading the data has shown.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// Each file, and what it was read as, such as "text" or "JSON Lines".
+    pub files: Vec<(String, String)>,
+    /// How many documents and conversations the rows come from.
     pub documents: u64,
-    /// How many tokens those documents have.
+    /// How many tokens those have.
     pub tokens: u64,
+    /// How many of them are predicted.
+    pub targets: u64,
     /// How many rows there are.
     pub rows: u64,
-    /// The most targets that one has.
+    /// The most tokens that one has, without its last.
     pub longest: usize,
-    /// How many documents were left out, as they had fewer than two tokens.
-    pub too_short: u64,
     /// Tells it from other data, and from the same data in other rows.
     pub fingerprint: u64,
-    ids: File,
-    spans: File,
+    /// How many documents were left out, as they had fewer than two tokens.
+    pub(super) too_short: u64,
+    /// How many examples had no answer, lost all their answers to the limit on a row's length, or lost a part of them.
+    pub(super) unanswered: u64,
+    pub(super) too_long: u64,
+    pub(super) cut: u64,
+    /// The limit at which none would have lost any.
+    pub(super) needed: usize,
+}
+
+impl Summary {
+    /// A clause for each way in which data was lost, with rows of this `length`.
+    pub fn losses(&self, length: usize) -> Vec<String> {
+        let longer = format!("are longer than --seq-len {length} (all fit in {})", self.needed);
+        let causes = [
+            ("rows of fewer than two tokens, which are left out".into(), self.too_short),
+            ("rows without an answer, which are left out".into(), self.unanswered),
+            (format!("rows that {longer}, which are cut at their end"), self.cut),
+            (format!("rows whose prompts {longer}, which are left out"), self.too_long),
+        ];
+        causes
+            .into_iter()
+            .filter(|cause| cause.1 > 0)
+            .map(|(cause, count)| format!("{cause}: {count}"))
+            .collect()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    shardstep_tokens: u64,
+    /// Of what the tokens were made from, and of the bytes that follow.
+    key: u64,
+    hash: u64,
+    token_bytes: u64,
+    summary: Summary,
+}
+
+/// The rows of some files.
+pub struct Dataset {
+    /// What they are.
+    pub summary: Summary,
+    /// Each file, with the byte at which its part begins.
+    pub(super) ids: (File, u64),
+    pub(super) spans: (File, u64),
 }
 
 impl Dataset {
+    /// How a file of [`Dataset::save`] begins.
+    pub const OPENING: &str = "{\"shardstep_tokens\":";
+
     /// The row that follows `position` others in `order`. The rows repeat without end.
     pub fn row(&self, order: Order, position: u64) -> Result<Row> {
         let read = || -> io::Result<Row> {
             let mut span = [[0; size_of::<u64>()]; 2];
-            let offset = order.row(position, self.rows) * size_of_val(&span) as u64;
-            self.spans.read_exact_at(span.as_flattened_mut(), offset)?;
+            let offset = order.row(position, self.summary.rows) * size_of_val(&span) as u64;
+            self.spans.0.read_exact_at(span.as_flattened_mut(), self.spans.1 + offset)?;
             let [start, len] = span.map(u64::from_le_bytes);
             let mut ids = vec![[0; size_of::<u32>()]; len as usize];
-            self.ids.read_exact_at(ids.as_flattened_mut(), start * size_of::<u32>() as u64)?;
+            self.ids.0.read_exact_at(ids.as_flattened_mut(), self.ids.1 + start * size_of::<u32>() as u64)?;
             Ok(ids.into_iter().map(u32::from_le_bytes).collect())
         };
-        read().map_err(|error| format!("cannot read the data's temporary file: {error}").into())
-    }
-}
-
-/// Cuts documents into rows. Neighbouring rows share a token, so that none is lost as a target.
-pub(super) struct Writer {
-    spool: PathBuf,
-    ids: BufWriter<File>,
-    spans: BufWriter<File>,
-    hasher: Xxh3,
-    length: u64,
-    /// Where the document and its next row begin among the ids, and where those end.
-    document: u64,
-    start: u64,
-    end: u64,
-    rows: u64,
-    longest: u64,
-    too_short: u64,
-    documents: u64,
-    tokens: u64,
-}
-
-fn unwritable(spool: &Path, error: io::Error) -> Error {
-    format!("cannot keep the data's tokens in {}: {error}", spool.display()).into()
-}
-
-impl Writer {
-    pub fn new(spool: &Path, length: usize) -> Result<Self> {
-        let file =
-            || tempfile::tempfile_in(spool).map(BufWriter::new).map_err(|error| unwritable(spool, error));
-        let (spool, ids, spans, length) = (spool.into(), file()?, file()?, length as u64);
-        let [document, start, end, rows, longest, too_short, documents, tokens] = [0; 8];
-        Ok(Writer {
-            spool,
-            ids,
-            spans,
-            hasher: Xxh3::new(),
-            length,
-            document,
-            start,
-            end,
-            rows,
-            longest,
-            too_short,
-            documents,
-            tokens,
-        })
+        read().map_err(|error| format!("cannot read the data's tokens: {error}").into())
     }
 
-    pub fn push(&mut self, ids: &[u32]) -> Result {
-        let bytes: Vec<_> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        self.ids.write_all(&bytes).map_err(|error| unwritable(&self.spool, error))?;
-        self.hasher.update(&bytes);
-        self.end += ids.len() as u64;
-        while self.end - self.start > self.length {
-            self.add_row(self.length)?;
-        }
+    /// Moves rows that were just read to a file, which [`Dataset::open`] takes with the same `key`.
+    pub fn save(&mut self, path: &Path, key: u64) -> io::Result<()> {
+        let (mut ids, mut spans, mut hasher) = (&self.ids.0, &self.spans.0, Xxh3::new());
+        ids.rewind().and(spans.rewind())?;
+        let token_bytes = add_to_hash(&mut hasher, ids)?;
+        add_to_hash(&mut hasher, spans)?;
+        let header = Header {
+            shardstep_tokens: VERSION,
+            key,
+            hash: hasher.digest(),
+            token_bytes,
+            summary: self.summary.clone(),
+        };
+        let (mut file, header) = (File::create_new(path)?, serde_json::to_string(&header)? + "\n");
+        file.write_all(header.as_bytes())?;
+        ids.rewind().and(spans.rewind())?;
+        io::copy(&mut ids.chain(spans), &mut file)?;
+        (self.ids, self.spans) =
+            ((file.try_clone()?, header.len() as u64), (file, header.len() as u64 + token_bytes));
         Ok(())
     }
 
-    pub fn end_document(&mut self) -> Result {
-        if self.end - self.start > 1 {
-            self.add_row(self.end - self.start - 1)?;
-        }
-        match self.end - self.document {
-            0 | 1 => self.too_short += 1,
-            tokens => (self.documents, self.tokens) = (self.documents + 1, self.tokens + tokens),
-        }
-        (self.document, self.start) = (self.end, self.end);
-        Ok(())
+    /// The rows in a file, unless it is missing, damaged, of another version or for another `key`.
+    pub fn open(path: &Path, key: u64) -> Option<Self> {
+        let (file, mut line) = (path.is_file().then(|| File::open(path).ok())??, Vec::new());
+        let mut reader = BufReader::new(&file);
+        let start = reader.by_ref().take(MOST_HEADER_BYTES).read_until(b'\n', &mut line).ok()? as u64;
+        let (header, mut hasher): (Header, _) = (serde_json::from_slice(&line).ok()?, Xxh3::new());
+        let is_whole = (header.shardstep_tokens, header.key) == (VERSION, key)
+            && add_to_hash(&mut hasher, reader).is_ok()
+            && hasher.digest() == header.hash;
+        let (ids, spans) = ((file.try_clone().ok()?, start), (file, start.checked_add(header.token_bytes)?));
+        is_whole.then_some(Dataset { summary: header.summary, ids, spans })
     }
+}
 
-    fn add_row(&mut self, targets: u64) -> Result {
-        let span = [self.start, targets + 1].map(u64::to_le_bytes);
-        self.spans.write_all(span.as_flattened()).map_err(|error| unwritable(&self.spool, error))?;
-        self.hasher.update(span.as_flattened());
-        (self.start, self.rows, self.longest) =
-            (self.start + targets, self.rows + 1, self.longest.max(targets));
-        Ok(())
+/// Gives the number of bytes.
+pub(super) fn add_to_hash(hasher: &mut Xxh3, input: impl Read) -> io::Result<u64> {
+    let (mut input, mut total) = (BufReader::with_capacity(1 << 20, input), 0);
+    while let bytes @ [_, ..] = input.fill_buf()? {
+        let count = bytes.len();
+        hasher.update(bytes);
+        input.consume(count);
+        total += count as u64;
     }
-
-    pub fn finish(self, format: &'static str) -> Result<Dataset> {
-        let Writer { spool, rows, too_short, documents, tokens, .. } = self;
-        let flushed =
-            |file: BufWriter<File>| file.into_inner().map_err(|error| unwritable(&spool, error.into()));
-        let (ids, spans) = (flushed(self.ids)?, flushed(self.spans)?);
-        Ok(Dataset {
-            format,
-            documents,
-            tokens,
-            rows,
-            longest: self.longest as usize,
-            too_short,
-            fingerprint: self.hasher.digest(),
-            ids,
-            spans,
-        })
-    }
+    Ok(total)
 }

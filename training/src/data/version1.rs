@@ -8,8 +8,17 @@ use std::io::BufRead;
 
 use rayon::prelude::*;
 
-use super::{DataSource, Writer, fields, json_lines, text};
-use crate::{Format, Result};
+use serde_json::Value;
+
+use super::{
+    DataFormat, DataSource, Writer,
+    fields::{self, Object, Tokens},
+    json,
+    records::Records,
+    source::NO_TOKENIZER,
+    text,
+};
+use crate::Result;
 
 const PIECES_AT_ONCE: usize = 64;
 
@@ -19,7 +28,7 @@ pub(super) fn read(
     head: &[u8],
     input: &mut dyn BufRead,
     rows: &mut Writer,
-) -> Result<Format> {
+) -> Result<DataFormat> {
     let path = source.reading.tokenizer.map(|tokenizer| tokenizer.folder().join("tokenizer.json"));
     let mut tokenizer = path.map(tokenizers::Tokenizer::from_file).transpose()?;
     if let Some(tokenizer) = &mut tokenizer {
@@ -30,8 +39,10 @@ pub(super) fn read(
         Ok(encoding.map_err(|error| source.untokenizable(line, error))?.get_ids().to_vec())
     };
     if is_json(source, head) {
-        let ids = |line, row: &_| fields::ids(source, line, row, |text| encode(line, text, true));
-        return json_lines::read(source, input, rows, &ids).map(|()| Format::JsonLines);
+        let tokenize = |row: &Object| Ok(Tokens { ids: ids(row, tokenizer.as_ref())?, answers: None });
+        let mut records = Records::new(source, rows, &tokenize);
+        json::read_lines(source, input, &mut records)?;
+        return records.flush().map(|()| DataFormat::JsonLines);
     }
 
     let (mut pieces, mut is_first) = (Vec::new(), true);
@@ -45,7 +56,25 @@ pub(super) fn read(
         if pieces.len() < PIECES_AT_ONCE { Ok(()) } else { add(std::mem::take(&mut pieces)) }
     })?;
     add(pieces)?;
-    rows.end_document().map(|()| Format::Text)
+    rows.end_document().map(|()| DataFormat::Text)
+}
+
+/// A row's `input_ids` without their padding, or else those of its `text`.
+fn ids(row: &Object, tokenizer: Option<&tokenizers::Tokenizer>) -> Result<Vec<u32>, String> {
+    let is_padding = |at: &usize| {
+        let mark = row.get("attention_mask").and_then(|mask| mask.get(at));
+        mark.is_some_and(|mark| mark.as_f64() == Some(0.0) || *mark == false)
+    };
+    match (row.get("input_ids"), row.get("text")) {
+        (Some(Value::Array(ids)), _) => {
+            (0..ids.len()).filter(|at| !is_padding(at)).map(|at| fields::token_id(&ids[at])).collect()
+        }
+        (_, Some(Value::String(text))) => {
+            let encoding = tokenizer.ok_or(NO_TOKENIZER)?.encode_fast(text.as_str(), true);
+            Ok(encoding.map_err(|error| format!("cannot be tokenized: {error}"))?.get_ids().to_vec())
+        }
+        _ => Err("has neither `text` nor `input_ids`".into()),
+    }
 }
 
 fn is_json(source: &DataSource, head: &[u8]) -> bool {
@@ -54,7 +83,7 @@ fn is_json(source: &DataSource, head: &[u8]) -> bool {
     let end = blank + head[blank..].iter().take_while(|&&byte| byte != b'\n').count();
     let first = head[..end].split(|&byte| byte == b'\r').find(|line| !line.trim_ascii().is_empty());
     ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
-        || first.is_some_and(|line| serde_json::from_slice::<fields::Object>(line).is_ok())
+        || first.is_some_and(|line| serde_json::from_slice::<Object>(line).is_ok())
 }
 
 /// After the last word, or else the last line, or else anywhere.

@@ -89,10 +89,10 @@ fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
     for (row, cause) in [
         (&b"{\"text\": \"w1"[..], "is not a whole JSON object"),
         (b"[1, 2]", "is not a JSON object"),
-        (b"{\"txt\": \"w1\"}", "has neither `text` nor `input_ids`"),
+        (b"{\"txt\": \"w1\"}", "has no `messages`, `prompt` with `completion`"),
         (b"{\"text\": 5}", "has a `text` that is not a string"),
         (b"{\"input_ids\": [1, -2]}", "has -2 among its `input_ids`"),
-        (b"{\"input_ids\": [1, 2], \"labels\": [-100, 2]}", "has `labels` that differ"),
+        (b"{\"input_ids\": [1, 2], \"labels\": [2, 3]}", "has `labels` that differ"),
         (b"{\"input_ids\": [1, 2], \"attention_mask\": [1]}", "has a `attention_mask` field"),
         (too_large.as_bytes(), "has the token id"),
         (b"{\"text\": \"caf\xe9\"}", "is not valid text"),
@@ -105,12 +105,13 @@ fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
     }
     model.write("bad.txt", ["w1 w2\n".repeat(30_000).as_bytes(), b"caf\xe9"].concat());
     model.write("short.txt", "\n");
+    fs::create_dir(model.file("empty")).unwrap();
     for (file, cause) in [
         ("bad.txt", "line 30001 of bad.txt is not valid text"),
         ("short.txt", "short.txt has nothing to train on"),
         ("model.safetensors", "is not valid text"),
         ("missing", "cannot read missing"),
-        (".", "cannot read ."),
+        ("empty", "the folder empty has no file named"),
     ] {
         assert_refused(&mut model.train(&format!("--data {file}")), cause);
     }
@@ -119,13 +120,13 @@ fn oracle_a_bad_row_is_named_by_its_line_before_any_step() {
 }
 
 #[test]
-fn oracle_rows_in_another_format_are_refused_from_a_file_and_from_a_pipe() {
+fn oracle_rows_whose_format_is_not_named_are_refused_from_a_file_and_from_a_pipe() {
     let model = Scratch::new();
     for (contents, cause) in [
-        ("id,text\n1,w1 w2\n", "is a table (CSV or TSV), but"),
-        ("[\n  {\"text\": \"w1 w2\"}\n]", "is a JSON array, but"),
+        ("id,text\n1,w1 w2\n", "is a table (CSV or TSV); give --format csv"),
+        ("[\n  {\"text\": \"w1 w2\"}\n]", "is a JSON array; give --format json"),
         ("xt\": \"w1\"}\n{\"text\": \"w1 w2\"}\n", "is not a whole JSON object"),
-        ("{\"input_ids\": [1, 2], \"completion_mask\": [0, 1]}", "has a `completion_mask` field"),
+        ("{\"input_ids\": [1, 2], \"loss_mask\": [0, 1]}", "has a `loss_mask` field"),
     ] {
         model.write("data.txt", contents);
         assert_refused(&mut model.train("--data data.txt"), &format!("data.txt {cause}"));
@@ -134,6 +135,16 @@ fn oracle_rows_in_another_format_are_refused_from_a_file_and_from_a_pipe() {
         drop(writer);
         assert_refused(model.train("--data /dev/stdin").stdin(pipe), &format!("/dev/stdin {cause}"));
     }
+}
+
+#[test]
+fn oracle_a_pipe_has_the_format_that_is_given() {
+    let folder = Scratch::of_tuning();
+    let (pipe, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(&fs::read(folder.file("chats.parquet")).unwrap()).unwrap();
+    drop(writer);
+    let piped = records(folder.command("eval --model model --data /dev/stdin --format parquet").stdin(pipe));
+    assert_eq!(piped, folder.records("eval --model model --data chats.jsonl"));
 }
 
 #[test]

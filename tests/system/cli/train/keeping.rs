@@ -134,7 +134,8 @@ fn check_divergence(device: &str) {
     records(&mut train("--steps 4"));
     let kept = || {
         let mut kept = files(&model.file("run"));
-        kept.retain(|path, _| !path.ends_with("metrics.jsonl") && !path.ends_with("loss.svg"));
+        let logs = ["metrics.jsonl", "loss.svg", "events.out.tfevents.shardstep"];
+        kept.retain(|path, _| !logs.iter().any(|log| path.ends_with(log)));
         kept
     };
     let before = kept();

@@ -1,10 +1,13 @@
 //! `shardstep train`, as a user runs it.
 
+mod adapters;
 mod data;
+mod families;
 mod keeping;
 mod output;
 mod resuming;
 mod stopping;
+mod tuning;
 
 use std::{
     fs,

@@ -49,8 +49,8 @@ fn oracle_the_folder_has_the_trained_model_its_metrics_and_the_last_checkpoints(
     let model = Scratch::with_rows(6);
     let flags = "--data data.jsonl --validation data.jsonl --lr 0.01 --freeze embed_tokens.weight --no-decay norm.weight";
     let steps = records(&mut model.train(&format!("{flags} --steps 7 --save-every 2 --keep 2 --out run")));
-    let expected =
-        "checkpoint-6 checkpoint-7 config.json loss.svg metrics.jsonl model.safetensors tokenizer.json";
+    let expected = "checkpoint-6 checkpoint-7 config.json data.tokens events.out.tfevents.shardstep loss.svg \
+                    metrics.jsonl model.safetensors tokenizer.json validation.tokens";
     assert_eq!(listing(&model.file("run")).join(" "), expected);
     for (old, new) in weights(model.path()).iter().zip(weights(&model.file("run"))) {
         assert_eq!(*old == new, old.0.contains("embed_tokens"), "{}", old.0);

@@ -55,7 +55,7 @@ fn check_sigterm(device: &str) {
         output.status.success() && String::from_utf8_lossy(&output.stderr).contains("stopped by SIGTERM"),
         "{output:?}"
     );
-    let [saved, _curve, _metrics] = &listing(&model.file("stopped"))[..] else {
+    let [saved, _tokens, _events, _curve, _metrics] = &listing(&model.file("stopped"))[..] else {
         panic!("other files were left")
     };
     let steps = saved.strip_prefix("checkpoint-").unwrap().parse::<u64>().unwrap() + 3;
