@@ -32,16 +32,23 @@ def first_metrics(command: list[str], out: Path) -> list[Result]:
 
 
 def time_training(program: Path, folder: Path, vocab: int, batch: int, length: int, *more: str) -> Result:
-    """Trains the model whose config is in `folder` on random tokens."""
+    """Trains the model whose config is in `folder` on full rows of random tokens."""
     ids = random.Random(0).choices(range(vocab), k=batch * length + 1)
     (folder / "data.jsonl").write_text(json.dumps({"input_ids": ids}))
+    return time_data(program, folder, batch, length, *more)
+
+
+def time_data(program: Path, folder: Path, batch: int, length: int, *more: str) -> Result:
+    """The same on the rows of the `data.jsonl` in that folder."""
     flags = ["--from-scratch", "--device=cuda", "--dtype=bf16", f"--steps={2 * STEPS}", f"--batch={batch}"]
     flags += [f"--seq-len={length}", "--data", str(folder / "data.jsonl"), *more]
     with tempfile.TemporaryDirectory() as out:
         metrics = first_metrics([str(program), "train", "--model", str(folder), *flags], Path(out))
     seconds = [step["tokens"] / step["tokens_per_second"] for step in metrics]
+    timed = metrics[UNTIMED_STEPS:]
     return {
         "step_ms": round(statistics.median(seconds[UNTIMED_STEPS:]) * 1e3, 2),
+        "tokens_per_s": round(sum(step["tokens"] for step in timed) / sum(seconds[UNTIMED_STEPS:])),
         "first_step_s": round(seconds[0], 2),
         "peak_gib": round(metrics[-1]["peak_bytes"] / 2**30, 2),
     }
