@@ -143,13 +143,28 @@ impl Training {
         let on_mesh = |mesh: &String| {
             job.plan_on(mesh, |job| {
                 let guess = |savings| {
-                    self.guess(job, needs, savings)
-                        .map(|(time, memory)| Candidate::new(mesh, savings).guess(time, memory))
+                    let (time, memory) = self.guess(job, needs, savings);
+                    Candidate::new(mesh, savings).guess(time, memory)
                 };
-                Ok(Vec::from_iter(self.savings(job, given).into_iter().filter_map(guess)))
+                Ok(Vec::from_iter(self.savings(job, given).into_iter().map(guess)))
             })
         };
-        Ok(meshes.iter().map(on_mesh).collect::<Result<Vec<_>, _>>()?.concat())
+        let useful = meshes.iter().filter(|mesh| !self.is_pointless(needs.config, mesh));
+        Ok(useful.map(on_mesh).collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    /// Whether `mesh` has more ranks along an axis than this step can keep busy.
+    fn is_pointless(&self, config: &Config, mesh: &str) -> bool {
+        let size = |axis| {
+            let named = mesh.split(',').find_map(|part| part.strip_prefix(axis)?.strip_prefix('='));
+            named.and_then(|size| size.parse().ok()).unwrap_or(1)
+        };
+        let [pp, ep, cp, tp]: [usize; 4] = ["pp", "ep", "cp", "tp"].map(size);
+        pp * self.interleave > config.layers
+            || (pp == 1 && self.interleave > 1)
+            || ep > config.experts().unwrap_or(1)
+            || cp > (self.length / LEAST_CONTEXT_TOKENS).max(1)
+            || tp > config.most_head_parts().max(MOST_TENSOR_RANKS)
     }
 
     /// Each micro-batch gives a rank a power of two of rows, or all of them.
@@ -175,23 +190,15 @@ impl Training {
         )
     }
 
-    /// The time of a step on the job's mesh and a rank's bytes, unless that mesh is pointless.
+    /// The time of a step on the job's mesh and a rank's bytes.
     fn guess(
         &self,
         job: &Job,
         needs: Needs,
         Savings { micro_batches, recompute }: Savings,
-    ) -> Option<(Duration, usize)> {
+    ) -> (Duration, usize) {
         let Needs { config, dense, experts, state, seconds, saved } = needs;
         let [pp, dp, fsdp, ep, cp, tp] = AXES.map(|axis| job.axis_size(axis).unwrap_or(1));
-        let is_pointless = pp * self.interleave > config.layers
-            || (pp == 1 && self.interleave > 1)
-            || ep > config.experts().unwrap_or(1)
-            || cp > (self.length / LEAST_CONTEXT_TOKENS).max(1)
-            || tp > config.most_head_parts().max(MOST_TENSOR_RANKS);
-        if is_pointless {
-            return None;
-        }
         let tokens =
             (self.rows.div_ceil(micro_batches).div_ceil(dp * fsdp * ep) * self.length.div_ceil(cp)) as f64;
         let (layers, element) = (config.layers.div_ceil(pp) as f64, self.dtype.bytes() as f64);
@@ -224,6 +231,6 @@ impl Training {
         let scratch =
             if micro_batches > 1 { gradients + activations } else { (gradients / 2.0).max(activations) };
         let held = parameters / fsdp as f64 * state + scratch + working;
-        Some((Duration::from_secs_f64(time), (held as usize).saturating_add(job.runtime_memory())))
+        (Duration::from_secs_f64(time), (held as usize).saturating_add(job.runtime_memory()))
     }
 }
