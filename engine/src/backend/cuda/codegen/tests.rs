@@ -254,7 +254,10 @@ fn matmuls_in_groups_and_with_sizes_from_the_data_compile() {
             |rows: Tensor| rows.grouped_matmul(t.input([8, 256, 256], F16).transpose(1, 2), &groups);
         vec![through(through(t.input([50, 256], F16).take(0, t.input([2], I64))))]
     });
-    compile(&[in_turn], &["grouped_gemv<f16, 8, 1, false", "grouped_gemv<f16, 8, 1, true", "whole, find"]);
+    compile(
+        &[in_turn],
+        &["grouped_gemv<f16, 8, 1, 8, false", "grouped_gemv<f16, 8, 1, 8, true", "whole, find"],
+    );
     compile(&[looked_up(BF16, 16), looked_up(BF16, 1000), looked_up(F32, 9)], &["LookupLoader"]);
     let calls = [
         "TiledGemm<bf16",
