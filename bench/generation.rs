@@ -1,4 +1,4 @@
-//! The speed of a model on several requests, as a line of JSON for each: `generation DIR BATCHxPROMPT..`.
+//! The speed of a model on several requests, as a line of JSON for each: `generation DIR BATCHxPROMPT[+NEW]..`.
 //!
 //! Only the config in `DIR` is read, and the weights are random. Each request runs once to compile, and is then
 //! timed as often as the variable `RUNS` says, or five times. `generation.py` runs this beside the peers.
@@ -31,11 +31,14 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
         (bytes(".experts."), bytes(if config.tied { "embed_tokens_per_layer" } else { "embed_tokens" }));
     for text in requests {
         let (batch, length) = text.split_once('x').ok_or("a request is such as 8x32")?;
+        let (length, new) = length
+            .split_once('+')
+            .map_or(Ok((length, NEW_TOKENS)), |(length, new)| new.parse().map(|new| (length, new)))?;
         let (batch, length): (usize, usize) = (batch.parse()?, length.parse()?);
         let mut random = fastrand::Rng::with_seed(0);
         let mut prompt = |_| (0..length).map(|_| random.u32(..config.vocab as u32)).collect();
         let (request, mut generator) =
-            (Request::new((0..batch).map(&mut prompt).collect(), NEW_TOKENS), Generator::new(job));
+            (Request::new((0..batch).map(&mut prompt).collect(), new), Generator::new(job));
         let timings =
             (0..=runs).map(|_| generator.stream(&model, &request, |_| Ok(()))).collect::<Result<Vec<_>>>()?;
 

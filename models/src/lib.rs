@@ -34,7 +34,7 @@ pub use schedule::Schedule;
 pub mod models {
     pub use crate::{
         config::Config,
-        generate::{Event, Generator, Request, Statistics, Stop},
+        generate::{Engine, Event, Generator, Limits, Logprobs, Prompt, Request, Sampling, Statistics, Stop},
         hub::{Files, cached_snapshots, download},
         model::Model,
         pass::{Cache, Pass},

@@ -7,6 +7,7 @@ use crate::{
     decoder::{
         context::{Context, Wrapper},
         memory::Memory,
+        paged::Paged,
         sequences::{Layout, Sequences},
     },
     model::Model,
@@ -65,6 +66,25 @@ impl Model {
             wrapper,
             routings: None,
         }
+    }
+}
+
+impl Model {
+    /// The last hidden states of `ids [lanes, t]` at these `positions` in sequences of these `lengths`, whose `memories` are `paged`.
+    pub(crate) fn paged(
+        &self,
+        ids: Tensor,
+        [positions, lengths]: [Tensor; 2],
+        paged: Paged,
+        memories: &mut [Memory],
+        dispatch: &Dispatch,
+    ) -> Tensor {
+        let Pass { dropout, wrapper, .. } = self.pass(ids);
+        let sequences = &Sequences { positions, lengths: Some(lengths), layout: Layout::Paged(paged) };
+        self.hidden(
+            ids,
+            &mut Context { sequences, dispatch, memories, dropout, wrapper, routings: &mut Vec::new() },
+        )
     }
 }
 

@@ -87,9 +87,13 @@ const GPT2: &[(&str, [Option<usize>; 2])] = &[
     (".mlp.c_proj.weight", [Some(0), Some(1)]),
 ];
 
-/// The pipeline, if the mesh has its axis.
+pub(crate) fn stages(job: &Job) -> usize {
+    job.axis_size(STAGE_AXIS).unwrap_or(1)
+}
+
+/// The pipeline of generation, if the mesh has stages.
 pub(crate) fn pipeline(job: &Job) -> Option<Pipeline> {
-    job.axis_size(STAGE_AXIS).map(|_| Pipeline::new(STAGE_AXIS))
+    (stages(job) > 1).then(|| Pipeline::new(STAGE_AXIS).keep_results())
 }
 
 impl Config {
@@ -148,36 +152,37 @@ impl Config {
     }
 }
 
-/// The axes that split so many `rows` of prompts. That of the experts does so only where its ranks get equal shares.
-fn prompt_axes(job: &Job, config: &Config, rows: usize) -> Vec<&'static str> {
+/// The axes whose ranks have requests of their own. That of the experts is one only where its ranks get equally many experts.
+pub(crate) fn lane_axes(job: &Job, config: &Config) -> Vec<&'static str> {
     let ranks = |axis| job.axis_size(axis).unwrap_or(1);
-    let divides = |count: usize| count.is_multiple_of(ranks(EXPERT_AXIS));
-    let shares_rows = ranks(FULL_AXIS) == 1
-        && config.experts().is_some_and(divides)
-        && divides(rows.div_ceil(ranks(DATA_AXIS)));
-    [DATA_AXIS, FULL_AXIS].into_iter().chain(shares_rows.then_some(EXPERT_AXIS)).collect()
+    let shares = ranks(FULL_AXIS) == 1
+        && config.experts().is_some_and(|count| count.is_multiple_of(ranks(EXPERT_AXIS)));
+    [DATA_AXIS, FULL_AXIS]
+        .into_iter()
+        .chain(shares.then_some(EXPERT_AXIS))
+        .filter(|axis| ranks(axis) > 1)
+        .collect()
 }
 
-/// How experts take so many `rows` of prompts. Under `fsdp` a few tokens go to the weights, so the planner places those.
-pub(crate) fn prompt_dispatch(job: &Job, config: &Config, rows: usize) -> Dispatch {
-    let axes =
-        prompt_axes(job, config, rows).into_iter().filter(|_| job.axis_size(FULL_AXIS).unwrap_or(1) == 1);
+pub(crate) fn lanes(job: &Job, config: &Config) -> usize {
+    lane_axes(job, config).into_iter().filter_map(|axis| job.axis_size(axis)).product()
+}
+
+/// How experts take the lanes' tokens. Under `fsdp` a few tokens go to the weights, so the planner places those.
+pub(crate) fn lane_dispatch(job: &Job, config: &Config) -> Dispatch {
+    let axes = lane_axes(job, config).into_iter().filter(|_| job.axis_size(FULL_AXIS).unwrap_or(1) == 1);
     config.dispatch(job, &Vec::from_iter(axes.map(|axis| (0, axis))))
 }
 
-/// Splits a tree that has a `cache`, and whose tensors all begin with so many `rows`.
-pub(crate) fn state<'a, D: Data>(
-    job: &Job,
-    config: &Config,
-    rows: usize,
-    state: Create<'a, D>,
-) -> Create<'a, D> {
-    let by_prompt = prompt_axes(job, config, rows)
+/// Splits a tree that has a paged `cache`, and whose tensors all begin with the lanes.
+pub(crate) fn state<'a, D: Data>(job: &Job, config: &Config, state: Create<'a, D>) -> Create<'a, D> {
+    let by_lane = lane_axes(job, config)
         .into_iter()
         .fold(state, |state, axis| split(job, axis, state, |_, _, _| Some(0)));
     let parts = job.axis_size(TENSOR_AXIS).unwrap_or(1);
-    split(job, TENSOR_AXIS, by_prompt, |path, _, _| match config.mixer_at(path, "cache.")? {
+    split(job, TENSOR_AXIS, by_lane, |path, _, _| match config.mixer_at(path, "cache.")? {
         Mixer::Latent(_) => None,
+        Mixer::Delta(_) => Some(2),
         mixer => splits_key_heads(parts, mixer).then_some(1),
     })
 }

@@ -25,7 +25,7 @@ pub(super) fn bytes(program: &Program, action: &Action, size: Sizes) -> f64 {
         Action::Attend(attend) => touched.attention(attend),
         Action::ScanScatter(scan) => {
             let points: f64 = scan.shape.iter().map(size).product();
-            let passes = if scan.scatter.is_some() { 2.0 } else { 1.0 };
+            let passes = if scan.scatter.as_ref().is_some_and(|scatter| scatter.adds) { 2.0 } else { 1.0 };
             touched.entries.extend([(scan.input.buffer, points), (scan.out.buffer, passes * points)]);
         }
         _ => touched

@@ -39,7 +39,7 @@ pub(crate) fn work_of(graph: &Graph, node: &Node) -> Expr {
         Op::Map(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Take { .. } | Op::Cumsum { .. } => {
             elements(&node.shape)
         }
-        Op::Reduce { .. } | Op::Update { .. } | Op::ScatterAdd { .. } => elements(shapes[shapes.len() - 1]),
+        Op::Reduce { .. } | Op::Update { .. } | Op::Scatter { .. } => elements(shapes[shapes.len() - 1]),
         Op::Contract(labels) => {
             let summed = labels.lhs.iter().zip(shapes[0]).filter(|(label, _)| !labels.out.contains(label));
             elements(&node.shape) * summed.map(|(_, size)| size).product::<Expr>()

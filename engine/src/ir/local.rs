@@ -143,8 +143,9 @@ pub(crate) enum LocalOp {
         dim: usize,
         window: Window,
     },
-    ScatterAdd {
+    Scatter {
         dim: usize,
+        adds: bool,
         window: Window,
     },
     Cumsum {

@@ -44,7 +44,7 @@ pub(crate) fn likely_layouts(module: &Module) -> Result<Vec<Layout>> {
         // On an axis that splits a table too, a lookup lies as its indices do, and a scatter as its table.
         let leader = match node.op {
             Op::Take { .. } => Some(operands[1]),
-            Op::ScatterAdd { .. } => Some(operands[0]),
+            Op::Scatter { .. } => Some(operands[0]),
             _ => None,
         };
         let counted = |&operand: &NodeId| {

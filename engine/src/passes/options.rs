@@ -74,17 +74,24 @@ pub struct Pipeline {
     pub(crate) axis: String,
     pub(super) interleave: usize,
     pub(super) marks: Vec<String>,
+    pub(super) keeps_results: bool,
 }
 
 impl Pipeline {
     /// A stage for each coordinate of the mesh axis named `axis`.
     pub fn new(axis: &str) -> Self {
-        Pipeline { axis: axis.into(), interleave: 1, marks: Vec::new() }
+        Pipeline { axis: axis.into(), interleave: 1, marks: Vec::new(), keeps_results: false }
     }
 
     /// Gives each stage this many separate chunks of the model, which shrinks the bubble and adds sends.
     pub fn interleave(self, chunks: usize) -> Self {
         Pipeline { interleave: chunks, ..self }
+    }
+
+    /// Leaves each result on the stage that computes it. Earlier stages then need not wait for the end of a call, so on GPUs
+    /// they can work on the next ones.
+    pub fn keep_results(self) -> Self {
+        Pipeline { keeps_results: true, ..self }
     }
 
     /// Cuts before each [`scope`](crate::scope) that matches `pattern`, in which `*` stands for any text.

@@ -92,7 +92,7 @@ impl Attention {
         let [q, k, v] = [0, 1, 2].map(|part| self.c_attn.part(part).forward(x));
         let remembered = sequences.remember(own, memory, &[k, v].map(|x| x.transpose(1, 2)));
         let mix = |q: Tensor, seen: &[Tensor], options| {
-            q.transpose(1, 2).attention(seen[0], seen[1], options).transpose(1, 2)
+            q.transpose(-3, -2).attention(seen[0], seen[1], options).transpose(-3, -2)
         };
         self.c_proj.forward(sequences.attend(own, q, &remembered, &mix))
     }

@@ -34,6 +34,14 @@ impl Memory {
         }
     }
 
+    /// For a paged cache, in which each of so many `lanes` has so many `slots` for tokens, or else `seats` for states.
+    pub fn paged(layer: &LayerConfig, [lanes, slots, seats]: [usize; 3], dtype: DType) -> Self {
+        let memory = Memory::new(layer, [lanes, slots], seats, dtype);
+        let in_lanes =
+            |_: &str, x: Tensor| Tensor::zeros([vec![lanes.into()], x.shape()].concat(), x.dtype());
+        Memory { state: memory.state.map(|state| state.map_tensors(in_lanes)), ..memory }
+    }
+
     /// The keys and any values.
     pub fn tables(&mut self) -> impl Iterator<Item = &mut Tensor> {
         self.keys.iter_mut().chain(&mut self.values)

@@ -4,6 +4,7 @@ pub(crate) mod context;
 pub(crate) mod gpt2;
 mod layer;
 pub(crate) mod memory;
+pub(crate) mod paged;
 mod rope;
 pub(crate) mod sequences;
 

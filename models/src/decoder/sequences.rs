@@ -2,7 +2,7 @@
 
 use shardstep::{AttentionOptions, DType, Dim, Keep, Tensor};
 
-use super::memory::Memory;
+use super::{memory::Memory, paged::Paged};
 use crate::{config::layer::LayerConfig, nn::DeltaNet};
 
 pub(crate) struct Sequences {
@@ -19,6 +19,8 @@ pub(crate) enum Layout {
     Rows { padding: Option<Tensor>, past: Option<Dim>, capacity: usize },
     /// A new sequence begins wherever the position is 0.
     Documents,
+    /// Each row has tokens of many sequences, whose earlier ones lie in a paged cache.
+    Paged(Paged),
 }
 
 /// Makes what some queries take from the keys and values that they may see, under these options.
@@ -32,6 +34,9 @@ impl Sequences {
 
     /// Stores the `new` keys and values `[batch, heads, t, size]` of a layer, and gives what [`Sequences::attend`] needs.
     pub(super) fn remember(&self, layer: &LayerConfig, memory: &mut Memory, new: &[Tensor]) -> Vec<Tensor> {
+        if let Layout::Paged(paged) = &self.layout {
+            return paged.remember(layer, memory, new);
+        }
         let Layout::Rows { past: Some(past), capacity, .. } = self.layout else { return new.to_vec() };
         let (count, ring) = (self.positions.dim(1), layer.window.filter(|&window| window < capacity));
         let remember = |(stored, &new): (&mut Tensor, &Tensor)| match ring {
@@ -64,6 +69,7 @@ impl Sequences {
         let options = layer.cap.into_iter().fold(options, AttentionOptions::soft_cap);
         let in_order = layer.window.into_iter().fold(options.causal(), AttentionOptions::window);
         let options = match self.layout {
+            Layout::Paged(ref paged) => return paged.attend(layer, queries, remembered, mix, options),
             Layout::Documents => in_order.documents(Tensor::arange(self.positions.dim(1)) - self.positions),
             Layout::Rows { padding, past: Some(past), capacity }
                 if let Some(size) = layer.window.filter(|&size| size < capacity) =>
@@ -85,7 +91,10 @@ impl Sequences {
 
     /// What a recurrent layer makes of `x`.
     pub(super) fn recur(&self, layer: &DeltaNet, memory: &mut Memory, x: Tensor) -> Tensor {
-        layer.forward(x, self.positions, memory.state.as_mut())
+        match (&self.layout, memory.state.as_mut()) {
+            (Layout::Paged(paged), Some(states)) => paged.recur(layer, states, x, self.positions),
+            (_, state) => layer.forward(x, self.positions, state),
+        }
     }
 }
 

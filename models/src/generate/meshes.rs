@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use shardstep::{Array, Candidate, Data, Job};
+use shardstep::{Candidate, DType, Data, Job};
 
-use super::planning::Workload;
-use crate::{Result, model::Model};
+use super::{planning::whole_bytes, request::Limits, workload::Workload};
+use crate::{Result, config::Config, model::Model};
 
 /// The axes that talk most come last, where their ranks share a host.
 const AXES: [&str; 5] = ["pp", "dp", "fsdp", "ep", "tp"];
@@ -21,31 +21,32 @@ struct Sizes {
     cache: f64,
 }
 
-fn bytes<'a>(arrays: impl Iterator<Item = &'a (String, &'a Array)>) -> f64 {
-    arrays.map(|(_, array)| (array.shape().iter().product::<usize>() * array.dtype().bytes()) as f64).sum()
+/// The meshes that fit, the quickest to decode first.
+pub(super) fn fastest(
+    job: &Job,
+    limits: &Limits,
+    config: &Config,
+    dtype: DType,
+    memory_limit: Option<usize>,
+) -> Result<Vec<Candidate>> {
+    let work = |job: &Job| Workload::of(job, limits, config, dtype, None);
+    let model = job.create(|| Model::blank(config, dtype)).shapes()?;
+    let (experts, dense): (Vec<_>, Vec<_>) =
+        model.named_arrays().into_iter().partition(|(path, _)| path.contains(".experts."));
+    let cache = job.plan_on("tp=1", |job| Ok(whole_bytes(work(job)?.state(job).shapes()?.named_arrays())))?;
+    let (sizes, mut candidates) =
+        (Sizes { dense: whole_bytes(dense), experts: whole_bytes(experts), cache }, Vec::new());
+    for mesh in job.meshes(&AXES) {
+        let guess = job.plan_on(&mesh, |job| Ok(work(job)?.guess(job, sizes)))?;
+        candidates.extend(guess.map(|(time, memory)| Candidate::new(mesh, ()).guess(time, memory)));
+    }
+    let plan = |job: &Job, (): &()| {
+        work(job)?.plans(job).map(|[decode, prefill]| decode.beside("prefill", &prefill))
+    };
+    Ok(job.fastest(&candidates, memory_limit, plan)?)
 }
 
 impl Workload {
-    pub fn meshes(&self, job: &Job) -> Result<Vec<Candidate>> {
-        let (model, state) =
-            (job.create(|| Model::blank(&self.config, self.dtype)).shapes()?, self.state(job).shapes()?);
-        let (experts, dense): (Vec<_>, Vec<_>) =
-            model.named_arrays().into_iter().partition(|(path, _)| path.contains(".experts."));
-        let sizes = Sizes {
-            dense: bytes(dense.iter()),
-            experts: bytes(experts.iter()),
-            cache: bytes(state.named_arrays().iter()),
-        };
-        let (work, mut candidates) = (Workload { memory_limit: None, ..self.clone() }, Vec::new());
-        for mesh in job.meshes(&AXES) {
-            let guess = job.plan_on(&mesh, |job| Ok(work.guess(job, sizes)))?;
-            candidates.extend(guess.map(|(time, memory)| Candidate::new(mesh, ()).guess(time, memory)));
-        }
-        let plan =
-            |job: &Job, (): &()| work.plans(job).map(|[decode, prefill]| decode.beside("prefill", &prefill));
-        Ok(job.fastest(&candidates, self.memory_limit, plan)?)
-    }
-
     /// The time of a decode step on the job's mesh and a rank's bytes, unless that mesh is pointless.
     fn guess(&self, job: &Job, Sizes { dense, experts, cache }: Sizes) -> Option<(Duration, usize)> {
         let (config, [pp, dp, fsdp, ep, tp]) =
@@ -54,10 +55,10 @@ impl Workload {
         if pp > config.layers || ep > config.experts().unwrap_or(1) || tp > groups * group {
             return None;
         }
-        let rows = self.rows.div_ceil(dp * fsdp * ep);
+        let rows = self.limits.running.div_ceil(dp * fsdp * ep);
         let weights = (dense + experts / ep as f64) / (tp * fsdp) as f64;
-        let cache = cache * rows as f64 / (self.rows * tp.min(groups)) as f64;
-        let hidden = self.rows.div_ceil(dp) * config.width * self.dtype.bytes();
+        let cache = cache * rows as f64 / (self.limits.running * tp.min(groups)) as f64;
+        let hidden = self.limits.running.div_ceil(dp) * config.width * self.dtype.bytes();
         let talk = [("tp", 4), ("fsdp", 8), ("ep", 2)]
             .map(|(axis, times)| (job.gather_time(axis, hidden) * times).as_secs_f64());
         let layers = config.layers as f64 * (LAYER_SECONDS + talk.iter().sum::<f64>());

@@ -1,19 +1,28 @@
-//! Continuing prompts, a token at a time.
+//! Continuing prompts by continuous batching: they join and leave at every step, and share a paged cache.
 
+mod batch;
+mod choosing;
+mod engine;
+mod events;
+mod forward;
 mod meshes;
+mod pages;
 mod planning;
 mod request;
 mod sampling;
+mod scheduler;
+mod sequence;
 mod session;
-mod state;
+mod workload;
 
 use shardstep::{Array, Candidate, DType, Job, Plan};
 
-use self::{planning::Workload, session::Session};
 pub use self::{
-    request::{Request, Stop},
-    session::{Event, Statistics},
+    engine::Engine,
+    events::{Event, Logprobs, Statistics},
+    request::{Limits, Prompt, Request, Sampling, Stop},
 };
+use self::{session::Session, workload::Workload};
 use crate::{Result, config::Config, model::Model, pretrained::Pretrained};
 
 /// Continues prompts. All ranks call its methods together.
@@ -41,24 +50,27 @@ impl<'a> Generator<'a> {
         Generator { memory_limit: Some(bytes), ..self }
     }
 
-    /// As [`Pretrained::load`], except that with a memory limit or a pipeline the plan for `request` places the weights.
-    pub fn load(&mut self, source: &Pretrained, dtype: DType, request: &Request) -> Result<Model<Array>> {
-        let (job, work) = (self.job, Workload::of(request, &source.config, dtype, self.memory_limit)?);
+    /// As [`Pretrained::load`], except that with a memory limit or a pipeline the plan for these `limits` places the weights.
+    pub fn load(&mut self, source: &Pretrained, dtype: DType, limits: &Limits) -> Result<Model<Array>> {
+        let (job, work) =
+            (self.job, Workload::of(self.job, limits, &source.config, dtype, self.memory_limit)?);
         if !work.needs_plan(job) {
             return source.load(job, dtype);
         }
-        let (_, plan) = self.plan.insert((work.clone(), work.plan(job)?));
+        let plan = work.first_plan(|work| work.plan(job))?;
+        let (_, plan) = self.plan.insert((work, plan));
         source.fill(job, job.create(|| Model::blank(&source.config, dtype)).follow(plan, "model"))
     }
 
-    /// The plans of a greedy decode step for so many `rows` of up to `length` tokens, and of reading a chunk of their
+    /// The plans of a decode step for so many `rows` of up to `length` tokens, and of reading a chunk of their
     /// prompts. They need no weights.
     pub fn plans(&self, config: &Config, dtype: DType, rows: usize, length: usize) -> Result<[Plan; 2]> {
-        Workload::of_shape(config, dtype, [rows, length], self.memory_limit).plans(self.job)
+        Workload::of(self.job, &Limits::of_shape(rows, length), config, dtype, self.memory_limit)?
+            .plans(self.job)
     }
 
     /// The meshes of the job's ranks on which those steps fit the GPU, or the memory limit, the quickest to decode first.
-    /// [`Job::with_mesh`] then gives a job for a generator without a limit.
+    /// [`Job::with_mesh`] then gives a job for a generator.
     pub fn meshes(
         &self,
         config: &Config,
@@ -66,12 +78,32 @@ impl<'a> Generator<'a> {
         rows: usize,
         length: usize,
     ) -> Result<Vec<Candidate>> {
-        Workload::of_shape(config, dtype, [rows, length], self.memory_limit).meshes(self.job)
+        meshes::fastest(self.job, &Limits::of_shape(rows, length), config, dtype, self.memory_limit)
     }
 
-    /// The same for the steps that `request` needs.
-    pub fn meshes_for(&self, config: &Config, dtype: DType, request: &Request) -> Result<Vec<Candidate>> {
-        Workload::of(request, config, dtype, self.memory_limit)?.meshes(self.job)
+    /// The same for an engine with these `limits`. If their cache fits no mesh, that of one answer will do.
+    pub fn meshes_for(&self, config: &Config, dtype: DType, limits: &Limits) -> Result<Vec<Candidate>> {
+        let [usual, least] = limits.to_plan_for(config);
+        let fastest = |limits: &Limits| meshes::fastest(self.job, limits, config, dtype, self.memory_limit);
+        fastest(&usual).or_else(|error| if least == usual { Err(error) } else { fastest(&least) })
+    }
+
+    /// An engine, which takes prompts at any time. It knows nothing of those that an earlier one has read.
+    pub fn engine<'e>(&'e mut self, model: &'e Model<Array>, limits: &Limits) -> Result<Engine<'e>> {
+        let (job, mut work) =
+            (self.job, Workload::of(self.job, limits, &model.config, model.dtype(), self.memory_limit)?);
+        let asked = work.clone();
+        job.agree("the limits", limits)?;
+        let session = match self.session.take() {
+            Some(session) if session.asked.covers(&work) => session,
+            earlier => {
+                work = if earlier.is_some() { work.with_room() } else { work };
+                drop(earlier);
+                let plan = self.plan.take().filter(|(planned, _)| *planned == work).map(|(_, plan)| plan);
+                Session::new(job, model, work, plan)?
+            }
+        };
+        Ok(Engine::new(job, model, self.session.insert(session), &asked))
     }
 
     /// The new tokens of each prompt, with the one that ended it.
@@ -91,19 +123,19 @@ impl<'a> Generator<'a> {
         request: &Request,
         mut emit: impl FnMut(Event) -> Result,
     ) -> Result<Statistics> {
-        let mut work = Workload::of(request, &model.config, model.dtype(), self.memory_limit)?;
+        let prompts = request.checked(&model.config)?;
         self.job.agree("the request", request)?;
-        match &mut self.session {
-            Some(session) if session.work.covers(&work) => return session.run(model, request, &mut emit),
-            Some(_) => (work, self.session) = (work.with_room(), None),
-            None => {}
+        let mut engine = self.engine(model, &Limits::of(&prompts))?;
+        prompts.into_iter().enumerate().try_for_each(|(id, prompt)| engine.add(id, prompt))?;
+        while !engine.is_idle() {
+            for event in engine.step()? {
+                if event.stop == Some(Stop::NotFinite) {
+                    let (number, dtype) = (event.prompt + 1, model.dtype());
+                    return Err(format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}").into());
+                }
+                emit(event)?;
+            }
         }
-        let plan = match self.plan.take() {
-            Some((planned, plan)) if planned == work => Some(plan),
-            _ => work.needs_plan(self.job).then(|| work.plan_for(self.job, model)).transpose()?,
-        };
-        self.session
-            .insert(Session::new(self.job, model, work, plan.as_ref())?)
-            .run(model, request, &mut emit)
+        Ok(engine.statistics())
     }
 }

@@ -1,107 +1,56 @@
-//! What the two steps of generation are compiled for, and their plans.
+//! The plans of an engine's steps, and how much of a workload fits the memory.
 
-use shardstep::{
-    Array, Create, DType, Dim, Job, Plan, Size, Step, Tensor,
-    ndarray::{Array1, Array2},
-};
+use shardstep::{Array, Create, Data, Device, Job, Plan, Step};
 
 use super::{
-    request::Request,
-    sampling::Sampling,
-    state::{Rows, Settings, State},
+    batch::Batch,
+    forward::{Forward, State},
+    workload::{Tier, Workload},
 };
-use crate::{Result, config::Config, model::Model, placement};
+use crate::{Result, decoder::paged::PAGE, model::Model, placement};
 
-pub(super) type Decode = Step<(&'static Model, &'static mut State, Dim), Tensor>;
-pub(super) type Prefill = Step<(&'static Model, &'static mut State, Tensor, Rows, Dim), Tensor>;
+/// The share of a GPU's free memory that an engine may take. The rest is for graphs and libraries.
+const SHARE_OF_GPU: f64 = 0.94;
+/// On a CPU other programs need memory too, and a larger cache would gain little.
+const SHARE_OF_HOST: f64 = 0.5;
+const MOST_HOST_CACHE: usize = 4 << 30;
+/// For each logit, the copies in all programs, and what sampling makes of them.
+const BYTES_FOR_LOGIT: usize = 40;
 
-/// Prompts are read in chunks of about this many tokens over all rows, which bounds the scratch memory.
-const CHUNK_TOKENS: usize = 4096;
+pub(super) fn local_bytes(arrays: Vec<(String, &Array)>) -> usize {
+    arrays
+        .iter()
+        .map(|(_, array)| array.local_shape().iter().product::<usize>() * array.dtype().bytes())
+        .sum()
+}
 
-#[derive(Clone, PartialEq)]
-pub(super) struct Workload {
-    pub config: Config,
-    pub dtype: DType,
-    /// How many prompts run together.
-    pub rows: usize,
-    /// The most tokens in a prompt.
-    pub longest: usize,
-    /// The most tokens that the cache holds for each.
-    pub capacity: usize,
-    pub sampling: Sampling,
-    pub memory_limit: Option<usize>,
+pub(super) fn whole_bytes<'a>(arrays: impl IntoIterator<Item = (String, &'a Array)>) -> f64 {
+    let bytes = |array: &Array| {
+        array.shape().iter().fold(array.dtype().bytes() as f64, |bytes, &size| bytes * size as f64)
+    };
+    arrays.into_iter().map(|(_, array)| bytes(array)).sum()
 }
 
 impl Workload {
-    /// What `request` needs.
-    pub fn of(request: &Request, config: &Config, dtype: DType, memory_limit: Option<usize>) -> Result<Self> {
-        let batches = request.batches(config)?;
-        // No step reads the last token.
-        let capacity =
-            batches.iter().map(|batch| batch.length + batch.steps.saturating_sub(1)).max().unwrap_or(1);
-        let (rows, longest) =
-            (batches[0].prompts.len(), batches.iter().map(|batch| batch.length).max().unwrap_or(1));
-        let longest = config.long_past().filter(|&length| length < capacity).map_or(longest, |_| capacity);
-        Ok(Workload {
-            config: config.clone(),
-            dtype,
-            rows,
-            longest,
-            capacity,
-            sampling: request.sampling()?,
-            memory_limit,
-        })
-    }
-
-    /// Greedy decoding of so many `rows`, whose prompts may take all of their `length`.
-    pub fn of_shape(
-        config: &Config,
-        dtype: DType,
-        [rows, length]: [usize; 2],
-        memory_limit: Option<usize>,
-    ) -> Self {
-        Workload {
-            config: config.clone(),
-            dtype,
-            rows,
-            longest: length,
-            capacity: length,
-            sampling: Sampling::default(),
-            memory_limit,
-        }
-    }
-
-    /// Whether steps for this one also serve `other`.
-    pub fn covers(&self, other: &Workload) -> bool {
-        let &Workload { rows, longest, capacity, .. } = other;
-        Workload { rows, longest, capacity, ..self.clone() } == *other
-            && rows <= self.rows
-            && longest <= self.longest
-            && capacity <= self.capacity
-    }
-
-    /// The same with room to spare, so that requests which keep growing compile only now and then.
-    pub fn with_room(self) -> Self {
-        if self.memory_limit.is_some() {
-            return self;
-        }
-        let grown = |tokens: usize| (tokens + tokens / 2).min(self.config.context).max(tokens);
-        Workload { longest: grown(self.longest), capacity: grown(self.capacity), ..self }
-    }
-
     /// Whether only a plan can say where the weights and the cache lie.
     pub fn needs_plan(&self, job: &Job) -> bool {
-        self.memory_limit.is_some() || placement::pipeline(job).is_some()
+        self.memory_limit.is_some() || placement::stages(job) > 1
+    }
+
+    /// What `plan` gives for the usual use of this workload, or else for the least.
+    pub fn first_plan(&self, plan: impl Fn(&Workload) -> Result<Plan>) -> Result<Plan> {
+        let [usual, least] = self.limits.to_plan_for(&self.config).map(|limits| self.within(&limits));
+        plan(&usual).or_else(|error| if least == usual { Err(error) } else { plan(&least) })
     }
 
     /// The plan of the decode step, which also places the weights.
     ///
     /// Under a memory limit they lie by the names of the axes after all, if that fits and is no slower than what the planner finds.
     pub fn plan(&self, job: &Job) -> Result<Plan> {
-        let model = || job.create(|| Model::blank(&self.config, self.dtype));
+        let (model, tier) = (|| job.create(|| Model::blank(&self.config, self.dtype)), self.decoding());
         let named = || -> Result<Plan> {
-            let mut state = placement::state(job, &self.config, self.rows, self.state(job)).shapes()?;
-            Ok(self.unlimited_step(job).plan(&self.config.shard(job, model()).shapes()?, &mut state, 0)?)
+            let model = self.config.shard(job, model()).shapes()?;
+            self.plan_step(&self.forward(job, tier), tier, &model, self.placed_state(job, None).shapes()?)
         };
         let Some(limit) = self.memory_limit else { return named() };
         let planned = self.plan_for(job, &model().unplaced()?);
@@ -111,97 +60,125 @@ impl Workload {
         named().ok().filter(is_better).map_or(planned, |plan| Ok(plan.within(limit)))
     }
 
-    /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it.
+    /// The plan of the decode step for weights that lie as those of `model` do.
+    pub fn plan_for(&self, job: &Job, model: &Model<Array>) -> Result<Plan> {
+        let state = match self.memory_limit {
+            Some(_) => self.state(job).unplaced()?,
+            None => self.placed_state(job, None).shapes()?,
+        };
+        let step = self.memory_limit.into_iter().fold(self.forward(job, self.decoding()), Step::peak_limit);
+        self.plan_step(&step, self.decoding(), model, state)
+    }
+
+    /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it. Under a memory
+    /// limit, the chunk shrinks until that fits.
     pub fn plans(&self, job: &Job) -> Result<[Plan; 2]> {
         let decode = self.plan(job)?;
         let model =
             job.create(|| Model::blank(&self.config, self.dtype)).follow(&decode, "model").shapes()?;
-        let mut state = self.state(job).follow(&decode, "state").shapes()?;
-        let (chunk, prefill) = self.chunk(job, &model, &mut state)?;
-        let prefill = prefill.map_or_else(|| self.plan_prefill(job, &model, &mut state, chunk), Ok)?;
-        Ok([decode.tokens(self.rows), prefill.tokens(self.rows * chunk)])
-    }
-
-    /// How many tokens of each prompt are read at a time. Under a memory limit, chunks shrink until reading one fits, and
-    /// the plan that showed this comes too.
-    pub fn chunk(
-        &self,
-        job: &Job,
-        model: &Model<Array>,
-        state: &mut State<Array>,
-    ) -> Result<(usize, Option<Plan>)> {
-        let mut chunk = self.longest.min(CHUNK_TOKENS / self.rows).max(1);
-        while let Some(limit) = self.memory_limit
-            && chunk > 1
-        {
-            let plan = self.plan_prefill(job, model, state, chunk)?;
-            if plan.peak() <= limit {
-                return Ok((chunk, Some(plan)));
+        let mut work = self.clone();
+        loop {
+            let (reading, smaller) =
+                (work.plan_reading(job, &model, Some(&decode))?, work.clone().with_chunk(work.chunk / 2));
+            if smaller == work || self.memory_limit.is_none_or(|limit| reading.peak() <= limit) {
+                return Ok([
+                    decode.tokens(self.limits.running),
+                    reading.tokens(self.lanes.min(self.limits.running) * work.chunk),
+                ]);
             }
-            chunk /= 2;
+            work = smaller;
         }
-        Ok((chunk, None))
     }
 
-    fn plan_prefill(
+    /// The cache as `plan` places it, or else the names of the axes.
+    pub fn placed_state<'a>(&self, job: &Job, plan: Option<&Plan>) -> Create<'a, State<Array>> {
+        match plan {
+            Some(plan) => self.state(job).follow(plan, "state"),
+            None => placement::state(job, &self.config, self.state(job)),
+        }
+    }
+
+    /// As much of it as the free memory and the limit hold. The cache shrinks first, down to one sequence. Then come the chunk,
+    /// the seats and, unless it was asked for, the length.
+    pub fn fitted(&self, job: &Job, model: &Model<Array>, plan: Option<&Plan>) -> Result<Workload> {
+        let is_on_host = job.device() == Device::Cpu;
+        let free =
+            (job.free_memory()? as f64 * if is_on_host { SHARE_OF_HOST } else { SHARE_OF_GPU }) as usize;
+        let weights: usize =
+            job.on_first_rank(|| Ok::<_, String>(local_bytes(model.named_arrays()).to_string()))?.parse()?;
+        let limit = self.memory_limit.map_or(usize::MAX, |limit| limit.saturating_sub(job.runtime_memory()));
+        let (budget, mut work) = (limit.min(free.saturating_add(weights)), self.clone());
+        let room = budget.saturating_sub(weights);
+        // Recurrent states, which each seat has in any case, leave half of the room.
+        while work.seats > 1 && (Workload { capacity: 0, ..work.clone() }).least_bytes(job)? > room / 2 {
+            work.seats /= 2;
+        }
+        let is_open = is_on_host && self.limits.cache_tokens.is_none();
+        let mut for_cache = (room - room / 16).min(if is_open { MOST_HOST_CACHE } else { usize::MAX });
+        loop {
+            work.capacity = work.most_capacity(job, for_cache)?;
+            if self.limits.length.is_none() && work.least_bytes(job)? > for_cache && work.length > PAGE {
+                work.length -= work.length / 8;
+                continue;
+            }
+            let bytes = work.least_bytes(job)?;
+            if self.memory_limit.is_none() && bytes <= room / 4 {
+                return Ok(work);
+            }
+            let needed = work.plan_reading(job, model, plan)?.memory();
+            let excess = (needed + work.seats * self.config.vocab * BYTES_FOR_LOGIT).saturating_sub(budget);
+            let smaller = work.clone().with_chunk(work.chunk / 2);
+            match excess {
+                0 => return Ok(work),
+                _ if excess > bytes / 2 && smaller != work => work = smaller,
+                _ if work.capacity > work.length.next_multiple_of(PAGE) => {
+                    for_cache = bytes.saturating_sub(excess.max(bytes / 64))
+                }
+                _ if smaller != work => work = smaller,
+                _ if work.seats > 1 => work = Workload { seats: work.seats / 2, ..work }.with_chunk(1),
+                _ if self.limits.length.is_none() && work.length > PAGE => work.length /= 2,
+                // The plan that placed the weights has shown that decoding fits.
+                _ if self.memory_limit.is_some() && budget == limit => return Ok(work),
+                _ => {
+                    let (length, [needed, free]) =
+                        (work.length, [needed.saturating_sub(weights), room].map(|bytes| bytes >> 20));
+                    return Err(format!("a prompt and an answer of {length} tokens need {needed} MiB beside the weights, but only {free} MiB are free for that").into());
+                }
+            }
+        }
+    }
+
+    /// The most that keeps a rank's cache within so many `bytes`, but at least that of one sequence.
+    fn most_capacity(&self, job: &Job, bytes: usize) -> Result<usize> {
+        let (mut low, mut high) = (self.length.div_ceil(PAGE), self.capacity / PAGE);
+        while low < high {
+            // All usually fits, so that is tried first.
+            let pages = if high == self.capacity / PAGE { high } else { (low + high).div_ceil(2) };
+            match (Workload { capacity: pages * PAGE, ..self.clone() }).least_bytes(job)? <= bytes {
+                true => low = pages,
+                false => high = pages - 1,
+            }
+        }
+        Ok(low * PAGE)
+    }
+
+    /// The size of a rank's cache, if that is split as evenly as can be.
+    fn least_bytes(&self, job: &Job) -> Result<usize> {
+        Ok((whole_bytes(self.state(job).shapes()?.named_arrays()) / job.ranks() as f64) as usize)
+    }
+
+    fn plan_reading(&self, job: &Job, model: &Model<Array>, plan: Option<&Plan>) -> Result<Plan> {
+        let tier = self.reading(self.chunk);
+        self.plan_step(&self.forward(job, tier), tier, model, self.placed_state(job, plan).shapes()?)
+    }
+
+    fn plan_step(
         &self,
-        job: &Job,
+        step: &Forward,
+        tier: Tier,
         model: &Model<Array>,
-        state: &mut State<Array>,
-        chunk: usize,
+        mut state: State<Array>,
     ) -> Result<Plan> {
-        let (ids, row) = (Array2::<i64>::zeros((self.rows, 1)), Array1::<i64>::zeros(self.rows));
-        Ok(self.prefill(job, chunk).plan(
-            model,
-            state,
-            &ids,
-            Rows { padding: &row, key: &row, length: &row },
-            0,
-        )?)
-    }
-
-    /// The step that reads up to `chunk` tokens of each prompt. Its usual chunk is the middle one of the longest prompt.
-    pub fn prefill(&self, job: &Job, chunk: usize) -> Prefill {
-        let settings = self.settings(job);
-        let step = job
-            .step(move |model: &Model, state: &mut State, ids: Tensor, rows: Rows, past: Dim| {
-                state.prefill(model, &settings, ids, rows, past)
-            })
-            .names(["model", "state", "ids", "rows", "past"])
-            .vary("ids", 1, &Size::new("tokens", 1..=chunk).hint(chunk))
-            .size("past", &Size::new("past", 0..self.longest).hint((self.longest - chunk) / 2));
-        placement::pipeline(job).into_iter().fold(step, Step::pipeline)
-    }
-
-    /// The plan of the decode step for weights that lie as those of `model` do.
-    pub fn plan_for(&self, job: &Job, model: &Model<Array>) -> Result<Plan> {
-        let mut state = match self.memory_limit {
-            Some(_) => self.state(job).unplaced()?,
-            None => placement::state(job, &self.config, self.rows, self.state(job)).shapes()?,
-        };
-        Ok(self.step(job).plan(model, &mut state, 0)?)
-    }
-
-    fn settings(&self, job: &Job) -> Settings {
-        let dispatch =
-            self.memory_limit.is_none().then(|| placement::prompt_dispatch(job, &self.config, self.rows));
-        Settings { sampling: self.sampling, dispatch: dispatch.unwrap_or_default() }
-    }
-
-    pub fn state<'a>(&self, job: &Job) -> Create<'a, State<Array>> {
-        job.create(|| State::new(&self.config, self.rows, self.capacity, self.dtype))
-    }
-
-    pub fn step(&self, job: &Job) -> Decode {
-        self.memory_limit.into_iter().fold(self.unlimited_step(job), Step::peak_limit)
-    }
-
-    fn unlimited_step(&self, job: &Job) -> Decode {
-        let settings = self.settings(job);
-        let step = job
-            .step(move |model: &Model, state: &mut State, past: Dim| state.decode(model, &settings, past))
-            .names(["model", "state", "past"])
-            .size("past", &Size::new("past", 0..self.capacity));
-        placement::pipeline(job).into_iter().fold(step, Step::pipeline)
+        Ok(step.plan(model, &mut state, Batch::empty(self).inputs(tier), 0, 1)?)
     }
 }

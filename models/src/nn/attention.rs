@@ -82,14 +82,16 @@ impl Attention {
         Some([k, v].map(|x| x.transpose(1, 2)))
     }
 
-    /// What the `queries` take from these keys and values, in the queries' shape.
+    /// What the `queries` take from these keys and values, in the queries' shape. The batch may have several dimensions.
     #[track_caller]
     pub fn mix(&self, queries: Tensor, [k, v]: [Tensor; 2], options: AttentionOptions) -> Tensor {
         let options = self.sinks.into_iter().fold(options, AttentionOptions::sinks);
+        let batch = queries.shape().len() as isize - 4;
+        let order = |last: [isize; 4]| Vec::from_iter((0..batch).chain(last.map(|dim| batch + dim)));
         queries
-            .permute([0, 2, 3, 1, 4])
-            .attention(k.unsqueeze(2), v.unsqueeze(2), options)
-            .permute([0, 3, 1, 2, 4])
+            .permute(&order([1, 2, 0, 3])[..])
+            .attention(k.unsqueeze(-3), v.unsqueeze(-3), options)
+            .permute(&order([2, 0, 1, 3])[..])
     }
 
     /// From that to `[batch, tokens, width]`.

@@ -89,18 +89,23 @@ impl LatentAttention {
     /// A single query is taken to the latents' space, so that no key is made. For several, making the keys is less work.
     #[track_caller]
     pub fn mix(&self, queries: Tensor, latents: Tensor, options: AttentionOptions) -> Tensor {
-        let LatentSizes { heads, rank, unturned, turned, value, .. } = self.sizes;
-        let ([latent, shared], queries) = (latents.split(-1, [rank, turned]), queries.transpose(1, 2));
-        if queries.dim(2).known() == Some(1) {
+        let LatentSizes { rank, unturned, turned, value, .. } = self.sizes;
+        let ([latent, shared], queries) = (latents.split(-1, [rank, turned]), queries.transpose(-3, -2));
+        if queries.dim(-2).known() == Some(1) {
             let [to_keys, to_values] = self.kv_b_proj.matrix(queries.dtype()).split(1, [unturned, value]);
             let [own, turned] = queries.split(-1, [unturned, turned]);
-            let queries = Tensor::cat([Tensor::einsum("bhtu,hur->bhtr", own, to_keys), turned], -1);
-            return Tensor::einsum("bhtr,hvr->bthv", queries.attention(latents, latent, options), to_values);
+            let queries = Tensor::cat([Tensor::einsum("...htu,hur->...htr", own, to_keys), turned], -1);
+            return Tensor::einsum(
+                "...htr,hvr->...thv",
+                queries.attention(latents, latent, options),
+                to_values,
+            );
         }
         let [own, values] =
-            self.kv_b_proj.forward(latent.squeeze(1)).transpose(1, 2).split(-1, [unturned, value]);
-        let shared = shared.broadcast([shared.dim(0), heads.into(), shared.dim(2), shared.dim(3)]);
-        queries.attention(Tensor::cat([own, shared], -1), values, options).transpose(1, 2)
+            self.kv_b_proj.forward(latent.squeeze(-3)).transpose(-3, -2).split(-1, [unturned, value]);
+        let mut shape = own.shape();
+        shape.splice(shape.len() - 1.., [turned.into()]);
+        queries.attention(Tensor::cat([own, shared.broadcast(shape)], -1), values, options).transpose(-3, -2)
     }
 
     /// From that to `[batch, tokens, width]`.

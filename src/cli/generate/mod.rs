@@ -13,7 +13,9 @@ use std::{
 
 use clap::{ArgMatches, Args};
 use serde::Serialize;
-use shardstep::models::{Files, Generator, Model, Pretrained, Request, Result, Statistics, Tokenizer};
+use shardstep::models::{
+    Files, Generator, Limits, Model, Pretrained, Prompt, Request, Result, Statistics, Tokenizer,
+};
 use shardstep::{Array, DType, Data, Job};
 
 use self::{
@@ -115,15 +117,17 @@ impl Generate {
         let (prompts, tokenizer) = self.share_prompts(job, &source)?;
         let mut request = Request::new(prompts, self.max_new_tokens);
         request.end_ids = if self.ignore_eos { Vec::new() } else { source.end_ids()? };
-        request.temperature = self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
-        (request.top_p, request.seed) = (self.top_p, self.seed);
+        request.sampling.temperature =
+            self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
+        (request.sampling.top_p, request.sampling.seed) = (self.top_p.unwrap_or(1.0), self.seed);
         job.agree("the request", &request)?;
 
         let dtype = self.common.dtype().map_or_else(|| source.dtype(), Ok)?;
         if !self.ranks.are_auto() {
             return self.answer(job, self.common.generator(job), (&source, dtype), &request, tokenizer);
         }
-        let best = self.common.generator(job).meshes_for(&source.config, dtype, &request)?.swap_remove(0);
+        let best =
+            self.common.generator(job).meshes_for(&source.config, dtype, &limits(&request))?.swap_remove(0);
         if job.rank() == 0 {
             eprintln!("note: chose --mesh {}", best.mesh);
         }
@@ -140,7 +144,7 @@ impl Generate {
         tokenizer: Option<Tokenizer>,
     ) -> Result {
         let start = Instant::now();
-        let model = generator.load(source, dtype, request)?;
+        let model = generator.load(source, dtype, &limits(request))?;
         let loading = start.elapsed();
         // A thread does the printing, so that a slow reader holds up no step, and so no other rank.
         thread::scope(|scope| {
@@ -199,6 +203,12 @@ impl Stats {
             cache_bytes: timing.cache_bytes,
         }
     }
+}
+
+fn limits(request: &Request) -> Limits {
+    Limits::of(&Vec::from_iter(
+        request.prompts.iter().map(|ids| Prompt::new(ids.clone(), request.max_new_tokens)),
+    ))
 }
 
 fn token_ids(text: &str) -> Result<TokenIds, String> {

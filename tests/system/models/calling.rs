@@ -53,7 +53,7 @@ fn generating_and_training_share_the_arrays(job: &Job) -> Outcome {
     let before = job.usage();
     for seed in 0..8 {
         train.run(&mut model, &mut sgd, &ids)?;
-        request.seed = seed;
+        request.sampling.seed = seed;
         generator.run(&model, &request)?;
     }
     let (trained, after) = (generator.run(&model, &greedy(&prompts[..1], 4))?, job.usage());
@@ -127,10 +127,10 @@ fn bad_requests_and_caches_are_refused() {
     on(Device::Cpu, "tp=1", |job| {
         let model = load(job, &tiny("llama"), DType::F32)?;
         for (temperature, top_p, cause) in
-            [(-1.0, None, "temperature"), (f32::NAN, None, "temperature"), (1.0, Some(0.0), "top_p")]
+            [(-1.0, 1.0, "temperature"), (f32::NAN, 1.0, "temperature"), (1.0, 0.0, "top_p")]
         {
             let mut request = greedy(&[vec![1]], 1);
-            (request.temperature, request.top_p) = (temperature, top_p);
+            (request.sampling.temperature, request.sampling.top_p) = (temperature, top_p);
             assert!(Generator::new(job).run(&model, &request).unwrap_err().to_string().contains(cause));
         }
         let mut step = job.step(|model: &Model| {

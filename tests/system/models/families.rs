@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use shardstep::models::{Cache, Config, Generator, Model, Pretrained};
+use shardstep::models::{Cache, Config, Generator, Limits, Model, Pretrained};
 use shardstep::{
     Checkpoint, DType, Data, Device, Dim, Job, Launch, Pipeline, Size, Tensor, Tree,
     ndarray::{Array2, ArrayD, s},
@@ -39,7 +39,7 @@ pub fn for_each(folders: &[PathBuf], check: impl Fn(&Path) + std::panic::RefUnwi
 pub fn check_tokens(job: &Job, folder: &Path) -> Outcome {
     let (prompts, tokens) = greedy_cases(folder);
     let (request, mut generator) = (greedy(&prompts, tokens[0].len()), Generator::new(job));
-    let model = generator.load(&Pretrained::open(job, folder)?, DType::F32, &request)?;
+    let model = generator.load(&Pretrained::open(job, folder)?, DType::F32, &Limits::default())?;
     assert_eq!(generator.run(&model, &request)?, tokens, "{}", folder.display());
     Ok(())
 }

@@ -16,7 +16,7 @@ fn continued_cases(name: &str, rest: usize) -> (Vec<Vec<u32>>, Vec<Vec<u32>>) {
     cases.unzip()
 }
 
-/// So many prompts take several batches, which reuse one cache, and several chunks each.
+/// So many prompts take several steps to read.
 fn check_many_prompts(device: Device) {
     for (name, mesh) in [("gpt2", "tp=1"), ("qwen3", "dp=2,tp=2")] {
         let (prompts, answers) = continued_cases(name, 3);
@@ -26,7 +26,7 @@ fn check_many_prompts(device: Device) {
         on(device, mesh, |job| {
             let model = load(job, &tiny(name), DType::F32)?;
             let found = generate(job, &model, &greedy(&prompts, 3))?;
-            assert_eq!(job.usage().compiles, 3, "the cache, the prefill step and the decode step");
+            assert_eq!(job.usage().compiles, 4, "the cache, reading, decoding and choosing");
             assert_eq!(found[..254], answers);
             assert_eq!(found[254..], generate(job, &model, &greedy(&prompts[254..], 3))?);
             Ok(())
@@ -54,13 +54,13 @@ fn check_long_context(device: Device) {
 }
 
 #[test]
-fn oracle_many_prompts_share_three_programs() {
+fn oracle_many_prompts_share_four_programs() {
     check_many_prompts(Device::Cpu);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_oracle_many_prompts_share_three_programs() {
+fn gpu_oracle_many_prompts_share_four_programs() {
     check_many_prompts(Device::Cuda);
 }
 

@@ -1,5 +1,6 @@
 //! Language models against transformers' logits and tokens.
 
+mod batching;
 mod calling;
 mod checkpoints;
 mod configs;

@@ -58,8 +58,8 @@ fn a_layer_of_llama_1b_costs_two_all_reduces_and_no_weight_moves() {
                 "{listing}"
             );
         }
-        // The split vocabulary adds one for the embedding, and one for the choice of a token.
-        assert_eq!(collectives.len(), 2 * LAYERS + 2, "{listing}");
+        // The split vocabulary adds one for the embedding.
+        assert_eq!(collectives.len(), 2 * LAYERS + 1, "{listing}");
         for input in inputs.iter().filter(|input| input["name"].as_str().unwrap().ends_with("_proj.weight")) {
             assert!(input["placement"].as_str().unwrap().contains("over tp"), "{input}");
         }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shardstep::models::{Generator, Pretrained};
+use shardstep::models::{Generator, Limits, Pretrained};
 use shardstep::{DType, Device, Job};
 use shardstep_training::{Origin, Training};
 
@@ -137,7 +137,8 @@ fn oracle_dropout_masks_are_those_of_one_rank(device: Device) {
 fn generate_in_stages(job: &Job, folder: &Path) -> Outcome {
     let (source, (prompts, answers)) = (Pretrained::open(job, folder)?, greedy_cases(folder));
     let (request, mut generator) = (greedy(&prompts, answers[0].len()), Generator::new(job));
-    let (model, whole) = (generator.load(&source, DType::F32, &request)?, source.load(job, DType::F32)?);
+    let (model, whole) =
+        (generator.load(&source, DType::F32, &Limits::default())?, source.load(job, DType::F32)?);
     assert_eq!(generator.run(&model, &request)?, answers, "{}", folder.display());
     assert!(super::bytes(&model) < super::bytes(&whole));
     Ok(())

@@ -11,6 +11,7 @@ use super::{
     gemv::{FEW_VECTORS, Matrix, Multiply, gemv},
     grid::Grid,
     lines::Lines,
+    lookup::{Copied, Lookup},
     math,
     memory::Elements,
     packed::{PanelMatmul, StridedSlice},
@@ -22,6 +23,7 @@ use crate::{
     error::{Error, Result},
     ir::{
         graph::op::Attention,
+        kernel::Nest,
         program::{Attend, FlashPass, Strided},
     },
 };
@@ -100,15 +102,38 @@ struct HeadRows<'a, E> {
     batch: Grid,
     row_stride: i64,
     width: (usize, i64),
+    /// With this, the addresses are those of a load slot's buffer, and there are no `elements`.
+    lookup: Option<Lookup<'a, E>>,
 }
 
 impl<'a, E: Multiply> HeadRows<'a, E> {
-    fn new(frame: &Frame<'a>, tensor: &Strided, batch: &[usize], width: usize) -> Result<Self> {
+    fn new(
+        frame: &'a Frame<'a>,
+        slots: &'a [Nest],
+        tensor: &Strided,
+        batch: &[usize],
+        width: usize,
+    ) -> Result<Self> {
         let Some(&[row_stride, stride]) = tensor.strides.get(batch.len()..) else {
             return Err(Error::internal("an operand of attention has the wrong number of strides"));
         };
-        let (elements, batch) = (frame.elements(tensor.buffer)?, frame.grid(tensor, batch)?);
-        Ok(HeadRows { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64) })
+        let (lookup, batch) = (Lookup::find(slots, tensor.buffer, frame)?, frame.grid(tensor, batch)?);
+        let elements = if lookup.is_some() { Elements::of(&[]) } else { frame.elements(tensor.buffer)? };
+        Ok(HeadRows { elements, batch, row_stride: row_stride as i64, width: (width, stride as i64), lookup })
+    }
+
+    /// As [`HeadRows::rows`], for those that may have to be looked up.
+    fn found<'b>(
+        &'b self,
+        member: usize,
+        rows: &Range<usize>,
+        copied: &'b mut Copied<E>,
+    ) -> Result<Matrix<'b, E>> {
+        let Some(lookup) = &self.lookup else { return Ok(self.rows(member, rows)) };
+        let width = self.width.0;
+        let elements =
+            Elements::of(lookup.copy([self.batch.at(member), self.row_stride], rows, width, copied)?);
+        Ok(Matrix { elements, start: 0, rows: (rows.len(), width as i64), depth: (width, 1) })
     }
 
     fn rows(&self, member: usize, rows: &Range<usize>) -> Matrix<'a, E> {
@@ -160,7 +185,7 @@ impl Meeting<'_> {
     fn dots<E: Multiply<Lane: Score>>(
         &self,
         own: &HeadRows<E>,
-        others: &HeadRows<E>,
+        others: Matrix<E>,
         rows: &mut Vec<E::Lane>,
         room: &mut [Lines; 2],
         dots: &mut Vec<E::Lane>,
@@ -170,12 +195,7 @@ impl Meeting<'_> {
         if own.width.0 == 0 {
             return Ok(());
         }
-        multiply(
-            dots,
-            own.rows(self.member, &self.own).widen(rows)?,
-            others.rows(self.member, &self.others),
-            room,
-        )
+        multiply(dots, own.rows(self.member, &self.own).widen(rows)?, others, room)
     }
 
     /// For each of its own rows, the dots with the others that it meets, and which those are. The rest become 0.
@@ -195,7 +215,7 @@ impl Meeting<'_> {
     /// Adds the others' rows, each times its weights, to `sums`.
     fn mix<E: Multiply<Lane: Score>>(
         &self,
-        others: &HeadRows<E>,
+        others: Matrix<E>,
         weights: &[E::Lane],
         room: &mut [Lines; 2],
         sums: &mut [E::Lane],
@@ -203,7 +223,7 @@ impl Meeting<'_> {
         if sums.is_empty() {
             return Ok(());
         }
-        multiply(sums, weights, others.rows(self.member, &self.others).transposed(), room)
+        multiply(sums, weights, others.transposed(), room)
     }
 }
 
@@ -235,11 +255,17 @@ struct AttentionInputs<'a, E: Multiply> {
 
 impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
     /// Computes its rows of both results, which start as those of rows that meet nothing.
-    fn rows(&self, meeting: &Meeting, room: &mut Room<E::Lane>, results: &mut [Vec<E::Lane>; 2]) -> Result {
+    fn rows(
+        &self,
+        meeting: &Meeting,
+        room: &mut Room<E::Lane>,
+        [keys, values]: &mut [Copied<E>; 2],
+        results: &mut [Vec<E::Lane>; 2],
+    ) -> Result {
         let (AttentionInputs { q, k, v, .. }, Room { scores, dp, copies: [first, second], packed, terms }) =
             (self, room);
         let Some(Given { of_out, statistics }) = &self.given else {
-            meeting.dots(q, k, first, packed, scores)?;
+            meeting.dots(q, k.found(meeting.member, &meeting.others, keys)?, first, packed, scores)?;
             for ((scores, run), logsumexp) in meeting.met(scores).zip(&mut results[1]) {
                 if !scores.is_empty() {
                     Score::scale(scores, self.scale);
@@ -247,10 +273,16 @@ impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
                     *logsumexp = Score::softmax(scores);
                 }
             }
-            return meeting.mix(v, scores, packed, &mut results[0]);
+            return meeting.mix(
+                v.found(meeting.member, &meeting.others, values)?,
+                scores,
+                packed,
+                &mut results[0],
+            );
         };
         let is_key = self.pass == FlashPass::DkDv;
         let (own, others) = if is_key { ([k, v], [q, of_out]) } else { ([q, of_out], [k, v]) };
+        let others = others.map(|others| others.rows(meeting.member, &meeting.others));
         meeting.dots(own[0], others[0], first, packed, scores)?;
         meeting.dots(own[1], others[1], first, packed, dp)?;
         let queries = if is_key { &meeting.others } else { &meeting.own };
@@ -281,8 +313,8 @@ impl<E: Multiply<Lane: Score>> AttentionInputs<'_, E> {
 fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
     let (batch, pass, widths) = (frame.shape(&attend.batch)?, attend.pass, attend.out_widths());
     let (queries, keys) = (frame.extent(&attend.queries)?, frame.extent(&attend.keys)?);
-    let operand = |tensor, width| HeadRows::<E>::new(frame, tensor, &batch, width);
-    let statistic = |tensor| HeadRows::<E::Lane>::new(frame, tensor, &batch, 1);
+    let operand = |tensor, width| HeadRows::<E>::new(frame, &attend.slots, tensor, &batch, width);
+    let statistic = |tensor| HeadRows::<E::Lane>::new(frame, &[], tensor, &batch, 1);
     let given = attend.given.as_ref().map(|[of_out, logsumexps, dots]| -> Result<_> {
         Ok(Given {
             of_out: operand(of_out, attend.value_width)?,
@@ -320,7 +352,7 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
         .fold(members, usize::saturating_mul);
     let blocks = rows.div_ceil(BLOCK);
     frame.cores.share(members * blocks, work, &|tasks| {
-        let (mut room, mut results): (_, [Vec<_>; 2]) = Default::default();
+        let (mut room, mut copied, mut results): (_, _, [Vec<_>; 2]) = Default::default();
         for (member, start) in tasks.map(|task| (task / blocks, task % blocks * BLOCK)) {
             let own = start..rows.min(start + BLOCK);
             let first = first_key.as_ref().map_or(Ok(0), |(first, grid)| first.get(grid.at(member)))?;
@@ -338,6 +370,7 @@ fn run_as<E: Multiply<Lane: Score>>(attend: &Attend, frame: &Frame) -> Result {
                 inputs.rows(
                     &Meeting { member, own: own.clone(), others, met_by: &met_by },
                     &mut room,
+                    &mut copied,
                     &mut results,
                 )?;
             }

@@ -10,7 +10,9 @@ use super::{
     attend,
     collective::HostCollective,
     frame::{Frame, eval},
-    grouped, matmul,
+    grouped,
+    lookup::slots_to_run,
+    matmul,
     memory::{self, HostBlock, Span},
     nest::plan::NestPlan,
     pool::{CpuPool, bytes_of},
@@ -85,7 +87,12 @@ fn place_slots(program: &mut Program) -> usize {
     let mut most = program.host_bytes;
     for instruction in &program.instructions {
         let mut end = program.host_bytes;
-        for buffer in instruction.action.slots().iter().flat_map(Nest::writes) {
+        // The others need no memory.
+        let run = Vec::from_iter(slots_to_run(&instruction.action).flat_map(Nest::writes));
+        let others =
+            instruction.action.slots().iter().flat_map(Nest::writes).filter(|buffer| !run.contains(buffer));
+        others.for_each(|buffer| program.buffers[buffer].len = 0);
+        for buffer in run {
             program.buffers[buffer].place = Place::Host(end.next_multiple_of(ALIGNMENT));
             end = program.buffers[buffer].byte_range().end;
         }
@@ -118,7 +125,7 @@ impl CpuExecutable {
             homes.push(stretches.len());
             let (name, writes) = (instruction.to_string(), instruction.action.writes());
             let stop = |stop| Some((stop, format!("{name} in {step}").into()));
-            instruction.action.slots().iter().try_for_each(|slot| open.add_nest(slot, &name))?;
+            slots_to_run(&instruction.action).try_for_each(|slot| open.add_nest(slot, &name))?;
             match instruction.action {
                 Action::Kernel(kernel) => {
                     kernel.all_nests().try_for_each(|nest| open.add_nest(nest, &name))?

@@ -271,6 +271,11 @@ unsafe impl<E: CpuElement> Send for Elements<'_, E> {}
 unsafe impl<E: CpuElement> Sync for Elements<'_, E> {}
 
 impl<'a, E: CpuElement> Elements<'a, E> {
+    /// A thread's own elements, for reading.
+    pub fn of(own: &'a [E]) -> Self {
+        Elements { start: own.as_ptr().cast_mut(), len: own.len(), right: Right::Borrow, loan: PhantomData }
+    }
+
     #[inline(always)]
     pub fn pointer(self, address: i64) -> *mut E {
         self.start.wrapping_offset(address as isize)

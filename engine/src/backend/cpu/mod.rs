@@ -14,6 +14,7 @@ mod grid;
 mod grouped;
 mod lines;
 mod loaded;
+mod lookup;
 mod math;
 mod matmul;
 mod memory;

@@ -43,7 +43,7 @@ fn run_as<E: CpuElement>(scan: &ScanScatter, frame: &Frame) -> Result {
     let len = std::mem::replace(&mut across[scan.dim], 1);
     let input = TensorLines::<E>::new(frame, &scan.input, &across, scan.dim)?;
     let out = TensorLines::<E>::new(frame, &scan.out, &across, scan.dim)?;
-    let targets = scan.scatter.as_ref().map(|scatter| Targets::new(scatter, &across, (scan.dim, len), frame));
+    let targets = scan.scatter.as_ref().map(|scatter| Targets::new(scan, scatter, (&across, len), frame));
     let (targets, lines) = (targets.transpose()?, input.starts.len());
     let work = lines.saturating_mul(len).saturating_mul(4 * ELEMENT_WORK);
     frame.cores.share(lines, work, &|lines| {
@@ -58,26 +58,42 @@ fn run_as<E: CpuElement>(scan: &ScanScatter, frame: &Frame) -> Result {
     })
 }
 
-/// For each element of a line, the position that it is added to, if this rank holds that.
+/// For each element of a line, the position that it goes to, if this rank holds that.
 struct Targets {
     places: Vec<Option<i64>>,
-    len: i64,
-    /// From one line's places to those of the next, which is 0 if all share them.
-    pitch: usize,
+    len: usize,
+    adds: bool,
+    /// Where each line's places start. Lines share those where the index repeats.
+    starts: Grid,
 }
 
 impl Targets {
-    fn new(scatter: &Indices, across: &[usize], (dim, len): (usize, usize), frame: &Frame) -> Result<Self> {
-        let is_shared = scatter.index.strides.len() == 1;
-        let (across, dim) = if is_shared { (&[1][..], 0) } else { (across, dim) };
-        let index = TensorLines::<i64>::new(frame, &scatter.index, across, dim)?;
+    fn new(
+        scan: &ScanScatter,
+        scatter: &Indices,
+        (across, len): (&[usize], usize),
+        frame: &Frame,
+    ) -> Result<Self> {
+        let (mut distinct, mut steps, mut step) = (across.to_vec(), vec![0; across.len()], len);
+        scan.slice_dims().into_iter().for_each(|dim| distinct[dim] = 1);
+        for dim in (0..across.len()).rev().filter(|&dim| distinct[dim] > 1) {
+            (steps[dim], step) = (step as i64, step * distinct[dim]);
+        }
+        let (distinct, dim) =
+            if scatter.index.strides.len() == 1 { (&[1][..], 0) } else { (&distinct[..], scan.dim) };
+        let index = TensorLines::<i64>::new(frame, &scatter.index, distinct, dim)?;
         let (locate, mut places) = (frame.locate(&scatter.window, scatter.fault)?, Vec::new());
         for start in (0..index.starts.len()).map(|line| index.starts.at(line)) {
             for position in 0..len as i64 {
                 places.push(locate(index.elements.get(index.address(start, position))?));
             }
         }
-        Ok(Targets { places, len: len as i64, pitch: if is_shared { 0 } else { len } })
+        Ok(Targets {
+            places,
+            len,
+            adds: scatter.adds,
+            starts: Grid::new(0, across.iter().copied().zip(steps)),
+        })
     }
 }
 
@@ -89,13 +105,15 @@ unsafe fn scatter<E: CpuElement>(
     starts: &[(usize, i64, i64)],
     targets: &Targets,
 ) -> Result {
+    let places = Vec::from_iter(starts.iter().map(|&(line, ..)| targets.starts.at(line) as usize));
     for position in 0..targets.len {
-        for &(line, from, to) in starts {
-            let Some(target) = targets.places[line * targets.pitch + position as usize] else { continue };
+        for (&(_, from, to), first) in starts.iter().zip(&places) {
+            let Some(target) = targets.places[first + position] else { continue };
             let (value, address) =
-                (input.elements.get(input.address(from, position))?, out.address(to, target));
+                (input.elements.get(input.address(from, position as i64))?, out.address(to, target));
+            let value = if targets.adds { out.elements.get(address)?.plus(value) } else { value };
             // SAFETY: the address is on one of the lines.
-            unsafe { out.elements.set(address, out.elements.get(address)?.plus(value)) }?;
+            unsafe { out.elements.set(address, value) }?;
         }
     }
     Ok(())

@@ -44,7 +44,7 @@ pub(crate) fn of(graph: &Graph, node: &Node) -> Result<Rule> {
         Op::Route { .. } => sharing(&[], &shapes, dims),
         Op::Grouped(grouping, _) => grouped(*grouping),
         Op::Take { dim } => take(*dim, [shapes[0].len(), shapes[1].len(), dims]),
-        Op::ScatterAdd { dim } => scatter_add(*dim, shapes[1].len(), dims),
+        &Op::Scatter { dim, adds } => scatter(dim, adds, shapes[1].len(), dims),
         Op::Attention(options) => attention(options, &shapes),
         Op::Ring(ring) => {
             let stripes = Some(shapes[0].len() - 3);
@@ -173,11 +173,11 @@ fn take(dim: usize, [table_dims, index_dims, dims]: [usize; 3]) -> Rule {
     rule
 }
 
-/// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too.
-fn scatter_add(dim: usize, index_dims: usize, dims: usize) -> Rule {
-    let mut rule = Rule::elementwise(3, dims);
-    rule.factors.push(Factor::Reduced(Reduction::Sum));
-    rule.operands[2][dim] = Some(dims);
-    rule.operands[1] = if index_dims == dims { rule.operands[2].clone() } else { vec![Some(dims)] };
-    Rule { accumulator: Some(0), ..rule }
+/// A rank skips the slices for rows that it lacks, so the target may be split along `dim` too. Only sums can be shared out by slice.
+fn scatter(dim: usize, adds: bool, index_dims: usize, dims: usize) -> Rule {
+    let (mut rule, slices) = (Rule::elementwise(3, dims), adds.then_some(dims));
+    rule.factors.extend(slices.map(|_| Factor::Reduced(Reduction::Sum)));
+    rule.operands[2][dim] = slices;
+    rule.operands[1] = if index_dims == dims { rule.operands[2].clone() } else { vec![slices] };
+    Rule { accumulator: adds.then_some(0), ..rule }
 }

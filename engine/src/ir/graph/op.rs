@@ -227,11 +227,12 @@ pub(crate) enum Op {
     Take {
         dim: usize,
     },
-    /// A target, to which slice `j` of the third input is added at `index[j]` along `dim`, in order.
+    /// A target, in which slice `j` of the third input replaces that at `index[j]` along `dim`, or is added to it, in order.
     /// The index is the second input, of `I64`. It is 1-d, or has the shape of the third input and so a position for
-    /// each element. The types are those of `Reduce`.
-    ScatterAdd {
+    /// each element. The types of sums are those of `Reduce`.
+    Scatter {
         dim: usize,
+        adds: bool,
     },
     /// Running sums along `dim`. The types are those of `Reduce`.
     Cumsum {

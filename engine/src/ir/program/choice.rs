@@ -42,6 +42,8 @@ pub(crate) enum KernelKind {
     ThreadScan,
     AtomicScatter,
     OrderedScatter,
+    /// Copies whole slices side by side, and leaves out each that a later one replaces.
+    SliceScatter,
     /// One that is written by hand, for sorting or for an op of the user's.
     Foreign,
 }
@@ -69,6 +71,7 @@ impl KernelKind {
             KernelKind::ThreadScan => "thread scan",
             KernelKind::AtomicScatter => "atomic scatter",
             KernelKind::OrderedScatter => "ordered scatter",
+            KernelKind::SliceScatter => "slice scatter",
             KernelKind::Foreign => "own kernel",
         }
     }

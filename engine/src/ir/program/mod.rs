@@ -166,7 +166,7 @@ impl Attend {
     }
 }
 
-/// A scan (a running sum) or a scatter-add. It is a pass along `dim` of `input`, in order, for each position
+/// A scan (a running sum) or a scatter. It is a pass along `dim` of `input`, in order, for each position
 /// in the other dimensions of `shape`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ScanScatter {
@@ -174,15 +174,27 @@ pub(crate) struct ScanScatter {
     pub dim: usize,
     pub input: Strided,
     pub out: Strided,
-    /// With a scatter, element `j` is added to `out` at `index[j]`. Without, `out` gets the running sum.
+    /// With a scatter, element `j` goes to `out` at `index[j]`. Without, `out` gets the running sum.
     pub scatter: Option<Indices>,
 }
 
-/// Where a [`ScanScatter`] adds its elements.
+impl ScanScatter {
+    /// The dimensions along which a scatter's index repeats, so that they make up a slice that moves as a whole.
+    pub fn slice_dims(&self) -> Vec<usize> {
+        let Some(Indices { index: Strided { strides, .. }, .. }) = &self.scatter else { return Vec::new() };
+        (0..self.shape.len())
+            .filter(|&dim| dim != self.dim && (strides.len() == 1 || strides[dim] == 0))
+            .collect()
+    }
+}
+
+/// Where a [`ScanScatter`] puts its elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Indices {
     /// It has the one dimension of the pass, or all those of the input.
     pub index: Strided,
+    /// Whether they are added to what is there. Otherwise they replace it.
+    pub adds: bool,
     pub window: Window,
     pub fault: usize,
 }

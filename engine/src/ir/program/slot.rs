@@ -1,5 +1,5 @@
 //! Load slots. A slot is a nest that stands for an operand of a matmul or of attention. A GPU computes its elements where
-//! it would have loaded them, so its buffer has no memory there. The CPU runs it first.
+//! it would have loaded them, so its buffer has no memory there. The CPU runs it first, unless it is a plain lookup of attention.
 
 use std::cmp::Reverse;
 
@@ -116,6 +116,15 @@ impl<'a> Slot<'a> {
                 && is_multiple(&depth.extent, packed.len())
                 && is_multiple(&(at - Expr::from(depth.var)), packed.alignment())
         })
+    }
+
+    /// The load of its index and the place in its table, if it only looks up by a stored index, and both move by strides.
+    pub fn plain_lookup(&self) -> Option<[&'a Access; 2]> {
+        let Def::Lookup { table, index, .. } = &self.nest.values[self.value].def else { return None };
+        let Def::Load(index) = &self.nest.values[*index].def else { return None };
+        let is_strided =
+            |access: &&Access| self.axes.iter().all(|(axis, _)| access.at.stride(&axis.var).is_some());
+        Some([index, table]).filter(|both| both.iter().all(is_strided))
     }
 
     /// The contiguous axis.

@@ -56,10 +56,15 @@ impl Fuser<'_> {
             }
             LocalOp::Foreign(foreign) => self.foreign(id, foreign),
             LocalOp::Cumsum { dim } => self.scan(id, *dim, node.inputs[0], None)?,
-            LocalOp::ScatterAdd { dim, window } => {
+            &LocalOp::Scatter { dim, adds, ref window } => {
                 self.start_from_input(id);
                 let (index, fault) = (self.strided(node.inputs[1])?, self.fault(id, window));
-                self.scan(id, *dim, node.inputs[2], Some(Indices { index, window: window.clone(), fault }))?
+                self.scan(
+                    id,
+                    dim,
+                    node.inputs[2],
+                    Some(Indices { index, adds, window: window.clone(), fault }),
+                )?
             }
             _ => return Ok(Vec::new()),
         }])

@@ -31,7 +31,7 @@ const LEAST_ALIGNED_VOLUME: usize = 1 << 27;
 /// The inputs that a node needs in row-major order.
 pub(super) fn dense_inputs(node: &LocalNode) -> Range<usize> {
     match node.op {
-        LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::ScatterAdd { .. } => 0..1,
+        LocalOp::Host(_) | LocalOp::Update { .. } | LocalOp::Scatter { .. } => 0..1,
         LocalOp::Exchange(_) | LocalOp::Outlined(_) | LocalOp::Foreign(_) => 0..node.inputs.len(),
         _ => 0..0,
     }
@@ -114,7 +114,7 @@ impl Rewriter {
 
     pub(super) fn with_operands(&mut self, mut node: LocalNode) -> NodeId {
         let strided = match node.op {
-            LocalOp::ScatterAdd { .. } => 1..3,
+            LocalOp::Scatter { .. } => 1..3,
             LocalOp::Take { .. } | LocalOp::Cumsum { .. } => 0..1,
             LocalOp::Contract(_) | LocalOp::Grouped(..) | LocalOp::Attention(..) | LocalOp::SetSize(_) => {
                 0..node.inputs.len()

@@ -13,7 +13,7 @@ use super::target::{GpuSpec, Processor};
 use crate::ir::{
     local::volume,
     program::{
-        Action, Instruction, Program, ScanScatter, Stream,
+        Action, Indices, Instruction, Program, ScanScatter, Stream,
         choice::{KernelChoice, KernelKind},
     },
 };
@@ -63,9 +63,21 @@ fn on_gpu(program: &Program, instruction: &Instruction, gpu: GpuSpec) -> KernelC
     }
 }
 
+/// For each slice that it copies, a slice scatter reads all later indices. It may read so many for an element.
+const SLICES_FOR_ELEMENT: usize = 64;
+
 fn scan_or_scatter(program: &Program, scan: &ScanScatter, gpu: GpuSpec) -> KernelChoice {
     let lines = volume(scan.shape[..scan.dim].iter().chain(&scan.shape[scan.dim + 1..]));
+    let slice = volume(scan.slice_dims().iter().map(|&dim| &scan.shape[dim]));
     match scan.scatter {
+        Some(Indices { adds: false, .. })
+            if scan.shape[scan.dim].bound() <= slice.saturating_mul(SLICES_FOR_ELEMENT) =>
+        {
+            KernelChoice::new(KernelKind::SliceScatter, "the slices are large or few")
+        }
+        Some(Indices { adds: false, .. }) => {
+            KernelChoice::new(KernelKind::OrderedScatter, "the last of equal indices stays")
+        }
         Some(_) if program.buffers[scan.out.buffer].dtype.is_float() => {
             KernelChoice::new(KernelKind::OrderedScatter, "floats are added in a fixed order")
         }

@@ -258,6 +258,12 @@ impl Job {
         self.pool.executor.finish()
     }
 
+    /// The bytes that each rank can still take on its device. It is the least of any rank, where those that share a GPU or a host's
+    /// memory have equal parts. All ranks call this together.
+    pub fn free_memory(&self) -> Result<usize> {
+        super::free::least_share(&self.pool.ranks)
+    }
+
     /// What the job has cost so far on this rank.
     pub fn usage(&self) -> Usage {
         let ExecutorUsage { captures, held_bytes, peak_bytes, scratch_bytes, sent_bytes } =

@@ -5,6 +5,7 @@ pub(crate) mod choose;
 mod cluster;
 pub(crate) mod create;
 mod foreign;
+mod free;
 pub(crate) mod job;
 pub(crate) mod launch;
 pub(crate) mod links;

@@ -6,6 +6,7 @@ use shardstep_sharding::Expr;
 
 use super::{attention, local};
 use crate::{
+    dtype::DType,
     error::{Error, Result},
     ir::graph::{
         op::{Contraction, Grouping, Op, ReduceOp},
@@ -115,8 +116,14 @@ fn of_input(op: &Op, inputs: &[Tensor], at: usize, y: Tensor, g: Tensor) -> Resu
             let rows = g.regroup(x.extents_with(dim, [count.clone()])?)?;
             zeros(x).index_add(dim as isize, inputs[1].regroup(vec![count])?, rows)
         }
-        Op::ScatterAdd { .. } if at == 0 => g,
-        Op::ScatterAdd { dim } => node(Op::Take { dim }, &[g, inputs[1]], shape, g.element()?)?,
+        Op::Scatter { dim, adds: false } if at == 0 => g.scatter(dim as isize, inputs[1], zeros(inputs[2])),
+        Op::Scatter { dim, adds: false } => {
+            let (own, read) = (x.positions(dim)?, |all: Tensor| all.gather(dim as isize, inputs[1]));
+            let winners = Tensor::zeros(y.shape(), DType::I64).scatter(dim as isize, inputs[1], own);
+            read(winners).eq(own).select(read(g), 0)
+        }
+        Op::Scatter { .. } if at == 0 => g,
+        Op::Scatter { dim, .. } => node(Op::Take { dim }, &[g, inputs[1]], shape, g.element()?)?,
         Op::Cumsum { dim } => g.flip(dim as isize).cumsum(dim as isize).flip(dim as isize),
         Op::Like => g,
         Op::Place { .. } => g.derive(op.clone(), shape)?,

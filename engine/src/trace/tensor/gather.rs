@@ -1,63 +1,76 @@
 //! Ops that read or write along one dimension, with an index for each element.
 
-use super::{elementwise::numeric, operand::common_type};
+use shardstep_sharding::Expr;
+
+use super::{
+    elementwise::numeric,
+    operand::{common_shape, common_type},
+};
 use crate::{
-    dtype::DType,
     error::Result,
     ir::graph::op::Op,
     trace::{
-        build::{composite, node, op},
+        build::{node, op},
         handle::Tensor,
     },
 };
 
 impl Tensor {
     /// For each element of `index`, the one of this tensor that has its place, but the position which it names along `dim`.
-    /// The other dimensions of both must be equal. An index that is negative or too large fails the call.
+    /// The other dimensions of both must be equal, or 1 in either. An index that is negative or too large fails the call.
     #[track_caller]
     pub fn gather(self, dim: isize, index: Tensor) -> Tensor {
         op("gather", &[self, index], || {
-            let dim = self.locate(dim)?.0;
-            self.extent_of_part(index, dim)?;
-            node(Op::Take { dim }, &[self, index.indices()?], index.extents()?, self.element()?)
+            let (dim, extent) = self.locate(dim)?;
+            let mut shape = self.index_shape(dim, index)?;
+            let index = index.indices()?.expand(&shape)?;
+            shape[dim] = extent;
+            node(Op::Take { dim }, &[self.expand(&shape)?, index], index.extents()?, self.element()?)
         })
     }
 
     /// This tensor with each of `values` added where [`gather`](Tensor::gather) would read for that element of `index`.
-    /// The values broadcast to the index. Repeated indices add up, in order.
+    /// The index and the values broadcast to this tensor's other dimensions. Repeated indices add up, in order.
     #[track_caller]
     pub fn scatter_add(self, dim: isize, index: Tensor, values: Tensor) -> Tensor {
         op("scatter_add", &[self, index, values], || {
             let dim = self.locate(dim)?.0;
-            self.extent_of_part(index, dim)?;
-            self.added_at(dim, index, values.expand(&index.extents()?)?)
+            let [index, values] = self.spread(dim, index, values)?;
+            self.added_at(dim, index, values)
         })
     }
 
     /// As [`scatter_add`](Tensor::scatter_add), but the values replace this tensor's elements, and take their type. Of those
-    /// with one index the last stays, and only that gets a gradient.
+    /// with one index the last stays, and only that gets a gradient. When the result replaces a `&mut` argument, only those
+    /// elements are written.
     #[track_caller]
     pub fn scatter(self, dim: isize, index: Tensor, values: Tensor) -> Tensor {
-        composite("scatter", &[self, index, values], || {
-            let at = self.locate(dim)?.0;
-            self.extent_of_part(index, at)?;
-            let (sorted, sources) = index.indices()?.sorted(dim, false)?;
-            let is_last = sorted.ne(sorted.shift(dim, -1)) | sorted.positions(at)?.eq(index.dim(dim) - 1);
-            // They count from 1, and 0 stands for none.
-            let winners = Tensor::zeros(self.shape(), DType::I64).scatter_add(
-                dim,
-                sorted,
-                is_last.select(sources + 1, 0),
-            );
-            let values = values.cast(self.element()?).expand(&index.extents()?)?;
-            Ok(winners.gt(0).select(values.pad(dim, 1, 0).gather(dim, winners), self))
+        op("scatter", &[self, index, values], || {
+            let (dim, dtype) = (self.locate(dim)?.0, self.element()?);
+            let [index, values] = self.spread(dim, index, values.cast(dtype))?;
+            node(Op::Scatter { dim, adds: false }, &[self, index, values], self.extents()?, dtype)
         })
     }
 
-    /// [`Op::ScatterAdd`] in the common type of this tensor and `values`.
+    /// That of `index`, once it and this tensor have broadcast in all dimensions but `dim`.
+    fn index_shape(self, dim: usize, index: Tensor) -> Result<Vec<Expr>> {
+        let shape = index.extents()?;
+        ensure!(shape.len() == self.extents()?.len(), "the index must have as many dimensions as the tensor");
+        common_shape(&self.extents_with(dim, [shape[dim].clone()])?, &shape)
+    }
+
+    /// The `index` and the `values` of a scatter, with all their elements.
+    fn spread(self, dim: usize, index: Tensor, values: Tensor) -> Result<[Tensor; 2]> {
+        let shape = self.index_shape(dim, index)?;
+        let index = index.indices()?.expand(&shape)?;
+        self.extent_of_part(index, dim)?;
+        Ok([index, values.expand(&shape)?])
+    }
+
+    /// [`Op::Scatter`] in the common type of this tensor and `values`.
     pub(crate) fn added_at(self, dim: usize, index: Tensor, values: Tensor) -> Result<Tensor> {
         let dtype = numeric(common_type(&[self, values])?)?;
         let inputs = [self.cast(dtype.widened()), index.indices()?, values.cast(dtype.widened())];
-        Ok(node(Op::ScatterAdd { dim }, &inputs, self.extents()?, dtype.widened())?.cast(dtype))
+        Ok(node(Op::Scatter { dim, adds: true }, &inputs, self.extents()?, dtype.widened())?.cast(dtype))
     }
 }

@@ -152,7 +152,7 @@ impl Tensor {
     }
 
     /// Each element's position along `dim`, in this tensor's shape.
-    fn positions(self, dim: usize) -> Result<Tensor> {
+    pub(crate) fn positions(self, dim: usize) -> Result<Tensor> {
         positions(&self.extents()?, dim)
     }
 }

@@ -1,6 +1,11 @@
-// Adds slice `j` of each line to that line's element `target(0, j)`, in the order of `j`. A warp takes 32 lines, and the
+template <bool ADDS, class T> __device__ void put(T* to, T value) {
+    if constexpr (ADDS) *to = add(*to, value);
+    else *to = value;
+}
+
+// Puts slice `j` of each line at that line's element `target(0, j)`, in the order of `j`. A warp takes 32 lines, and the
 // targets that are equal modulo CLASSES.
-template <int CLASSES, class Target, class From, class To>
+template <int CLASSES, bool ADDS, class Target, class From, class To>
 __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
     constexpr int WARPS = THREADS / 32, AHEAD = 8;
     const int lane = threadIdx.x % 32;
@@ -17,7 +22,7 @@ __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
                 for (unsigned left = __ballot_sync(~0u, is_own); left; left &= left - 1) {
                     const int next = __ffs(left) - 1;
                     const ix k = __shfl_sync(~0u, targets[a], next);
-                    if (line < lines) *to(line, k) = add(*to(line, k), *from(line, first + a * 32 + next));
+                    if (line < lines) put<ADDS>(to(line, k), *from(line, first + a * 32 + next));
                 }
             }
         }
@@ -25,7 +30,7 @@ __device__ void scatter(ix lines, ix slices, Target target, From from, To to) {
 }
 
 // The same where each line has targets of its own. A warp takes a line, and its lanes take turns where they meet.
-template <class Target, class From, class To>
+template <bool ADDS, class Target, class From, class To>
 __device__ void scatter_each_line(ix lines, ix slices, Target target, From from, To to) {
     constexpr int WARPS = THREADS / 32;
     const int lane = threadIdx.x % 32;
@@ -34,7 +39,7 @@ __device__ void scatter_each_line(ix lines, ix slices, Target target, From from,
             const ix k = j < slices ? target(line, j) : -1;
             const int earlier = __popc(__match_any_sync(~0u, k) & ((1u << lane) - 1)), own_turn = k < 0 ? -1 : earlier;
             for (int turn = 0; __any_sync(~0u, own_turn >= turn); turn++) {
-                if (own_turn == turn) *to(line, k) = add(*to(line, k), *from(line, j));
+                if (own_turn == turn) put<ADDS>(to(line, k), *from(line, j));
                 __syncwarp();
             }
         }
@@ -48,6 +53,30 @@ __device__ void scatter_integers(ix lines, ix slices, Target target, From from, 
         if (k < 0 || value == 0) continue;
         if constexpr (sizeof(value) == 8) atomicAdd((u64*)to(line, k), (u64)value);
         else atomicAdd(to(line, k), value);
+    }
+}
+
+// Copies slice `j` of each line, which has `len` elements, to `target(index(line, j))`, unless a later slice has that index.
+template <int PACK, int LOADS, class Index, class Target, class From, class To>
+__device__ void scatter_slices(ix lines, ix slices, ix len, Index index, Target target, From from, To to) {
+    constexpr int WARPS = THREADS / 32, RUN = 32 * PACK;
+    const int lane = threadIdx.x % 32;
+    const ix parts = pieces(len, RUN * LOADS);
+    for (ix job = blockIdx.x * WARPS + threadIdx.x / 32; job < lines * slices * parts; job += gridDim.x * WARPS) {
+        const ix first = (ux)job % parts * RUN * LOADS + lane * PACK, j = (ux)job / parts % slices, line = (ux)job / parts / slices;
+        const i64 own = index(line, j);
+        decltype(load<PACK>(from(0, 0, 0))) packs[LOADS];
+#pragma unroll
+        for (int l = 0; l < LOADS; l++)
+            if (first + l * RUN < len) packs[l] = load<PACK>(from(line, j, first + l * RUN));
+        bool is_replaced = false;
+#pragma unroll 8
+        for (ix later = j + 1 + lane; later < slices; later += 32) is_replaced |= index(line, later) == own;
+        const ix k = target(own);
+        if (__any_sync(~0u, is_replaced) || k < 0) continue;
+#pragma unroll
+        for (int l = 0; l < LOADS; l++)
+            if (first + l * RUN < len) store(to(line, k, first + l * RUN), packs[l]);
     }
 }
 

@@ -7,13 +7,15 @@ use super::{
     source::{CudaSource, emit},
 };
 use crate::ir::{
-    kernel::{Access, Axis},
+    kernel::{Access, Axis, VECTOR_LOAD_BYTES},
     program::{Indices, ScanScatter, choice::KernelKind},
 };
 
 /// The slices of a scatter that are worth a class of targets of their own. Every class reads all the indices.
 const SLICES_IN_CLASS: usize = 16;
 const MOST_CLASSES: usize = 256;
+/// The loads of a lane for one piece of a slice.
+const PIECE_LOADS: usize = 4;
 
 /// Gives the number of blocks.
 pub(super) fn write(source: &mut CudaSource, scan: &ScanScatter) -> usize {
@@ -27,12 +29,15 @@ pub(super) fn write(source: &mut CudaSource, scan: &ScanScatter) -> usize {
         out_shape[scan.dim] = scatter.window.len.clone();
     }
     let (input, out) = (scan.input.at(&lines), scan.out.at(&Axis::over(&out_shape)));
-    let along = lines.remove(scan.dim);
     source.line("await_earlier_kernels();");
+    if let (Some(indices), KernelKind::SliceScatter) = (&scan.scatter, source.choice.kind) {
+        return slice_scatter(source, scan, indices, [input, out]);
+    }
+    let along = lines.remove(scan.dim);
     match &scan.scatter {
         None if source.choice.kind == KernelKind::WarpScan => warp_scan(source, &lines, &along, [input, out]),
         None => thread_scan(source, &lines, &along, [input, out]),
-        Some(scatter) => scatter_add(source, &lines, (scan.dim, &along), [input, out], scatter),
+        Some(indices) => scatter(source, &lines, (scan.dim, &along), [input, out], indices),
     }
 }
 
@@ -69,7 +74,7 @@ fn declare_addresses(source: &mut CudaSource, lines: &[Axis], along: &Axis, acce
 }
 
 /// A warp for each band of lines and class of targets.
-fn scatter_add(
+fn scatter(
     source: &mut CudaSource,
     lines: &[Axis],
     (dim, along): (usize, &Axis),
@@ -99,9 +104,62 @@ fn scatter_add(
         return elements.div_ceil(THREADS).min(source.target.blocks());
     }
     if !is_shared {
-        emit!(source, "scatter_each_line({count}, {slices}, target, from, to);");
+        emit!(source, "scatter_each_line<{}>({count}, {slices}, target, from, to);", indices.adds);
         return Axis::points(lines).div_ceil(THREADS / WARP).min(source.target.blocks());
     }
-    emit!(source, "scatter<{}>({count}, {slices}, target, from, to);", 1 << classes.ilog2());
+    emit!(
+        source,
+        "scatter<{}, {}>({count}, {slices}, target, from, to);",
+        1 << classes.ilog2(),
+        indices.adds
+    );
     blocks
+}
+
+/// A warp for each piece of a slice.
+fn slice_scatter(
+    source: &mut CudaSource,
+    scan: &ScanScatter,
+    indices: &Indices,
+    accesses: [Access; 2],
+) -> usize {
+    let (axes, dims) = (Axis::over(&scan.shape), scan.slice_dims());
+    let along = &axes[scan.dim];
+    let others = (0..axes.len()).filter(|dim| *dim != scan.dim && !dims.contains(dim));
+    let (lines, slice) = (
+        Vec::from_iter(others.map(|dim| axes[dim].clone())),
+        Vec::from_iter(dims.iter().map(|&dim| axes[dim].clone())),
+    );
+    let widest = VECTOR_LOAD_BYTES / source.dtype(scan.out.buffer).bytes();
+    let width =
+        slice.last().filter(|_| dims.last() == Some(&(axes.len() - 1))).and_then(|axis| axis.extent.known());
+    let has_packs = width.is_some_and(|width| {
+        [&scan.input, &scan.out].iter().all(|own| own.has_vectorised_rows(width as usize, widest))
+    });
+    let pack = if has_packs { widest } else { 1 };
+
+    source.include(include_str!("scan.cuh"));
+    let own = if indices.index.strides.len() == 1 { std::slice::from_ref(along) } else { &axes };
+    emit!(source, "const auto index = [&](ix line, ix {}) {{", along.var);
+    source.declare_point(&lines, "line");
+    emit!(source, "return *{};", source.address(&indices.index.at(own)));
+    source.line("};");
+    emit!(
+        source,
+        "const auto target = [&](i64 given) {{ return {}; }};",
+        source.locate("given", &indices.window, indices.fault)
+    );
+    for (name, access) in ["from", "to"].into_iter().zip(accesses) {
+        emit!(source, "const auto {name} = [&](ix line, ix {}, ix element) {{", along.var);
+        source.declare_point(&lines, "line");
+        source.declare_point(&slice, "element");
+        emit!(source, "return {};", source.address(&access));
+        source.line("};");
+    }
+    let pieces = Axis::points(&slice).div_ceil(WARP * pack * PIECE_LOADS);
+    let jobs = [along.extent.bound(), pieces].into_iter().fold(Axis::points(&lines), usize::saturating_mul);
+    source.count_to(Axis::points(&axes));
+    let counts = [source.points(&lines), source.expr(&along.extent), source.points(&slice)].join(", ");
+    emit!(source, "scatter_slices<{pack}, {PIECE_LOADS}>({counts}, index, target, from, to);");
+    jobs.div_ceil(THREADS / WARP).min(source.target.blocks())
 }

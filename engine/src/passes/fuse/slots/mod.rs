@@ -30,9 +30,6 @@ const MOST_QUERIES: usize = 512;
 
 /// Each kernel must have one nest.
 pub(crate) fn fill_slots(mut program: Program, processor: Processor) -> Program {
-    if !processor.fuses_gemms() {
-        return program;
-    }
     let (readers, replaced) = (only_readers(&program), replaced_buffers(&program));
     let mut is_moved = vec![false; program.instructions.len()];
     for (at, is_moved) in is_moved.iter_mut().enumerate() {
@@ -47,8 +44,11 @@ pub(crate) fn fill_slots(mut program: Program, processor: Processor) -> Program 
             let mut old = action.writes().into_iter().filter_map(|new| replaced[new]);
             matches!(action, Action::Control(_)) || old.any(|old| nest.reads().any(|read| read == old))
         };
-        if Slot::of(nest, pack)
-            .is_some_and(|slot| takes(&program, &program.instructions[reader].action, &slot, pack))
+        let action = &program.instructions[reader].action;
+        let is_known = |slot: &Slot| {
+            processor.fuses_gemms() || (matches!(action, Action::Attend(_)) && slot.plain_lookup().is_some())
+        };
+        if Slot::of(nest, pack).is_some_and(|slot| is_known(&slot) && takes(&program, action, &slot, pack))
             && !program.instructions[at + 1..=reader].iter().any(disturbs)
         {
             let (nest, maker) = (nest.clone(), maker.clone());

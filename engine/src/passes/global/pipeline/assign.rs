@@ -129,6 +129,7 @@ impl<'a> Homes<'a> {
         &self,
         module: &Module,
         placed: &[Option<usize>],
+        keeps_results: bool,
     ) -> (Vec<Option<usize>>, Vec<Option<usize>>) {
         let (graph, kinds) = (&module.graph, self.kinds);
         let mut chosen: Vec<_> = self.cuts.inputs.iter().map(|chunk| Some((*chunk)? % self.stages)).collect();
@@ -147,7 +148,7 @@ impl<'a> Homes<'a> {
             let model = (node.op == Op::Like).then(|| &graph.nodes[node.inputs[1]].op);
             match (output.updates, model) {
                 (Some(input), _) | (None, Some(&Op::Input(input))) => inputs[input],
-                _ => None,
+                _ => self.stage(output.node).filter(|_| keeps_results),
             }
         });
         let outputs = outputs.collect();

@@ -52,7 +52,7 @@ pub(super) fn cut_into_stages(mut module: Module, settings: &Pipeline) -> Result
     module.graph = Rc::new(regroup::by_stage(&module.graph, &old_homes));
     let kinds = kinds(&module);
     let homes = Homes::new(&module.graph, &kinds, &cuts, &schedule);
-    let (inputs, outputs) = homes.of_inputs_and_outputs(&module, &placed);
+    let (inputs, outputs) = homes.of_inputs_and_outputs(&module, &placed, settings.keeps_results);
     let Split { graph, nodes, segments } = split::split(&module.graph, &homes, &inputs, &outputs);
     trips::check_carried(&graph).map_err(failed)?;
     let turns = repeated.map(|of| Turns::new(of, &segments, &schedule));
@@ -61,7 +61,7 @@ pub(super) fn cut_into_stages(mut module: Module, settings: &Pipeline) -> Result
         let is_end = |op: &Op| matches!(*op, Op::SendRecv { from, to } if from == stage || to.is_none_or(|to| to == stage));
         graph.nodes.iter().any(|node| is_end(&node.op))
     };
-    if let Some(stage) = (0..count).find(|&stage| !meets(stage)) {
+    if let Some(stage) = (0..count).find(|&stage| !settings.keeps_results && !meets(stage)) {
         return Err(failed(format!("stage {stage} would neither send nor receive anything")));
     }
     let stages = Stages {

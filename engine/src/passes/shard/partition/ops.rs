@@ -98,7 +98,9 @@ impl Builder<'_> {
             Op::Selection => return Ok(self.selection(node, layout, operands)),
             Op::SetSize(symbol) => LocalOp::SetSize(symbol),
             Op::Take { dim } => LocalOp::Take { dim, window: self.window(&operands[0], dim) },
-            Op::ScatterAdd { dim } => LocalOp::ScatterAdd { dim, window: self.window(&operands[0], dim) },
+            Op::Scatter { dim, adds } => {
+                LocalOp::Scatter { dim, adds, window: self.window(&operands[0], dim) }
+            }
             Op::Cumsum { dim } => LocalOp::Cumsum { dim },
             Op::Attention(_) | Op::Ring(_) | Op::Custom(_) | Op::Foreign(_) | Op::Projection(_) => {
                 return Err(Error::internal("one of several results is made alone"));

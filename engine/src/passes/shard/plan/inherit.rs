@@ -52,8 +52,7 @@ pub(super) fn pin_lasting_splits(module: &Module, values: &mut [Value]) -> Resul
             Op::Input(_) => continue,
             _ => {}
         }
-        let of_table =
-            matches!(node.op, Op::Take { .. } | Op::ScatterAdd { .. }).then(|| operands[0].clone());
+        let of_table = matches!(node.op, Op::Take { .. } | Op::Scatter { .. }).then(|| operands[0].clone());
         split_results(graph, id, rule, &splits, &mut lasting);
         splits.retain(|&(axis, _)| {
             of_table.as_ref().is_none_or(|table| table.placement(axis) != Placement::Replicate)

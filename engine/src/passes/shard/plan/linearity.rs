@@ -55,7 +55,7 @@ pub(super) fn linearity(graph: &Graph, node: &Node, keeps_pending: bool) -> Vec<
         // Parts are twice as large once they are widened, which pays only where a loop goes on to add them up.
         Op::Map(MapOp::Cast) if is_widened_in_loop(graph, node) => vec![linear(&[0], SUM)],
         Op::Take { .. } => vec![linear(&[0], SUM)],
-        Op::ScatterAdd { .. } => vec![linear(&[0, 2], SUM)],
+        Op::Scatter { .. } => vec![linear(&[0, 2], SUM)],
         _ => Vec::new(),
     }
 }

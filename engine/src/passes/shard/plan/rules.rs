@@ -63,7 +63,7 @@ fn starts_at_zero(graph: &Graph, node: &Node) -> bool {
 
 /// For an op that is indexed by a ragged selection: its `usual` rule, but each rank has just the rows that it selects.
 fn of_own_selection(module: &Module, node: &Node, usual: &Rule) -> Option<Rule> {
-    let (Op::Take { dim } | Op::ScatterAdd { dim }) = node.op else { return None };
+    let (Op::Take { dim } | Op::Scatter { dim, adds: true }) = node.op else { return None };
     let nodes = &module.graph.nodes;
     let index = Some(&nodes[node.inputs[1]]).filter(|index| index.op == Op::Selection)?;
     let axis = module.mesh.ragged(&index.shape[0])?.axis;

@@ -1,0 +1,117 @@
+//! A pass over a paged cache. Each row of the batch, a *lane*, has a cache of its own. Its tokens are first one for each sequence
+//! that decodes, and then chunks of prompts end to end.
+
+use shardstep::{AttentionOptions, Dim, Tensor, Tree};
+
+use super::{memory::Memory, sequences::Mix};
+use crate::{
+    config::layer::LayerConfig,
+    nn::{DeltaNet, DeltaState},
+};
+
+/// The tokens in a page.
+pub(crate) const PAGE: usize = 16;
+
+pub(crate) struct Paged {
+    /// How many tokens decode, if any can.
+    pub decoding: Option<Dim>,
+    /// How many then are of prompts, if any can be.
+    pub reading: Option<Dim>,
+    /// Which recurrent state each token has, `[lanes, t]`. With such states, a lane reads one prompt at a time.
+    pub seats: Tensor,
+    /// Where the keys lie for the layers with each window.
+    pub addresses: Vec<(Option<usize>, Addresses)>,
+}
+
+/// A *slot* is the place of one token along the layers' tables.
+pub(crate) struct Addresses {
+    /// The slot of each token, `[lanes, t]`.
+    pub written: Tensor,
+    /// The slots that each decoding token sees, `[lanes, decoding, keys]`, which begin at the second tensor's position.
+    pub of_decoding: Option<[Tensor; 2]>,
+    /// The slots that any token of a prompt sees, `[lanes, keys]`, and for each the first and the end of its own among those.
+    pub of_reading: Option<[Tensor; 3]>,
+}
+
+impl Paged {
+    fn addresses(&self, layer: &LayerConfig) -> &Addresses {
+        let own = self.addresses.iter().find(|(window, _)| *window == layer.window);
+        &own.unwrap_or(&self.addresses[0]).1
+    }
+
+    /// The tokens of `x [lanes, t, ..]` that decode, and those of prompts.
+    pub fn parts(&self, x: Tensor) -> [Option<Tensor>; 2] {
+        let start = self.decoding.unwrap_or_else(|| 0.into());
+        [
+            self.decoding.map(|count| x.narrow(1, 0, count)),
+            self.reading.map(|count| x.narrow(1, start, count)),
+        ]
+    }
+
+    /// Stores the `new` keys and values `[lanes, heads, t, size]`, and gives the whole tables.
+    pub(super) fn remember(&self, layer: &LayerConfig, memory: &mut Memory, new: &[Tensor]) -> Vec<Tensor> {
+        let slots = self.addresses(layer).written.unsqueeze(1).unsqueeze(3);
+        let write = |(table, &new): (&mut Tensor, &Tensor)| {
+            *table = table.scatter(2, slots, new);
+            *table
+        };
+        memory.tables().zip(new).map(write).collect()
+    }
+
+    /// What the `queries [lanes, t, ..]` take from the `tables`.
+    pub(super) fn attend(
+        &self,
+        layer: &LayerConfig,
+        queries: Tensor,
+        tables: &[Tensor],
+        mix: Mix,
+        options: AttentionOptions,
+    ) -> Tensor {
+        let (Addresses { of_decoding, of_reading, .. }, [decoding, reading]) =
+            (self.addresses(layer), self.parts(queries));
+        let decoded = decoding.zip(*of_decoding).map(|(queries, [slots, first])| {
+            let slots = slots.unsqueeze(2).unsqueeze(4);
+            let seen = Vec::from_iter(tables.iter().map(|table| table.unsqueeze(1).gather(3, slots)));
+            mix(queries.unsqueeze(2), &seen, options.first_key(first)).squeeze(2)
+        });
+        let read = reading.zip(*of_reading).map(|(queries, [slots, first, end])| {
+            let slots = slots.unsqueeze(1).unsqueeze(3);
+            let seen = Vec::from_iter(tables.iter().map(|table| table.gather(2, slots)));
+            let [first, end] =
+                [first, end].map(|x| (3..queries.shape().len()).fold(x.unsqueeze(2), |x, _| x.unsqueeze(1)));
+            mix(queries, &seen, options.mask(move |_, key| key.ge(first) & key.lt(end)))
+        });
+        Tensor::cat(Vec::from_iter(decoded.into_iter().chain(read)), 1)
+    }
+
+    /// What a recurrent layer makes of `x [lanes, t, width]`, given all `states [lanes, seats, ..]`.
+    pub(super) fn recur(
+        &self,
+        layer: &DeltaNet,
+        states: &mut DeltaState,
+        x: Tensor,
+        positions: Tensor,
+    ) -> Tensor {
+        // All three are `[lanes, sequences, ..]`.
+        let mut advance = |x: Tensor, positions: Tensor, seats: Tensor| {
+            let merged = |x: Tensor| {
+                x.reshape([&[x.dim(0) * x.dim(1)], x.shape().get(2..).unwrap_or_default()].concat())
+            };
+            let parted =
+                |x: Tensor| x.reshape([&seats.shape(), x.shape().get(1..).unwrap_or_default()].concat());
+            let index = |all: Tensor| (2..all.shape().len()).fold(seats, |seats, _| seats.unsqueeze(-1));
+            let mut own = states.map_tensors(|_, all| merged(all.gather(1, index(all))));
+            let y = layer.forward(merged(x), merged(positions), Some(&mut own));
+            *states = states.zip_tensors(&own, |_, all, own| all.scatter(1, index(all), parted(own)));
+            parted(y)
+        };
+        let [x, positions, seats] = [x, positions, self.seats].map(|x| self.parts(x));
+        let part = |at: usize| Some((x[at]?, positions[at]?, seats[at]?));
+        let decoded = part(0)
+            .map(|(x, positions, seats)| advance(x.unsqueeze(2), positions.unsqueeze(2), seats).squeeze(2));
+        let read = part(1).map(|(x, positions, seats)| {
+            advance(x.unsqueeze(1), positions.unsqueeze(1), seats.narrow(1, 0, 1)).squeeze(1)
+        });
+        Tensor::cat(Vec::from_iter(decoded.into_iter().chain(read)), 1)
+    }
+}
