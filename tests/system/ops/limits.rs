@@ -142,7 +142,7 @@ fn mistakes_are_explained() {
         (|x| x.conv1d(x, &WindowOptions::new()), "need 3 dimensions"),
         (|x| x.max_pool([2], &WindowOptions::new()), "one or two dimensions after the channels"),
         (|_| ones([2, 3]).split(1, [1, 1])[0], "the sizes add up to 2, not 3"),
-        (|_| ones([2, 3]).gather(1, Tensor::zeros([3, 3], DType::I64)), "may differ only in dimension 1"),
+        (|_| ones([2, 3]).gather(1, Tensor::zeros([3, 3], DType::I64)), "do not broadcast"),
         (
             |x| x.unsqueeze(0).attention(x.unsqueeze(0), x.unsqueeze(0), AttentionOptions::new()),
             "must be a fixed size",

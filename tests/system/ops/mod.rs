@@ -3,6 +3,7 @@
 mod cases;
 mod gradients;
 mod limits;
+mod scatters;
 
 use std::sync::LazyLock;
 

@@ -384,5 +384,29 @@ fn sorts_and_scatters_by_element_compile() {
         let x = t.input([3, 5000], F32);
         vec![x.sort(1), x.flip(1).scatter_add(1, x.argsort(1) / 2, x), x.gather(0, x.argsort(0))]
     });
-    compile(&[sorted], &["own::kernel", "scatter_each_line"]);
+    let replaced = program(|t| {
+        let write = |table: [usize; 3], index: [usize; 3], dtype| {
+            t.input(table, dtype).scatter(
+                1,
+                t.input(index, I64),
+                t.input([table[0], index[1], table[2]], dtype),
+            )
+        };
+        vec![
+            write([2, 90, 64], [2, 7, 1], BF16),
+            write([1, 9, 1], [1, 1, 1], I64),
+            write([2, 90, 3], [2, 700, 3], F16),
+            write([2, 9, 5], [1, 4, 1], Bool),
+        ]
+    });
+    compile(
+        &[sorted, replaced],
+        &[
+            "own::kernel",
+            "scatter_each_line<true>",
+            "scatter_each_line<false>",
+            "scatter_slices<8",
+            "scatter_slices<1",
+        ],
+    );
 }
