@@ -165,6 +165,14 @@ fn answers_are_found_where_the_last_turn_and_the_generation_prompt_differ_from_t
 }
 
 #[test]
+fn tools_keep_the_order_of_their_keys() {
+    let template =
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}";
+    let row = json!({"messages": chat(&[("user", "a"), ("assistant", "b")]), "tools": [{"z": 1, "a": 2}]});
+    assert_eq!(Bench::of_oracle(Some(template)).shown(row), r#"[{"z": 1, "a": 2}]user:a$assistant:[b$]"#);
+}
+
+#[test]
 fn a_long_example_keeps_its_start_or_is_left_out_and_is_counted() {
     let row = |mask: &[u32]| {
         json!({"input_ids": Vec::from_iter(1..=mask.len()), "completion_mask": mask}).to_string()

@@ -44,8 +44,10 @@ pub(super) fn header(pool: &Pool, entries: &mut [HeaderEntry], metadata: (&str, 
             .insert(RANDOM_KEY.into(), serde_json::to_string(&pool.random.get()).map_err(Error::internal)?);
     }
     let metadata = Metadata::new(Some(metadata), tensors).map_err(Error::internal)?;
-    // A value sorts its keys, so that equal arrays give equal files.
-    let mut text = serde_json::to_value(metadata).map_err(Error::internal)?.to_string().into_bytes();
+    let mut value = serde_json::to_value(metadata).map_err(Error::internal)?;
+    // Equal arrays must give equal files.
+    value.sort_all_objects();
+    let mut text = value.to_string().into_bytes();
     text.resize(text.len().next_multiple_of(size_of::<u64>()), b' ');
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }
