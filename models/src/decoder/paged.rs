@@ -17,16 +17,25 @@ pub(crate) struct Paged {
     pub decoding: Option<Dim>,
     /// How many then are of prompts, if any can be.
     pub reading: Option<Dim>,
-    /// Which recurrent state each token has, `[lanes, t]`. With such states, a lane reads one prompt at a time.
-    pub seats: Tensor,
+    /// Which recurrent state each token has. With such states, a lane reads one prompt at a time.
+    pub seats: Places,
     /// Where the keys lie for the layers with each window.
     pub addresses: Vec<(Option<usize>, Addresses)>,
 }
 
+/// A position for each token.
+#[derive(Clone, Copy)]
+pub(crate) enum Places {
+    /// `[lanes, t]`.
+    Listed(Tensor),
+    /// That of a lone token. As it is a size, the kernels that make its values can store them there, which saves a scatter.
+    One(Dim),
+}
+
 /// A *slot* is the place of one token along the layers' tables.
 pub(crate) struct Addresses {
-    /// The slot of each token, `[lanes, t]`.
-    pub written: Tensor,
+    /// The slot of each token.
+    pub written: Places,
     /// The slots that each decoding token sees, `[lanes, decoding, keys]`, which begin at the second tensor's position.
     pub of_decoding: Option<[Tensor; 2]>,
     /// The slots that any token of a prompt sees, `[lanes, keys]`, and for each the first and the end of its own among those.
@@ -50,9 +59,11 @@ impl Paged {
 
     /// Stores the `new` keys and values `[lanes, heads, t, size]`, and gives the whole tables.
     pub(super) fn remember(&self, layer: &LayerConfig, memory: &mut Memory, new: &[Tensor]) -> Vec<Tensor> {
-        let slots = self.addresses(layer).written.unsqueeze(1).unsqueeze(3);
         let write = |(table, &new): (&mut Tensor, &Tensor)| {
-            *table = table.scatter(2, slots, new);
+            *table = match self.addresses(layer).written {
+                Places::Listed(slots) => table.scatter(2, slots.unsqueeze(1).unsqueeze(3), new),
+                Places::One(slot) => table.update(2, slot, new),
+            };
             *table
         };
         memory.tables().zip(new).map(write).collect()
@@ -92,6 +103,15 @@ impl Paged {
         x: Tensor,
         positions: Tensor,
     ) -> Tensor {
+        let seats = match self.seats {
+            Places::Listed(seats) => seats,
+            Places::One(seat) => {
+                let mut own = states.map_tensors(|_, all| all.narrow(1, seat, 1).squeeze(1));
+                let y = layer.forward(x, positions, Some(&mut own));
+                *states = states.zip_tensors(&own, |_, all, own| all.update(1, seat, own.unsqueeze(1)));
+                return y;
+            }
+        };
         // All three are `[lanes, sequences, ..]`.
         let mut advance = |x: Tensor, positions: Tensor, seats: Tensor| {
             let merged = |x: Tensor| {
@@ -105,7 +125,7 @@ impl Paged {
             *states = states.zip_tensors(&own, |_, all, own| all.scatter(1, index(all), parted(own)));
             parted(y)
         };
-        let [x, positions, seats] = [x, positions, self.seats].map(|x| self.parts(x));
+        let [x, positions, seats] = [x, positions, seats].map(|x| self.parts(x));
         let part = |at: usize| Some((x[at]?, positions[at]?, seats[at]?));
         let decoded = part(0)
             .map(|(x, positions, seats)| advance(x.unsqueeze(2), positions.unsqueeze(2), seats).squeeze(2));

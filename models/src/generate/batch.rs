@@ -109,6 +109,12 @@ impl Batch {
         Tier { decoding: self.decoding, tokens: self.tokens.shape()[2] }
     }
 
+    /// The seat and the slots of a lone token.
+    pub fn places(&self, work: &Workload, tier: Tier) -> Vec<usize> {
+        let fields = [SEAT].into_iter().chain((0..self.pages.len()).map(|pool| fields_of(pool)[0]));
+        fields.filter(|_| work.is_lone(tier)).map(|field| self.tokens[[0, field, 0]] as usize).collect()
+    }
+
     pub fn inputs(&self, tier: Tier) -> Inputs<&ArrayD<i64>> {
         Inputs {
             tokens: &self.tokens,

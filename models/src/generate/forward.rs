@@ -6,15 +6,16 @@ use super::workload::{Tier, Workload};
 use crate::{
     decoder::{
         memory::Memory,
-        paged::{Addresses, PAGE, Paged},
+        paged::{Addresses, PAGE, Paged, Places},
     },
     model::Model,
     nn::Dispatch,
     placement,
 };
 
-/// It takes the number of tokens that decode, and the most keys that any of those sees. It gives logits `[lanes, answers, vocab]`.
-pub(super) type Forward = Step<(&'static Model, &'static mut State, Inputs, Dim, Dim), Tensor>;
+/// It takes the number of tokens that decode, the most keys that any of those sees, and for a lone token its seat and its slots.
+/// It gives logits `[lanes, answers, vocab]`.
+pub(super) type Forward = Step<(&'static Model, &'static mut State, Inputs, Dim, Dim, Vec<Dim>), Tensor>;
 
 /// The fields of a token. Its id is negative if it is the latest of its seat.
 pub(super) const ID: usize = 0;
@@ -73,17 +74,24 @@ impl Workload {
             Dispatch::default()
         };
         let windows = self.windows();
-        let forward = move |model: &Model, state: &mut State, inputs: Inputs, decoding: Dim, keys: Dim| {
+        let forward = move |model: &Model,
+                            state: &mut State,
+                            inputs: Inputs,
+                            decoding: Dim,
+                            keys: Dim,
+                            places: Vec<Dim>| {
             let field = |field: usize| inputs.field(field);
             let latest = |latest: Tensor| field(ID).lt(0).select(latest.gather(1, field(SEAT)), field(ID));
-            let (ids, paged) =
-                (state.latest.map_or(field(ID), latest), inputs.paged(tier, &windows, decoding, keys));
+            let (ids, paged) = (
+                state.latest.map_or(field(ID), latest),
+                inputs.paged(tier, &windows, [decoding, keys], &places),
+            );
             let hidden = model.paged(ids, [POSITION, LENGTH].map(field), paged, &mut state.cache, &dispatch);
             model.head(inputs.answering.map_or(hidden, |tokens| hidden.gather(1, tokens.unsqueeze(2))))
         };
         let mut step = job
             .step(forward)
-            .names(["model", "state", "batch", "decoding", "keys"])
+            .names(["model", "state", "batch", "decoding", "keys", "places"])
             .size("decoding", &Size::new("decoding", 0..=tier.decoding).hint(0))
             .size("keys", &Size::new("keys", 1..=self.length));
         let mut varying = vec![("tokens".to_owned(), 2, tier.tokens, tier.tokens)];
@@ -99,6 +107,13 @@ impl Workload {
         for (name, dim, most, usual) in varying.into_iter().filter(|size| size.2 > 1) {
             step = step.vary(&format!("batch.{name}"), dim, &Size::new(name, 1..=most).hint(usual));
         }
+        let counts = self.windows().into_iter().map(|window| (self.pages(window) + 1) * PAGE);
+        for (at, count) in
+            [self.seats + 1].into_iter().chain(counts).enumerate().filter(|_| self.is_lone(tier))
+        {
+            let path = format!("places.{at}");
+            step = step.size(&path, &Size::new(&path, 0..count));
+        }
         placement::pipeline(job).into_iter().fold(step, Step::pipeline)
     }
 }
@@ -108,14 +123,24 @@ impl Inputs {
         self.tokens.narrow(1, field, 1).squeeze(1)
     }
 
-    fn paged(&self, tier: Tier, windows: &[Option<usize>], decoding: Dim, keys: Dim) -> Paged {
+    fn paged(
+        &self,
+        tier: Tier,
+        windows: &[Option<usize>],
+        [decoding, keys]: [Dim; 2],
+        lone: &[Dim],
+    ) -> Paged {
+        let places = |at: usize, listed: Tensor| {
+            lone.get(at).map_or(Places::Listed(listed), |&place| Places::One(place))
+        };
         let count = self.tokens.dim(2);
         let (decoding, reading) = match tier.decoding {
             _ if !tier.reads() => (Some(count), None),
             0 => (None, Some(count)),
             _ => (Some(decoding), Some(count - decoding)),
         };
-        let mut paged = Paged { decoding, reading, seats: self.field(SEAT), addresses: Vec::new() };
+        let mut paged =
+            Paged { decoding, reading, seats: places(0, self.field(SEAT)), addresses: Vec::new() };
         for (pool, &window) in windows.iter().enumerate() {
             let [written, first, end] = fields_of(pool).map(|field| self.field(field));
             let [first, end] = [first, end].map(|bound| paged.parts(bound));
@@ -127,7 +152,9 @@ impl Inputs {
                 [(page - at / PAGE) * PAGE + at, first - end + keys]
             });
             let of_reading = first[1].zip(end[1]).map(|(first, end)| [self.slots[pool], first, end]);
-            paged.addresses.push((window, Addresses { written, of_decoding, of_reading }));
+            paged
+                .addresses
+                .push((window, Addresses { written: places(1 + pool, written), of_decoding, of_reading }));
         }
         paged
     }

@@ -179,6 +179,7 @@ impl Workload {
         model: &Model<Array>,
         mut state: State<Array>,
     ) -> Result<Plan> {
-        Ok(step.plan(model, &mut state, Batch::empty(self).inputs(tier), 0, 1)?)
+        let batch = Batch::empty(self);
+        Ok(step.plan(model, &mut state, batch.inputs(tier), 0, 1, &batch.places(self, tier)[..])?)
     }
 }

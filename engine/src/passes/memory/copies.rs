@@ -33,7 +33,11 @@ pub(super) fn copy_bases_still_needed(program: &mut Program) {
     program.inputs.iter().for_each(|&input| is_input[input] = true);
     let mut next_update = vec![None; program.buffers.len()];
     for (at, id, base) in updates.into_iter().rev() {
-        let needed_later = lives[base].last_use >= Some(at) || next_update[base].replace(id).is_some();
+        // An update may read the very elements that it replaces.
+        let is_in_step = lives[id].last_write == Some(at)
+            && matches!(&program.instructions[at].action, Action::Kernel(kernel) if kernel.can_replace(base, id));
+        let needed_later = lives[base].last_use >= Some(at + usize::from(is_in_step))
+            || next_update[base].replace(id).is_some();
         if needed_later || (is_input[base] && heirs[base] != Some(id)) {
             next_update[base] = Some(id);
             let (copy, instruction) = copy_of(program, base, at);

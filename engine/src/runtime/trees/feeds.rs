@@ -23,6 +23,19 @@ impl Feed<Dim> for usize {
     }
 }
 
+impl Feed<Vec<Dim>> for &[usize] {
+    fn arguments<'a>(&'a self, walker: &mut Walker<Argument<'a>>) {
+        walker.plain(self.len(), format_args!("a list of {}", self.len()));
+        self.iter()
+            .enumerate()
+            .for_each(|(at, &size)| walker.field(at, |walker| walker.leaf(Argument::Dim(size))));
+    }
+
+    fn to_traced(&self, leaves: &mut Inputs) -> Vec<Dim> {
+        self.iter().map(|_| leaves.dim()).collect()
+    }
+}
+
 macro_rules! feeds_tensor {
     ([$($generics:tt)*] $ty:ty, |$fed:ident| $value:expr) => {
         impl<$($generics)*> Feed<Tensor> for $ty {

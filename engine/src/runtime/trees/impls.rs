@@ -32,6 +32,10 @@ impl Param for Dim {
     by_value!();
 }
 
+impl Param for Vec<Dim> {
+    by_value!();
+}
+
 impl Param for Tensor {
     by_value!();
 }

@@ -141,7 +141,7 @@ pub trait Param: 'static {
 /// | `Tensor` | `&Array`, `&` an ndarray that holds the global value, or a number |
 /// | `&Mlp`, `&mut Mlp` | `&Mlp<Array>`, `&mut Mlp<Array>` |
 /// | `Batch`, by value | a `Batch` of anything that feeds a `Tensor` |
-/// | `Dim` | a `usize` |
+/// | `Dim`, `Vec<Dim>` | a `usize`, a `&[usize]` |
 /// | a plain value | the same; each new value is traced and compiled anew |
 #[diagnostic::on_unimplemented(message = "`{Self}` cannot be passed for a parameter of type `{P}`")]
 pub trait Feed<P: Param> {
