@@ -17,26 +17,26 @@ const FILES_NAMED: usize = 8;
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Data")]
 pub struct Rows {
-    /// Conversations, prompts with completions, texts or ids, as JSON Lines, JSON, Parquet, CSV, TSV or text; or a folder of
-    /// such files; repeatable
+    /// A file or folder of conversations, prompts with completions, texts or token ids, as JSON Lines, JSON,
+    /// Parquet, CSV, TSV or text; repeatable
     #[arg(long, value_name = "FILE|DIR", required = true, num_args = 1..)]
     pub data: Vec<PathBuf>,
-    /// The format of the data, as for a pipe [default: what each file's name says]
+    /// The format of the data, where a name does not tell it, as for a pipe [default: by each file's name]
     #[arg(long, value_name = "jsonl|json|parquet|csv|tsv|text")]
     pub format: Option<DataFormat>,
-    /// The column that has each row's text or conversation [default: the usual names]
+    /// The column that has each row's text or conversation [default: messages, text and other usual names]
     #[arg(long, value_name = "NAME")]
     pub text_field: Option<String>,
-    /// Which tokens of a row with a prompt are targets
+    /// Which tokens of a conversation, or of a prompt with its completion, count in the loss
     #[arg(long, value_enum, default_value_t = LossOn::Answers)]
     pub loss_on: LossOn,
-    /// Fill each row to --seq-len with several documents, which do not see each other
+    /// Fill each row to --seq-len with several documents, which do not attend to each other
     #[arg(long)]
     pub pack: bool,
-    /// The rows in a step, over all ranks
+    /// The global batch size: the rows in a step, over all ranks and micro-batches
     #[arg(long, value_name = "N", default_value_t = NonZeroUsize::new(DEFAULT_BATCH).unwrap())]
     pub batch: NonZeroUsize,
-    /// The most tokens to predict in a row [default: 1024, or the model's context]
+    /// The most tokens to predict in a row [default: 1024, or the model's context if that is less]
     #[arg(long, value_name = "N")]
     seq_len: Option<NonZeroUsize>,
 }

@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Doctor {
-    /// How many threads test a collective [default: one for each GPU, and at least 2]
+    /// How many ranks, as threads, test an all-reduce [default: one for each GPU, and at least 2]
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
     #[command(flatten)]

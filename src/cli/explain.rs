@@ -28,13 +28,13 @@ pub struct Explain {
     /// How many prompts or rows run together [default: 1, or 8 for training]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
-    /// How many tokens each has [default: 2048, or 1024 for training, or the model's context]
+    /// The tokens in each prompt or row [default: 2048, or 1024 for training; at most the model's context]
     #[arg(long, value_name = "N")]
     seq_len: Option<NonZeroUsize>,
     /// How many neighbouring ranks share a host
     #[arg(long, value_name = "N", default_value = "8")]
     ranks_per_host: NonZeroUsize,
-    /// Also write the plan as a page that draws the mesh, the shards and the costs
+    /// Also write the plan as an HTML page that draws the mesh, the shards and the costs
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
@@ -43,11 +43,11 @@ pub struct Explain {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Work {
-    /// One new token for each prompt
+    /// The model's pass for one new token of each prompt, without the sampling
     Decode,
-    /// Reading a chunk of the prompts
+    /// The model's pass over one chunk of the prompts
     Prefill,
-    /// Forward, backward and update
+    /// A training step: the forward pass, the backward pass and the update
     Train,
 }
 

@@ -20,10 +20,10 @@ pub struct Export {
     /// A new or empty folder for the model
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The type of its weights [default: that of the model which was trained]
+    /// The type of the exported weights [default: that of the model which the run began with]
     #[arg(long, value_enum)]
     dtype: Option<DType>,
-    /// Larger weights go to several files, with an index
+    /// The most bytes in a safetensors file; a larger model gets several, with an index
     #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = byte_count)]
     max_shard_size: usize,
     #[command(flatten)]

@@ -16,7 +16,7 @@ pub struct MeasureLinks {
     ranks: Ranks,
     #[command(flatten)]
     running: Running,
-    /// Also save the figures here, for --links
+    /// Also save the measured latencies and bandwidths to this file, which --links reads
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
 }

@@ -18,14 +18,14 @@ const INDEXES: [&str; 2] = ["model.safetensors.index.json", contents::MANIFEST];
 /// The flags that say which model is meant.
 #[derive(Args)]
 pub struct Source {
-    /// A folder with config.json and safetensors weights, an adapter of peft's, a run or a checkpoint of `train`, or a name on
-    /// the Hugging Face hub
+    /// A name on the Hugging Face hub, or a folder: a model with config.json and safetensors weights, a peft
+    /// adapter, or a run or a checkpoint of `train`
     #[arg(long, value_name = "DIR|HUB_NAME")]
     pub model: String,
     /// A LoRA adapter for that model, as peft or `train` saves it
     #[arg(long, value_name = "DIR|HUB_NAME")]
     adapter: Option<String>,
-    /// Take the tokenizer and the chat template of this model instead
+    /// Take the tokenizer and the chat template from this model, instead of from --model
     #[arg(long, value_name = "DIR|HUB_NAME")]
     tokenizer: Option<String>,
 }

@@ -46,13 +46,13 @@ pub struct Train {
     ranks: Ranks,
     #[command(flatten)]
     running: Running,
-    /// Start from random weights; the model then needs no others
+    /// Start from random weights, so that --model needs only its config and, for text, its tokenizer
     #[arg(long)]
     from_scratch: bool,
-    /// How many steps the run has, counted from its start [default: one pass over the data]
+    /// The steps of the whole run, including any before --resume [default: one pass over the data]
     #[arg(long, value_name = "N")]
     steps: Option<NonZeroU64>,
-    /// How many passes over the data it has instead, such as 3 or 0.5
+    /// How many passes to make over the data, such as 3 or 0.5, instead of --steps
     #[arg(long, value_name = "X", conflicts_with = "steps", value_parser = positive)]
     epochs: Option<f64>,
     #[command(flatten)]
@@ -76,10 +76,10 @@ struct Data {
     /// Take the rows in the file's order
     #[arg(long, overrides_with = "shuffle")]
     no_shuffle: bool,
-    /// Further data, whose loss is reported
+    /// Held-out data, whose loss is reported during the run
     #[arg(long, value_name = "FILE|DIR")]
     validation: Option<PathBuf>,
-    /// Report that loss at every Nth step, and at the last
+    /// Report the validation loss at every Nth step, and at the last
     #[arg(long, value_name = "N", default_value = "100", requires = "validation")]
     validate_every: NonZeroU64,
 }
@@ -87,7 +87,8 @@ struct Data {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Output")]
 struct Output {
-    /// The folder for checkpoints, metrics and the final model; all ranks must see it [default: a new one in runs/]
+    /// The folder for checkpoints, metrics and the final model; all ranks must see it
+    /// [default: a new one in runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Write nothing, as for a benchmark
@@ -96,16 +97,16 @@ struct Output {
     /// Write a checkpoint at every Nth step, as well as at the end and when the run is stopped
     #[arg(long, value_name = "N")]
     save_every: Option<NonZeroU64>,
-    /// Write one after this long without any, and keep the latest two of those
+    /// Also write a checkpoint after X minutes without one, and keep the latest two such timed ones
     #[arg(long, value_name = "X", default_value = "10", value_parser = minutes)]
     save_minutes: Duration,
-    /// Keep only the latest N checkpoints
+    /// Keep only the latest N checkpoints, not counting the timed ones [default: keep all]
     #[arg(long, value_name = "N")]
     keep: Option<NonZeroUsize>,
     /// Go on from the latest checkpoint, if there is one, with its settings as the defaults
     #[arg(long, requires = "out", conflicts_with = "overwrite")]
     resume: bool,
-    /// Remove what an earlier run wrote in the folder, once this one has begun well
+    /// Remove what an earlier run wrote in the folder, once a good step has followed the first update
     #[arg(long, requires = "out")]
     overwrite: bool,
 }

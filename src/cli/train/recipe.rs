@@ -19,62 +19,64 @@ pub struct Recipe {
     /// Train only a LoRA adapter of this rank, and keep the model frozen
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_RANK))]
     pub(super) lora_rank: Option<u16>,
-    /// The adapter's change is scaled by this over its rank [default: twice the rank]
+    /// LoRA's alpha: the adapter's output is scaled by X divided by its rank [default: twice the rank]
     #[arg(long, value_name = "X", value_parser = super::positive)]
     pub(super) lora_alpha: Option<f64>,
-    /// The layers that get an adapter; repeatable [default: all linear layers but the head]
+    /// The layers that get an adapter, by the ends of their names; repeatable
+    /// [default: all linear layers but the head, the routers and the routed experts]
     #[arg(long, value_name = "q_proj,v_proj", value_delimiter = ',')]
     pub(super) lora_target: Vec<String>,
-    /// Cut a batch into parts that run one after another, to save memory or to fill a pipeline
-    /// [default: 1, or up to 4 for each stage]
+    /// Accumulate gradients over this many parts of a batch, to save memory or to fill a pipeline
+    /// [default: 1, or up to 4 for each pipeline stage]
     #[arg(long, value_name = "N")]
     micro_batches: Option<NonZeroUsize>,
-    /// Give each stage along pp this many separate chunks of the model, which shrinks the bubble
+    /// Give each pipeline stage this many separate chunks of the model, so that stages idle less
     #[arg(long, value_name = "N", default_value = "1")]
     interleave: NonZeroUsize,
     /// Compute each layer's activations again in the backward pass, instead of saving them
     #[arg(long)]
     recompute: bool,
-    /// Park saved activations in host memory, as far as that costs no time
+    /// Move saved activations to host memory, as many as can be copied while the GPU computes
     #[arg(long)]
     offload: bool,
     /// The update rule
     #[arg(long, value_enum, default_value_t = Rule::Adamw)]
     pub(super) optimizer: Rule,
-    /// The learning rate [default: 2e-5, 2e-4 for an adapter, or 3e-4 from scratch]
+    /// The learning rate [default: 2e-5, 2e-4 for an adapter, or 3e-4 with --from-scratch]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     lr: Option<f64>,
-    /// Raise the rate from 0 over this many steps
+    /// Raise the learning rate from 0 over this many steps
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) warmup_steps: u64,
-    /// What the rate does after that
+    /// How the learning rate changes after the warm-up
     #[arg(long, value_enum, default_value_t = Shape::Constant)]
     pub(super) schedule: Shape,
-    /// Where the rate ends [default: 0]
+    /// The learning rate at the end of a cosine or linear schedule [default: 0]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     pub(super) min_lr: Option<f64>,
-    /// For adamw [default: 0.9,0.95]
+    /// The betas of adamw [default: 0.9,0.95]
     #[arg(long, value_name = "A,B", value_parser = betas)]
     pub(super) betas: Option<(f64, f64)>,
-    /// For sgd [default: 0]
+    /// The momentum of sgd [default: 0]
     #[arg(long, value_name = "X", value_parser = fraction)]
     pub(super) momentum: Option<f64>,
-    /// [default: 0, or 0.1 for adamw from scratch]
+    /// The weight decay of all trained weights [default: 0, or 0.1 for adamw with --from-scratch]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     weight_decay: Option<f64>,
-    /// The greatest length of all gradients together; 0 for no limit
+    /// Clip the global norm of the gradients to X; 0 turns that off
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = not_negative)]
     pub(super) clip: f64,
-    /// The share of the embeddings and of each block's outputs to drop
+    /// The dropout rate of the embeddings, and of the output of each attention and MLP
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = fraction)]
     pub(super) dropout: f64,
-    /// Do not train the weights whose names end so, where * is any text; repeatable
+    /// Do not train the weights whose names end with PATTERN, such as .bias or layers.0.*, where * matches
+    /// any text; repeatable
     #[arg(long, value_name = "PATTERN")]
     pub(super) freeze: Vec<String>,
-    /// Do not decay the weights whose names end so; repeatable
+    /// Apply no weight decay to the weights whose names end with PATTERN, as for --freeze; repeatable
     #[arg(long, value_name = "PATTERN")]
     pub(super) no_decay: Vec<String>,
-    /// For random weights, dropout and shuffling
+    /// The seed for random weights, dropout and shuffling
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) seed: u64,
 }
@@ -88,9 +90,9 @@ pub(super) enum Rule {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(super) enum Shape {
     Constant,
-    /// Half a cosine, which ends with the run
+    /// Falls along half a cosine, to --min-lr at the end of the run
     Cosine,
-    /// A straight line, likewise
+    /// Falls along a straight line, to --min-lr at the end of the run
     Linear,
 }
 
