@@ -3,7 +3,7 @@
 transformers_train.py DIR BATCH LENGTH    only the config in DIR is read
 """
 
-import importlib.util
+import importlib
 import json
 import sys
 
@@ -22,6 +22,9 @@ def loss_of(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 def main() -> None:
     folder, batch, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     config = AutoConfig.from_pretrained(folder).get_text_config()
+    if "linear_attention" in getattr(config, "layer_types", ()):
+        # Without these kernels, transformers would take a much slower path in silence.
+        importlib.import_module("fla.ops.gated_delta_rule")
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
     for layer in model.model.layers:
@@ -44,7 +47,6 @@ def main() -> None:
     result = {
         "step_ms": round(median_seconds(step, 7) * 1e3, 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
-        "has_fla": importlib.util.find_spec("fla") is not None,
     }
     print(json.dumps(result))
 

@@ -138,8 +138,10 @@ pub(crate) fn write_file(job: &Job, path: &Path, entries: &mut [Entry]) -> Resul
     let notes = HashMap::from(
         [("format", "pt"), ("shardstep_format", "1")].map(|(key, value)| (key.into(), value.into())),
     );
-    // A value sorts its keys, so that equal tensors give equal files.
-    let mut header = serde_json::to_value(Metadata::new(Some(notes), tensors)?)?.to_string().into_bytes();
+    // Equal tensors must give equal files.
+    let mut header = serde_json::to_value(Metadata::new(Some(notes), tensors)?)?;
+    header.sort_all_objects();
+    let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
     let mut file: Option<NamedTempFile> = None;
     on_first_rank(job, path, || {
