@@ -18,7 +18,9 @@ mod weights;
 pub use axes::check_mesh;
 pub use batch::Layout;
 pub use companions::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Companions, WEIGHTS};
-pub use data::{DataFormat, DataOptions, Dataset, Order, Reading, Row, Rules, Summary, count_targets};
+pub use data::{
+    DataFormat, DataOptions, Dataset, Order, Reading, Row, Rules, Summary, count_targets, messages,
+};
 pub use evaluator::Evaluator;
 pub use format::Format;
 pub use meshes::Savings;

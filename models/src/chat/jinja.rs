@@ -22,14 +22,7 @@ pub(super) fn environment(now: DateTime) -> Environment<'static> {
     environment.set_lstrip_blocks(true);
     environment.set_fuel(Some(FUEL));
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    environment.add_function("strftime_now", move |format: &str| {
-        // Python's `datetime.now()` has no zone, and counts microseconds.
-        let format = Vec::from_iter(
-            format.split("%%").map(|part| part.replace("%z", "").replace("%Z", "").replace("%f", "%6f")),
-        );
-        let config = Config::new().custom(PosixCustom::new()).lenient(true);
-        BrokenDownTime::from(now).to_string_with_config(&config, format.join("%%")).map_err(invalid)
-    });
+    environment.add_global("strftime_now", clock(now));
 
     environment.set_unknown_method_callback(python::call_method);
     environment.add_filter("tojson", python::to_json);
@@ -40,6 +33,18 @@ pub(super) fn environment(now: DateTime) -> Environment<'static> {
     environment
         .add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
     environment
+}
+
+/// The function `strftime_now`, at the local time `now`.
+pub(super) fn clock(now: DateTime) -> Value {
+    Value::from_function(move |format: &str| {
+        // Python's `datetime.now()` has no zone, and counts microseconds.
+        let format = Vec::from_iter(
+            format.split("%%").map(|part| part.replace("%z", "").replace("%Z", "").replace("%f", "%6f")),
+        );
+        let config = Config::new().custom(PosixCustom::new()).lenient(true);
+        BrokenDownTime::from(now).to_string_with_config(&config, format.join("%%")).map_err(invalid)
+    })
 }
 
 fn length(value: &Value) -> Result<usize, Error> {

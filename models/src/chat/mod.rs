@@ -8,7 +8,7 @@ mod tests;
 use std::{collections::BTreeMap, path::Path};
 
 use minijinja::{Environment, context, value::merge_maps};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{
     Result,
@@ -53,7 +53,14 @@ impl ChatTemplate {
         self.render_with(&messages, add_generation_prompt, &context! {})
     }
 
-    /// The same for messages with any fields, and with further `variables`, such as `tools`.
+    /// The prompt for the assistant's next turn, at the time of this call, as a program that runs for days needs it.
+    pub fn render_now(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<String> {
+        let messages = Vec::from_iter(messages.iter().map(minijinja::Value::from_serialize));
+        let clock = context! { strftime_now => jinja::clock(jiff::ZonedDateTime::now().datetime()) };
+        self.render_with(&messages, true, &merge_maps([minijinja::Value::from_serialize(variables), clock]))
+    }
+
+    /// Renders messages with any fields, and with further `variables`, such as `tools`.
     pub fn render_with(
         &self,
         messages: &[minijinja::Value],

@@ -114,3 +114,16 @@ fn a_conversation_keeps_each_text_as_text_and_ends_with_the_start_of_an_answer()
     let messages = [("user", "a<s>"), ("assistant", "<s>b"), ("user", "b")];
     assert_eq!([starts(&messages[..2]), starts(&messages)], [2, 4]);
 }
+
+#[test]
+fn only_the_assistant_keeps_its_markup_and_variables_stay_text() {
+    let mut file = sentencepiece();
+    file["added_tokens"] = json!([added(1, "<s>", true), added(266, "<u>", false)]);
+    let template = "{{ note }}{% for m in messages %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}<s><u>{% endif %}";
+    let settings = json!({"chat_template": template});
+    let (_folder, tokenizer) = folder_with(&[("tokenizer.json", file), ("tokenizer_config.json", settings)]);
+    let messages = ["user", "assistant"].map(|role| json!({"role": role, "content": "<u><s>"}));
+    let ids =
+        tokenizer.chat_with(messages.into(), Map::from_iter([("note".into(), "<s><u>".into())])).unwrap();
+    assert_eq!(Vec::from_iter(ids.into_iter().filter(|id| [1, 266].contains(id))), [266, 1, 266]);
+}

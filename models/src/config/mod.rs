@@ -2,6 +2,7 @@
 
 pub(crate) mod common;
 mod fields;
+mod generation;
 pub(crate) mod layer;
 mod parse;
 pub(crate) mod quantization;

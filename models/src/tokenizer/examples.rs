@@ -137,7 +137,7 @@ fn locate(
     Some((start..call.or(words.map(|words| words.end)).unwrap_or(start), call.is_some()))
 }
 
-fn texts_in<'v>(value: &'v mut Value, take: &mut impl FnMut(&'v mut String)) {
+pub(super) fn texts_in<'v>(value: &'v mut Value, take: &mut impl FnMut(&'v mut String)) {
     match value {
         Value::String(text) => take(text),
         Value::Array(items) => items.iter_mut().for_each(|item| texts_in(item, take)),

@@ -1,5 +1,6 @@
 //! Text to token ids, and ids back to text as they arrive.
 
+mod bytes;
 mod document;
 mod examples;
 mod literal;
@@ -18,6 +19,7 @@ use std::{
 pub use document::Document;
 pub use examples::Examples;
 use literal::Controls;
+use serde_json::{Map, Value};
 use settings::Settings;
 pub use stream::TextStream;
 use tokenizers::{Encoding, Token};
@@ -81,6 +83,23 @@ impl Tokenizer {
         let template = self.template()?;
         let texts = Vec::from_iter(messages.iter().flat_map(|&(role, text)| [role, text]));
         Controls::new(self, &template.source).encode(&texts, |texts| template.render(texts.as_chunks().0))
+    }
+
+    /// The ids that ask for the assistant's next turn, with the date of this moment. The `messages` are objects with a `role`,
+    /// a `content` and any other fields, and the template also gets the `variables`, such as `enable_thinking`. A special
+    /// token's spelling stays text in both. The assistant's own turns keep markup such as `<think>`, as in training.
+    pub fn chat_with(&self, mut messages: Vec<Value>, mut variables: Map<String, Value>) -> Result<Vec<u32>> {
+        let template = self.template()?;
+        let (controls, special) = (Controls::new(self, &template.source), Controls::new(self, ""));
+        let mut places = Vec::new();
+        for value in messages.iter_mut().chain(variables.values_mut()) {
+            let own = if value["role"] == "assistant" { &special } else { &controls };
+            examples::texts_in(value, &mut |text| places.push((text, own)));
+        }
+        let (hidden, stand_ins) =
+            Controls::hide(&Vec::from_iter(places.iter().map(|(text, own)| (text.as_str(), *own))))?;
+        places.into_iter().zip(hidden).for_each(|((text, _), hidden)| *text = hidden);
+        Ok(controls.tokens(&template.render_now(&messages, &variables)?, &stand_ins)?.get_ids().to_vec())
     }
 
     fn template(&self) -> Result<&ChatTemplate> {

@@ -49,6 +49,37 @@ fn a_stream_keeps_spaces_and_whole_characters() {
 }
 
 #[test]
+fn a_stream_holds_back_what_may_become_a_stop_string() {
+    let (_folder, tokenizer) = folder_with(&[]);
+    let run = |stops: &[&str], text: &str| {
+        let mut stream = tokenizer.stream(&[4]).stop_at(stops.iter().copied());
+        let pieces = Vec::from_iter(text.bytes().map(|byte| stream.push(10 + u32::from(byte)).unwrap()));
+        (pieces.join("|") + "/" + &stream.finish().unwrap(), stream.is_stopped())
+    };
+    assert_eq!(run(&["xxy"], "xxxyz"), ("||x||/".into(), true));
+    assert_eq!(run(&["xy", ""], "xzx"), ("|xz|/x".into(), false));
+    assert_eq!(run(&["y", "€y"], "x€y"), ("x||||/".into(), true));
+}
+
+#[test]
+fn the_context_of_a_long_prompt_begins_with_a_whole_character() {
+    let (_folder, tokenizer) = folder_with(&[]);
+    let mut stream = tokenizer.stream(&[236, 140, 182].repeat(20));
+    assert_eq!([236, 140, 182].map(|id| stream.push(id).unwrap()), ["", "", "€"]);
+}
+
+#[test]
+fn a_token_has_its_space_and_its_part_of_a_character() {
+    let (_folder, tokenizer) = folder_with(&[]);
+    assert_eq!([5, 236].map(|id| tokenizer.token_bytes(id).unwrap()), [&b" a"[..], b"\xe2"]);
+    let model = json!({"type": "BPE", "vocab": {"Ġa": 0, "ĠâĤ": 1, "Ń": 2}, "merges": []});
+    let decoder = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let (_folder, tokenizer) =
+        folder_with(&[("tokenizer.json", json!({"model": model, "decoder": decoder}))]);
+    assert_eq!([0, 1, 2].map(|id| tokenizer.token_bytes(id).unwrap()), [&b" a"[..], b" \xe2\x82", b"\xad"]);
+}
+
+#[test]
 fn special_tokens_are_found_in_each_file() {
     let (config, map) = ("tokenizer_config.json", "special_tokens_map.json");
     let decoder = json!({"266": added(266, "<t>", true), "2": added(2, "</s>", true)});

@@ -16,8 +16,8 @@ pub(super) fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-/// The messages in the field with this `name`.
-pub(super) fn messages(name: &str, list: &Value) -> Result<Vec<Value>, String> {
+/// The messages in the field with this `name`. An error is worded to follow the name of its row.
+pub fn messages(name: &str, list: &Value) -> Result<Vec<Value>, String> {
     let list = list.as_array().ok_or_else(|| format!("has a `{name}` that is not a list of messages"))?;
     let each = |(turn, number)| {
         usual_form(turn).map_err(|why| format!("has a message {number} in `{name}` that {why}"))

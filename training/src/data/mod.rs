@@ -24,6 +24,7 @@ use std::{
 };
 
 pub use files::DataFormat;
+pub use messages::messages;
 pub use order::Order;
 pub use row::{Row, count_targets};
 pub(crate) use row::{id_of, is_target, sequences};
