@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
-use shardstep::models::{Config, Files, Generator, Pretrained, Result};
+use shardstep::models::{Config, Files, Generator, Limits, Pretrained, Result};
 use shardstep::{Check, Job, Launch, Links};
 use shardstep_device::Properties;
 use shardstep_training::check_mesh;
@@ -155,6 +155,29 @@ impl Running {
     }
 }
 
+/// The flags that size the engine.
+#[derive(Args)]
+pub struct Capacity {
+    /// The most answers that are under way at once; further prompts wait [default: 256, or fewer for fewer prompts]
+    #[arg(long, value_name = "N")]
+    max_running: Option<NonZeroUsize>,
+    /// The most tokens of a prompt with its answer [default: the model's context, if the cache holds that]
+    #[arg(long, value_name = "N")]
+    max_length: Option<NonZeroUsize>,
+    /// The most tokens in the key-value cache [default: what free memory holds, or what the prompts need]
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<NonZeroUsize>,
+}
+
+impl Capacity {
+    pub fn apply(&self, mut limits: Limits) -> Limits {
+        limits.running = self.max_running.map_or(limits.running, NonZeroUsize::get);
+        limits.length = self.max_length.map(NonZeroUsize::get).or(limits.length);
+        limits.cache_tokens = self.cache_tokens.map(NonZeroUsize::get).or(limits.cache_tokens);
+        limits
+    }
+}
+
 /// The flags that look inside a job.
 #[derive(Args)]
 #[command(next_help_heading = "Looking inside")]
@@ -210,7 +233,7 @@ impl From<DType> for shardstep::DType {
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=1e7).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 10000000")
 }

@@ -1,17 +1,26 @@
 //! The command line: results on standard output, from rank 0; all else on standard error.
 
+mod answer;
 mod arguments;
+mod chat;
 mod data;
 mod doctor;
+mod driver;
 mod eval;
 mod explain;
 mod export;
 mod generate;
 mod links;
+mod loading;
 mod model;
 mod output;
 mod overwriting;
+mod printer;
+mod sampling;
+#[cfg(feature = "serve")]
+mod serve;
 mod sharing;
+mod stopping;
 mod train;
 
 use std::{
@@ -23,8 +32,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use shardstep::Launch;
 
 use self::{
-    doctor::Doctor, eval::Eval, explain::Explain, export::Export, generate::Generate, links::MeasureLinks,
-    train::Train,
+    chat::Chat, doctor::Doctor, eval::Eval, explain::Explain, export::Export, generate::Generate,
+    links::MeasureLinks, train::Train,
 };
 
 const USAGE_FAILURE: u8 = 2;
@@ -35,6 +44,11 @@ const USAGE_FAILURE: u8 = 2;
 enum Command {
     /// Continue prompts with a Hugging Face model
     Generate(Box<Generate>),
+    /// Hold a conversation with a model in the terminal
+    Chat(Box<Chat>),
+    /// Answer requests over HTTP, with OpenAI's API
+    #[cfg(feature = "serve")]
+    Serve(Box<serve::Serve>),
     /// Train a Hugging Face model, or a LoRA adapter for it, on conversations, texts or token ids
     Train(Box<Train>),
     /// Report a model's loss and perplexity on such data
@@ -67,6 +81,9 @@ impl Command {
 pub fn main() -> ExitCode {
     let outcome = match Command::read() {
         Ok(Command::Generate(generate)) => generate.launch(),
+        Ok(Command::Chat(chat)) => chat.launch(),
+        #[cfg(feature = "serve")]
+        Ok(Command::Serve(serve)) => serve.launch(),
         Ok(Command::Train(train)) => train.launch(),
         Ok(Command::Eval(eval)) => eval.launch(),
         Ok(Command::Export(export)) => export.launch(),

@@ -1,4 +1,4 @@
-//! The signals on which a run saves and stops.
+//! The signals on which a training run saves and stops, and a server finishes its requests.
 
 use std::{
     ffi::c_int,

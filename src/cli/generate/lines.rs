@@ -9,10 +9,12 @@ use std::{
 use shardstep::models::Result;
 use shardstep_training::Format;
 
+use super::rows::Row;
+
 const MAX_BYTES: u64 = 64 << 20;
 
 /// Each line of a file that is not blank, after the words that name it. The path `-` is standard input.
-pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
+pub fn read(path: &Path) -> Result<Vec<(String, Row)>> {
     let (name, reader): (_, io::Result<Box<dyn Read>>) = match path.to_str() {
         Some("-") => ("standard input".to_owned(), Ok(Box::new(io::stdin()))),
         _ => (path.display().to_string(), File::open(path).map(|file| Box::new(file) as _)),
@@ -27,7 +29,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
     split(&name, &bytes)
 }
 
-fn split(name: &str, bytes: &[u8]) -> Result<Vec<(String, String)>> {
+fn split(name: &str, bytes: &[u8]) -> Result<Vec<(String, Row)>> {
     let text = decode(bytes).replace("\r\n", "\n");
     let mut prompts = Vec::new();
     for (line, number) in text.split(['\n', '\r']).zip(1..) {
@@ -42,9 +44,9 @@ fn split(name: &str, bytes: &[u8]) -> Result<Vec<(String, String)>> {
         }
     }
     let format = Format::of(Path::new(name), &text);
-    if format != Format::Text {
+    if ![Format::Text, Format::JsonLines].contains(&format) {
         return Err(format!(
-            "{name} is {}, but a file of prompts is plain text with one on each line; --prompt takes any text",
+            "{name} is {}, but a file of prompts has one on each line, as plain text or JSON Lines; --prompt takes any text",
             format.name()
         )
         .into());
@@ -52,7 +54,11 @@ fn split(name: &str, bytes: &[u8]) -> Result<Vec<(String, String)>> {
     if prompts.is_empty() {
         return Err(format!("there is no prompt in {name}").into());
     }
-    Ok(prompts)
+    let row = |(place, line): (String, String)| {
+        let row = if format == Format::Text { Ok(Row::Text(line)) } else { Row::parse(&line) };
+        row.map_err(|problem| format!("{place} {problem}").into()).map(|row| (place, row))
+    };
+    prompts.into_iter().map(row).collect()
 }
 
 /// UTF-16 after its byte order mark, and otherwise UTF-8. Whatever is invalid becomes NUL, which no text has.
@@ -89,8 +95,8 @@ mod tests {
             utf16(windows, u16::to_le_bytes),
             utf16(windows, u16::to_be_bytes),
         ];
-        let expected =
-            [("line 1 of f", "café 🙂"), ("line 3 of f", " two ")].map(|(a, b)| (a.into(), b.into()));
+        let expected = [("line 1 of f", "café 🙂"), ("line 3 of f", " two ")]
+            .map(|(a, b)| (a.into(), Row::Text(b.into())));
         for file in files {
             assert_eq!(split("f", &file).unwrap(), expected);
         }

@@ -1,29 +1,23 @@
 //! `shardstep generate`: its flags, and what each rank does with them.
 
-mod answers;
 mod lines;
 mod prompts;
+mod rows;
 
-use std::{
-    path::PathBuf,
-    sync::mpsc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, thread, time::Duration};
 
 use clap::{ArgMatches, Args};
 use serde::Serialize;
-use shardstep::models::{
-    Files, Generator, Limits, Model, Pretrained, Prompt, Request, Result, Statistics, Tokenizer,
-};
-use shardstep::{Array, DType, Data, Job};
+use shardstep::models::{Files, Limits, Model, Pretrained, Prompt, Result, Statistics, Tokenizer};
+use shardstep::{Array, Data, Job};
 
-use self::{
-    answers::Printer,
-    prompts::{Encoder, PromptSource},
-};
+use self::prompts::{Encoder, PromptSource};
 use super::{
-    arguments::{Common, Inspection, Ranks, Running},
+    arguments::{Capacity, Common, Inspection, Ranks, Running},
+    driver::{self, Driver},
+    loading::{self, Loaded},
+    printer::Printer,
+    sampling::Choosing,
     sharing::from_first_rank,
 };
 
@@ -42,9 +36,9 @@ pub struct Generate {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Vec<String>,
     /// A prompt as token ids; repeatable
-    #[arg(long, value_name = "5,7,9", value_parser = token_ids, conflicts_with = "chat")]
+    #[arg(long, value_name = "5,7,9", value_parser = token_ids, conflicts_with_all = ["chat", "system"])]
     prompt_ids: Vec<TokenIds>,
-    /// A file with a prompt on each line; repeatable
+    /// A file with a prompt on each line, or of JSON Lines with `prompt` or `messages`; repeatable
     #[arg(long, value_name = "FILE|-")]
     prompt_file: Vec<PathBuf>,
     /// The three kinds of prompt, in the order in which they were given.
@@ -53,24 +47,19 @@ pub struct Generate {
     /// Wrap each prompt in the model's chat template, as a user's message
     #[arg(long)]
     chat: bool,
+    /// Put this system message before each prompt; implies --chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
     /// The most tokens to add to each prompt
     #[arg(long, value_name = "N", default_value_t = 128)]
     max_new_tokens: usize,
-    /// Go on past the end-of-text token
-    #[arg(long)]
-    ignore_eos: bool,
-    /// Sample at this temperature; 0 is greedy [default: 0, or 1 with --top-p]
-    #[arg(long, value_name = "X", value_parser = temperature)]
-    temperature: Option<f32>,
-    /// Sample only from the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", value_parser = probability)]
-    top_p: Option<f32>,
-    /// The seed for sampling
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
     /// Print times and memory use as a line of JSON on standard error
     #[arg(long)]
     stats: bool,
+    #[command(flatten)]
+    capacity: Capacity,
+    #[command(flatten)]
+    choosing: Choosing,
     #[command(flatten)]
     inspection: Inspection,
 }
@@ -114,61 +103,46 @@ impl Generate {
 
     fn run(&self, job: &Job) -> Result {
         let source = self.common.find_model(job, Files::Weights, false)?;
-        let (prompts, tokenizer) = self.share_prompts(job, &source)?;
-        let mut request = Request::new(prompts, self.max_new_tokens);
-        request.end_ids = if self.ignore_eos { Vec::new() } else { source.end_ids()? };
-        request.sampling.temperature =
-            self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 });
-        (request.sampling.top_p, request.sampling.seed) = (self.top_p.unwrap_or(1.0), self.seed);
-        job.agree("the request", &request)?;
-
-        let dtype = self.common.dtype().map_or_else(|| source.dtype(), Ok)?;
-        if !self.ranks.are_auto() {
-            return self.answer(job, self.common.generator(job), (&source, dtype), &request, tokenizer);
-        }
-        let best =
-            self.common.generator(job).meshes_for(&source.config, dtype, &limits(&request))?.swap_remove(0);
-        if job.rank() == 0 {
-            eprintln!("note: chose --mesh {}", best.mesh);
-        }
-        let job = &job.with_mesh(&best.mesh)?;
-        self.answer(job, Generator::new(job), (&source, dtype), &request, tokenizer)
+        let pattern = self.choosing.pattern(job, &source, self.max_new_tokens)?;
+        let (ids, tokenizer) = self.share_prompts(job, &source)?;
+        job.agree("the request", &(&pattern, &ids))?;
+        let prompts =
+            Vec::from_iter(ids.into_iter().zip(0..).map(|(ids, place)| driver::like(&pattern, ids, place)));
+        let limits = self.capacity.apply(Limits::of(&prompts));
+        loading::with_engine(job, (&self.common, &self.ranks), &source, &limits, |loaded| {
+            self.answer(loaded, &prompts, tokenizer.as_ref())
+        })
     }
 
-    fn answer(
-        &self,
-        job: &Job,
-        mut generator: Generator,
-        (source, dtype): (&Pretrained, DType),
-        request: &Request,
-        tokenizer: Option<Tokenizer>,
-    ) -> Result {
-        let start = Instant::now();
-        let model = generator.load(source, dtype, &limits(request))?;
-        let loading = start.elapsed();
-        // A thread does the printing, so that a slow reader holds up no step, and so no other rank.
-        thread::scope(|scope| {
-            let (sender, events) = mpsc::channel();
-            let mut printer = Printer::new(self.common.json, &request.prompts, tokenizer.as_ref());
-            let printing =
-                scope.spawn(move || events.into_iter().try_for_each(|event| printer.record(event)));
-            let printed = || printing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let timing = generator.stream(&model, request, |event| {
-                if job.rank() == 0 { Ok(sender.send(event)?) } else { Ok(()) }
-            });
-            drop(sender);
-            match timing {
-                // If printing failed, that is the cause.
-                Err(error) => printed().and(Err(error)),
-                Ok(timing) => from_first_rank(job, || {
-                    printed()?;
-                    if self.stats {
-                        let stats = Stats::new(job, loading, timing, &model);
-                        eprintln!("{}", serde_json::to_string(&stats)?);
-                    }
-                    Ok(())
-                }),
+    fn answer(&self, loaded: Loaded, prompts: &[Prompt], tokenizer: Option<&Tokenizer>) -> Result {
+        let Loaded { job, model, mut engine, dtype, loading } = loaded;
+        for (prompt, number) in prompts.iter().zip(1..) {
+            prompt
+                .check(model.config(), engine.length())
+                .map_err(|error| format!("prompt {number}: {error}"))?;
+        }
+        let (driver, orders, reports) = Driver::new();
+        if job.rank() == 0 {
+            orders.add(prompts.iter().cloned().enumerate());
+        }
+        let printer =
+            Printer::new(self.common.json, tokenizer, &self.choosing, model.config().context, dtype);
+        let printed = thread::scope(|scope| {
+            let print = move || printer.print(0, prompts, &orders, &reports, drop);
+            let printing = (job.rank() == 0).then(|| scope.spawn(print));
+            let driven = driver.run(job, &mut engine);
+            let printed = printing.map_or(Ok(()), |thread| driver::joined(thread.join()));
+            driven.map(|()| printed)
+        })?;
+        from_first_rank(job, || {
+            printed?;
+            if self.stats {
+                eprintln!(
+                    "{}",
+                    serde_json::to_string(&Stats::new(job, loading, engine.statistics(), model))?
+                );
             }
+            Ok(())
         })
     }
 
@@ -177,7 +151,9 @@ impl Generate {
         let mut tokenizer = None;
         let prompts = from_first_rank(job, || {
             tokenizer = Tokenizer::read(&source.tokenizer_folder)?;
-            Encoder { config: &source.config, tokenizer: tokenizer.as_ref(), chat: self.chat }
+            self.choosing.check(tokenizer.as_ref())?;
+            let (chat, system) = (self.chat || self.system.is_some(), self.system.as_deref());
+            Encoder { config: &source.config, tokenizer: tokenizer.as_ref(), chat, system }
                 .encode(&self.prompts)
         })?;
         Ok((prompts, tokenizer))
@@ -205,29 +181,9 @@ impl Stats {
     }
 }
 
-fn limits(request: &Request) -> Limits {
-    Limits::of(&Vec::from_iter(
-        request.prompts.iter().map(|ids| Prompt::new(ids.clone(), request.max_new_tokens)),
-    ))
-}
-
 fn token_ids(text: &str) -> Result<TokenIds, String> {
     if text.trim().is_empty() {
         return Err("the prompt is empty".to_owned());
     }
     text.split(',').map(|id| id.trim().parse().map_err(|_| format!("{id:?} is not a token id"))).collect()
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..f32::INFINITY).contains(value))
-        .ok_or("expected a number, 0 or more")
-}
-
-fn probability(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&value| value > 0.0 && value <= 1.0)
-        .ok_or("expected a number above 0, at most 1")
 }

@@ -5,12 +5,11 @@ use std::{
     path::PathBuf,
 };
 
+use serde_json::{Map, Value, json};
 use shardstep::models::{Config, Result, Tokenizer};
 
-use super::lines;
-
-/// No real text has longer tokens on average, so a longer one is refused without the wait for its tokens.
-const MAX_BYTES_PER_TOKEN: usize = 64;
+use super::{lines, rows::Row};
+use crate::cli::loading::MAX_BYTES_PER_TOKEN;
 
 const NO_TOKENIZER: &str = "the model has no tokenizer.json, so it needs --prompt-ids";
 
@@ -27,6 +26,8 @@ pub struct Encoder<'a> {
     pub tokenizer: Option<&'a Tokenizer>,
     /// Whether each text is a user's message.
     pub chat: bool,
+    /// The system message of each conversation that has none of its own.
+    pub system: Option<&'a str>,
 }
 
 impl Encoder<'_> {
@@ -45,8 +46,13 @@ impl Encoder<'_> {
                 PromptSource::Text(text) => prompts.push(self.text(&place, text)?),
                 PromptSource::Ids(ids) => prompts.push(self.checked(&place, ids.clone())?),
                 PromptSource::File(path) => {
-                    for (place, text) in lines::read(path)? {
-                        prompts.push(self.text(&place, &text)?);
+                    for (place, row) in lines::read(path)? {
+                        prompts.push(match row {
+                            Row::Text(text) => self.text(&place, &text)?,
+                            Row::Conversation { messages, variables } => {
+                                self.conversation(&place, messages, variables)?
+                            }
+                        });
                     }
                 }
             }
@@ -55,7 +61,34 @@ impl Encoder<'_> {
     }
 
     fn text(&self, place: &str, text: &str) -> Result<Vec<u32>> {
-        let (bytes, context) = (text.len(), self.config.context);
+        self.tokenized(place, text.len(), |tokenizer| {
+            let system = self.system.map(|system| ("system", system));
+            let messages = Vec::from_iter(system.into_iter().chain([("user", text)]));
+            if self.chat { tokenizer.chat(&messages) } else { tokenizer.encode(text) }
+        })
+    }
+
+    fn conversation(
+        &self,
+        place: &str,
+        mut messages: Vec<Value>,
+        variables: Map<String, Value>,
+    ) -> Result<Vec<u32>> {
+        let bytes = messages.iter().filter_map(|message| message["content"].as_str()).map(str::len).sum();
+        if !messages.iter().any(|message| message["role"] == "system" || message["role"] == "developer") {
+            messages.splice(..0, self.system.map(|system| json!({"role": "system", "content": system})));
+        }
+        self.tokenized(place, bytes, |tokenizer| tokenizer.chat_with(messages, variables))
+    }
+
+    /// What `encode` makes of a text of so many `bytes`.
+    fn tokenized(
+        &self,
+        place: &str,
+        bytes: usize,
+        encode: impl FnOnce(&Tokenizer) -> Result<Vec<u32>>,
+    ) -> Result<Vec<u32>> {
+        let context = self.config.context;
         if bytes == 0 {
             return Err(format!("{place} is empty").into());
         }
@@ -65,8 +98,7 @@ impl Encoder<'_> {
             )
             .into());
         }
-        let tokenizer = self.tokenizer.ok_or(NO_TOKENIZER)?;
-        let ids = if self.chat { tokenizer.chat(&[("user", text)]) } else { tokenizer.encode(text) };
+        let ids = encode(self.tokenizer.ok_or(NO_TOKENIZER)?);
         self.checked(place, ids.map_err(|error| format!("cannot tokenize {place}: {error}"))?)
     }
 

@@ -15,7 +15,6 @@ mod recipe;
 mod run;
 mod saving;
 mod start;
-mod stopping;
 
 use std::{
     env,
@@ -29,7 +28,8 @@ use shardstep::models::Result;
 use shardstep_training::Order;
 
 pub use self::{original::Original, recipe::Recipe};
-use self::{position::Position, recipe::Shape, stopping::Signals};
+use self::{position::Position, recipe::Shape};
+use super::stopping::Signals;
 use super::{
     arguments::{Common, Inspection, Ranks, Running},
     data::Rows,

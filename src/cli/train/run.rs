@@ -18,9 +18,9 @@ use super::{
     folder::Folder,
     keeper::{Keeper, Outcome},
     position::Position,
-    stopping::Signals,
 };
 use crate::cli::sharing::from_first_rank;
+use crate::cli::stopping::Signals;
 
 pub struct Run<'a> {
     pub flags: &'a Train,

@@ -18,8 +18,8 @@ use super::{
     recipe::Shape,
     run::Run,
     saving::Timer,
-    stopping::Signals,
 };
+use crate::cli::stopping::Signals;
 use crate::cli::{model::ModelFolders, overwriting, sharing::from_first_rank};
 
 /// The engine's words for files that are not as it wrote them. Any other error leaves a checkpoint good.
