@@ -22,7 +22,7 @@ fn outputs() -> HashMap<&'static str, Vec<Value>> {
         (out, err)
     };
     let (answers, notes) =
-        run("generate --model . --prompt w1 --max-new-tokens 4 --ignore-eos --json --stats");
+        run("generate --model . --prompt w1 --max-new-tokens 4 --ignore-eos --logprobs 1 --json --stats");
     let (steps, _) =
         run("train --model . --data data.jsonl --validation data.jsonl --batch 1 --out run --json");
     let plans = ["--mesh dp=2,tp=2", "--work train --mesh pp=2,tp=2", "--mesh auto --ranks 2"]

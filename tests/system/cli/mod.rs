@@ -1,6 +1,7 @@
 //! The command line, as a user runs it.
 
 mod bad_input;
+mod chat;
 mod doctor;
 mod explain;
 #[cfg(feature = "hub")]
@@ -9,6 +10,9 @@ mod inside;
 mod json_fields;
 mod meshes;
 mod output;
+#[cfg(feature = "serve")]
+mod serve;
+mod settings;
 mod stored;
 mod text;
 mod train;
@@ -43,6 +47,16 @@ impl Scratch {
             "tokenizer.json",
             json!({"pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string(),
         );
+        scratch
+    }
+
+    /// The same with a chat template, in which `w1`, `w2` and `w3` begin the turns of the system, the user and the assistant.
+    /// The variable `mood` comes first.
+    fn chatty() -> Self {
+        let template = "{{ mood }}{% for m in messages %} {{ {'system': 'w1', 'user': 'w2', 'assistant': 'w3'}[m.role] }} \
+                        {{ m.content }}{% endfor %}{% if add_generation_prompt %} w3{% endif %}";
+        let scratch = Scratch::new();
+        scratch.write("chat_template.jinja", template);
         scratch
     }
 

@@ -17,7 +17,7 @@ use crate::{
 fn oracle_prompts_of_all_kinds_are_answered_once_and_in_order() {
     let (model, (prompts, answers)) = (Scratch::new(), greedy_cases(&tiny("llama")));
     model.write("prompts.txt", format!("{}\r\n\r\n", words(&prompts[0])));
-    let record = |i: usize| json!({"prompt_ids": prompts[i], "ids": answers[i], "text": words(&answers[i])});
+    let record = |i: usize| json!({"prompt_ids": prompts[i], "ids": answers[i], "text": words(&answers[i]), "finish_reason": "length"});
     for launcher in launchers() {
         let mut command = launcher();
         command.args(["--device", "cpu", "--max-new-tokens", &answers[0].len().to_string()]);

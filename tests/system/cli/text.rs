@@ -93,11 +93,7 @@ fn oracle_a_special_token_in_a_message_is_text_and_the_date_is_todays() {
 #[test]
 fn oracle_a_file_of_rows_is_not_taken_for_prompts() {
     let model = Scratch::new();
-    for (rows, format) in [
-        ("{\"prompt\": \"w1\"}\n", "JSON Lines"),
-        ("[\n \"w1\",\n \"w2\"\n]\n", "a JSON array"),
-        ("id,prompt\n1,w1\n", "a table"),
-    ] {
+    for (rows, format) in [("[\n \"w1\",\n \"w2\"\n]\n", "a JSON array"), ("id,prompt\n1,w1\n", "a table")] {
         model.write("rows", rows);
         let path = model.path().join("rows");
         assert_refused(generate(model.path()).arg("--prompt-file").arg(&path), &format!("rows is {format}"));
