@@ -13,6 +13,7 @@ mod routes;
 
 use std::{
     net::TcpListener,
+    path::Path,
     thread,
     time::{Duration, SystemTime},
 };
@@ -107,7 +108,7 @@ impl Serve {
         let (end_ids, limits) = (source.end_ids()?, self.capacity.apply(Limits::default()));
         // A large tokenizer takes a good part of a second, so it is read beside the weights.
         let folder = source.tokenizer_folder.clone();
-        let mut reading = bound.map(|bound| (bound, thread::spawn(move || Tokenizer::read(&folder))));
+        let mut reading = bound.map(|bound| (bound, thread::spawn(move || read_tokenizer(&folder))));
         loading::with_engine(job, (&self.common, &self.ranks), &source, &limits, |loaded| {
             let Loaded { job, mut engine, dtype, .. } = loaded;
             let (mut driver, orders, reports) = Driver::new();
@@ -170,6 +171,11 @@ impl Http {
         };
         Ok((connections::listen(&addresses).map_err(unusable)?, guard))
     }
+}
+
+/// Also reads the chat template, as the folder may change while the server runs. Without one, only chats are refused.
+fn read_tokenizer(folder: &Path) -> Result<Option<Tokenizer>> {
+    Ok(Tokenizer::read(folder)?.inspect(|tokenizer| drop(tokenizer.chat(&[]))))
 }
 
 /// Seconds since 1970.

@@ -48,7 +48,7 @@ fn oracle_a_field_that_is_wrong_or_lacking_is_named_and_never_logged() {
         server.post(CHAT, &and(&chat, fields)).assert_refused(400, name);
     }
     let neutral = json!({"tools": [], "response_format": {"type": "text"}, "user": "me", "audio": null, "best_of": 1.0});
-    assert_eq!(server.post(CHAT, &and(&chat, neutral)).status, 200);
+    assert_eq!(server.post(CHAT, &and(&chat, neutral)).gist().1[1], 1);
     Response::read(server.send("POST /v1/completions", HEADERS, "{\"prompt\": \"private"))
         .assert_refused(400, "JSON");
     server.get(COMPLETIONS).assert_refused(405, "POST");
