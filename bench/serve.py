@@ -10,13 +10,14 @@ The flags after `--` go to the server.
 
 import argparse
 import asyncio
+import http.client
 import json
 import random
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -132,8 +133,15 @@ class Server:
         first = min(exchange.first_token for exchange in exchanges) - start
         return {"requests": len(work), "seconds": round(seconds, 4), "first_token_seconds": round(first, 4)}
 
+    def is_warm(self) -> bool:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/metrics")
+            return b"\nshardstep_warm 1\n" in connection.getresponse().read()
+
     def measure(self, work: Work) -> Figures:
         """All requests at once, after an unmeasured round with other prompts and short answers."""
+        while not self.is_warm():
+            time.sleep(0.1)
         asyncio.run(self.send([(prompt, min(new, 16)) for prompt, new in work]))
         return asyncio.run(self.send(work))
 

@@ -172,7 +172,7 @@ pub struct Capacity {
 impl Capacity {
     pub fn apply(&self, mut limits: Limits) -> Limits {
         limits.running = self.max_running.map_or(limits.running, NonZeroUsize::get);
-        limits.length = self.max_length.map(NonZeroUsize::get).or(limits.length);
+        limits.length = self.max_length.map(NonZeroUsize::get).into_iter().chain(limits.length).min();
         limits.cache_tokens = self.cache_tokens.map(NonZeroUsize::get).or(limits.cache_tokens);
         limits
     }

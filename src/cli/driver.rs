@@ -50,6 +50,8 @@ impl Orders {
 pub struct Report {
     pub events: Vec<Event>,
     pub statistics: Statistics,
+    /// Whether idle time has left nothing more to compile.
+    pub is_warm: bool,
     /// Whether any rank has had one of the signals that the driver watches.
     pub is_signalled: bool,
 }
@@ -91,8 +93,12 @@ impl Driver {
             }
             let events = if engine.is_idle() { Vec::new() } else { engine.step()? };
             if job.rank() == 0 {
-                let report =
-                    Report { events, statistics: engine.statistics(), is_signalled: self.is_signalled };
+                let report = Report {
+                    events,
+                    statistics: engine.statistics(),
+                    is_warm: !self.warms_up,
+                    is_signalled: self.is_signalled,
+                };
                 self.reports.send(report).ok();
             }
         }

@@ -59,6 +59,7 @@ impl Metrics {
             ("answers_running", "Answers that the engine is working on.", engine.running),
             ("answers_waiting", "Answers that wait for a turn or for memory.", engine.waiting),
             ("answers_admitted", "Answers of all open requests, which the queue limits.", queue.admitted()),
+            ("warm", "1 once the server has finished compiling in its idle time.", queue.is_warm().into()),
             ("cache_tokens", "Tokens that the cache can hold.", engine.cache_tokens),
             ("cache_used_tokens", "Tokens of the cache that answers are using.", engine.used_cache_tokens),
         ] {

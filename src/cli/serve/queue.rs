@@ -35,6 +35,7 @@ struct Postings {
     /// Where the events of each unfinished answer go. An answer's length bounds what can pile up there.
     waiting: HashMap<usize, UnboundedSender<Event>>,
     statistics: Statistics,
+    is_warm: bool,
     is_closed: bool,
 }
 
@@ -45,7 +46,7 @@ impl Board {
 
     pub fn deliver(&self, report: Report) {
         let mut postings = self.lock();
-        postings.statistics = report.statistics;
+        (postings.statistics, postings.is_warm) = (report.statistics, report.is_warm);
         for event in report.events {
             let (id, is_last) = (event.prompt, event.stop.is_some());
             if let Some(request) = postings.waiting.get(&id) {
@@ -67,7 +68,8 @@ impl Board {
 
 impl Queue {
     pub fn new(orders: Orders, capacity: usize, statistics: Statistics) -> Self {
-        let postings = Postings { next_id: 0, waiting: HashMap::new(), statistics, is_closed: false };
+        let postings =
+            Postings { next_id: 0, waiting: HashMap::new(), statistics, is_warm: false, is_closed: false };
         let capacity = capacity.min(i32::MAX as usize);
         Queue {
             capacity,
@@ -83,6 +85,10 @@ impl Queue {
 
     pub fn statistics(&self) -> Statistics {
         self.board.lock().statistics
+    }
+
+    pub fn is_warm(&self) -> bool {
+        self.board.lock().is_warm
     }
 
     /// The answers of all requests that are not over.

@@ -40,12 +40,11 @@ fn oracle_an_idle_server_outlasts_the_timeout_without_burning_a_core() {
                 .flat_map(|id| [14, 15].map(|field| stat(id, field).unwrap()))
                 .sum::<u64>()
         };
-        // It warms up first. There are 100 ticks in a second.
-        wait_until("a quiet time", || {
-            let before = ticks();
-            thread::sleep(Duration::from_secs(4));
-            ticks() - before < 60
-        });
+        server.wait_for("warm", 1.0);
+        let before = ticks();
+        thread::sleep(Duration::from_secs(4));
+        // A busy core would take 400.
+        assert!(ticks() - before < 60, "{} ticks", ticks() - before);
         assert_eq!(server.post(COMPLETIONS, &json!({"prompt": [1]})).status, 200);
     }
 }
