@@ -77,7 +77,9 @@ pub fn start(listener: TcpListener, server: Server, reports: Receiver<Report>) -
 async fn accept(listener: tokio::net::TcpListener, server: Arc<Server>, closing: Arc<Notify>) {
     let (open, mut http) = (GracefulShutdown::new(), http1::Builder::new());
     let seats = Arc::new(Semaphore::new(server.queue.capacity + SPARE_CONNECTIONS));
-    http.timer(TokioTimer::new()).header_read_timeout(server.client_timeout).max_buf_size(MAX_HEADER_BYTES);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(server.client_timeout)
+        .max_header_size(MAX_HEADER_BYTES);
     loop {
         let accepted = tokio::select! {
             () = closing.notified() => break,

@@ -30,11 +30,12 @@ fn oracle_each_answer_follows_the_whole_conversation() {
     let second = answer(&[&[1, 9, 2, 10, 3][..], &first, &[2, 11, 3]].concat());
     let expected = [&first, &second, &first].map(|ids| words(ids)[1..].to_owned() + "\n").concat();
     let lines = "\u{feff}w10\r\n\nw11\n/clear\nw10";
-    for mut command in [
+    let commands = [
         with(chat(Command::new(command_line()), &model, lines), ["--ranks", "2"]),
         #[cfg(feature = "mpi")]
         chat(crate::support::mpirun(2, command_line()), &model, lines),
-    ] {
+    ];
+    for mut command in commands {
         assert_eq!(output_of(command.args(["--system", "w9"])), expected);
     }
 }

@@ -96,6 +96,9 @@ fn oracle_a_large_or_slow_request_is_cut_off() {
     Response::read(start(&format!("Transfer-Encoding: chunked\r\n\r\n70\r\n{:112}\r\n", "")))
         .assert_refused(413, "100 bytes");
     Response::read(slow).assert_refused(408, "--client-timeout");
+    let mut status = [0; 12];
+    start(&format!("Padding: {}\r\n\r\n", "x".repeat(66_000))).read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 431");
     assert_eq!(headless.read(&mut [0]).unwrap(), 0);
 }
 

@@ -59,7 +59,11 @@ impl Server {
         let mut server = Server { child: command.spawn().unwrap(), address: String::new(), log };
         let mut line = String::new();
         BufReader::new(server.child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        server.address = line.trim().strip_prefix("listening on http://").expect(&server.log()).into();
+        server.address = line
+            .trim()
+            .strip_prefix("listening on http://")
+            .unwrap_or_else(|| panic!("{}", server.log()))
+            .into();
         server
     }
 
