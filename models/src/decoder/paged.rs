@@ -17,8 +17,11 @@ pub(crate) struct Paged {
     pub decoding: Option<Dim>,
     /// How many then are of prompts, if any can be.
     pub reading: Option<Dim>,
-    /// Which recurrent state each token has. With such states, a lane reads one prompt at a time.
+    /// Which recurrent state each token has.
     pub seats: Places,
+    /// With such states, where each chunk ends among the tokens of prompts, `[lanes, chunks]`. Padding has 0. Only the first chunk
+    /// may go on from an earlier one.
+    pub ends: Option<Tensor>,
     /// Where the keys lie for the layers with each window.
     pub addresses: Vec<(Option<usize>, Addresses)>,
 }
@@ -112,25 +115,36 @@ impl Paged {
                 return y;
             }
         };
-        // All three are `[lanes, sequences, ..]`.
-        let mut advance = |x: Tensor, positions: Tensor, seats: Tensor| {
+        let index =
+            |seats: Tensor, all: Tensor| (2..all.shape().len()).fold(seats, |seats, _| seats.unsqueeze(-1));
+        let of = |states: &DeltaState, seats: Tensor| {
+            states.map_tensors(|_, all| all.gather(1, index(seats, all)))
+        };
+        let with = |states: &DeltaState, seats: Tensor, own: DeltaState| {
+            states.zip_tensors(&own, |_, all, own| all.scatter(1, index(seats, all), own))
+        };
+        let [x, positions, seats] = [x, positions, seats].map(|x| self.parts(x));
+        let part = |at: usize| Some((x[at]?, positions[at]?, seats[at]?));
+        let decoded = part(0).map(|(x, positions, seats)| {
+            // Each sequence is a row of the layer's batch.
             let merged = |x: Tensor| {
                 x.reshape([&[x.dim(0) * x.dim(1)], x.shape().get(2..).unwrap_or_default()].concat())
             };
             let parted =
                 |x: Tensor| x.reshape([&seats.shape(), x.shape().get(1..).unwrap_or_default()].concat());
-            let index = |all: Tensor| (2..all.shape().len()).fold(seats, |seats, _| seats.unsqueeze(-1));
-            let mut own = states.map_tensors(|_, all| merged(all.gather(1, index(all))));
-            let y = layer.forward(merged(x), merged(positions), Some(&mut own));
-            *states = states.zip_tensors(&own, |_, all, own| all.scatter(1, index(all), parted(own)));
-            parted(y)
-        };
-        let [x, positions, seats] = [x, positions, seats].map(|x| self.parts(x));
-        let part = |at: usize| Some((x[at]?, positions[at]?, seats[at]?));
-        let decoded = part(0)
-            .map(|(x, positions, seats)| advance(x.unsqueeze(2), positions.unsqueeze(2), seats).squeeze(2));
-        let read = part(1).map(|(x, positions, seats)| {
-            advance(x.unsqueeze(1), positions.unsqueeze(1), seats.narrow(1, 0, 1)).squeeze(1)
+            let mut own = of(states, seats).map_tensors(|_, own| merged(own));
+            let y = layer.forward(merged(x).unsqueeze(1), merged(positions).unsqueeze(1), Some(&mut own));
+            *states = with(states, seats, own.map_tensors(|_, own| parted(own)));
+            parted(y.squeeze(1))
+        });
+        let read = part(1).zip(self.ends).map(|((x, positions, seats), ends)| {
+            let (first, last) = (
+                of(states, seats.narrow(1, 0, 1)).map_tensors(|_, own| own.squeeze(1)),
+                (ends - 1).maximum(0),
+            );
+            let (y, own) = layer.forward_to(x, positions, first, last);
+            *states = with(states, ends.gt(0).select(seats.gather(1, last), 0), own);
+            y
         });
         Tensor::cat(Vec::from_iter(decoded.into_iter().chain(read)), 1)
     }

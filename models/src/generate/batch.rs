@@ -15,8 +15,9 @@ pub(super) struct Batch {
     pages: Vec<ArrayD<i64>>,
     slots: Vec<ArrayD<i64>>,
     answering: ArrayD<i64>,
-    pub decoding: usize,
-    pub keys: usize,
+    ends: ArrayD<i64>,
+    decoding: usize,
+    keys: usize,
     /// In each lane, the sequences that get a token.
     pub answers: Vec<Vec<Ticket>>,
 }
@@ -29,7 +30,8 @@ impl Batch {
             tokens: Array3::zeros((work.lanes, fields_of(pools)[0], 1)).into_dyn(),
             pages: vec![list.clone(); pools],
             slots: vec![list.clone(); pools],
-            answering: list,
+            answering: list.clone(),
+            ends: list,
             decoding: 0,
             keys: 1,
             answers: vec![Vec::new(); work.lanes],
@@ -44,7 +46,7 @@ impl Batch {
         let lists = vec![Vec::new(); shares.len()];
         let (mut pages, mut slots, mut answering) =
             (vec![lists.clone(); pools], vec![lists.clone(); pools], lists);
-        let (mut keys, mut answers) = (1, vec![Vec::new(); shares.len()]);
+        let (mut keys, mut answers, mut ends) = (1, vec![Vec::new(); shares.len()], answering.clone());
         for (lane, share) in shares.iter().enumerate() {
             let mut next = 0;
             for (number, piece) in share.pieces().enumerate() {
@@ -86,6 +88,7 @@ impl Batch {
                 }
                 keys = if decodes { keys.max(piece.positions.end) } else { keys };
                 next += piece.positions.len();
+                ends[lane].extend((!decodes).then(|| (next - decoding) as i64));
                 if scheduler.expect(piece) {
                     answering[lane].push(next as i64 - 1);
                     answers[lane].push(piece.ticket);
@@ -98,6 +101,7 @@ impl Batch {
             pages,
             slots,
             answering: padded(&answering),
+            ends: padded(&ends),
             decoding,
             keys,
             answers,
@@ -109,19 +113,27 @@ impl Batch {
         Tier { decoding: self.decoding, tokens: self.tokens.shape()[2] }
     }
 
-    /// The seat and the slots of a lone token.
-    pub fn places(&self, work: &Workload, tier: Tier) -> Vec<usize> {
-        let fields = [SEAT].into_iter().chain((0..self.pages.len()).map(|pool| fields_of(pool)[0]));
-        fields.filter(|_| work.is_lone(tier)).map(|field| self.tokens[[0, field, 0]] as usize).collect()
-    }
-
-    pub fn inputs(&self, tier: Tier) -> Inputs<&ArrayD<i64>> {
-        Inputs {
+    /// What the program for `tier` takes after the model and the state.
+    pub fn arguments(
+        &self,
+        work: &Workload,
+        tier: Tier,
+    ) -> (Inputs<&ArrayD<i64>>, &[usize], usize, Vec<usize>) {
+        let inputs = Inputs {
             tokens: &self.tokens,
             pages: self.pages.iter().filter(|_| tier.decoding > 0).collect(),
             slots: self.slots.iter().filter(|_| tier.reads()).collect(),
             answering: tier.reads().then_some(&self.answering),
-        }
+            ends: (tier.reads() && work.is_recurrent()).then_some(&self.ends),
+        };
+        let fields = [SEAT].into_iter().chain((0..self.pages.len()).map(|pool| fields_of(pool)[0]));
+        let places = fields.filter(|_| work.is_lone(tier)).map(|field| self.tokens[[0, field, 0]] as usize);
+        (
+            inputs,
+            if tier.mixes() { std::slice::from_ref(&self.decoding) } else { &[] },
+            self.keys,
+            places.collect(),
+        )
     }
 }
 

@@ -172,14 +172,8 @@ impl<'a> Engine<'a> {
     fn start(&mut self, batch: &Batch, program: usize, needs: Needs) -> Result<Choice<Array>> {
         let Session { work, state, programs, chooser, .. } = &mut *self.session;
         let Program { tier, step, has_run, .. } = &mut programs[program];
-        let logits = step.view(
-            self.model,
-            &mut *state,
-            batch.inputs(*tier),
-            batch.decoding,
-            batch.keys,
-            &batch.places(work, *tier)[..],
-        )?;
+        let (inputs, decoding, keys, places) = batch.arguments(work, *tier);
+        let logits = step.view(self.model, &mut *state, inputs, decoding, keys, &places[..])?;
         *has_run = true;
         // Penalties need the tokens of the step before, which the host reads while the model runs.
         if let Some(flight) = self.flights.pop_front_if(|_| state.latest.is_some()) {

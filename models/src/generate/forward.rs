@@ -13,9 +13,9 @@ use crate::{
     placement,
 };
 
-/// It takes the number of tokens that decode, the most keys that any of those sees, and for a lone token its seat and its slots.
+/// It takes the number of tokens that decode beside prompts, the most keys that any of those sees, and for a lone token its seat and its slots.
 /// It gives logits `[lanes, answers, vocab]`.
-pub(super) type Forward = Step<(&'static Model, &'static mut State, Inputs, Dim, Dim, Vec<Dim>), Tensor>;
+pub(super) type Forward = Step<(&'static Model, &'static mut State, Inputs, Vec<Dim>, Dim, Vec<Dim>), Tensor>;
 
 /// The fields of a token. Its id is negative if it is the latest of its seat.
 pub(super) const ID: usize = 0;
@@ -47,6 +47,8 @@ pub(super) struct Inputs<T = Tensor> {
     pub slots: Vec<T>,
     /// The tokens whose logits are wanted, `[lanes, answers]`. Where all decode, all are.
     pub answering: Option<T>,
+    /// For recurrent layers, [where the chunks end](Paged::ends).
+    pub ends: Option<T>,
 }
 
 impl Workload {
@@ -77,14 +79,14 @@ impl Workload {
         let forward = move |model: &Model,
                             state: &mut State,
                             inputs: Inputs,
-                            decoding: Dim,
+                            decoding: Vec<Dim>,
                             keys: Dim,
                             places: Vec<Dim>| {
             let field = |field: usize| inputs.field(field);
             let latest = |latest: Tensor| field(ID).lt(0).select(latest.gather(1, field(SEAT)), field(ID));
             let (ids, paged) = (
                 state.latest.map_or(field(ID), latest),
-                inputs.paged(tier, &windows, [decoding, keys], &places),
+                inputs.paged(tier, &windows, decoding.first().copied(), keys, &places),
             );
             let hidden = model.paged(ids, [POSITION, LENGTH].map(field), paged, &mut state.cache, &dispatch);
             model.head(inputs.answering.map_or(hidden, |tokens| hidden.gather(1, tokens.unsqueeze(2))))
@@ -92,8 +94,10 @@ impl Workload {
         let mut step = job
             .step(forward)
             .names(["model", "state", "batch", "decoding", "keys", "places"])
-            .size("decoding", &Size::new("decoding", 0..=tier.decoding).hint(0))
             .size("keys", &Size::new("keys", 1..=self.length));
+        if tier.mixes() {
+            step = step.size("decoding.0", &Size::new("decoding", 0..=tier.decoding).hint(0));
+        }
         let mut varying = vec![("tokens".to_owned(), 2, tier.tokens, tier.tokens)];
         for (pool, window) in self.windows().into_iter().enumerate() {
             let pages = tier.decoding * (window.unwrap_or(self.length).min(self.length).div_ceil(PAGE) + 1);
@@ -103,7 +107,10 @@ impl Workload {
                 tier.reads().then(|| (format!("slots.{pool}"), 1, keys, (keys / 2).max(tier.tokens))),
             );
         }
-        varying.extend(tier.reads().then(|| ("answering".to_owned(), 1, self.seats.min(tier.tokens), 1)));
+        let lists = [("answering", tier.reads()), ("ends", tier.reads() && self.is_recurrent())]
+            .into_iter()
+            .filter(|list| list.1);
+        varying.extend(lists.map(|(name, _)| (name.to_owned(), 1, self.seats.min(tier.tokens), 1)));
         for (name, dim, most, usual) in varying.into_iter().filter(|size| size.2 > 1) {
             step = step.vary(&format!("batch.{name}"), dim, &Size::new(name, 1..=most).hint(usual));
         }
@@ -127,20 +134,25 @@ impl Inputs {
         &self,
         tier: Tier,
         windows: &[Option<usize>],
-        [decoding, keys]: [Dim; 2],
+        decoding: Option<Dim>,
+        keys: Dim,
         lone: &[Dim],
     ) -> Paged {
         let places = |at: usize, listed: Tensor| {
             lone.get(at).map_or(Places::Listed(listed), |&place| Places::One(place))
         };
         let count = self.tokens.dim(2);
-        let (decoding, reading) = match tier.decoding {
-            _ if !tier.reads() => (Some(count), None),
-            0 => (None, Some(count)),
-            _ => (Some(decoding), Some(count - decoding)),
+        let (decoding, reading) = match tier.reads() {
+            true => (decoding, Some(decoding.map_or(count, |decoding| count - decoding))),
+            false => (Some(count), None),
         };
-        let mut paged =
-            Paged { decoding, reading, seats: places(0, self.field(SEAT)), addresses: Vec::new() };
+        let mut paged = Paged {
+            decoding,
+            reading,
+            seats: places(0, self.field(SEAT)),
+            ends: self.ends,
+            addresses: Vec::new(),
+        };
         for (pool, &window) in windows.iter().enumerate() {
             let [written, first, end] = fields_of(pool).map(|field| self.field(field));
             let [first, end] = [first, end].map(|bound| paged.parts(bound));

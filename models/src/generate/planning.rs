@@ -180,6 +180,7 @@ impl Workload {
         mut state: State<Array>,
     ) -> Result<Plan> {
         let batch = Batch::empty(self);
-        Ok(step.plan(model, &mut state, batch.inputs(tier), 0, 1, &batch.places(self, tier)[..])?)
+        let (inputs, decoding, keys, places) = batch.arguments(self, tier);
+        Ok(step.plan(model, &mut state, inputs, decoding, keys, &places[..])?)
     }
 }

@@ -41,6 +41,7 @@ pub(super) struct Scheduler {
     work: Workload,
     /// With several, each works on other sequences, and a token must reach the host before a step can read it.
     stages: usize,
+    /// No page has a recurrent state, so such a model shares no prefixes.
     is_recurrent: bool,
     hasher: Hasher,
     pub sequences: HashMap<Ticket, Sequence>,
@@ -134,9 +135,6 @@ impl Scheduler {
         {
             are_open[lane] = self.read(ticket, &mut shares[lane], room);
         }
-        if self.is_recurrent {
-            self.even_out(&mut shares);
-        }
         shares
     }
 
@@ -222,7 +220,7 @@ impl Scheduler {
         piece.positions.end = sequence.read;
         let is_whole = sequence.unread() == 0;
         share.reading.extend(Some(piece).filter(|piece| !piece.positions.is_empty()));
-        is_whole && share.read_tokens() < room && !self.is_recurrent
+        is_whole && share.read_tokens() < room
     }
 
     /// Seats the sequence that has waited longest in the emptiest lane that is open, if any has pages for all its tokens.
@@ -255,19 +253,5 @@ impl Scheduler {
         lane.running.push(ticket);
         self.waiting.remove(&ticket);
         Some((ticket, number))
-    }
-
-    /// Cuts all lanes' chunks to one length, since padding after a chunk would change its recurrent state.
-    fn even_out(&mut self, shares: &mut [Share]) {
-        let shortest = shares
-            .iter()
-            .flat_map(|share| &share.reading)
-            .map(|piece| piece.positions.len())
-            .min()
-            .unwrap_or(0);
-        for piece in shares.iter_mut().flat_map(|share| &mut share.reading) {
-            piece.positions.end = piece.positions.start + shortest;
-            self.sequences.entry(piece.ticket).and_modify(|sequence| sequence.read = piece.positions.end);
-        }
     }
 }

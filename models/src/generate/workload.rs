@@ -48,6 +48,10 @@ impl Tier {
     pub fn reads(self) -> bool {
         self.tokens > self.decoding
     }
+
+    pub fn mixes(self) -> bool {
+        self.reads() && self.decoding > 0
+    }
 }
 
 impl Workload {

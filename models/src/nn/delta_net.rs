@@ -110,6 +110,30 @@ impl DeltaNet {
     /// from the token before, or from the `state`, which is brought up to date.
     #[track_caller]
     pub fn forward(&self, x: Tensor, positions: Tensor, state: Option<&mut DeltaState>) -> Tensor {
+        self.advance(x, positions, state, None)
+    }
+
+    /// The same for rows of several sequences end to end, of which only the first may go on from `state`. It also gives the states
+    /// after the tokens `ends [batch, count]`, whose tensors begin with those two dimensions.
+    #[track_caller]
+    pub fn forward_to(
+        &self,
+        x: Tensor,
+        positions: Tensor,
+        mut state: DeltaState,
+        ends: Tensor,
+    ) -> (Tensor, DeltaState) {
+        (self.advance(x, positions, Some(&mut state), Some(ends)), state)
+    }
+
+    #[track_caller]
+    fn advance(
+        &self,
+        x: Tensor,
+        positions: Tensor,
+        state: Option<&mut DeltaState>,
+        ends: Option<Tensor>,
+    ) -> Tensor {
         let ([heads, group, value, taps], key) =
             (self.conv_v.dims().map(|size| size.known().unwrap_or(1)), self.conv_k.dim(1));
         let (key, dtype) = (key.known().unwrap_or(1), computed_in(x));
@@ -117,15 +141,22 @@ impl DeltaNet {
         let (own, positions) = (state.unwrap_or(&mut fresh), positions.broadcast([x.dim(0), x.dim(1)]));
         let convolved = |layer: &Linear, weights: Tensor, latest: &mut Tensor| {
             let (new, size) = (layer.forward(x), taps - 1);
+            // For each end and each place of its ring, the token that belongs there.
+            let sources = ends.map(|ends| {
+                let back = positions.gather(1, ends).unsqueeze(2) + size - Tensor::arange(size);
+                let sources = ends.unsqueeze(2) + size - (back - back / size * size);
+                (2..new.shape().len()).fold(sources, |sources, _| sources.unsqueeze(-1))
+            });
             let positions = (2..new.shape().len()).fold(positions, |positions, _| positions.unsqueeze(-1));
             let (ring, start) = (latest.transpose(1, 2), positions.narrow(1, 0, 1));
             let (old, is_single) = (rotated(ring, start), x.dim(1).known() == Some(1));
             let all = Tensor::cat([old, new], 1);
-            *latest = match is_single {
-                true => place_in(ring, -start).eq(0).select(new, ring),
-                false => rotated(all.narrow(1, x.dim(1), size), -positions.narrow(1, x.dim(1) - 1, 1) - 1),
-            }
-            .transpose(1, 2);
+            *latest = match sources {
+                Some(sources) => all.unsqueeze(1).gather(2, sources).transpose(2, 3),
+                None if is_single => place_in(ring, -start).eq(0).select(new, ring).transpose(1, 2),
+                None => rotated(all.narrow(1, x.dim(1), size), -positions.narrow(1, x.dim(1) - 1, 1) - 1)
+                    .transpose(1, 2),
+            };
             let term = |tap: usize| {
                 let inputs = if tap == size {
                     new
@@ -150,7 +181,7 @@ impl DeltaNet {
             positions,
         };
         let outputs;
-        (outputs, own.state) = tokens.apply(own.state);
+        (outputs, own.state) = tokens.apply(own.state, ends);
         self.out_proj.forward(self.norm.forward(outputs) * gates)
     }
 }

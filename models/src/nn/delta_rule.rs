@@ -25,10 +25,15 @@ pub(super) struct Tokens<T = Tensor> {
 
 impl Tokens {
     /// The outputs in the shape of the values, and what becomes of the `state [batch, heads, group, key size, value size]`.
-    pub fn apply(self, state: Tensor) -> (Tensor, Tensor) {
+    /// With `ends [batch, count]`, it gives the state after each of those tokens, as `[batch, count, ..]`.
+    pub fn apply(self, state: Tensor, ends: Option<Tensor>) -> (Tensor, Tensor) {
         let goes_on = self.positions.narrow(1, 0, 1).gt(0).unsqueeze(2).unsqueeze(3).unsqueeze(4);
         let state = goes_on.select(state, 0.0);
-        if self.keys.dim(1).known() == Some(1) { self.step(state) } else { self.in_chunks(state) }
+        if self.keys.dim(1).known() == Some(1) && ends.is_none() {
+            self.step(state)
+        } else {
+            self.in_chunks(state, ends)
+        }
     }
 
     fn step(self, state: Tensor) -> (Tensor, Tensor) {
@@ -41,7 +46,7 @@ impl Tokens {
     }
 
     /// Within a chunk, what each token learns solves a triangular system. Only the states between chunks are made in turn.
-    fn in_chunks(self, state: Tensor) -> (Tensor, Tensor) {
+    fn in_chunks(self, state: Tensor, ends: Option<Tensor>) -> (Tensor, Tensor) {
         let (length, dtype) = (self.keys.dim(1), self.values.dtype());
         let size = length.known().map_or(CHUNK, |length| length.next_power_of_two().clamp(2, CHUNK));
         // The letters are n for chunks, b for rows, h and g for heads, i and j for tokens, and k and v for elements.
@@ -66,6 +71,19 @@ impl Tokens {
         let (before, learnt, state) = chunks.in_turn(state);
         let outputs = weighted(queries.unsqueeze(3), from_state).matmul(before)
             + with_keys(queries).cast(dtype).matmul(learnt);
+        let state = ends.map_or(state, |ends| {
+            // From here on, n counts the ends, and each has its own chunk.
+            let like = |index: Tensor, x: Tensor| {
+                (2..x.shape().len()).fold(index.transpose(0, 1), |index, _| index.unsqueeze(-1))
+            };
+            let [before, learnt, keys, totals, positions] =
+                [before, learnt, keys, totals, positions].map(|x| x.gather(0, like(ends / size, x)));
+            let end = like(ends - ends / size * size, totals);
+            let [last, total] = [positions, totals].map(|x| x.gather(4, end));
+            let to_state = (place.le(end) & (place + last).ge(end)).select((total - totals).exp(), 0.0);
+            let kept = last.gt(end).select(total.exp(), 0.0).unsqueeze(5);
+            (before * kept + turned(weighted(keys.unsqueeze(3), to_state)).matmul(learnt)).transpose(0, 1)
+        });
         let mut shape = self.values.shape();
         shape[1] = outputs.dim(0) * size;
         (outputs.permute([1, 0, 4, 2, 3, 5]).reshape(shape).narrow(1, 0, length), state)

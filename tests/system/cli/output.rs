@@ -115,7 +115,8 @@ fn oracle_stats_count_steps_and_bytes() {
         stats["weight_bytes"],
         json(folder.join("model.safetensors.index.json"))["metadata"]["total_size"]
     );
-    assert_eq!(stats["cache_bytes"], cache_width(&json(folder.join("config.json"))) * (5 + 9) * 2);
+    // The tokens take one page of 16, and padding another.
+    assert_eq!(stats["cache_bytes"], cache_width(&json(folder.join("config.json"))) * 2 * 16 * 2);
     for field in ["decode_tokens_per_second", "first_step_seconds", "peak_bytes"] {
         assert!(stats[field].as_f64().unwrap() > 0.0, "{stats}");
     }

@@ -26,7 +26,7 @@ fn prompts(count: usize, vocab: usize) -> Vec<Prompt> {
     let mut random = fastrand::Rng::with_seed(3);
     let common = Vec::from_iter((0..LENGTH).map(|_| random.u32(..vocab as u32)));
     let prompt = |number: usize| {
-        let mut ids = common[..if number % 2 == 0 { random.usize(14..36) } else { 0 }].to_vec();
+        let mut ids = common[..if number.is_multiple_of(2) { random.usize(14..36) } else { 0 }].to_vec();
         ids.extend((0..random.usize(1..12)).map(|_| random.u32(..vocab as u32)));
         let mut prompt = Prompt::new(ids, random.usize(1..30));
         prompt.sampling.logprobs = Some(number % 3);
@@ -143,7 +143,7 @@ fn oracle_groups_and_stages_take_their_own_requests() {
 
 #[test]
 fn oracle_prompts_are_read_in_chunks() {
-    check(Device::Cpu, "tp=1", &["gemma4"], check_chunks);
+    check(Device::Cpu, "tp=1", &["gemma4", "qwen3_5"], check_chunks);
 }
 
 #[test]
