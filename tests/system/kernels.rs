@@ -328,6 +328,21 @@ const SLOTS: &[Case] = &[
     }),
 ];
 
+/// A few rows see nearly all keys, and the others few or none.
+fn attend_unevenly(x: &[Tensor], live: Dim) -> Tensor {
+    let row = Tensor::arange(x[0].dim(0));
+    attend_in_pages(
+        x,
+        live,
+        AttentionOptions::new().first_key((row & 31).eq(1).select(row, (row * -9 + live).maximum(0))),
+    )
+}
+
+const UNEVEN: &[Case] = &[
+    ("three rows", &[&[3, 8, 1, 128], &[256, 16, 2, 256]], attend_unevenly),
+    ("more rows than blocks", &[&[300, 4, 1, 64], &[256, 16, 2, 128]], attend_unevenly),
+];
+
 /// The result of each case at each live size, from inputs that are rounded to `stored`.
 /// A convolution of channels-last images, and its two gradients.
 fn convolve_and_back(images: Tensor, weight: Tensor, options: WindowOptions) -> Tensor {
@@ -420,6 +435,12 @@ fn gpu_large_shapes_on_one_rank() {
 #[ignore = "needs a GPU"]
 fn gpu_long_attention_on_one_rank() {
     [ATTENTION, GRADIENTS].into_iter().for_each(|cases| check(Device::Cuda, cases, &TYPES));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_uneven_rows_on_one_rank() {
+    check(Device::Cuda, UNEVEN, &TYPES);
 }
 
 #[test]

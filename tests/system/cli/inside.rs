@@ -28,7 +28,10 @@ fn check_inspection(device: &str, launcher: fn() -> Command) {
     );
     assert_eq!(new_ids(run("w1 w2").arg("--record-hashes").arg(&hashes)), expected);
     assert_eq!(new_ids(run("w1 w2").arg("--compare-hashes").arg(&hashes)), expected);
-    assert_refused(run("w1 w3").arg("--compare-hashes").arg(&hashes), "the argument `batch.tokens` differs on rank 0");
+    assert_refused(
+        run("w1 w3").arg("--compare-hashes").arg(&hashes),
+        "the argument `batch.tokens` differs on rank 0",
+    );
 
     let mut bytes = fs::read(model.path().join("model.safetensors")).unwrap();
     let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The workspace starts with this many counters, which are zero between kernels.
-pub(super) const COUNTERS: usize = 1024;
+const COUNTERS: usize = 16 << 10;
 /// Indices are 32 bits wide unless a number can pass this. It leaves room for a loop's last step.
 const NARROW_LIMIT: u64 = 1 << 30;
 

@@ -379,6 +379,17 @@ fn convolutions_load_their_windows_through_a_slot() {
 }
 
 #[test]
+fn attention_over_uneven_rows_compiles() {
+    let uneven = program(|t| {
+        let (keys, options) =
+            (t.input([300, 2, 4096, 64], BF16), AttentionOptions::new().first_key(t.input([300], I64)));
+        vec![t.input([300, 8, 1, 64], BF16).attention(keys, keys, options)]
+    });
+    assert!(!sources(&uneven, 90).concat().contains("LONG_STEPS = 0"));
+    compile(&[uneven], &["flash_attention"]);
+}
+
+#[test]
 fn sorts_and_scatters_by_element_compile() {
     let sorted = program(|t| {
         let x = t.input([3, 5000], F32);

@@ -21,7 +21,7 @@ template <class Flash> struct Steps {
         others = flash.met(task, task.first_row, task.first_row + OWN);
         const ix all = pieces(most(others.end - others.start, 0), OTHERS);
         // Merging takes as long as some steps.
-        task.split = (ux)job % SPLITS, task.splits = least(most(all / LEAST_SPLIT_STEPS, 1), SPLITS);
+        task.split = (ux)job % SPLITS, task.splits = least(most((ix)((ux)all / flash.split_steps()), 1), SPLITS);
         each = pieces(all - task.split, task.splits);
     }
 
@@ -52,6 +52,46 @@ template <class Flash> struct Steps {
     }
 };
 
+// The jobs of one block, each of which is a split of a tile.
+//
+// With LONG_STEPS, most tiles have only their first split. The others are dealt out to the blocks, which look at 32 at once and
+// do those first. Otherwise, and for the first splits, a block claims one job after another.
+template <class Flash> struct Jobs {
+    const Flash& flash;
+    const ix tiles, claimed;
+    ix own = -1, dealt, end = 0;
+    unsigned found = 0;
+
+    __device__ Jobs(const Flash& flash) : flash(flash), tiles(flash.groups * flash.tiles()), claimed(LONG_STEPS ? tiles : tiles * SPLITS) {
+        if (LONG_STEPS) end = tiles * least((ix)((ux)pieces(flash.lengths.keys, OTHERS) / flash.split_steps()), SPLITS);
+        // They are counted by split and then by tile, so blocks without a first split get the next ones.
+        dealt = (ix)blockIdx.x + pieces(most(tiles - (ix)blockIdx.x, 0), gridDim.x) * (ix)gridDim.x - 32 * (ix)gridDim.x;
+    }
+
+    __device__ ix job_of(int lane) const {
+        const ux number = dealt + lane * gridDim.x;
+        return number % tiles * SPLITS + number / tiles;
+    }
+
+    // Past the last, it gives -1.
+    __device__ ix next() {
+        const int lane = threadIdx.x % 32;
+        if constexpr (LONG_STEPS > 0) {
+            while (!found && dealt + 32 * (ix)gridDim.x < end) {
+                dealt += 32 * (ix)gridDim.x;
+                const bool is_dealt = dealt + lane * (ix)gridDim.x < end;
+                const Task task = Steps<Flash>(flash, job_of(is_dealt ? lane : 0)).task;
+                found = __ballot_sync(~0u, is_dealt && task.split < task.splits);
+            }
+            if (const int first = __ffs(found)) return found &= found - 1, job_of(first - 1);
+        }
+        if (own < 0) own = blockIdx.x;
+        else if (!flash.next_task) own += gridDim.x;
+        else own = gridDim.x + __shfl_sync(~0u, lane == 0 ? atomicInc(flash.next_task, claimed - 1) : 0, 0);
+        return own >= claimed ? -1 : LONG_STEPS ? own * SPLITS : own;
+    }
+};
+
 // `matrix_of` picks the operand from a head. Packed rows lie in several heads, so each is looked up.
 template <int WIDTH, class Flash, class Loader, class Tile, class Pick>
 __device__ __forceinline__ void fetch_own(const Flash& flash, const Task& task, const Loader& loader, Tile& tile, Span rows,
@@ -68,12 +108,8 @@ template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(cons
     typename Flash::FirstRing firsts = {room.of_firsts};
     typename Flash::SecondRing seconds = {room.of_seconds};
     const int lane = threadIdx.x % 32;
-    const ix jobs = flash.groups * flash.tiles() * SPLITS;
-    const auto after = [&](ix job) -> ix {
-        if (!flash.next_task) return job + gridDim.x;
-        return gridDim.x + __shfl_sync(~0u, lane == 0 ? atomicInc(flash.next_task, jobs - 1) : 0, 0);
-    };
-    for (ix job = blockIdx.x; job < jobs; job = after(job)) {
+    Jobs<Flash> jobs(flash);
+    for (ix job = jobs.next(); job >= 0; job = jobs.next()) {
         Steps<Flash> steps(flash, job);
         const Task& task = steps.task;
         if (task.split >= task.splits) continue;

@@ -11,6 +11,7 @@
 //   SPLITS                 the most tasks that share the keys of a tile
 //   TOGETHER               the groups of members whose tiles start together, and so find their others in the cache
 //   LEAST_SPLIT_STEPS      the steps that are worth a split of their own
+//   LONG_STEPS             if not 0, the tiles meet very different numbers of others, and a split should have about so many steps
 //   REGISTERS, FETCH_REGISTERS   if not 0, what a thread has once the fetching warpgroup has given the others its share
 //   TAKES_TURNS            whether two warpgroups start their products in turn
 //   ALIGNED_RESULTS        whether the results' rows can be stored in packs
@@ -77,6 +78,13 @@ struct Flash {
 
     __device__ ix rows() const { return BY_KEY ? lengths.keys : lengths.queries * PACKED; }
     __device__ ix tiles() const { return pieces(rows(), OWN); }
+
+    // The steps that are worth a split. With LONG_STEPS, that depends on how many tiles there are to keep the blocks busy.
+    __device__ ix split_steps() const {
+        if (LONG_STEPS == 0) return LEAST_SPLIT_STEPS;
+        const ix for_each_tile = most((ix)(gridDim.x / (ux)most(groups * tiles(), 1)), 1);
+        return most(least((ix)(pieces(lengths.keys, OTHERS) / (ux)for_each_tile), LONG_STEPS), LEAST_SPLIT_STEPS);
+    }
 
     // The others that any of the own rows from `start` to below `end` meets.
     __device__ Span met(const Task& task, ix start, ix end) const {

@@ -25,6 +25,11 @@ const FEW_QUERIES: usize = 128;
 /// The keys that are worth a split of their own.
 const LEAST_SPLIT_KEYS: usize = 128;
 const MOST_SPLITS: usize = 64;
+/// Where the rows' lengths differ, one with more keys than this would outlast the others, and so is split however many there are.
+const LONG_KEYS: usize = 1024;
+/// The most such splits, and the workspace that they may take.
+const MOST_UNEVEN_SPLITS: usize = 16;
+const UNEVEN_SHARE_BYTES: usize = 40 << 20;
 /// Decoding could read so many bytes in the time that a task takes to start and to end.
 const TASK_BYTES: usize = 32 << 10;
 /// With keys and values of up to so many bytes, a short step of decoding would spend its time at the barriers.
@@ -75,7 +80,8 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
     let jobs = tiles.saturating_mul(splits);
     let blocks = jobs.min(source.target.multiprocessors * resident);
     let are_alike = flash.others <= others || (attend.reach == attend.keys && !attend.hides_keys());
-    let claims = jobs > blocks && !are_alike && u32::try_from(jobs).is_ok();
+    let is_uneven = flash.is_uneven() && splits > 1;
+    let claims = if is_uneven { tiles } else { jobs } > blocks && !are_alike && u32::try_from(jobs).is_ok();
     let next_task = claims.then(|| source.reserve_counters(1)).flatten().unwrap_or("nullptr".into());
 
     let [registers, fetch_registers] = flash.registers_moved(source, tiling);
@@ -108,7 +114,8 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
         ("STAGES", stages),
         ("MEMBERS", members),
         ("SPLITS", splits),
-        ("LEAST_SPLIT_STEPS", LEAST_SPLIT_KEYS.div_ceil(others)),
+        ("LEAST_SPLIT_STEPS", flash.least_split_keys().div_ceil(others)),
+        ("LONG_STEPS", if is_uneven { LONG_KEYS.div_ceil(others) } else { 0 }),
         ("TOGETHER", together),
         ("REGISTERS", registers),
         ("FETCH_REGISTERS", fetch_registers),
@@ -162,6 +169,16 @@ impl<'a> Flash<'a> {
         self.attend.pass == FlashPass::Forward
             && self.rows <= WARPGROUP * FRAGMENT
             && self.others > 2 * self.rows.max(32)
+    }
+
+    /// Whether it is decoding rows whose lengths only the device knows.
+    fn is_uneven(&self) -> bool {
+        self.is_bound_by_memory() && self.attend.first_key.is_some()
+    }
+
+    /// A step that looks its keys up takes about twice as long.
+    fn least_split_keys(&self) -> usize {
+        if self.attend.slots.is_empty() { LEAST_SPLIT_KEYS } else { LEAST_SPLIT_KEYS / 2 }
     }
 
     /// What a multiplying thread needs for steps of `others` rows.
@@ -254,8 +271,17 @@ impl<'a> Flash<'a> {
     /// The keys are split only as far as that evens out the multiprocessors' work.
     fn splits(&self, source: &CudaSource, tiles: usize) -> usize {
         let units = source.target.multiprocessors;
-        if self.attend.pass != FlashPass::Forward || self.attend.outs[0].is_none() || tiles > 2 * units {
+        if self.attend.pass != FlashPass::Forward || self.attend.outs[0].is_none() {
             return 1;
+        }
+        let share_bytes = (self.groups * self.rows * (self.depths()[1] + 4) * size_of::<f32>()).max(1);
+        let of_long = if self.is_uneven() {
+            (self.others / LONG_KEYS).min(UNEVEN_SHARE_BYTES / share_bytes).clamp(1, MOST_UNEVEN_SPLITS)
+        } else {
+            1
+        };
+        if tiles > 2 * units {
+            return of_long;
         }
         // Merging takes about as long as the least split does, and longer for each row and split.
         let merging =
@@ -264,8 +290,8 @@ impl<'a> Flash<'a> {
         let time = |&splits: &usize| {
             (tiles * splits).div_ceil(units) * (self.others.div_ceil(splits) + start) + merging(splits)
         };
-        let most = (self.others / LEAST_SPLIT_KEYS).clamp(1, MOST_SPLITS);
-        (1..=most).min_by_key(time).unwrap_or(1)
+        let most = (self.others / self.least_split_keys()).clamp(1, MOST_SPLITS);
+        (1..=most).min_by_key(time).unwrap_or(1).max(of_long)
     }
 
     /// Those of the two own matrices, and of the two others.

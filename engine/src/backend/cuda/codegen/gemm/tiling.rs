@@ -2,7 +2,7 @@
 
 use crate::{
     backend::cuda::codegen::{
-        source::{COUNTERS, CudaSource},
+        source::CudaSource,
         tensor_cores::{self, FRAGMENT, TILE_ALIGNMENT, WARPGROUP, panel, tile_bytes},
     },
     dtype::DType,
@@ -17,6 +17,8 @@ const MEMORY_RATE: usize = 13;
 /// The cycles for which the last of several splits waits for memory.
 const MERGE_LATENCY: usize = 1000;
 const MOST_SPLITS: usize = 32;
+/// Each has a counter of arrivals.
+const MOST_SPLIT_WARPS: usize = 1024;
 /// The workspace for the sums of all splits.
 const MOST_SHARE_BYTES: usize = 40 << 20;
 /// A smaller step would spend its time at the barriers.
@@ -67,7 +69,7 @@ impl Extents {
         let fits = |&(width, splits): &(usize, usize)| {
             let warps = self.tiles(width).saturating_mul(self.height.div_ceil(FRAGMENT));
             splits == 1
-                || (warps <= COUNTERS
+                || (warps <= MOST_SPLIT_WARPS
                     && warps * splits * FRAGMENT * self.dots * width * size_of::<f32>() <= MOST_SHARE_BYTES)
         };
         let best =
