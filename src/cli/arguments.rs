@@ -112,7 +112,8 @@ pub struct Ranks {
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroUsize>,
     /// How the ranks divide the work: dp splits the batch, tp the weights, fsdp both, ep the experts, pp the layers,
-    /// and cp the tokens of a training row; `auto` takes the fastest that fits [default: tp=*, or fsdp=* for training]
+    /// and cp the tokens of a training row; `auto` takes the fastest that fits, except in `eval`, `export` and `links`
+    /// [default: tp=*, or fsdp=* for training]
     #[arg(long, value_name = "dp=2,tp=2")]
     mesh: Option<String>,
 }

@@ -18,6 +18,7 @@ pub(super) struct Batch {
     ends: ArrayD<i64>,
     decoding: usize,
     keys: usize,
+    pub prompt_tokens: usize,
     /// In each lane, the sequences that get a token.
     pub answers: Vec<Vec<Ticket>>,
 }
@@ -34,6 +35,7 @@ impl Batch {
             ends: list,
             decoding: 0,
             keys: 1,
+            prompt_tokens: 0,
             answers: vec![Vec::new(); work.lanes],
         }
     }
@@ -47,6 +49,7 @@ impl Batch {
         let (mut pages, mut slots, mut answering) =
             (vec![lists.clone(); pools], vec![lists.clone(); pools], lists);
         let (mut keys, mut answers, mut ends) = (1, vec![Vec::new(); shares.len()], answering.clone());
+        let mut prompt_tokens = 0;
         for (lane, share) in shares.iter().enumerate() {
             let mut next = 0;
             for (number, piece) in share.pieces().enumerate() {
@@ -87,6 +90,8 @@ impl Batch {
                     }
                 }
                 keys = if decodes { keys.max(piece.positions.end) } else { keys };
+                prompt_tokens +=
+                    (piece.positions.start..piece.positions.end.min(sequence.prompt_length)).len();
                 next += piece.positions.len();
                 ends[lane].extend((!decodes).then(|| (next - decoding) as i64));
                 if scheduler.expect(piece) {
@@ -104,6 +109,7 @@ impl Batch {
             ends: padded(&ends),
             decoding,
             keys,
+            prompt_tokens,
             answers,
         }
     }

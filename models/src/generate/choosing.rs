@@ -11,6 +11,7 @@ use super::{
     request::Sampling,
     sampling::{Choice, Needs, Settings, choose},
     sequence::Sequence,
+    session::PATIENCE,
 };
 use crate::{Result, placement};
 
@@ -27,6 +28,8 @@ const LEAST_EDITS: usize = 256;
 #[derive(Default)]
 pub(super) struct Chooser {
     steps: Vec<((Needs, usize), Choose)>,
+    /// How often a step has stood in for one that does less, since the last compilation.
+    missed: usize,
 }
 
 /// The sequence of each row in each lane. Rows without one are padding.
@@ -61,6 +64,8 @@ impl Chooser {
             .filter(|&most| most > 0)
             .map_or(0, |most| most.next_power_of_two().max(LEAST_EDITS).min(vocab));
 
+        let needs = self.stand_in(needs, most_rows).unwrap_or(needs);
+
         let (mut integers, mut floats) =
             (Array3::<i64>::zeros((lanes, count, 2)), Array3::<f32>::zeros((lanes, count, 4)));
         // Of equal tokens the last counts, so the entries that change nothing come first.
@@ -82,6 +87,18 @@ impl Chooser {
         let (floats, edits) =
             (needs.draws.then_some(&floats), (needs.edits > 0).then_some((&tokens, &edits)));
         Ok(self.step(job, needs, most_rows).run(logits, latest, &integers, floats, edits)?)
+    }
+
+    /// The needs of a compiled step that serves too, while one for just these `needs` is not worth compiling.
+    fn stand_in(&mut self, needs: Needs, most_rows: usize) -> Option<Needs> {
+        let known =
+            || self.steps.iter().filter(|((_, rows), _)| *rows == most_rows).map(|((own, _), _)| *own);
+        if known().any(|own| own == needs) {
+            return None;
+        }
+        let other = known().find(|own| own.cover(needs)).filter(|_| self.missed < PATIENCE);
+        self.missed = other.map_or(0, |_| self.missed + 1);
+        other
     }
 
     fn step(&mut self, job: &Job, needs: Needs, most_rows: usize) -> &mut Choose {
@@ -111,6 +128,19 @@ impl Chooser {
 }
 
 impl Needs {
+    fn cover(self, other: Needs) -> bool {
+        let amounts = |own: Needs| {
+            [
+                own.draws.into(),
+                own.top_k.into(),
+                own.top_p.into(),
+                own.edits,
+                own.logprobs.map_or(0, |count| count + 1),
+            ]
+        };
+        amounts(self).into_iter().zip(amounts(other)).all(|(own, other)| own >= other)
+    }
+
     fn and(self, own: &Sampling, vocab: usize) -> Self {
         let draws = own.temperature.is_normal();
         let rounded = |count: usize| {

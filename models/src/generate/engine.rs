@@ -9,7 +9,7 @@ use super::{
     events::{Event, Flight, Ledger, Statistics},
     request::{Prompt, Stop},
     sampling::{Choice, Needs},
-    scheduler::{Piece, Scheduler, Share, Ticket},
+    scheduler::{Scheduler, Share, Ticket},
     session::{Program, Session},
     workload::Workload,
 };
@@ -93,39 +93,19 @@ impl<'a> Engine<'a> {
 
     /// Starts a step, and gives the events of an earlier one, if there is any. So the device never waits for the host.
     pub fn step(&mut self) -> Result<Vec<Event>> {
-        let stages = placement::stages(self.job);
         if self.flights.is_empty() {
             self.ledger.clock = Instant::now();
         }
         let shares = self.scheduler.next();
-        let pieces = || shares.iter().flat_map(Share::pieces);
-        let in_flight = if pieces().next().is_some() {
-            let of_prompt = |piece: &Piece| {
-                piece
-                    .positions
-                    .end
-                    .min(self.scheduler.sequences[&piece.ticket].prompt_length)
-                    .saturating_sub(piece.positions.start)
-            };
-            let count: usize = pieces().map(of_prompt).sum();
-            let batch = Batch::of(&mut self.scheduler, &shares);
-            let (program, reads_prompts) =
-                (self.session.choose(batch.tier())?, count > 0 || batch.tier().reads());
-            // Without this, the time of a compilation would count for the step before.
-            self.land_all_but(if self.session.programs[program].has_run { stages } else { 0 })?;
-            let choice = self.start(&batch, program, Needs::default())?;
-            self.flights.push_back(Flight { choice, answers: batch.answers, reads_prompts });
-            self.ledger.statistics.steps += 1;
-            self.ledger.statistics.prompt_tokens += count as u64;
-            (stages - 1).max(1)
-        } else {
-            self.flights.len().checked_sub(1).ok_or("the engine has no work that it can do").or_else(
-                |stuck| {
-                    if self.scheduler.sequences.is_empty() { Ok(0) } else { Err(stuck) }
-                },
-            )?
-        };
-        self.land_all_but(in_flight)?;
+        if shares.iter().flat_map(Share::pieces).next().is_some() {
+            self.launch(&shares)?;
+            // In a pipeline, the next step takes the sequences of the oldest.
+            self.land_all_but((placement::stages(self.job) - 1).max(1))?;
+        } else if let Some(later) = self.flights.len().checked_sub(1) {
+            self.land_all_but(later)?;
+        } else if !self.scheduler.sequences.is_empty() {
+            return Err("internal error in shardstep: no answer can go on".into());
+        }
         if self.scheduler.sequences.is_empty() {
             self.flights.clear();
         }
@@ -167,6 +147,21 @@ impl<'a> Engine<'a> {
             preemptions: scheduler.preemptions,
             ..self.ledger.statistics
         }
+    }
+
+    fn launch(&mut self, shares: &[Share]) -> Result {
+        let batch = Batch::of(&mut self.scheduler, shares);
+        let program = self.session.choose(batch.tier())?;
+        if !self.session.programs[program].has_run {
+            // Earlier tokens should not wait for a compilation.
+            self.land_all_but(0)?;
+        }
+        let choice = self.start(&batch, program, Needs::default())?;
+        let reads_prompts = batch.prompt_tokens > 0 || batch.tier().reads();
+        self.ledger.statistics.steps += 1;
+        self.ledger.statistics.prompt_tokens += batch.prompt_tokens as u64;
+        self.flights.push_back(Flight { choice, answers: batch.answers, reads_prompts });
+        Ok(())
     }
 
     fn start(&mut self, batch: &Batch, program: usize, needs: Needs) -> Result<Choice<Array>> {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use shardstep::{Candidate, DType, Data, Job};
+use shardstep::{Array, Candidate, DType, Data, Job};
 
-use super::{planning::whole_bytes, request::Limits, workload::Workload};
+use super::{request::Limits, workload::Workload};
 use crate::{Result, config::Config, model::Model};
 
 /// The axes that talk most come last, where their ranks share a host.
@@ -19,6 +19,13 @@ struct Sizes {
     dense: f64,
     experts: f64,
     cache: f64,
+}
+
+fn whole_bytes(arrays: Vec<(String, &Array)>) -> f64 {
+    let bytes = |array: &Array| {
+        array.shape().iter().fold(array.dtype().bytes() as f64, |bytes, &size| bytes * size as f64)
+    };
+    arrays.into_iter().map(|(_, array)| bytes(array)).sum()
 }
 
 /// The meshes that fit, the quickest to decode first.

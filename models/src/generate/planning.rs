@@ -9,10 +9,9 @@ use super::{
 };
 use crate::{Result, decoder::paged::PAGE, model::Model, placement};
 
-/// The share of a GPU's free memory that an engine may take. The rest is for graphs and libraries.
-const SHARE_OF_GPU: f64 = 0.94;
-/// On a CPU other programs need memory too, and a larger cache would gain little.
-const SHARE_OF_HOST: f64 = 0.5;
+/// The share of the free memory that an engine may take. The rest is for graphs and libraries.
+const SHARE: f64 = 0.94;
+/// On a CPU other programs need memory too, so a cache that nothing else bounds takes half of it, and no more than this.
 const MOST_HOST_CACHE: usize = 4 << 30;
 /// For each logit, the copies in all programs, and what sampling makes of them.
 const BYTES_FOR_LOGIT: usize = 40;
@@ -24,11 +23,9 @@ pub(super) fn local_bytes(arrays: Vec<(String, &Array)>) -> usize {
         .sum()
 }
 
-pub(super) fn whole_bytes<'a>(arrays: impl IntoIterator<Item = (String, &'a Array)>) -> f64 {
-    let bytes = |array: &Array| {
-        array.shape().iter().fold(array.dtype().bytes() as f64, |bytes, &size| bytes * size as f64)
-    };
-    arrays.into_iter().map(|(_, array)| bytes(array)).sum()
+/// The first rank has the largest shards. All ranks get its figure, so that they decide alike.
+fn first_rank_bytes(job: &Job, data: &impl Data) -> Result<usize> {
+    Ok(job.on_first_rank(|| Ok::<_, String>(local_bytes(data.named_arrays()).to_string()))?.parse()?)
 }
 
 impl Workload {
@@ -101,27 +98,25 @@ impl Workload {
     /// As much of it as the free memory and the limit hold. The cache shrinks first, down to one sequence. Then come the chunk,
     /// the seats and, unless it was asked for, the length.
     pub fn fitted(&self, job: &Job, model: &Model<Array>, plan: Option<&Plan>) -> Result<Workload> {
-        let is_on_host = job.device() == Device::Cpu;
-        let free =
-            (job.free_memory()? as f64 * if is_on_host { SHARE_OF_HOST } else { SHARE_OF_GPU }) as usize;
-        let weights: usize =
-            job.on_first_rank(|| Ok::<_, String>(local_bytes(model.named_arrays()).to_string()))?.parse()?;
+        let (free, weights) = ((job.free_memory()? as f64 * SHARE) as usize, first_rank_bytes(job, model)?);
         let limit = self.memory_limit.map_or(usize::MAX, |limit| limit.saturating_sub(job.runtime_memory()));
         let (budget, mut work) = (limit.min(free.saturating_add(weights)), self.clone());
         let room = budget.saturating_sub(weights);
         // Recurrent states, which each seat has in any case, leave half of the room.
-        while work.seats > 1 && (Workload { capacity: 0, ..work.clone() }).least_bytes(job)? > room / 2 {
+        while work.seats > 1 && (Workload { capacity: 0, ..work.clone() }).cache_bytes(job, plan)? > room / 2
+        {
             work.seats /= 2;
         }
-        let is_open = is_on_host && self.limits.cache_tokens.is_none();
-        let mut for_cache = (room - room / 16).min(if is_open { MOST_HOST_CACHE } else { usize::MAX });
+        let is_open = job.device() == Device::Cpu && self.limits.cache_tokens.is_none();
+        let mut for_cache = if is_open { MOST_HOST_CACHE.min(room / 2) } else { room - room / 16 };
         loop {
-            work.capacity = work.most_capacity(job, for_cache)?;
-            if self.limits.length.is_none() && work.least_bytes(job)? > for_cache && work.length > PAGE {
+            work.capacity = work.most_capacity(job, plan, for_cache)?;
+            if self.limits.length.is_none() && work.cache_bytes(job, plan)? > for_cache && work.length > PAGE
+            {
                 work.length -= work.length / 8;
                 continue;
             }
-            let bytes = work.least_bytes(job)?;
+            let bytes = work.cache_bytes(job, plan)?;
             if self.memory_limit.is_none() && bytes <= room / 4 {
                 return Ok(work);
             }
@@ -149,12 +144,12 @@ impl Workload {
     }
 
     /// The most that keeps a rank's cache within so many `bytes`, but at least that of one sequence.
-    fn most_capacity(&self, job: &Job, bytes: usize) -> Result<usize> {
+    fn most_capacity(&self, job: &Job, plan: Option<&Plan>, bytes: usize) -> Result<usize> {
         let (mut low, mut high) = (self.length.div_ceil(PAGE), self.capacity / PAGE);
         while low < high {
             // All usually fits, so that is tried first.
             let pages = if high == self.capacity / PAGE { high } else { (low + high).div_ceil(2) };
-            match (Workload { capacity: pages * PAGE, ..self.clone() }).least_bytes(job)? <= bytes {
+            match (Workload { capacity: pages * PAGE, ..self.clone() }).cache_bytes(job, plan)? <= bytes {
                 true => low = pages,
                 false => high = pages - 1,
             }
@@ -162,9 +157,8 @@ impl Workload {
         Ok(low * PAGE)
     }
 
-    /// The size of a rank's cache, if that is split as evenly as can be.
-    fn least_bytes(&self, job: &Job) -> Result<usize> {
-        Ok((whole_bytes(self.state(job).shapes()?.named_arrays()) / job.ranks() as f64) as usize)
+    fn cache_bytes(&self, job: &Job, plan: Option<&Plan>) -> Result<usize> {
+        first_rank_bytes(job, &self.placed_state(job, plan).shapes()?)
     }
 
     fn plan_reading(&self, job: &Job, model: &Model<Array>, plan: Option<&Plan>) -> Result<Plan> {

@@ -11,7 +11,7 @@ use super::{
 use crate::{Result, model::Model};
 
 /// A program is worth compiling once a larger one has stood in for it in so many steps.
-const PATIENCE: usize = 64;
+pub(super) const PATIENCE: usize = 64;
 
 pub(super) struct Program {
     pub tier: Tier,

@@ -151,9 +151,9 @@ impl Workload {
         window.map_or(self.length, |window| window.min(self.length)) + self.chunk
     }
 
-    /// Whether the program takes just one token over all lanes. Under a memory limit, the planner may split the cache anywhere.
+    /// Whether the program takes just one token over all lanes.
     pub fn is_lone(&self, tier: Tier) -> bool {
-        tier.tokens * self.lanes == 1 && self.memory_limit.is_none()
+        tier.tokens * self.lanes == 1
     }
 
     fn decoding_beside_prompts(&self) -> usize {

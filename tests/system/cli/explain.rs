@@ -10,11 +10,11 @@ use crate::{
     support::{command_line, output_of},
 };
 
-/// `explain` on a folder that has nothing but the config of a Llama of two layers.
+/// `explain` on a folder that has nothing but the config of a Llama of eight layers.
 fn explain<const N: usize>(folder: &tempfile::TempDir, flags: [&str; N]) -> Command {
     let config = json!({
         "model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
-        "num_hidden_layers": 2, "num_attention_heads": 64, "num_key_value_heads": 8, "torch_dtype": "bfloat16",
+        "num_hidden_layers": 8, "num_attention_heads": 64, "num_key_value_heads": 8, "torch_dtype": "bfloat16",
     });
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let mut command = with(Command::new(command_line()), ["explain", "--model", "."]);
@@ -29,7 +29,7 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
         |form| output_of(&mut explain(&folder, ["--mesh=dp=*,tp=8", "--ranks=1024", "--batch=256", form]));
     let plan: Value = serde_json::from_str(&run("--json")).unwrap();
     let collectives = plan["collectives"].as_array().unwrap();
-    assert_eq!((collectives.len(), &plan["mesh"][0]["size"]), (6, &json!(128)));
+    assert_eq!((collectives.len(), &plan["mesh"][0]["size"]), (2 * 8 + 1, &json!(128)));
     for collective in collectives {
         assert_eq!((&collective["kind"], &collective["axes"]), (&json!("all-reduce"), &json!(["tp"])));
         assert!(collective["source"].as_str().unwrap().starts_with("models/src/"));
@@ -41,7 +41,7 @@ fn a_large_mesh_is_explained_from_a_config_in_each_form() {
 
     let text = run("--html=plan.html");
     assert!(
-        text.contains("all-reduce over tp: 32768 bytes, in layers.0 at models/src/decoder/")
+        text.contains("all-reduce over tp: 16384*tokens bytes 8 times, in layers.* at models/src/decoder/")
             && text.contains("  runner-up: "),
         "{text}"
     );
@@ -89,7 +89,7 @@ fn what_cannot_be_explained_is_refused() {
         ("--memory-limit=1MiB", "the smallest limit that would fit is"),
         ("--memory-limit=lots", "a size such as"),
         ("--mesh=cp=2", "the axis `cp`"),
-        ("--mesh=pp=64", "needs 64 chunks"),
+        ("--mesh=pp=512", "needs 512 chunks"),
         ("--recompute", "--recompute needs --work train"),
         ("--seq-len=9999", "context of 2048"),
         ("--links=nowhere", "cannot read links from nowhere"),

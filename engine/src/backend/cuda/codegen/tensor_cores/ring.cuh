@@ -105,6 +105,12 @@ template <int BYTES> __device__ __forceinline__ void start_copy(void* to, const 
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live) : "memory");
 }
 
+// The same for all 16 bytes or none, which takes far fewer instructions.
+__device__ __forceinline__ void start_whole_copy(void* to, const void* from, bool is_live) {
+    asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
+                 ::"r"(shared_address(to)), "l"(from), "r"((unsigned)is_live) : "memory");
+}
+
 // A thread must not end before its copies have.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -137,16 +143,19 @@ template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
             const T *starts[TOGETHER], *told = IS_COSTLY && thread % 8 < TOGETHER ? start(thread % 8) : nullptr;
 #pragma unroll
             for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? of_mate(told, i) : start(i);
+            const auto copy_all = [&](auto copy) {
 #pragma unroll
-            for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
-                const int at = panel + thread % 8 * Tile::PACK;
-                const unsigned live = least(most(columns.end - columns.start - at, 0), Tile::PACK) * sizeof(T);
+                for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
+                    const int at = panel + thread % 8 * Tile::PACK;
+                    const unsigned live = least(most(columns.end - columns.start - at, 0), Tile::PACK) * sizeof(T);
 #pragma unroll
-                for (int i = 0; i < TOGETHER; i++)
-                    if (at < WIDTH && (LINES % (TOGETHER * APART) == 0 || first + i * APART < LINES))
-                        start_copy<16>(tile.at(line + first + i * APART, column + at), starts[i] + (columns.start + at),
-                                       starts[i] ? live : 0);
-            }
+                    for (int i = 0; i < TOGETHER; i++)
+                        if (at < WIDTH && (LINES % (TOGETHER * APART) == 0 || first + i * APART < LINES))
+                            copy(tile.at(line + first + i * APART, column + at), starts[i] + (columns.start + at), starts[i], live);
+                }
+            };
+            if (columns.end - columns.start >= WIDTH) copy_all([](T* to, const T* from, bool has_line, unsigned) { start_whole_copy(to, from, has_line); });
+            else copy_all([](T* to, const T* from, bool has_line, unsigned live) { start_copy<16>(to, from, has_line ? live : 0); });
         }
     }
 };
