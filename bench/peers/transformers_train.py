@@ -22,11 +22,13 @@ def loss_of(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 def main() -> None:
     folder, batch, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     config = AutoConfig.from_pretrained(folder).get_text_config()
-    if "linear_attention" in getattr(config, "layer_types", ()):
-        # Without these kernels, transformers would take a much slower path in silence.
-        importlib.import_module("fla.ops.gated_delta_rule")
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
+    if "linear_attention" in getattr(config, "layer_types", ()):
+        # In compiled layers, transformers takes its plain form of the delta rule even if it finds fla's.
+        kernels = importlib.import_module("fla.ops.gated_delta_rule")
+        modeling = vars(sys.modules[type(model).__module__])
+        modeling["torch_chunk_gated_delta_rule"] = kernels.chunk_gated_delta_rule
     for layer in model.model.layers:
         layer.compile()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)

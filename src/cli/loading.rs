@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use shardstep::models::{Engine, Generator, Limits, Model, Pretrained, Result};
+use shardstep::models::{Engine, Limits, Model, Pretrained, Result};
 use shardstep::{Array, DType, Job};
 
 use super::arguments::{Common, Ranks};
@@ -32,16 +32,17 @@ pub fn with_engine(
     job.agree("the engine's limits", limits)?;
     let dtype = common.dtype().map_or_else(|| source.dtype(), Ok)?;
     let chosen;
-    let (job, mut generator) = if ranks.are_auto() {
+    let job = if ranks.are_auto() {
         let best = common.generator(job).meshes_for(&source.config, dtype, limits)?.swap_remove(0);
         if job.rank() == 0 {
             eprintln!("note: chose --mesh {}", best.mesh);
         }
         chosen = job.with_mesh(&best.mesh)?;
-        (&chosen, Generator::new(&chosen))
+        &chosen
     } else {
-        (job, common.generator(job))
+        job
     };
+    let mut generator = common.generator(job);
     let start = Instant::now();
     let model = &generator.load(source, dtype, limits)?;
     let loading = start.elapsed();

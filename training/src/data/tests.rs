@@ -166,8 +166,8 @@ fn answers_are_found_where_the_last_turn_and_the_generation_prompt_differ_from_t
 
 #[test]
 fn tools_keep_the_order_of_their_keys() {
-    let template =
-        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}";
+    let template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}\
+        {% if add_generation_prompt %}assistant:{% endif %}";
     let row = json!({"messages": chat(&[("user", "a"), ("assistant", "b")]), "tools": [{"z": 1, "a": 2}]});
     assert_eq!(Bench::of_oracle(Some(template)).shown(row), r#"[{"z": 1, "a": 2}]user:a$assistant:[b$]"#);
 }
