@@ -22,7 +22,7 @@ pub use self::{
     events::{Event, Logprobs, Statistics},
     request::{Limits, Prompt, Request, Sampling, Stop},
 };
-use self::{session::Session, workload::Workload};
+use self::{planning::Planned, session::Session, workload::Workload};
 use crate::{Result, config::Config, model::Model, pretrained::Pretrained};
 
 /// Continues prompts. All ranks call its methods together.
@@ -33,7 +33,7 @@ pub struct Generator<'a> {
     job: &'a Job,
     memory_limit: Option<usize>,
     /// The plan by which it has loaded a model.
-    plan: Option<(Workload, Plan)>,
+    plan: Option<(Workload, Planned)>,
     session: Option<Session>,
 }
 
@@ -57,8 +57,8 @@ impl<'a> Generator<'a> {
         if !work.needs_plan(job) {
             return source.load(job, dtype);
         }
-        let plan = work.first_plan(|work| work.plan(job))?;
-        let (_, plan) = self.plan.insert((work, plan));
+        let plan = work.first_plan(job, |work| work.plan(job))?;
+        let (_, Planned { plan, .. }) = self.plan.insert((work, plan));
         source.fill(job, job.create(|| Model::blank(&source.config, dtype)).follow(plan, "model"))
     }
 

@@ -5,6 +5,7 @@ use shardstep::{Array, Create, Data, Device, Job, Plan, Step};
 use super::{
     batch::Batch,
     forward::{Forward, State},
+    request::LEAST_LENGTH,
     workload::{Tier, Workload},
 };
 use crate::{Result, decoder::paged::PAGE, model::Model, placement};
@@ -15,6 +16,12 @@ const SHARE: f64 = 0.94;
 const MOST_HOST_CACHE: usize = 4 << 30;
 /// For each logit, the copies in all programs, and what sampling makes of them.
 const BYTES_FOR_LOGIT: usize = 40;
+
+/// The plan of a decode step, and the [sizes](Workload::sizes) that it is for.
+pub(super) struct Planned {
+    pub plan: Plan,
+    pub sizes: [usize; 3],
+}
 
 pub(super) fn local_bytes(arrays: Vec<(String, &Array)>) -> usize {
     arrays
@@ -34,9 +41,13 @@ impl Workload {
         self.memory_limit.is_some() || placement::stages(job) > 1
     }
 
-    /// What `plan` gives for the usual use of this workload, or else for the least.
-    pub fn first_plan(&self, plan: impl Fn(&Workload) -> Result<Plan>) -> Result<Plan> {
-        let [usual, least] = self.limits.to_plan_for(&self.config).map(|limits| self.within(&limits));
+    /// The usual use of this workload, or else the least, with what `plan` gives for it.
+    pub fn first_plan(&self, job: &Job, plan: impl Fn(&Workload) -> Result<Plan>) -> Result<Planned> {
+        let [usual, least] = self.limits.to_plan_for(&self.config);
+        let plan = |limits| {
+            let work = Workload::of(job, limits, &self.config, self.dtype, self.memory_limit)?;
+            Ok(Planned { plan: plan(&work)?, sizes: work.sizes() })
+        };
         plan(&usual).or_else(|error| if least == usual { Err(error) } else { plan(&least) })
     }
 
@@ -67,17 +78,17 @@ impl Workload {
         self.plan_step(&step, self.decoding(), model, state)
     }
 
-    /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it. Under a memory
-    /// limit, the chunk shrinks until that fits.
+    /// The plan of the decode step, and that of reading a chunk of the prompts with all where the first has it. The chunk
+    /// shrinks until that fits too.
     pub fn plans(&self, job: &Job) -> Result<[Plan; 2]> {
         let decode = self.plan(job)?;
         let model =
             job.create(|| Model::blank(&self.config, self.dtype)).follow(&decode, "model").shapes()?;
-        let mut work = self.clone();
+        let (mut work, limit) = (self.clone(), self.memory_limit.unwrap_or_else(|| job.gpu_memory()));
         loop {
             let (reading, smaller) =
                 (work.plan_reading(job, &model, Some(&decode))?, work.clone().with_chunk(work.chunk / 2));
-            if smaller == work || self.memory_limit.is_none_or(|limit| reading.peak() <= limit) {
+            if smaller == work || reading.peak() <= limit || decode.peak() > limit {
                 return Ok([
                     decode.tokens(self.limits.running),
                     reading.tokens(self.lanes.min(self.limits.running) * work.chunk),
@@ -95,49 +106,54 @@ impl Workload {
         }
     }
 
-    /// As much of it as the free memory and the limit hold. The cache shrinks first, down to one sequence. Then come the chunk,
-    /// the seats and, unless it was asked for, the length.
+    /// As much of it as the free memory and the limit hold. The cache gives way if half of it is enough, and else the chunk and the
+    /// seats do first. A length that was asked for stays.
     pub fn fitted(&self, job: &Job, model: &Model<Array>, plan: Option<&Plan>) -> Result<Workload> {
         let (free, weights) = ((job.free_memory()? as f64 * SHARE) as usize, first_rank_bytes(job, model)?);
         let limit = self.memory_limit.map_or(usize::MAX, |limit| limit.saturating_sub(job.runtime_memory()));
         let (budget, mut work) = (limit.min(free.saturating_add(weights)), self.clone());
         let room = budget.saturating_sub(weights);
-        // Recurrent states, which each seat has in any case, leave half of the room.
-        while work.seats > 1 && (Workload { capacity: 0, ..work.clone() }).cache_bytes(job, plan)? > room / 2
+        // What each seat needs in any case, for its logits and any recurrent states, must leave half of the room.
+        let for_logits = |work: &Workload| work.seats * self.config.vocab * BYTES_FOR_LOGIT;
+        while work.seats > 1
+            && (Workload { capacity: 0, ..work.clone() }).cache_bytes(job, plan)? + for_logits(&work)
+                > room / 2
         {
             work.seats /= 2;
         }
         let is_open = job.device() == Device::Cpu && self.limits.cache_tokens.is_none();
         let mut for_cache = if is_open { MOST_HOST_CACHE.min(room / 2) } else { room - room / 16 };
+        let may_shorten = |work: &Workload| self.limits.length.is_none() && work.length > LEAST_LENGTH;
         loop {
             work.capacity = work.most_capacity(job, plan, for_cache)?;
-            if self.limits.length.is_none() && work.cache_bytes(job, plan)? > for_cache && work.length > PAGE
-            {
-                work.length -= work.length / 8;
-                continue;
-            }
             let bytes = work.cache_bytes(job, plan)?;
-            if self.memory_limit.is_none() && bytes <= room / 4 {
-                return Ok(work);
-            }
-            let needed = work.plan_reading(job, model, plan)?.memory();
-            let excess = (needed + work.seats * self.config.vocab * BYTES_FOR_LOGIT).saturating_sub(budget);
+            let excess = match bytes.checked_sub(for_cache) {
+                Some(1..) if may_shorten(&work) => {
+                    work.length = (work.length - work.length / 8).max(LEAST_LENGTH);
+                    continue;
+                }
+                _ if self.memory_limit.is_none() && bytes <= room / 4 => 0,
+                _ => {
+                    (work.plan_reading(job, model, plan)?.memory() + for_logits(&work)).saturating_sub(budget)
+                }
+            };
+            let may_shrink = may_shorten(&work) || work.capacity > work.length.next_multiple_of(PAGE);
             let smaller = work.clone().with_chunk(work.chunk / 2);
             match excess {
                 0 => return Ok(work),
-                _ if excess > bytes / 2 && smaller != work => work = smaller,
-                _ if work.capacity > work.length.next_multiple_of(PAGE) => {
-                    for_cache = bytes.saturating_sub(excess.max(bytes / 64))
-                }
+                _ if may_shrink && excess <= bytes / 2 => for_cache = bytes - excess.max(bytes / 64),
+                _ if work.seats > 1 && work.chunk <= 4 * work.seats => work.seats /= 2,
                 _ if smaller != work => work = smaller,
-                _ if work.seats > 1 => work = Workload { seats: work.seats / 2, ..work }.with_chunk(1),
-                _ if self.limits.length.is_none() && work.length > PAGE => work.length /= 2,
+                _ if may_shrink && for_cache > 0 => for_cache = if bytes > for_cache { 0 } else { bytes / 2 },
                 // The plan that placed the weights has shown that decoding fits.
                 _ if self.memory_limit.is_some() && budget == limit => return Ok(work),
                 _ => {
-                    let (length, [needed, free]) =
-                        (work.length, [needed.saturating_sub(weights), room].map(|bytes| bytes >> 20));
-                    return Err(format!("a prompt and an answer of {length} tokens need {needed} MiB beside the weights, but only {free} MiB are free for that").into());
+                    let (length, [excess, free]) =
+                        (work.length, [excess, room].map(|bytes| bytes.div_ceil(1 << 20)));
+                    return Err(format!(
+                        "a prompt and an answer of {length} tokens need {excess} MiB more than the {free} MiB that the weights leave free"
+                    )
+                    .into());
                 }
             }
         }

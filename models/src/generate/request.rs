@@ -7,6 +7,8 @@ use crate::{Result, config::Config, decoder::paged::PAGE};
 const MOST_RUNNING: usize = 256;
 /// Where nothing says how much text there will be, weights and meshes are chosen for so many answers of this length.
 const USUAL_SHAPE: [usize; 2] = [32, 2048];
+/// If those do not fit, one answer of this length will do.
+pub(super) const LEAST_LENGTH: usize = 256;
 
 /// How the tokens of an answer are chosen. The default is greedy.
 ///
@@ -218,13 +220,13 @@ impl Limits {
 
     /// These without an open end, and the same with room for just one answer.
     pub(super) fn to_plan_for(&self, config: &Config) -> [Limits; 2] {
-        let length = self.length.unwrap_or(USUAL_SHAPE[1]).min(config.context);
-        let usual = self.cache_tokens.unwrap_or(self.running.min(USUAL_SHAPE[0]) * length);
-        [usual, usual.min(length)].map(|tokens| Limits {
-            length: Some(length),
-            cache_tokens: Some(tokens),
-            ..*self
-        })
+        let length = |open: usize| self.length.unwrap_or(open).min(config.context);
+        let (usual, least) = (length(USUAL_SHAPE[1]), length(LEAST_LENGTH));
+        let tokens = self.cache_tokens.unwrap_or(self.running.min(USUAL_SHAPE[0]) * usual);
+        [
+            Limits { running: self.running, length: Some(usual), cache_tokens: Some(tokens) },
+            Limits { running: 1, length: Some(least), cache_tokens: Some(tokens.min(least)) },
+        ]
     }
 }
 

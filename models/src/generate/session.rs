@@ -1,11 +1,11 @@
 //! The cache and the compiled steps, which outlast an engine.
 
-use shardstep::{Array, Data, Job, Plan, Step};
+use shardstep::{Array, Data, Job, Step};
 
 use super::{
     choosing::Chooser,
     forward::{Forward, State},
-    planning::local_bytes,
+    planning::{Planned, local_bytes},
     workload::{Tier, Workload},
 };
 use crate::{Result, model::Model};
@@ -30,24 +30,26 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// The cache lies as `plan` says, if there is one.
-    pub fn new(job: &Job, model: &Model<Array>, asked: Workload, plan: Option<Plan>) -> Result<Self> {
-        let plan = match plan {
-            None if asked.needs_plan(job) => Some(asked.first_plan(|work| work.plan_for(job, model))?),
-            plan => plan,
+    /// The cache lies as `planned`, if there is a plan.
+    pub fn new(job: &Job, model: &Model<Array>, asked: Workload, planned: Option<Planned>) -> Result<Self> {
+        let planned = match planned {
+            None if asked.needs_plan(job) => Some(asked.first_plan(job, |work| work.plan_for(job, model))?),
+            planned => planned,
         };
-        let work = asked.fitted(job, model, plan.as_ref())?;
+        let plan = planned.as_ref().map(|planned| &planned.plan);
+        let work = asked.fitted(job, model, plan)?;
         let program = |tier: Tier| {
-            let limit = work.memory_limit.filter(|_| !tier.reads());
-            Program {
-                tier,
-                step: limit.into_iter().fold(work.forward(job, tier), Step::peak_limit),
-                has_run: false,
-                missed: 0,
-            }
+            let step = match (work.memory_limit.filter(|_| !tier.reads()), &planned) {
+                // Another search might miss a plan that only just fits.
+                (Some(_), Some(Planned { plan, sizes })) if *sizes == work.sizes() => {
+                    work.forward(job, tier).follow(plan)
+                }
+                (limit, _) => limit.into_iter().fold(work.forward(job, tier), Step::peak_limit),
+            };
+            Program { tier, step, has_run: false, missed: 0 }
         };
         let (state, programs) =
-            (work.placed_state(job, plan.as_ref()).init(0)?, work.tiers().into_iter().map(program).collect());
+            (work.placed_state(job, plan).init(0)?, work.tiers().into_iter().map(program).collect());
         Ok(Session { asked, work, state, programs, chooser: Chooser::default() })
     }
 

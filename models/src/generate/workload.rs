@@ -95,13 +95,9 @@ impl Workload {
         Workload { chunk: chunk.min(self.capacity).max(self.decoding_beside_prompts() + 1), ..self }
     }
 
-    /// The same for other `limits`.
-    pub fn within(&self, limits: &Limits) -> Self {
-        let length = limits.length.map_or(self.length, |length| length.min(self.length));
-        let pages =
-            limits.cache_tokens.unwrap_or(self.capacity).div_ceil(self.lanes).max(length).div_ceil(PAGE);
-        Workload { length, capacity: self.capacity.min(pages.saturating_mul(PAGE)), ..self.clone() }
-            .with_chunk(self.chunk)
+    /// Those that the graph of its decode step depends on.
+    pub fn sizes(&self) -> [usize; 3] {
+        [self.seats, self.length, self.capacity]
     }
 
     /// Whether steps for this one also serve `other`.

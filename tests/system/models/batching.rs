@@ -185,3 +185,20 @@ fn oracle_a_prefix_is_read_once_and_a_refused_prompt_changes_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn oracle_under_a_tight_limit_fewer_answers_run_and_they_stay_long() {
+    const LIMIT: usize = 700_000;
+    on(Device::Cpu, "tp=1", |job| {
+        let (source, mut generator) =
+            (Pretrained::open(job, tiny("llama"))?, Generator::new(job).memory_limit(LIMIT));
+        let model = generator.load(&source, DType::F32, &Limits::default())?;
+        let mut engine = generator.engine(&model, &Limits::default())?;
+        assert!(engine.length() >= 128.min(source.config.context), "{}", engine.length());
+        while engine.warm_up()? {}
+        let (answers, _) = serve(engine, &prompts(300, source.config.vocab), 300)?;
+        assert!(answers.iter().all(|events| !events.is_empty()));
+        assert!(job.usage().peak_bytes <= LIMIT, "{:?}", job.usage());
+        Ok(())
+    });
+}
