@@ -24,7 +24,7 @@ fn measure(job: &Job, folder: &Path, requests: &[String]) -> Result {
     let model = job.create(|| Model::new(&config, DType::BF16)).init(0)?;
     let bytes = |part: &str| -> usize {
         let own = model.named_arrays().into_iter().filter(|(path, _)| path.contains(part));
-        own.map(|(_, array)| array.shape().iter().product::<usize>() * array.dtype().bytes()).sum()
+        own.map(|(_, array)| array.bytes()).sum()
     };
     // A token reads only a row of a table that is not also the head.
     let (experts, tables) =

@@ -52,10 +52,7 @@ impl<'a> Answer<'a> {
 
     /// Fails if the model's numbers have. The message names the prompt by its `number`.
     pub fn check(&self, number: usize, dtype: DType) -> Result {
-        if self.stop != Some(Stop::NotFinite) {
-            return Ok(());
-        }
-        Err(format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}").into())
+        self.stop.map_or(Ok(()), |stop| stop.check(number, dtype))
     }
 }
 

@@ -115,9 +115,7 @@ impl Training {
         };
         let (all, experts) = (count(model.named_arrays(), ""), count(model.named_arrays(), ".experts."));
         let base = job.create(|| self.blank_base(config)).shapes()?;
-        let bytes = |(_, array): &(String, &Array)| {
-            (array.shape().iter().product::<usize>() * array.dtype().bytes()) as f64
-        };
+        let bytes = |(_, array): &(String, &Array)| array.bytes() as f64;
         let state: f64 = state.named_arrays().iter().chain(&base.named_arrays()).map(bytes).sum();
         let rows = MANY_TOKENS.div_ceil(self.length);
         let plain = Training {

@@ -22,10 +22,7 @@ struct Sizes {
 }
 
 fn whole_bytes(arrays: Vec<(String, &Array)>) -> f64 {
-    let bytes = |array: &Array| {
-        array.shape().iter().fold(array.dtype().bytes() as f64, |bytes, &size| bytes * size as f64)
-    };
-    arrays.into_iter().map(|(_, array)| bytes(array)).sum()
+    arrays.iter().map(|(_, array)| array.bytes() as f64).sum()
 }
 
 /// The meshes that fit, the quickest to decode first.

@@ -83,9 +83,9 @@ impl<'a> Generator<'a> {
 
     /// The same for an engine with these `limits`. If their cache fits no mesh, that of one answer will do.
     pub fn meshes_for(&self, config: &Config, dtype: DType, limits: &Limits) -> Result<Vec<Candidate>> {
-        let [usual, least] = limits.to_plan_for(config);
-        let fastest = |limits: &Limits| meshes::fastest(self.job, limits, config, dtype, self.memory_limit);
-        fastest(&usual).or_else(|error| if least == usual { Err(error) } else { fastest(&least) })
+        limits.usual_or_least(config, |limits| {
+            meshes::fastest(self.job, limits, config, dtype, self.memory_limit)
+        })
     }
 
     /// An engine, which takes prompts at any time. It knows nothing of those that an earlier one has read.
@@ -129,10 +129,7 @@ impl<'a> Generator<'a> {
         prompts.into_iter().enumerate().try_for_each(|(id, prompt)| engine.add(id, prompt))?;
         while !engine.is_idle() {
             for event in engine.step()? {
-                if event.stop == Some(Stop::NotFinite) {
-                    let (number, dtype) = (event.prompt + 1, model.dtype());
-                    return Err(format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}").into());
-                }
+                event.stop.map_or(Ok(()), |stop| stop.check(event.prompt + 1, model.dtype()))?;
                 emit(event)?;
             }
         }

@@ -23,16 +23,13 @@ pub(super) struct Planned {
     pub sizes: [usize; 3],
 }
 
-pub(super) fn local_bytes(arrays: Vec<(String, &Array)>) -> usize {
-    arrays
-        .iter()
-        .map(|(_, array)| array.local_shape().iter().product::<usize>() * array.dtype().bytes())
-        .sum()
+pub(super) fn local_bytes(data: &impl Data) -> usize {
+    data.named_arrays().iter().map(|(_, array)| array.local_bytes()).sum()
 }
 
 /// The first rank has the largest shards. All ranks get its figure, so that they decide alike.
 fn first_rank_bytes(job: &Job, data: &impl Data) -> Result<usize> {
-    Ok(job.on_first_rank(|| Ok::<_, String>(local_bytes(data.named_arrays()).to_string()))?.parse()?)
+    Ok(job.on_first_rank(|| Ok::<_, String>(local_bytes(data).to_string()))?.parse()?)
 }
 
 impl Workload {
@@ -43,12 +40,10 @@ impl Workload {
 
     /// The usual use of this workload, or else the least, with what `plan` gives for it.
     pub fn first_plan(&self, job: &Job, plan: impl Fn(&Workload) -> Result<Plan>) -> Result<Planned> {
-        let [usual, least] = self.limits.to_plan_for(&self.config);
-        let plan = |limits| {
+        self.limits.usual_or_least(&self.config, |limits| {
             let work = Workload::of(job, limits, &self.config, self.dtype, self.memory_limit)?;
             Ok(Planned { plan: plan(&work)?, sizes: work.sizes() })
-        };
-        plan(&usual).or_else(|error| if least == usual { Err(error) } else { plan(&least) })
+        })
     }
 
     /// The plan of the decode step, which also places the weights.

@@ -1,6 +1,7 @@
 //! What to generate, and within which limits.
 
 use serde::{Deserialize, Serialize};
+use shardstep::DType;
 
 use crate::{Result, config::Config, decoder::paged::PAGE};
 
@@ -92,6 +93,16 @@ pub enum Stop {
     Context,
     /// The model has given NaN or infinity for it.
     NotFinite,
+}
+
+impl Stop {
+    /// Fails for [`Stop::NotFinite`], with a message that names the prompt by its `number`, and the type that the model computes in.
+    pub fn check(self, number: usize, dtype: DType) -> Result {
+        if self != Stop::NotFinite {
+            return Ok(());
+        }
+        Err(format!("the model gives NaN or infinity for prompt {number}: its weights are damaged, or overflow {dtype}").into())
+    }
 }
 
 impl Default for Sampling {
@@ -218,15 +229,18 @@ impl Limits {
         Limits { running: rows, length: Some(length), cache_tokens }
     }
 
-    /// These without an open end, and the same with room for just one answer.
-    pub(super) fn to_plan_for(&self, config: &Config) -> [Limits; 2] {
+    /// What `attempt` gives for these without an open end, or if that fails, for the same with room for just one answer.
+    pub(super) fn usual_or_least<T>(
+        &self,
+        config: &Config,
+        attempt: impl Fn(&Limits) -> Result<T>,
+    ) -> Result<T> {
         let length = |open: usize| self.length.unwrap_or(open).min(config.context);
         let (usual, least) = (length(USUAL_SHAPE[1]), length(LEAST_LENGTH));
         let tokens = self.cache_tokens.unwrap_or(self.running.min(USUAL_SHAPE[0]) * usual);
-        [
-            Limits { running: self.running, length: Some(usual), cache_tokens: Some(tokens) },
-            Limits { running: 1, length: Some(least), cache_tokens: Some(tokens.min(least)) },
-        ]
+        let usual = Limits { running: self.running, length: Some(usual), cache_tokens: Some(tokens) };
+        let least = Limits { running: 1, length: Some(least), cache_tokens: Some(tokens.min(least)) };
+        attempt(&usual).or_else(|error| if least == usual { Err(error) } else { attempt(&least) })
     }
 }
 

@@ -17,14 +17,12 @@ use crate::decoder::paged::PAGE;
 pub(super) type Ticket = u64;
 
 /// What one lane does in a step.
-#[derive(Clone, Default)]
 pub(super) struct Share {
     /// Each of these reads one token.
     pub decoding: Vec<Piece>,
     pub reading: Vec<Piece>,
 }
 
-#[derive(Clone)]
 pub(super) struct Piece {
     pub ticket: Ticket,
     pub positions: Range<usize>,
@@ -41,9 +39,8 @@ pub(super) struct Scheduler {
     work: Workload,
     /// With several, each works on other sequences, and a token must reach the host before a step can read it.
     stages: usize,
-    /// No page has a recurrent state, so such a model shares no prefixes.
-    is_recurrent: bool,
-    hasher: Hasher,
+    /// No page has a recurrent state, so a model with such states gets no hasher, and shares no prefixes.
+    hasher: Option<Hasher>,
     pub sequences: HashMap<Ticket, Sequence>,
     tickets: HashMap<usize, Ticket>,
     next_ticket: Ticket,
@@ -72,10 +69,9 @@ impl Scheduler {
         };
         Scheduler {
             lanes: (0..work.lanes).map(lane).collect(),
-            is_recurrent: work.is_recurrent(),
+            hasher: (!work.is_recurrent()).then(Hasher::default),
             work,
             stages,
-            hasher: Hasher::default(),
             sequences: HashMap::new(),
             tickets: HashMap::new(),
             next_ticket: 0,
@@ -175,9 +171,7 @@ impl Scheduler {
                 self.unseat(ticket);
                 continue;
             }
-            if !self.is_recurrent {
-                sequence.hash(&self.hasher, sequence.is_long);
-            }
+            sequence.hash(self.hasher.as_ref(), sequence.is_long);
             sequence.publish(&mut self.lanes[lane].pools);
             sequence.slide(&mut self.lanes[lane].pools);
         }
@@ -228,10 +222,7 @@ impl Scheduler {
         let ticket = *self.waiting.first().filter(|_| self.running() < self.work.limits.running)?;
         let is_long = self.is_long(&self.sequences[&ticket]);
         let sequence = self.sequences.get_mut(&ticket).filter(|sequence| sequence.pending == 0)?;
-        match self.is_recurrent {
-            true => sequence.is_long = is_long,
-            false => sequence.hash(&self.hasher, is_long),
-        }
+        sequence.hash(self.hasher.as_ref(), is_long);
         let offer = |(number, lane): (usize, &Lane)| {
             let found =
                 (are_open[number] && !lane.free_seats.is_empty()).then(|| sequence.found(&lane.pools))?;

@@ -94,10 +94,11 @@ impl Sequence {
     }
 
     /// Brings its prefixes up to date with its tokens, which are to be read as those of a long sequence or not.
-    pub fn hash(&mut self, hasher: &Hasher, is_long: bool) {
+    pub fn hash(&mut self, hasher: Option<&Hasher>, is_long: bool) {
         if std::mem::replace(&mut self.is_long, is_long) != is_long {
             self.prefixes.clear();
         }
+        let Some(hasher) = hasher else { return };
         for page in self.prompt.ids.chunks_exact(PAGE).skip(self.prefixes.len()) {
             let [high, low] =
                 hasher.0.each_ref().map(|half| half.hash_one((is_long, self.prefixes.last(), page)));

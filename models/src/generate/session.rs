@@ -1,6 +1,6 @@
 //! The cache and the compiled steps, which outlast an engine.
 
-use shardstep::{Array, Data, Job, Step};
+use shardstep::{Array, Job, Step};
 
 use super::{
     choosing::Chooser,
@@ -54,7 +54,7 @@ impl Session {
     }
 
     pub fn cache_bytes(&self) -> usize {
-        local_bytes(self.state.cache.named_arrays())
+        local_bytes(&self.state.cache)
     }
 
     /// The position of the program that is to run a batch with the bounds `needed`.

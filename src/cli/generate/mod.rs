@@ -162,7 +162,6 @@ impl Generate {
 
 impl Stats {
     fn new(job: &Job, loading: Duration, timing: Statistics, model: &Model<Array>) -> Self {
-        let bytes = |array: &Array| array.local_shape().iter().product::<usize>() * array.dtype().bytes();
         let (usage, tokens) = (job.usage(), timing.later_tokens);
         Stats {
             device: job.device().to_string(),
@@ -175,7 +174,7 @@ impl Stats {
             compiles: usage.compiles,
             captures: usage.captures,
             peak_bytes: usage.peak_bytes,
-            weight_bytes: model.named_arrays().into_iter().map(|(_, array)| bytes(array)).sum(),
+            weight_bytes: model.named_arrays().into_iter().map(|(_, array)| array.local_bytes()).sum(),
             cache_bytes: timing.cache_bytes,
         }
     }

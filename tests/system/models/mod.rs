@@ -83,7 +83,7 @@ fn load(job: &Job, folder: &Path, dtype: DType) -> Outcome<Model<Array>> {
 /// The size of this rank's shards.
 fn bytes(model: &Model<Array>) -> usize {
     let arrays = model.named_arrays().into_iter();
-    arrays.map(|(_, array)| array.local_shape().iter().product::<usize>() * array.dtype().bytes()).sum()
+    arrays.map(|(_, array)| array.local_bytes()).sum()
 }
 
 /// The logits after each of `prompts`, from one pass without a cache.

@@ -55,6 +55,16 @@ impl Array {
         &self.form.region.extents
     }
 
+    /// The bytes of the whole array's elements.
+    pub fn bytes(&self) -> usize {
+        self.form.global_bytes()
+    }
+
+    /// The bytes of the elements in this rank's shard.
+    pub fn local_bytes(&self) -> usize {
+        self.local_shape().iter().product::<usize>() * self.dtype().bytes()
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.form.dtype

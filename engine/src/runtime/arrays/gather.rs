@@ -53,7 +53,7 @@ impl Array {
         }
         let mut stored = vec![0; self.form.storage.bytes];
         self.pool.executor.read(self.block()?, 0, &mut stored)?;
-        let mut dense = vec![0; self.local_shape().iter().product::<usize>() * self.dtype().bytes()];
+        let mut dense = vec![0; self.local_bytes()];
         if dense.len() == stored.len() {
             return Ok(stored);
         }
