@@ -9,8 +9,8 @@ use crate::{
         layer::{DeltaConfig, ExpertsConfig, HeadNorms, Heads, LayerConfig, Mixer, Norms},
     },
     nn::{
-        Attention, Buffer, DeltaNet, Dispatch, Dropout, Experts, GatedMlp, LatentAttention, Linear, RmsNorm,
-        Rotary, Routing,
+        Attention, Buffer, DeltaNet, Dispatch, Dropout, Experts, GatedMlp, LatentAttention, Linear,
+        Projections, RmsNorm, Rotary, Routing,
     },
 };
 
@@ -167,8 +167,8 @@ impl Layer {
         match &self.mixer {
             MixerLayer::Attention { self_attn } => {
                 let rotary = own.rope.map(|rope| &rotaries[rope]);
-                let (queries, gate) = self_attn.queries(x, rotary);
-                if let Some(new) = self_attn.keys_and_values(x, rotary) {
+                let Projections { queries, gate, keys_and_values } = self_attn.project(x, rotary);
+                if let Some(new) = keys_and_values {
                     flow.remembered = sequences.remember(own, &mut flow.memory, &new);
                 }
                 if flow.remembered.is_empty() {

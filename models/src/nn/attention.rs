@@ -2,7 +2,11 @@
 
 use shardstep::{AttentionOptions, DType, Dim, Tensor, Tree};
 
-use super::{linear::Linear, norms::RmsNorm, rotary::Rotary};
+use super::{
+    linear::{Input, Linear},
+    norms::RmsNorm,
+    rotary::Rotary,
+};
 
 /// Self-attention, in which a group of query heads may share each key head (GQA).
 #[derive(Clone, Tree)]
@@ -25,6 +29,18 @@ pub struct Attention<T = Tensor> {
     pub sinks: Option<T>,
     /// No file has this, so no tree from a file can have projections whose heads are merged.
     head_size: usize,
+}
+
+/// What [`Attention::project`] makes of its input.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Projections {
+    /// `[batch, tokens, key heads, group, size]`.
+    pub queries: Tensor,
+    /// In the same shape, if the heads have gates.
+    pub gate: Option<Tensor>,
+    /// Both as `[batch, key heads, tokens, size]`, unless the layer has none of its own.
+    pub keys_and_values: Option<[Tensor; 2]>,
 }
 
 impl Attention {
@@ -56,30 +72,27 @@ impl Attention {
         cache: Option<(&mut KvCache, Dim)>,
         options: AttentionOptions,
     ) -> Tensor {
-        let (q, gate) = self.queries(x, rotary);
-        let Some(new) = self.keys_and_values(x, rotary) else {
+        let Projections { queries, gate, keys_and_values: Some(new) } = self.project(x, rotary) else {
             return Tensor::mistake("forward", "this attention has no keys of its own");
         };
         let all = cache.map_or(new, |(cache, past)| cache.append(past, new));
-        self.output(self.mix(q, all, options), gate)
+        self.output(self.mix(queries, all, options), gate)
     }
 
-    /// The queries `[batch, tokens, key heads, group, size]`, and any gates. `forward` is this and the next three.
+    /// The first part of `forward`, which is this and the next two.
     #[track_caller]
-    pub fn queries(&self, x: Tensor, rotary: Option<&Rotary>) -> (Tensor, Option<Tensor>) {
-        let (both, size) = (self.q_proj.forward(x), self.head_size);
+    pub fn project(&self, x: Tensor, rotary: Option<&Rotary>) -> Projections {
+        let [for_q, for_k, for_v] =
+            Input::shared([Some(&self.q_proj), self.k_proj.as_ref(), self.v_proj.as_ref()], x);
+        let (both, size) = (self.q_proj.forward_from(for_q), self.head_size);
         let gate = (both.dim(-1).known() == Some(2 * size)).then(|| both.narrow(-1, size, size));
-        (prepared(gate.map_or(both, |_| both.narrow(-1, 0, size)), &self.q_norm, rotary), gate)
-    }
-
-    /// Both as `[batch, key heads, tokens, size]`, unless it has none of its own.
-    #[track_caller]
-    pub fn keys_and_values(&self, x: Tensor, rotary: Option<&Rotary>) -> Option<[Tensor; 2]> {
-        let plain = self.k_proj.as_ref()?.forward(x);
+        let queries = prepared(gate.map_or(both, |_| both.narrow(-1, 0, size)), &self.q_norm, rotary);
+        let Some(k_proj) = &self.k_proj else { return Projections { queries, gate, keys_and_values: None } };
+        let plain = k_proj.forward_from(for_k);
         let k = prepared(plain, &self.k_norm, rotary);
-        let v = self.v_proj.as_ref().map_or(plain, |v_proj| v_proj.forward(x));
-        let v = self.value_eps.map_or(v, |eps| RmsNorm::new(self.head_size, eps).forward(v));
-        Some([k, v].map(|x| x.transpose(1, 2)))
+        let v = self.v_proj.as_ref().map_or(plain, |v_proj| v_proj.forward_from(for_v));
+        let v = self.value_eps.map_or(v, |eps| RmsNorm::new(size, eps).forward(v));
+        Projections { queries, gate, keys_and_values: Some([k, v].map(|x| x.transpose(1, 2))) }
     }
 
     /// What the `queries` take from these keys and values, in the queries' shape. The batch may have several dimensions.

@@ -4,7 +4,7 @@ use shardstep::{DType, Dim, Keep, Tensor, Tree};
 
 use super::{
     delta_rule::Tokens,
-    linear::{Linear, computed_in, initial},
+    linear::{Input, Linear, computed_in, initial},
     mlp::Activation,
     norms::{RmsNorm, widened},
 };
@@ -139,8 +139,17 @@ impl DeltaNet {
         let (key, dtype) = (key.known().unwrap_or(1), computed_in(x));
         let mut fresh = DeltaState::new(x.dim(0), [heads, group], [key, value], taps, dtype);
         let (own, positions) = (state.unwrap_or(&mut fresh), positions.broadcast([x.dim(0), x.dim(1)]));
-        let convolved = |layer: &Linear, weights: Tensor, latest: &mut Tensor| {
-            let (new, size) = (layer.forward(x), taps - 1);
+        let layers = [
+            &self.in_proj_q,
+            &self.in_proj_k,
+            &self.in_proj_v,
+            &self.in_proj_z,
+            &self.in_proj_a,
+            &self.in_proj_b,
+        ];
+        let [for_q, for_k, for_v, for_z, for_a, for_b] = Input::shared(layers.map(Some), x);
+        let convolved = |new: Tensor, weights: Tensor, latest: &mut Tensor| {
+            let size = taps - 1;
             // For each end and each place of its ring, the token that belongs there.
             let sources = ends.map(|ends| {
                 let back = positions.gather(1, ends).unsqueeze(2) + size - Tensor::arange(size);
@@ -168,16 +177,16 @@ impl DeltaNet {
             self.activation.forward((1..taps).fold(term(0), |sum, tap| sum + term(tap)))
         };
         let unit = |x: Tensor| x * (x.square().sum(Keep(-1)) + EPS).rsqrt();
-        let gates = self.in_proj_z.forward(x).silu();
+        let gates = self.in_proj_z.forward_from(for_z).silu();
         let tokens = Tokens {
-            queries: (unit(convolved(&self.in_proj_q, self.conv_q, &mut own.queries))
+            queries: (unit(convolved(self.in_proj_q.forward_from(for_q), self.conv_q, &mut own.queries))
                 * (key as f64).sqrt().recip())
             .cast(dtype),
-            keys: unit(convolved(&self.in_proj_k, self.conv_k, &mut own.keys)).cast(dtype),
-            values: convolved(&self.in_proj_v, self.conv_v, &mut own.values).cast(dtype),
+            keys: unit(convolved(self.in_proj_k.forward_from(for_k), self.conv_k, &mut own.keys)).cast(dtype),
+            values: convolved(self.in_proj_v.forward_from(for_v), self.conv_v, &mut own.values).cast(dtype),
             decays: -widened(self.log_speed).exp()
-                * (widened(self.in_proj_a.forward(x)) + self.dt_bias).softplus(),
-            rates: widened(self.in_proj_b.forward(x)).sigmoid(),
+                * (widened(self.in_proj_a.forward_from(for_a)) + self.dt_bias).softplus(),
+            rates: widened(self.in_proj_b.forward_from(for_b)).sigmoid(),
             positions,
         };
         let outputs;

@@ -42,6 +42,37 @@ pub(super) struct Adapter<T = Tensor> {
     pub scale: f64,
 }
 
+/// A layer's input `x`, and its product with the `a` of that layer's adapter.
+#[derive(Clone, Copy)]
+pub(super) struct Input {
+    x: Tensor,
+    low: Option<Tensor>,
+}
+
+impl Input {
+    /// For `layers` that all take `x`. One product serves all their adapters, so they pass over `x` and its gradient once.
+    #[track_caller]
+    pub fn shared<const N: usize>(layers: [Option<&Linear>; N], x: Tensor) -> [Input; N] {
+        let matrices = layers.map(|layer| Some(layer?.adapter.as_ref()?.a));
+        let present = Vec::from_iter(matrices.into_iter().flatten());
+        let all = layers.into_iter().flatten().next().filter(|_| !present.is_empty()).map(|layer| {
+            let [inputs, ..] = layer.letters();
+            einsum(
+                &format!("...{inputs},r{inputs}->...r"),
+                [x, Tensor::cat(&present, 0).cast(computed_in(x))],
+            )
+        });
+        let mut end = Dim::from(0);
+        matrices.map(|a| {
+            let low = all.zip(a).map(|(all, a)| {
+                end = end + a.dim(0);
+                all.narrow(-1, end - a.dim(0), a.dim(0))
+            });
+            Input { x, low }
+        })
+    }
+}
+
 impl Linear {
     /// A layer with a bias.
     #[track_caller]
@@ -126,11 +157,16 @@ impl Linear {
     /// From `x [.., inputs..]` to `[.., outputs..]`.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
+        let [input] = Input::shared([Some(self)], x);
+        self.forward_from(input)
+    }
+
+    #[track_caller]
+    pub(super) fn forward_from(&self, Input { x, low }: Input) -> Tensor {
         let ([inputs, outputs, weight], dtype) = (self.letters(), computed_in(x));
         // This comes first, so that the large matmul adds it to its own result, which hides a pass over that.
-        let change = self.adapter.as_ref().map(|&Adapter { a, b, scale }| {
-            let low = einsum(&format!("...{inputs},r{inputs}->...r"), [x, a.cast(dtype)]) * scale;
-            einsum(&format!("...r,{outputs}r->...{outputs}"), [low, b.cast(dtype)])
+        let change = self.adapter.as_ref().zip(low).map(|(&Adapter { b, scale, .. }, low)| {
+            einsum(&format!("...r,{outputs}r->...{outputs}"), [low, (b * scale).cast(dtype)])
         });
         let mut y = match &self.quantized {
             Some(quantized) => {

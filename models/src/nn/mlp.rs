@@ -2,7 +2,7 @@
 
 use shardstep::{Tensor, Tree};
 
-use super::linear::Linear;
+use super::linear::{Input, Linear};
 
 /// The function within an MLP. Each is the op of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Tree)]
@@ -57,7 +57,8 @@ impl GatedMlp {
     /// For `x [.., width]`.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        let gate = self.activation.forward(self.gate_proj.forward(x));
-        self.down_proj.forward(gate * self.up_proj.forward(x))
+        let [for_gate, for_up] = Input::shared([Some(&self.gate_proj), Some(&self.up_proj)], x);
+        let gate = self.activation.forward(self.gate_proj.forward_from(for_gate));
+        self.down_proj.forward(gate * self.up_proj.forward_from(for_up))
     }
 }

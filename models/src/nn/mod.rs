@@ -23,7 +23,7 @@ mod router;
 
 pub(crate) use self::norms::widened;
 pub use self::{
-    attention::{Attention, KvCache},
+    attention::{Attention, KvCache, Projections},
     buffer::Buffer,
     conv::Conv,
     delta_net::{DeltaNet, DeltaState},
