@@ -111,6 +111,19 @@ const TILES: &[Case] = &[
         let weights = Tensor::arange(n).eq(0).select(f64::INFINITY, x[1].narrow(1, 0, n));
         by_rows(rows, weights).eq(f64::INFINITY).cast(x[0].dtype())
     }),
+    ("heads that lie between tokens", &[&[3, 72, 5, 40], &[3, 201, 5, 40], &[72, 201]], |x, _| {
+        (Tensor::einsum("bihk,bjhk->bhij", x[0], x[1]) * x[2]).tanh()
+    }),
+    ("a shallow batch and back", &[&[150, 100, 48], &[150, 48, 56], &[150, 100, 1]], |x, n| {
+        let inputs = vec![x[0].narrow(0, 0, n / 21 + 1), x[1].narrow(0, 0, n / 21 + 1)];
+        let out = (inputs[0] * x[2].narrow(0, 0, n / 21 + 1)).matmul(inputs[1]).sin();
+        let of = out.square().sum(..).grad(&inputs);
+        Tensor::cat([of[0], of[1].transpose(1, 2)], 1)
+    }),
+    ("a shallow batch of live sums", &[&[9, 250, 64], &[9, 250, 328], &[9, 64, 328]], |x, n| {
+        let [a, b] = [x[0], x[1]].map(|all| all.narrow(1, 0, n / 13 + 1));
+        x[2] - a.transpose(1, 2).matmul(b)
+    }),
     ("an odd result", &[&[300, 72], &[135, 72]], |x, _| by_rows(x[0], x[1])),
 ];
 

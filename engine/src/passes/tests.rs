@@ -433,3 +433,26 @@ fn a_large_matmul_has_its_kernel_to_itself() {
     });
     assert_launches(&both, 2);
 }
+
+#[test]
+fn a_shallow_batch_reads_its_operands_where_they_lie_and_takes_an_epilogue() {
+    let scores = |depth: usize| {
+        program(|t| {
+            let [a, b] = [0, 1].map(|_| t.input([6, 64, 4, depth], BF16));
+            vec![Tensor::einsum("bihk,bjhk->bhij", a, b).tanh()]
+        })
+    };
+    assert_launches(&scores(128), 1);
+    assert!(scores(512).instructions.iter().any(|next| matches!(next.action, Action::Matmul(_))));
+}
+
+#[test]
+fn a_value_between_two_casts_is_stored_in_its_half_type() {
+    let both = program(|t| {
+        let [a, b] = [0, 1].map(|_| t.input([512, 256], F32));
+        let sum = (a + b).cast(BF16).cast(F32);
+        vec![sum.transpose(0, 1).sin().cumsum(0), sum.narrow(0, 1, 511).exp().cumsum(1)]
+    });
+    let is_stored = |dtype| both.buffers.iter().any(|own| own.dtype == dtype && own.len == 512 * 256);
+    assert!(is_stored(BF16), "{both}");
+}

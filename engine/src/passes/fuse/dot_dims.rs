@@ -17,9 +17,13 @@ use crate::{
 
 /// A smaller matrix takes no longer than a launch, on any kernel.
 const LEAST_SKINNY_MATRIX: usize = 1 << 14;
+/// A batch of shallower matmuls is bound by memory, so it gains most by its epilogue, and by reading operands where they lie.
+const MOST_BATCHED_DEPTH: usize = 256;
+/// Each of a batch takes a tile of its own, of which a smaller matmul would use too little.
+const LEAST_BATCHED_VOLUME: usize = 1 << 17;
 
-/// Whether nests compute the matmul `node`, as no library would be quicker. It is then bound by reading one matrix, as a
-/// GEMV or a skinny GEMM is, or a library would have to run it at more than its live sizes, or on windows that are stored.
+/// Whether nests compute the matmul `node`, as no library would be quicker. It is then bound by memory, as a GEMV, a skinny GEMM
+/// or a batch of shallow ones is, or a library would have to run it at more than its live sizes, or on windows that are stored.
 pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) -> bool {
     let (LocalOp::Contract(labels), &[lhs, rhs]) = (&node.op, &node.inputs[..]) else { return false };
     let dot = DotDims::new(labels, &nodes[lhs], &nodes[rhs]);
@@ -35,11 +39,15 @@ pub(super) fn is_fused(nodes: &Nodes, node: &LocalNode, processor: Processor) ->
             nodes.is_from_data(size) || (size.known().is_none() && volume(sizes()) <= LARGE_VOLUME)
         });
     let dtype = nodes[lhs].dtype;
+    let is_shallow = vectors <= MOST_SKINNY_ROWS
+        && volume(&summed) <= MOST_BATCHED_DEPTH
+        && vectors.saturating_mul(matrix) >= LEAST_BATCHED_VOLUME
+        && volume(sizes()) > SMALL_VOLUME;
     processor.fuses_gemms()
         && if nodes.windows_of(node).is_some() {
             dtype.widened() == DType::F32
         } else {
-            dtype.is_half() && dot.batch.is_empty() && (is_skinny || varies)
+            dtype.is_half() && if dot.batch.is_empty() { is_skinny || varies } else { is_shallow }
         }
         && dot.can_tile(nodes, [lhs, rhs])
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::ir::{
     dag::NodeId,
     graph::scalar::MapOp,
-    kernel::{Axis, LONG_ROW, MANY_ROWS},
+    kernel::{Axis, LONG_ROW, MANY_ROWS, MOST_VECTORS},
     local::{LocalNode, LocalOp, volume},
     program::tiled::MOST_SKINNY_ROWS,
 };
@@ -46,6 +46,8 @@ pub(super) struct Traits {
     stream: Option<NodeId>,
     /// Whether reading it costs little next to a tensor of its size: it is generated, or broadcast.
     slim: bool,
+    /// Whether it is a cast of half floats to a wider type, whose input is cheaper to store.
+    widens: bool,
     /// How many ops up to it [stand apart](stands_apart), not counting GEMVs and skinny GEMMs. A reduction
     /// moves past none, as that would keep its large input alive.
     pub segment: usize,
@@ -99,8 +101,17 @@ pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> 
             LocalOp::Map(op) => {
                 let mut streams = full.iter().map(|&input| all[input].stream.unwrap_or(input));
                 let first = streams.next();
-                let work = streams.all(|other| Some(other) == first).then(|| work.saturating_add(cost(*op)));
-                Traits { origin, work, stream: work.and(first), slim: full.is_empty(), segment }
+                let (input, is_cast) = (&nodes[inputs[0]], *op == MapOp::Cast);
+                // Repeating such a cast would have its wide input stored in its place.
+                let narrows = is_cast
+                    && node.dtype.bytes() < input.dtype.bytes()
+                    && matches!(input.op, LocalOp::Map(_))
+                    && readers[inputs[0]] == 1
+                    && all[inputs[0]].joins_streams();
+                let is_light = !narrows && streams.all(|other| Some(other) == first);
+                let work = is_light.then(|| work.saturating_add(cost(*op)));
+                let widens = is_cast && input.dtype.is_half() && node.dtype == input.dtype.widened();
+                Traits { origin, work, stream: work.and(first), slim: full.is_empty(), widens, segment }
             }
             LocalOp::Reduce { dims, .. } => {
                 let row = volume(dims.iter().map(|&d| &nodes[inputs[0]].shape[d]));
@@ -108,8 +119,8 @@ pub(super) fn traits(nodes: &Nodes, readers: &[usize], processor: Processor) -> 
                 source(Some(if long { Origin::LongReduction } else { Origin::Reduction }))
             }
             LocalOp::Contract(labels) if is_fused(nodes, node, processor) => {
-                match DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]).vectors() <= MOST_SKINNY_ROWS
-                {
+                let dot = DotDims::new(labels, &nodes[inputs[0]], &nodes[inputs[1]]);
+                match dot.vectors() <= if dot.batch.is_empty() { MOST_SKINNY_ROWS } else { MOST_VECTORS } {
                     true => source(Some(Origin::Matmul)),
                     false => Traits { origin: Some(Origin::LargeMatmul), ..apart },
                 }
@@ -129,6 +140,9 @@ fn cost(op: MapOp) -> usize {
 pub(super) fn inlines(traits: Traits, shape: &[Expr], demands: &[Demand], drafts: &[Draft]) -> bool {
     if demands.iter().any(|demand| drafts[demand.draft].size() > MOST_VALUES) {
         return false;
+    }
+    if traits.widens {
+        return true;
     }
     if let Some(origin) = traits.origin {
         let is_near =

@@ -110,6 +110,10 @@ template <class T, class Wide, int N> __device__ Vectorised<T, N> narrow_all(con
 }
 
 template <class T> __device__ float rounded(float x) { return widen(narrow<T>(x)); }
+#if __CUDA_ARCH__ >= 800
+// Converting a pair is quicker than converting one, and beside a zero the result needs no widening.
+template <> __device__ inline float rounded<bf16>(float x) { return __uint_as_float(pair_of<bf16>(0, x)); }
+#endif
 
 // The numbers in a word of quantised weights, as `code.rs` has them.
 enum class Code { U4, E2M1, E4M3 };
