@@ -56,6 +56,9 @@ pub(super) fn read(fields: &Fields) -> Result<Config> {
     for (layer, _) in config.pattern.iter_mut().zip(are_linear).filter(|(_, is_linear)| *is_linear) {
         (layer.mixer, layer.rope) = (Mixer::Delta(delta), None);
     }
+    if config.pattern.iter().all(|layer| layer.rope.is_none()) {
+        return Ok(config);
+    }
     // For text, the three sections of its rotary embedding have the same positions.
     config.add_rope(fields, 1e4, Turns::Part).map(|()| config)
 }
