@@ -7,8 +7,10 @@ use shardstep::{
     Tensor, Tree, WindowOptions,
     ndarray::{Array3, Array4, Axis},
     nn::{
-        Activation, Attention, BatchNorm, Conv, Embedding, GatedMlp, KvCache, LayerNorm, Linear, Lora, Rotary,
+        Activation, Attention, BatchNorm, Conv, DeltaNet, DeltaState, Embedding, GatedMlp, KvCache,
+        LayerNorm, Linear, Lora, Rotary,
     },
+    scan,
 };
 
 use crate::support::{Outcome, assert_fails, on};
@@ -17,6 +19,7 @@ behaviours!(
     batch_norm_trains_on_the_whole_batch,
     attention_gives_the_same_with_a_cache,
     adapters_start_as_nothing_and_merge_into_the_weights,
+    the_delta_rule_gives_the_same_in_chunks_as_token_by_token,
 );
 
 fn paths(data: &impl Data) -> Vec<String> {
@@ -102,6 +105,54 @@ fn attention_gives_the_same_with_a_cache(job: &Job) -> Outcome {
     let x = Array3::from_shape_fn((2, 7, 12), |(b, t, w)| ((b * 84 + t * 12 + w) as f32).sin());
     for (past, count) in [(0, 4), (4, 1), (5, 2)] {
         assert!(step.run(&layer, &mut cache, &x, past, count)?.item::<f32>()? < 1e-5);
+    }
+    Ok(())
+}
+
+/// Two calls share a state. The rows pass several chunks, documents start within those, and one token repeats for long.
+fn the_delta_rule_gives_the_same_in_chunks_as_token_by_token(job: &Job) -> Outcome {
+    const TOKENS: usize = 340;
+    const CUT: usize = 290;
+    let (heads, sizes, width) = ([2, 2], [32, 48], 24);
+    let new = || {
+        // At their initial speeds, most heads would forget a chunk's first tokens.
+        let slowed = |path: &str, x: Tensor| if path == "A_log" { x - 6.0 } else { x };
+        let x = Tensor::randn([2, TOKENS, width]);
+        let x = x.update(1, 100, x.narrow(1, 0, 1).broadcast([2, 60, width]));
+        (DeltaNet::new(width, heads, sizes, 4, 1e-6).map_tensors(slowed), x)
+    };
+    let given = job.create(new).shard("0.in_proj_*", 0, "tp").init(0)?;
+    let mut errors = job.step(move |given: &(DeltaNet, Tensor)| {
+        let (layer, at) = (&given.0, Tensor::arange(TOKENS));
+        let positions = Tensor::stack([at, at.lt(150).select(at, at - 150)], 0);
+        let results = |y: Tensor| {
+            let y = y.cast(DType::F32);
+            let (of_layer, of_x) = (y * (at.unsqueeze(1) * 0.7).cos()).sin().sum(..).grad(given);
+            (y, of_layer, of_x)
+        };
+        let fresh = |dtype| DeltaState::new(2, heads, sizes, 4, dtype);
+        let tokens = (given.1, positions).map_tensors(|_, x| x.transpose(0, 1).unsqueeze(2));
+        let (_, each) = scan(fresh(DType::F32), &tokens, |mut state, (x, position)| {
+            let y = layer.forward(x, position, Some(&mut state));
+            (state, y.squeeze(1))
+        });
+        let expected = results(each.transpose(0, 1));
+        let errors = [DType::F32, DType::BF16].map(|dtype| {
+            let mut state = fresh(dtype);
+            let parts = [(0, CUT), (CUT, TOKENS - CUT)].map(|(start, count)| {
+                let [x, positions] = [given.1.cast(dtype), positions].map(|x| x.narrow(1, start, count));
+                layer.forward(x, positions, Some(&mut state))
+            });
+            let length = |x: Tensor| x.square().sum(..).sqrt();
+            results(Tensor::cat(parts, 1)).zip_tensors(&expected, |_, a, b| length(a - b) / length(b))
+        });
+        errors.to_vec()
+    });
+    for (errors, most) in errors.run(&given)?.iter().zip([1e-4, 0.05]) {
+        for (path, error) in errors.named_arrays() {
+            let error = error.item::<f32>()?;
+            assert!(error < most, "{path} is off by {error}");
+        }
     }
     Ok(())
 }

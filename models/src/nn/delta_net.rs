@@ -1,6 +1,6 @@
 //! A recurrent mixer of tokens, by the gated delta rule.
 
-use shardstep::{DType, Dim, Keep, Tensor, Tree};
+use shardstep::{DType, Dim, Tensor, Tree};
 
 use super::{
     delta_rule::Tokens,
@@ -116,7 +116,7 @@ impl DeltaNet {
     /// The same for rows of several sequences end to end, of which only the first may go on from `state`. It also gives the states
     /// after the tokens `ends [batch, count]`, whose tensors begin with those two dimensions.
     #[track_caller]
-    pub fn forward_to(
+    pub(crate) fn forward_to(
         &self,
         x: Tensor,
         positions: Tensor,
@@ -166,24 +166,32 @@ impl DeltaNet {
                 None => rotated(all.narrow(1, x.dim(1), size), -positions.narrow(1, x.dim(1) - 1, 1) - 1)
                     .transpose(1, 2),
             };
+            let each = Vec::from_iter((0..taps).map(|tap| weights.narrow(-1, tap, 1).squeeze(-1)));
+            // Many tokens repay a copy in which each tap's weights lie together.
+            let together = Tensor::stack(&each, 0);
             let term = |tap: usize| {
+                let weights = if is_single { each[tap] } else { together.narrow(0, tap, 1).squeeze(0) };
                 let inputs = if tap == size {
                     new
                 } else {
                     if is_single { old } else { all }.narrow(1, tap, x.dim(1))
                 };
-                positions.ge(size - tap).select(widened(inputs), 0.0) * weights.narrow(-1, tap, 1).squeeze(-1)
+                positions.ge(size - tap).select(widened(inputs), 0.0) * weights
             };
-            self.activation.forward((1..taps).fold(term(0), |sum, tap| sum + term(tap)))
+            self.activation.forward((1..taps).fold(term(0), |sum, tap| sum + term(tap)).cast(dtype))
         };
-        let unit = |x: Tensor| x * (x.square().sum(Keep(-1)) + EPS).rsqrt();
+        let root = (key as f64).sqrt();
+        let of_length = |length: f64, x: Tensor| {
+            x.rms_norm(Tensor::full([key], length / root, widened(x).dtype()), EPS / key as f64)
+        };
         let gates = self.in_proj_z.forward_from(for_z).silu();
         let tokens = Tokens {
-            queries: (unit(convolved(self.in_proj_q.forward_from(for_q), self.conv_q, &mut own.queries))
-                * (key as f64).sqrt().recip())
-            .cast(dtype),
-            keys: unit(convolved(self.in_proj_k.forward_from(for_k), self.conv_k, &mut own.keys)).cast(dtype),
-            values: convolved(self.in_proj_v.forward_from(for_v), self.conv_v, &mut own.values).cast(dtype),
+            queries: of_length(
+                1.0 / root,
+                convolved(self.in_proj_q.forward_from(for_q), self.conv_q, &mut own.queries),
+            ),
+            keys: of_length(1.0, convolved(self.in_proj_k.forward_from(for_k), self.conv_k, &mut own.keys)),
+            values: convolved(self.in_proj_v.forward_from(for_v), self.conv_v, &mut own.values),
             decays: -widened(self.log_speed).exp()
                 * (widened(self.in_proj_a.forward_from(for_a)) + self.dt_bias).softplus(),
             rates: widened(self.in_proj_b.forward_from(for_b)).sigmoid(),

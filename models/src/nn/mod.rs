@@ -6,6 +6,7 @@
 mod attention;
 mod buffer;
 mod conv;
+mod delta_chunks;
 mod delta_net;
 mod delta_rule;
 mod dispatch;
