@@ -305,6 +305,18 @@ fn attend_in_pages(x: &[Tensor], live: Dim, options: AttentionOptions) -> Tensor
     (x[0] * 8.0).attention(keys, values, options.causal())
 }
 
+/// The same on a cache `[slot, head, width]`, whose slots are looked up one by one. They run on within pages of 16, except in the
+/// second row's every 97th. The third row starts within a page.
+fn attend_in_slots(x: &[Tensor], live: Dim) -> Tensor {
+    let (row, at, width) = (Tensor::arange(x[0].dim(0)), Tensor::arange(live), x[0].dim(3));
+    let slots = (((at / 16 + row.unsqueeze(1)) * 37) & 255) * 16 + (at & 15);
+    let slots = (row.eq(1).unsqueeze(1) & (at / 97 * 97).eq(at)).select(5, slots);
+    let [keys, values] =
+        [0.into(), width].map(|start| x[1].narrow(2, start, width).take(0, slots).transpose(1, 2));
+    let first = row.eq(2).select(Tensor::full((), 3, DType::I64).minimum(live - 1), 0);
+    (x[0] * 8.0).attention(keys, values, AttentionOptions::new().causal().first_key(first))
+}
+
 const SLOTS: &[Case] = &[
     ("scaled weights, one row", &[&[1, 1024], &[520, 1024], &[520, 1]], |x, _| by_rows(x[0], scaled(x, 1))),
     ("scaled columns, two rows", &[&[2, 200], &[200, 328], &[328]], |x, _| x[0].matmul(scaled(x, 1))),
@@ -336,6 +348,8 @@ const SLOTS: &[Case] = &[
     ("a prompt in single tokens", &[&[1, 2, 150, 72], &[256, 1, 1, 72], &[256, 1, 1, 72]], |x, n| {
         attend_in_pages(x, n, AttentionOptions::new())
     }),
+    ("a batch in slots", &[&[4, 8, 1, 128], &[4096, 2, 256]], attend_in_slots),
+    ("narrow heads in slots", &[&[20, 16, 1, 72], &[4096, 8, 144]], attend_in_slots),
     ("a window on odd pages", &[&[1, 1, 2, 24], &[256, 7, 1, 48]], |x, n| {
         attend_in_pages(x, n, AttentionOptions::new().window(100))
     }),

@@ -9,7 +9,8 @@ use crate::{
 
 #[derive(Clone, Copy, Tree)]
 pub(crate) struct Memory<T = Tensor> {
-    /// Both are `[rows, key heads, tokens, size]`. Latent attention has only its latents, as one head of keys.
+    /// Both are `[rows, key heads, tokens, size]`. Latent attention has only its latents, as one head of keys. In a paged
+    /// cache each key is followed by its value, so that one scatter writes both.
     keys: Option<T>,
     values: Option<T>,
     pub state: Option<DeltaState<T>>,
@@ -39,7 +40,9 @@ impl Memory {
         let memory = Memory::new(layer, [lanes, slots], seats, dtype);
         let in_lanes =
             |_: &str, x: Tensor| Tensor::zeros([vec![lanes.into()], x.shape()].concat(), x.dtype());
-        Memory { state: memory.state.map(|state| state.map_tensors(in_lanes)), ..memory }
+        let joined = |keys: Tensor| Tensor::cat(Vec::from_iter([keys].into_iter().chain(memory.values)), 3);
+        let state = memory.state.map(|state| state.map_tensors(in_lanes));
+        Memory { keys: memory.keys.map(joined), values: None, state }
     }
 
     /// The keys and any values.

@@ -60,16 +60,15 @@ impl Paged {
         ]
     }
 
-    /// Stores the `new` keys and values `[lanes, heads, t, size]`, and gives the whole tables.
+    /// Stores the `new` keys and values `[lanes, heads, t, size]`, and gives all of the cache's.
     pub(super) fn remember(&self, layer: &LayerConfig, memory: &mut Memory, new: &[Tensor]) -> Vec<Tensor> {
-        let write = |(table, &new): (&mut Tensor, &Tensor)| {
-            *table = match self.addresses(layer).written {
-                Places::Listed(slots) => table.scatter(2, slots.unsqueeze(1).unsqueeze(3), new),
-                Places::One(slot) => table.update(2, slot, new),
-            };
-            *table
+        let Some(table) = memory.tables().next() else { return Vec::new() };
+        let (joined, size) = (Tensor::cat(new, 3), new[0].dim(3));
+        *table = match self.addresses(layer).written {
+            Places::Listed(slots) => table.scatter(2, slots.unsqueeze(1).unsqueeze(3), joined),
+            Places::One(slot) => table.update(2, slot, joined),
         };
-        memory.tables().zip(new).map(write).collect()
+        (0..new.len()).map(|part| table.narrow(3, size * part, size)).collect()
     }
 
     /// What the `queries [lanes, t, ..]` take from the `tables`.

@@ -4,6 +4,15 @@
 
 template <class T> __device__ const T* unplaced() { return (const T*)256; }
 
+// A `find` in two parts, between which a load can be under way. The table's rows lie a `STRIDE` apart.
+template <i64 ROW_STRIDE, class Index, class Row> struct Finder {
+    static constexpr i64 STRIDE = ROW_STRIDE;
+    Index index;
+    Row row;
+    template <class T> __device__ const T* operator()(const T* address) const { return row(address, index(address)); }
+};
+template <i64 STRIDE, class Index, class Row> __device__ Finder<STRIDE, Index, Row> finder(Index index, Row row) { return {index, row}; }
+
 // Stands for `find` where a buffer has memory.
 struct Placed {
     template <class T> __device__ const T* operator()(const T* address) const { return address; }

@@ -19,14 +19,18 @@ pub(super) fn finder(source: &mut CudaSource, buffer: BufferId) -> String {
     source.include(include_str!("slot.cuh"));
     let Some(slot) = source.slot(buffer) else { return "Placed{}".into() };
     let (name, element) = (source.new_name("find"), stored_type(source.dtype(buffer)));
-    emit!(source, "const auto {name} = [&](const {element}* address) -> const {element}* {{");
+    let Def::Lookup { index, stride, .. } = slot.nest.values[slot.value].def else {
+        return "Placed{}".into();
+    };
+    emit!(source, "const auto {name} = finder<{stride}>([&](const {element}* address) -> i64 {{");
     declare_point(source, &slot);
-    if let Def::Lookup { index, .. } = slot.nest.values[slot.value].def {
-        Point::new(slot.nest, PointWork::Give(index)).write(source);
-    }
+    Point::new(slot.nest, PointWork::Give(index)).write(source);
+    emit!(source, "return v{index};");
+    emit!(source, "}}, [&](const {element}* address, i64 v{index}) -> const {element}* {{");
+    declare_point(source, &slot);
     let row = value::locate(source, slot.nest, slot.value);
     emit!(source, "return k{} < 0 ? nullptr : {row};", slot.value);
-    source.line("};");
+    source.line("});");
     name
 }
 
