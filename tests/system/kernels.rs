@@ -305,16 +305,20 @@ fn attend_in_pages(x: &[Tensor], live: Dim, options: AttentionOptions) -> Tensor
     (x[0] * 8.0).attention(keys, values, options.causal())
 }
 
-/// The same on a cache `[slot, head, width]`, whose slots are looked up one by one. They run on within pages of 16, except in the
-/// second row's every 97th. The third row starts within a page.
+/// Two attentions on a cache `[slot, head, width]`, whose slots they look up one by one in the same list. Those run on within pages
+/// of 16, except in the second row's every 97th. The third row starts within a page, and the fourth has its pages in order.
 fn attend_in_slots(x: &[Tensor], live: Dim) -> Tensor {
     let (row, at, width) = (Tensor::arange(x[0].dim(0)), Tensor::arange(live), x[0].dim(3));
     let slots = (((at / 16 + row.unsqueeze(1)) * 37) & 255) * 16 + (at & 15);
     let slots = (row.eq(1).unsqueeze(1) & (at / 97 * 97).eq(at)).select(5, slots);
-    let [keys, values] =
-        [0.into(), width].map(|start| x[1].narrow(2, start, width).take(0, slots).transpose(1, 2));
+    // What a scan gives is stored.
+    let slots = row.eq(3).unsqueeze(1).select(at, slots).unsqueeze(2).cumsum(2).squeeze(2);
     let first = row.eq(2).select(Tensor::full((), 3, DType::I64).minimum(live - 1), 0);
-    (x[0] * 8.0).attention(keys, values, AttentionOptions::new().causal().first_key(first))
+    let attend = |queries: Tensor, starts: [Dim; 2]| {
+        let [keys, values] = starts.map(|start| x[1].narrow(2, start, width).take(0, slots).transpose(1, 2));
+        (queries * 8.0).attention(keys, values, AttentionOptions::new().causal().first_key(first))
+    };
+    attend(x[0], [0.into(), width]) + attend(x[0], [width, 0.into()])
 }
 
 const SLOTS: &[Case] = &[
@@ -349,6 +353,7 @@ const SLOTS: &[Case] = &[
         attend_in_pages(x, n, AttentionOptions::new())
     }),
     ("a batch in slots", &[&[4, 8, 1, 128], &[4096, 2, 256]], attend_in_slots),
+    ("one row in slots", &[&[1, 2, 1, 64], &[4096, 1, 128]], attend_in_slots),
     ("narrow heads in slots", &[&[20, 16, 1, 72], &[4096, 8, 144]], attend_in_slots),
     ("a window on odd pages", &[&[1, 1, 2, 24], &[256, 7, 1, 48]], |x, n| {
         attend_in_pages(x, n, AttentionOptions::new().window(100))

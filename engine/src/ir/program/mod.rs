@@ -23,6 +23,7 @@ use shardstep_sharding::Expr;
 use self::{
     choice::KernelChoice,
     control::{Control, LoopTest},
+    slot::Slot,
 };
 pub(crate) use self::{
     matmul::{Groups, Matmul},
@@ -146,6 +147,20 @@ impl Attend {
             self.batch[dim].known().is_some() && tensors.all(|tensor| tensor.strides[dim] == 0)
         };
         volume((0..self.batch.len()).rev().take_while(is_shared).map(|dim| &self.batch[dim]))
+    }
+
+    /// The buffers of integers that say which keys it reads: the first keys, and the indices of its slots. `None` if a slot computes
+    /// its indices.
+    pub fn key_lists(&self) -> Option<Vec<BufferId>> {
+        let indices = |nest| Some(Slot::of(nest, 1)?.plain_lookup()?[0].buffer);
+        self.slots.iter().map(indices).chain(self.first_key.iter().map(|first| Some(first.buffer))).collect()
+    }
+
+    /// Whether any result can have an element.
+    pub fn has_work(&self) -> bool {
+        let has_width =
+            self.outs.iter().zip(self.out_widths()).any(|(out, width)| out.is_some() && width > 0);
+        has_width && volume(self.batch.iter().chain([self.out_rows()])) > 0
     }
 
     /// Whether anything but the reach hides keys.

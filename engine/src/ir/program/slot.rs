@@ -127,6 +127,28 @@ impl<'a> Slot<'a> {
         Some([index, table]).filter(|both| both.iter().all(is_strided))
     }
 
+    /// How far apart the indices lie, if it is a plain lookup with one for each of so many `lines`, which are `pitch` apart from
+    /// `start` on.
+    pub fn index_step(&self, start: &Expr, pitch: usize, lines: usize) -> Option<i64> {
+        let [index, table] = self.plain_lookup()?;
+        let (outer, [(axis, _), ..]) = self.axes.split_at(self.axes.iter().position(|axis| axis.1 == pitch)?)
+        else {
+            return None;
+        };
+        // All lines must lie along that axis, from its start.
+        let period = outer.last().map(|&(_, stride)| stride as i64);
+        let is_outer = |stride: i64| period.is_some_and(|period| stride % period == 0);
+        let within: Expr =
+            start.terms().iter().filter(|term| !is_outer(term.scale)).cloned().map(Expr::from).sum();
+        let (least, most) = within.range();
+        let suits = outer.iter().all(|&(_, stride)| is_outer(stride as i64))
+            && least >= 0
+            && most < pitch as i64
+            && lines <= axis.extent.bound()
+            && !table.moves_along(axis);
+        index.at.stride(&axis.var).filter(|_| suits)
+    }
+
     /// The contiguous axis.
     pub fn row(&self) -> &'a Axis {
         self.axes[self.axes.len() - 1].0

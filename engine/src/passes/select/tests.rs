@@ -160,3 +160,21 @@ fn the_checker_refuses_an_early_read_of_groups_that_are_not_settled() {
     let result = twice.instructions[first].action.writes();
     assert_refused(&twice, |p| p.instructions[second].choice.early.settled = result);
 }
+
+#[test]
+fn only_attentions_after_the_first_read_their_indices_early() {
+    let twice = program(|t| {
+        let slots = t.input([8, 1000], I64).cumsum(1);
+        let layer = |x: Tensor| {
+            let keys = t.input([9000, 64], F16).take(0, slots);
+            x.attention(keys, keys, AttentionOptions::new())
+        };
+        vec![layer(layer(t.input([8, 1, 64], F16)))]
+    });
+    let [_, first, second] = &twice.instructions[..] else { panic!("{twice}") };
+    let slots = twice.instructions[0].action.writes();
+    assert!(first.choice.early.settled.is_empty());
+    assert_eq!(second.choice.early.settled, slots);
+    assert_refused(&twice, |p| p.instructions[1].choice.triggers_late = false);
+    assert_refused(&twice, |p| p.instructions[1].choice.early.settled = slots);
+}

@@ -24,12 +24,10 @@ const DEPTH: usize = Groups::DEPTH;
 /// from its start, and can load constant matrices while the kernels ahead of it end.
 pub(super) fn write(source: &mut CudaSource, matmul: &Matmul, grouped: &Groups) -> Option<usize> {
     let Groups { dim, count: groups, starts, ends, .. } = grouped;
-    let are_settled = [starts, ends].iter().all(|list| source.choice.early.settled.contains(&list.buffer));
+    let are_settled = [starts, ends].iter().all(|list| source.is_early(list.buffer));
     let early = are_settled && source.is_constant(matmul.rhs.buffer);
-    // Without a wait, the L1 cache may hold what was there before.
-    let read = if early { "__ldcg" } else { "*" };
     let axes = Axis::over(std::slice::from_ref(groups));
-    let [start, end] = [starts, ends].map(|list| format!("(ix){read}{}", source.address(&list.at(&axes))));
+    let [start, end] = [starts, ends].map(|list| format!("(ix){}", source.load(&list.at(&axes))));
     emit!(source, "const auto span = [&](ix {}) {{ return Span{{{start}, {end}}}; }};", axes[0].var);
     let KernelKind::TiledGemm { .. } = source.choice.kind else {
         return write_untiled(source, matmul, grouped, early);

@@ -1,17 +1,15 @@
-// Load slots. A slot's buffer has no memory. Addresses in it only name elements, for one of two generated functions:
+// Load slots. A slot's buffer has no memory. Addresses in it only name elements, for one of these generated functions:
 //   find(address)     gives the true address of an element that is looked up, or null if that is zero
 //   compute(address)  gives a pack
+//   list(address)     gives the `Listed` of the lines from there on, and `locate(index)` a row of the table, or -1 for zeros
 
 template <class T> __device__ const T* unplaced() { return (const T*)256; }
 
-// A `find` in two parts, between which a load can be under way. The table's rows lie a `STRIDE` apart.
-template <i64 ROW_STRIDE, class Index, class Row> struct Finder {
-    static constexpr i64 STRIDE = ROW_STRIDE;
-    Index index;
-    Row row;
-    template <class T> __device__ const T* operator()(const T* address) const { return row(address, index(address)); }
+// Where the index of a line is stored, and where that line would start in the table's first row.
+template <class T> struct Listed {
+    const i64* indices;
+    const T* table;
 };
-template <i64 STRIDE, class Index, class Row> __device__ Finder<STRIDE, Index, Row> finder(Index index, Row row) { return {index, row}; }
 
 // Stands for `find` where a buffer has memory.
 struct Placed {

@@ -19,19 +19,39 @@ pub(super) fn finder(source: &mut CudaSource, buffer: BufferId) -> String {
     source.include(include_str!("slot.cuh"));
     let Some(slot) = source.slot(buffer) else { return "Placed{}".into() };
     let (name, element) = (source.new_name("find"), stored_type(source.dtype(buffer)));
-    let Def::Lookup { index, stride, .. } = slot.nest.values[slot.value].def else {
-        return "Placed{}".into();
-    };
-    emit!(source, "const auto {name} = finder<{stride}>([&](const {element}* address) -> i64 {{");
+    emit!(source, "const auto {name} = [&](const {element}* address) -> const {element}* {{");
     declare_point(source, &slot);
-    Point::new(slot.nest, PointWork::Give(index)).write(source);
-    emit!(source, "return v{index};");
-    emit!(source, "}}, [&](const {element}* address, i64 v{index}) -> const {element}* {{");
-    declare_point(source, &slot);
+    if let Def::Lookup { index, .. } = slot.nest.values[slot.value].def {
+        Point::new(slot.nest, PointWork::Give(index)).write(source);
+    }
     let row = value::locate(source, slot.nest, slot.value);
     emit!(source, "return k{} < 0 ? nullptr : {row};", slot.value);
-    source.line("});");
+    source.line("};");
     name
+}
+
+/// The `list` and the `locate` for a slot that is a [plain lookup](Slot::plain_lookup), and the `Span` of the indices that have a row.
+pub(super) fn lister(source: &mut CudaSource, slot: &Slot) -> Option<String> {
+    let ([index, table], Def::Lookup { window, fault, .. }) =
+        (slot.plain_lookup()?, &slot.nest.values[slot.value].def)
+    else {
+        return None;
+    };
+    source.include(include_str!("slot.cuh"));
+    let (list, element) = (source.new_name("list"), stored_type(source.dtype(slot.buffer)));
+    emit!(source, "const auto {list} = [&](const {element}* address) {{");
+    declare_point(source, slot);
+    emit!(source, "return Listed<{element}>{{{}, {}}};", source.address(index), source.address(table));
+    source.line("};");
+    let locate = source.new_name("locate");
+    emit!(
+        source,
+        "const auto {locate} = [&](i64 index) {{ return {}; }};",
+        source.locate("index", window, *fault)
+    );
+    let len = window.len.at_most(&(&window.total - &window.start)).at_least(0);
+    let [start, end] = [window.start.clone(), &window.start + len].map(|bound| source.expr(&bound));
+    Some(format!("{list}, {locate}, Span{{{start}, {end}}}"))
 }
 
 /// A `compute` for packs of `width` elements of `buffer`, if a slot stands for that.

@@ -128,6 +128,11 @@ impl<'a> CudaSource<'a> {
         self.slot(buffer).map_or_else(|| is_early(buffer), |slot| slot.nest.reads().all(is_early))
     }
 
+    /// Whether the buffer is constant or settled.
+    pub fn is_early(&self, buffer: BufferId) -> bool {
+        self.is_constant(buffer) || self.choice.early.settled.contains(&buffer)
+    }
+
     /// The load slot that stands for a buffer.
     pub fn slot(&self, buffer: BufferId) -> Option<Slot<'a>> {
         Slot::of(self.slots.iter().find(|nest| nest.writes().any(|own| own == buffer))?, 1)
@@ -159,6 +164,12 @@ impl<'a> CudaSource<'a> {
 
     pub fn address(&mut self, access: &Access) -> String {
         self.pointer(access.buffer, &access.at)
+    }
+
+    /// The element at `access`. What is settled is read past the L1 cache, which without a wait may hold what was there before.
+    pub fn load(&mut self, access: &Access) -> String {
+        let read = if self.choice.early.settled.contains(&access.buffer) { "__ldcg" } else { "*" };
+        format!("{read}{}", self.address(access))
     }
 
     /// Where `index` lies in the local part of `window`, or -1.

@@ -70,7 +70,7 @@ pub(super) fn declare(source: &mut CudaSource, nest: &Nest, id: ValueId) {
     let value = match &values[id].def {
         Def::Const(scalar) => scalar::constant(*scalar, dtype),
         Def::Index(expr) => source.expr(expr),
-        Def::Load(access) => format!("widen(*{})", source.address(access)),
+        Def::Load(access) => format!("widen({})", source.load(access)),
         Def::Lookup { .. } => format!("k{id} < 0 ? 0 : widen(*{})", locate(source, nest, id)),
         Def::Map(op, operands) if is_rounded(nest, id) => {
             emit!(source, "const float w{id} = {};", map(nest, id, *op, operands));

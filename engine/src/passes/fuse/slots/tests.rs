@@ -2,7 +2,10 @@
 
 use crate::{
     dtype::DType::{BF16, Bool, F32, I64},
-    ir::program::Program,
+    ir::{
+        kernel::Axis,
+        program::{Action, Program, slot::Slot},
+    },
     passes::samples::{Tracing, program, updating},
     trace::{handle::Tensor, tensor::attention::options::AttentionOptions},
 };
@@ -84,6 +87,29 @@ fn keys_and_values_may_share_their_pages() {
         )]
     });
     assert_eq!((joined.instructions.len(), slots(&joined)), (1, 1), "{joined}");
+}
+
+#[test]
+fn only_keys_with_an_index_each_have_a_list() {
+    let step = |keys: fn(&Tracing) -> Tensor| {
+        let built = program(|t| {
+            let keys = keys(t);
+            vec![t.input([8, 2, 1, 64], BF16).attention(keys, keys, AttentionOptions::new())]
+        });
+        let Action::Attend(attend) = &built.instructions[0].action else { panic!("{built}") };
+        let (slot, start) =
+            (Slot::of(&attend.slots[0], 1).unwrap(), attend.k.at(&Axis::over(&attend.batch)).at);
+        slot.index_step(&start, attend.k.strides[attend.batch.len()], attend.keys.bound())
+    };
+    assert_eq!(
+        step(|t| t.input([900, 2, 64], BF16).take(0, t.input([8, 300], I64)).transpose(1, 2)),
+        Some(1)
+    );
+    assert_eq!(
+        step(|t| t.input([900, 2, 64], BF16).take(0, t.input([300, 8], I64)).permute([1, 2, 0, 3])),
+        Some(8)
+    );
+    assert_eq!(step(|t| paged(t, t.input([900, 16, 2, 64], BF16), t.input([8, 63], I64))), None);
 }
 
 #[test]

@@ -1,5 +1,10 @@
 // The warp of flash attention that chooses the tasks and their steps, and fetches their tiles.
 
+// With EARLY, this warp finds its first task and the indices of that before the kernels ahead have ended.
+__device__ inline void await_if_early() {
+    if constexpr (EARLY) await_earlier_kernels();
+}
+
 // The steps of one task: every `splits`th run of OTHERS, for each member. Under a causal mask all tiles meet the first
 // keys and the last queries, so they start there, and find in the cache what one of them has fetched.
 template <class Flash> struct Steps {
@@ -87,7 +92,7 @@ template <class Flash> struct Jobs {
         }
         if (own < 0) own = blockIdx.x;
         else if (!flash.next_task) own += gridDim.x;
-        else own = gridDim.x + __shfl_sync(~0u, lane == 0 ? atomicInc(flash.next_task, claimed - 1) : 0, 0);
+        else await_if_early(), own = gridDim.x + __shfl_sync(~0u, lane == 0 ? atomicInc(flash.next_task, claimed - 1) : 0, 0);
         return own >= claimed ? -1 : LONG_STEPS ? own * SPLITS : own;
     }
 };
@@ -102,43 +107,6 @@ __device__ __forceinline__ void fetch_own(const Flash& flash, const Task& task, 
     if constexpr (PACKED > 1) copy_loader(locate).template fetch<32, OWN_LINES, DEPTH>(tile, 0, 0, first, rows, {0, WIDTH}, filled);
     else loader.template fetch<32, OWN, DEPTH>(tile, 0, 0, first, rows, {0, WIDTH}, filled);
 }
-
-// The loader of a step's others. Loads return in order, so one for an index waits for all copies that started before it. If
-// lines are looked up, the indices of the next step are therefore loaded ahead of this step's copies.
-template <class Loader> struct Lookahead {
-    const Loader& loader;
-    template <class T> __device__ void start(Matrix<const T>, Span) {}
-    template <class T> __device__ const Loader& finish(Matrix<const T>, Span) const { return loader; }
-};
-template <class Find> struct Lookahead<LookupLoader<Find>> {
-    static constexpr int ROUNDS = (OTHERS + 31) / 32;
-    const LookupLoader<Find>& loader;
-    i64 indices[ROUNDS];
-
-    // The one that this lane locates in a round of a `CopyLoader`.
-    static __device__ ix line(Span lines, int round) { return lines.start + round * 32 + threadIdx.x % 32 / 8 + threadIdx.x % 8 * 4; }
-
-    template <class T> __device__ __forceinline__ void start(Matrix<const T> matrix, Span lines) {
-#pragma unroll
-        for (int r = 0; r < ROUNDS; r++)
-            if (line(lines, r) < lines.end) indices[r] = loader.locate.find.index(matrix.at(line(lines, r)));
-    }
-
-    template <class T> __device__ __forceinline__ auto finish(Matrix<const T> matrix, Span lines) const {
-        const T* found[ROUNDS];
-#pragma unroll
-        for (int r = 0; r < ROUNDS; r++)
-            found[r] = line(lines, r) < lines.end ? loader.locate.find.row(matrix.at(line(lines, r)), indices[r]) : nullptr;
-        const auto locate = [=](auto, ix line, int) {
-            const T* own = found[0];
-#pragma unroll
-            for (int r = 1; r < ROUNDS; r++)
-                if (line >= lines.start + r * 32) own = found[r];
-            return own;
-        };
-        return CopyLoader<decltype(locate), true, Find::STRIDE>{locate};
-    }
-};
 
 template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(const Flash& flash, FlashRoom<T>& room) {
     typename Flash::OwnRing own = {room.own};
@@ -161,11 +129,12 @@ template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(cons
         const auto of_step = [&] { return LOOPED > 1 ? flash.find(task.head(0, member())) : head; };
         const auto first_of = [](const auto& head) { return BY_KEY ? head.q : head.k; };
         const auto second_of = [](const auto& head) { return BY_KEY ? head.of_out : head.v; };
-        Lookahead<decltype(flash.first)> first_ahead = {flash.first};
-        Lookahead<decltype(flash.second)> second_ahead = {flash.second};
-        const auto look_ahead = [&] { first_ahead.start(first_of(of_step()), span()), second_ahead.start(second_of(of_step()), span()); };
+        OthersOfTask<decltype(flash.first), T> first = {flash.first, first_of(head)};
+        OthersOfTask<decltype(flash.second), T> second = {flash.second, second_of(head)};
+        const auto look_ahead = [&] { first.expect(span()), second.expect(span()); };
         look_ahead();
 
+        await_if_early();
         Barrier& filled = own.await_empty();
         if (lane == 0) room.tasks[own.stage] = task;
         fetch_own<KEY>(flash, task, flash.own_first, room.own_firsts[own.stage], rows, filled,
@@ -183,14 +152,12 @@ template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(cons
             const bool is_cut = !is_real || others.start < met_by_last.start ||
                                 others.start + OTHERS > least(met_by_first.end, met_by_last.end);
             const bool is_masked = Flash::HAS_MASK && is_real && steps.hidden >> step - steps.scanned & 1;
-            const auto& first = first_ahead.finish(first_of(other), others);
-            const auto& second = second_ahead.finish(second_of(other), others);
             step = steps.next(step + 1);
             look_ahead();
 
             Barrier& has_first = firsts.await_empty();
             if (lane == 0) room.steps[firsts.stage] = {others.start, own_member, is_cut, is_masked, step >= steps.count()};
-            first.template fetch<32, OTHERS, KEY_DEPTH>(room.firsts[firsts.stage], 0, 0, first_of(other), others, {0, KEY}, has_first);
+            first.template fetch<KEY>(room.firsts[firsts.stage], first_of(other), others, has_first);
             if constexpr (BY_KEY)
                 for (int at = lane; at < OTHERS; at += 32) {
                     const ix query = others.start + at;
@@ -200,7 +167,7 @@ template <class T, class Flash> __device__ __forceinline__ void fetch_tasks(cons
             if constexpr (BY_KEY) has_first.hold_for_copies();
             firsts.publish();
             Barrier& has_second = seconds.await_empty();
-            second.template fetch<32, OTHERS, VALUE_DEPTH>(room.seconds[seconds.stage], 0, 0, second_of(other), others, {0, VALUE}, has_second);
+            second.template fetch<VALUE>(room.seconds[seconds.stage], second_of(other), others, has_second);
             seconds.publish();
         } while (step < steps.count());
     }

@@ -12,6 +12,8 @@
 //   TOGETHER               the groups of members whose tiles start together, and so find their others in the cache
 //   LEAST_SPLIT_STEPS      the steps that are worth a split of their own
 //   LONG_STEPS             if not 0, the tiles meet very different numbers of others, and a split should have about so many steps
+//   EARLY                  whether the first keys and any indices may be read before the kernels ahead have ended
+//   PAGE_LINES             the fewest neighbouring rows of a table that the TMA fetches at once (`paged.cuh`)
 //   REGISTERS, FETCH_REGISTERS   if not 0, what a thread has once the fetching warpgroup has given the others its share
 //   TAKES_TURNS            whether two warpgroups start their products in turn
 //   ALIGNED_RESULTS        whether the results' rows can be stored in packs

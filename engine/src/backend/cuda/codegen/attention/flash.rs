@@ -1,6 +1,6 @@
 //! Flash attention on the tensor cores: how its work is cut into tiles and tasks, and the call of `flash.cuh`.
 
-use super::score;
+use super::{paged, reads_early, score};
 use crate::{
     backend::cuda::codegen::{
         launch::{MappedLines, WARP},
@@ -101,6 +101,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
     let are_aligned =
         outs.all(|(out, width)| out.as_ref().is_none_or(|out| out.has_vectorised_rows(width, 8)));
     let by_warpgroups = tensor_cores::by_warpgroups(source, dtype);
+    let is_early = flash.is_bound_by_memory() && attend.cover.is_none() && reads_early(source, attend);
     let constants = [
         ("KEY", attend.key_width),
         ("VALUE", attend.value_width),
@@ -116,6 +117,8 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
         ("SPLITS", splits),
         ("LEAST_SPLIT_STEPS", flash.least_split_keys().div_ceil(others)),
         ("LONG_STEPS", if is_uneven { LONG_KEYS.div_ceil(others) } else { 0 }),
+        ("EARLY", is_early.into()),
+        ("PAGE_LINES", paged::PAGE_LINES),
         ("TOGETHER", together),
         ("REGISTERS", registers),
         ("FETCH_REGISTERS", fetch_registers),
@@ -125,6 +128,8 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, heads: &[Axis], le
     source.include(&format!("constexpr FlashPass PASS = FlashPass::{:?};\n", attend.pass));
     tensor_cores::include(source, dtype, &[others], &[key_depth, value_depth]);
     source.include(include_str!("flash.cuh"));
+    source.include(include_str!("../slot.cuh"));
+    source.include(include_str!("paged.cuh"));
     source.include(include_str!("fetch.cuh"));
     source.include(include_str!("multiply.cuh"));
 
@@ -176,7 +181,7 @@ impl<'a> Flash<'a> {
         self.is_bound_by_memory() && self.attend.first_key.is_some()
     }
 
-    /// A step that looks its keys up takes about twice as long.
+    /// A step that looks its keys up may take twice as long.
     fn least_split_keys(&self) -> usize {
         if self.attend.slots.is_empty() { LEAST_SPLIT_KEYS } else { LEAST_SPLIT_KEYS / 2 }
     }
@@ -303,8 +308,9 @@ impl<'a> Flash<'a> {
         let (own, others) = if by_key { (of_keys, of_queries) } else { (of_queries, of_keys) };
         let own = own.map(|matrix| matrix.filter(|_| by_key || self.members == 1));
         let mut loader = |matrix: Option<(&Strided, usize)>, lines: usize| {
-            if let Some((tensor, _)) = matrix.filter(|(tensor, _)| source.slot(tensor.buffer).is_some()) {
-                return tensor_cores::lookup_loader(source, tensor.buffer);
+            if let Some((tensor, width)) = matrix.filter(|(tensor, _)| source.slot(tensor.buffer).is_some()) {
+                return paged::loader(source, self.attend, tensor, [lines, width], self.is_bound_by_memory())
+                    .unwrap_or_else(|| tensor_cores::lookup_loader(source, tensor.buffer));
             }
             let mapped = matrix.map(|(tensor, width)| MappedLines {
                 buffer: tensor.buffer,

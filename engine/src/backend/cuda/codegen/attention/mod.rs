@@ -2,6 +2,7 @@
 //! alone, and `rows.cuh` all else.
 
 mod flash;
+mod paged;
 mod queries;
 mod score;
 
@@ -23,9 +24,7 @@ const MOST_RESULT_BYTES: usize = 4096;
 pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, String> {
     let (heads, dtype) = (Axis::over(&attend.batch), source.dtype(attend.q.buffer));
     let (count, rows) = (Axis::points(&heads), attend.out_rows().bound());
-    let has_width =
-        attend.outs.iter().zip(attend.out_widths()).any(|(out, width)| out.is_some() && width > 0);
-    if count == 0 || rows == 0 || !has_width {
+    if !attend.has_work() {
         return Ok(0);
     }
     let most_width = MOST_RESULT_BYTES / dtype.widened().bytes();
@@ -58,6 +57,11 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend) -> Result<usize, S
     Ok((count / summed_heads).saturating_mul(rows).div_ceil(THREADS / WARP).min(MOST_BLOCKS))
 }
 
+/// Whether the kernel can find its keys before the kernels ahead have ended.
+fn reads_early(source: &CudaSource, attend: &Attend) -> bool {
+    attend.key_lists().is_some_and(|lists| lists.into_iter().all(|list| source.is_early(list)))
+}
+
 /// Declares `head`, which finds the operands at a point of `heads`.
 fn write_head(source: &mut CudaSource, attend: &Attend, heads: &[Axis]) {
     source.line("const auto head = [&](ix number) {");
@@ -73,8 +77,8 @@ fn write_head(source: &mut CudaSource, attend: &Attend, heads: &[Axis]) {
     let inputs = [Some(&attend.q), Some(&attend.k), Some(&attend.v)].into_iter().chain(given);
     let matrices: Vec<_> = inputs.chain(attend.outs.iter().map(Option::as_ref)).map(&mut matrix).collect();
     let first = attend.first_key.as_ref().map_or("0".into(), |first| {
-        let (address, keys) = (source.address(&first.at(heads)), source.expr(&attend.keys));
-        format!("(ix)lesser(greater(*{address}, 0ll), (i64)({keys}))")
+        let (first, keys) = (source.load(&first.at(heads)), source.expr(&attend.keys));
+        format!("(ix)lesser(greater({first}, 0ll), (i64)({keys}))")
     });
     let element = source.dtype(attend.q.buffer);
     let second = if attend.pass == FlashPass::Forward { element.widened() } else { element };

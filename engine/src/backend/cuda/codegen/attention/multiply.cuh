@@ -284,7 +284,7 @@ template <class T, class Flash> __device__ __forceinline__ void flash_attention(
     room.own.start(1, WARPS), room.of_firsts.start(1, WARPS), room.of_seconds.start(1, WARPS);
     show_writes();
     __syncthreads();
-    await_earlier_kernels();
+    if (!EARLY || warp < WARPS) await_earlier_kernels(), trigger_dependent_launch();
     if (warp < WARPS) {
         if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
         Multiplier<T, Flash>{flash, room, warp}.run();

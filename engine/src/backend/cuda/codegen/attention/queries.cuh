@@ -32,7 +32,8 @@ __device__ Real merge(Shares shares, int count, int column, Real& weight, Real& 
 
 // QUERY_THREADS threads, a warp or the block, take a query. LANES of them share each key, in packs of LOAD_WIDTH
 // elements, and have LOADS keys in flight. A block may split a query's keys with up to SPLITS - 1 others.
-// `query(row)` finds a query; with EARLY it reads only constants. `lowest` is the least finite score.
+// `query(row)` finds a query; with EARLY, that and the keys can be found before the kernels ahead have ended.
+// `lowest` is the least finite score.
 // `find_key` and `find_value` are those of `slot.cuh`.
 template <class T, class Real, int KEY, int VALUE, int LOAD_WIDTH, int LANES, int LOADS, int QUERY_THREADS, int SPLITS, bool EARLY,
           class Find, class FindKey, class FindValue>
@@ -52,16 +53,7 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
         return used;
     };
 
-    if (EARLY && first_job < rows * SPLITS) {
-        Query<T> own = query(first_job / SPLITS);
-        split(own, first_job % SPLITS);
-        for (ix key = own.first + member; key < least(own.end, own.first + QUERY_THREADS); key += QUERY_THREADS) {
-            for (int e = 0; e < KEY; e += 128 / sizeof(T)) prefetch(own.k + key * steps.key + e * steps.k);
-            for (int e = 0; e < VALUE; e += 128 / sizeof(T)) prefetch(own.v + key * steps.value + e * steps.v);
-        }
-    }
-    await_earlier_kernels();
-
+    if constexpr (!EARLY) await_earlier_kernels(), trigger_dependent_launch();
     for (ix job = first_job; job < rows * SPLITS; job += (ix)gridDim.x * (THREADS / QUERY_THREADS)) {
         const ix row = job / SPLITS, part = job % SPLITS;
         Query<T> own = query(row);
@@ -69,22 +61,36 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
         if (part >= used) continue;
 
         Vectorised<T, LOAD_WIDTH> q[KEY_LOADS];
-#pragma unroll
-        for (int p = 0; p < KEY_LOADS; p++)
-            if (p * RUN + at < KEY) q[p] = load_part<LOAD_WIDTH>(own.q, p * RUN + at, steps.q);
         Real top = lowest, weight = 0, sums[VALUE_LOADS][LOAD_WIDTH] = {};
         for (ix start = own.first; start < own.end; start += KEYS * LOADS) {
-            Vectorised<T, LOAD_WIDTH> k[LOADS][KEY_LOADS], v[LOADS][VALUE_LOADS];
+            const T *of_keys[LOADS], *of_values[LOADS];
 #pragma unroll
             for (int l = 0; l < LOADS; l++) {
                 const ix key = least(start + l * KEYS + slot, own.end - 1);
-                const T *of_key = found_or_zeros(find_key, own.k + key * steps.key), *of_value = found_or_zeros(find_value, own.v + key * steps.value);
+                of_keys[l] = found_or_zeros(find_key, own.k + key * steps.key), of_values[l] = found_or_zeros(find_value, own.v + key * steps.value);
+            }
+            if (start == own.first) {
+                if (EARLY && job == first_job) {
+#pragma unroll
+                    for (int l = 0; l < LOADS; l++) {
+                        for (int e = at; e < KEY; e += RUN) prefetch(of_keys[l] + e * steps.k);
+                        for (int e = at; e < VALUE; e += RUN) prefetch(of_values[l] + e * steps.v);
+                    }
+                }
+                if constexpr (EARLY) await_earlier_kernels();
 #pragma unroll
                 for (int p = 0; p < KEY_LOADS; p++)
-                    if (p * RUN + at < KEY) k[l][p] = load_part<LOAD_WIDTH>(of_key, p * RUN + at, steps.k);
+                    if (p * RUN + at < KEY) q[p] = load_part<LOAD_WIDTH>(own.q, p * RUN + at, steps.q);
+            }
+            Vectorised<T, LOAD_WIDTH> k[LOADS][KEY_LOADS], v[LOADS][VALUE_LOADS];
+#pragma unroll
+            for (int l = 0; l < LOADS; l++) {
+#pragma unroll
+                for (int p = 0; p < KEY_LOADS; p++)
+                    if (p * RUN + at < KEY) k[l][p] = load_part<LOAD_WIDTH>(of_keys[l], p * RUN + at, steps.k);
 #pragma unroll
                 for (int p = 0; p < VALUE_LOADS; p++)
-                    if (p * RUN + at < VALUE) v[l][p] = load_part<LOAD_WIDTH>(of_value, p * RUN + at, steps.v);
+                    if (p * RUN + at < VALUE) v[l][p] = load_part<LOAD_WIDTH>(of_values[l], p * RUN + at, steps.v);
             }
             Real scores[LOADS], raised = top;
 #pragma unroll
@@ -117,6 +123,7 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
             }
         }
 
+        if constexpr (EARLY) await_earlier_kernels();
         const auto over_warp = [](Real sum) {
 #pragma unroll
             for (int gap = LANES; gap < 32; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
@@ -151,4 +158,6 @@ __device__ __forceinline__ void attend(ix rows, Real scale, Real lowest, Steps s
             for (int column = member; column < VALUE; column += QUERY_THREADS)
                 store(column, merge<VALUE>(blocks, used, column, weight, top));
     }
+    // Later kernels count on this one's wait.
+    if constexpr (EARLY) await_earlier_kernels();
 }

@@ -1,5 +1,6 @@
 //! How threads share the queries and keys of attention's output, and the call of `queries.cuh`.
 
+use super::reads_early;
 use crate::{
     backend::cuda::codegen::{
         launch::{THREADS, WARP},
@@ -48,8 +49,7 @@ pub(super) fn write(source: &mut CudaSource, attend: &Attend, out: &Strided) -> 
     let steps = [step(q, 1), step(k, 1), step(v, 1), step(out, 1), step(k, 2), step(v, 2)].join(", ");
     let lowest = if dtype == DType::F64 { f64::MIN } else { f32::MIN.into() };
     let [scale, lowest] = [attend.scale, Scalar::float(lowest)].map(|x| constant(x, dtype));
-    let early = attend.slots.is_empty()
-        && attend.first_key.as_ref().is_none_or(|first| source.is_constant(first.buffer));
+    let early = reads_early(source, attend);
     let shape =
         format!("{key_width}, {value_width}, {pack}, {lanes}, {loads}, {query_threads}, {splits}, {early}");
     let live = source.points(&axes);
@@ -79,7 +79,7 @@ fn write_query(source: &mut CudaSource, attend: &Attend, out: &Strided, axes: &[
     let end = (&attend.reach + query.var + 1).at_most(&attend.keys);
     emit!(source, "const ix end = most({}, 0);", source.expr(&end));
     let first = attend.first_key.as_ref().map_or("0".into(), |first| {
-        format!("(ix)lesser(greater(*{}, 0ll), (i64)end)", source.address(&first.at(batch)))
+        format!("(ix)lesser(greater({}, 0ll), (i64)end)", source.load(&first.at(batch)))
     });
     let operands = [attend.q.at(axes), attend.k.at(batch), attend.v.at(batch), out.at(axes)];
     let operands = operands.map(|access| source.address(&access)).join(", ");

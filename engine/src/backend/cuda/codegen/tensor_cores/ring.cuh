@@ -124,9 +124,8 @@ template <int FETCHERS> __device__ unsigned fetcher() { return (threadIdx.x - (T
 template <class T> __device__ const T* of_mate(const T* own, int i) { return (const T*)__shfl_sync(~0u, (u64)own, threadIdx.x % 32 / 8 * 8 + i); }
 
 // `locate(matrix, line, i)` says where a line starts, which is this thread's `i`th of 8, or gives null for zeros.
-// If that IS_COSTLY, a warp's lanes locate one line each, and tell each other. A `USUAL_STRIDE` says that lines often follow
-// each other in runs, as in the pages of a cache, which then take far fewer instructions.
-template <class Locate, bool IS_COSTLY = false, i64 USUAL_STRIDE = 0> struct CopyLoader {
+// If that IS_COSTLY, a warp's lanes locate one line each, and tell each other.
+template <class Locate, bool IS_COSTLY = false> struct CopyLoader {
     static constexpr bool COPIES = true;
     Locate locate;
 
@@ -147,6 +146,8 @@ template <class Locate, bool IS_COSTLY = false, i64 USUAL_STRIDE = 0> struct Cop
                 return own < lines.end ? locate(matrix, own, i) : nullptr;
             };
             const T *starts[TOGETHER], *told = IS_COSTLY && thread % 8 < TOGETHER ? start(thread % 8) : nullptr;
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? of_mate(told, i) : start(i);
             const auto copy_all = [&](auto copy) {
 #pragma unroll
                 for (int panel = 0; panel < WIDTH; panel += Tile::PANEL) {
@@ -158,20 +159,7 @@ template <class Locate, bool IS_COSTLY = false, i64 USUAL_STRIDE = 0> struct Cop
                             copy(place(i, at), starts[i] + (columns.start + at), starts[i], live);
                 }
             };
-            const bool is_whole = columns.end - columns.start >= WIDTH;
-            if constexpr (USUAL_STRIDE > 0 && TOGETHER == 8) {
-                const T *const early = of_mate(told, 0), *const late = of_mate(told, 4);
-                const auto in_run = [&](unsigned i) { return (i < 4 ? early : late) + i % 4 * APART * USUAL_STRIDE; };
-                if (__all_sync(~0u, is_whole && told && told == in_run(thread % 8))) {
-#pragma unroll
-                    for (int i = 0; i < TOGETHER; i++) starts[i] = in_run(i);
-                    copy_all([](T* to, const T* from, bool, unsigned) { start_whole_copy(to, from, true); });
-                    continue;
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < TOGETHER; i++) starts[i] = IS_COSTLY ? of_mate(told, i) : start(i);
-            if (is_whole) copy_all([](T* to, const T* from, bool has_line, unsigned) { start_whole_copy(to, from, has_line); });
+            if (columns.end - columns.start >= WIDTH) copy_all([](T* to, const T* from, bool has_line, unsigned) { start_whole_copy(to, from, has_line); });
             else copy_all([](T* to, const T* from, bool has_line, unsigned live) { start_copy<16>(to, from, has_line ? live : 0); });
         }
     }
