@@ -15,6 +15,7 @@ use crate::{
     error::{Error, Result},
     ir::{
         dag::NodeId,
+        intern::intern,
         kernel::BufferId,
         local::{LocalOp, Window, position},
         program::{Action, Buffer, Place, control::Control},
@@ -179,10 +180,10 @@ impl Fuser<'_> {
         StridedView::find(self.nodes, id).ok_or_else(|| Error::internal("an operand has no constant strides"))
     }
 
+    /// Equal messages have one number, so that the layers of a model share their kernels.
     pub(super) fn fault(&mut self, id: NodeId, window: &Window) -> usize {
         let size = show(&window.total, self.symbols);
         let line = self.nodes[id].source.line;
-        self.faults.push(format!("is out of range for a dimension of size {size}, at {line}"));
-        self.faults.len() - 1
+        intern(&mut self.faults, format!("is out of range for a dimension of size {size}, at {line}"))
     }
 }

@@ -336,6 +336,28 @@ fn load_slots_compile() {
 }
 
 #[test]
+fn the_layers_on_a_paged_cache_share_their_kernels() {
+    let model = |dtype, layers: usize| {
+        program(move |t| {
+            let (slots, written) =
+                (t.input([64, 1000], I64).cumsum(1).narrow(1, 0, t.n), t.input([64, 1, 1], I64));
+            let layer = |x: Tensor, _| {
+                let cache = t.input([9000, 2, 64], dtype).scatter(0, written, x.squeeze(2));
+                let keys = cache.take(0, slots).transpose(1, 2);
+                x.attention(keys, keys, AttentionOptions::new())
+            };
+            vec![(0..layers).fold(t.input([64, 2, 1, 64], dtype), layer)]
+        })
+    };
+    compile(
+        &[model(BF16, 2), model(F32, 2), model(F64, 2)],
+        &["paged_loader<1, 128>", "__ldcg", "query, find"],
+    );
+    let [few, many] = [3, 9].map(|layers| BTreeSet::from_iter(sources(&model(BF16, layers), 90)).len());
+    assert_eq!(few, many);
+}
+
+#[test]
 fn quantised_weights_compile() {
     let layer = |code: Code, dtype, rows: usize| {
         program(move |t| {
