@@ -54,7 +54,7 @@ struct TiledGemm {
         RingBarriers<2> of_jobs;
     };
 
-    template <class Parts> static __device__ __forceinline__ Job find(const Parts& parts, ix columns, ix segments, ix number) {
+    template <class Parts> static __device__ __forceinline__ Job find(Parts& parts, ix columns, ix segments, ix number) {
         const ux down = parts.count(HEIGHT), across = pieces(columns, WIDTH), tiles = down * across;
         if ((ux)number >= tiles * SPLITS) return {{-1}};
         const ux tile = SPLITS > 1 ? (ux)number % tiles : number;

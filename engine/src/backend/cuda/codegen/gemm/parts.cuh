@@ -45,30 +45,35 @@ template <class Spans> struct GroupsOfDepth : EvenParts {
     }
 };
 
-// `span(g)` gives the rows of group `g`. A whole warp counts through their tiles.
+// `span(g)` gives the rows of group `g`. A whole warp counts through their tiles, 32 groups at a time. It must be asked for them in
+// rising order, and goes on from the last.
 template <class Spans> struct GroupsOfRows : EvenParts {
     Spans span;
+    // The first of those groups, this lane's rows among them and among the next, and the tiles up to the end of this lane's group
+    // and of them all.
+    ix first = -32;
+    Span own = {}, coming = {};
+    ix so_far = 0, total = 0;
 
     __device__ ix count(int height) const { return batches > 0 ? least(rows, pieces(rows, height) + batches - 1) : 0; }
-    __device__ Part find(int height, ix wanted) const {
+    __device__ Part find(int height, ix wanted) {
         const int lane = threadIdx.x % 32;
-        Part found = {-1};
-#pragma unroll 4
-        for (ix first = 0; first < batches; first += 32) {
-            const Span own = span(least(first + lane, batches - 1));
-            const ix tiles = first + lane < batches ? pieces(own.end - own.start, height) : 0;
-            ix so_far = tiles;
+        const auto rows_of = [&](ix group) { return group < batches ? span(group) : Span{}; };
+        while (wanted >= total) {
+            if (first + 32 >= batches) return {-1};
+            first += 32;
+            own = first == 0 ? rows_of(lane) : coming, coming = rows_of(first + 32 + lane);
+            so_far = pieces(own.end - own.start, height);
 #pragma unroll
             for (int gap = 1; gap < 32; gap *= 2) {
                 const ix earlier = __shfl_up_sync(~0u, so_far, gap);
                 if (lane >= gap) so_far += earlier;
             }
-            const int finder = __ffs(__ballot_sync(~0u, so_far - tiles <= wanted && wanted < so_far)) - 1;
-            const auto tell = [&](ix value) { return __shfl_sync(~0u, value, finder); };
-            if (finder >= 0)
-                found = {first + finder, {tell(own.start + (wanted - (so_far - tiles)) * height), tell(own.end)}, {0, depth}};
-            wanted -= __shfl_sync(~0u, so_far, 31);
+            so_far += total;
+            total = __shfl_sync(~0u, so_far, 31);
         }
-        return found;
+        const int finder = __ffs(__ballot_sync(~0u, wanted < so_far)) - 1;
+        const ix start = own.start + (wanted - so_far + pieces(own.end - own.start, height)) * height;
+        return {first + finder, {__shfl_sync(~0u, start, finder), __shfl_sync(~0u, own.end, finder)}, {0, depth}};
     }
 };
