@@ -79,6 +79,8 @@ pub struct Limits {
     pub length: Option<usize>,
     /// The most tokens in the cache, though it always has room for `length`. By default it takes the memory that is free.
     pub cache_tokens: Option<usize>,
+    /// Those of all prompts together, if they are known.
+    pub(super) prompt_tokens: Option<usize>,
 }
 
 /// Why a text ends.
@@ -201,7 +203,7 @@ impl Request {
 
 impl Default for Limits {
     fn default() -> Self {
-        Limits { running: MOST_RUNNING, length: None, cache_tokens: None }
+        Limits { running: MOST_RUNNING, length: None, cache_tokens: None, prompt_tokens: None }
     }
 }
 
@@ -220,13 +222,14 @@ impl Limits {
             running: lengths.len().max(1),
             length: Some(lengths.first().copied().unwrap_or(1)),
             cache_tokens,
+            prompt_tokens: Some(prompts.iter().map(|prompt| prompt.ids.len()).sum()),
         }
     }
 
     /// For so many `rows` that all have this `length`.
     pub(super) fn of_shape(rows: usize, length: usize) -> Self {
         let cache_tokens = Some(rows.saturating_mul(length.div_ceil(PAGE)).saturating_mul(PAGE));
-        Limits { running: rows, length: Some(length), cache_tokens }
+        Limits { running: rows, length: Some(length), cache_tokens, prompt_tokens: None }
     }
 
     /// What `attempt` gives for these without an open end, or if that fails, for the same with room for just one answer.
@@ -238,8 +241,9 @@ impl Limits {
         let length = |open: usize| self.length.unwrap_or(open).min(config.context);
         let (usual, least) = (length(USUAL_SHAPE[1]), length(LEAST_LENGTH));
         let tokens = self.cache_tokens.unwrap_or(self.running.min(USUAL_SHAPE[0]) * usual);
-        let usual = Limits { running: self.running, length: Some(usual), cache_tokens: Some(tokens) };
-        let least = Limits { running: 1, length: Some(least), cache_tokens: Some(tokens.min(least)) };
+        let usual = Limits { length: Some(usual), cache_tokens: Some(tokens), ..*self };
+        let least =
+            Limits { running: 1, length: Some(least), cache_tokens: Some(tokens.min(least)), ..*self };
         attempt(&usual).or_else(|error| if least == usual { Err(error) } else { attempt(&least) })
     }
 }

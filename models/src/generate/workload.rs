@@ -12,6 +12,8 @@ use crate::{
 
 /// A step takes so many tokens in each lane, which bounds the scratch memory and the wait of those that decode.
 const CHUNK: usize = 4096;
+/// An answer that was preempted may have to be read again, however short its prompt.
+const LEAST_CHUNK: usize = 512;
 const MOST_RUNNING: usize = 1 << 16;
 /// The matmuls of so many tokens are best done by different kernels, so each bound gets a program of its own.
 const DECODING_BOUNDS: [usize; 4] = [1, 8, 32, 128];
@@ -87,7 +89,9 @@ impl Workload {
             capacity,
             chunk: 0,
         };
-        Ok(work.with_chunk(CHUNK))
+        // A step is quickest at its bound, so that is all the prompts' tokens if one step can take those.
+        let prompts = limits.prompt_tokens.map_or(CHUNK, |tokens| tokens.div_ceil(lanes.min(limits.running)));
+        Ok(work.with_chunk(prompts.clamp(LEAST_CHUNK, CHUNK)))
     }
 
     /// The same with steps of so many tokens, as far as that leaves room for those that decode, and is of any use.
@@ -107,6 +111,7 @@ impl Workload {
             && other.seats <= self.seats
             && other.length <= self.length
             && other.capacity <= self.capacity
+            && other.chunk <= self.chunk
     }
 
     /// The same with room to spare, so that requests which keep growing compile only now and then.

@@ -8,10 +8,10 @@ use shardstep_device::{Address, Compiler, Function, Gpu, Grid, Stream};
 use crate::{backend::executor::Block, error::Result};
 
 /// The largest write that travels in the kernel's argument.
-pub(super) const MOST_WRITTEN_BYTES: usize = 512;
+pub(super) const MOST_WRITTEN_BYTES: usize = 3072;
 /// The largest copy that the kernel's one block does faster than the driver.
 pub(super) const MOST_COPIED_BYTES: usize = 4096;
-const TAPE_WORDS: usize = 128;
+const TAPE_WORDS: usize = 512;
 const HEADER: usize = 6;
 const THREADS: u32 = 512;
 
