@@ -27,7 +27,7 @@ pub(super) fn loader(
     let panels = tensor_cores::joined_panels(source.dtype(table.buffer), width, width);
     let whole = MappedLines { buffer: table.buffer, pitch: *stride, width, lines, panels, reads_ahead: true };
     // A tile keeps the panels of a page apart.
-    let page = MappedLines { lines: PAGE_LINES, panels: 1, ..whole.clone() };
+    let page = MappedLines { lines: PAGE_LINES, panels: 1, ..whole };
     let maps = [whole, page].map(|lines| match tensor_cores::can_map(source, &lines) {
         true => tensor_cores::loader(source, Some(lines), is_read_once),
         false => "Absent{}".into(),

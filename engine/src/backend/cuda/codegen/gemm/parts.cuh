@@ -49,20 +49,18 @@ template <class Spans> struct GroupsOfDepth : EvenParts {
 // rising order, and goes on from the last.
 template <class Spans> struct GroupsOfRows : EvenParts {
     Spans span;
-    // The first of those groups, this lane's rows among them and among the next, and the tiles up to the end of this lane's group
-    // and of them all.
+    // The first of those groups, this lane's rows among them, and the tiles up to the end of this lane's group and of them all.
     ix first = -32;
-    Span own = {}, coming = {};
+    Span own = {};
     ix so_far = 0, total = 0;
 
     __device__ ix count(int height) const { return batches > 0 ? least(rows, pieces(rows, height) + batches - 1) : 0; }
     __device__ Part find(int height, ix wanted) {
         const int lane = threadIdx.x % 32;
-        const auto rows_of = [&](ix group) { return group < batches ? span(group) : Span{}; };
         while (wanted >= total) {
             if (first + 32 >= batches) return {-1};
             first += 32;
-            own = first == 0 ? rows_of(lane) : coming, coming = rows_of(first + 32 + lane);
+            own = first + lane < batches ? span(first + lane) : Span{};
             so_far = pieces(own.end - own.start, height);
 #pragma unroll
             for (int gap = 1; gap < 32; gap *= 2) {
