@@ -30,7 +30,7 @@ pub use environment::{default_variable, set_variable};
 pub use error::{Error, Result};
 pub use gpu::{Gpu, Properties};
 pub use graph::Graph;
-pub use library::{Found, Library, find_cudnn};
+pub use library::{Found, Library};
 pub use memory::{Address, Arena, DeviceMemory, ForeignMemory, Heap, HeapMemory, HostMemory};
 pub use module::{Function, Grid};
 pub use nvrtc::{Compiler, Cubin};

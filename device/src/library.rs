@@ -176,14 +176,6 @@ pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The cuDNN that is installed.
-pub fn find_cudnn() -> Result<Found> {
-    let library = Library::open("cuDNN", &["libcudnn.so.9"])?;
-    // SAFETY: this is the signature in cudnn.h.
-    let version = unsafe { library.function::<extern "C" fn() -> usize>("cudnnGetVersion") }?;
-    Ok(library.found("cudnnGetVersion", version()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

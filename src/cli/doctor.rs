@@ -7,7 +7,7 @@ use serde::Serialize;
 use shardstep::models::Result;
 use shardstep::{Device, Job, Launch, Tensor, ndarray::Array1};
 use shardstep_collectives::find_nccl;
-use shardstep_device::{Compiler, Error, Found, Properties, find_cublas, find_cudnn, find_driver, gpu_count};
+use shardstep_device::{Compiler, Error, Found, Properties, find_cublas, find_driver, gpu_count};
 
 use super::{arguments::Running, output::print};
 
@@ -114,7 +114,6 @@ impl Report {
             Library::new("NVRTC", nvrtc),
             Library::new("cuBLASLt", find_cublas(capability)),
             Library::new("NCCL", find_nccl()),
-            Library::new("cuDNN", find_cudnn().map_err(|error| error.remedied_by("nothing needs it"))),
             Library::new("MPI", mpi),
         ];
         let gpus = gpus.into_iter().map(|gpu| Gpu {

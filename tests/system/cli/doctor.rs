@@ -20,7 +20,7 @@ fn library(report: &Value, name: &str) -> Value {
 #[test]
 fn every_library_has_a_version_or_a_remedy_and_a_collective_runs() {
     let report = report(&mut Command::new(command_line()));
-    for name in ["driver", "NVRTC", "cuBLASLt", "NCCL", "cuDNN", "MPI"] {
+    for name in ["driver", "NVRTC", "cuBLASLt", "NCCL", "MPI"] {
         let library = library(&report, name);
         assert_ne!(
             library["version"].is_string(),
