@@ -1,13 +1,13 @@
 //! An answer does not depend on what runs beside it, on what the cache holds, or on how small that is.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use shardstep::models::{Engine, Event, Generator, Limits, Model, Pretrained, Prompt, Statistics, Stop};
 use shardstep::{Array, DType, Device, Job, Tensor, ndarray::Array2};
 
 use super::{
     families::{family, for_each},
-    load, tiny,
+    json, load, tiny,
 };
 use crate::support::{Outcome, on};
 
@@ -144,6 +144,20 @@ fn oracle_groups_and_stages_take_their_own_requests() {
 #[test]
 fn oracle_prompts_are_read_in_chunks() {
     check(Device::Cpu, "tp=1", &["gemma4", "qwen3_5"], check_chunks);
+}
+
+#[test]
+fn oracle_a_model_may_have_no_layer_with_attention() {
+    let (original, folder) = (family("qwen3_5"), tempfile::tempdir().unwrap());
+    let mut config = json(original.join("config.json"));
+    config["text_config"]["num_hidden_layers"] = 2.into();
+    config["text_config"]["layer_types"] = vec!["linear_attention"; 2].into();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let bytes = fs::read(original.join("model.safetensors")).unwrap();
+    let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.retain(|(name, _)| !name.contains("layers.2."));
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
+    on(Device::Cpu, "tp=1", |job| check_chunks(job, folder.path()));
 }
 
 #[test]
