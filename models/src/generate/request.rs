@@ -79,7 +79,7 @@ pub struct Limits {
     pub length: Option<usize>,
     /// The most tokens in the cache, though it always has room for `length`. By default it takes the memory that is free.
     pub cache_tokens: Option<usize>,
-    /// Those of all prompts together, if they are known.
+    /// The tokens of all prompts together, if they are known.
     pub(super) prompt_tokens: Option<usize>,
 }
 
